@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.22)
+project(kvloft VERSION 0.1.0 LANGUAGES C CXX)
+
+option(KVLOFT_TESTS "Build the tests" ON)
+set(KVLOFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Targets.cmake)
+
+foreach(folder proto common server/policy server/arena server/tiers server/transfer server/cache
+    server/metrics server/config server/rpc client/cpp server/cli bench)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(KVLOFT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,79 @@
+// The cache: everything that the daemon does, apart from how it is reached.
+//
+// Any thread may call it. No call waits for storage or copies a chunk, so RPC threads may too,
+// except where a comment says otherwise. Status codes are those that kvloft.proto lists.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+#include "common/clock.h"
+#include "common/mapping.h"
+#include "common/unique_fd.h"
+#include "common/workers.h"
+#include "server/cache/requests.h"
+#include "server/cache/stats.h"
+#include "server/tiers/tier.h"
+#include "server/transfer/engine_memory.h"
+#include "server/transfer/layout.h"
+
+namespace kvloft {
+
+class Pool;
+
+class Cache {
+ public:
+  static constexpr absl::Duration kTickInterval = absl::Milliseconds(50);
+
+  // `tiers` are asked in the order given. `workers` copy and checksum. All must outlive the cache.
+  Cache(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock);
+  // Stops, and waits for the reads, writes and copies under way. No call may be running.
+  ~Cache();
+
+  absl::StatusOr<AttachmentId> Attach(EngineInfo engine);
+  // Ends the attachment's leases and transfers, and lets go of its memory.
+  void Detach(AttachmentId attachment);
+  // The attachment's fence page, which it must open before a transfer. Not for an RPC thread.
+  absl::StatusOr<UniqueFd> OpenFence(AttachmentId attachment);
+  // Shows `error` in the attachment's status. The cache notes the errors that it returns itself.
+  void NoteError(AttachmentId attachment, const absl::Status& error);
+
+  absl::StatusOr<NamespaceId> OpenNamespace(NamespaceSpec spec);
+  absl::StatusOr<MemoryId> RegisterMemory(AttachmentId attachment, NamespaceId namespace_id,
+                                          std::shared_ptr<EngineMemory> memory,
+                                          const std::vector<LayoutSpec>& layouts);
+  absl::Status UnregisterMemory(AttachmentId attachment, MemoryId memory);
+
+  absl::StatusOr<LookupResult> Lookup(LookupParams params);
+  void Release(LeaseId lease);
+  void Load(LoadParams params, TransferDone done);
+  void Store(StoreParams params, TransferDone done);
+
+  // Transfers of whole chunks, one after another in a buffer of the daemon's that stays valid until
+  // `done` runs. InlineChunkBytes fails for a namespace whose groups do not allow them.
+  absl::StatusOr<uint64_t> InlineChunkBytes(NamespaceId namespace_id);
+  void LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
+                  TransferDone done);
+  void StoreInline(NamespaceId namespace_id, std::vector<Key> keys, uint32_t start, Bytes chunks,
+                   TransferDone done);
+
+  // Waits until every store acknowledged before the call has been written to, or dropped by, every
+  // tier. Asks `give_up` about once a tick, and returns false if it says so. Not for an RPC thread
+  // that others share.
+  bool Drain(absl::AnyInvocable<bool()> give_up);
+
+  // Enforces deadlines and expiry. The owner calls it every kTickInterval.
+  void Tick();
+  // Ends every attachment, lease and transfer soon, and refuses new ones. Cascades go on.
+  void Stop();
+
+  CacheStats Stats() const;
+
+ private:
+  struct Parts;
+  const std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace kvloft

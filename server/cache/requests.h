@@ -1,0 +1,89 @@
+// What the cache is asked and what it answers. kvloft.proto explains the fields.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/id.h"
+
+namespace kvloft {
+
+enum class MemoryId : uint64_t {};
+
+struct EngineInfo {
+  std::string engine;
+  std::string version;
+  uint32_t rank = 0;
+  uint32_t ranks = 1;
+};
+
+struct GroupSpec {
+  uint64_t chunk_bytes = 0;
+  uint32_t window_chunks = 0;
+};
+
+struct NamespaceSpec {
+  // Comes from the caller's identity, never from a request.
+  std::string tenant;
+  std::string name;
+  std::map<std::string, std::string> fingerprint;
+  uint32_t chunk_tokens = 0;
+  std::vector<GroupSpec> groups;
+};
+
+struct LookupParams {
+  // Without one, nothing but a release or its expiry ends an unused lease.
+  std::optional<AttachmentId> attachment;
+  NamespaceId namespace_id;
+  std::vector<Key> keys;
+  uint32_t start = 0;
+  uint32_t limit = 0;
+  uint32_t readers = 1;
+  std::string request_id;
+  absl::Duration lease_time;  // Zero for the default.
+};
+
+struct LookupResult {
+  uint32_t count = 0;
+  std::optional<LeaseId> lease;
+};
+
+// Which blocks of which memory a load or a store is about.
+struct TransferParams {
+  AttachmentId attachment;
+  MemoryId memory{};
+  uint32_t start = 0;
+  std::vector<std::vector<int32_t>> blocks;  // For each group.
+  uint32_t fence_slot = 0;
+  uint64_t fence_generation = 0;
+};
+
+struct LoadParams {
+  TransferParams transfer;
+  LeaseId lease;
+  // After this the load answers with what has arrived.
+  absl::Duration timeout = absl::InfiniteDuration();
+};
+
+struct StoreParams {
+  TransferParams transfer;
+  std::vector<Key> keys;
+  uint32_t slices = 1;
+  std::string store_id;
+};
+
+struct TransferResult {
+  uint32_t count = 0;
+  std::string reason;  // Why the count falls short, or empty.
+};
+
+// Runs exactly once, on any thread (the caller's too) with no lock held. It must not wait.
+using TransferDone = absl::AnyInvocable<void(absl::StatusOr<TransferResult>)>;
+
+}  // namespace kvloft

@@ -1,0 +1,62 @@
+// A reading of the cache, for `kvloft status` and the metrics. Counts start with the process.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "common/histogram.h"
+#include "server/cache/requests.h"
+#include "server/tiers/tier.h"
+
+namespace kvloft {
+
+// Every reason is present, at zero too. reasons.h lists them.
+using CountByReason = std::map<std::string, uint64_t>;
+
+struct TierStats {
+  TierState state;
+  uint64_t hit_tokens = 0;
+  // For the pool: chunks copied to engines, and chunks stored or promoted into it.
+  uint64_t read_bytes = 0;
+  uint64_t written_bytes = 0;
+  uint64_t checksum_failures = 0;  // With the damage found at start-up.
+  uint64_t io_errors = 0;
+  uint64_t backlog_bytes = 0;  // Waiting to be written to this tier.
+  CountByReason dropped_chunks;
+  // For the pool, of one batch of copies; for the others, of one chunk.
+  Latencies read_latency;
+  Latencies write_latency;
+};
+
+struct EngineStats {
+  EngineInfo info;
+  std::string copy_path;  // Empty until it registers memory.
+  uint64_t registered_bytes = 0;
+  std::string last_error;
+};
+
+struct NamespaceStats {
+  NamespaceId id;
+  NamespaceSpec spec;
+  uint64_t lookup_tokens = 0;
+  uint64_t hit_tokens = 0;
+  CountByReason missed_tokens;
+};
+
+struct CacheStats {
+  uint64_t leases = 0;
+  uint64_t transfers_in_flight = 0;  // With the stores that wait for more slices.
+  uint64_t lookup_tokens = 0;
+  uint64_t hit_tokens = 0;
+  CountByReason missed_tokens;
+  Latencies lookup_latency;
+  Latencies load_latency;
+  Latencies store_latency;
+  std::vector<TierStats> tiers;      // The pool first.
+  std::vector<EngineStats> engines;  // One for each attachment.
+  std::vector<NamespaceStats> namespaces;
+};
+
+}  // namespace kvloft

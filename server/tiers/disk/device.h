@@ -1,0 +1,39 @@
+// Asynchronous reads and writes of one file. Any thread may submit.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+#include "common/mapping.h"
+
+namespace kvloft {
+
+// kAuto is io_uring where the kernel allows it, and else threads.
+enum class IoEngine { kAuto, kUring, kThreads };
+
+struct IoRequest {
+  bool write = false;
+  uint64_t offset_bytes = 0;
+  Bytes bytes;
+  // Runs on a thread of the device, so it must not wait. DataLoss if the file ends too soon.
+  absl::AnyInvocable<void(absl::Status)> done;
+};
+
+class Device {
+ public:
+  // Finishes what was submitted.
+  virtual ~Device() = default;
+
+  // Only queues the request. Reads go before writes.
+  virtual void Submit(IoRequest request) = 0;
+  // Such as "io_uring, O_DIRECT".
+  virtual std::string Describe() const = 0;
+};
+
+// Bypasses the page cache where the file system can.
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& path, IoEngine engine);
+
+}  // namespace kvloft

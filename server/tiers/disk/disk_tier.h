@@ -1,0 +1,32 @@
+// The disk tier: an arena on each local drive, with the chunks spread over them by key.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/tiers/disk/device.h"
+#include "server/tiers/tier.h"
+
+namespace kvloft {
+
+struct DiskOptions {
+  std::string name = "disk";
+  // One folder on each drive. Missing ones are created.
+  std::vector<std::string> paths;
+  // Of all drives together, which share it equally. Without it each takes 80% of its free space.
+  std::optional<uint64_t> size_bytes;
+  IoEngine io = IoEngine::kAuto;
+  // Lets a test stand between the tier and each drive.
+  std::function<std::unique_ptr<Device>(std::unique_ptr<Device>)> wrap_device;
+};
+
+// Adopts what an earlier daemon left in the folders. InvalidArgument if the options cannot work on
+// this machine, AlreadyExists if a live daemon has one of the folders.
+absl::StatusOr<std::unique_ptr<Tier>> OpenDiskTier(const DiskOptions& options);
+
+}  // namespace kvloft

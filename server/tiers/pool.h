@@ -1,0 +1,69 @@
+// The memory pool: an arena in a mapped file on tmpfs, so that it outlives the process. It is the
+// tier that engines copy to and from. Any thread may call it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/mapping.h"
+#include "server/arena/arena.h"
+#include "server/arena/arena_files.h"
+#include "server/tiers/tier.h"
+
+namespace kvloft {
+
+struct PoolOptions {
+  // A folder, created if it is missing.
+  std::string path;
+  // Without it the pool keeps the size it had, or else takes a quarter of the memory there is room
+  // for.
+  std::optional<uint64_t> size_bytes;
+};
+
+class Pool {
+ public:
+  // Adopts what an earlier daemon left in the folder. InvalidArgument if the options cannot work on
+  // this machine, AlreadyExists if a live daemon has the folder.
+  static absl::StatusOr<std::unique_ptr<Pool>> Open(const PoolOptions& options);
+  ~Pool();
+
+  // All of the pool's memory, for a copier to pin. Its pages are faulted in in the background.
+  Bytes memory() const { return data_.bytes(); }
+  // The files that hold the memory once the daemon has gone.
+  std::vector<std::string> files() const { return {files_.data_path, files_.table_path}; }
+
+  Arena& arena() { return *arena_; }
+  std::vector<Bytes> Pages(const Pin& pin) const;
+
+  // Makes sure that touching the chunk's pages cannot raise SIGBUS. May wait for the kernel.
+  absl::Status Back(const Pin& pin);
+  // Gives a filled chunk its checksum and its record, so that it survives a restart. May wait for
+  // the kernel.
+  void Seal(const Pin& pin, uint64_t checksum);
+
+  TierState State() const;
+
+ private:
+  Pool(ArenaFiles files, Mapping data, Mapping table);
+  absl::Status BackSlab(size_t slab);
+  bool BackTable(uint64_t size_bytes);
+  void FaultIn();
+
+  const ArenaFiles files_;
+  const Mapping data_;
+  const Mapping table_;
+  std::unique_ptr<Arena> arena_;
+  std::vector<std::atomic<bool>> slab_backed_;
+  std::atomic<uint64_t> table_backed_bytes_ = 0;
+  std::atomic<bool> healthy_ = true;
+  std::atomic<bool> closing_ = false;
+  std::thread fault_in_;
+};
+
+}  // namespace kvloft

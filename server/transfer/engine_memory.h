@@ -1,0 +1,50 @@
+// One rank's KV memory, mapped into the daemon. Any thread may call it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+
+namespace kvloft {
+
+enum class Direction { kToEngine, kFromEngine };
+
+// Bytes to copy between a region and the daemon's memory. Layouts have checked the bounds.
+struct CopyRange {
+  uint32_t region;
+  uint64_t region_offset_bytes;
+  // Nearly always inside the pool. When leases fill the pool, a load passes through ordinary
+  // pageable memory instead.
+  std::byte* host;
+  uint64_t size_bytes;
+};
+
+class EngineMemory {
+ public:
+  using Done = absl::AnyInvocable<void(absl::Status)>;
+
+  // May run on any thread, also inside a Done and on an RPC thread, and never blocks: the mapping
+  // is closed elsewhere. No copy is under way by then.
+  virtual ~EngineMemory() = default;
+
+  // For `kvloft status`: "host" or "cuda-ipc".
+  virtual absl::string_view copy_path() const = 0;
+  // Whether Done runs on the core that made the copy, while the bytes are still in its cache.
+  virtual bool copies_on_cpu() const = 0;
+  // How many bytes to hand to one Copy, and how many Copy calls of one transfer to keep under way.
+  virtual uint64_t batch_bytes() const = 0;
+  virtual int batches_in_flight() const = 0;
+  // Checked against the real size of each mapping.
+  virtual absl::Span<const uint64_t> region_sizes() const = 0;
+
+  // Only queues the work, so it may be called under a lock. `done` runs on another thread with no
+  // lock held, once no byte will move any more, whether or not the copy succeeded.
+  virtual void Copy(Direction direction, std::vector<CopyRange> ranges, Done done) = 0;
+};
+
+}  // namespace kvloft

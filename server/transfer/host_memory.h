@@ -1,0 +1,30 @@
+// Engine memory that the CPU can reach, copied by worker threads.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "common/mapping.h"
+#include "common/unique_fd.h"
+#include "common/workers.h"
+#include "server/transfer/engine_memory.h"
+
+namespace kvloft {
+
+struct HostRegion {
+  uint32_t descriptor_index = 0;
+  uint64_t offset_bytes = 0;
+  uint64_t size_bytes = 0;
+};
+
+// Maps a client's shared memory. Each descriptor must be a memfd sealed against shrinking, or its
+// owner could make the daemon fault. Not for an RPC thread.
+absl::StatusOr<std::shared_ptr<EngineMemory>> MapHostMemory(absl::Span<const UniqueFd> descriptors,
+                                                            absl::Span<const HostRegion> regions,
+                                                            Workers& workers);
+
+// The daemon's own memory as one region. It must stay valid while copies are under way.
+std::shared_ptr<EngineMemory> BorrowHostMemory(Bytes bytes, Workers& workers);
+
+}  // namespace kvloft
