@@ -1,0 +1,49 @@
+// The daemon's listeners: gRPC on each address, and the descriptor socket beside each Unix one.
+// They turn messages into calls on the cache and decide nothing.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/address.h"
+#include "common/workers.h"
+#include "server/cache/cache.h"
+
+namespace kvloft {
+
+class CudaIpc;
+
+struct RpcOptions {
+  std::vector<Address> addresses;
+  // Opens CUDA IPC regions. Without it their registration is refused.
+  CudaIpc* cuda = nullptr;
+  // What Admin.Status answers. Several threads may call it at once.
+  std::function<std::string()> status_json;
+};
+
+class RpcServer {
+ public:
+  // Serves from the moment it returns. `copy_workers` make the copies of host memory. The cache,
+  // the workers and `options.cuda` must outlive the server.
+  // AlreadyExists if a live daemon has one of the sockets or a port is taken; InvalidArgument if an
+  // address cannot work on this machine.
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Cache& cache, Workers& copy_workers,
+                                                          RpcOptions options);
+  // Calls Cache::Stop, ends every call and removes the sockets. It does not wait for clients, but
+  // it does wait for the cache to answer the transfers under way, so keep calling Cache::Tick.
+  ~RpcServer();
+
+  // In the order given, with the port that was bound in place of port 0.
+  const std::vector<Address>& addresses() const;
+
+ private:
+  struct Parts;
+  explicit RpcServer(std::unique_ptr<Parts> parts);
+
+  const std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace kvloft
