@@ -1,0 +1,41 @@
+// Engine memory on a GPU, opened through CUDA IPC and copied by DMA. Any thread may call it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "common/mapping.h"
+#include "server/transfer/engine_memory.h"
+
+namespace kvloft {
+
+// The message Region of kvloft.proto, as it arrived: Map checks every field.
+struct CudaIpcRegion {
+  std::string handle;
+  std::string gpu_uuid;
+  uint64_t offset_bytes = 0;
+  uint64_t size_bytes = 0;
+};
+
+class CudaIpc {
+ public:
+  // Does not touch CUDA: the first Map loads the driver, and starts pinning `pool` in the
+  // background. `pool` must outlive this object.
+  explicit CudaIpc(Bytes pool);
+  // Every EngineMemory that Map returned must be gone by now, so destroy the cache first.
+  ~CudaIpc();
+
+  // Waits for the driver, for seconds on the first use of a GPU, so it is not for an RPC thread.
+  // InvalidArgument if the regions are wrong or their GPU is not visible here, and
+  // FailedPrecondition if there is no usable driver or the GPU has failed.
+  absl::StatusOr<std::shared_ptr<EngineMemory>> Map(absl::Span<const CudaIpcRegion> regions);
+
+ private:
+  class Gpus;
+  const std::unique_ptr<Gpus> gpus_;
+};
+
+}  // namespace kvloft
