@@ -6,6 +6,7 @@ set(KVLOFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,u
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 
 foreach(folder proto common server/policy server/arena server/tiers server/transfer server/cache

@@ -1,0 +1,185 @@
+#include "server/transfer/cuda/copy_stream.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "common/log.h"
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+// Drivers are reported to crash on a batch of tens of thousands of copies.
+constexpr size_t kMaxBatchCopies = 1024;
+
+CopyAbilities AbilitiesOf(const CudaContext& context) {
+  const CudaDriver& driver = context.driver();
+  const bool has_call =
+      driver.memcpy_batch_async_v12 != nullptr || driver.memcpy_batch_async_v13 != nullptr;
+  // A batch hands host addresses to the GPU as they are, where the other calls translate them.
+  const bool same_addresses =
+      context.Attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM) != 0;
+  const uint64_t max_pitch_bytes = context.Attribute(CU_DEVICE_ATTRIBUTE_MAX_PITCH);
+  return {.batches = has_call && same_addresses, .max_pitch_bytes = max_pitch_bytes};
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<CopyStream>> CopyStream::Create(CudaContext& context,
+                                                               PinnedPool& pool,
+                                                               Direction direction) {
+  CUstream stream = nullptr;
+  KVLOFT_RETURN_IF_ERROR(context.Check(
+      context.driver().stream_create(&stream, CU_STREAM_NON_BLOCKING), "cuStreamCreate"));
+  return absl::WrapUnique(new CopyStream(context, pool, direction, stream));
+}
+
+CopyStream::CopyStream(CudaContext& context, PinnedPool& pool, Direction direction, CUstream stream)
+    : context_(context),
+      driver_(context.driver()),
+      pool_(pool),
+      to_engine_(direction == Direction::kToEngine),
+      stream_(stream),
+      abilities_(AbilitiesOf(context)),
+      waiter_(to_engine_ ? "cuda-load-wait" : "cuda-store-wait", 1),
+      submitter_(to_engine_ ? "cuda-load" : "cuda-store", 1) {}
+
+CopyStream::~CopyStream() {
+  submitter_.WaitUntilIdle();
+  waiter_.WaitUntilIdle();
+  if (context_.MakeCurrent().ok()) driver_.stream_destroy(stream_);
+}
+
+void CopyStream::Copy(absl::Span<const DeviceRegion> regions, std::vector<CopyRange> ranges,
+                      EngineMemory::Done done) {
+  submitter_.Post([this, regions, ranges = std::move(ranges), done = std::move(done)]() mutable {
+    absl::Status status = context_.health();
+    status.Update(context_.MakeCurrent());
+    if (status.ok()) status = Submit(PlanCopies(Resolve(regions, ranges), abilities_));
+    // Part of a batch that failed may be on the stream, so it is waited for like any other.
+    waiter_.Post([this, mark = Mark(), status, done = std::move(done)]() mutable {
+      status.Update(Wait(mark));
+      done(status);
+    });
+  });
+}
+
+// The driver refuses a copy that spans two registrations, so ranges are cut where slabs end.
+std::vector<DmaRange> CopyStream::Resolve(absl::Span<const DeviceRegion> regions,
+                                          absl::Span<const CopyRange> ranges) {
+  std::vector<DmaRange> resolved;
+  resolved.reserve(ranges.size());
+  PinnedPool::Stretch stretch;
+  const auto offset_of = [&stretch](const std::byte* host) {
+    return reinterpret_cast<uintptr_t>(host) - reinterpret_cast<uintptr_t>(stretch.begin);
+  };
+  for (const CopyRange& range : ranges) {
+    const DeviceRegion& region = regions[range.region];
+    for (uint64_t at = 0; at < range.size_bytes; at += resolved.back().size_bytes) {
+      std::byte* host = range.host + at;
+      if (offset_of(host) >= stretch.size_bytes) stretch = pool_.Prepare(context_, host);
+      resolved.push_back(
+          {.allocation = region.allocation,
+           .stretch = stretch.begin,
+           .pinned = stretch.pinned,
+           .device = region.begin + range.region_offset_bytes + at,
+           .host = host,
+           .size_bytes = std::min(range.size_bytes - at, stretch.size_bytes - offset_of(host))});
+    }
+  }
+  return resolved;
+}
+
+absl::Status CopyStream::Submit(const CopyPlan& plan) {
+  for (size_t first = 0; first < plan.batched.size(); first += kMaxBatchCopies) {
+    const auto ranges = absl::MakeSpan(plan.batched).subspan(first, kMaxBatchCopies);
+    KVLOFT_RETURN_IF_ERROR(abilities_.batches ? SubmitBatch(ranges) : SubmitEach(ranges));
+  }
+  for (const StridedCopy& copy : plan.strided) KVLOFT_RETURN_IF_ERROR(SubmitStrided(copy));
+  return SubmitEach(plan.single);
+}
+
+absl::Status CopyStream::SubmitBatch(absl::Span<const DmaRange> ranges) {
+  std::vector<CUdeviceptr> devices(ranges.size());
+  std::vector<CUdeviceptr> hosts(ranges.size());
+  std::vector<size_t> sizes(ranges.size());
+  for (size_t i = 0; i < ranges.size(); ++i) {
+    devices[i] = ranges[i].device;
+    hosts[i] = reinterpret_cast<CUdeviceptr>(ranges[i].host);
+    sizes[i] = ranges[i].size_bytes;
+  }
+  CUdeviceptr* to = to_engine_ ? devices.data() : hosts.data();
+  CUdeviceptr* from = to_engine_ ? hosts.data() : devices.data();
+  // The flag asks for the copy engines: a kernel of ours would be time-sliced against the engine's.
+  CUmemcpyAttributes attributes{.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+                                .flags = CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE};
+  size_t first_index = 0;
+  size_t failed_index = 0;
+  const CUresult result =
+      driver_.memcpy_batch_async_v13 != nullptr
+          ? driver_.memcpy_batch_async_v13(to, from, sizes.data(), sizes.size(), &attributes,
+                                           &first_index, 1, stream_)
+          : driver_.memcpy_batch_async_v12(to, from, sizes.data(), sizes.size(), &attributes,
+                                           &first_index, 1, &failed_index, stream_);
+  if (result != CUDA_ERROR_NOT_SUPPORTED) return context_.Check(result, "cuMemcpyBatchAsync");
+  LogWarning("this GPU does not support cuMemcpyBatchAsync; copying range by range");
+  abilities_.batches = false;
+  return SubmitEach(ranges);
+}
+
+absl::Status CopyStream::SubmitEach(absl::Span<const DmaRange> ranges) {
+  for (const DmaRange& range : ranges) {
+    const CUresult result =
+        to_engine_ ? driver_.memcpy_htod_async(range.device, range.host, range.size_bytes, stream_)
+                   : driver_.memcpy_dtoh_async(range.host, range.device, range.size_bytes, stream_);
+    KVLOFT_RETURN_IF_ERROR(
+        context_.Check(result, to_engine_ ? "cuMemcpyHtoDAsync" : "cuMemcpyDtoHAsync"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CopyStream::SubmitStrided(const StridedCopy& copy) {
+  CUDA_MEMCPY2D rows = to_engine_ ? CUDA_MEMCPY2D{.srcMemoryType = CU_MEMORYTYPE_HOST,
+                                                  .srcHost = copy.first.host,
+                                                  .srcPitch = copy.host_pitch_bytes,
+                                                  .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+                                                  .dstDevice = copy.first.device,
+                                                  .dstPitch = copy.device_pitch_bytes}
+                                  : CUDA_MEMCPY2D{.srcMemoryType = CU_MEMORYTYPE_DEVICE,
+                                                  .srcDevice = copy.first.device,
+                                                  .srcPitch = copy.device_pitch_bytes,
+                                                  .dstMemoryType = CU_MEMORYTYPE_HOST,
+                                                  .dstHost = copy.first.host,
+                                                  .dstPitch = copy.host_pitch_bytes};
+  rows.WidthInBytes = copy.first.size_bytes;
+  rows.Height = copy.rows;
+  return context_.Check(driver_.memcpy_2d_async(&rows, stream_), "cuMemcpy2DAsync");
+}
+
+CUevent CopyStream::Mark() {
+  CUevent event = nullptr;
+  constexpr unsigned kFlags = CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING;
+  if (driver_.event_create(&event, kFlags) != CUDA_SUCCESS) return nullptr;
+  if (driver_.event_record(event, stream_) == CUDA_SUCCESS) return event;
+  driver_.event_destroy(event);
+  return nullptr;
+}
+
+// Returns once nothing that was put on the stream before `mark` can move a byte.
+absl::Status CopyStream::Wait(CUevent mark) {
+  absl::Status status = context_.MakeCurrent();
+  if (mark != nullptr) {
+    status.Update(context_.Check(driver_.event_synchronize(mark), "waiting for a copy"));
+    driver_.event_destroy(mark);
+    if (status.ok()) return status;
+  }
+  // A stream that cannot be waited for has been torn down with its context, whatever the error.
+  const absl::Status drained =
+      context_.Check(driver_.stream_synchronize(stream_), "waiting for a copy");
+  if (!drained.ok()) context_.Fail(drained);
+  status.Update(drained);
+  return status;
+}
+
+}  // namespace kvloft

@@ -1,0 +1,164 @@
+#include "server/transfer/cuda/gpu.h"
+
+#include <cstring>
+#include <future>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "common/log.h"
+#include "common/size.h"
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+// What the driver answers for a handle that is damaged, stale or out of this process's reach.
+bool BlamesHandle(CUresult result) {
+  return result == CUDA_ERROR_INVALID_VALUE || result == CUDA_ERROR_INVALID_HANDLE ||
+         result == CUDA_ERROR_INVALID_CONTEXT || result == CUDA_ERROR_MAP_FAILED ||
+         result == CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+}
+
+}  // namespace
+
+class Gpu::Memory final : public EngineMemory {
+ public:
+  // Takes over one reference to each of `handles`.
+  Memory(Gpu& gpu, std::vector<std::string> handles, std::vector<DeviceRegion> regions,
+         std::vector<uint64_t> sizes)
+      : gpu_(gpu),
+        handles_(std::move(handles)),
+        regions_(std::move(regions)),
+        sizes_(std::move(sizes)) {}
+
+  ~Memory() override {
+    gpu_.mapper_.Post([&gpu = gpu_, handles = std::move(handles_)] { gpu.Close(handles); });
+  }
+
+  absl::string_view copy_path() const override { return "cuda-ipc"; }
+  bool copies_on_cpu() const override { return false; }
+  // Under a millisecond of a PCIe link: long beside the cost of a submission, and short for a
+  // client that waits for a cancelled load.
+  uint64_t batch_bytes() const override { return 16 * kMiB; }
+  // One that runs, one behind it on the stream, and one that is being answered and replaced.
+  int batches_in_flight() const override { return 3; }
+  absl::Span<const uint64_t> region_sizes() const override { return sizes_; }
+
+  void Copy(Direction direction, std::vector<CopyRange> ranges, Done done) override {
+    CopyStream& stream = direction == Direction::kToEngine ? *gpu_.loads_ : *gpu_.stores_;
+    stream.Copy(regions_, std::move(ranges), std::move(done));
+  }
+
+ private:
+  Gpu& gpu_;
+  std::vector<std::string> handles_;
+  const std::vector<DeviceRegion> regions_;
+  const std::vector<uint64_t> sizes_;
+};
+
+// The streams go before the mapper, because a Done that is just ending may drop the last Memory.
+Gpu::~Gpu() {
+  loads_.reset();
+  stores_.reset();
+}
+
+absl::StatusOr<std::shared_ptr<EngineMemory>> Gpu::Map(absl::Span<const CudaIpcRegion> regions) {
+  std::promise<absl::StatusOr<std::shared_ptr<EngineMemory>>> promise;
+  auto result = promise.get_future();
+  mapper_.Post([this, regions, promise = std::move(promise)]() mutable {
+    promise.set_value(context_ == nullptr ? MapFirst(regions) : MapRegions(regions));
+  });
+  return result.get();
+}
+
+absl::StatusOr<std::shared_ptr<EngineMemory>> Gpu::MapFirst(
+    absl::Span<const CudaIpcRegion> regions) {
+  // A registration that is refused must not leave a context on a GPU that nobody uses.
+  absl::Cleanup undo = [this] {
+    loads_.reset();
+    stores_.reset();
+    context_.reset();
+  };
+  KVLOFT_ASSIGN_OR_RETURN(context_, CudaContext::Create(driver_, device_));
+  KVLOFT_RETURN_IF_ERROR(context_->MakeCurrent());
+  KVLOFT_ASSIGN_OR_RETURN(loads_, CopyStream::Create(*context_, pool_, Direction::kToEngine));
+  KVLOFT_ASSIGN_OR_RETURN(stores_, CopyStream::Create(*context_, pool_, Direction::kFromEngine));
+  KVLOFT_ASSIGN_OR_RETURN(std::shared_ptr<EngineMemory> memory, MapRegions(regions));
+  std::move(undo).Cancel();
+  pool_.PinInBackground(*context_);
+  LogInfo("serving ", FormatGpuUuid(device_.uuid), " (", device_.name, ", CUDA ",
+          FormatCudaVersion(driver_.version), "); the GPU path is experimental");
+  return memory;
+}
+
+absl::StatusOr<std::shared_ptr<EngineMemory>> Gpu::MapRegions(
+    absl::Span<const CudaIpcRegion> regions) {
+  KVLOFT_RETURN_IF_ERROR(context_->health());
+  std::vector<std::string> handles;
+  std::vector<DeviceRegion> mapped;
+  std::vector<uint64_t> sizes;
+  absl::Cleanup undo = [&] { Close(handles); };
+  for (const CudaIpcRegion& region : regions) {
+    const std::string name = absl::StrCat("region ", mapped.size());
+    const absl::StatusOr<Allocation> allocation = Open(region.handle);
+    if (!allocation.ok()) return WithContext(name, allocation.status());
+    handles.push_back(region.handle);
+    if (region.offset_bytes > allocation->size_bytes ||
+        region.size_bytes > allocation->size_bytes - region.offset_bytes) {
+      return InvalidArgument(name, ": ", region.size_bytes, " bytes at offset ",
+                             region.offset_bytes, " do not fit its allocation of ",
+                             allocation->size_bytes,
+                             " bytes; count the offset from the base that cuMemGetAddressRange "
+                             "gives");
+    }
+    mapped.push_back({allocation->begin, allocation->begin + region.offset_bytes});
+    sizes.push_back(region.size_bytes);
+  }
+  std::move(undo).Cancel();
+  return std::make_shared<Memory>(*this, std::move(handles), std::move(mapped), std::move(sizes));
+}
+
+absl::StatusOr<Gpu::Allocation> Gpu::Open(const std::string& handle) {
+  if (const auto known = allocations_.find(handle); known != allocations_.end()) {
+    ++known->second.references;
+    return known->second;
+  }
+  CUipcMemHandle raw;
+  std::memcpy(raw.reserved, handle.data(), sizeof raw.reserved);
+  CUdeviceptr begin = 0;
+  const CUresult opened =
+      driver_.ipc_open_mem_handle(&begin, raw, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+  absl::Status status = context_->Check(opened, "cuIpcOpenMemHandle");
+  if (BlamesHandle(opened)) {
+    return InvalidArgument(
+        "the handle must name a live cudaMalloc allocation on this GPU, and containers may need to "
+        "share a PID namespace: ",
+        status.message());
+  }
+  KVLOFT_RETURN_IF_ERROR(status);
+  CUdeviceptr base = 0;
+  size_t size_bytes = 0;
+  status = context_->Check(driver_.mem_get_address_range(&base, &size_bytes, begin),
+                           "cuMemGetAddressRange");
+  if (!status.ok()) {
+    driver_.ipc_close_mem_handle(begin);
+    return status;
+  }
+  return allocations_[handle] = {begin, base + size_bytes - begin, 1};
+}
+
+void Gpu::Close(absl::Span<const std::string> handles) {
+  for (const std::string& handle : handles) {
+    const auto found = allocations_.find(handle);
+    if (--found->second.references > 0) continue;
+    const absl::Status status =
+        context_->Check(driver_.ipc_close_mem_handle(found->second.begin), "cuIpcCloseMemHandle");
+    if (!status.ok()) {
+      LogError(FormatSize(found->second.size_bytes), " of ", FormatGpuUuid(device_.uuid),
+               " may stay allocated until kvloft restarts: ", status.message());
+    }
+    allocations_.erase(found);
+  }
+}
+
+}  // namespace kvloft

@@ -1,0 +1,58 @@
+// One GPU: its context, its streams and the engines' allocations that are mapped on it. Any thread
+// may call it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "common/workers.h"
+#include "server/transfer/cuda/context.h"
+#include "server/transfer/cuda/copy_stream.h"
+#include "server/transfer/cuda/cuda_ipc.h"
+#include "server/transfer/cuda/pinned_pool.h"
+
+namespace kvloft {
+
+class Gpu {
+ public:
+  // Creates no context. The first Map that succeeds does, and the context then stays: the pool's
+  // registrations would go with it, and an engine that restarts would wait for them again.
+  Gpu(const CudaDriver& driver, const CudaDevice& device, PinnedPool& pool)
+      : driver_(driver), device_(device), pool_(pool) {}
+  ~Gpu();
+
+  // As CudaIpc::Map, for regions on this GPU whose handles have the right length.
+  absl::StatusOr<std::shared_ptr<EngineMemory>> Map(absl::Span<const CudaIpcRegion> regions);
+
+ private:
+  class Memory;
+  struct Allocation {
+    CUdeviceptr begin = 0;
+    uint64_t size_bytes = 0;
+    uint64_t references = 0;
+  };
+
+  // These run on the mapper.
+  absl::StatusOr<std::shared_ptr<EngineMemory>> MapFirst(absl::Span<const CudaIpcRegion> regions);
+  absl::StatusOr<std::shared_ptr<EngineMemory>> MapRegions(absl::Span<const CudaIpcRegion> regions);
+  absl::StatusOr<Allocation> Open(const std::string& handle);
+  void Close(absl::Span<const std::string> handles);
+
+  const CudaDriver& driver_;
+  const CudaDevice& device_;
+  PinnedPool& pool_;
+  // Set by the mapper before any Memory exists, and constant from then on.
+  std::unique_ptr<CudaContext> context_;
+  std::unique_ptr<CopyStream> loads_;
+  std::unique_ptr<CopyStream> stores_;
+  absl::flat_hash_map<std::string, Allocation> allocations_;  // By handle. Belongs to the mapper.
+  // One thread, so that closing a handle and opening it again cannot overtake each other.
+  Workers mapper_{"cuda-map", 1};
+};
+
+}  // namespace kvloft

@@ -1,0 +1,86 @@
+#include "server/transfer/cuda/pinned_pool.h"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <limits>
+
+#include "common/log.h"
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+absl::Status Register(CudaContext& context, Bytes slab) {
+  // Faulting the pages in here keeps that time out of the driver's locks, and turns a full tmpfs
+  // into an error. Kernels before 5.14 answer EINVAL and leave it to the driver.
+  if (madvise(slab.data(), slab.size(), MADV_POPULATE_WRITE) != 0 && errno != EINVAL) {
+    return ErrnoError("faulting in its pages");
+  }
+  return context.Check(
+      context.driver().mem_host_register(slab.data(), slab.size(), CU_MEMHOSTREGISTER_PORTABLE),
+      "cuMemHostRegister");
+}
+
+}  // namespace
+
+PinnedPool::PinnedPool(Bytes pool)
+    : pool_(pool), slab_count_((pool.size() + kSlabBytes - 1) / kSlabBytes), slabs_(slab_count_) {}
+
+PinnedPool::~PinnedPool() {
+  closing_ = true;
+  background_.WaitUntilIdle();
+  for (size_t index = 0; index < slab_count_; ++index) {
+    const Slab& slab = slabs_[index];
+    if (slab.state == State::kPinned && slab.owner->MakeCurrent().ok()) {
+      slab.owner->driver().mem_host_unregister(SlabBytes(index).data());
+    }
+  }
+}
+
+void PinnedPool::PinInBackground(CudaContext& context) {
+  background_.Post([this, &context] {
+    if (!context.MakeCurrent().ok()) return;
+    for (size_t index = 0; index < slab_count_ && !closing_ && context.health().ok(); ++index) {
+      Pin(context, index);
+    }
+  });
+}
+
+PinnedPool::Stretch PinnedPool::Prepare(CudaContext& context, const std::byte* host) {
+  const auto address = reinterpret_cast<uintptr_t>(host);
+  const auto pool = reinterpret_cast<uintptr_t>(pool_.data());
+  if (address < pool) return {host, pool - address};
+  if (address - pool >= pool_.size()) {
+    return {host, std::numeric_limits<uintptr_t>::max() - address};
+  }
+  const size_t index = (address - pool) / kSlabBytes;
+  const Bytes slab = SlabBytes(index);
+  return {slab.data(), slab.size(), Pin(context, index)};
+}
+
+// A slab that failed is not tried again, because a copy may be using it as pageable memory. The
+// exception is a failed context, which copies nothing, and says nothing about the slab.
+bool PinnedPool::Pin(CudaContext& context, size_t index) {
+  {
+    MutexLock lock(mutex_);
+    while (slabs_[index].state == State::kPinning) settled_.Wait(mutex_);
+    if (slabs_[index].state != State::kUntried) return slabs_[index].state == State::kPinned;
+    slabs_[index] = {State::kPinning, &context};
+  }
+  const absl::Status status = Register(context, SlabBytes(index));
+  State state = State::kPinned;
+  if (!status.ok()) state = context.health().ok() ? State::kPageable : State::kUntried;
+  if (state == State::kPageable && !warned_.exchange(true)) {
+    LogWarning("cannot pin the pool at ", FormatSize(index * kSlabBytes),
+               ", so GPU copies there are slower; keep --memory-path on tmpfs or hugetlbfs, or "
+               "lower --memory: ",
+               status.message());
+  }
+  MutexLock lock(mutex_);
+  slabs_[index].state = state;
+  settled_.SignalAll();
+  return status.ok();
+}
+
+}  // namespace kvloft

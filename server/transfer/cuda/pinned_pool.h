@@ -1,0 +1,60 @@
+// Registers the pool with the CUDA driver, so that GPUs can reach it by DMA. A large pool takes
+// minutes, so it goes slab by slab while the daemon serves. Any thread may call it.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "common/mapping.h"
+#include "common/mutex.h"
+#include "common/size.h"
+#include "common/workers.h"
+#include "server/transfer/cuda/context.h"
+
+namespace kvloft {
+
+class PinnedPool {
+ public:
+  // Small enough that a copy which has to wait for its slab is not held up for long.
+  static constexpr uint64_t kSlabBytes = 64 * kMiB;
+
+  // Host memory that one copy may cover: it lies within one registration, or outside them all.
+  struct Stretch {
+    const std::byte* begin = nullptr;
+    uint64_t size_bytes = 0;
+    bool pinned = false;
+  };
+
+  explicit PinnedPool(Bytes pool);
+  // No copy may be under way, and every context that was passed in must still exist.
+  ~PinnedPool();
+
+  // Pins whatever no copy has asked for yet.
+  void PinInBackground(CudaContext& context);
+
+  // The stretch that holds `host`, pinned first if it is a slab that can be. `context` is current.
+  Stretch Prepare(CudaContext& context, const std::byte* host);
+
+ private:
+  enum class State { kUntried, kPinning, kPinned, kPageable };
+  struct Slab {
+    State state = State::kUntried;
+    CudaContext* owner = nullptr;  // A portable registration still ends with its context.
+  };
+
+  Bytes SlabBytes(size_t index) const { return pool_.subspan(index * kSlabBytes, kSlabBytes); }
+  bool Pin(CudaContext& context, size_t index);
+
+  const Bytes pool_;
+  const size_t slab_count_;
+  Mutex mutex_;
+  CondVar settled_;
+  std::vector<Slab> slabs_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<bool> warned_ = false;
+  std::atomic<bool> closing_ = false;
+  Workers background_{"cuda-pin", 1};
+};
+
+}  // namespace kvloft
