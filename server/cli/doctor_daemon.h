@@ -1,0 +1,41 @@
+// A second copy of this program, serving from folders of its own for as long as a check lasts.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/client.h"
+
+namespace kvloft {
+
+class TrialDaemon {
+ public:
+  // Returns when it answers. Its pool lies in a new folder under `memory_path`. It dies with the
+  // calling thread.
+  static absl::StatusOr<std::unique_ptr<TrialDaemon>> Start(const std::string& memory_path,
+                                                            uint64_t pool_bytes);
+  TrialDaemon(const TrialDaemon&) = delete;
+  TrialDaemon& operator=(const TrialDaemon&) = delete;
+  ~TrialDaemon();
+
+  const client::Client& client() const { return *client_; }
+  std::string Log() const;
+
+ private:
+  TrialDaemon() = default;
+  std::string address() const { return "unix://" + folder_ + "/kvloft.sock"; }
+  absl::Status Spawn(uint64_t pool_bytes);
+  absl::Status Connect();
+
+  std::string folder_;
+  std::string pool_folder_;
+  pid_t pid_ = -1;
+  std::optional<client::Client> client_;
+};
+
+}  // namespace kvloft
