@@ -1,0 +1,150 @@
+"""What one run of the daemon knows of this client: namespaces, memory and the fence page."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kvloft._address import Address
+from kvloft._errors import Error, InvalidArgument, ResourceExhausted
+from kvloft._fence import FencePage
+from kvloft._namespace import Namespace
+from kvloft._wire import Channel, call_with_descriptors, remaining_s, timed_out
+from kvloft.v1 import kvloft_pb2 as pb
+
+# How long a call that only frees something waits for a frozen daemon: the longest lease.
+CLEANUP_TIMEOUT_S = 600.0
+
+
+@dataclass(eq=False)
+class Registration:
+    """All that it takes to register some memory, with any run of the daemon."""
+
+    namespace: Namespace
+    regions: list[pb.Region]
+    layouts: list[pb.Layout]
+    fds: list[int]
+    owners: list[object]  # Keep the memory and `fds` alive.
+    closed: bool = False
+
+
+@contextlib.contextmanager
+def holding(lock: threading.Lock, address: Address, deadline: float) -> Iterator[None]:
+    """For a lock whose holder may be waiting for the daemon."""
+    if not lock.acquire(timeout=remaining_s(deadline)):
+        raise timed_out(address)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class Attachment:
+    """Any thread may call it. `namespaces` and `memories` may be read without waiting."""
+
+    def __init__(self, address: Address, request: pb.AttachRequest, deadline: float) -> None:
+        address.check_access()
+        self.address = address
+        self.channel = Channel(address)
+        self.namespaces: dict[Namespace, bytes] = {}
+        self.memories: dict[Registration, int] = {}
+        self.fence: FencePage | None = None  # Set before the first entry of `memories`.
+        self.broken = False
+        self._registering = threading.Lock()
+        self._stream = self.channel.methods["Attach"](request)
+        try:
+            self.id = self._first_message(deadline).attachment
+        except BaseException:
+            self.close()
+            raise
+
+    def _first_message(self, deadline: float) -> pb.AttachResponse:
+        # A gRPC deadline would end the whole stream, and the attachment with it.
+        timer = threading.Timer(remaining_s(deadline), self._stream.cancel)
+        timer.daemon = True
+        timer.start()
+        try:
+            with self.channel.translating_errors():
+                response: pb.AttachResponse | None = next(self._stream, None)
+        except Error:
+            if time.monotonic() >= deadline:
+                raise timed_out(self.address) from None
+            raise
+        finally:
+            timer.cancel()
+        if response is None:
+            raise Error(f"the server at {self.address.text} ended the attachment at once")
+        return response
+
+    @property
+    def alive(self) -> bool:
+        return not self.broken and not self._stream.done()
+
+    def open(self, namespace: Namespace, deadline: float) -> bytes:
+        namespace_id = self.namespaces.get(namespace)
+        if namespace_id is None:
+            response = self.channel.call("OpenNamespace", namespace.request(), deadline)
+            namespace_id = self.namespaces[namespace] = response.namespace_id
+        return namespace_id
+
+    def register(self, registration: Registration, deadline: float) -> None:
+        with holding(self._registering, self.address, deadline):
+            owners = registration.owners  # Holds the descriptors open against a close.
+            if registration.closed or not owners:
+                raise InvalidArgument("the buffer is closed")
+            if registration in self.memories:
+                return
+            self.fence = self.fence or self._open_fence(deadline)
+            request = pb.RegisterMemoryRequest(
+                attachment=self.id,
+                namespace_id=self.open(registration.namespace, deadline),
+                regions=registration.regions,
+                layouts=registration.layouts,
+            )
+            if registration.fds:
+                packet = pb.DescriptorRequest(register_memory=request)
+                response, _ = call_with_descriptors(
+                    self.address, packet, registration.fds, deadline
+                )
+            else:
+                response = self.channel.call("RegisterMemory", request, deadline)
+            self.memories[registration] = response.memory
+        if registration.closed:
+            self.unregister(registration)
+
+    def _open_fence(self, deadline: float) -> FencePage:
+        request = pb.DescriptorRequest(
+            open_fence=pb.DescriptorRequest.OpenFence(attachment=self.id)
+        )
+        _, fds = call_with_descriptors(self.address, request, [], deadline)
+        if len(fds) == 2:
+            return FencePage(*fds)
+        for fd in fds:
+            os.close(fd)
+        raise ResourceExhausted("cannot take more descriptors; raise the open file limit")
+
+    def unregister(self, registration: Registration, wait_s: float = 0) -> None:
+        memory = self.memories.pop(registration, None)
+        if memory is not None:
+            request = pb.UnregisterMemoryRequest(attachment=self.id, memory=memory)
+            self._clean_up("UnregisterMemory", request, wait_s)
+
+    def release(self, lease: bytes, wait_s: float = 0) -> None:
+        self._clean_up("Release", pb.ReleaseRequest(lease=lease), wait_s)
+
+    def _clean_up(self, method: str, request: object, wait_s: float) -> None:
+        """Never fails: what the call would free also goes when the attachment ends."""
+        answered = threading.Event()
+        with contextlib.suppress(Error):
+            call = self.channel.start(method, request, time.monotonic() + CLEANUP_TIMEOUT_S)
+            call.add_done_callback(lambda _: answered.set())
+            answered.wait(wait_s)
+
+    def close(self) -> None:
+        self.broken = True
+        self.channel.close()
+        self.memories.clear()

@@ -1,0 +1,225 @@
+"""One namespace of the daemon, as a client sees it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kvloft import _arguments, _inline
+from kvloft._attachment import Attachment
+from kvloft._connection import Connection
+from kvloft._errors import InvalidArgument
+from kvloft._keys import chain_keys, pack_keys
+from kvloft._layout import Layout
+from kvloft._lookup import Hit, Lease, Lookup, load_request
+from kvloft._memory import Blocks, HostBuffer, Memory, check_memory
+from kvloft._namespace import Group, Namespace
+from kvloft._transfer import Event, Transfer, event_query
+from kvloft.v1 import kvloft_pb2 as pb
+
+
+class Cache:
+    """Comes from `Client.open`. Any thread may call it.
+
+    `keys` is always a chain from its first key, and `start` a position in it.
+    """
+
+    def __init__(self, connection: Connection, namespace: Namespace) -> None:
+        self._connection = connection
+        self._namespace = namespace
+
+    @property
+    def name(self) -> str:
+        return self._namespace.name
+
+    @property
+    def chunk_tokens(self) -> int:
+        return self._namespace.chunk_tokens
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return self._namespace.groups
+
+    @property
+    def chunk_bytes(self) -> int:
+        """Of all groups together."""
+        return sum(group.chunk_bytes for group in self.groups)
+
+    def keys(self, token_ids: Iterable[int], salt: bytes | str = b"") -> list[bytes]:
+        """One chained 16-byte key for each whole chunk."""
+        return chain_keys(token_ids, self.chunk_tokens, salt)
+
+    def host_buffer(self, slots: int) -> HostBuffer:
+        """Registered shared memory for `slots` chunks."""
+        return HostBuffer(self._connection, self._namespace, slots)
+
+    def register(
+        self, tensors: Sequence[object], layouts: Layout | Sequence[Layout] | None = None
+    ) -> Memory:
+        """Lets the daemon copy into and out of a rank's tensors, with a layout for each group.
+
+        They are all on one GPU, or all built on `SharedMemory`. Without a layout, each tensor's
+        first dimension is the block id, and a chunk is whole blocks of all the tensors.
+        """
+        if not isinstance(tensors, list | tuple):
+            raise InvalidArgument(f"tensors must be a list, not {type(tensors).__name__}")
+        if layouts is not None:
+            layouts = [layouts] if isinstance(layouts, Layout) else layouts
+            layouts = _arguments.items("layouts", layouts)
+        return Memory(self._connection, self._namespace, tensors, layouts)
+
+    def store(
+        self,
+        keys: Iterable[bytes],
+        buffer: Memory,
+        slots: Blocks,
+        start: int = 0,
+        *,
+        event: Event | int | None = None,
+        slices: int = 1,
+        store_id: bytes | str = b"",
+    ) -> Transfer:
+        """Copies chunk `start + i` out of `slots[i]`, once `event` has fired.
+
+        With several ranks, each sends its slice under the same `store_id`, unique to this store.
+        The whole chain counts as used, so a store of no slots keeps a prefix warm.
+        """
+        check_memory(buffer, self._connection, self._namespace)
+        packed, key_count = pack_keys(keys)
+        groups, chunks = buffer._block_ids(slots, distinct=False)
+        if isinstance(store_id, str):
+            store_id = _arguments.text("store_id", store_id).encode()
+        request = pb.StoreRequest(
+            keys=packed,
+            start=_check_start(start, chunks, key_count, "slots"),
+            groups=groups,
+            slices=_arguments.integer("slices", slices, low=1),
+            store_id=bytes(_arguments.byte_view("store_id", store_id)),
+        )
+        if slices > 1 and not store_id:
+            raise InvalidArgument("a store of several slices needs a store_id")
+        return Transfer(buffer, request if key_count else None, event_query(event))
+
+    def lookup(
+        self,
+        keys: Iterable[bytes],
+        start: int = 0,
+        *,
+        limit: int | None = None,
+        readers: int = 1,
+        request_id: str = "",
+        lease_seconds: float = 60,
+    ) -> Hit:
+        """Finds and leases the longest hit that ends after `start` and at `limit` at the latest.
+
+        `readers` is how many ranks will load it. Lookups under one `request_id` count their tokens
+        once, and each ends the lease of the one before.
+        """
+        return self.lookup_async(
+            keys,
+            start,
+            limit=limit,
+            readers=readers,
+            request_id=request_id,
+            lease_seconds=lease_seconds,
+        ).wait()
+
+    def lookup_async(
+        self,
+        keys: Iterable[bytes],
+        start: int = 0,
+        *,
+        limit: int | None = None,
+        readers: int = 1,
+        request_id: str = "",
+        lease_seconds: float = 60,
+    ) -> Lookup:
+        """`lookup` without waiting."""
+        request = _lookup_request(keys, start, limit)
+        request.readers = _arguments.integer("readers", readers, low=1)
+        request.request_id = _arguments.text("request_id", request_id)
+        if _arguments.seconds("lease_seconds", lease_seconds) > 600:
+            raise InvalidArgument(f"lease_seconds must be at most 600, not {lease_seconds}")
+        request.lease_ms = math.ceil(lease_seconds * 1000)
+        return Lookup(self._connection, self._namespace, request)
+
+    def prefetch(
+        self, keys: Iterable[bytes], start: int = 0, *, limit: int | None = None
+    ) -> Lookup:
+        """Starts moving a hit into the pool, without waiting and without a lease."""
+        return Lookup(self._connection, self._namespace, _lookup_request(keys, start, limit))
+
+    def load(
+        self,
+        lease: Lease,
+        buffer: Memory,
+        slots: Blocks,
+        start: int | None = None,
+        *,
+        event: Event | int | None = None,
+    ) -> Transfer:
+        """`Hit.load` for a rank that was sent the lease."""
+        if not isinstance(lease, Lease):
+            raise InvalidArgument(f"lease must come from Hit.share, not be {type(lease).__name__}")
+        check_memory(buffer, self._connection, self._namespace)
+        return Transfer(buffer, load_request(lease, buffer, slots, start), event_query(event))
+
+    def put(self, keys: Iterable[bytes], chunks: Iterable[Any], start: int = 0) -> int:
+        """Stores bytes-like `chunks[i]` as chunk `start + i`. Returns how many are now held."""
+        self._check_inline()
+        packed, key_count = pack_keys(keys)
+        views = []
+        for index, chunk in enumerate(_arguments.items("chunks", chunks)):
+            views.append(_arguments.byte_view(f"chunk {index}", chunk))
+            if len(views[-1]) != self.chunk_bytes:
+                raise InvalidArgument(
+                    f"chunk {index} has {len(views[-1])} bytes; chunk_bytes is {self.chunk_bytes}"
+                )
+        start = _check_start(start, len(views), key_count, "chunks")
+
+        def step(attachment: Attachment, deadline: float) -> int:
+            namespace_id = attachment.open(self._namespace, deadline)
+            header = pb.PutRequest(namespace_id=namespace_id, keys=packed, start=start)
+            return _inline.put(attachment.channel, header, views, deadline)
+
+        return self._connection.call(step) if views else 0
+
+    def get(self, keys: Iterable[bytes], start: int = 0) -> list[bytes]:
+        """The chunks from `start` on that are held, up to the first that is not."""
+        self._check_inline()
+        packed, key_count = pack_keys(keys)
+        start = _check_start(start, 0, key_count, "chunks")
+
+        def step(attachment: Attachment, deadline: float) -> list[bytes]:
+            namespace_id = attachment.open(self._namespace, deadline)
+            request = pb.GetRequest(namespace_id=namespace_id, keys=packed, start=start)
+            return _inline.get(attachment.channel, request, self.chunk_bytes, deadline)
+
+        return self._connection.call(step) if start < key_count else []
+
+    def _check_inline(self) -> None:
+        self._connection.check_usable()
+        if len(self.groups) > 1 or self.groups[0].window_chunks:
+            raise InvalidArgument("put and get need one group without a window; use store and load")
+
+
+def _check_start(start: int, chunks: int, key_count: int, what: str) -> int:
+    start = _arguments.integer("start", start)
+    if start > key_count:
+        raise InvalidArgument(f"start is {start}, but there are only {key_count} keys")
+    if start + chunks > key_count:
+        raise InvalidArgument(
+            f"more {what} than keys: {chunks} chunks from position {start} on need "
+            f"{start + chunks} keys, not {key_count}; pass the whole chain"
+        )
+    return start
+
+
+def _lookup_request(keys: Iterable[bytes], start: int, limit: int | None) -> pb.LookupRequest:
+    packed, key_count = pack_keys(keys)
+    return pb.LookupRequest(
+        keys=packed,
+        start=_check_start(start, 0, key_count, "chunks"),
+        limit=key_count if limit is None else min(_arguments.integer("limit", limit), key_count),
+    )

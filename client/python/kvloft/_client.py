@@ -1,0 +1,138 @@
+"""The entry point: a connection to one daemon."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kvloft import _arguments
+from kvloft._address import parse_address
+from kvloft._attachment import Attachment
+from kvloft._cache import Cache
+from kvloft._connection import Connection
+from kvloft._errors import InvalidArgument
+from kvloft._namespace import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, Group, Namespace
+from kvloft._version import VERSION
+from kvloft.v1 import kvloft_pb2 as pb
+
+
+def connect(
+    address: str | None = None,
+    timeout: float = 5.0,
+    *,
+    engine: str = "python",
+    version: str = VERSION,
+    rank: int = 0,
+    ranks: int = 1,
+) -> Client:
+    """Attaches to the daemon at unix://PATH or HOST:PORT; by default $KVLOFT_ADDRESS, or else the
+    default socket. `timeout` bounds each call, in seconds. The rest is shown by `kvloft status`.
+    """
+    ranks = _arguments.integer("ranks", ranks, low=1)
+    hello = pb.AttachRequest(
+        engine=_arguments.text("engine", engine),
+        version=_arguments.text("version", version),
+        rank=_arguments.integer("rank", rank, high=ranks - 1),
+        ranks=ranks,
+    )
+    connection = Connection(parse_address(address), _arguments.seconds("timeout", timeout), hello)
+    try:
+        connection.call(lambda attachment, deadline: None)
+    except BaseException:
+        connection.close()
+        raise
+    return Client(connection)
+
+
+class Client:
+    """Any thread may call it. It, its caches and their buffers outlive restarts of the daemon."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    @property
+    def address(self) -> str:
+        return self._connection.address.text
+
+    def open(
+        self,
+        name: str,
+        chunk_bytes: int | None = None,
+        chunk_tokens: int = 256,
+        *,
+        fingerprint: Mapping[str, object] | None = None,
+        groups: Sequence[Group] | None = None,
+    ) -> Cache:
+        """The namespace with this name, geometry and fingerprint. Give `chunk_bytes` or `groups`.
+
+        `fingerprint` holds all else that changes the bytes, as strings or values that JSON has.
+        """
+        if chunk_bytes is not None and groups is None:
+            groups = [Group(chunk_bytes)]
+        elif chunk_bytes is not None or not groups:
+            raise InvalidArgument("pass either chunk_bytes or one or more groups")
+        namespace = Namespace(
+            _arguments.text("name", name),
+            _fingerprint_fields({} if fingerprint is None else fingerprint),
+            _arguments.integer("chunk_tokens", chunk_tokens, low=1),
+            tuple(_checked_group(group) for group in _arguments.items("groups", groups)),
+        )
+
+        def step(attachment: Attachment, deadline: float) -> None:
+            attachment.namespaces.pop(namespace, None)  # So that a daemon that is away is noticed.
+            attachment.open(namespace, deadline)
+
+        self._connection.call(step)
+        return Cache(self._connection, namespace)
+
+    def drain(self, timeout: float | None = None) -> None:
+        """Returns when every earlier store has been written to, or dropped by, every tier."""
+        self._connection.call(
+            lambda attachment, deadline: attachment.channel.call(
+                "Drain", pb.DrainRequest(), deadline
+            ),
+            None if timeout is None else _arguments.seconds("timeout", timeout),
+        )
+
+    def status(self) -> dict[str, Any]:
+        """What `kvloft status --json` prints."""
+        response = self._connection.call(
+            lambda attachment, deadline: attachment.channel.call(
+                "Status", pb.StatusRequest(), deadline
+            )
+        )
+        return dict(json.loads(response.json))
+
+    def close(self) -> None:
+        """Cancels the calls under way. The daemon drops this client's leases and memory."""
+        self._connection.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _checked_group(group: Group) -> Group:
+    if not isinstance(group, Group):
+        raise InvalidArgument(f"a group must be a kvloft.Group, not {type(group).__name__}")
+    return Group(
+        _arguments.integer("chunk_bytes", group.chunk_bytes, MIN_CHUNK_BYTES, MAX_CHUNK_BYTES),
+        _arguments.integer("window_chunks", group.window_chunks),
+    )
+
+
+def _fingerprint_fields(fingerprint: Mapping[str, object]) -> tuple[tuple[str, str], ...]:
+    if not isinstance(fingerprint, Mapping):
+        raise InvalidArgument(f"fingerprint must be a mapping, not {type(fingerprint).__name__}")
+    fields = []
+    for name, value in fingerprint.items():
+        try:
+            # Not str(): the default form of an object holds its address, and would never hit.
+            text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"fingerprint field {name}: {error}; pass a string") from None
+        fields.append((_arguments.text("a field's name", name), _arguments.text(name, text)))
+    return tuple(sorted(fields))

@@ -1,0 +1,124 @@
+"""The way to the daemon across its restarts. Any thread may call it."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+from kvloft._address import Address
+from kvloft._attachment import Attachment, holding
+from kvloft._errors import Cancelled, Disconnected, Error, Forgotten, InvalidArgument
+from kvloft.v1 import kvloft_pb2 as pb
+
+T = TypeVar("T")
+
+_MAX_RETRIES = 2
+_MAX_UNANSWERED_CALLS = 4096
+_CLEANUP_WAIT_S = 0.5
+
+
+class Lane:
+    """A thread that runs jobs in order. `put` takes no lock, so a finalizer may call it."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name=name, daemon=True).start()
+
+    def put(self, job: Callable[[], object]) -> None:
+        self._jobs.put(job)
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+    def _run(self) -> None:
+        while job := self._jobs.get():
+            try:
+                job()
+            except Exception:
+                logging.getLogger("kvloft").exception("a background job failed")
+            del job  # It would keep a dropped client alive.
+
+
+class Connection:
+    def __init__(self, address: Address, timeout_s: float, hello: pb.AttachRequest) -> None:
+        self.address = address
+        self.timeout_s = timeout_s
+        # Freeing something waits for a daemon that works, but not for a frozen one.
+        self.cleanup_wait_s = min(_CLEANUP_WAIT_S, timeout_s / 2)
+        self.closed = False
+        self.background = Lane("kvloft-client")  # Reconnects, and cleans up after finalizers.
+        self.events = Lane("kvloft-events")  # Waits for CUDA events.
+        self.call_permits = threading.Semaphore(_MAX_UNANSWERED_CALLS)
+        self._hello = hello
+        self._pid = os.getpid()
+        self._attaching = threading.Lock()
+        self._attachment: Attachment | None = None
+        for lane in (self.background, self.events):
+            weakref.finalize(self, lane.stop).atexit = False
+
+    def check_usable(self) -> None:
+        if self.closed:
+            raise InvalidArgument("the client is closed")
+        if os.getpid() != self._pid:
+            raise InvalidArgument("a client does not survive fork; connect in the child process")
+
+    def current(self) -> Attachment | None:
+        """The attachment if it is in working order. Never waits."""
+        attachment = self._attachment
+        usable = attachment is not None and os.getpid() == self._pid and attachment.alive
+        return attachment if usable else None
+
+    def attach(self, deadline: float) -> Attachment:
+        if attachment := self.current():
+            return attachment
+        with holding(self._attaching, self.address, deadline):
+            if not (attachment := self.current()):
+                self._check_open()
+                if self._attachment is not None:
+                    self._attachment.close()
+                attachment = self._attachment = Attachment(self.address, self._hello, deadline)
+        if self.closed:
+            attachment.close()
+        self._check_open()
+        return attachment
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise Cancelled("the client was closed")
+
+    def recover(self, attachment: Attachment, error: Error, retries: int) -> bool:
+        """Takes note of a failed call, and says whether to repeat it. Never waits."""
+        if isinstance(error, Forgotten) and retries == 0:
+            attachment.namespaces.clear()  # The daemon forgets idle ones; the rest may be fine.
+        elif isinstance(error, Forgotten | Disconnected):
+            attachment.broken = True
+        else:
+            return False
+        return retries < _MAX_RETRIES
+
+    def call(self, step: Callable[[Attachment, float], T], timeout_s: float | None = None) -> T:
+        """Runs `step(attachment, deadline)`, again if the daemon turns out to have restarted."""
+        self.check_usable()
+        deadline = time.monotonic() + (timeout_s or self.timeout_s)
+        retries = itertools.count()
+        while True:
+            attachment = self.attach(deadline)
+            try:
+                return step(attachment, deadline)
+            except Error as error:
+                if not self.recover(attachment, error, next(retries)):
+                    raise
+
+    def close(self) -> None:
+        self.closed = True
+        if self._attachment is not None and os.getpid() == self._pid:
+            self._attachment.close()
+        self.background.stop()
+        self.events.stop()

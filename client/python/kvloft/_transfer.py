@@ -1,0 +1,157 @@
+"""Loads and stores: copies between registered memory and the daemon, under a fence."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from kvloft import _cuda
+from kvloft._attachment import Attachment
+from kvloft._errors import POLL_INTERVAL_S, Cancelled, Error, InvalidArgument, LoadClaimed, poll
+from kvloft._fence import FencePage
+from kvloft._memory import Memory
+from kvloft._pending import Pending
+from kvloft.v1 import kvloft_pb2 as pb
+
+# The end of a load's time is kept for a working daemon to finish the batch that it has claimed.
+_MAX_GRACE_S = 0.5
+
+
+class Event(Protocol):
+    """Such as a recorded `torch.cuda.Event`."""
+
+    def query(self) -> bool: ...
+
+
+def event_query(event: Event | int | None) -> Callable[[], bool] | None:
+    if event is None:
+        return None
+    if isinstance(event, int):
+        return functools.partial(_cuda.event_has_fired, event)
+    if not callable(getattr(event, "query", None)):
+        raise InvalidArgument(f"event must be a CUevent or have a query method, not {event!r}")
+    return event.query
+
+
+class Transfer(Pending[int]):
+    """A load or a store under way. Its blocks are the daemon's until `wait` returns or raises."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        request: pb.LoadRequest | pb.StoreRequest | None,
+        event_fired: Callable[[], bool] | None = None,
+        on_end: Callable[[], None] | None = None,
+    ) -> None:
+        """Without a request there is nothing to copy, and the result is 0."""
+        timeout_s = memory._connection.timeout_s
+        self._is_load = isinstance(request, pb.LoadRequest)
+        self._grace_s = min(_MAX_GRACE_S, timeout_s / 10) if self._is_load else 0
+        super().__init__(memory._connection, timeout_s - self._grace_s)
+        self.reason = ""
+        """Why the count falls short, or empty."""
+        self._request: Any = request
+        self._registration = memory._registration
+        self._memory: Memory | None = memory  # Not to be collected and unregistered meanwhile.
+        self._on_end = on_end
+        self._slot: tuple[FencePage, int] | None = None
+        self._claim: tuple[FencePage, int] | None = None  # A copy may still land.
+        self._responded = False
+        if request is None:
+            self._end(0)
+        elif event_fired is None:
+            self._start()
+        else:
+            self._connection.events.put(functools.partial(self._start_after, event_fired))
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once. Only `wait` tells which."""
+        if not self._expired():
+            return False
+        return self._blocks_free() or time.monotonic() >= self._deadline + self._grace_s
+
+    def wait(self) -> int:
+        """How many chunks, from the first, are now held (a store) or have arrived (a load).
+
+        The blocks are the caller's again afterwards, unless the error is `LoadClaimed`.
+        """
+        try:
+            self._wait_for_end()
+        except BaseException:  # Such as KeyboardInterrupt.
+            self.cancel()
+            self._wait_for_blocks()
+            raise
+        self._wait_for_blocks()
+        return self._result()
+
+    def cancel(self) -> bool:
+        """Stops the transfer without waiting, and says whether its blocks are free already.
+
+        They always are after a store. After a load, False means that the daemon is in the middle
+        of a copy: `wait`, or ask again. `wait` raises `Cancelled` unless the transfer had ended.
+        """
+        self._end(Cancelled("the transfer was cancelled"))
+        return self._blocks_free()
+
+    def _blocks_free(self) -> bool:
+        with self._lock:
+            if self._claim is not None and self._claim[0].is_quiet(self._claim[1]):
+                self._claim = None
+            return self._claim is None
+
+    def _wait_for_blocks(self) -> None:
+        if not poll(self._blocks_free, self._deadline + self._grace_s):
+            raise LoadClaimed(
+                f"the daemon at {self._connection.address.text} stopped in the middle of a load; "
+                "keep its blocks out of use until this error's blocks_free() is true",
+                self._blocks_free,
+            )
+
+    def _start_after(self, event_fired: Callable[[], bool]) -> None:
+        """Polls, since waiting inside the driver has no deadline and would hold up other events."""
+        try:
+            fired = self._connection.closed or event_fired()
+        except Exception as error:
+            self._end(Error(f"cannot wait for the event: {error}"))
+            return
+        if fired:
+            self._start()
+        elif not self._expired():
+            time.sleep(POLL_INTERVAL_S)
+            self._connection.events.put(functools.partial(self._start_after, event_fired))
+
+    def _prepare(self, attachment: Attachment) -> None:
+        attachment.register(self._registration, self._deadline)
+
+    def _send(self, attachment: Attachment) -> Any:
+        memory_id = attachment.memories.get(self._registration)
+        if memory_id is None or attachment.fence is None:
+            return None
+        request = self._request
+        request.attachment, request.memory = attachment.id, memory_id
+        request.fence.slot, request.fence.generation = attachment.fence.begin()
+        self._slot = attachment.fence, request.fence.slot
+        method = "Load" if self._is_load else "Store"
+        return attachment.channel.start(method, request, self._deadline)
+
+    def _receive(self, attachment: Attachment, response: Any) -> None:
+        with self._lock:
+            self._responded = True
+            self._claim = None
+            self.reason = response.reason
+        self._end(response.count)
+
+    def _withdraw(self) -> bool:
+        if self._slot is not None:
+            (page, slot), self._slot = self._slot, None
+            page.end(slot)
+            if self._is_load and not self._responded and not page.is_quiet(slot):
+                self._claim = page, slot
+        return self._claim is None
+
+    def _let_go(self) -> None:
+        on_end, self._on_end, self._memory = self._on_end, None, None
+        if on_end is not None:
+            on_end()

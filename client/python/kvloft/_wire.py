@@ -1,0 +1,164 @@
+"""The two ways to the daemon, gRPC and the descriptor socket, and their errors as ours."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import grpc
+
+from kvloft import _errors
+from kvloft._address import Address
+from kvloft.v1 import kvloft_pb2 as pb
+
+_MAX_PACKET_BYTES = 128 << 10
+_MAX_PACKET_DESCRIPTORS = 253
+
+_CHANNEL_OPTIONS = (
+    # A subchannel shared with an earlier channel would inherit its wait between reconnections.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", 64 << 20),
+)
+
+_REFUSALS: dict[grpc.StatusCode, type[_errors.Error]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: _errors.InvalidArgument,
+    grpc.StatusCode.OUT_OF_RANGE: _errors.InvalidArgument,
+    grpc.StatusCode.PERMISSION_DENIED: _errors.PermissionDenied,
+    grpc.StatusCode.UNAUTHENTICATED: _errors.PermissionDenied,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: _errors.ResourceExhausted,
+    grpc.StatusCode.NOT_FOUND: _errors.Forgotten,
+}
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+
+def remaining_s(deadline: float) -> float:
+    return max(deadline - time.monotonic(), 0.001)
+
+
+def timed_out(address: Address) -> _errors.Unavailable:
+    return _errors.Unavailable(f"the daemon at {address.text} did not answer within the timeout")
+
+
+def _unreachable(address: Address, cause: object) -> _errors.Disconnected:
+    return _errors.Disconnected(
+        f"cannot reach the daemon at {address.text}; is `kvloft serve` running? ({cause})"
+    )
+
+
+def _error(address: Address, code: grpc.StatusCode, message: str) -> _errors.Error:
+    if code in _REFUSALS:
+        return _REFUSALS[code](message)
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return timed_out(address)
+    # gRPC reports some broken connections as UNKNOWN.
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN):
+        return _unreachable(address, message)
+    return _errors.Error(f"{code.name}: {message}")
+
+
+class Channel:
+    """One connection. It is never used again once it breaks, so nothing waits for a backoff."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._channel = grpc.insecure_channel(address.grpc_target, _CHANNEL_OPTIONS)
+        # From the descriptors, because generated stubs demand the grpcio that wrote them.
+        self.methods: dict[str, Any] = {
+            method.name: self._stub(service.full_name, method)
+            for service in pb.DESCRIPTOR.services_by_name.values()
+            for method in service.methods
+        }
+
+    def _stub(self, service: str, method: Any) -> Any:
+        sends = "stream" if method.client_streaming else "unary"
+        receives = "stream" if method.server_streaming else "unary"
+        return getattr(self._channel, f"{sends}_{receives}")(
+            f"/{service}/{method.name}",
+            request_serializer=getattr(pb, method.input_type.name).SerializeToString,
+            response_deserializer=getattr(pb, method.output_type.name).FromString,
+        )
+
+    def call(self, method: str, request: object, deadline: float) -> Any:
+        with self.translating_errors():
+            return self.methods[method](request, timeout=remaining_s(deadline))
+
+    def start(self, method: str, request: object, deadline: float) -> Any:
+        """Returns a gRPC future. Without a callback, dropping it cancels the call."""
+        with self.translating_errors():
+            return self.methods[method].future(request, timeout=remaining_s(deadline))
+
+    def error_of(self, call: Any) -> _errors.Error:
+        return _error(self.address, call.code(), call.details() or "")
+
+    @contextlib.contextmanager
+    def translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise self.error_of(error) from None
+        except ValueError as error:  # Another thread closed the channel.
+            raise _unreachable(self.address, error) from None
+
+    def close(self) -> None:
+        """Ends every call. Not from a gRPC callback, which it would wait for."""
+        self._channel.close()
+
+
+def call_with_descriptors(
+    address: Address, request: pb.DescriptorRequest, fds: Sequence[int], deadline: float
+) -> tuple[pb.DescriptorResponse, list[int]]:
+    """The caller owns the descriptors that come back."""
+    if not address.socket_path:
+        raise _errors.PermissionDenied(
+            f"only clients on a Unix socket can register memory, and {address.text} is TCP; "
+            "connect to unix://PATH, or use put and get"
+        )
+    packet = request.SerializeToString()
+    if len(packet) > _MAX_PACKET_BYTES or len(fds) > _MAX_PACKET_DESCRIPTORS:
+        raise _errors.InvalidArgument(
+            f"a registration takes at most {_MAX_PACKET_BYTES} bytes of layout and "
+            f"{_MAX_PACKET_DESCRIPTORS} SharedMemory objects, not {len(packet)} and {len(fds)}; "
+            "use Piece.repeat, or fewer allocations"
+        )
+    try:
+        data, received = _exchange(address.descriptor_socket_path, packet, fds, deadline)
+    except TimeoutError:
+        raise timed_out(address) from None
+    except PermissionError as error:
+        raise _errors.PermissionDenied(f"{address.descriptor_socket_path}: {error}") from None
+    except OSError as error:
+        raise _unreachable(address, error) from None
+    response = pb.DescriptorResponse.FromString(data)
+    if data and response.code == 0:
+        return response, received
+    for fd in received:
+        os.close(fd)
+    if not data:
+        raise _unreachable(address, "it closed the descriptor socket")
+    raise _error(address, _CODES.get(response.code, grpc.StatusCode.INTERNAL), response.message)
+
+
+def _exchange(
+    path: str, packet: bytes, fds: Sequence[int], deadline: float
+) -> tuple[bytes, list[int]]:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+    received = array.array("i")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
+        peer.settimeout(remaining_s(deadline))
+        peer.connect(path)
+        peer.sendmsg([packet], rights, socket.MSG_NOSIGNAL)
+        peer.settimeout(remaining_s(deadline))
+        data, controls, _, _ = peer.recvmsg(
+            _MAX_PACKET_BYTES, socket.CMSG_SPACE(2 * received.itemsize), socket.MSG_CMSG_CLOEXEC
+        )
+    for level, kind, payload in controls:
+        if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+            received.frombytes(payload)
+    return data, list(received)

@@ -1,0 +1,326 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class AttachRequest(_message.Message):
+    __slots__ = ["engine", "rank", "ranks", "version"]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    engine: str
+    rank: int
+    ranks: int
+    version: str
+    def __init__(self, engine: _Optional[str] = ..., version: _Optional[str] = ..., rank: _Optional[int] = ..., ranks: _Optional[int] = ...) -> None: ...
+
+class AttachResponse(_message.Message):
+    __slots__ = ["attachment", "boot_id"]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    BOOT_ID_FIELD_NUMBER: _ClassVar[int]
+    attachment: bytes
+    boot_id: bytes
+    def __init__(self, attachment: _Optional[bytes] = ..., boot_id: _Optional[bytes] = ...) -> None: ...
+
+class Blocks(_message.Message):
+    __slots__ = ["ids"]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class DescriptorRequest(_message.Message):
+    __slots__ = ["open_fence", "register_memory"]
+    class OpenFence(_message.Message):
+        __slots__ = ["attachment"]
+        ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+        attachment: bytes
+        def __init__(self, attachment: _Optional[bytes] = ...) -> None: ...
+    OPEN_FENCE_FIELD_NUMBER: _ClassVar[int]
+    REGISTER_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    open_fence: DescriptorRequest.OpenFence
+    register_memory: RegisterMemoryRequest
+    def __init__(self, open_fence: _Optional[_Union[DescriptorRequest.OpenFence, _Mapping]] = ..., register_memory: _Optional[_Union[RegisterMemoryRequest, _Mapping]] = ...) -> None: ...
+
+class DescriptorResponse(_message.Message):
+    __slots__ = ["code", "memory", "message"]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    memory: int
+    message: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., memory: _Optional[int] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class DrainResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class Fence(_message.Message):
+    __slots__ = ["generation", "slot"]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    slot: int
+    def __init__(self, slot: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
+
+class GetRequest(_message.Message):
+    __slots__ = ["keys", "namespace_id", "start"]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    namespace_id: bytes
+    start: int
+    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ...) -> None: ...
+
+class GetResponse(_message.Message):
+    __slots__ = ["data"]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class Group(_message.Message):
+    __slots__ = ["chunk_bytes", "window_chunks"]
+    CHUNK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    chunk_bytes: int
+    window_chunks: int
+    def __init__(self, chunk_bytes: _Optional[int] = ..., window_chunks: _Optional[int] = ...) -> None: ...
+
+class Layout(_message.Message):
+    __slots__ = ["block_count", "blocks_per_chunk", "pieces"]
+    BLOCKS_PER_CHUNK_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_COUNT_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    block_count: int
+    blocks_per_chunk: int
+    pieces: _containers.RepeatedCompositeFieldContainer[Piece]
+    def __init__(self, blocks_per_chunk: _Optional[int] = ..., block_count: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ...) -> None: ...
+
+class LoadRequest(_message.Message):
+    __slots__ = ["attachment", "fence", "groups", "lease", "memory", "start"]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    attachment: bytes
+    fence: Fence
+    groups: _containers.RepeatedCompositeFieldContainer[Blocks]
+    lease: bytes
+    memory: int
+    start: int
+    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., lease: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
+
+class LoadResponse(_message.Message):
+    __slots__ = ["count", "reason"]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    reason: str
+    def __init__(self, count: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class LookupRequest(_message.Message):
+    __slots__ = ["attachment", "keys", "lease_ms", "limit", "namespace_id", "readers", "request_id", "start"]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_MS_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    READERS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    attachment: bytes
+    keys: bytes
+    lease_ms: int
+    limit: int
+    namespace_id: bytes
+    readers: int
+    request_id: str
+    start: int
+    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., readers: _Optional[int] = ..., request_id: _Optional[str] = ..., lease_ms: _Optional[int] = ...) -> None: ...
+
+class LookupResponse(_message.Message):
+    __slots__ = ["count", "lease"]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    lease: bytes
+    def __init__(self, count: _Optional[int] = ..., lease: _Optional[bytes] = ...) -> None: ...
+
+class OpenNamespaceRequest(_message.Message):
+    __slots__ = ["chunk_tokens", "fingerprint", "groups", "name"]
+    class FingerprintEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    CHUNK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    chunk_tokens: int
+    fingerprint: _containers.ScalarMap[str, str]
+    groups: _containers.RepeatedCompositeFieldContainer[Group]
+    name: str
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., chunk_tokens: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ...) -> None: ...
+
+class OpenNamespaceResponse(_message.Message):
+    __slots__ = ["namespace_id"]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    namespace_id: bytes
+    def __init__(self, namespace_id: _Optional[bytes] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ["block_stride_bytes", "load_only", "offset_bytes", "part_offset_bytes", "part_stride_bytes", "region", "repeat", "repeat_stride_bytes", "size_bytes"]
+    BLOCK_STRIDE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LOAD_ONLY_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PART_OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PART_STRIDE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REGION_FIELD_NUMBER: _ClassVar[int]
+    REPEAT_FIELD_NUMBER: _ClassVar[int]
+    REPEAT_STRIDE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    block_stride_bytes: int
+    load_only: bool
+    offset_bytes: int
+    part_offset_bytes: int
+    part_stride_bytes: int
+    region: int
+    repeat: int
+    repeat_stride_bytes: int
+    size_bytes: int
+    def __init__(self, region: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., block_stride_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., part_offset_bytes: _Optional[int] = ..., repeat: _Optional[int] = ..., repeat_stride_bytes: _Optional[int] = ..., part_stride_bytes: _Optional[int] = ..., load_only: bool = ...) -> None: ...
+
+class PutRequest(_message.Message):
+    __slots__ = ["data", "keys", "namespace_id", "start"]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    keys: bytes
+    namespace_id: bytes
+    start: int
+    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class PutResponse(_message.Message):
+    __slots__ = ["count", "reason"]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    reason: str
+    def __init__(self, count: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Region(_message.Message):
+    __slots__ = ["cuda_ipc", "host", "offset_bytes", "size_bytes"]
+    class CudaIpc(_message.Message):
+        __slots__ = ["gpu_uuid", "handle"]
+        GPU_UUID_FIELD_NUMBER: _ClassVar[int]
+        HANDLE_FIELD_NUMBER: _ClassVar[int]
+        gpu_uuid: bytes
+        handle: bytes
+        def __init__(self, handle: _Optional[bytes] = ..., gpu_uuid: _Optional[bytes] = ...) -> None: ...
+    class Host(_message.Message):
+        __slots__ = ["descriptor_index"]
+        DESCRIPTOR_INDEX_FIELD_NUMBER: _ClassVar[int]
+        descriptor_index: int
+        def __init__(self, descriptor_index: _Optional[int] = ...) -> None: ...
+    CUDA_IPC_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    cuda_ipc: Region.CudaIpc
+    host: Region.Host
+    offset_bytes: int
+    size_bytes: int
+    def __init__(self, cuda_ipc: _Optional[_Union[Region.CudaIpc, _Mapping]] = ..., host: _Optional[_Union[Region.Host, _Mapping]] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+
+class RegisterMemoryRequest(_message.Message):
+    __slots__ = ["attachment", "layouts", "namespace_id", "regions"]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    LAYOUTS_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    REGIONS_FIELD_NUMBER: _ClassVar[int]
+    attachment: bytes
+    layouts: _containers.RepeatedCompositeFieldContainer[Layout]
+    namespace_id: bytes
+    regions: _containers.RepeatedCompositeFieldContainer[Region]
+    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ...) -> None: ...
+
+class RegisterMemoryResponse(_message.Message):
+    __slots__ = ["memory"]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    memory: int
+    def __init__(self, memory: _Optional[int] = ...) -> None: ...
+
+class ReleaseRequest(_message.Message):
+    __slots__ = ["lease"]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    lease: bytes
+    def __init__(self, lease: _Optional[bytes] = ...) -> None: ...
+
+class ReleaseResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class StatusResponse(_message.Message):
+    __slots__ = ["json"]
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    json: str
+    def __init__(self, json: _Optional[str] = ...) -> None: ...
+
+class StoreRequest(_message.Message):
+    __slots__ = ["attachment", "fence", "groups", "keys", "memory", "slices", "start", "store_id"]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STORE_ID_FIELD_NUMBER: _ClassVar[int]
+    attachment: bytes
+    fence: Fence
+    groups: _containers.RepeatedCompositeFieldContainer[Blocks]
+    keys: bytes
+    memory: int
+    slices: int
+    start: int
+    store_id: bytes
+    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., slices: _Optional[int] = ..., store_id: _Optional[bytes] = ...) -> None: ...
+
+class StoreResponse(_message.Message):
+    __slots__ = ["count", "reason"]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    reason: str
+    def __init__(self, count: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class UnregisterMemoryRequest(_message.Message):
+    __slots__ = ["attachment", "memory"]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    attachment: bytes
+    memory: int
+    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ...) -> None: ...
+
+class UnregisterMemoryResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...

@@ -1,0 +1,42 @@
+"""Fixtures for the tests that run the real daemon."""
+
+import contextlib
+import os
+import signal
+
+import pytest
+from daemon import Daemon
+
+import kvloft
+
+# tests/vllm/run.sh names that folder, and runs it with an interpreter that has vLLM.
+collect_ignore = [] if os.environ.get("KVLOFT_TEST_VLLM") else ["vllm"]
+
+
+@pytest.fixture
+def start_daemon():
+    """Takes the arguments of `Daemon`, and returns one that serves until the test ends."""
+    daemons = []
+    with contextlib.ExitStack() as stack:
+
+        def start(*flags, **options):
+            daemons.append(stack.enter_context(Daemon(*flags, **options)))
+            return daemons[-1]
+
+        yield start
+        for daemon in daemons:
+            print(daemon.log())  # pytest shows it if the test failed.
+            status = daemon.process.poll()
+            assert status not in (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS), "it crashed"
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    """A daemon with a 64 MiB pool and no other tier."""
+    return start_daemon()
+
+
+@pytest.fixture
+def client(daemon):
+    with kvloft.connect(daemon.address, timeout=20) as client:
+        yield client
