@@ -1,0 +1,128 @@
+// A gRPC completion queue, the threads that serve it, and unary calls on it.
+//
+// gRPC's callback API would be shorter, but where it has no background poller its threads sleep for
+// 100 ms after an idle second, and a lookup would wait for them.
+#pragma once
+
+#include <grpcpp/completion_queue.h>
+#include <grpcpp/server_context.h>
+#include <grpcpp/support/async_unary_call.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+#include "common/mutex.h"
+#include "common/workers.h"
+
+namespace kvloft {
+
+inline grpc::Status ToGrpc(const absl::Status& status) {
+  // The message travels in a header, and clients refuse headers of more than 8 KiB.
+  constexpr size_t kMaxMessageBytes = 2000;
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(status.message().substr(0, kMaxMessageBytes))};
+}
+
+// Any thread may call it.
+class CallQueue {
+ public:
+  // Runs on a thread of the queue when an operation ends. It must not wait.
+  using Completion = absl::AnyInvocable<void(bool ok)>;
+
+  // Keeps the queue open. Each call has one for as long as it may start an operation.
+  class Hold {
+   public:
+    explicit Hold(CallQueue& queue) : queue_(queue) {
+      MutexLock lock(queue_.mutex_);
+      ++queue_.holds_;
+    }
+    Hold(const Hold&) = delete;
+    Hold& operator=(const Hold&) = delete;
+    ~Hold() {
+      MutexLock lock(queue_.mutex_);
+      if (--queue_.holds_ == 0) queue_.released_.Signal();
+    }
+
+   private:
+    CallQueue& queue_;
+  };
+
+  CallQueue(std::unique_ptr<grpc::ServerCompletionQueue> queue, int threads)
+      : queue_(std::move(queue)), threads_("kvloft-rpc", threads) {
+    for (int i = 0; i < threads; ++i) threads_.Post([this] { Run(); });
+  }
+
+  // Waits for the last call. The server must have been shut down, and must still exist.
+  void Close() {
+    {
+      MutexLock lock(mutex_);
+      while (holds_ > 0) released_.Wait(mutex_);
+    }
+    queue_->Shutdown();
+    threads_.WaitUntilIdle();
+  }
+
+  grpc::ServerCompletionQueue* get() const { return queue_.get(); }
+  // The tag for one operation. The queue deletes it after running it.
+  static Completion* Tag(Completion completion) { return new Completion(std::move(completion)); }
+
+ private:
+  void Run() {
+    void* tag = nullptr;
+    bool ok = false;
+    while (queue_->Next(&tag, &ok)) {
+      const std::unique_ptr<Completion> completion(static_cast<Completion*>(tag));
+      (*completion)(ok);
+    }
+  }
+
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  Mutex mutex_;
+  CondVar released_;
+  int holds_ ABSL_GUARDED_BY(mutex_) = 0;
+  Workers threads_;
+};
+
+template <typename Request, typename Response>
+class UnaryCall : public std::enable_shared_from_this<UnaryCall<Request, Response>> {
+ public:
+  using Ptr = std::shared_ptr<UnaryCall>;
+  // Runs on a thread of the queue. It, or whatever it passes the call to, calls Finish once.
+  using Handler = std::function<void(const Ptr&)>;
+
+  // Serves a method until the server is shut down. `ask` is the service's generated Request method.
+  template <typename Service, typename Ask>
+  static void Serve(CallQueue& queue, Service* service, Ask ask, const Handler& handler) {
+    const auto call = std::make_shared<UnaryCall>(queue);
+    (service->*ask)(&call->context_, &call->request_, &call->writer_, queue.get(), queue.get(),
+                    CallQueue::Tag([=, &queue](bool ok) {
+                      if (!ok) return;
+                      Serve(queue, service, ask, handler);
+                      handler(call);
+                    }));
+  }
+
+  explicit UnaryCall(CallQueue& queue) : hold_(queue), writer_(&context_) {}
+
+  const grpc::ServerContext& context() const { return context_; }
+  const Request& request() const { return request_; }
+
+  // Any thread may call it. It does not wait.
+  void Finish(const absl::StatusOr<Response>& response) {
+    void* tag = CallQueue::Tag([call = this->shared_from_this()](bool) {});
+    if (response.ok()) return writer_.Finish(*response, grpc::Status::OK, tag);
+    writer_.FinishWithError(ToGrpc(response.status()), tag);
+  }
+
+ private:
+  const CallQueue::Hold hold_;
+  grpc::ServerContext context_;
+  Request request_;
+  grpc::ServerAsyncResponseWriter<Response> writer_;
+};
+
+}  // namespace kvloft

@@ -1,0 +1,36 @@
+// Answers the descriptor socket: one request and one response on each connection.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "common/descriptor_passing.h"
+#include "common/unique_fd.h"
+#include "server/cache/cache.h"
+#include "server/rpc/bounded_workers.h"
+#include "server/rpc/registrar.h"
+
+namespace kvloft {
+
+class DescriptorService {
+ public:
+  // The requests are served on `workers`, which must be stopped before this object goes.
+  DescriptorService(Cache& cache, const Registrar& registrar, BoundedWorkers& workers)
+      : cache_(cache), registrar_(registrar), workers_(workers) {}
+
+  // `connection` is non-blocking and has something to read. Any thread may call it; it never waits.
+  void Serve(UniqueFd connection);
+
+ private:
+  struct Answer {
+    MemoryId memory{};
+    UniqueFd fence;
+  };
+
+  absl::StatusOr<Answer> Handle(const Packet& packet);
+  static void Respond(const UniqueFd& connection, const absl::StatusOr<Answer>& answer);
+
+  Cache& cache_;
+  const Registrar& registrar_;
+  BoundedWorkers& workers_;
+};
+
+}  // namespace kvloft

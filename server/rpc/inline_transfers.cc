@@ -1,0 +1,201 @@
+#include "server/rpc/inline_transfers.h"
+
+#include <algorithm>
+#include <cstring>
+#include <future>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "common/keys.h"
+#include "common/size.h"
+#include "common/status.h"
+#include "server/rpc/messages.h"
+
+namespace kvloft {
+namespace {
+
+constexpr uint64_t kMessageBytes = kMiB;
+constexpr uint64_t kBatchBytes = 4 * kMiB;
+// Two of the largest chunks still leave room for 32 ordinary calls.
+constexpr uint64_t kBudgetBytes = 640 * kMiB;
+// For a buffer or a batch, however late the call's own deadline is.
+constexpr absl::Duration kLongestWait = absl::Seconds(30);
+
+uint64_t BatchChunks(uint64_t chunk_bytes, uint64_t chunks_left) {
+  return std::min(std::max<uint64_t>(kBatchBytes / chunk_bytes, 1), chunks_left);
+}
+
+absl::StatusOr<BufferBudget::Buffer> TakeBuffer(BufferBudget& budget, uint64_t size_bytes,
+                                                InlineTransfers::TimeLeft time_left) {
+  const SteadyClock clock;
+  const absl::Time deadline = clock.Now() + std::min(LoadTimeout(time_left()), kLongestWait);
+  return budget.Take(size_bytes,
+                     [&] { return clock.Now() > deadline || time_left() <= absl::ZeroDuration(); });
+}
+
+absl::StatusOr<TransferResult> Await(absl::FunctionRef<void(TransferDone)> start) {
+  std::promise<absl::StatusOr<TransferResult>> promise;
+  std::future<absl::StatusOr<TransferResult>> future = promise.get_future();
+  start([promise = std::move(promise)](absl::StatusOr<TransferResult> result) mutable {
+    promise.set_value(std::move(result));
+  });
+  return future.get();
+}
+
+// What the first message of a Put names.
+struct Chain {
+  NamespaceId namespace_id;
+  std::vector<Key> keys;
+  uint32_t start = 0;
+  uint64_t chunk_bytes = 0;
+};
+
+absl::StatusOr<Chain> ReadChain(Cache& cache, const v1::PutRequest& first) {
+  Chain chain{.start = first.start()};
+  KVLOFT_ASSIGN_OR_RETURN(chain.namespace_id, ReadNamespaceId(first.namespace_id()));
+  KVLOFT_ASSIGN_OR_RETURN(chain.keys, UnpackKeys(first.keys()));
+  KVLOFT_ASSIGN_OR_RETURN(chain.chunk_bytes, cache.InlineChunkBytes(chain.namespace_id));
+  if (chain.start > chain.keys.size()) {
+    return InvalidArgument("start is ", chain.start, " but there are only ", chain.keys.size(),
+                           " keys");
+  }
+  return chain;
+}
+
+// Cuts the data of one Put into batches and stores them. A full batch waits for more data or for a
+// proper end, so that a short Put of the wrong length stores nothing.
+class Upload {
+ public:
+  Upload(Cache& cache, BufferBudget& budget, InlineTransfers::TimeLeft time_left, Chain chain)
+      : cache_(cache),
+        budget_(budget),
+        time_left_(time_left),
+        chain_(std::move(chain)),
+        chunks_(chain_.keys.size() - chain_.start),
+        batch_bytes_(BatchChunks(chain_.chunk_bytes, chunks_) * chain_.chunk_bytes) {}
+
+  absl::Status Add(const v1::PutRequest& message) {
+    if ((!message.namespace_id().empty() && message.namespace_id() != chain_.namespace_id.view()) ||
+        (!message.keys().empty() && message.keys() != PackKeys(chain_.keys)) ||
+        (message.start() != 0 && message.start() != chain_.start)) {
+      return InvalidArgument(
+          "only the first message of a Put may name namespace_id, keys and start");
+    }
+    received_bytes_ += message.data().size();
+    if (received_bytes_ > chunks_ * chain_.chunk_bytes) {
+      return InvalidArgument("data runs past the keys: those from start on stand for ", chunks_,
+                             " chunks of ", chain_.chunk_bytes, " bytes");
+    }
+    return Buffer(message.data());
+  }
+
+  absl::StatusOr<TransferResult> Finish() {
+    if (received_bytes_ % chain_.chunk_bytes != 0) {
+      return InvalidArgument("data ends inside a chunk: it is ", received_bytes_,
+                             " bytes long, and each chunk takes exactly ", chain_.chunk_bytes);
+    }
+    // Also without data, which keeps the chain warm.
+    if (!fell_short_) KVLOFT_RETURN_IF_ERROR(StoreBatch());
+    return result_;
+  }
+
+ private:
+  absl::Status Buffer(absl::string_view data) {
+    while (!data.empty() && !fell_short_) {
+      if (filled_bytes_ == batch_bytes_) {
+        KVLOFT_RETURN_IF_ERROR(StoreBatch());
+        continue;
+      }
+      if (buffer_ == nullptr) {
+        KVLOFT_ASSIGN_OR_RETURN(buffer_, TakeBuffer(budget_, batch_bytes_, time_left_));
+      }
+      const size_t size_bytes = std::min(data.size(), batch_bytes_ - filled_bytes_);
+      std::memcpy(&buffer_[filled_bytes_], data.data(), size_bytes);
+      filled_bytes_ += size_bytes;
+      data.remove_prefix(size_bytes);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status StoreBatch() {
+    const Bytes batch(buffer_.get(), std::exchange(filled_bytes_, 0));
+    KVLOFT_ASSIGN_OR_RETURN(TransferResult stored, Await([&](TransferDone done) {
+                              cache_.StoreInline(chain_.namespace_id, chain_.keys,
+                                                 chain_.start + result_.count, batch,
+                                                 std::move(done));
+                            }));
+    result_.count += stored.count;
+    result_.reason = std::move(stored.reason);
+    // What follows a gap could never be hit.
+    fell_short_ = stored.count < batch.size() / chain_.chunk_bytes;
+    if (fell_short_) buffer_.reset();
+    return absl::OkStatus();
+  }
+
+  Cache& cache_;
+  BufferBudget& budget_;
+  const InlineTransfers::TimeLeft time_left_;
+  const Chain chain_;
+  const uint64_t chunks_;  // The most that the data may hold.
+  const uint64_t batch_bytes_;
+  BufferBudget::Buffer buffer_;
+  uint64_t filled_bytes_ = 0;
+  uint64_t received_bytes_ = 0;
+  bool fell_short_ = false;
+  TransferResult result_;
+};
+
+absl::Status Send(ConstBytes data, InlineTransfers::Write write) {
+  v1::GetResponse message;
+  for (size_t at = 0; at < data.size(); at += kMessageBytes) {
+    const ConstBytes part = data.subspan(at, kMessageBytes);
+    message.mutable_data()->assign(reinterpret_cast<const char*>(part.data()), part.size());
+    if (!write(message)) return absl::CancelledError("the client has left");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+InlineTransfers::InlineTransfers(Cache& cache) : cache_(cache), buffers_(kBudgetBytes) {}
+
+absl::StatusOr<TransferResult> InlineTransfers::Put(Read read, TimeLeft time_left) {
+  v1::PutRequest message;
+  if (!read(message)) return InvalidArgument("the Put has no message; the first names the chain");
+  KVLOFT_ASSIGN_OR_RETURN(Chain chain, ReadChain(cache_, message));
+  Upload upload(cache_, buffers_, time_left, std::move(chain));
+  do {
+    KVLOFT_RETURN_IF_ERROR(upload.Add(message));
+  } while (read(message));
+  if (time_left() <= absl::ZeroDuration()) return absl::CancelledError("the client has left");
+  return upload.Finish();
+}
+
+absl::Status InlineTransfers::Get(const v1::GetRequest& request, Write write, TimeLeft time_left) {
+  LookupParams params{.start = request.start()};
+  KVLOFT_ASSIGN_OR_RETURN(params.namespace_id, ReadNamespaceId(request.namespace_id()));
+  KVLOFT_ASSIGN_OR_RETURN(params.keys, UnpackKeys(request.keys()));
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t chunk_bytes, cache_.InlineChunkBytes(params.namespace_id));
+  KVLOFT_ASSIGN_OR_RETURN(const LookupResult hit, cache_.Lookup(std::move(params)));
+  if (!hit.lease) return absl::OkStatus();
+  const absl::Cleanup release = [&] { cache_.Release(*hit.lease); };
+
+  const uint64_t batch_chunks = BatchChunks(chunk_bytes, hit.count - request.start());
+  KVLOFT_ASSIGN_OR_RETURN(const BufferBudget::Buffer buffer,
+                          TakeBuffer(buffers_, batch_chunks * chunk_bytes, time_left));
+  for (uint32_t position = request.start(); position < hit.count; position += batch_chunks) {
+    const uint64_t chunks = BatchChunks(chunk_bytes, hit.count - position);
+    const Bytes batch(buffer.get(), chunks * chunk_bytes);
+    const absl::Duration timeout = std::min(LoadTimeout(time_left()), kLongestWait);
+    KVLOFT_ASSIGN_OR_RETURN(const TransferResult loaded, Await([&](TransferDone done) {
+                              cache_.LoadInline(*hit.lease, position, batch, timeout,
+                                                std::move(done));
+                            }));
+    KVLOFT_RETURN_IF_ERROR(Send(batch.first(loaded.count * chunk_bytes), write));
+    if (loaded.count < chunks) break;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace kvloft

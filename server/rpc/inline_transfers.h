@@ -1,0 +1,32 @@
+// Put and Get: chunks that travel in the messages, moved to and from the cache a batch at a time.
+// Each call keeps its thread until it ends. Any thread that may wait may call it.
+#pragma once
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "kvloft/v1/kvloft.pb.h"
+#include "server/cache/cache.h"
+#include "server/rpc/buffer_budget.h"
+
+namespace kvloft {
+
+class InlineTransfers {
+ public:
+  // Until the call's deadline, and zero or less once it has been cancelled.
+  using TimeLeft = absl::FunctionRef<absl::Duration()>;
+  // Each returns false when the stream has ended.
+  using Read = absl::FunctionRef<bool(v1::PutRequest&)>;
+  using Write = absl::FunctionRef<bool(const v1::GetResponse&)>;
+
+  explicit InlineTransfers(Cache& cache);
+
+  absl::StatusOr<TransferResult> Put(Read read, TimeLeft time_left);
+  absl::Status Get(const v1::GetRequest& request, Write write, TimeLeft time_left);
+
+ private:
+  Cache& cache_;
+  BufferBudget buffers_;
+};
+
+}  // namespace kvloft

@@ -1,0 +1,30 @@
+// Reads the messages of kvloft.proto as the cache's own types. It checks only what those types
+// cannot hold; the rest is for the cache to judge.
+#pragma once
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "kvloft/v1/kvloft.pb.h"
+#include "server/cache/requests.h"
+#include "server/transfer/layout.h"
+
+namespace kvloft {
+
+absl::StatusOr<AttachmentId> ReadAttachmentId(absl::string_view field);
+absl::StatusOr<NamespaceId> ReadNamespaceId(absl::string_view field);
+absl::StatusOr<LeaseId> ReadLeaseId(absl::string_view field);
+
+EngineInfo ReadEngine(const v1::AttachRequest& request);
+NamespaceSpec ReadNamespace(const v1::OpenNamespaceRequest& request);
+std::vector<LayoutSpec> ReadLayouts(const v1::RegisterMemoryRequest& request);
+absl::StatusOr<LookupParams> ReadLookup(const v1::LookupRequest& request);
+// `time_left` is until the call's deadline.
+absl::StatusOr<LoadParams> ReadLoad(const v1::LoadRequest& request, absl::Duration time_left);
+absl::StatusOr<StoreParams> ReadStore(const v1::StoreRequest& request);
+
+// How long a load may take if its answer, with a partial count, is to arrive within `time_left`.
+absl::Duration LoadTimeout(absl::Duration time_left);
+
+}  // namespace kvloft

@@ -1,0 +1,168 @@
+#include "server/rpc/server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <algorithm>
+#include <chrono>
+#include <climits>
+#include <optional>
+#include <utility>
+
+#include "common/status.h"
+#include "server/rpc/acceptor.h"
+#include "server/rpc/connections.h"
+#include "server/rpc/descriptor_service.h"
+#include "server/rpc/services.h"
+#include "server/rpc/tcp_listener.h"
+#include "server/rpc/unix_listener.h"
+
+namespace kvloft {
+namespace {
+
+// Room for the most keys of a call, with a block id for each in the most groups.
+constexpr int kMaxRequestBytes = 64 << 20;
+// Each Put, Get, Drain and reflection call takes one.
+constexpr int kMaxGrpcThreads = 256;
+// Several, so that the first use of a GPU does not hold up other engines.
+constexpr int kRegistrationThreads = 4;
+
+void Configure(grpc::ServerBuilder& builder) {
+  builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+  builder.SetResourceQuota(grpc::ResourceQuota("kvloft").SetMaxThreads(kMaxGrpcThreads));
+  // Only a closed stream ends an attachment: we send no pings that a stopped client would miss, and
+  // we put up with any number of a client's.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+}
+
+}  // namespace
+
+struct RpcServer::Parts {
+  Parts(Cache& cache, Workers& copy_workers, RpcOptions& options)
+      : cache(cache),
+        registrar(cache, copy_workers, options.cuda),
+        registrations(std::in_place, "kvloft-register", kRegistrationThreads, "registrations"),
+        descriptor_service(cache, registrar, *registrations),
+        cache_service(cache, registrar, *registrations),
+        admin_service(cache, std::move(options.status_json)) {}
+  ~Parts();
+
+  absl::Status Listen(const Address& address);
+  absl::Status StartGrpc();
+  absl::Status StartAccepting();
+
+  Cache& cache;
+  std::vector<Address> addresses;
+  std::vector<std::unique_ptr<UnixListener>> unix_listeners;
+  std::vector<TcpListener> tcp_listeners;
+  const Registrar registrar;
+  std::optional<BoundedWorkers> registrations;
+  DescriptorService descriptor_service;
+  CacheService cache_service;
+  AdminService admin_service;
+  std::optional<CallQueue> queue;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> grpc_door;
+  std::unique_ptr<grpc::Server> server;
+  Connections connections;
+  std::unique_ptr<Acceptor> acceptor;
+};
+
+RpcServer::Parts::~Parts() {
+  acceptor.reset();
+  if (server != nullptr) {
+    cache.Stop();
+    connections.Sever();
+    server->Shutdown(std::chrono::system_clock::now());
+  }
+  if (queue) queue->Close();
+  registrations.reset();
+}
+
+absl::Status RpcServer::Parts::Listen(const Address& address) {
+  if (std::ranges::count(addresses, address.target, &Address::target) > 0) {
+    return InvalidArgument("it is given twice; remove one");
+  }
+  if (address.is_unix()) {
+    KVLOFT_ASSIGN_OR_RETURN(unix_listeners.emplace_back(), UnixListener::Open(address));
+    addresses.push_back(address);
+  } else {
+    KVLOFT_ASSIGN_OR_RETURN(tcp_listeners.emplace_back(), ListenOnTcp(address));
+    addresses.push_back(tcp_listeners.back().address);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RpcServer::Parts::StartGrpc() {
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  Configure(builder);
+  builder.RegisterService(&cache_service);
+  builder.RegisterService(&admin_service);
+  grpc_door = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      grpc::InsecureServerCredentials());
+  std::unique_ptr<grpc::ServerCompletionQueue> completions = builder.AddCompletionQueue();
+  server = builder.BuildAndStart();
+  queue.emplace(std::move(completions), std::clamp(UsableCores() / 4, 2, 4));
+  if (server == nullptr) return absl::InternalError("gRPC did not start; its log above says why");
+
+  cache_service.ServeOn(*queue);
+  admin_service.ServeOn(*queue);
+  for (const char* name : {v1::Cache::service_full_name(), v1::Admin::service_full_name()}) {
+    server->GetHealthCheckService()->SetServingStatus(name, true);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RpcServer::Parts::StartAccepting() {
+  const auto to_grpc = [this](UniqueFd connection) {
+    const std::optional<int> fd = connections.Admit(connection);
+    if (!fd) return;
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+    parameters.fd = *fd;
+    grpc_door->HandleNewConnection(&parameters);
+  };
+  const auto to_descriptor_service = [this](UniqueFd connection) {
+    descriptor_service.Serve(std::move(connection));
+  };
+  std::vector<Acceptor::Source> sources;
+  for (const std::unique_ptr<UnixListener>& listener : unix_listeners) {
+    sources.push_back({.socket = listener->grpc_socket(), .serve = to_grpc});
+    sources.push_back({.socket = listener->descriptor_socket(),
+                       .await_request = true,
+                       .serve = to_descriptor_service});
+  }
+  for (const TcpListener& listener : tcp_listeners) {
+    for (const UniqueFd& socket : listener.sockets) {
+      sources.push_back({.socket = socket.get(), .serve = to_grpc});
+    }
+  }
+  KVLOFT_ASSIGN_OR_RETURN(acceptor, Acceptor::Start(std::move(sources)));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Cache& cache, Workers& copy_workers,
+                                                            RpcOptions options) {
+  auto parts = std::make_unique<Parts>(cache, copy_workers, options);
+  for (const Address& address : options.addresses) {
+    KVLOFT_RETURN_IF_ERROR(WithContext(address.target, parts->Listen(address)));
+  }
+  KVLOFT_RETURN_IF_ERROR(parts->StartGrpc());
+  KVLOFT_RETURN_IF_ERROR(parts->StartAccepting());
+  return std::unique_ptr<RpcServer>(new RpcServer(std::move(parts)));
+}
+
+RpcServer::RpcServer(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
+
+RpcServer::~RpcServer() = default;
+
+const std::vector<Address>& RpcServer::addresses() const { return parts_->addresses; }
+
+}  // namespace kvloft

@@ -1,0 +1,68 @@
+// The services kvloft.v1.Cache and kvloft.v1.Admin.
+//
+// What engines wait for is served on the call queue. Put, Get and Drain each keep one of gRPC's own
+// threads, so however many of them there are, lookups, transfers and Status are still answered.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "kvloft/v1/kvloft.grpc.pb.h"
+#include "server/cache/cache.h"
+#include "server/rpc/bounded_workers.h"
+#include "server/rpc/call_queue.h"
+#include "server/rpc/inline_transfers.h"
+#include "server/rpc/registrar.h"
+#include "server/rpc/stall_watch.h"
+
+namespace kvloft {
+
+using QueuedCacheService = v1::Cache::WithAsyncMethod_Attach<
+    v1::Cache::WithAsyncMethod_OpenNamespace<v1::Cache::WithAsyncMethod_RegisterMemory<
+        v1::Cache::WithAsyncMethod_UnregisterMemory<v1::Cache::WithAsyncMethod_Lookup<
+            v1::Cache::WithAsyncMethod_Load<v1::Cache::WithAsyncMethod_Release<
+                v1::Cache::WithAsyncMethod_Store<v1::Cache::Service>>>>>>>>;
+
+class CacheService final : public QueuedCacheService {
+ public:
+  CacheService(Cache& cache, const Registrar& registrar, BoundedWorkers& registrations)
+      : cache_(cache), registrar_(registrar), registrations_(registrations), inline_(cache) {}
+
+  // Call it once the server has started.
+  void ServeOn(CallQueue& queue);
+
+  grpc::Status Put(grpc::ServerContext* context, grpc::ServerReader<v1::PutRequest>* reader,
+                   v1::PutResponse* response) override;
+  grpc::Status Get(grpc::ServerContext* context, const v1::GetRequest* request,
+                   grpc::ServerWriter<v1::GetResponse>* writer) override;
+
+ private:
+  void ServeAttach(CallQueue& queue);
+  bool UnlessStalled(grpc::ServerContext& context, absl::FunctionRef<bool()> step);
+
+  Cache& cache_;
+  const Registrar& registrar_;
+  BoundedWorkers& registrations_;
+  const BootId boot_id_ = BootId::Random();
+  InlineTransfers inline_;
+  StallWatch stalls_;
+};
+
+class AdminService final : public v1::Admin::WithAsyncMethod_Status<v1::Admin::Service> {
+ public:
+  AdminService(Cache& cache, std::function<std::string()> status_json)
+      : cache_(cache), status_json_(std::move(status_json)) {}
+
+  // Call it once the server has started.
+  void ServeOn(CallQueue& queue);
+
+  grpc::Status Drain(grpc::ServerContext* context, const v1::DrainRequest* request,
+                     v1::DrainResponse* response) override;
+
+ private:
+  Cache& cache_;
+  const std::function<std::string()> status_json_;
+  BoundedWorkers status_workers_{"kvloft-status", 1, "Status calls"};
+};
+
+}  // namespace kvloft

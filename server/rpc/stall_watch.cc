@@ -1,0 +1,43 @@
+#include "server/rpc/stall_watch.h"
+
+#include <pthread.h>
+
+namespace kvloft {
+
+StallWatch::StallWatch() : thread_([this] { Watch(); }) {
+  pthread_setname_np(thread_.native_handle(), "kvloft-stalls");
+}
+
+StallWatch::~StallWatch() {
+  {
+    MutexLock lock(mutex_);
+    stopping_ = true;
+  }
+  stop_.Signal();
+  thread_.join();
+}
+
+bool StallWatch::Run(absl::FunctionRef<bool()> step, absl::FunctionRef<void()> interrupt) {
+  mutex_.Lock();
+  const auto watched = steps_.insert(steps_.end(), {clock_.Now() + kLimit, interrupt});
+  mutex_.Unlock();
+  const bool result = step();
+  MutexLock lock(mutex_);
+  steps_.erase(watched);
+  return result;
+}
+
+void StallWatch::Watch() {
+  MutexLock lock(mutex_);
+  while (!stopping_) {
+    stop_.WaitFor(mutex_, absl::Seconds(1));
+    const absl::Time now = clock_.Now();
+    for (Step& step : steps_) {
+      if (now < step.deadline) continue;
+      step.deadline = absl::InfiniteFuture();
+      step.interrupt();  // Under the lock, which keeps Run from returning meanwhile.
+    }
+  }
+}
+
+}  // namespace kvloft
