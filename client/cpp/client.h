@@ -26,7 +26,7 @@ namespace kvloft::client {
 namespace internal {
 class Connection;
 class LeaseHandle;
-class MemoryHandle;
+struct MemoryHandle;
 struct OpenedNamespace;
 }  // namespace internal
 

@@ -1,0 +1,2 @@
+kvloft_library(client kvloft_common)
+target_link_libraries(kvloft_client PRIVATE kvloft_proto)

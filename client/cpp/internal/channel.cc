@@ -1,0 +1,295 @@
+#include "client/cpp/internal/channel.h"
+
+#include <grpcpp/create_channel.h>
+#include <pthread.h>
+
+#include <chrono>
+#include <thread>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "common/mutex.h"
+#include "common/size.h"
+#include "common/status.h"
+#include "kvloft/v1/kvloft.grpc.pb.h"
+
+namespace kvloft::client::internal {
+namespace {
+
+using CacheStub = v1::Cache::Stub;
+
+constexpr size_t kPutMessageBytes = kMiB;
+// The status of 1,024 namespaces with the largest fingerprints fits.
+constexpr int kMaxResponseBytes = 256 * kMiB;
+
+absl::Status FromGrpc(const grpc::Status& status) {
+  // gRPC reports a daemon that goes away in the middle of a call under these codes too.
+  if (status.error_code() == grpc::CANCELLED || status.error_code() == grpc::UNKNOWN) {
+    return absl::UnavailableError(status.error_message());
+  }
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+void SetDeadline(grpc::ClientContext& context, Deadline deadline) {
+  context.set_deadline(std::chrono::system_clock::now() +
+                       absl::ToChronoMicroseconds(deadline.left()));
+}
+
+template <typename Stub, typename Request, typename Response>
+absl::StatusOr<Response> BlockingCall(Stub& stub,
+                                      grpc::Status (Stub::*method)(grpc::ClientContext*,
+                                                                   const Request&, Response*),
+                                      const Request& request, Deadline deadline) {
+  grpc::ClientContext context;
+  SetDeadline(context, deadline);
+  Response response;
+  KVLOFT_RETURN_IF_ERROR(FromGrpc((stub.*method)(&context, request, &response)));
+  return response;
+}
+
+// A call on the completion queue, which is its own tag and has one step outstanding at a time.
+struct Operation {
+  virtual ~Operation() = default;
+  // Whether it has started another step.
+  virtual bool Proceed(bool ok) = 0;
+  void* tag() { return this; }
+
+  grpc::ClientContext context;
+  grpc::Status status;
+};
+
+template <typename Response>
+struct UnaryOperation final : Operation {
+  bool Proceed(bool /*ok*/) override {
+    if constexpr (requires { response.count(); }) {
+      if (status.ok()) {
+        on_answer(TransferAnswer{response.count(), response.reason()});
+      } else {
+        on_answer(FromGrpc(status));
+      }
+    }
+    return false;
+  }
+
+  std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> reader;
+  Response response;
+  OnAnswer on_answer;
+};
+
+struct AttachOperation final : Operation {
+  enum class Step { kStarting, kReading, kFinishing };
+
+  bool Proceed(bool ok) override {
+    if (step == Step::kFinishing) {
+      on_event(status.ok() ? absl::UnavailableError("the daemon is stopping") : FromGrpc(status));
+      return false;
+    }
+    if (ok && step == Step::kReading) on_event(response);
+    step = ok ? Step::kReading : Step::kFinishing;
+    if (ok) {
+      reader->Read(&response, tag());
+    } else {
+      reader->Finish(&status, tag());
+    }
+    return true;
+  }
+
+  Step step = Step::kStarting;
+  std::unique_ptr<grpc::ClientAsyncReader<v1::AttachResponse>> reader;
+  v1::AttachResponse response;
+  absl::AnyInvocable<void(absl::StatusOr<v1::AttachResponse>)> on_event;
+};
+
+CancelCall Canceller(const std::shared_ptr<Operation>& operation) {
+  return [weak = std::weak_ptr(operation)] {
+    if (const std::shared_ptr<Operation> alive = weak.lock()) alive->context.TryCancel();
+  };
+}
+
+}  // namespace
+
+struct Poller::Queue {
+  // False once the poller is stopping, when the operation must not start.
+  bool Add(const std::shared_ptr<Operation>& operation) {
+    MutexLock lock(mutex);
+    if (!stopping) operations.emplace(operation.get(), operation);
+    return !stopping;
+  }
+
+  template <typename Request, typename Response>
+  CancelCall StartUnary(CacheStub& stub,
+                        std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (
+                            CacheStub::*prepare)(grpc::ClientContext*, const Request&,
+                                                 grpc::CompletionQueue*),
+                        const Request& request, Deadline deadline, OnAnswer on_answer) {
+    const auto call = std::make_shared<UnaryOperation<Response>>();
+    call->on_answer = std::move(on_answer);
+    SetDeadline(call->context, deadline);
+    if (Add(call)) {
+      call->reader = (stub.*prepare)(&call->context, request, &completions);
+      call->reader->StartCall();
+      call->reader->Finish(&call->response, &call->status, call->tag());
+    }
+    return Canceller(call);
+  }
+
+  void Run() {
+    void* tag = nullptr;
+    bool ok = false;
+    while (completions.Next(&tag, &ok)) {
+      auto* operation = static_cast<Operation*>(tag);
+      if (operation->Proceed(ok)) continue;
+      // Destroyed outside the lock, because what its callback holds may start a call as it goes.
+      std::shared_ptr<Operation> ended;
+      MutexLock lock(mutex);
+      ended = std::move(operations.extract(operation).mapped());
+      if (operations.empty()) emptied.SignalAll();
+    }
+  }
+
+  grpc::CompletionQueue completions;
+  Mutex mutex;
+  CondVar emptied;
+  absl::flat_hash_map<Operation*, std::shared_ptr<Operation>> operations ABSL_GUARDED_BY(mutex);
+  bool stopping ABSL_GUARDED_BY(mutex) = false;
+  std::thread thread;
+};
+
+Poller::Poller() : queue_(std::make_unique<Queue>()) {
+  queue_->thread = std::thread([queue = queue_.get()] { queue->Run(); });
+  pthread_setname_np(queue_->thread.native_handle(), "kvloft-poll");
+}
+
+Poller::~Poller() {
+  {
+    MutexLock lock(queue_->mutex);
+    queue_->stopping = true;
+    for (const auto& entry : queue_->operations) entry.first->context.TryCancel();
+    while (!queue_->operations.empty()) queue_->emptied.Wait(queue_->mutex);
+  }
+  queue_->completions.Shutdown();
+  queue_->thread.join();
+}
+
+struct Channel::Stubs {
+  explicit Stubs(const std::shared_ptr<grpc::Channel>& channel) : cache(channel), admin(channel) {}
+
+  CacheStub cache;
+  v1::Admin::Stub admin;
+};
+
+Channel::Channel(Poller& poller, const std::string& target)
+    : queue_(*poller.queue_), stubs_([&] {
+        grpc::ChannelArguments arguments;
+        arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+        // An http_proxy in the environment is meant for the internet, not for the cache.
+        arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+        arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+        arguments.SetMaxReceiveMessageSize(kMaxResponseBytes);
+        return std::make_unique<Stubs>(
+            grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments));
+      }()) {}
+
+Channel::~Channel() = default;
+
+absl::StatusOr<v1::OpenNamespaceResponse> Channel::Call(const v1::OpenNamespaceRequest& request,
+                                                        Deadline deadline) {
+  return BlockingCall(stubs_->cache, &CacheStub::OpenNamespace, request, deadline);
+}
+
+absl::StatusOr<v1::RegisterMemoryResponse> Channel::Call(const v1::RegisterMemoryRequest& request,
+                                                         Deadline deadline) {
+  return BlockingCall(stubs_->cache, &CacheStub::RegisterMemory, request, deadline);
+}
+
+absl::StatusOr<v1::UnregisterMemoryResponse> Channel::Call(
+    const v1::UnregisterMemoryRequest& request, Deadline deadline) {
+  return BlockingCall(stubs_->cache, &CacheStub::UnregisterMemory, request, deadline);
+}
+
+absl::StatusOr<v1::LookupResponse> Channel::Call(const v1::LookupRequest& request,
+                                                 Deadline deadline) {
+  return BlockingCall(stubs_->cache, &CacheStub::Lookup, request, deadline);
+}
+
+absl::StatusOr<v1::ReleaseResponse> Channel::Call(const v1::ReleaseRequest& request,
+                                                  Deadline deadline) {
+  return BlockingCall(stubs_->cache, &CacheStub::Release, request, deadline);
+}
+
+absl::StatusOr<v1::StatusResponse> Channel::Call(const v1::StatusRequest& request,
+                                                 Deadline deadline) {
+  return BlockingCall(stubs_->admin, &v1::Admin::Stub::Status, request, deadline);
+}
+
+absl::StatusOr<v1::DrainResponse> Channel::Call(const v1::DrainRequest& request,
+                                                Deadline deadline) {
+  return BlockingCall(stubs_->admin, &v1::Admin::Stub::Drain, request, deadline);
+}
+
+absl::StatusOr<v1::PutResponse> Channel::Put(v1::PutRequest first,
+                                             absl::Span<const std::string> chunks,
+                                             Deadline deadline) {
+  grpc::ClientContext context;
+  SetDeadline(context, deadline);
+  v1::PutResponse response;
+  const auto writer = stubs_->cache.Put(&context, &response);
+  v1::PutRequest message = std::move(first);
+  bool open = true;
+  for (absl::string_view rest : chunks) {
+    while (open && !rest.empty()) {
+      const absl::string_view piece = rest.substr(0, kPutMessageBytes - message.data().size());
+      message.mutable_data()->append(piece.data(), piece.size());
+      rest.remove_prefix(piece.size());
+      if (message.data().size() < kPutMessageBytes) continue;
+      open = writer->Write(message);
+      message.Clear();
+    }
+  }
+  // A write fails only when the call has ended, and Finish says why.
+  if (open && (message.ByteSizeLong() == 0 || writer->Write(message))) writer->WritesDone();
+  KVLOFT_RETURN_IF_ERROR(FromGrpc(writer->Finish()));
+  return response;
+}
+
+absl::Status Channel::Get(const v1::GetRequest& request, Deadline deadline,
+                          absl::FunctionRef<void(absl::string_view)> on_data) {
+  grpc::ClientContext context;
+  SetDeadline(context, deadline);
+  const auto reader = stubs_->cache.Get(&context, request);
+  v1::GetResponse message;
+  while (reader->Read(&message)) on_data(message.data());
+  return FromGrpc(reader->Finish());
+}
+
+CancelCall Channel::Attach(const v1::AttachRequest& request,
+                           absl::AnyInvocable<void(absl::StatusOr<v1::AttachResponse>)> on_event) {
+  const auto call = std::make_shared<AttachOperation>();
+  call->on_event = std::move(on_event);
+  if (queue_.Add(call)) {
+    call->reader = stubs_->cache.PrepareAsyncAttach(&call->context, request, &queue_.completions);
+    call->reader->StartCall(call->tag());
+  }
+  return Canceller(call);
+}
+
+CancelCall Channel::Start(const v1::LoadRequest& request, Deadline deadline, OnAnswer on_answer) {
+  return queue_.StartUnary(stubs_->cache, &CacheStub::PrepareAsyncLoad, request, deadline,
+                           std::move(on_answer));
+}
+
+CancelCall Channel::Start(const v1::StoreRequest& request, Deadline deadline, OnAnswer on_answer) {
+  return queue_.StartUnary(stubs_->cache, &CacheStub::PrepareAsyncStore, request, deadline,
+                           std::move(on_answer));
+}
+
+void Channel::Send(const v1::ReleaseRequest& request, Deadline deadline) {
+  queue_.StartUnary(stubs_->cache, &CacheStub::PrepareAsyncRelease, request, deadline, nullptr);
+}
+
+void Channel::Send(const v1::UnregisterMemoryRequest& request, Deadline deadline) {
+  queue_.StartUnary(stubs_->cache, &CacheStub::PrepareAsyncUnregisterMemory, request, deadline,
+                    nullptr);
+}
+
+}  // namespace kvloft::client::internal

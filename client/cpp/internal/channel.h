@@ -1,0 +1,79 @@
+// All of the library's gRPC. Any thread may call it.
+//
+// It uses blocking calls and a completion queue. gRPC 1.51 serves its callback API from threads
+// that sleep when they have been idle, which would delay the first answer after a pause.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "client/cpp/internal/deadline.h"
+#include "kvloft/v1/kvloft.pb.h"
+
+namespace kvloft::client::internal {
+
+// The thread on which the callbacks of a client's channels run. They must not wait.
+class Poller {
+ public:
+  struct Queue;
+
+  Poller();
+  // Cancels the calls under way and waits for their callbacks. Not for a callback to run.
+  ~Poller();
+
+ private:
+  friend class Channel;
+  const std::unique_ptr<Queue> queue_;
+};
+
+// Ends a call early. Harmless once the call has ended.
+using CancelCall = std::function<void()>;
+
+struct TransferAnswer {
+  uint32_t count = 0;
+  std::string reason;
+};
+using OnAnswer = absl::AnyInvocable<void(absl::StatusOr<TransferAnswer>)>;
+
+// One connection, shared with no other channel. So a new channel connects at once, where an old one
+// would sit out gRPC's backoff. Every failure of the connection is Unavailable.
+class Channel {
+ public:
+  Channel(Poller& poller, const std::string& target);
+  ~Channel();
+
+  absl::StatusOr<v1::OpenNamespaceResponse> Call(const v1::OpenNamespaceRequest&, Deadline);
+  absl::StatusOr<v1::RegisterMemoryResponse> Call(const v1::RegisterMemoryRequest&, Deadline);
+  absl::StatusOr<v1::UnregisterMemoryResponse> Call(const v1::UnregisterMemoryRequest&, Deadline);
+  absl::StatusOr<v1::LookupResponse> Call(const v1::LookupRequest&, Deadline);
+  absl::StatusOr<v1::ReleaseResponse> Call(const v1::ReleaseRequest&, Deadline);
+  absl::StatusOr<v1::StatusResponse> Call(const v1::StatusRequest&, Deadline);
+  absl::StatusOr<v1::DrainResponse> Call(const v1::DrainRequest&, Deadline);
+
+  absl::StatusOr<v1::PutResponse> Put(v1::PutRequest first, absl::Span<const std::string> chunks,
+                                      Deadline deadline);
+  absl::Status Get(const v1::GetRequest& request, Deadline deadline,
+                   absl::FunctionRef<void(absl::string_view)> on_data);
+
+  // `on_event` runs with the daemon's greeting, if it comes, and then once with the stream's end.
+  CancelCall Attach(const v1::AttachRequest& request,
+                    absl::AnyInvocable<void(absl::StatusOr<v1::AttachResponse>)> on_event);
+  CancelCall Start(const v1::LoadRequest& request, Deadline deadline, OnAnswer on_answer);
+  CancelCall Start(const v1::StoreRequest& request, Deadline deadline, OnAnswer on_answer);
+  // Nobody hears the answer.
+  void Send(const v1::ReleaseRequest& request, Deadline deadline);
+  void Send(const v1::UnregisterMemoryRequest& request, Deadline deadline);
+
+ private:
+  struct Stubs;
+
+  Poller::Queue& queue_;
+  const std::unique_ptr<Stubs> stubs_;
+};
+
+}  // namespace kvloft::client::internal

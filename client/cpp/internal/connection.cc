@@ -1,0 +1,82 @@
+#include "client/cpp/internal/connection.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace kvloft::client::internal {
+namespace {
+
+// One to find the session stale, one after the cheap repair, and one on a new session.
+constexpr int kAttempts = 3;
+
+}  // namespace
+
+std::shared_ptr<Session> Connection::session() {
+  MutexLock lock(mutex_);
+  if (session_ == nullptr || session_->ended()) {
+    session_ = std::make_shared<Session>(poller_, address_, options_);
+  }
+  return session_;
+}
+
+void Connection::Retire(const Session& session) {
+  MutexLock lock(mutex_);
+  if (session_.get() == &session) session_ = nullptr;
+}
+
+absl::Status Connection::Run(absl::FunctionRef<absl::Status(Session&)> call) {
+  for (int attempt = 0;; ++attempt) {
+    const std::shared_ptr<Session> current = session();
+    const absl::Status status = call(*current);
+    if (!Recover(*current, status, attempt)) return Explain(status);
+  }
+}
+
+bool Connection::Recover(Session& session, const absl::Status& error, int attempt) {
+  if (absl::IsNotFound(error) && attempt == 0) {
+    // The daemon may only have forgotten an idle namespace. A new session would end the leases and
+    // the registrations of other threads.
+    session.ForgetNamespaces();
+  } else if (absl::IsNotFound(error) || absl::IsUnavailable(error)) {
+    Retire(session);
+  } else {
+    // A machine that went down sends no reset, and without an attachment there is nothing to lose.
+    if (absl::IsDeadlineExceeded(error) && !session.attaching()) Retire(session);
+    return false;
+  }
+  return attempt + 1 < kAttempts;
+}
+
+absl::Status Connection::Explain(const absl::Status& error) const {
+  if (absl::IsUnavailable(error) || absl::IsNotFound(error)) {
+    // gRPC puts the system's own words last, after its account of the attempts.
+    absl::string_view cause = error.message();
+    if (const size_t last = cause.rfind(": "); last != absl::string_view::npos) {
+      if (cause.find("last error") != absl::string_view::npos) cause.remove_prefix(last + 2);
+    }
+    return absl::UnavailableError(
+        absl::StrCat("cannot reach the daemon at ", address_.target, " (", cause,
+                     "); check the address and that `kvloft serve` runs"));
+  }
+  if (absl::IsDeadlineExceeded(error)) {
+    return absl::DeadlineExceededError(
+        absl::StrCat("the daemon at ", address_.target, " did not answer in time"));
+  }
+  return error;
+}
+
+absl::Status Connection::Defer(Workers::Task task) {
+  if (++deferred_ > FencePage::kSlots) {
+    --deferred_;
+    return absl::ResourceExhaustedError(
+        absl::StrCat(FencePage::kSlots, " transfers are waiting to start; wait for one to end"));
+  }
+  worker_.Post([this, task = std::move(task)]() mutable {
+    --deferred_;
+    task();
+  });
+  return absl::OkStatus();
+}
+
+}  // namespace kvloft::client::internal

@@ -1,0 +1,55 @@
+// A rank's memory and layouts, with all that it takes to register them again after a restart. Any
+// thread may call it.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/cpp/internal/session.h"
+#include "client/cpp/options.h"
+
+namespace kvloft::client::internal {
+
+// What a transfer names in one session.
+struct Binding {
+  std::string attachment;
+  uint64_t memory = 0;
+  std::shared_ptr<Fence> fence;
+};
+
+class Registration {
+ public:
+  static absl::StatusOr<std::shared_ptr<Registration>> Create(
+      std::shared_ptr<const OpenedNamespace> opened, const std::vector<Region>& regions,
+      const std::vector<Layout>& layouts, absl::Duration timeout);
+
+  Registration(std::shared_ptr<const OpenedNamespace> opened, absl::Duration timeout)
+      : namespace_(std::move(opened)), timeout_(timeout) {}
+  // Unregisters without waiting.
+  ~Registration();
+
+  const std::string& namespace_id() const { return namespace_->id; }
+
+  // Never waits. Nothing unless it is registered in `session`.
+  std::optional<Binding> Bound(const std::shared_ptr<Session>& session);
+  // Registers it unless it is bound already. For one thread at a time.
+  absl::StatusOr<Binding> Bind(const std::shared_ptr<Session>& session, Deadline deadline);
+  // For good: Bind fails afterwards.
+  absl::Status Unregister(Deadline deadline);
+
+ private:
+  absl::Status AddHostRegion(const HostRegion& host, std::vector<int>& callers_descriptors);
+
+  const std::shared_ptr<const OpenedNamespace> namespace_;
+  const absl::Duration timeout_;
+  v1::RegisterMemoryRequest request_;
+  std::vector<UniqueFd> descriptors_;
+  Mutex mutex_;
+  std::weak_ptr<Session> session_ ABSL_GUARDED_BY(mutex_);
+  Binding binding_ ABSL_GUARDED_BY(mutex_);
+  bool unregistered_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace kvloft::client::internal
