@@ -1,0 +1,14 @@
+// What to tell somebody who wrote a word that we do not know.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/strings/string_view.h"
+
+namespace kvloft {
+
+// "did you mean 'memory'?" if one of `known` is near to `word`, or else "use one of: a, b".
+std::string Suggest(absl::string_view word, const std::vector<std::string>& known);
+
+}  // namespace kvloft

@@ -1,0 +1,172 @@
+// Turns YAML into Settings. It knows the shape of a file; schema.h knows what keys mean.
+#include <fcntl.h>
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/yaml.h>
+
+#include <cstring>
+#include <sstream>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
+#include "common/size.h"
+#include "common/status.h"
+#include "common/unique_fd.h"
+#include "server/config/settings.h"
+
+namespace kvloft {
+namespace {
+
+constexpr size_t kMaxFileBytes = kMiB;
+constexpr int kMaxDocuments = 16;
+
+struct IgnoreEvents final : YAML::EventHandler {
+  using Mark = const YAML::Mark&;
+  using Text = const std::string&;
+  void OnDocumentStart(Mark) override {}
+  void OnDocumentEnd() override {}
+  void OnNull(Mark, YAML::anchor_t) override {}
+  void OnAlias(Mark, YAML::anchor_t) override {}
+  void OnScalar(Mark, Text, YAML::anchor_t, Text) override {}
+  void OnSequenceStart(Mark, Text, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(Mark, Text, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+  void OnMapEnd() override {}
+};
+
+class YamlReader {
+ public:
+  explicit YamlReader(std::string file_name) : file_name_(std::move(file_name)) {}
+
+  absl::StatusOr<Settings> Read(const std::string& text) const {
+    try {
+      KVLOFT_ASSIGN_OR_RETURN(const YAML::Node root, OnlyDocument(text));
+      return ReadRoot(root);
+    } catch (const YAML::Exception& error) {
+      return InvalidArgument(Where(error.mark), ": this is not YAML (", error.msg,
+                             "); check this line and the one before: indent with spaces, put a "
+                             "space after each colon, and close every quote and bracket");
+    }
+  }
+
+ private:
+  std::string Where(const YAML::Mark& mark) const {
+    return mark.is_null() ? file_name_ : absl::StrCat(file_name_, " line ", mark.line + 1);
+  }
+
+  // YAML::Load ignores all but the first document, and YAML::LoadAll never ends on a stray comma,
+  // so the documents are counted first.
+  absl::StatusOr<YAML::Node> OnlyDocument(const std::string& text) const {
+    std::istringstream stream(text);
+    YAML::Parser parser(stream);
+    IgnoreEvents sink;
+    for (int documents = 1; parser.HandleNextDocument(sink); ++documents) {
+      if (documents > kMaxDocuments) {
+        return InvalidArgument(file_name_, ": this is not one YAML document; remove any comma or ",
+                               "'---' that stands outside the settings");
+      }
+    }
+    std::vector<YAML::Node> filled;
+    for (const YAML::Node& document : YAML::LoadAll(text)) {
+      if (!document.IsNull()) filled.push_back(document);
+    }
+    if (filled.size() > 1) {
+      return InvalidArgument(Where(filled[1].Mark()),
+                             ": a second YAML document starts here; put all settings in one");
+    }
+    return filled.empty() ? YAML::Node() : filled.front();
+  }
+
+  absl::StatusOr<Settings> ReadRoot(const YAML::Node& root) const {
+    Settings result;
+    if (root.IsNull()) return result;
+    if (!root.IsMap()) {
+      return InvalidArgument(Where(root.Mark()), ": expected 'KEY: VALUE' lines, such as ",
+                             "'memory: 64GiB', with a space after the colon");
+    }
+    for (const auto& entry : root) {
+      if (CanonicalKey(entry.first.Scalar()) != "tiers") {
+        result.settings.push_back(ReadSetting(entry.first, entry.second));
+      } else if (result.tiers) {
+        return InvalidArgument(Where(entry.first.Mark()),
+                               ": tiers is given twice; put all tiers in one list");
+      } else {
+        KVLOFT_ASSIGN_OR_RETURN(result.tiers, ReadTiers(entry.second));
+      }
+    }
+    return result;
+  }
+
+  absl::StatusOr<std::vector<TierSettings>> ReadTiers(const YAML::Node& node) const {
+    std::vector<TierSettings> tiers;
+    for (const YAML::Node& item : Items(node)) {
+      KVLOFT_ASSIGN_OR_RETURN(TierSettings tier, ReadTier(item, tiers.size() + 1));
+      tiers.push_back(std::move(tier));
+    }
+    return tiers;
+  }
+
+  absl::StatusOr<TierSettings> ReadTier(const YAML::Node& node, size_t number) const {
+    TierSettings tier{.where = Where(node.Mark())};
+    const std::string context = absl::StrCat(tier.where, ": tier ", number);
+    if (node.IsScalar()) {
+      absl::StatusOr<TierSettings> parsed = ParseTierText(node.Scalar(), tier.where);
+      return parsed.ok() ? parsed : WithContext(context, parsed.status());
+    }
+    if (!node.IsMap()) {
+      return InvalidArgument(context, ": expected keys, such as {type: disk, path: /mnt/kvloft}");
+    }
+    for (const auto& entry : node) {
+      tier.settings.push_back(ReadSetting(entry.first, entry.second));
+    }
+    return tier;
+  }
+
+  Setting ReadSetting(const YAML::Node& key, const YAML::Node& value) const {
+    Setting setting{.key = key.Scalar(), .where = Where(key.Mark())};
+    for (const YAML::Node& item : Items(value)) {
+      setting.nested |= item.IsMap() || item.IsSequence();
+      setting.values.emplace_back(absl::StripAsciiWhitespace(item.Scalar()));
+    }
+    return setting;
+  }
+
+  // One item may stand for a list of one.
+  static std::vector<YAML::Node> Items(const YAML::Node& node) {
+    if (node.IsNull()) return {};
+    if (!node.IsSequence()) return {node};
+    return {node.begin(), node.end()};
+  }
+
+  const std::string file_name_;
+};
+
+}  // namespace
+
+absl::StatusOr<Settings> ParseYamlSettings(const std::string& text, const std::string& file_name) {
+  // YAML allows lines that end in CR alone, and yaml-cpp does not.
+  const bool has_line_feed = absl::StrContains(text, '\n');
+  return YamlReader(file_name).Read(has_line_feed ? text
+                                                  : absl::StrReplaceAll(text, {{"\r", "\n"}}));
+}
+
+absl::StatusOr<Settings> ReadYamlSettings(const std::string& path) {
+  const auto unreadable = [&path] {
+    return InvalidArgument("--config: cannot read '", path, "': ", std::strerror(errno),
+                           "; name a YAML file that this user may read");
+  };
+  const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file.valid()) return unreadable();
+  std::string text;
+  while (text.size() <= kMaxFileBytes) {
+    char block[4096];
+    const ssize_t count = read(file.get(), block, sizeof(block));
+    if (count < 0) return unreadable();
+    if (count == 0) return ParseYamlSettings(text, path);
+    text.append(block, count);
+  }
+  return InvalidArgument("--config: '", path, "' is larger than ", FormatSize(kMaxFileBytes),
+                         "; name a YAML file of settings");
+}
+
+}  // namespace kvloft

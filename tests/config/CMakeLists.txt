@@ -1,0 +1,1 @@
+kvloft_test(config kvloft_config)
