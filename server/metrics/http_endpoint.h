@@ -1,0 +1,50 @@
+// Serves /metrics, /healthz and /readyz on threads of its own. Any thread may call it.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/mutex.h"
+#include "server/cache/stats.h"
+
+struct mg_connection;
+struct mg_context;
+
+namespace kvloft {
+
+class HttpEndpoint {
+ public:
+  using ReadStats = std::function<CacheStats()>;
+
+  // `address` is HOST:PORT, where the port 0 means any free one. AlreadyExists if the port is
+  // taken, InvalidArgument if this machine cannot listen there. It starts alive but not ready.
+  static absl::StatusOr<std::unique_ptr<HttpEndpoint>> Start(const std::string& address);
+  // Takes up to 2 s, the time for which civetweb polls.
+  ~HttpEndpoint();
+
+  // With the port that was bound.
+  const std::string& address() const { return address_; }
+
+  void SetReady(ReadStats read_stats);
+  // Once this returns, `read_stats` is no longer called.
+  void SetNotReady() { SetReady(nullptr); }
+
+ private:
+  struct Response {
+    int code;
+    std::string body;
+  };
+
+  HttpEndpoint() = default;
+  static int OnRequest(mg_connection* connection);
+  Response Respond(const std::string& path);
+
+  Mutex mutex_;
+  ReadStats read_stats_ ABSL_GUARDED_BY(mutex_);
+  std::string address_;
+  mg_context* context_ = nullptr;
+};
+
+}  // namespace kvloft

@@ -1,0 +1,122 @@
+#include "server/metrics/prometheus_text.h"
+
+#include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
+
+#include <algorithm>
+#include <limits>
+
+namespace kvloft {
+namespace {
+
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+using prometheus::MetricType;
+
+// Gathers samples by family, in the order in which the families first appear.
+class Families {
+ public:
+  // The labels of the samples that follow.
+  void SetLabels(Labels labels) { labels_ = std::move(labels); }
+
+  void Gauge(const char* name, const char* help, uint64_t value) {
+    Add(name, help, MetricType::Gauge).gauge.value = static_cast<double>(value);
+  }
+
+  void Counter(const char* name, const char* help, uint64_t value) {
+    Add(name, help, MetricType::Counter).counter.value = static_cast<double>(value);
+  }
+
+  void CounterByReason(const char* name, const char* help, const CountByReason& counts) {
+    for (const auto& [reason, count] : counts) {
+      labels_.push_back({"reason", reason});
+      Counter(name, help, count);
+      labels_.pop_back();
+    }
+  }
+
+  void Histogram(const char* name, const char* help, const Latencies& latencies) {
+    auto& histogram = Add(name, help, MetricType::Histogram).histogram;
+    histogram.sample_sum = absl::ToDoubleSeconds(latencies.total);
+    for (size_t i = 0; i < latencies.counts.size(); ++i) {
+      histogram.sample_count += latencies.counts[i];
+      const double bound = i < kLatencyBoundsSeconds.size()
+                               ? kLatencyBoundsSeconds[i]
+                               : std::numeric_limits<double>::infinity();
+      histogram.bucket.push_back({histogram.sample_count, bound});
+    }
+  }
+
+  std::string Text() const { return prometheus::TextSerializer().Serialize(families_); }
+
+ private:
+  prometheus::ClientMetric& Add(const std::string& name, const char* help, MetricType type) {
+    auto family = std::ranges::find(families_, name, &prometheus::MetricFamily::name);
+    if (family == families_.end()) family = families_.insert(family, {name, help, type, {}});
+    return family->metric.emplace_back(prometheus::ClientMetric{.label = labels_});
+  }
+
+  Labels labels_;
+  std::vector<prometheus::MetricFamily> families_;
+};
+
+void AddDaemon(const CacheStats& stats, Families& out) {
+  out.SetLabels({{"version", KVLOFT_VERSION}});
+  out.Gauge("kvloft_build_info", "Always 1; the label has the version.", 1);
+  out.SetLabels({});
+  out.Gauge("kvloft_attachments", "Clients that are attached.", stats.engines.size());
+  out.Gauge("kvloft_namespaces", "Namespaces that are open.", stats.namespaces.size());
+  out.Gauge("kvloft_leases", "Leases that keep a hit from eviction.", stats.leases);
+  out.Gauge("kvloft_transfers_in_flight", "Loads and stores under way.", stats.transfers_in_flight);
+  out.Counter("kvloft_lookup_tokens_total", "Tokens that were looked up, once for each request.",
+              stats.lookup_tokens);
+  out.Counter("kvloft_hit_tokens_total", "Tokens that were delivered.", stats.hit_tokens);
+  out.CounterByReason("kvloft_missed_tokens_total", "Tokens that were looked up and not delivered.",
+                      stats.missed_tokens);
+  out.Histogram("kvloft_lookup_duration_seconds", "Time to answer a lookup.", stats.lookup_latency);
+  out.Histogram("kvloft_load_duration_seconds", "Time to answer a load.", stats.load_latency);
+  out.Histogram("kvloft_store_duration_seconds", "Time to answer a store.", stats.store_latency);
+}
+
+void AddTier(const TierStats& tier, Families& out) {
+  const TierState& state = tier.state;
+  out.SetLabels({{"tier", state.name}, {"type", state.type}});
+  out.Gauge("kvloft_tier_info", "Always 1; the labels have the tier's type.", 1);
+  out.SetLabels({{"tier", state.name}});
+  out.Gauge("kvloft_tier_healthy", "1 while the tier works, or else 0.", state.healthy ? 1 : 0);
+  out.Gauge("kvloft_tier_capacity_bytes", "Room for chunks.", state.capacity_bytes);
+  out.Gauge("kvloft_tier_used_bytes", "Room that chunks take.", state.used_bytes);
+  out.Gauge("kvloft_tier_pinned_bytes", "Chunks that cannot be evicted now.", state.pinned_bytes);
+  out.Gauge("kvloft_tier_backlog_bytes", "Chunks that wait to be written to the tier.",
+            tier.backlog_bytes);
+  out.Gauge("kvloft_tier_chunks", "Chunks held.", state.chunks);
+  out.Counter("kvloft_tier_hit_tokens_total",
+              "Tokens that were delivered, by the tier in which the lookup found them.",
+              tier.hit_tokens);
+  out.Counter("kvloft_tier_read_bytes_total", "Bytes read from the tier.", tier.read_bytes);
+  out.Counter("kvloft_tier_written_bytes_total", "Bytes written to the tier.", tier.written_bytes);
+  out.Counter("kvloft_tier_evicted_chunks_total", "Chunks evicted to make room.",
+              state.evicted_chunks);
+  out.CounterByReason("kvloft_tier_dropped_chunks_total", "Chunks that the tier did not take.",
+                      tier.dropped_chunks);
+  out.Counter("kvloft_tier_checksum_failures_total",
+              "Chunks and records found damaged, at start-up or on a read.",
+              tier.checksum_failures);
+  out.Counter("kvloft_tier_io_errors_total", "Reads and writes that failed.", tier.io_errors);
+  out.Histogram("kvloft_tier_read_duration_seconds",
+                "Time to read one chunk; for the pool, to copy one batch to an engine.",
+                tier.read_latency);
+  out.Histogram("kvloft_tier_write_duration_seconds",
+                "Time to write one chunk; for the pool, to copy one batch from an engine.",
+                tier.write_latency);
+}
+
+}  // namespace
+
+std::string PrometheusText(const CacheStats& stats) {
+  Families families;
+  AddDaemon(stats, families);
+  for (const TierStats& tier : stats.tiers) AddTier(tier, families);
+  return families.Text();
+}
+
+}  // namespace kvloft

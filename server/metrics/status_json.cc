@@ -1,0 +1,83 @@
+#include "server/metrics/status_json.h"
+
+#include <nlohmann/json.hpp>
+
+namespace kvloft {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json TierJson(const TierStats& tier) {
+  return {
+      {"name", tier.state.name},
+      {"type", tier.state.type},
+      {"detail", tier.state.detail},
+      {"healthy", tier.state.healthy},
+      {"capacity_bytes", tier.state.capacity_bytes},
+      {"used_bytes", tier.state.used_bytes},
+      {"pinned_bytes", tier.state.pinned_bytes},
+      {"backlog_bytes", tier.backlog_bytes},
+      {"chunks", tier.state.chunks},
+      {"evicted_chunks", tier.state.evicted_chunks},
+      {"hit_tokens", tier.hit_tokens},
+      {"read_bytes", tier.read_bytes},
+      {"written_bytes", tier.written_bytes},
+      {"checksum_failures", tier.checksum_failures},
+      {"io_errors", tier.io_errors},
+      {"dropped_chunks", tier.dropped_chunks},
+  };
+}
+
+Json EngineJson(const EngineStats& engine) {
+  return {
+      {"engine", engine.info.engine},    {"version", engine.info.version},
+      {"rank", engine.info.rank},        {"ranks", engine.info.ranks},
+      {"copy_path", engine.copy_path},   {"registered_bytes", engine.registered_bytes},
+      {"last_error", engine.last_error},
+  };
+}
+
+Json GroupJson(const GroupSpec& group) {
+  return {{"chunk_bytes", group.chunk_bytes}, {"window_chunks", group.window_chunks}};
+}
+
+template <typename Item>
+Json ArrayOf(const std::vector<Item>& items, Json (*convert)(const Item&)) {
+  Json array = Json::array();
+  for (const Item& item : items) array.push_back(convert(item));
+  return array;
+}
+
+Json NamespaceJson(const NamespaceStats& space) {
+  return {
+      {"id", space.id.Hex()},
+      {"tenant", space.spec.tenant},
+      {"name", space.spec.name},
+      {"fingerprint", space.spec.fingerprint},
+      {"chunk_tokens", space.spec.chunk_tokens},
+      {"groups", ArrayOf(space.spec.groups, GroupJson)},
+      {"lookup_tokens", space.lookup_tokens},
+      {"hit_tokens", space.hit_tokens},
+      {"missed_tokens", space.missed_tokens},
+  };
+}
+
+}  // namespace
+
+std::string StatusJson(const CacheStats& stats) {
+  const Json status = {
+      {"version", KVLOFT_VERSION},
+      {"attachments", stats.engines.size()},
+      {"leases", stats.leases},
+      {"transfers_in_flight", stats.transfers_in_flight},
+      {"lookup_tokens", stats.lookup_tokens},
+      {"hit_tokens", stats.hit_tokens},
+      {"missed_tokens", stats.missed_tokens},
+      {"tiers", ArrayOf(stats.tiers, TierJson)},
+      {"engines", ArrayOf(stats.engines, EngineJson)},
+      {"namespaces", ArrayOf(stats.namespaces, NamespaceJson)},
+  };
+  return status.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace kvloft

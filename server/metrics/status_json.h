@@ -1,0 +1,13 @@
+// What `kvloft status --json` prints.
+#pragma once
+
+#include <string>
+
+#include "server/cache/stats.h"
+
+namespace kvloft {
+
+// Bytes that are not UTF-8, which clients may put in names, become U+FFFD.
+std::string StatusJson(const CacheStats& stats);
+
+}  // namespace kvloft

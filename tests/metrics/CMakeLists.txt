@@ -1,0 +1,1 @@
+kvloft_test(metrics kvloft_metrics)
