@@ -1,0 +1,172 @@
+// The command line of `kvloft`.
+#include <CLI/CLI.hpp>
+#include <functional>
+#include <iostream>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "common/address.h"
+#include "common/status.h"
+#include "server/cli/commands.h"
+#include "server/cli/doctor.h"
+#include "server/config/config.h"
+#include "server/config/suggestion.h"
+
+namespace kvloft {
+namespace {
+
+// Set by the subcommand that is chosen. It returns the exit status.
+using Run = std::function<int()>;
+
+constexpr char kExamples[] = R"(Examples:
+  kvloft serve                 Start with a memory pool that fits this machine
+  kvloft status --watch        Follow hits, occupancy and drops
+  kvloft drain                 Wait until what is stored has reached every tier
+  kvloft serve --help          See a subcommand's options
+
+Exit status: 0 success, 1 failure, 2 bad usage or configuration.)";
+
+constexpr char kServeExamples[] = R"(
+Examples:
+  kvloft serve --memory 64GiB --tier type=disk,path=/mnt/nvme0/kvloft,size=7TB
+  kvloft serve --tier type=disk,path=/mnt/nvme0/kvloft,path=/mnt/nvme1/kvloft
+  kvloft serve --config /etc/kvloft/kvloft.yaml --check)";
+
+int ExitStatus(const absl::Status& status) {
+  if (status.ok()) return 0;
+  std::cerr << "kvloft: " << status.message() << "\n";
+  return absl::IsInvalidArgument(status) ? 2 : 1;
+}
+
+std::string ServeFooter() {
+  std::string footer = "Keys of --tier:\n";
+  for (const KeyHelp& key : DiskTierKeys()) {
+    absl::StrAppendFormat(&footer, "  %-27s %s\n", key.name + "=" + key.value, key.meaning);
+  }
+  return absl::StrCat(footer, "\nThe default socket is ", DefaultSocketAddress(), ".\n",
+                      kServeExamples);
+}
+
+// Takes one value each time it is given. The schema judges the values, and how many there are.
+void AddFlagOfSchema(CLI::App& command, const KeyHelp& key) {
+  command.add_option("--" + key.name)
+      ->description(key.meaning)
+      ->option_text(key.value)
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+}
+
+void AddServeCommand(CLI::App& app, Run& run) {
+  CLI::App* serve = app.add_subcommand("serve", "Run the daemon");
+  for (const KeyHelp& key : DaemonKeys()) AddFlagOfSchema(*serve, key);
+  AddFlagOfSchema(*serve, {"tier", "KEY=VALUE,...",
+                           "A tier behind the pool; may repeat, and tiers are asked in order"});
+  serve->add_option("--config")
+      ->description("The same keys as YAML; flags win")
+      ->option_text("FILE");
+  serve->add_flag("--check")->description("Validate the settings, print them and exit");
+  serve->footer(ServeFooter());
+  serve->callback([serve, &run] {
+    ServeArguments arguments{.tiers = serve->get_option("--tier")->results(),
+                             .check = serve->count("--check") > 0};
+    for (const std::string& path : serve->get_option("--config")->results()) {
+      arguments.config_path = path;
+    }
+    for (const KeyHelp& key : DaemonKeys()) {
+      const std::vector<std::string>& values = serve->get_option("--" + key.name)->results();
+      if (!values.empty()) arguments.settings.push_back({.key = key.name, .values = values});
+    }
+    run = [arguments] { return ExitStatus(RunServe(arguments)); };
+  });
+}
+
+// "30" is in seconds.
+absl::Duration ReadTimeout(const std::string& text) {
+  absl::Duration timeout;
+  if (double seconds = 0; absl::SimpleAtod(text, &seconds)) {
+    timeout = absl::Seconds(seconds);
+  } else if (!absl::ParseDuration(text, &timeout)) {
+    timeout = absl::ZeroDuration();
+  }
+  if (timeout <= absl::ZeroDuration()) {
+    throw CLI::ValidationError("--timeout", "'" + text + "' is no time; write it like 30s or 5m");
+  }
+  return timeout;
+}
+
+// A subcommand that calls a running daemon, with the options that all such have.
+template <typename Arguments>
+std::pair<CLI::App*, std::shared_ptr<Arguments>> AddClientCommand(
+    CLI::App& app, const std::string& name, const std::string& summary,
+    absl::Status (*action)(const Arguments&), Run& run) {
+  const auto arguments = std::make_shared<Arguments>(Arguments{.address = DefaultClientAddress()});
+  CLI::App* command = app.add_subcommand(name, summary);
+  command
+      ->add_option("--address", arguments->address,
+                   "unix://PATH or HOST:PORT (default: $KVLOFT_ADDRESS, or else " +
+                       DefaultSocketAddress() + ")")
+      ->option_text("ADDRESS");
+  command
+      ->add_option_function<std::string>(
+          "--timeout",
+          [arguments](const std::string& text) { arguments->timeout = ReadTimeout(text); },
+          "How long to wait (default: " + absl::FormatDuration(arguments->timeout) + ")")
+      ->option_text("DURATION");
+  command->callback([=, &run] { run = [=] { return ExitStatus(action(*arguments)); }; });
+  return {command, arguments};
+}
+
+void AddCommands(CLI::App& app, Run& run) {
+  AddServeCommand(app, run);
+  const auto [status, arguments] = AddClientCommand(
+      app, "status", "Show the tiers, engines and namespaces of a daemon", RunStatus, run);
+  status->add_flag("--json", arguments->json, "Print one line of JSON");
+  status->add_flag("--watch", arguments->watch, "Repeat every second, until interrupted");
+  AddClientCommand(app, "drain", "Wait until what is stored has reached every tier", RunDrain, run);
+  AddDoctorCommand(app, run);
+}
+
+// Names the first word that the parser could not place.
+absl::Status UnknownWord(const CLI::App& app) {
+  const CLI::App& command =
+      app.remaining_size() > 0 || app.get_subcommands().empty() ? app : *app.get_subcommands()[0];
+  const std::string word = app.remaining(true).front();
+  std::vector<std::string> known;
+  if (word.starts_with("-")) {
+    for (const CLI::Option* option : command.get_options()) known.push_back(option->get_name());
+    const std::string flag = word.substr(0, word.find('='));
+    return InvalidArgument("unknown option '", flag, "' of '", command.get_name(), "'; ",
+                           Suggest(flag, known));
+  }
+  if (&command != &app) {
+    return InvalidArgument("unexpected argument '", word, "'; each value follows its own option, ",
+                           "and one with a space needs quotes; see 'kvloft ", command.get_name(),
+                           " --help'");
+  }
+  for (const CLI::App* each : app.get_subcommands(nullptr)) known.push_back(each->get_name());
+  return InvalidArgument("unknown subcommand '", word, "'; ", Suggest(word, known));
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("kvloft: a KV cache daemon for LLM serving", "kvloft");
+  app.set_version_flag("--version", "kvloft " KVLOFT_VERSION, "Print the version and exit");
+  app.require_subcommand(0, 1);
+  Run run;
+  AddCommands(app, run);
+  app.footer(kExamples);  // Subcommands would inherit it if it were set before them.
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& done) {
+    return app.exit(done);
+  } catch (const CLI::ParseError& error) {
+    if (!app.remaining(true).empty()) return ExitStatus(UnknownWord(app));
+    return ExitStatus(InvalidArgument(error.what(), "; see --help"));
+  }
+  if (run) return run();
+  std::cerr << app.help();
+  return ExitStatus(InvalidArgument("name a subcommand"));
+}
+
+}  // namespace
+}  // namespace kvloft
+
+int main(int argc, char** argv) { return kvloft::Main(argc, argv); }

@@ -1,0 +1,144 @@
+// `kvloft serve`: puts the daemon together, and takes it apart on a signal.
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <csignal>
+#include <iostream>
+#include <thread>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
+#include "absl/time/clock.h"
+#include "common/log.h"
+#include "common/size.h"
+#include "common/status.h"
+#include "server/cache/cache.h"
+#include "server/cli/commands.h"
+#include "server/cli/startup.h"
+#include "server/cli/stop_signal.h"
+#include "server/metrics/status_json.h"
+#include "server/rpc/server.h"
+#include "server/transfer/cuda/cuda_ipc.h"
+
+namespace kvloft {
+namespace {
+
+// Both lie well within the 30 s after which Kubernetes sends SIGKILL.
+constexpr absl::Duration kDrainLimit = absl::Seconds(8);
+constexpr absl::Duration kStopLimit = absl::Seconds(12);
+
+absl::StatusOr<Config> ReadConfig(const ServeArguments& arguments) {
+  Settings file;
+  if (arguments.config_path) {
+    KVLOFT_ASSIGN_OR_RETURN(file, ReadYamlSettings(*arguments.config_path));
+  }
+  Settings flags{.settings = arguments.settings};
+  if (!arguments.tiers.empty()) flags.tiers.emplace();
+  for (const std::string& text : arguments.tiers) {
+    absl::StatusOr<TierSettings> tier = ParseTierText(text, "");
+    if (!tier.ok()) return WithContext("--tier", tier.status());
+    flags.tiers->push_back(*std::move(tier));
+  }
+  return MakeConfig(file, flags);
+}
+
+void PrepareProcess() {
+  // A closed pipe and a file size limit become errors of the call that met them.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  // Each attachment takes several descriptors, and the usual soft limit is 1,024.
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
+}
+
+std::string ShellQuoted(const std::string& word) {
+  const auto plain = [](char c) { return absl::ascii_isalnum(c) || absl::StrContains("/._-", c); };
+  if (std::ranges::all_of(word, plain)) return word;
+  return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", R"('\'')"}}), "'");
+}
+
+void LogThatThePoolStays(const Pool& pool) {
+  std::string command = "rm -f";
+  for (const std::string& file : pool.files()) absl::StrAppend(&command, " ", ShellQuoted(file));
+  LogInfo("the memory pool (", FormatSize(pool.memory().size()),
+          ") outlives the daemon, and the next start adopts it. To free it, run: ", command);
+}
+
+void LogListening(const RpcServer& server, const HttpEndpoint* metrics) {
+  if (metrics != nullptr) LogInfo("metrics on http://", metrics->address(), "/metrics");
+  for (const Address& address : server.addresses()) {
+    LogInfo("listening on ", address.target);
+    if (ReachesBeyondLoopback(address)) {
+      LogWarning(address.target, " has no authentication or encryption: whoever can reach it can ",
+                 "read and store chunks, so keep it on a trusted network");
+    }
+  }
+}
+
+// Answers clients until a signal comes.
+absl::Status Listen(Cache& cache, Workers& workers, RpcOptions options, HttpEndpoint* metrics,
+                    const StopSignal& stop) {
+  options.status_json = [&cache] { return StatusJson(cache.Stats()); };
+  const absl::StatusOr<std::unique_ptr<RpcServer>> server =
+      RpcServer::Start(cache, workers, std::move(options));
+  if (!server.ok()) return WithContext("listen", server.status());
+  if (metrics != nullptr) metrics->SetReady([&cache] { return cache.Stats(); });
+  LogListening(**server, metrics);
+  stop.Wait();
+  if (metrics != nullptr) metrics->SetNotReady();
+  return absl::OkStatus();
+}
+
+void DrainForAWhile(Cache& cache, const Clock& clock, const StopSignal& stop) {
+  const absl::Time deadline = clock.Now() + kDrainLimit;
+  if (!cache.Drain([&] { return stop.hurry() || clock.Now() >= deadline; })) {
+    LogWarning("stopping before every chunk has reached every tier; to wait for that, run ",
+               "'kvloft drain' first");
+  }
+}
+
+absl::Status Serve(const Config& config) {
+  PrepareProcess();
+  const StopSignal stop(kStopLimit);
+  KVLOFT_RETURN_IF_ERROR(CheckSocketsAreFree(config));
+  LogInfo("kvloft " KVLOFT_VERSION " is starting");
+  // First, so that a liveness probe passes during a long recovery.
+  KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<HttpEndpoint> endpoint, StartMetrics(config));
+  // It ends with the process, because destroying it would add seconds to every restart.
+  static HttpEndpoint* const metrics = endpoint.release();
+  // Before the pool, so that a mistake in a tier leaves no memory taken.
+  KVLOFT_ASSIGN_OR_RETURN(const std::vector<std::unique_ptr<Tier>> owned_tiers, OpenTiers(config));
+  KVLOFT_ASSIGN_OR_RETURN(const std::unique_ptr<Pool> pool, OpenPool(config));
+  std::vector<Tier*> tiers(owned_tiers.size());
+  std::ranges::transform(owned_tiers, tiers.begin(), &std::unique_ptr<Tier>::get);
+
+  const SteadyClock clock;
+  CudaIpc cuda(pool->memory());
+  Workers workers("kvloft-copy", config.threads);
+  Cache cache(*pool, tiers, workers, clock);
+  const std::jthread ticker([&cache](const std::stop_token& token) {
+    for (; !token.stop_requested(); absl::SleepFor(Cache::kTickInterval)) cache.Tick();
+  });
+
+  absl::Status served =
+      Listen(cache, workers, {.addresses = config.listen, .cuda = &cuda}, metrics, stop);
+  DrainForAWhile(cache, clock, stop);
+  // Before the destructors, which wait for a tier that hangs.
+  LogThatThePoolStays(*pool);
+  return served;
+}
+
+}  // namespace
+
+absl::Status RunServe(const ServeArguments& arguments) {
+  KVLOFT_ASSIGN_OR_RETURN(const Config config, ReadConfig(arguments));
+  if (!arguments.check) return Serve(config);
+  std::cout << "# The settings are valid. Folders, free space and ports are checked at start-up.\n"
+            << FormatConfig(config);
+  return absl::OkStatus();
+}
+
+}  // namespace kvloft

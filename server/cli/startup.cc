@@ -1,0 +1,83 @@
+#include "server/cli/startup.h"
+
+#include <arpa/inet.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "absl/strings/match.h"
+#include "common/log.h"
+#include "common/size.h"
+#include "common/status.h"
+#include "common/unique_fd.h"
+#include "server/tiers/disk/disk_tier.h"
+
+namespace kvloft {
+namespace {
+
+// A stopped daemon counts: the kernel accepts for it, or finds its queue full.
+bool Answers(const std::string& socket_path) {
+  const UniqueFd probe(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  sockaddr_un address{.sun_family = AF_UNIX};
+  socket_path.copy(address.sun_path, sizeof(address.sun_path) - 1);
+  return connect(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0 ||
+         errno == EAGAIN;
+}
+
+void LogOpened(const TierState& tier) {
+  LogInfo(tier.name, ": ", FormatSize(tier.capacity_bytes), " at ", tier.detail, "; adopted ",
+          tier.chunks, " chunks (", FormatSize(tier.used_bytes), ")");
+  if (tier.damaged_at_start > 0) {
+    LogWarning(tier.name, ": left out ", tier.damaged_at_start, " damaged records and chunks");
+  }
+}
+
+}  // namespace
+
+absl::Status CheckSocketsAreFree(const Config& config) {
+  for (const Address& address : config.listen) {
+    if (!address.is_unix() || !Answers(address.socket_path)) continue;
+    return absl::AlreadyExistsError(absl::StrCat("listen: another daemon is already serving ",
+                                                 address.target,
+                                                 "; stop it, or choose another --listen"));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<HttpEndpoint>> StartMetrics(const Config& config) {
+  if (!config.metrics) return nullptr;
+  absl::StatusOr<std::unique_ptr<HttpEndpoint>> endpoint = HttpEndpoint::Start(*config.metrics);
+  if (endpoint.ok()) return endpoint;
+  if (config.metrics_chosen) return WithContext("metrics", endpoint.status());
+  LogWarning("serving without metrics and health checks; --metrics: ", endpoint.status().message());
+  return nullptr;
+}
+
+absl::StatusOr<std::vector<std::unique_ptr<Tier>>> OpenTiers(const Config& config) {
+  std::vector<std::unique_ptr<Tier>> tiers;
+  for (const DiskOptions& options : config.tiers) {
+    absl::StatusOr<std::unique_ptr<Tier>> tier = OpenDiskTier(options);
+    if (!tier.ok()) return WithContext(TierLabel(tiers.size()), tier.status());
+    LogOpened((*tier)->State());
+    tiers.push_back(*std::move(tier));
+  }
+  return tiers;
+}
+
+absl::StatusOr<std::unique_ptr<Pool>> OpenPool(const Config& config) {
+  absl::StatusOr<std::unique_ptr<Pool>> pool =
+      Pool::Open({.path = config.memory_path, .size_bytes = config.memory_bytes});
+  if (!pool.ok()) return WithContext("memory pool (memory, memory-path)", pool.status());
+  LogOpened((*pool)->State());
+  return pool;
+}
+
+bool ReachesBeyondLoopback(const Address& address) {
+  if (address.is_unix()) return false;
+  const std::string host = address.target.substr(0, address.target.rfind(':'));
+  if (in_addr ipv4{}; inet_pton(AF_INET, host.c_str(), &ipv4) == 1) {
+    return ntohl(ipv4.s_addr) >> IN_CLASSA_NSHIFT != IN_LOOPBACKNET;
+  }
+  return host != "[::1]" && !absl::EqualsIgnoreCase(host, "localhost");
+}
+
+}  // namespace kvloft
