@@ -1,0 +1,107 @@
+# shellcheck shell=bash
+# Installs what the commands of ./dev need. It sources this file, and sets these:
+: "${root:?}" "${build:?}" "${venv:?}"
+
+# The Debian packages of each purpose. Its Python packages are in requirements-PURPOSE.txt.
+# Installing them starts no service.
+declare -A APT_PACKAGES=(
+  [build]="g++ cmake ninja-build ccache mold pkg-config ca-certificates python3-venv
+    protobuf-compiler protobuf-compiler-grpc libprotobuf-dev libgrpc++-dev libabsl-dev liburing-dev
+    prometheus-cpp-dev libcivetweb-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev
+    libcli11-dev libspdlog-dev libssl-dev zlib1g-dev"
+  [test]="libgtest-dev libgmock-dev"
+  [lint]="clang-format-19 clang-tidy-19 shellcheck ca-certificates python3-venv"
+  [bench]="fio"
+)
+
+say() { echo "==> $*" >&2; }
+
+die() {
+  echo "dev: $*" >&2
+  exit 1
+}
+
+apt_get_as_root() {
+  local sudo=()
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "there is no sudo; run this as root: apt-get $*"
+    sudo=(sudo)
+  fi
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 \
+    apt-get -qq -o DPkg::Lock::Timeout=300 -o Dpkg::Use-Pty=0 "$@"
+}
+
+# One unreachable source, which may have nothing that we need, fails the whole update.
+update_apt_lists() { apt_get_as_root update || say "Going on with the package lists there are"; }
+
+install_apt_packages() {
+  local package missing=()
+  if ! command -v apt-get >/dev/null; then
+    say "There is no apt-get; taking it that this machine has the likes of: $*"
+    return
+  fi
+  for package; do
+    if [[ $(dpkg-query -W -f '${db:Status-Status} ' "$package" 2>/dev/null) != installed* ]]; then
+      missing+=("$package")
+    fi
+  done
+  ((${#missing[@]} > 0)) || return 0
+  say "Installing ${missing[*]}"
+  update_apt_lists
+  apt_get_as_root install -y --no-install-recommends "${missing[@]}" >/dev/null ||
+    die "apt-get could not install the packages; they are named as in Debian 12"
+}
+
+# A virtual environment breaks when it is moved, or when its Python goes away.
+create_venv() {
+  if grep -qsF "$venv" "$venv/bin/activate" && "$venv/bin/python" -c 'import pip' 2>/dev/null; then
+    return
+  fi
+  python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+    die "$(command -v python3) is older than 3.11; put a newer python3 first on PATH"
+  python3 -m venv --clear "$venv"
+}
+
+pip_install() { "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@"; }
+
+install_python_packages() {
+  local purpose=$1 requirements=$root/tests/tools/requirements-$1.txt stamp=$venv/$1.stamp wanted
+  [[ -e $requirements ]] || return 0
+  wanted=$(cat "$requirements" "$root/client/python/pyproject.toml" | sha256sum)
+  [[ ! -e $stamp || $(<"$stamp") != "$wanted" ]] || return 0
+  say "Installing the Python packages for $purpose"
+  pip_install --requirement "$requirements"
+  if [[ $purpose == build ]]; then
+    pip_install --no-deps --no-build-isolation --config-settings editable_mode=compat \
+      --editable "$root/client/python"
+  fi
+  echo "$wanted" >"$stamp"
+}
+
+# install_for PURPOSE...
+install_for() {
+  local purpose packages=()
+  for purpose; do
+    read -r -d '' -a packages <<<"${packages[*]} ${APT_PACKAGES[$purpose]}" || true
+  done
+  install_apt_packages "${packages[@]}"
+  create_venv
+  for purpose; do install_python_packages "$purpose"; done
+}
+
+# Installing Debian's package would start a Prometheus server, so promtool is only taken out of it.
+install_promtool() {
+  local folder=$build/promtool
+  if command -v promtool >/dev/null || [[ -x $venv/bin/promtool ]]; then return; fi
+  command -v apt-get >/dev/null || die "the tests need promtool, of Prometheus, on PATH"
+  say "Unpacking promtool"
+  rm -rf "$folder"
+  mkdir "$folder"
+  (
+    cd "$folder" || exit
+    apt-get -qq download prometheus 2>/dev/null || { update_apt_lists && apt-get -qq download prometheus; }
+    dpkg-deb --extract prometheus_*.deb .
+  )
+  mv "$folder/usr/bin/promtool" "$venv/bin/"
+  rm -r "$folder"
+}
