@@ -43,6 +43,8 @@ def load_request(
             f"the slots name {chunks} chunks from position {first} on, but the hit has "
             f"{lease.count - lease.start} from position {lease.start} on; pass no more than it has"
         )
+    if not lease.token:
+        raise InvalidArgument("a prefetch has no lease to load with; use lookup")
     return pb.LoadRequest(lease=lease.token, start=first, groups=groups)
 
 

@@ -54,6 +54,9 @@ class Pending(abc.ABC, Generic[T]):
     def _let_go(self) -> None:
         """Drops what the call kept alive. Runs once, before `wait` returns."""
 
+    def _timeout_error(self) -> Error:
+        return timed_out(self._connection.address)
+
     def _start(self) -> None:
         attachment = self._connection.current()
         if attachment is None or not self._try_send(attachment):
@@ -128,12 +131,12 @@ class Pending(abc.ABC, Generic[T]):
     def _expired(self) -> bool:
         """Whether the call has ended, which it does now if its time is up."""
         if not self._ending and time.monotonic() >= self._deadline:
-            self._end(timed_out(self._connection.address))
+            self._end(self._timeout_error())
         return self._ending
 
     def _wait_for_end(self) -> None:
         if not self._ended.wait(max(self._deadline - time.monotonic(), 0)):
-            self._end(timed_out(self._connection.address))
+            self._end(self._timeout_error())
             self._ended.wait()
 
     def _result(self) -> T:

@@ -59,6 +59,7 @@ class Transfer(Pending[int]):
         self._slot: tuple[FencePage, int] | None = None
         self._claim: tuple[FencePage, int] | None = None  # A copy may still land.
         self._responded = False
+        self._awaits_event = event_fired is not None
         if request is None:
             self._end(0)
         elif event_fired is None:
@@ -117,10 +118,16 @@ class Transfer(Pending[int]):
             self._end(Error(f"cannot wait for the event: {error}"))
             return
         if fired:
+            self._awaits_event = False
             self._start()
         elif not self._expired():
             time.sleep(POLL_INTERVAL_S)
             self._connection.events.put(functools.partial(self._start_after, event_fired))
+
+    def _timeout_error(self) -> Error:
+        if self._awaits_event:
+            return Error("the transfer's event did not fire within the timeout")
+        return super()._timeout_error()
 
     def _prepare(self, attachment: Attachment) -> None:
         attachment.register(self._registration, self._deadline)

@@ -1,0 +1,40 @@
+"""`kv_connector_extra_config`."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvloft import InvalidArgument, _arguments
+from kvloft._address import parse_address
+
+
+@dataclass(frozen=True)
+class Settings:
+    address: str | None = None
+    namespace: str = ""
+    weights_id: str = ""
+    timeout_seconds: float = 10.0
+    lookup_timeout_seconds: float = 0.5
+
+
+def parse_settings(extra_config: Mapping[str, Any]) -> Settings:
+    known = [field.name for field in dataclasses.fields(Settings)]
+    values: dict[str, Any] = {}
+    for name, value in extra_config.items():
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            remedy = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known)}"
+            raise InvalidArgument(f"kv_connector_extra_config has no setting {name!r}; {remedy}")
+        check = _arguments.seconds if name.endswith("_seconds") else _arguments.text
+        values[name] = check(f"kv_connector_extra_config.{name}", value)
+    address = parse_address(values.get("address"))
+    if not address.socket_path:
+        raise InvalidArgument(
+            f"the engine shares its memory with the daemon, which {address.text} cannot do; "
+            "set kv_connector_extra_config.address to unix://PATH"
+        )
+    return dataclasses.replace(Settings(**values), address=address.text)

@@ -1,0 +1,172 @@
+"""The daemon dies, freezes and comes back under a running client."""
+
+import time
+
+import pytest
+from chunks import chain, chunk, holds, open_cache, stored
+from daemon import wait_until
+
+import kvloft
+
+TIMEOUT_S = 1.0
+HANG_S = 10 * TIMEOUT_S
+
+# Each returns whether its result is right for the two stored `keys`.
+CALLS = {
+    "lookup": lambda client, cache, buffer, keys: cache.lookup(keys).count == 2,
+    "store": lambda client, cache, buffer, keys: cache.store(keys, buffer, [0, 1]).wait() == 2,
+    "put": lambda client, cache, buffer, keys: cache.put(keys, map(chunk, keys)) == 2,
+    "get": lambda client, cache, buffer, keys: cache.get(keys) == list(map(chunk, keys)),
+    "open": lambda client, cache, buffer, keys: open_cache(client).name == "model",
+    "host_buffer": lambda client, cache, buffer, keys: len(cache.host_buffer(3)) == 3,
+    "status": lambda client, cache, buffer, keys: client.status()["attachments"] >= 1,
+    "drain": lambda client, cache, buffer, keys: client.drain() is None,
+}
+
+
+def prepare(client):
+    cache = open_cache(client)
+    keys, buffer = stored(cache, 2), cache.host_buffer(4)
+    buffer[0], buffer[1] = map(chunk, keys)
+    client.drain()
+    return client, cache, buffer, keys
+
+
+def assert_unavailable(call, *arguments):
+    began = time.monotonic()
+    with pytest.raises(kvloft.Unavailable, match=r"kvloft\.sock"):
+        call(*arguments)
+    assert time.monotonic() - began < HANG_S
+
+
+@pytest.fixture
+def impatient(daemon):
+    with kvloft.connect(daemon.address, timeout=TIMEOUT_S) as client:
+        yield client
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_the_very_next_call_after_a_restart_works(daemon, client, call):
+    _, cache, buffer, keys = arguments = prepare(client)
+    daemon.restart()
+    assert CALLS[call](*arguments)
+
+    daemon.kill()
+    for _ in range(3):  # These would start gRPC's backoff.
+        assert_unavailable(CALLS[call], *arguments)
+    daemon.start()
+    assert CALLS[call](*arguments)
+    assert cache.lookup(keys).load(buffer, [2, 3]).wait() == 2
+    assert holds(buffer, [2, 3], keys)
+
+
+def test_a_lease_from_before_a_restart_delivers_nothing(daemon, client):
+    _, cache, buffer, keys = prepare(client)
+    with cache.lookup(keys) as hit:
+        daemon.restart()
+        load = hit.load(buffer, [2, 3])
+        assert load.wait() == 0
+        assert "lease" in load.reason
+
+
+def test_a_client_outlives_a_clean_stop(daemon, client):
+    arguments = prepare(client)
+    assert daemon.terminate() == 0
+    assert_unavailable(CALLS["store"], *arguments)
+    assert_unavailable(kvloft.connect, daemon.address)
+    daemon.start()
+    assert CALLS["store"](*arguments)
+
+
+def test_every_call_to_a_frozen_daemon_times_out_and_leaks_no_lease(daemon, impatient):
+    arguments = prepare(impatient)
+    daemon.freeze()
+    for call in CALLS.values():
+        assert_unavailable(call, *arguments)
+    assert_unavailable(kvloft.connect, daemon.address, TIMEOUT_S)
+    daemon.thaw()
+    assert all(call(*arguments) for call in CALLS.values())
+    wait_until(lambda: daemon.status()["leases"] == 0)
+
+
+def test_starting_a_call_does_not_wait_for_the_daemon(daemon, client):
+    _, cache, buffer, keys = prepare(client)
+    daemon.restart().freeze()  # So that each call would first have to attach and register.
+    store, lookup = cache.store(keys, buffer, [0, 1]), cache.lookup_async(keys)
+    assert not store.done() and not lookup.done()
+    daemon.thaw()
+    assert (store.wait(), lookup.wait().count) == (2, 2)
+
+
+def test_a_cancelled_store_publishes_nothing_from_its_reused_slot(daemon, client):
+    _, cache, buffer, _ = prepare(client)
+    abandoned, later = chain(cache, 1, seed=1), chain(cache, 1, seed=2)
+    daemon.freeze()
+    store = cache.store(abandoned, buffer, [0])
+    assert store.cancel()
+    with pytest.raises(kvloft.Cancelled):
+        store.wait()
+    buffer[0] = chunk(later[0])
+    daemon.thaw()
+    assert cache.store(later, buffer, [0]).wait() == 1
+    client.drain()
+    wait_until(lambda: client.status()["transfers_in_flight"] == 0)
+    assert cache.get(abandoned) == []
+
+
+def test_a_cancelled_load_never_writes_to_its_reused_slot(daemon, client):
+    _, cache, buffer, keys = prepare(client)
+    with cache.lookup(keys) as hit:
+        daemon.freeze()
+        load = cache.load(hit.share(), buffer, [2, 3])
+        assert load.cancel()
+        buffer[2] = buffer[3] = chunk(b"reused")
+        daemon.thaw()
+        wait_until(lambda: client.status()["leases"] == 0, "the daemon to take the load")
+    wait_until(lambda: client.status()["transfers_in_flight"] == 0)
+    assert holds(buffer, [2, 3], [b"reused"] * 2)
+
+
+def freeze_in_the_middle_of_a_load(daemon, cache, keys):
+    for _ in range(20):
+        buffer = cache.host_buffer(len(keys))
+        load = cache.lookup(keys).load(buffer, range(len(keys)))
+        while not (any(any(slot[:64]) for slot in buffer) or load.done()):
+            pass
+        daemon.freeze()
+        if not load.cancel():
+            return buffer, load
+        daemon.thaw()
+    raise AssertionError("the daemon always finished before it was stopped")
+
+
+@pytest.mark.parametrize("ending", ["thaw", "kill"])
+def test_a_load_claimed_by_a_frozen_daemon_says_when_its_slots_are_free(start_daemon, ending):
+    daemon = start_daemon(memory="160MiB")
+    with kvloft.connect(daemon.address, timeout=60) as patient:
+        keys = stored(open_cache(patient, chunk_bytes=32 << 20), 4)
+    with kvloft.connect(daemon.address, timeout=2 * TIMEOUT_S) as client:
+        cache = open_cache(client, chunk_bytes=32 << 20)
+        buffer, load = freeze_in_the_middle_of_a_load(daemon, cache, keys)
+        with pytest.raises(kvloft.LoadClaimed) as raised:
+            load.wait()
+        assert not isinstance(raised.value, kvloft.Unavailable)
+    assert not raised.value.blocks_free(timeout=0.1)  # A closed connection proves nothing.
+
+    getattr(daemon, ending)()
+    assert raised.value.blocks_free(timeout=30)
+    reused = bytes(cache.chunk_bytes)
+    for slot in buffer:
+        slot[:] = reused
+    wait_until(lambda: not daemon.running or daemon.status()["transfers_in_flight"] == 0)
+    assert not any(bytes(slot) != reused for slot in buffer)
+
+
+def test_closing_a_client_cancels_its_calls(daemon, client):
+    _, cache, buffer, keys = prepare(client)
+    daemon.freeze()
+    calls = cache.store(keys, buffer, [0, 1]), cache.lookup_async(keys)
+    client.close()
+    for call in calls:
+        with pytest.raises(kvloft.Cancelled, match="closed"):
+            call.wait()
