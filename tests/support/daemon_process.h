@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <fstream>
 #include <iostream>
 #include <sstream>
@@ -80,7 +81,8 @@ class DaemonProcess {
   }
 
   std::vector<std::string> Command() const {
-    const std::string binary = KVLOFT_BIN_DIR "/kvloft";
+    const char* folder = std::getenv("KVLOFT_BIN_DIR");
+    const std::string binary = std::string(folder ? folder : KVLOFT_BIN_DIR) + "/kvloft";
     std::vector<std::string> command = {binary,          "serve",     "--listen", address(),
                                         "--metrics",     "off",       "--memory", options_.memory,
                                         "--memory-path", pool_.path()};
