@@ -32,7 +32,8 @@ struct DaemonOptions {
   std::vector<std::string> environment;
 };
 
-// A test that uses it links kvloft_client and depends on the daemon's target.
+// A test that uses it links kvloft_client and depends on the daemon's target. $KVLOFT_BIN_DIR
+// names another folder for the binary.
 class DaemonProcess {
  public:
   explicit DaemonProcess(DaemonOptions options = {}) : options_(std::move(options)) { Start(); }
