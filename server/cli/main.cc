@@ -47,11 +47,17 @@ std::string ServeFooter() {
                       kServeExamples);
 }
 
+// An empty shell variable turns "--memory-path $POOL --check" into a folder named "--check".
+std::string RefuseOptionAsValue(const std::string& value) {
+  return value.starts_with("--") ? "the value is missing before " + value : "";
+}
+
 // Takes one value each time it is given. The schema judges the values, and how many there are.
 void AddFlagOfSchema(CLI::App& command, const KeyHelp& key) {
   command.add_option("--" + key.name)
       ->description(key.meaning)
-      ->option_text(key.value)
+      ->type_name(key.value)
+      ->check(RefuseOptionAsValue)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
 }
 

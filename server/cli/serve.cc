@@ -92,9 +92,11 @@ absl::Status Listen(Cache& cache, Workers& workers, RpcOptions options, HttpEndp
   return absl::OkStatus();
 }
 
-void DrainForAWhile(Cache& cache, const Clock& clock, const StopSignal& stop) {
+void DrainForAWhile(Cache& cache, const Clock& clock, StopSignal& stop) {
   const absl::Time deadline = clock.Now() + kDrainLimit;
-  if (!cache.Drain([&] { return stop.hurry() || clock.Now() >= deadline; })) {
+  if (cache.Drain([&] { return stop.hurry() || clock.Now() >= deadline; })) {
+    stop.SetWorkDone();
+  } else {
     LogWarning("stopping before every chunk has reached every tier; to wait for that, run ",
                "'kvloft drain' first");
   }
@@ -102,7 +104,7 @@ void DrainForAWhile(Cache& cache, const Clock& clock, const StopSignal& stop) {
 
 absl::Status Serve(const Config& config) {
   PrepareProcess();
-  const StopSignal stop(kStopLimit);
+  StopSignal stop(kStopLimit);
   KVLOFT_RETURN_IF_ERROR(CheckSocketsAreFree(config));
   LogInfo("kvloft " KVLOFT_VERSION " is starting");
   // First, so that a liveness probe passes during a long recovery.

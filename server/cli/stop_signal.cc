@@ -49,6 +49,7 @@ void StopSignal::Watch(absl::Duration limit) {
     ++received_;
     received_.notify_all();
   }
+  if (work_done_) std::_Exit(0);
   LogError("still busy ", absl::FormatDuration(limit),
            " after the signal, so exiting without waiting; check whether a drive hangs");
   std::_Exit(1);

@@ -45,7 +45,7 @@ class YamlReader {
     } catch (const YAML::Exception& error) {
       return InvalidArgument(Where(error.mark), ": this is not YAML (", error.msg,
                              "); check this line and the one before: indent with spaces, put a "
-                             "space after each colon, and close every quote and bracket");
+                             "plain space after each colon, and close every quote and bracket");
     }
   }
 

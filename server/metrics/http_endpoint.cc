@@ -24,6 +24,10 @@ absl::Status StartError(const std::string& address, const std::string& logged) {
     return absl::AlreadyExistsError(absl::StrCat(
         address, " is already in use; stop what listens there, choose another port, or write off"));
   }
+  if (address.starts_with('[') && mg_check_feature(MG_FEATURES_IPV6) == 0) {
+    return InvalidArgument("cannot listen on ", address, ": this machine's civetweb library was ",
+                           "built without IPv6; write an IPv4 address");
+  }
   return InvalidArgument("cannot listen on ", address, " (", logged,
                          "); choose an address of this machine and a port that this user may open");
 }
