@@ -1,0 +1,5 @@
+kvloft_test(cli kvloft_cli)
+
+add_library(hanging_drive MODULE hanging_drive/hanging_drive.cc)
+set_target_properties(hanging_drive PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
