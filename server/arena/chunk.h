@@ -40,6 +40,9 @@ struct ChunkInfo {
   uint32_t position = 0;  // In its chain.
 };
 
+// The same in every process and on every machine.
+uint64_t StableHash(const ChunkId& id);
+
 // XXH3-64 of the chunk's bytes, which begin `pages`. It is seeded with the id, so the right bytes
 // of another chunk fail it too.
 uint64_t Checksum(const ChunkInfo& chunk, absl::Span<const Bytes> pages);

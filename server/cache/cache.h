@@ -46,7 +46,7 @@ class Cache {
                                           const std::vector<LayoutSpec>& layouts);
   absl::Status UnregisterMemory(AttachmentId attachment, MemoryId memory);
 
-  absl::StatusOr<LookupResult> Lookup(LookupParams params);
+  absl::StatusOr<LookupResult> Lookup(const LookupParams& params);
   void Release(LeaseId lease);
   void Load(LoadParams params, TransferDone done);
   void Store(StoreParams params, TransferDone done);
@@ -56,8 +56,8 @@ class Cache {
   absl::StatusOr<uint64_t> InlineChunkBytes(NamespaceId namespace_id);
   void LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
                   TransferDone done);
-  void StoreInline(NamespaceId namespace_id, std::vector<Key> keys, uint32_t start, Bytes chunks,
-                   TransferDone done);
+  void StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, uint32_t start,
+                   Bytes chunks, TransferDone done);
 
   // Waits until every store acknowledged before the call has been written to, or dropped by, every
   // tier. Asks `give_up` about once a tick, and returns false if it says so. Not for an RPC thread

@@ -14,6 +14,7 @@
 #include "common/mapping.h"
 #include "server/arena/arena.h"
 #include "server/arena/arena_files.h"
+#include "server/tiers/memory_limits.h"
 #include "server/tiers/tier.h"
 
 namespace kvloft {
@@ -30,7 +31,8 @@ class Pool {
  public:
   // Adopts what an earlier daemon left in the folder. InvalidArgument if the options cannot work on
   // this machine, AlreadyExists if a live daemon has the folder.
-  static absl::StatusOr<std::unique_ptr<Pool>> Open(const PoolOptions& options);
+  static absl::StatusOr<std::unique_ptr<Pool>> Open(
+      const PoolOptions& options, const MemoryLimits& limits = MemoryLimits::Read());
   ~Pool();
 
   // All of the pool's memory, for a copier to pin. Its pages are faulted in in the background.
@@ -38,7 +40,7 @@ class Pool {
   // The files that hold the memory once the daemon has gone.
   std::vector<std::string> files() const { return {files_.data_path, files_.table_path}; }
 
-  Arena& arena() { return *arena_; }
+  Arena& arena() { return arena_; }
   std::vector<Bytes> Pages(const Pin& pin) const;
 
   // Makes sure that touching the chunk's pages cannot raise SIGBUS. May wait for the kernel.
@@ -50,7 +52,9 @@ class Pool {
   TierState State() const;
 
  private:
-  Pool(ArenaFiles files, Mapping data, Mapping table);
+  Pool(ArenaFiles files, Mapping data, Mapping table, Recovered recovered);
+  absl::Status OrphanFreeSpace();
+  void ClearSlot(uint32_t slot);
   absl::Status BackSlab(size_t slab);
   bool BackTable(uint64_t size_bytes);
   void FaultIn();
@@ -58,7 +62,7 @@ class Pool {
   const ArenaFiles files_;
   const Mapping data_;
   const Mapping table_;
-  std::unique_ptr<Arena> arena_;
+  Arena arena_;
   std::vector<std::atomic<bool>> slab_backed_;
   std::atomic<uint64_t> table_backed_bytes_ = 0;
   std::atomic<bool> healthy_ = true;

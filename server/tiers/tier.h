@@ -13,11 +13,21 @@
 #include "absl/status/statusor.h"
 #include "common/mapping.h"
 #include "server/arena/chunk.h"
+#include "server/arena/usage.h"
 
 namespace kvloft {
 
 // What a tier, the pool included, knows of itself.
 struct TierState {
+  void Add(const ArenaUsage& usage) {
+    capacity_bytes += usage.capacity_bytes;
+    used_bytes += usage.used_bytes;
+    pinned_bytes += usage.pinned_bytes;
+    chunks += usage.chunks;
+    evicted_chunks += usage.evicted_chunks;
+    damaged_at_start += usage.damaged_at_start;
+  }
+
   std::string name;
   std::string type;
   std::string detail;  // For people: where it lies and how it is reached.

@@ -1,0 +1,179 @@
+#include "server/arena/arena.h"
+
+#include <algorithm>
+
+namespace kvloft {
+namespace {
+
+// With chunks of several sizes, an arena that is kept quite full fragments without bound.
+constexpr uint64_t kMixedSizesFreePercent = 5;
+
+uint64_t PagesOf(const ArenaEntry& entry) { return PagesFor(entry.placement.chunk.size_bytes); }
+bool IsPinned(const ArenaEntry& entry) { return entry.pins > 0; }
+
+}  // namespace
+
+Pin::~Pin() {
+  if (entry_ != nullptr) arena_->Unpin(*entry_);
+}
+
+Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot)
+    : capacity_pages_(capacity_pages),
+      damaged_at_start_(recovered.damaged),
+      retire_slot_(std::move(retire_slot)),
+      space_(capacity_pages) {
+  index_.reserve(recovered.chunks.size());
+  std::vector<bool> slot_taken;
+  for (Placement& placement : recovered.chunks) {
+    for (const Extent& extent : placement.extents) {
+      space_.Take({extent.first_page, extent.pages});
+      if (extent.slot >= slot_taken.size()) slot_taken.resize(extent.slot + size_t{1});
+      slot_taken[extent.slot] = true;
+    }
+    next_sequence_ = std::max(next_sequence_, placement.sequence + 1);
+    auto* entry = new ArenaEntry{
+        .placement = std::move(placement), .sealed = true, .trusted = false, .published = true};
+    index_.insert(entry);
+    ranking_.MarkUsed(*entry);
+    ++entries_by_pages_[PagesOf(*entry)];
+  }
+  next_slot_ = slot_taken.size();
+  for (uint32_t slot = next_slot_; slot-- > 0;) {
+    if (!slot_taken[slot]) free_slots_.push_back(slot);
+  }
+}
+
+Arena::~Arena() {
+  for (const ArenaEntry* entry : index_) delete entry;
+}
+
+bool Arena::Contains(const ChunkId& id) const {
+  MutexLock lock(mutex_);
+  return index_.contains(id);
+}
+
+Pin Arena::Find(const ChunkId& id, Standing standing) {
+  MutexLock lock(mutex_);
+  const auto found = index_.find(id);
+  if (found == index_.end()) return {};
+  if (standing == Standing::kProven) EndProbation(**found);
+  return NewPin(**found);
+}
+
+void Arena::Touch(absl::Span<const ChunkId> chain, Standing standing) {
+  MutexLock lock(mutex_);
+  for (auto id = chain.rbegin(); id != chain.rend(); ++id) {
+    const auto found = index_.find(*id);
+    if (found == index_.end()) continue;
+    ArenaEntry& entry = **found;
+    ranking_.MarkUsed(entry);
+    if (standing == Standing::kProven) EndProbation(entry);
+    if (probation_.Contains(entry)) probation_.MarkUsed(entry);
+  }
+}
+
+Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing) {
+  const uint64_t pages = PagesFor(chunk.size_bytes);
+  MutexLock lock(mutex_);
+  if (!MakeRoom(pages, standing)) return {};
+  auto* entry = new ArenaEntry{.placement = {.chunk = chunk, .sequence = next_sequence_++}};
+  for (const PageRange& range : space_.Allocate(pages)) {
+    entry->placement.extents.push_back(
+        {range.first, static_cast<uint32_t>(range.count), TakeSlot()});
+  }
+  ++entries_by_pages_[pages];
+  if (standing == Standing::kOnProbation) {
+    probation_.MarkUsed(*entry);
+    probation_pages_ += pages;
+  }
+  return NewPin(*entry);
+}
+
+bool Arena::Publish(const Pin& pin) {
+  MutexLock lock(mutex_);
+  if (!index_.insert(pin.entry_).second) return false;
+  pin.entry_->published = true;
+  ranking_.MarkUsed(*pin.entry_);
+  return true;
+}
+
+void Arena::Erase(const Pin& pin) {
+  MutexLock lock(mutex_);
+  if (pin.entry_->published) Unpublish(*pin.entry_);
+}
+
+std::vector<PageRange> Arena::Holes() const {
+  MutexLock lock(mutex_);
+  return space_.Holes();
+}
+
+ArenaUsage Arena::Usage() const {
+  MutexLock lock(mutex_);
+  return {.capacity_bytes = capacity_bytes(),
+          .used_bytes = (capacity_pages_ - space_.free_pages()) * kPageBytes,
+          .pinned_bytes = pinned_pages_ * kPageBytes,
+          .chunks = index_.size(),
+          .evicted_chunks = evicted_chunks_,
+          .damaged_at_start = damaged_at_start_};
+}
+
+Pin Arena::NewPin(ArenaEntry& entry) {
+  if (entry.pins++ == 0) pinned_pages_ += PagesOf(entry);
+  return {this, &entry};
+}
+
+void Arena::Unpin(ArenaEntry& entry) {
+  MutexLock lock(mutex_);
+  if (--entry.pins > 0) return;
+  pinned_pages_ -= PagesOf(entry);
+  if (!entry.published) Destroy(&entry);
+}
+
+bool Arena::MakeRoom(uint64_t pages, Standing standing) {
+  if (pages > capacity_pages_ - pinned_pages_) return false;
+  const bool mixed = entries_by_pages_.size() > (entries_by_pages_.contains(pages) ? 1 : 0);
+  const uint64_t slack = mixed ? capacity_pages_ * kMixedSizesFreePercent / 100 : 0;
+  const uint64_t wanted = std::min(pages + slack, capacity_pages_ - pinned_pages_);
+  while (space_.free_pages() < wanted) {
+    const bool over_share =
+        standing == Standing::kOnProbation && probation_pages_ + pages > capacity_pages_ / 2;
+    ArenaEntry* victim = over_share ? probation_.Victim(IsPinned) : ranking_.Victim(IsPinned);
+    if (victim == nullptr) break;
+    Unpublish(*victim);
+    Destroy(victim);
+    ++evicted_chunks_;
+  }
+  return space_.free_pages() >= pages;
+}
+
+uint32_t Arena::TakeSlot() {
+  if (free_slots_.empty()) return next_slot_++;
+  const uint32_t slot = free_slots_.back();
+  free_slots_.pop_back();
+  return slot;
+}
+
+void Arena::EndProbation(ArenaEntry& entry) {
+  if (!probation_.Contains(entry)) return;
+  probation_.Remove(entry);
+  probation_pages_ -= PagesOf(entry);
+}
+
+void Arena::Unpublish(ArenaEntry& entry) {
+  index_.erase(&entry);
+  ranking_.Remove(entry);
+  entry.published = false;
+}
+
+void Arena::Destroy(ArenaEntry* entry) {
+  EndProbation(*entry);
+  for (const Extent& extent : entry->placement.extents) {
+    if (entry->sealed) retire_slot_(extent.slot);
+    free_slots_.push_back(extent.slot);
+    space_.Free({extent.first_page, extent.pages});
+  }
+  if (--entries_by_pages_[PagesOf(*entry)] == 0) entries_by_pages_.erase(PagesOf(*entry));
+  delete entry;
+}
+
+}  // namespace kvloft

@@ -1,0 +1,146 @@
+// Which chunks a data file holds, where, and which to evict next. The pool and each drive have one.
+// It touches no file: its owner moves the bytes and writes the records. Any thread may call it.
+//
+// A chunk is allocated, filled, sealed with its checksum and published. Until it is published only
+// its Pin knows of it, so two writers of one key never share space.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "common/mutex.h"
+#include "server/arena/chunk.h"
+#include "server/arena/free_space.h"
+#include "server/arena/recovery.h"
+#include "server/arena/table.h"
+#include "server/arena/usage.h"
+#include "server/policy/lru.h"
+
+namespace kvloft {
+
+class Arena;
+
+// Private to Arena and Pin.
+struct ArenaEntry {
+  Placement placement;
+  std::atomic<bool> sealed = false;
+  std::atomic<bool> trusted = true;
+  // The rest is under the arena's lock.
+  bool published = false;
+  uint32_t pins = 0;
+  LruLink<ArenaEntry> rank;
+  LruLink<ArenaEntry> probation_rank;
+};
+
+// Keeps a chunk in its arena. While any Pin exists, its bytes are neither moved nor reused.
+class Pin {
+ public:
+  Pin() = default;
+  Pin(Pin&& other) noexcept : arena_(other.arena_), entry_(std::exchange(other.entry_, nullptr)) {}
+  Pin& operator=(Pin other) noexcept {
+    std::swap(arena_, other.arena_);
+    std::swap(entry_, other.entry_);
+    return *this;
+  }
+  ~Pin();
+
+  explicit operator bool() const { return entry_ != nullptr; }
+  const ChunkInfo& chunk() const { return entry_->placement.chunk; }
+  // Its checksum means something once the chunk is sealed.
+  const Placement& placement() const { return entry_->placement; }
+
+  bool sealed() const { return entry_->sealed; }
+  // Once, by the one who filled the chunk, before its records are written.
+  void Seal(uint64_t checksum) const {
+    entry_->placement.checksum = checksum;
+    entry_->sealed = true;
+  }
+
+  // False for bytes that an earlier process wrote, until they have passed their checksum.
+  bool trusted() const { return entry_->trusted; }
+  void Trust() const { entry_->trusted = true; }
+
+ private:
+  friend class Arena;
+  Pin(Arena* arena, ArenaEntry* entry) : arena_(arena), entry_(entry) {}
+
+  Arena* arena_ = nullptr;
+  ArenaEntry* entry_ = nullptr;
+};
+
+// A promoted chunk is on probation until it proves useful in the pool. Such chunks displace others
+// only until they fill half of the arena, and then each other, so no flood of them flushes it.
+enum class Standing { kProven, kOnProbation };
+
+class Arena {
+ public:
+  // Told, under the arena's lock, of each slot whose record must be cleared. The owner does that
+  // before it writes to any space allocated later.
+  using RetireSlot = std::function<void(uint32_t slot)>;
+
+  Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot);
+  // No Pin may be left.
+  ~Arena();
+
+  uint64_t capacity_bytes() const { return capacity_pages_ * kPageBytes; }
+
+  bool Contains(const ChunkId& id) const;
+  // An empty Pin if the chunk is absent. kProven ends its probation, here and in Touch.
+  Pin Find(const ChunkId& id, Standing standing = Standing::kOnProbation);
+  // Marks a chain, given head first, as just used.
+  void Touch(absl::Span<const ChunkId> chain, Standing standing = Standing::kOnProbation);
+
+  // Evicts what it must. An empty Pin if the pinned chunks leave no room.
+  Pin Allocate(const ChunkInfo& chunk, Standing standing = Standing::kProven);
+  // False if the id has been published meanwhile. The space is then freed with the Pin.
+  bool Publish(const Pin& pin);
+  // Unpublishes the chunk. Its space is freed with its last Pin.
+  void Erase(const Pin& pin);
+
+  std::vector<PageRange> Holes() const;
+  ArenaUsage Usage() const;
+
+ private:
+  friend class Pin;
+
+  struct ById {
+    using is_transparent = void;
+    static const ChunkId& Of(const ChunkId& id) { return id; }
+    static const ChunkId& Of(const ArenaEntry* entry) { return entry->placement.chunk.id; }
+    size_t operator()(const auto& a) const { return absl::HashOf(Of(a)); }
+    bool operator()(const auto& a, const auto& b) const { return Of(a) == Of(b); }
+  };
+
+  Pin NewPin(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Unpin(ArenaEntry& entry);
+  bool MakeRoom(uint64_t pages, Standing standing) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  uint32_t TakeSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EndProbation(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Unpublish(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Destroy(ArenaEntry* entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const uint64_t capacity_pages_;
+  const uint64_t damaged_at_start_;
+  const RetireSlot retire_slot_;
+
+  mutable Mutex mutex_;
+  // An entry lives while it is published or pinned.
+  absl::flat_hash_set<ArenaEntry*, ById, ById> index_ ABSL_GUARDED_BY(mutex_);
+  Lru<ArenaEntry, &ArenaEntry::rank> ranking_ ABSL_GUARDED_BY(mutex_);
+  Lru<ArenaEntry, &ArenaEntry::probation_rank> probation_ ABSL_GUARDED_BY(mutex_);
+  FreeSpace space_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<uint64_t, uint64_t> entries_by_pages_ ABSL_GUARDED_BY(mutex_);
+  std::vector<uint32_t> free_slots_ ABSL_GUARDED_BY(mutex_);
+  uint32_t next_slot_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t next_sequence_ ABSL_GUARDED_BY(mutex_) = 1;
+  uint64_t pinned_pages_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t probation_pages_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t evicted_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace kvloft

@@ -1,0 +1,17 @@
+// How full an arena is, and what it has lost.
+#pragma once
+
+#include <cstdint>
+
+namespace kvloft {
+
+struct ArenaUsage {
+  uint64_t capacity_bytes = 0;
+  uint64_t used_bytes = 0;
+  uint64_t pinned_bytes = 0;
+  uint64_t chunks = 0;
+  uint64_t evicted_chunks = 0;
+  uint64_t damaged_at_start = 0;
+};
+
+}  // namespace kvloft

@@ -1,0 +1,1 @@
+kvloft_library(cache kvloft_tiers kvloft_transfer)

@@ -1,0 +1,163 @@
+#include "server/cache/attachments.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+constexpr size_t kMaxAttachments = 1024;
+constexpr size_t kMaxRegistrations = 256;
+constexpr size_t kMaxTextBytes = 512;
+
+absl::Status UnknownAttachment() { return absl::NotFoundError("unknown attachment; attach again"); }
+absl::Status UnknownMemory() { return absl::NotFoundError("unknown memory; register it again"); }
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<const Registration>> Registration::Create(
+    std::shared_ptr<const Namespace> space, std::shared_ptr<EngineMemory> memory,
+    const std::vector<LayoutSpec>& specs) {
+  if (specs.size() != space->groups()) {
+    return InvalidArgument("there are ", specs.size(), " layouts for ", space->groups(),
+                           " groups; send one for each");
+  }
+  auto layouts = std::make_shared<std::vector<Layout>>();
+  for (size_t group = 0; group < specs.size(); ++group) {
+    absl::StatusOr<Layout> layout = Layout::Create(
+        specs[group], space->spec().groups[group].chunk_bytes, memory->region_sizes());
+    if (!layout.ok()) return WithContext(absl::StrCat("layout ", group), layout.status());
+    layouts->push_back(*std::move(layout));
+  }
+  return std::make_shared<const Registration>(
+      Registration{std::move(space), std::move(memory), std::move(layouts)});
+}
+
+void Attachment::End() {
+  MutexLock lock(mutex_);
+  ended_ = true;
+  memory_.clear();
+}
+
+absl::StatusOr<UniqueFd> Attachment::OpenFence() {
+  KVLOFT_ASSIGN_OR_RETURN(UniqueFd fd, CreateSealedMemory("kvloft-fence", FencePage::kSizeBytes));
+  KVLOFT_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(fd.get(), FencePage::kSizeBytes));
+  MutexLock lock(mutex_);
+  if (fence_ == nullptr) {
+    fence_fd_ = std::move(fd);
+    fence_ = std::make_unique<FencePage>(std::move(mapping));
+  }
+  UniqueFd copy(fcntl(fence_fd_.get(), F_DUPFD_CLOEXEC, 0));
+  if (!copy.valid()) return ErrnoError("cannot share the fence page");
+  return copy;
+}
+
+absl::StatusOr<FenceSlot*> Attachment::FindFenceSlot(uint32_t slot) const {
+  MutexLock lock(mutex_);
+  if (fence_ == nullptr) {
+    return InvalidArgument("the attachment has no fence page; call open_fence first");
+  }
+  if (slot >= FencePage::kSlots) {
+    return InvalidArgument("the fence slot is ", slot, "; it must be below ", FencePage::kSlots);
+  }
+  return &fence_->slot(slot);
+}
+
+absl::StatusOr<MemoryId> Attachment::Register(std::shared_ptr<const Registration> registration) {
+  MutexLock lock(mutex_);
+  if (ended_) return UnknownAttachment();
+  if (memory_.size() == kMaxRegistrations) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "an attachment has at most ", kMaxRegistrations, " registrations; unregister some"));
+  }
+  const MemoryId id{++last_memory_id_};
+  memory_[id] = std::move(registration);
+  return id;
+}
+
+absl::Status Attachment::Unregister(MemoryId id) {
+  MutexLock lock(mutex_);
+  return memory_.erase(id) > 0 ? absl::OkStatus() : UnknownMemory();
+}
+
+absl::StatusOr<std::shared_ptr<const Registration>> Attachment::FindMemory(MemoryId id) const {
+  MutexLock lock(mutex_);
+  const auto found = memory_.find(id);
+  if (found == memory_.end()) return UnknownMemory();
+  return found->second;
+}
+
+absl::Status Attachment::BeginTransfer() {
+  if (++transfers_ <= FencePage::kSlots) return absl::OkStatus();
+  --transfers_;
+  return absl::ResourceExhaustedError(absl::StrCat("an attachment has at most ", FencePage::kSlots,
+                                                   " transfers under way; wait for some"));
+}
+
+void Attachment::NoteError(const absl::Status& error) {
+  MutexLock lock(mutex_);
+  last_error_ = std::string(error.message().substr(0, kMaxTextBytes));
+}
+
+EngineStats Attachment::Stats() const {
+  MutexLock lock(mutex_);
+  EngineStats stats{.info = engine_, .last_error = last_error_};
+  for (const auto& [id, registration] : memory_) {
+    stats.copy_path = std::string(registration->memory->copy_path());
+    for (const uint64_t size_bytes : registration->memory->region_sizes()) {
+      stats.registered_bytes += size_bytes;
+    }
+  }
+  return stats;
+}
+
+absl::StatusOr<AttachmentId> Attachments::Add(EngineInfo engine) {
+  if (engine.engine.size() + engine.version.size() > kMaxTextBytes) {
+    return InvalidArgument("engine and version take more than ", kMaxTextBytes, " bytes");
+  }
+  engine.ranks = std::max(engine.ranks, 1U);
+  const AttachmentId id = AttachmentId::Random();
+  MutexLock lock(mutex_);
+  if (attachments_.size() == kMaxAttachments) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("all ", kMaxAttachments, " attachments are in use; close some clients"));
+  }
+  attachments_[id] = std::make_shared<Attachment>(std::move(engine), added_++);
+  return id;
+}
+
+absl::StatusOr<std::shared_ptr<Attachment>> Attachments::Find(AttachmentId id) const {
+  MutexLock lock(mutex_);
+  const auto found = attachments_.find(id);
+  if (found == attachments_.end()) return UnknownAttachment();
+  return found->second;
+}
+
+void Attachments::End(AttachmentId id) {
+  MutexLock lock(mutex_);
+  if (const auto node = attachments_.extract(id)) node.mapped()->End();
+}
+
+void Attachments::EndAll() {
+  MutexLock lock(mutex_);
+  for (const auto& [id, attachment] : attachments_) attachment->End();
+  attachments_.clear();
+}
+
+std::vector<EngineStats> Attachments::Stats() const {
+  std::vector<std::shared_ptr<Attachment>> attachments;
+  {
+    MutexLock lock(mutex_);
+    for (const auto& [id, attachment] : attachments_) attachments.push_back(attachment);
+  }
+  std::ranges::sort(attachments, {}, &Attachment::number);
+  std::vector<EngineStats> stats;
+  stats.reserve(attachments.size());
+  for (const auto& attachment : attachments) stats.push_back(attachment->Stats());
+  return stats;
+}
+
+}  // namespace kvloft

@@ -1,0 +1,84 @@
+// The clients that are attached, and the memory that each has registered. Any thread may call it.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "common/fence.h"
+#include "common/mutex.h"
+#include "server/cache/namespaces.h"
+#include "server/transfer/layout.h"
+
+namespace kvloft {
+
+// A rank's memory, and how the chunks of one namespace lie in it. Immutable.
+struct Registration {
+  static absl::StatusOr<std::shared_ptr<const Registration>> Create(
+      std::shared_ptr<const Namespace> space, std::shared_ptr<EngineMemory> memory,
+      const std::vector<LayoutSpec>& specs);
+
+  std::shared_ptr<const Namespace> space;
+  std::shared_ptr<EngineMemory> memory;
+  // By group. An unfinished store keeps these without keeping the memory mapped.
+  std::shared_ptr<const std::vector<Layout>> layouts;
+};
+
+class Attachment {
+ public:
+  Attachment(EngineInfo engine, uint64_t number) : engine_(std::move(engine)), number_(number) {}
+
+  // Its place in the order of attaching.
+  uint64_t number() const { return number_; }
+  bool ended() const { return ended_; }
+  // Lets go of the registrations. Transfers under way keep theirs until their copies have ended.
+  void End();
+
+  absl::StatusOr<UniqueFd> OpenFence();
+  // Valid for as long as the attachment exists.
+  absl::StatusOr<FenceSlot*> FindFenceSlot(uint32_t slot) const;
+
+  absl::StatusOr<MemoryId> Register(std::shared_ptr<const Registration> registration);
+  absl::Status Unregister(MemoryId id);
+  absl::StatusOr<std::shared_ptr<const Registration>> FindMemory(MemoryId id) const;
+
+  // Bounds the transfers under way. Each success is followed by one EndTransfer.
+  absl::Status BeginTransfer();
+  void EndTransfer() { --transfers_; }
+
+  void NoteError(const absl::Status& error);
+  EngineStats Stats() const;
+
+ private:
+  const EngineInfo engine_;
+  const uint64_t number_;
+  std::atomic<bool> ended_ = false;
+  std::atomic<uint32_t> transfers_ = 0;
+
+  mutable Mutex mutex_;
+  UniqueFd fence_fd_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<FencePage> fence_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<MemoryId, std::shared_ptr<const Registration>> memory_
+      ABSL_GUARDED_BY(mutex_);
+  uint64_t last_memory_id_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::string last_error_ ABSL_GUARDED_BY(mutex_);
+};
+
+class Attachments {
+ public:
+  absl::StatusOr<AttachmentId> Add(EngineInfo engine);
+  absl::StatusOr<std::shared_ptr<Attachment>> Find(AttachmentId id) const;
+  void End(AttachmentId id);
+  void EndAll();
+  std::vector<EngineStats> Stats() const;
+
+ private:
+  mutable Mutex mutex_;
+  absl::flat_hash_map<AttachmentId, std::shared_ptr<Attachment>> attachments_
+      ABSL_GUARDED_BY(mutex_);
+  uint64_t added_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace kvloft

@@ -1,0 +1,239 @@
+#include "server/cache/cache.h"
+
+#include "common/status.h"
+#include "server/cache/attachments.h"
+#include "server/cache/leases.h"
+#include "server/cache/loads.h"
+#include "server/cache/stores.h"
+
+namespace kvloft {
+namespace {
+
+TransferResult LeaseEnded() { return {.count = 0, .reason = "lease_ended"}; }
+
+TierStats StatsOf(TierState state, const TierCounters& counters) {
+  const uint64_t damaged_at_start = state.damaged_at_start;
+  return {.state = std::move(state),
+          .hit_tokens = counters.hit_tokens,
+          .read_bytes = counters.read_bytes,
+          .written_bytes = counters.written_bytes,
+          .checksum_failures = counters.checksum_failures + damaged_at_start,
+          .io_errors = counters.io_errors,
+          .read_latency = counters.read_latency.Read(),
+          .write_latency = counters.write_latency.Read()};
+}
+
+}  // namespace
+
+struct Cache::Parts {
+  absl::Status CheckServing() const {
+    return stopped ? absl::UnavailableError("the daemon is stopping") : absl::OkStatus();
+  }
+
+  absl::StatusOr<std::shared_ptr<Attachment>> FindAttachment(AttachmentId id) const {
+    KVLOFT_RETURN_IF_ERROR(CheckServing());
+    return attachments.Find(id);
+  }
+
+  absl::StatusOr<std::shared_ptr<const Namespace>> FindNamespace(NamespaceId id) {
+    KVLOFT_RETURN_IF_ERROR(CheckServing());
+    return namespaces.Find(id);
+  }
+
+  absl::StatusOr<std::unique_ptr<EngineBlocks>> Blocks(TransferParams params) const {
+    KVLOFT_ASSIGN_OR_RETURN(auto attachment, FindAttachment(params.attachment));
+    return EngineBlocks::Of(std::move(attachment), std::move(params));
+  }
+
+  absl::StatusOr<std::shared_ptr<const Namespace>> FindPlainNamespace(NamespaceId id) {
+    KVLOFT_ASSIGN_OR_RETURN(auto space, FindNamespace(id));
+    if (space->plain()) return space;
+    return InvalidArgument("put and get need a namespace of one group without a window; ",
+                           "register memory, and use store and load");
+  }
+
+  absl::StatusOr<std::unique_ptr<EngineBlocks>> InlineBlocks(NamespaceId id, uint32_t start,
+                                                             Bytes chunks) {
+    KVLOFT_ASSIGN_OR_RETURN(auto space, FindPlainNamespace(id));
+    return EngineBlocks::Inline(std::move(space), start, chunks, hierarchy.workers);
+  }
+
+  Hierarchy hierarchy;
+  Namespaces namespaces;
+  Attachments attachments;
+  Promoter promoter{hierarchy};
+  Leases leases{hierarchy, promoter};
+  Loads loads{hierarchy, promoter, leases};
+  Stores stores{hierarchy};
+  LatencyHistogram lookup_latency;
+  std::atomic<bool> stopped = false;
+};
+
+Cache::Cache(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock)
+    : parts_(new Parts{.hierarchy{pool, tiers, workers, clock}}) {}
+
+Cache::~Cache() {
+  Stop();
+  parts_->hierarchy.activity.WaitForAll();
+  parts_->stores.undrained().WaitForAll();
+  parts_->hierarchy.workers.WaitUntilIdle();
+}
+
+absl::StatusOr<AttachmentId> Cache::Attach(EngineInfo engine) {
+  KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
+  return parts_->attachments.Add(std::move(engine));
+}
+
+void Cache::Detach(AttachmentId attachment) {
+  parts_->attachments.End(attachment);
+  parts_->leases.EndOrphans();
+  Tick();
+}
+
+absl::StatusOr<UniqueFd> Cache::OpenFence(AttachmentId attachment) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto found, parts_->FindAttachment(attachment));
+  return found->OpenFence();
+}
+
+void Cache::NoteError(AttachmentId attachment, const absl::Status& error) {
+  if (error.ok()) return;
+  if (const auto found = parts_->attachments.Find(attachment); found.ok()) {
+    (*found)->NoteError(error);
+  }
+}
+
+absl::StatusOr<NamespaceId> Cache::OpenNamespace(NamespaceSpec spec) {
+  KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
+  return parts_->namespaces.Open(std::move(spec));
+}
+
+absl::StatusOr<MemoryId> Cache::RegisterMemory(AttachmentId attachment, NamespaceId namespace_id,
+                                               std::shared_ptr<EngineMemory> memory,
+                                               const std::vector<LayoutSpec>& layouts) {
+  auto id = [&]() -> absl::StatusOr<MemoryId> {
+    KVLOFT_ASSIGN_OR_RETURN(const auto owner, parts_->FindAttachment(attachment));
+    KVLOFT_ASSIGN_OR_RETURN(auto space, parts_->FindNamespace(namespace_id));
+    KVLOFT_ASSIGN_OR_RETURN(auto registration,
+                            Registration::Create(std::move(space), std::move(memory), layouts));
+    return owner->Register(std::move(registration));
+  }();
+  NoteError(attachment, id.status());
+  return id;
+}
+
+absl::Status Cache::UnregisterMemory(AttachmentId attachment, MemoryId memory) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto owner, parts_->FindAttachment(attachment));
+  return owner->Unregister(memory);
+}
+
+absl::StatusOr<LookupResult> Cache::Lookup(const LookupParams& params) {
+  const absl::Time began = parts_->hierarchy.clock.Now();
+  std::shared_ptr<Attachment> owner;
+  if (params.attachment) {
+    KVLOFT_ASSIGN_OR_RETURN(owner, parts_->FindAttachment(*params.attachment));
+  }
+  KVLOFT_ASSIGN_OR_RETURN(const auto space, parts_->FindNamespace(params.namespace_id));
+  absl::StatusOr<LookupResult> result = parts_->leases.Lookup(space, owner, params);
+  if (!result.ok() && owner != nullptr) owner->NoteError(result.status());
+  parts_->lookup_latency.Record(parts_->hierarchy.clock.Now() - began);
+  return result;
+}
+
+void Cache::Release(LeaseId lease) { parts_->leases.Release(lease); }
+
+void Cache::Load(LoadParams params, TransferDone done) {
+  const AttachmentId attachment = params.transfer.attachment;
+  auto blocks = parts_->Blocks(std::move(params.transfer));
+  absl::Status status = blocks.status();
+  if (status.ok()) {
+    std::shared_ptr<Lease> lease = parts_->leases.FindForLoad(params.lease);
+    if (lease == nullptr) return done(LeaseEnded());
+    status = parts_->loads.Start(*std::move(blocks), params.lease, std::move(lease), params.timeout,
+                                 done);
+  }
+  NoteError(attachment, status);
+  if (!status.ok()) done(status);
+}
+
+void Cache::Store(StoreParams params, TransferDone done) {
+  const AttachmentId attachment = params.transfer.attachment;
+  auto blocks = parts_->Blocks(std::move(params.transfer));
+  const absl::Status status = blocks.ok()
+                                  ? parts_->stores.Start(*std::move(blocks), params.keys,
+                                                         params.slices, params.store_id, done)
+                                  : blocks.status();
+  NoteError(attachment, status);
+  if (!status.ok()) done(status);
+}
+
+absl::StatusOr<uint64_t> Cache::InlineChunkBytes(NamespaceId namespace_id) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto space, parts_->FindPlainNamespace(namespace_id));
+  return space->spec().groups[0].chunk_bytes;
+}
+
+void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
+                       TransferDone done) {
+  std::shared_ptr<Lease> found = parts_->leases.FindForLoad(lease);
+  if (found == nullptr) return done(LeaseEnded());
+  auto blocks = parts_->InlineBlocks(found->chain().space().id(), start, chunks);
+  const absl::Status status =
+      blocks.ok() ? parts_->loads.Start(*std::move(blocks), lease, std::move(found), timeout, done)
+                  : blocks.status();
+  if (!status.ok()) done(status);
+}
+
+void Cache::StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, uint32_t start,
+                        Bytes chunks, TransferDone done) {
+  auto blocks = parts_->InlineBlocks(namespace_id, start, chunks);
+  const absl::Status status =
+      blocks.ok() ? parts_->stores.Start(*std::move(blocks), keys, 1, "", done) : blocks.status();
+  if (!status.ok()) done(status);
+}
+
+bool Cache::Drain(absl::AnyInvocable<bool()> give_up) {
+  Tickets& undrained = parts_->stores.undrained();
+  const uint64_t mark = undrained.Mark();
+  while (!undrained.WaitFor(mark, kTickInterval)) {
+    if (give_up()) return false;
+  }
+  return true;
+}
+
+void Cache::Tick() {
+  const bool stopped = parts_->stopped;
+  parts_->leases.EndExpired();
+  parts_->loads.EndUnwanted(stopped);
+  parts_->stores.EndUnwanted(stopped);
+}
+
+void Cache::Stop() {
+  parts_->stopped = true;
+  parts_->attachments.EndAll();
+  parts_->leases.EndAll();
+  parts_->promoter.Stop();
+  Tick();
+}
+
+CacheStats Cache::Stats() const {
+  const Hierarchy& hierarchy = parts_->hierarchy;
+  CacheStats stats{.leases = parts_->leases.size(),
+                   .transfers_in_flight = parts_->loads.size() + parts_->stores.size(),
+                   .lookup_tokens = hierarchy.tokens.lookup,
+                   .hit_tokens = hierarchy.tokens.hit,
+                   .missed_tokens = hierarchy.tokens.missed.Read(),
+                   .lookup_latency = parts_->lookup_latency.Read(),
+                   .load_latency = parts_->loads.latency(),
+                   .store_latency = parts_->stores.latency(),
+                   .engines = parts_->attachments.Stats(),
+                   .namespaces = parts_->namespaces.Stats()};
+  stats.tiers.push_back(StatsOf(hierarchy.pool.State(), hierarchy.counters[kPoolLevel]));
+  stats.tiers.back().dropped_chunks = hierarchy.dropped_stores.Read();
+  for (Level level = 1; level < hierarchy.end_level(); ++level) {
+    stats.tiers.push_back(StatsOf(hierarchy.tier(level).State(), hierarchy.counters[level]));
+    stats.tiers.back().backlog_bytes = parts_->stores.cascade(level).backlog_bytes();
+    stats.tiers.back().dropped_chunks = parts_->stores.cascade(level).dropped_chunks();
+  }
+  return stats;
+}
+
+}  // namespace kvloft

@@ -1,0 +1,165 @@
+#include "server/cache/cascade.h"
+
+#include <algorithm>
+
+namespace kvloft {
+namespace {
+
+// Writes under way pin their chunks, so they are also kept to an eighth of the pool.
+constexpr uint64_t kWritingBytes = 64 * kMiB;
+constexpr size_t kWritingChunks = 256;
+constexpr uint64_t kMaxChainedIds = uint64_t{1} << 21;
+
+}  // namespace
+
+struct Cascade::Job {
+  Ticket ticket;
+  std::shared_ptr<const Chain> chain;
+  std::vector<size_t> unwritten;  // Indexes into the chain, tail first.
+  size_t writing = 0;
+  // From when it has begun. Without the holds a long chain's tail would evict its own head.
+  uint64_t chain_bytes = 0;
+  std::vector<std::unique_ptr<Hold>> holds;
+};
+
+Cascade::Cascade(Hierarchy& hierarchy, Level level)
+    : hierarchy_(hierarchy),
+      tier_(hierarchy.tier(level)),
+      counters_(hierarchy.counters[level]),
+      tier_bytes_(tier_.State().capacity_bytes) {}
+
+void Cascade::Add(std::shared_ptr<const Chain> chain, Ticket ticket) {
+  auto job = std::make_shared<Job>(Job{.ticket = std::move(ticket), .chain = std::move(chain)});
+  const absl::Span<const ChunkId> ids = job->chain->ids();
+  for (size_t index = ids.size(); index-- > 0;) {
+    if (tier_.Contains(ids[index])) continue;
+    // The store that will seal a chunk cascades it too.
+    const Pin pin = hierarchy_.pool.arena().Find(ids[index]);
+    if (pin && pin.sealed()) job->unwritten.push_back(index);
+  }
+  MutexLock lock(mutex_);
+  // Only what the pool holds can still be written, so this bounds the backlog.
+  if (queued_bytes_ > hierarchy_.pool.memory().size() / 2 * 3) DropEvicted();
+  const bool overflows = chained_ids_ > kMaxChainedIds;
+  std::erase_if(job->unwritten, [&](size_t index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (queued_.contains(ids[index]) || tier_.Contains(ids[index])) return true;
+    if (overflows) {
+      dropped_.Add(CascadeDrop::kBacklog, 1);
+      return true;
+    }
+    queued_.insert(ids[index]);
+    queued_bytes_ += job->chain->At(index).size_bytes;
+    return false;
+  });
+  if (job->unwritten.empty()) return;
+  chained_ids_ += ids.size();
+  jobs_.push_back(std::move(job));
+  Pump();
+}
+
+uint64_t Cascade::backlog_bytes() const {
+  MutexLock lock(mutex_);
+  return queued_bytes_;
+}
+
+void Cascade::Pump() {
+  const uint64_t limit_bytes =
+      std::min<uint64_t>(kWritingBytes, hierarchy_.pool.memory().size() / 8);
+  while (!jobs_.empty() && writing_chunks_ < kWritingChunks && writing_bytes_ < limit_bytes) {
+    const std::shared_ptr<Job> job = jobs_.front();
+    if (job->chain_bytes == 0 && !Begin(*job)) return;
+    const ChunkInfo chunk = job->chain->At(job->unwritten.back());
+    job->unwritten.pop_back();
+    if (job->unwritten.empty()) jobs_.pop_front();
+    Write(job, chunk);
+    EndIfDone(*job);
+  }
+}
+
+// False if the chains under way hold so much of the tier that this one's head might be refused.
+bool Cascade::Begin(Job& job) {
+  const Namespace& space = job.chain->space();
+  uint64_t chain_bytes = 0;
+  for (const GroupSpec& group : space.spec().groups) {
+    chain_bytes += group.chunk_bytes * (job.chain->ids().size() / space.groups());
+  }
+  if (begun_chain_bytes_ > 0 && begun_chain_bytes_ + chain_bytes > tier_bytes_ / 2) return false;
+  job.chain_bytes = chain_bytes;
+  begun_chain_bytes_ += chain_bytes;
+  for (const ChunkId& id : job.chain->ids()) {
+    if (std::unique_ptr<Hold> hold = tier_.Keep(id)) job.holds.push_back(std::move(hold));
+  }
+  return true;
+}
+
+void Cascade::Write(const std::shared_ptr<Job>& job, const ChunkInfo& chunk) {
+  Pin pin = hierarchy_.pool.arena().Find(chunk.id);
+  if (!pin || !pin.sealed()) {
+    dropped_.Add(CascadeDrop::kBacklog, 1);
+    return Unqueue(chunk);
+  }
+  ++job->writing;
+  ++writing_chunks_;
+  writing_bytes_ += chunk.size_bytes;
+  const Placement& placement = pin.placement();
+  std::vector<Bytes> pages = hierarchy_.pool.Pages(pin);
+  tier_.Write(placement.chunk, placement.checksum, std::move(pages),
+              [this, job, chunk, pin = std::move(pin),
+               began = hierarchy_.clock.Now()](absl::StatusOr<std::unique_ptr<Hold>> hold) mutable {
+                pin = {};
+                if (hold.ok()) counters_.write_latency.Record(hierarchy_.clock.Now() - began);
+                hierarchy_.workers.Post([this, job, chunk, hold = std::move(hold)]() mutable {
+                  Written(*job, chunk, std::move(hold));
+                });
+              });
+}
+
+void Cascade::Written(Job& job, const ChunkInfo& chunk,
+                      absl::StatusOr<std::unique_ptr<Hold>> hold) {
+  MutexLock lock(mutex_);
+  if (hold.ok()) {
+    counters_.written_bytes += chunk.size_bytes;
+    job.holds.push_back(*std::move(hold));
+  } else if (absl::IsResourceExhausted(hold.status())) {
+    dropped_.Add(CascadeDrop::kTierFull, 1);
+  } else {
+    ++counters_.io_errors;
+    dropped_.Add(CascadeDrop::kIoError, 1);
+  }
+  --job.writing;
+  --writing_chunks_;
+  writing_bytes_ -= chunk.size_bytes;
+  Unqueue(chunk);
+  EndIfDone(job);
+  Pump();
+}
+
+void Cascade::EndIfDone(Job& job) {
+  if (job.writing > 0 || !job.unwritten.empty()) return;
+  if (job.chain_bytes > 0) tier_.Touch(job.chain->ids());  // It was written head first.
+  begun_chain_bytes_ -= job.chain_bytes;
+  chained_ids_ -= job.chain->ids().size();
+  job.holds.clear();
+  job.ticket = nullptr;
+}
+
+void Cascade::DropEvicted() {
+  for (const std::shared_ptr<Job>& job : jobs_) {
+    std::erase_if(job->unwritten, [&](size_t index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      const ChunkInfo chunk = job->chain->At(index);
+      if (hierarchy_.pool.arena().Contains(chunk.id)) return false;
+      dropped_.Add(CascadeDrop::kBacklog, 1);
+      Unqueue(chunk);
+      return true;
+    });
+    EndIfDone(*job);
+  }
+  std::erase_if(jobs_, [](const std::shared_ptr<Job>& job) { return job->unwritten.empty(); });
+}
+
+void Cascade::Unqueue(const ChunkInfo& chunk) {
+  queued_.erase(chunk.id);
+  queued_bytes_ -= chunk.size_bytes;
+}
+
+}  // namespace kvloft

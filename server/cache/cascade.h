@@ -1,0 +1,57 @@
+// Writes the pool's chunks to one secondary tier in the background, head first. Any thread may
+// call it.
+//
+// The backlog is a list of names and pins nothing, so a slow tier loses what the pool evicts in the
+// meantime, which is tails first, and delays nobody.
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "absl/container/flat_hash_set.h"
+#include "common/mutex.h"
+#include "server/cache/hierarchy.h"
+#include "server/cache/namespaces.h"
+
+namespace kvloft {
+
+class Cascade {
+ public:
+  Cascade(Hierarchy& hierarchy, Level level);
+
+  // Queues the chain's sealed chunks that the pool has and the tier lacks. The ticket is kept until
+  // each is written or dropped.
+  void Add(std::shared_ptr<const Chain> chain, Ticket ticket);
+
+  uint64_t backlog_bytes() const;
+  CountByReason dropped_chunks() const { return dropped_.Read(); }
+
+ private:
+  struct Job;
+
+  void Pump() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Begin(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Write(const std::shared_ptr<Job>& job, const ChunkInfo& chunk)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Written(Job& job, const ChunkInfo& chunk, absl::StatusOr<std::unique_ptr<Hold>> hold);
+  void EndIfDone(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void DropEvicted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Unqueue(const ChunkInfo& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  Hierarchy& hierarchy_;
+  Tier& tier_;
+  TierCounters& counters_;
+  const uint64_t tier_bytes_;
+  ReasonCounts<CascadeDrop> dropped_;
+
+  mutable Mutex mutex_;
+  std::deque<std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<ChunkId> queued_ ABSL_GUARDED_BY(mutex_);  // With those being written.
+  uint64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t chained_ids_ ABSL_GUARDED_BY(mutex_) = 0;  // In the chains of all jobs.
+  uint64_t begun_chain_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t writing_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t writing_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace kvloft

@@ -1,0 +1,125 @@
+#include "server/cache/engine_blocks.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "common/status.h"
+#include "server/transfer/host_memory.h"
+
+namespace kvloft {
+namespace {
+
+constexpr size_t kBatchRanges = 65536;
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<EngineBlocks>> EngineBlocks::Of(
+    std::shared_ptr<Attachment> attachment, TransferParams params) {
+  KVLOFT_ASSIGN_OR_RETURN(auto registration, attachment->FindMemory(params.memory));
+  std::unique_ptr<EngineBlocks> blocks(
+      new EngineBlocks(std::move(registration), params.start, std::move(params.blocks)));
+  KVLOFT_RETURN_IF_ERROR(blocks->CheckBlocks());
+  if (params.fence_generation == 0) {
+    return InvalidArgument("the transfer has no fence; name a slot and a generation above 0");
+  }
+  KVLOFT_ASSIGN_OR_RETURN(blocks->fence_, attachment->FindFenceSlot(params.fence_slot));
+  blocks->generation_ = params.fence_generation;
+  KVLOFT_RETURN_IF_ERROR(attachment->BeginTransfer());
+  blocks->attachment_ = std::move(attachment);
+  return blocks;
+}
+
+absl::StatusOr<std::unique_ptr<EngineBlocks>> EngineBlocks::Inline(
+    std::shared_ptr<const Namespace> space, uint32_t start, Bytes chunks, Workers& workers) {
+  const uint64_t chunk_bytes = space->spec().groups[0].chunk_bytes;
+  if (chunks.size() % chunk_bytes != 0) {
+    return InvalidArgument("the data is ", chunks.size(), " bytes long, not whole chunks of ",
+                           chunk_bytes);
+  }
+  std::vector<int32_t> ids(chunks.size() / chunk_bytes);
+  std::iota(ids.begin(), ids.end(), 0);
+  // A layout needs at least one block, even where none is used.
+  const uint32_t block_count = std::max<uint32_t>(ids.size(), 1);
+  const LayoutSpec layout{
+      .block_count = block_count,
+      .pieces = {{.block_stride_bytes = chunk_bytes, .size_bytes = chunk_bytes}}};
+  KVLOFT_ASSIGN_OR_RETURN(
+      auto registration,
+      Registration::Create(std::move(space),
+                           BorrowHostMemory({chunks.data(), block_count * chunk_bytes}, workers),
+                           {layout}));
+  std::unique_ptr<EngineBlocks> blocks(new EngineBlocks(std::move(registration), start, {ids}));
+  KVLOFT_RETURN_IF_ERROR(blocks->CheckBlocks());
+  return blocks;
+}
+
+EngineBlocks::EngineBlocks(std::shared_ptr<const Registration> registration, uint32_t start,
+                           std::vector<std::vector<int32_t>> blocks)
+    : registration_(std::move(registration)), start_(start), blocks_(std::move(blocks)) {}
+
+EngineBlocks::~EngineBlocks() {
+  if (attachment_ != nullptr) attachment_->EndTransfer();
+}
+
+absl::Status EngineBlocks::CheckBlocks() {
+  const std::vector<Layout>& layouts = *registration_->layouts;
+  if (blocks_.size() != layouts.size()) {
+    return InvalidArgument("there are ", blocks_.size(), " lists of block ids for ", layouts.size(),
+                           " groups; send one for each");
+  }
+  count_ = blocks_[0].size() / layouts[0].blocks_per_chunk();
+  for (size_t group = 0; group < layouts.size(); ++group) {
+    const Layout& layout = layouts[group];
+    if (blocks_[group].size() != uint64_t{count_} * layout.blocks_per_chunk()) {
+      return InvalidArgument("group ", group, " has ", blocks_[group].size(), " block ids; send ",
+                             layout.blocks_per_chunk(),
+                             " for each chunk, and as many chunks in every group");
+    }
+    for (const int32_t id : blocks_[group]) {
+      if (id >= int64_t{layout.block_count()}) {
+        return InvalidArgument("block id ", id, " is out of range; group ", group, " has ",
+                               layout.block_count(), " blocks");
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Span<const int32_t> EngineBlocks::BlocksOf(uint32_t position, uint32_t group) const {
+  const size_t per_chunk = (*registration_->layouts)[group].blocks_per_chunk();
+  return absl::MakeConstSpan(blocks_[group]).subspan((position - start_) * per_chunk, per_chunk);
+}
+
+bool EngineBlocks::Has(uint32_t position, uint32_t group) const {
+  return position >= start_ && position < end() &&
+         std::ranges::all_of(BlocksOf(position, group), [](int32_t id) { return id >= 0; });
+}
+
+bool EngineBlocks::Full(const Batch& batch) const {
+  return batch.chunk_bytes >= memory().batch_bytes() || batch.ranges.size() >= kBatchRanges;
+}
+
+void EngineBlocks::Plan(Direction direction, const ChunkInfo& chunk, uint32_t group,
+                        absl::Span<const Bytes> pages, Batch& batch) const {
+  (*registration_->layouts)[group].Plan(direction, BlocksOf(chunk.position, group), pages,
+                                        batch.ranges);
+  batch.chunk_bytes += chunk.size_bytes;
+}
+
+bool EngineBlocks::Wanted() const {
+  return attachment_ == nullptr || (!attachment_->ended() && fence_->Wanted(generation_));
+}
+
+bool EngineBlocks::Claim() const {
+  return attachment_ == nullptr || (!attachment_->ended() && fence_->Claim(generation_));
+}
+
+void EngineBlocks::Unclaim() const {
+  if (attachment_ != nullptr) fence_->Unclaim();
+}
+
+void EngineBlocks::NoteError(const absl::Status& error) const {
+  if (attachment_ != nullptr) attachment_->NoteError(error);
+}
+
+}  // namespace kvloft

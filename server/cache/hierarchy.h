@@ -1,0 +1,70 @@
+// The pool and the tiers below it with their counters, and the threads and the clock: what every
+// part of the cache works on. Any thread may use it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include "common/clock.h"
+#include "common/histogram.h"
+#include "common/workers.h"
+#include "server/cache/reasons.h"
+#include "server/cache/tickets.h"
+#include "server/tiers/pool.h"
+#include "server/tiers/tier.h"
+
+namespace kvloft {
+
+// See TierStats.
+struct TierCounters {
+  std::atomic<uint64_t> hit_tokens = 0;
+  std::atomic<uint64_t> read_bytes = 0;
+  std::atomic<uint64_t> written_bytes = 0;
+  std::atomic<uint64_t> checksum_failures = 0;
+  std::atomic<uint64_t> io_errors = 0;
+  LatencyHistogram read_latency;
+  LatencyHistogram write_latency;
+};
+
+struct TokenCounters {
+  std::atomic<uint64_t> lookup = 0;
+  std::atomic<uint64_t> hit = 0;
+  ReasonCounts<Miss> missed;
+};
+
+// 0 is the pool, and the secondary tiers follow in order.
+using Level = uint32_t;
+inline constexpr Level kPoolLevel = 0;
+
+struct Hierarchy {
+  Hierarchy(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock)
+      : pool(pool), tiers(tiers), workers(workers), clock(clock), counters(tiers.size() + 1) {}
+
+  Level end_level() const { return counters.size(); }
+  Tier& tier(Level level) const { return *tiers[level - 1]; }
+
+  // The first secondary tier from `level` on that holds the chunk, or end_level().
+  Level FindBelowPool(const ChunkId& id, Level level = 1) const {
+    while (level < end_level() && !tier(level).Contains(id)) ++level;
+    return level;
+  }
+
+  void Touch(absl::Span<const ChunkId> chain, Standing standing) const {
+    pool.arena().Touch(chain, standing);
+    for (Tier* tier : tiers) tier->Touch(chain);
+  }
+
+  Pool& pool;
+  const std::vector<Tier*> tiers;
+  Workers& workers;
+  const Clock& clock;
+
+  std::vector<TierCounters> counters;  // By level.
+  TokenCounters tokens;
+  ReasonCounts<StoreDrop> dropped_stores;
+  // Whatever will call back into the cache holds one of these.
+  Tickets activity;
+};
+
+}  // namespace kvloft

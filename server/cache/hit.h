@@ -1,0 +1,32 @@
+// Finds how much of a prompt the tiers hold. It asks their indexes and never their storage.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "server/cache/hierarchy.h"
+#include "server/cache/namespaces.h"
+
+namespace kvloft {
+
+struct FoundChunk {
+  size_t index = 0;  // In the chain.
+  Level level = kPoolLevel;
+  // One of these keeps it from eviction.
+  Pin pin;
+  std::unique_ptr<Hold> hold;
+};
+
+struct Hit {
+  // The longest boundary at which every group has what it needs.
+  uint32_t end = 0;
+  // How far some group got.
+  uint32_t partial_end = 0;
+  // What an engine that holds everything before the start needs to resume at `end`, head first.
+  std::vector<FoundChunk> chunks;
+};
+
+Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start);
+
+}  // namespace kvloft

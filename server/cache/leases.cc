@@ -1,0 +1,175 @@
+#include "server/cache/leases.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+constexpr absl::Duration kDefaultLifetime = absl::Seconds(60);
+constexpr absl::Duration kMaxLifetime = absl::Minutes(10);
+constexpr size_t kMaxLeases = 65536;
+constexpr uint64_t kMaxLeasedChunks = uint64_t{1} << 24;
+constexpr size_t kRememberedRequests = 65536;
+
+}  // namespace
+
+absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespace>& space,
+                                            std::shared_ptr<Attachment> owner,
+                                            const LookupParams& params) {
+  KVLOFT_RETURN_IF_ERROR(CheckKeys(params.keys, params.start));
+  if (params.lease_time > kMaxLifetime) {
+    return InvalidArgument("a lease lasts at most ", absl::FormatDuration(kMaxLifetime));
+  }
+  const uint32_t start = params.start;
+  const uint32_t limit =
+      std::clamp<uint32_t>(params.limit > 0 ? params.limit : kMaxKeys, start, params.keys.size());
+  Chain chain(space, absl::MakeConstSpan(params.keys).first(limit));
+  Hit hit = FindHit(hierarchy_, chain, start);
+  hierarchy_.Touch(chain.ids().first(chain.Index(hit.end, 0)), Standing::kOnProbation);
+  std::shared_ptr<ReadAhead> read_ahead = StartReadAhead(chain, hit);
+  LookupResult result{.count = hit.end};
+  if (params.readers == 0) return result;
+
+  if (hit.end > start) result.lease = LeaseId::Random();
+  std::optional<RequestKey> request;
+  if (owner != nullptr && !params.request_id.empty()) {
+    request.emplace(owner->number(), absl::HashOf(params.request_id));
+  }
+  const uint64_t counted = request ? NoteRequest(*request, limit - start, result.lease) : 0;
+  CountLookup(hierarchy_, *space, std::max<uint64_t>(limit - start, counted) - counted);
+  if (counted == 0) {
+    CountMiss(hierarchy_, *space, Miss::kIncomplete, hit.partial_end - hit.end);
+    CountMiss(hierarchy_, *space, Miss::kAbsent, limit - hit.partial_end);
+  }
+  if (!result.lease) return result;
+
+  const absl::Duration lifetime =
+      params.lease_time > absl::ZeroDuration() ? params.lease_time : kDefaultLifetime;
+  auto lease = std::make_shared<Lease>(hierarchy_, std::move(chain), start, std::move(hit),
+                                       params.readers, std::move(read_ahead));
+  KVLOFT_RETURN_IF_ERROR(Add(*result.lease, {std::move(lease), std::move(owner), request, lifetime,
+                                             hierarchy_.clock.Now() + lifetime}));
+  return result;
+}
+
+std::shared_ptr<Lease> Leases::FindForLoad(LeaseId id) {
+  MutexLock lock(mutex_);
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) return nullptr;
+  found->second.expiry = hierarchy_.clock.Now() + found->second.lifetime;
+  return found->second.lease;
+}
+
+void Leases::AfterLoad(LeaseId id, bool delivered, bool settled) {
+  std::shared_ptr<Lease> ended;  // Destroyed outside the lock, here and below.
+  MutexLock lock(mutex_);
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) return;
+  // If the request comes back it has been preempted, and needs its tokens a second time.
+  if (delivered && found->second.request) requests_.erase(*found->second.request);
+  if (settled) ended = Remove(id);
+}
+
+void Leases::Release(LeaseId id) {
+  std::shared_ptr<Lease> ended;
+  MutexLock lock(mutex_);
+  ended = Remove(id);
+}
+
+void Leases::EndExpired() {
+  const absl::Time now = hierarchy_.clock.Now();
+  {
+    MutexLock lock(mutex_);
+    if (now < next_expiry_) return;
+  }
+  EndIf([now](const Entry& entry) { return entry.expiry <= now; });
+}
+
+void Leases::EndOrphans() {
+  EndIf([](const Entry& entry) { return entry.owner != nullptr && entry.owner->ended(); });
+}
+
+void Leases::EndAll() {
+  EndIf([](const Entry& /*entry*/) { return true; });
+}
+
+size_t Leases::size() const {
+  MutexLock lock(mutex_);
+  return entries_.size();
+}
+
+// A quarter of the pool at most, so that it does not displace its own head.
+std::shared_ptr<ReadAhead> Leases::StartReadAhead(const Chain& chain, const Hit& hit) {
+  std::vector<ChunkInfo> chunks;
+  uint64_t size_bytes = 0;
+  for (const FoundChunk& found : hit.chunks) {
+    if (found.level == kPoolLevel) continue;
+    const ChunkInfo chunk = chain.At(found.index);
+    size_bytes += chunk.size_bytes;
+    if (size_bytes > hierarchy_.pool.memory().size() / 4) break;
+    chunks.push_back(chunk);
+  }
+  return chunks.empty() ? nullptr : promoter_.Prefetch(std::move(chunks));
+}
+
+// Ends the request's earlier lease. Returns how many of its chunks have been counted before.
+uint64_t Leases::NoteRequest(const RequestKey& key, uint64_t chunks, std::optional<LeaseId> lease) {
+  std::shared_ptr<Lease> ended;
+  MutexLock lock(mutex_);
+  if (!requests_.contains(key)) {
+    if (requests_by_age_.size() == kRememberedRequests) {
+      requests_.erase(requests_by_age_.front());
+      requests_by_age_.pop_front();
+    }
+    requests_by_age_.push_back(key);
+  }
+  Request& request = requests_[key];
+  if (request.lease) ended = Remove(*request.lease);
+  if (ended != nullptr && lease) ended->Supersede();
+  request.lease = lease;
+  return std::exchange(request.counted_chunks, std::max(request.counted_chunks, chunks));
+}
+
+absl::Status Leases::Add(LeaseId id, Entry entry) {
+  const uint64_t chunks = entry.lease->chain().ids().size();
+  MutexLock lock(mutex_);
+  // Under the lock, so that EndOrphans cannot miss the lease.
+  if (entry.owner != nullptr && entry.owner->ended()) {
+    return absl::NotFoundError("the attachment has ended; attach again");
+  }
+  if (entries_.size() == kMaxLeases || leased_chunks_ + chunks > kMaxLeasedChunks) {
+    return absl::ResourceExhaustedError(absl::StrCat("the limit of ", kMaxLeases, " leases over ",
+                                                     kMaxLeasedChunks,
+                                                     " chunks is reached; release unused hits"));
+  }
+  leased_chunks_ += chunks;
+  next_expiry_ = std::min(next_expiry_, entry.expiry);
+  entries_.emplace(id, std::move(entry));
+  return absl::OkStatus();
+}
+
+std::shared_ptr<Lease> Leases::Remove(LeaseId id) {
+  auto node = entries_.extract(id);
+  if (!node) return nullptr;
+  leased_chunks_ -= node.mapped().lease->chain().ids().size();
+  return std::move(node.mapped().lease);
+}
+
+template <typename Predicate>
+void Leases::EndIf(Predicate ends) {
+  std::vector<std::shared_ptr<Lease>> ended;
+  MutexLock lock(mutex_);
+  next_expiry_ = absl::InfiniteFuture();
+  for (auto next = entries_.begin(); next != entries_.end();) {
+    const auto& [id, entry] = *next++;
+    if (ends(entry)) {
+      ended.push_back(Remove(id));
+    } else {
+      next_expiry_ = std::min(next_expiry_, entry.expiry);
+    }
+  }
+}
+
+}  // namespace kvloft

@@ -1,0 +1,71 @@
+// Answers lookups, and keeps their leases until they are loaded, released, replaced or too old. Any
+// thread may call it.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "common/mutex.h"
+#include "server/cache/attachments.h"
+#include "server/cache/lease.h"
+
+namespace kvloft {
+
+class Leases {
+ public:
+  Leases(Hierarchy& hierarchy, Promoter& promoter) : hierarchy_(hierarchy), promoter_(promoter) {}
+
+  // `owner` may be null.
+  absl::StatusOr<LookupResult> Lookup(const std::shared_ptr<const Namespace>& space,
+                                      std::shared_ptr<Attachment> owner,
+                                      const LookupParams& params);
+
+  // Null if the lease has ended. A load that has the lease keeps its chunks even if it ends now.
+  std::shared_ptr<Lease> FindForLoad(LeaseId id);
+  // A load has ended; `settled` is what Lease::Settle said.
+  void AfterLoad(LeaseId id, bool delivered, bool settled);
+  void Release(LeaseId id);
+
+  void EndExpired();
+  void EndOrphans();
+  void EndAll();
+  size_t size() const;
+
+ private:
+  // The number of the attachment, and the hash of its request id.
+  using RequestKey = std::pair<uint64_t, size_t>;
+  struct Request {
+    uint64_t counted_chunks = 0;
+    std::optional<LeaseId> lease;
+  };
+  struct Entry {
+    std::shared_ptr<Lease> lease;
+    std::shared_ptr<Attachment> owner;
+    std::optional<RequestKey> request;
+    absl::Duration lifetime;
+    absl::Time expiry;
+  };
+
+  std::shared_ptr<ReadAhead> StartReadAhead(const Chain& chain, const Hit& hit);
+  uint64_t NoteRequest(const RequestKey& key, uint64_t chunks, std::optional<LeaseId> lease);
+  absl::Status Add(LeaseId id, Entry entry);
+  std::shared_ptr<Lease> Remove(LeaseId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  template <typename Predicate>
+  void EndIf(Predicate ends);
+
+  Hierarchy& hierarchy_;
+  Promoter& promoter_;
+
+  mutable Mutex mutex_;
+  absl::flat_hash_map<LeaseId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  uint64_t leased_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
+  // No lease expires before this.
+  absl::Time next_expiry_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
+  absl::flat_hash_map<RequestKey, Request> requests_ ABSL_GUARDED_BY(mutex_);
+  std::deque<RequestKey> requests_by_age_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace kvloft

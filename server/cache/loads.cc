@@ -1,0 +1,269 @@
+#include "server/cache/loads.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+// How much one load asks of the promoter at a time: enough to keep several drives busy.
+constexpr uint64_t kFetchWindowBytes = 64 * kMiB;
+constexpr size_t kFetchWindowChunks = 256;
+
+// The lease's chunks that the blocks are for.
+absl::StatusOr<absl::Span<const FoundChunk>> ChunksToLoad(const Lease& lease,
+                                                          const EngineBlocks& blocks) {
+  const Chain& chain = lease.chain();
+  if (chain.space().id() != blocks.registration().space->id()) {
+    return InvalidArgument("the lease and the memory belong to different namespaces");
+  }
+  const bool whole = blocks.start() == lease.start() && blocks.end() == lease.end();
+  const bool within = blocks.start() >= lease.start() && blocks.end() <= lease.end();
+  if (!whole && !(within && chain.space().plain())) {
+    return InvalidArgument("the load is for chunks ", blocks.start(), " to ", blocks.end(),
+                           " but the hit is ", lease.start(), " to ", lease.end(),
+                           within ? "; with several groups or a window, load it whole"
+                                  : "; give blocks for the chunks of the hit only");
+  }
+  const absl::Span<const FoundChunk> chunks =
+      whole ? lease.chunks()
+            : lease.chunks().subspan(blocks.start() - lease.start(), blocks.end() - blocks.start());
+  for (const FoundChunk& found : chunks) {
+    const uint32_t position = chain.At(found.index).position;
+    if (!blocks.Has(position, chain.GroupAt(found.index))) {
+      return InvalidArgument("group ", chain.GroupAt(found.index), " needs chunk ", position,
+                             " but has a negative block id for it");
+    }
+  }
+  return chunks;
+}
+
+}  // namespace
+
+class Loads::Load final : public Promoter::Waiter, public std::enable_shared_from_this<Load> {
+ public:
+  Load(Loads& loads, std::unique_ptr<EngineBlocks> blocks, LeaseId lease_id,
+       std::shared_ptr<Lease> lease, absl::Span<const FoundChunk> chunks, absl::Duration timeout,
+       TransferDone done)
+      : ticket_(loads.hierarchy_.activity.Issue()),
+        loads_(loads),
+        hierarchy_(loads.hierarchy_),
+        lease_id_(lease_id),
+        began_(hierarchy_.clock.Now()),
+        deadline_(began_ + timeout),
+        blocks_(std::move(blocks)),
+        lease_(std::move(lease)),
+        chunks_(chunks),
+        done_(std::move(done)),
+        copied_(chunks.size()),
+        end_(chunks.size()) {}
+
+  void Check(bool abort) {
+    Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      if (abort || !blocks_->Wanted()) Fail(leading_, Miss::kCancelled);
+      if (hierarchy_.clock.Now() >= deadline_) Fail(leading_, Miss::kDeadline);
+    });
+  }
+
+  void Arrived(size_t tag, std::shared_ptr<const Resident> chunk, Miss failure) override {
+    Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      --fetching_chunks_;
+      fetching_bytes_ -= ChunkAt(tag).size_bytes;
+      if (chunk == nullptr) return Fail(tag, failure);
+      AddReady(tag, std::move(chunk));
+    });
+  }
+
+ private:
+  struct Ready {
+    size_t at;  // In chunks_.
+    std::shared_ptr<const Resident> resident;
+  };
+
+  // Applies an event, starts what can start, and answers if nothing is left to wait for.
+  template <typename Event>
+  void Step(Event event) {
+    {
+      MutexLock lock(mutex_);
+      if (finished_) return;
+      event();
+      do {
+        Gather();
+      } while (StartBatch());
+      if (batches_ > 0 || leading_ < end_) return;
+      finished_ = true;
+      ready_.clear();
+    }
+    Finish();
+  }
+
+  ChunkInfo ChunkAt(size_t at) const { return lease_->chain().At(chunks_[at].index); }
+
+  // Nothing from `at` on can be delivered.
+  void Fail(size_t at, Miss reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (at >= end_) return;
+    end_ = lease_->chain().space().plain() ? at : 0;
+    failure_ = reason;
+  }
+
+  void AddReady(size_t at, std::shared_ptr<const Resident> resident)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    ready_bytes_ += ChunkAt(at).size_bytes;
+    ready_.push_back({at, std::move(resident)});
+  }
+
+  void Gather() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const uint64_t window_bytes =
+        std::min<uint64_t>(kFetchWindowBytes, hierarchy_.pool.memory().size() / 4);
+    for (; next_ < end_ && ready_bytes_ < blocks_->memory().batch_bytes(); ++next_) {
+      if (fetching_chunks_ == kFetchWindowChunks ||
+          (fetching_chunks_ > 1 && fetching_bytes_ >= window_bytes)) {
+        return;
+      }
+      const ChunkInfo chunk = ChunkAt(next_);
+      const bool was_in_pool = chunks_[next_].level == kPoolLevel;
+      promotes_ = promotes_ || !was_in_pool;
+      Pin pin = hierarchy_.pool.arena().Find(
+          chunk.id, was_in_pool ? Standing::kProven : Standing::kOnProbation);
+      if (pin && pin.trusted()) {
+        AddReady(next_,
+                 std::make_shared<Resident>(Resident{hierarchy_.pool.Pages(pin), std::move(pin)}));
+      } else {
+        ++fetching_chunks_;
+        fetching_bytes_ += chunk.size_bytes;
+        loads_.promoter_.Fetch(chunk, weak_from_this(), next_);
+      }
+    }
+  }
+
+  // False if there is nothing more to do for now.
+  bool StartBatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (ready_.empty() || batches_ == blocks_->memory().batches_in_flight()) return false;
+    Batch batch;
+    std::vector<Ready> members;
+    for (; !ready_.empty() && !blocks_->Full(batch); ready_.pop_front()) {
+      Ready& ready = ready_.front();
+      const ChunkInfo chunk = ChunkAt(ready.at);
+      ready_bytes_ -= chunk.size_bytes;
+      if (ready.at >= end_) continue;
+      blocks_->Plan(Direction::kToEngine, chunk, lease_->chain().GroupAt(chunks_[ready.at].index),
+                    ready.resident->pages, batch);
+      members.push_back(std::move(ready));
+    }
+    if (members.empty()) return true;
+    if (!blocks_->Claim()) {
+      Fail(leading_, Miss::kCancelled);
+      return true;
+    }
+    ++batches_;
+    const uint64_t size_bytes = batch.CopyBytes();
+    blocks_->memory().Copy(Direction::kToEngine, std::move(batch.ranges),
+                           [self = shared_from_this(), members = std::move(members), size_bytes,
+                            began = hierarchy_.clock.Now()](const absl::Status& status) mutable {
+                             self->Copied(members, size_bytes, began, status);
+                           });
+    return true;
+  }
+
+  void Copied(std::vector<Ready>& members, uint64_t size_bytes, absl::Time began,
+              const absl::Status& status) {
+    blocks_->Unclaim();
+    for (Ready& member : members) member.resident = nullptr;
+    if (status.ok()) {
+      hierarchy_.counters[kPoolLevel].read_bytes += size_bytes;
+      hierarchy_.counters[kPoolLevel].read_latency.Record(hierarchy_.clock.Now() - began);
+    } else {
+      blocks_->NoteError(status);
+    }
+    Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      --batches_;
+      for (const Ready& member : members) {
+        copied_[member.at] = status.ok();
+        if (!status.ok()) Fail(member.at, Miss::kCopyFailed);
+      }
+      while (leading_ < copied_.size() && copied_[leading_]) ++leading_;
+    });
+  }
+
+  // Runs once, after which no step changes anything. All is let go of before the answer.
+  void Finish() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    const Chain& chain = lease_->chain();
+    const uint32_t start = blocks_->start();
+    const auto end = static_cast<uint32_t>(blocks_->end());
+    TransferResult result{.count = end - start};
+    if (leading_ < chunks_.size()) {
+      result = {chain.space().plain() ? static_cast<uint32_t>(leading_) : 0, NameOf(failure_)};
+    }
+    // Promoted chunks came in head first.
+    if (promotes_) hierarchy_.pool.arena().Touch(chain.ids().first(chain.Index(end, 0)));
+    const bool settled = lease_->Settle(start, start + result.count, end, failure_);
+    loads_.leases_.AfterLoad(lease_id_, result.count > 0, settled);
+    lease_ = nullptr;
+    blocks_ = nullptr;
+    loads_.latency_.Record(hierarchy_.clock.Now() - began_);
+    {
+      MutexLock lock(loads_.mutex_);
+      loads_.loads_.erase(shared_from_this());
+    }
+    std::exchange(done_, nullptr)(std::move(result));
+  }
+
+  const Ticket ticket_;
+  Loads& loads_;
+  Hierarchy& hierarchy_;
+  const LeaseId lease_id_;
+  const absl::Time began_;
+  const absl::Time deadline_;
+  // These do not change until Finish.
+  std::unique_ptr<EngineBlocks> blocks_;
+  std::shared_ptr<Lease> lease_;
+  const absl::Span<const FoundChunk> chunks_;
+  TransferDone done_;
+
+  Mutex mutex_;
+  std::vector<bool> copied_ ABSL_GUARDED_BY(mutex_);
+  size_t leading_ ABSL_GUARDED_BY(mutex_) = 0;  // The first chunk that is not copied.
+  size_t next_ ABSL_GUARDED_BY(mutex_) = 0;     // The first that is not asked for.
+  size_t end_ ABSL_GUARDED_BY(mutex_);          // The first that is given up.
+  Miss failure_ ABSL_GUARDED_BY(mutex_) = Miss::kCancelled;
+  std::deque<Ready> ready_ ABSL_GUARDED_BY(mutex_);
+  uint64_t ready_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t fetching_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t fetching_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  int batches_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool promotes_ ABSL_GUARDED_BY(mutex_) = false;
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+absl::Status Loads::Start(std::unique_ptr<EngineBlocks> blocks, LeaseId lease_id,
+                          std::shared_ptr<Lease> lease, absl::Duration timeout,
+                          TransferDone& done) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto chunks, ChunksToLoad(*lease, *blocks));
+  lease->CancelReadAhead();
+  const auto load = std::make_shared<Load>(*this, std::move(blocks), lease_id, std::move(lease),
+                                           chunks, timeout, std::move(done));
+  {
+    MutexLock lock(mutex_);
+    loads_.insert(load);
+  }
+  load->Check(false);
+  return absl::OkStatus();
+}
+
+void Loads::EndUnwanted(bool all) {
+  std::vector<std::shared_ptr<Load>> loads;
+  {
+    MutexLock lock(mutex_);
+    loads.assign(loads_.begin(), loads_.end());
+  }
+  for (const auto& load : loads) load->Check(all);
+}
+
+size_t Loads::size() const {
+  MutexLock lock(mutex_);
+  return loads_.size();
+}
+
+}  // namespace kvloft

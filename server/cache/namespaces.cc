@@ -1,0 +1,137 @@
+#include "server/cache/namespaces.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+constexpr size_t kMaxNamespaces = 1024;
+constexpr size_t kMaxGroups = 64;
+constexpr size_t kMaxTextBytes = 64 * kKiB;
+
+// Stored chunks are named by this, so it must never change. Lengths keep the fields apart.
+NamespaceId IdOf(const NamespaceSpec& spec) {
+  std::string text = "kvloft.namespace.v1";
+  const auto add = [&text](const absl::AlphaNum& field) {
+    absl::StrAppend(&text, " ", field.size(), ":", field);
+  };
+  add(spec.tenant);
+  add(spec.name);
+  add(spec.chunk_tokens);
+  add(spec.groups.size());
+  for (const GroupSpec& group : spec.groups) {
+    add(group.chunk_bytes);
+    add(group.window_chunks);
+  }
+  for (const auto& [field, value] : spec.fingerprint) {
+    add(field);
+    add(value);
+  }
+  return NamespaceId::Digest(text);
+}
+
+absl::Status Check(const NamespaceSpec& spec) {
+  if (spec.name.empty()) return InvalidArgument("the namespace has no name; use the model's");
+  if (spec.chunk_tokens == 0) return InvalidArgument("chunk_tokens is 0; it must be at least 1");
+  if (spec.groups.empty() || spec.groups.size() > kMaxGroups) {
+    return InvalidArgument("a namespace has 1 to ", kMaxGroups, " groups, not ",
+                           spec.groups.size());
+  }
+  for (const GroupSpec& group : spec.groups) {
+    if (group.chunk_bytes < kMinChunkBytes || group.chunk_bytes > kMaxChunkBytes) {
+      return InvalidArgument("chunk_bytes is ", group.chunk_bytes, "; it must be from ",
+                             FormatSize(kMinChunkBytes), " to ", FormatSize(kMaxChunkBytes));
+    }
+  }
+  size_t text_bytes = spec.name.size();
+  for (const auto& [field, value] : spec.fingerprint) text_bytes += field.size() + value.size();
+  if (text_bytes > kMaxTextBytes) {
+    return InvalidArgument("the name and the fingerprint take ", text_bytes,
+                           " bytes and the limit is ", kMaxTextBytes, "; hash the long fields");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Namespace::Namespace(NamespaceSpec spec) : spec_(std::move(spec)), id_(IdOf(spec_)) {
+  for (size_t group = 0; group < spec_.groups.size(); ++group) {
+    spaces_.push_back(SpaceId::Digest(absl::StrCat(id_.view(), group)));
+  }
+}
+
+Chain::Chain(std::shared_ptr<const Namespace> space, absl::Span<const Key> keys)
+    : namespace_(std::move(space)) {
+  ids_.reserve(keys.size() * namespace_->groups());
+  for (const Key& key : keys) {
+    for (uint32_t group = 0; group < namespace_->groups(); ++group) {
+      ids_.push_back(namespace_->Chunk(group, 0, key).id);
+    }
+  }
+}
+
+absl::Status CheckKeys(absl::Span<const Key> keys, uint32_t start) {
+  if (keys.size() > kMaxKeys) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the call has ", keys.size(), " keys and the limit is ", kMaxKeys, "; use larger chunks"));
+  }
+  if (start > keys.size()) {
+    return InvalidArgument("start is ", start, " but there are only ", keys.size(),
+                           " keys; send the whole chain");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<NamespaceId> Namespaces::Open(NamespaceSpec spec) {
+  KVLOFT_RETURN_IF_ERROR(Check(spec));
+  auto space = std::make_shared<const Namespace>(std::move(spec));
+  const NamespaceId id = space->id();
+  MutexLock lock(mutex_);
+  if (!entries_.contains(id) && entries_.size() == kMaxNamespaces && !ForgetOne()) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("all ", kMaxNamespaces, " namespaces are in use; close some"));
+  }
+  entries_.try_emplace(id, Entry{std::move(space)}).first->second.last_use = ++uses_;
+  return id;
+}
+
+absl::StatusOr<std::shared_ptr<const Namespace>> Namespaces::Find(NamespaceId id) {
+  MutexLock lock(mutex_);
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) return absl::NotFoundError("unknown namespace; open it again");
+  found->second.last_use = ++uses_;
+  return found->second.space;
+}
+
+std::vector<NamespaceStats> Namespaces::Stats() const {
+  std::vector<std::shared_ptr<const Namespace>> spaces;
+  {
+    MutexLock lock(mutex_);
+    for (const auto& [id, entry] : entries_) spaces.push_back(entry.space);
+  }
+  std::vector<NamespaceStats> stats;
+  stats.reserve(spaces.size());
+  for (const auto& space : spaces) {
+    const TokenCounters& tokens = space->tokens();
+    stats.push_back({space->id(), space->spec(), tokens.lookup, tokens.hit, tokens.missed.Read()});
+  }
+  std::ranges::sort(stats, {},
+                    [](const NamespaceStats& s) { return std::tie(s.spec.name, s.id.bytes); });
+  return stats;
+}
+
+bool Namespaces::ForgetOne() {
+  auto oldest = entries_.end();
+  for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+    if (entry->second.space.use_count() > 1) continue;
+    if (oldest == entries_.end() || entry->second.last_use < oldest->second.last_use)
+      oldest = entry;
+  }
+  if (oldest == entries_.end()) return false;
+  entries_.erase(oldest);
+  return true;
+}
+
+}  // namespace kvloft

@@ -1,0 +1,84 @@
+// The namespaces that clients have opened. Any thread may call it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "common/mutex.h"
+#include "server/arena/chunk.h"
+#include "server/cache/hierarchy.h"
+#include "server/cache/requests.h"
+
+namespace kvloft {
+
+inline constexpr size_t kMaxKeys = 131072;
+
+class Namespace {
+ public:
+  explicit Namespace(NamespaceSpec spec);
+
+  const NamespaceSpec& spec() const { return spec_; }
+  NamespaceId id() const { return id_; }
+  uint32_t groups() const { return spaces_.size(); }
+  // Whether every leading part of a hit is a hit too, and is one run of bytes.
+  bool plain() const { return groups() == 1 && spec_.groups[0].window_chunks == 0; }
+  TokenCounters& tokens() const { return tokens_; }
+
+  ChunkInfo Chunk(uint32_t group, uint32_t position, const Key& key) const {
+    return {
+        {spaces_[group], key}, static_cast<uint32_t>(spec_.groups[group].chunk_bytes), position};
+  }
+
+ private:
+  const NamespaceSpec spec_;
+  const NamespaceId id_;
+  std::vector<SpaceId> spaces_;
+  mutable TokenCounters tokens_;
+};
+
+// The chunks of a prompt in every group, head first: that of position p and group g is at
+// p * groups + g.
+class Chain {
+ public:
+  Chain(std::shared_ptr<const Namespace> space, absl::Span<const Key> keys);
+
+  const Namespace& space() const { return *namespace_; }
+  absl::Span<const ChunkId> ids() const { return ids_; }
+  size_t Index(uint32_t position, uint32_t group) const {
+    return size_t{position} * namespace_->groups() + group;
+  }
+  uint32_t GroupAt(size_t index) const { return index % namespace_->groups(); }
+  ChunkInfo At(size_t index) const {
+    return namespace_->Chunk(GroupAt(index), index / namespace_->groups(), ids_[index].key);
+  }
+
+ private:
+  std::shared_ptr<const Namespace> namespace_;
+  std::vector<ChunkId> ids_;
+};
+
+// Checks the length of a call's chain, and that `start` lies within it.
+absl::Status CheckKeys(absl::Span<const Key> keys, uint32_t start);
+
+class Namespaces {
+ public:
+  absl::StatusOr<NamespaceId> Open(NamespaceSpec spec);
+  absl::StatusOr<std::shared_ptr<const Namespace>> Find(NamespaceId id);
+  std::vector<NamespaceStats> Stats() const;
+
+ private:
+  struct Entry {
+    std::shared_ptr<const Namespace> space;
+    uint64_t last_use = 0;
+  };
+
+  bool ForgetOne() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  mutable Mutex mutex_;
+  absl::flat_hash_map<NamespaceId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  uint64_t uses_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace kvloft

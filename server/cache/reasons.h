@@ -1,0 +1,75 @@
+// Why tokens were not delivered, and why chunks were not kept. Any thread may count.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string>
+
+#include "server/cache/stats.h"
+
+namespace kvloft {
+
+enum class Miss : uint8_t {
+  kAbsent,      // No tier holds the chunk.
+  kIncomplete,  // Some groups have what they need at that boundary, and others do not.
+  kNotLoaded,   // It was a hit, but the lease ended without a load.
+  kDamaged,     // Every copy failed its checksum.
+  kIoError,
+  kCopyFailed,
+  kCancelled,  // By the client, or by its death.
+  kDeadline,
+};
+
+constexpr auto NamesOf(Miss /*unused*/) {
+  return std::array{"absent",   "incomplete",  "not_loaded", "damaged",
+                    "io_error", "copy_failed", "cancelled",  "deadline"};
+}
+
+// Why a chunk did not get into the pool.
+enum class StoreDrop : uint8_t {
+  kPoolFull,  // Of chunks in use, or of the same prompt's head.
+  kTooLarge,  // For the whole pool.
+  kNoMemory,  // Something else has filled the pool's file system.
+  kCopyFailed,
+  kCancelled,
+  kIncomplete,  // A slice failed, never came or did not fit the others.
+};
+
+constexpr auto NamesOf(StoreDrop /*unused*/) {
+  return std::array{"pool_full",   "too_large", "no_memory",
+                    "copy_failed", "cancelled", "incomplete"};
+}
+
+// Why a chunk did not get from the pool into a secondary tier.
+enum class CascadeDrop : uint8_t {
+  kBacklog,  // It left the pool before the tier got to it.
+  kTierFull,
+  kIoError,
+};
+
+constexpr auto NamesOf(CascadeDrop /*unused*/) {
+  return std::array{"backlog", "tier_full", "io_error"};
+}
+
+template <typename Reason>
+std::string NameOf(Reason reason) {
+  return NamesOf(reason)[static_cast<size_t>(reason)];
+}
+
+template <typename Reason>
+class ReasonCounts {
+ public:
+  void Add(Reason reason, uint64_t count) { counts_[static_cast<size_t>(reason)] += count; }
+
+  CountByReason Read() const {
+    CountByReason counts;
+    for (size_t i = 0; i < counts_.size(); ++i) counts[NamesOf(Reason{})[i]] = counts_[i];
+    return counts;
+  }
+
+ private:
+  std::array<std::atomic<uint64_t>, NamesOf(Reason{}).size()> counts_{};
+};
+
+}  // namespace kvloft

@@ -1,0 +1,48 @@
+// The room in the pool for one store, from its first slice until it is published. Nobody else sees
+// that room, so a store that is given up leaves no trace.
+//
+// Its slices may fill it from several threads at once. Publish comes after them all.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "server/cache/cascade.h"
+#include "server/cache/engine_blocks.h"
+
+namespace kvloft {
+
+class Reservation {
+ public:
+  struct Room {
+    size_t index;  // In the chain.
+    Pin pin;
+    std::optional<uint64_t> checksum;  // If a copy computed it on the way.
+  };
+
+  // Skips the chunks that some tier holds, and takes room for the others, head first, until the
+  // pool has no more. What finds none is counted as dropped.
+  Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, const EngineBlocks& blocks);
+
+  const Chain& chain() const { return *chain_; }
+  absl::Span<Room> rooms() { return absl::MakeSpan(rooms_); }
+
+  // What the client is told if the store succeeds, and how many leading chunks are held without it.
+  const TransferResult& result() const { return result_; }
+  uint32_t held_already() const { return held_already_; }
+
+  // Makes the chunks visible. They are sealed, at once if their checksums are known and else on the
+  // workers, and then cascaded. The ticket is kept until the cascades have ended.
+  void Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, Ticket ticket);
+
+ private:
+  Hierarchy& hierarchy_;
+  const std::shared_ptr<const Chain> chain_;
+  std::vector<Room> rooms_;
+  std::vector<Pin> only_copies_;  // Of the chain's other chunks, which no other tier has.
+  TransferResult result_;
+  uint32_t held_already_;
+};
+
+}  // namespace kvloft

@@ -1,0 +1,99 @@
+#include "server/cache/store.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+std::vector<bool> Offered(const Chain& chain, const EngineBlocks& blocks) {
+  std::vector<bool> offered(chain.ids().size());
+  for (size_t index = chain.Index(blocks.start(), 0); index < offered.size(); ++index) {
+    offered[index] = blocks.Has(chain.At(index).position, chain.GroupAt(index));
+  }
+  return offered;
+}
+
+}  // namespace
+
+Store::Store(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain,
+             const EngineBlocks& first_slice, uint32_t slices)
+    : hierarchy_(hierarchy),
+      chain_(std::move(chain)),
+      slices_(slices),
+      offered_(Offered(*chain_, first_slice)) {}
+
+absl::StatusOr<std::shared_ptr<Reservation>> Store::Join(const Chain& chain,
+                                                         const EngineBlocks& blocks,
+                                                         uint32_t slices) {
+  MutexLock lock(mutex_);
+  joined_.push_back(blocks.registration().layouts);
+  if (blocks.attachment() != nullptr) ranks_.push_back(blocks.attachment());
+  if (absl::Status status = CheckFit(chain, blocks, slices); !status.ok()) {
+    GiveUpLocked(StoreDrop::kIncomplete);
+    return status;
+  }
+  // Only now, so that a wrong request evicts nothing.
+  if (joined_.size() == 1) {
+    reservation_ = std::make_shared<Reservation>(hierarchy_, chain_, blocks);
+    result_ = reservation_->result();
+  }
+  return reservation_;
+}
+
+TransferResult Store::EndSlice(std::optional<StoreDrop> failure,
+                               std::shared_ptr<Reservation>& to_publish) {
+  MutexLock lock(mutex_);
+  if (failure) GiveUpLocked(*failure);
+  if (++ended_slices_ == slices_) to_publish = std::move(reservation_);
+  return result_;
+}
+
+void Store::GiveUp(StoreDrop reason) {
+  MutexLock lock(mutex_);
+  GiveUpLocked(reason);
+}
+
+bool Store::Orphaned() const {
+  MutexLock lock(mutex_);
+  return std::ranges::any_of(ranks_, &Attachment::ended);
+}
+
+bool Store::awaits_slices() const {
+  MutexLock lock(mutex_);
+  return joined_.size() < slices_;
+}
+
+bool Store::holds_room() const {
+  MutexLock lock(mutex_);
+  return reservation_ != nullptr;
+}
+
+absl::Status Store::CheckFit(const Chain& chain, const EngineBlocks& blocks,
+                             uint32_t slices) const {
+  if (joined_.size() > 1 &&
+      (slices != slices_ || chain.ids() != chain_->ids() || Offered(chain, blocks) != offered_)) {
+    return InvalidArgument("the slices of a store must agree on its keys, its chunks and slices; ",
+                           "give each store an id of its own");
+  }
+  if (joined_.size() < slices_) return absl::OkStatus();
+  for (uint32_t group = 0; group < chain.space().groups(); ++group) {
+    std::vector<const Layout*> layouts;
+    layouts.reserve(joined_.size());
+    for (const auto& slice : joined_) layouts.push_back(&(*slice)[group]);
+    if (const absl::Status status = Layout::CheckTiling(layouts); !status.ok()) {
+      return WithContext(absl::StrCat("group ", group), status);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Store::GiveUpLocked(StoreDrop reason) {
+  if (reservation_ == nullptr) return;
+  hierarchy_.dropped_stores.Add(reason, reservation_->rooms().size());
+  result_ = {reservation_->held_already(), NameOf(reason)};
+  reservation_ = nullptr;
+}
+
+}  // namespace kvloft

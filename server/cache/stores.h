@@ -1,0 +1,61 @@
+// The stores under way: brings the slices of each together, copies them, and hands what is
+// published to the cascades. Any thread may call it.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "common/histogram.h"
+#include "common/mutex.h"
+#include "server/cache/store.h"
+
+namespace kvloft {
+
+class Stores {
+ public:
+  explicit Stores(Hierarchy& hierarchy);
+
+  // `done` is left alone on an error.
+  absl::Status Start(std::unique_ptr<EngineBlocks> blocks, absl::Span<const Key> keys,
+                     uint32_t slices, const std::string& store_id, TransferDone& done);
+
+  // Gives up the stores whose other slices are overdue or whose ranks are gone, or all that wait.
+  void EndUnwanted(bool all = false);
+
+  // One for each published store, until it has been cascaded.
+  Tickets& undrained() { return undrained_; }
+  const Cascade& cascade(Level level) const { return *cascades_[level - 1]; }
+  // Slices being copied, and stores that hold room for slices to come.
+  size_t size() const;
+  Latencies latency() const { return latency_.Read(); }
+
+ private:
+  class Slice;
+  struct Waiting {
+    std::shared_ptr<Store> store;
+    absl::Time deadline;
+  };
+  struct Joined {
+    std::shared_ptr<Store> store;
+    std::shared_ptr<Reservation> reservation;
+  };
+
+  absl::StatusOr<Joined> Join(const std::shared_ptr<const Chain>& chain, const EngineBlocks& blocks,
+                              uint32_t slices, const std::string& store_id);
+
+  Hierarchy& hierarchy_;
+  Tickets undrained_;
+  std::vector<std::unique_ptr<Cascade>> cascades_;
+  LatencyHistogram latency_;
+  std::atomic<size_t> slices_ = 0;
+  mutable Mutex mutex_;
+  // A store that was given up stays too, so that its late slices learn of it.
+  absl::flat_hash_map<std::pair<NamespaceId, std::string>, Waiting> waiting_
+      ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace kvloft

@@ -1,0 +1,134 @@
+#include "server/tiers/disk/disk_tier.h"
+
+#include <algorithm>
+
+#include "common/file_io.h"
+#include "common/status.h"
+#include "server/tiers/disk/drive.h"
+
+namespace kvloft {
+namespace {
+
+constexpr uint64_t kDefaultSharePercent = 80;
+
+absl::StatusOr<uint64_t> ChooseSize(const DiskOptions& options, const ArenaFiles& files) {
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t room_bytes, files.RoomBytes());
+  if (options.size_bytes) {
+    const uint64_t share_bytes = *options.size_bytes / options.paths.size();
+    if (share_bytes < kPageBytes) {
+      return InvalidArgument("size is ", FormatSize(*options.size_bytes),
+                             ", less than the smallest chunk; give it a unit, such as 500GiB");
+    }
+    if (share_bytes > room_bytes) {
+      return InvalidArgument(files.folder, " has ", FormatSize(room_bytes), " free but ",
+                             options.paths.size() > 1 ? "its share of size is " : "size is ",
+                             FormatSize(share_bytes), "; lower size");
+    }
+    return share_bytes;
+  }
+  if (room_bytes == UINT64_MAX) {
+    return InvalidArgument("the file system of ", files.folder, " reports no size; set size");
+  }
+  // Free space wavers from one start to the next, and shrinking would move chunks.
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t former_bytes, FileSize(files.data.get()));
+  const uint64_t size_bytes = std::max(room_bytes / 100 * kDefaultSharePercent,
+                                       former_bytes <= room_bytes ? former_bytes : 0);
+  if (size_bytes < kPageBytes) return InvalidArgument(files.folder, " is full; free some space");
+  return size_bytes;
+}
+
+absl::StatusOr<std::unique_ptr<Drive>> OpenDrive(const DiskOptions& options,
+                                                 const std::string& folder) {
+  KVLOFT_ASSIGN_OR_RETURN(ArenaFiles files, ArenaFiles::Open(folder));
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, ChooseSize(options, files));
+  KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(files.data_path, options.io));
+  const uint64_t pages = size_bytes / kPageBytes;
+  KVLOFT_ASSIGN_OR_RETURN(Recovered recovered, Recover(files, pages));
+  if (const absl::Status status = ReserveSpace(files.data.get(), 0, pages * kPageBytes);
+      !status.ok()) {
+    return InvalidArgument(files.data_path, ": ", status.message(), "; lower size");
+  }
+  if (options.wrap_device) device = options.wrap_device(std::move(device));
+  return std::make_unique<Drive>(std::move(files), pages, std::move(recovered), std::move(device));
+}
+
+class DiskTier final : public Tier {
+ public:
+  DiskTier(std::string name, std::vector<std::unique_ptr<Drive>> drives)
+      : name_(std::move(name)), drives_(std::move(drives)) {
+    for (const auto& drive : drives_) capacity_bytes_ += drive->arena().capacity_bytes();
+  }
+
+  bool Contains(const ChunkId& id) const override {
+    return std::ranges::any_of(drives_, [&](auto& drive) { return drive->arena().Contains(id); });
+  }
+
+  std::unique_ptr<Hold> Keep(const ChunkId& id) override {
+    Pin pin = Holder(id).arena().Find(id);
+    return pin ? std::make_unique<PinHold>(std::move(pin)) : nullptr;
+  }
+
+  void Touch(absl::Span<const ChunkId> chain) override {
+    for (const auto& drive : drives_) drive->arena().Touch(chain);
+  }
+
+  void Read(const ChunkId& id, std::vector<Bytes> pages, ReadDone done) override {
+    Holder(id).Read(id, std::move(pages), std::move(done));
+  }
+
+  void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
+             WriteDone done) override {
+    Home(chunk.id).Write(chunk, checksum, std::move(pages), std::move(done));
+  }
+
+  void Discard(const ChunkId& id) override {
+    Arena& arena = Holder(id).arena();
+    if (const Pin pin = arena.Find(id)) arena.Erase(pin);
+  }
+
+  TierState State() const override {
+    TierState state{.name = name_, .type = "disk"};
+    for (const auto& drive : drives_) {
+      absl::StrAppend(&state.detail, state.detail.empty() ? "" : ", ", drive->Describe());
+      state.healthy = state.healthy && drive->healthy();
+      state.Add(drive->arena().Usage());
+    }
+    return state;
+  }
+
+ private:
+  // Where a chunk is written: by its id, in proportion to the drives' sizes.
+  Drive& Home(const ChunkId& id) const {
+    uint64_t point = StableHash(id) % capacity_bytes_;
+    auto drive = drives_.begin();
+    for (; point >= (*drive)->arena().capacity_bytes(); ++drive) {
+      point -= (*drive)->arena().capacity_bytes();
+    }
+    return **drive;
+  }
+
+  // Where a chunk lies, which is not its home if the set of drives has changed since.
+  Drive& Holder(const ChunkId& id) const {
+    for (size_t i = 1; i < drives_.size(); ++i) {
+      if (drives_[i]->arena().Contains(id)) return *drives_[i];
+    }
+    return *drives_.front();
+  }
+
+  const std::string name_;
+  const std::vector<std::unique_ptr<Drive>> drives_;
+  uint64_t capacity_bytes_ = 0;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Tier>> OpenDiskTier(const DiskOptions& options) {
+  if (options.paths.empty()) return InvalidArgument("it has no path; add path=FOLDER");
+  std::vector<std::unique_ptr<Drive>> drives;
+  for (const std::string& folder : options.paths) {
+    KVLOFT_ASSIGN_OR_RETURN(drives.emplace_back(), OpenDrive(options, folder));
+  }
+  return std::make_unique<DiskTier>(options.name, std::move(drives));
+}
+
+}  // namespace kvloft

@@ -1,0 +1,64 @@
+// Decides which of a device's waiting requests may start. Not thread-safe.
+//
+// Reads go first. While there are any, writes only trickle: a read behind 16 writes takes over ten
+// times as long as one behind a single write.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <utility>
+
+#include "common/size.h"
+#include "server/tiers/disk/device.h"
+
+namespace kvloft {
+
+class IoQueue {
+ public:
+  static constexpr uint64_t kWriteBytesAlone = 32 * kMiB;
+  static constexpr uint64_t kWriteBytesBesideReads = 2 * kMiB;
+
+  explicit IoQueue(int depth) : depth_(depth) {}
+
+  bool idle() const { return reads_.empty() && writes_.empty() && started() == 0; }
+
+  void Add(IoRequest request) { (request.write ? writes_ : reads_).push_back(std::move(request)); }
+
+  std::optional<IoRequest> Start() {
+    if (started() == depth_) return std::nullopt;
+    const bool write_is_starved = !writes_.empty() && started_writes_ == 0;
+    if (!reads_.empty() && !write_is_starved) {
+      ++started_reads_;
+      return Pop(reads_);
+    }
+    const uint64_t limit_bytes = started_reads_ > 0 ? kWriteBytesBesideReads : kWriteBytesAlone;
+    if (writes_.empty() || writing_bytes_ >= limit_bytes) return std::nullopt;
+    ++started_writes_;
+    writing_bytes_ += writes_.front().bytes.size();
+    return Pop(writes_);
+  }
+
+  void Finish(const IoRequest& request) {
+    --(request.write ? started_writes_ : started_reads_);
+    if (request.write) writing_bytes_ -= request.bytes.size();
+  }
+
+ private:
+  int started() const { return started_reads_ + started_writes_; }
+
+  static IoRequest Pop(std::deque<IoRequest>& queue) {
+    IoRequest request = std::move(queue.front());
+    queue.pop_front();
+    return request;
+  }
+
+  const int depth_;
+  std::deque<IoRequest> reads_;
+  std::deque<IoRequest> writes_;
+  int started_reads_ = 0;
+  int started_writes_ = 0;
+  uint64_t writing_bytes_ = 0;
+};
+
+}  // namespace kvloft

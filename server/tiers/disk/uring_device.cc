@@ -1,0 +1,154 @@
+// One ring, driven by one thread, which an eventfd in the ring wakes for new requests.
+
+#include <liburing.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include <thread>
+
+#include "common/mutex.h"
+#include "common/status.h"
+#include "server/tiers/disk/engines.h"
+#include "server/tiers/disk/io_queue.h"
+
+namespace kvloft {
+namespace {
+
+// With the wake-up, never more than the ring holds, so there is always a free entry.
+constexpr int kDepth = 127;
+
+class UringDevice final : public Device {
+ public:
+  explicit UringDevice(std::string cache_mode) : cache_mode_(std::move(cache_mode)) {}
+
+  ~UringDevice() override {
+    if (!thread_.joinable()) return;
+    {
+      MutexLock lock(mutex_);
+      closing_ = true;
+      Wake();
+    }
+    thread_.join();
+    io_uring_queue_exit(&ring_);
+  }
+
+  absl::Status Start(UniqueFd& file) {
+    wake_ = UniqueFd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    if (!wake_.valid()) return ErrnoError("cannot create an eventfd");
+    if (const int error = io_uring_queue_init(kDepth + 1, &ring_, 0); error < 0) {
+      return absl::ErrnoToStatus(-error, "io_uring is not available");
+    }
+    // This feature came in Linux 5.6, as did plain reads and writes.
+    if ((ring_.features & IORING_FEAT_RW_CUR_POS) == 0) {
+      io_uring_queue_exit(&ring_);
+      return absl::UnimplementedError("io_uring is too old; it needs Linux 5.6");
+    }
+    file_ = std::move(file);
+    thread_ = std::thread(&UringDevice::Run, this);
+    return absl::OkStatus();
+  }
+
+  void Submit(IoRequest request) override {
+    MutexLock lock(mutex_);
+    queue_.Add(std::move(request));
+    Wake();
+  }
+
+  std::string Describe() const override { return "io_uring, " + cache_mode_; }
+
+ private:
+  struct Started {
+    IoRequest request;
+    size_t moved_bytes = 0;
+  };
+
+  void Wake() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!std::exchange(awake_, true)) eventfd_write(wake_.get(), 1);
+  }
+
+  void Run() {
+    pthread_setname_np(pthread_self(), "kvloft-uring");
+    WatchWakeUps();
+    while (PrepareWaiting()) {
+      // What an interrupted or refused call did not submit stays in the ring for the next.
+      io_uring_submit_and_wait(&ring_, 1);
+      for (io_uring_cqe* entry = nullptr; io_uring_peek_cqe(&ring_, &entry) == 0;) {
+        std::unique_ptr<Started> started(static_cast<Started*>(io_uring_cqe_get_data(entry)));
+        const int result = entry->res;
+        io_uring_cqe_seen(&ring_, entry);
+        if (started == nullptr) {
+          WatchWakeUps();
+        } else {
+          Complete(std::move(started), result);
+        }
+      }
+    }
+  }
+
+  void WatchWakeUps() {
+    eventfd_t ignored = 0;
+    eventfd_read(wake_.get(), &ignored);
+    io_uring_sqe* entry = io_uring_get_sqe(&ring_);
+    io_uring_prep_poll_add(entry, wake_.get(), POLLIN);
+    io_uring_sqe_set_data(entry, nullptr);
+  }
+
+  // False when the thread may end.
+  bool PrepareWaiting() {
+    MutexLock lock(mutex_);
+    while (std::optional<IoRequest> request = queue_.Start()) {
+      Prepare(std::make_unique<Started>(Started{*std::move(request)}));
+    }
+    awake_ = false;
+    return !closing_ || !queue_.idle();
+  }
+
+  void Prepare(std::unique_ptr<Started> started) {
+    const Bytes rest = started->request.bytes.subspan(started->moved_bytes);
+    io_uring_sqe* entry = io_uring_get_sqe(&ring_);
+    io_uring_prep_rw(started->request.write ? IORING_OP_WRITE : IORING_OP_READ, entry, file_.get(),
+                     rest.data(), rest.size(),
+                     started->request.offset_bytes + started->moved_bytes);
+    io_uring_sqe_set_data(entry, started.release());
+  }
+
+  void Complete(std::unique_ptr<Started> started, int result) {
+    IoRequest& request = started->request;
+    if (result > 0) started->moved_bytes += result;
+    if (result == -EINTR || (result > 0 && started->moved_bytes < request.bytes.size())) {
+      Prepare(std::move(started));
+      return;
+    }
+    {
+      MutexLock lock(mutex_);
+      queue_.Finish(request);
+    }
+    if (result < 0) {
+      request.done(absl::ErrnoToStatus(-result, request.write ? "cannot write" : "cannot read"));
+    } else {
+      request.done(result == 0 ? absl::DataLossError("the file ends too soon") : absl::OkStatus());
+    }
+  }
+
+  const std::string cache_mode_;
+  UniqueFd file_;
+  UniqueFd wake_;
+  io_uring ring_{};  // The thread's alone while it runs.
+  Mutex mutex_;
+  IoQueue queue_ ABSL_GUARDED_BY(mutex_){kDepth};
+  bool awake_ ABSL_GUARDED_BY(mutex_) = true;  // The thread will look at the queue again.
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread thread_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Device>> NewUringDevice(UniqueFd& file,
+                                                       const std::string& cache_mode) {
+  auto device = std::make_unique<UringDevice>(cache_mode);
+  KVLOFT_RETURN_IF_ERROR(device->Start(file));
+  return device;
+}
+
+}  // namespace kvloft

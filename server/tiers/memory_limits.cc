@@ -1,0 +1,62 @@
+#include "server/tiers/memory_limits.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "common/size.h"
+
+namespace kvloft {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::optional<uint64_t> AvailableBytes(const fs::path& root) {
+  std::ifstream file(root / "proc/meminfo");
+  for (std::string line; std::getline(file, line);) {
+    std::istringstream fields(line);
+    std::string name;
+    uint64_t size_kib = 0;
+    if (fields >> name >> size_kib && name == "MemAvailable:") return size_kib * kKiB;
+  }
+  return std::nullopt;
+}
+
+// In a container only the upper part of the cgroup's path may exist, so missing files are normal.
+void LowerToLimits(const fs::path& mount, fs::path cgroup, const char* file_name,
+                   std::optional<uint64_t>& least_bytes) {
+  for (cgroup = cgroup.relative_path();; cgroup = cgroup.parent_path()) {
+    uint64_t limit_bytes = 0;
+    if (std::ifstream(mount / cgroup / file_name) >> limit_bytes) {
+      least_bytes = std::min(limit_bytes, least_bytes.value_or(UINT64_MAX));
+    }
+    if (cgroup.empty()) return;
+  }
+}
+
+std::optional<uint64_t> CgroupBytes(const fs::path& root) {
+  std::optional<uint64_t> least_bytes;
+  std::ifstream file(root / "proc/self/cgroup");
+  for (std::string line; std::getline(file, line);) {
+    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
+    if (fields.size() != 3) continue;
+    if (fields[1].empty()) {
+      LowerToLimits(root / "sys/fs/cgroup", fields[2], "memory.max", least_bytes);
+    } else if (absl::StrContains(fields[1], "memory")) {
+      LowerToLimits(root / "sys/fs/cgroup/memory", fields[2], "memory.limit_in_bytes", least_bytes);
+    }
+  }
+  return least_bytes;
+}
+
+}  // namespace
+
+MemoryLimits MemoryLimits::Read(const std::string& root) {
+  return {.available_bytes = AvailableBytes(root), .cgroup_bytes = CgroupBytes(root)};
+}
+
+}  // namespace kvloft

@@ -1,0 +1,234 @@
+#include "server/tiers/pool.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/vfs.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+
+#include "common/file_io.h"
+#include "common/log.h"
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+constexpr uint64_t kSlabBytes = 8 * kMiB;
+constexpr uint64_t kTableStepBytes = 256 * kKiB;
+// What the daemon needs beside its pool.
+constexpr uint64_t kHeadroomBytes = 128 * kMiB;
+
+uint64_t FileSystemType(const ArenaFiles& files) {
+  struct statfs status{};
+  return fstatfs(files.data.get(), &status) == 0 ? status.f_type : 0;
+}
+
+// The largest pool that one limit allows, and the words for it.
+struct Room {
+  uint64_t size_bytes;
+  std::string cause;
+  std::string remedy;
+};
+
+absl::StatusOr<Room> LeastRoom(const ArenaFiles& files, const MemoryLimits& limits) {
+  const auto less_headroom = [](uint64_t size_bytes) {
+    return size_bytes - std::min(kHeadroomBytes, size_bytes / 4);
+  };
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t free_bytes, files.RoomBytes());
+  std::vector<Room> rooms = {
+      {free_bytes - std::min(free_bytes, kTableStepBytes),
+       absl::StrCat("the file system of ", files.folder, " has ", FormatSize(free_bytes), " free"),
+       "enlarge it (in Docker, with --shm-size) or choose another memory-path"}};
+  if (limits.cgroup_bytes) {
+    rooms.push_back(
+        {less_headroom(*limits.cgroup_bytes),
+         absl::StrCat("the cgroup's memory limit is ", FormatSize(*limits.cgroup_bytes)),
+         "raise the limit"});
+  }
+  if (limits.available_bytes) {
+    const uint64_t available_bytes = *limits.available_bytes + files.HeldBytes();
+    rooms.push_back({less_headroom(available_bytes),
+                     absl::StrCat("the machine has ", FormatSize(available_bytes), " available"),
+                     "free some memory"});
+  }
+  return std::ranges::min(rooms, {}, &Room::size_bytes);
+}
+
+absl::StatusOr<uint64_t> ChooseSize(const PoolOptions& options, const ArenaFiles& files,
+                                    const MemoryLimits& limits) {
+  KVLOFT_ASSIGN_OR_RETURN(const Room room, LeastRoom(files, limits));
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t former_bytes, FileSize(files.data.get()));
+  const bool former_fits = former_bytes >= kPageBytes && former_bytes <= room.size_bytes;
+  const uint64_t size_bytes = options.size_bytes.value_or(
+      former_fits ? former_bytes : std::max(room.size_bytes / 4 / kMiB * kMiB, kMiB));
+  if (size_bytes < kPageBytes) {
+    return InvalidArgument("memory is ", FormatSize(size_bytes),
+                           ", less than the smallest chunk; give it a unit, such as 64GiB");
+  }
+  if (size_bytes > room.size_bytes) {
+    return InvalidArgument("memory is ", FormatSize(size_bytes), " but ", room.cause,
+                           "; lower memory to under ", FormatSize(room.size_bytes), ", or ",
+                           room.remedy);
+  }
+  return size_bytes / kPageBytes * kPageBytes;
+}
+
+// The check comes last and goes first, so a kill between two stores leaves an empty slot.
+void StoreRecord(std::byte* slot, const Record& record) {
+  std::byte* const check = slot + offsetof(Record, check);
+  std::memset(check, 0, sizeof record.check);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  std::memcpy(slot, &record, offsetof(Record, check));
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  std::memcpy(check, &record.check, sizeof record.check);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Pool>> Pool::Open(const PoolOptions& options,
+                                                 const MemoryLimits& limits) {
+  KVLOFT_ASSIGN_OR_RETURN(ArenaFiles files, ArenaFiles::Open(options.path));
+  if (FileSystemType(files) == HUGETLBFS_MAGIC) {
+    return InvalidArgument(options.path, " is on hugetlbfs, which cannot hold the pool's table; ",
+                           "set memory-path to a tmpfs mounted with huge=always");
+  }
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, ChooseSize(options, files, limits));
+  KVLOFT_ASSIGN_OR_RETURN(Recovered recovered, Recover(files, size_bytes / kPageBytes));
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t table_bytes, FileSize(files.table.get()));
+  KVLOFT_ASSIGN_OR_RETURN(Mapping data, Mapping::OfFile(files.data.get(), size_bytes));
+  KVLOFT_ASSIGN_OR_RETURN(
+      Mapping table, Mapping::OfFile(files.table.get(),
+                                     std::max(table_bytes, SlotOffset(size_bytes / kPageBytes))));
+  std::unique_ptr<Pool> pool(
+      new Pool(std::move(files), std::move(data), std::move(table), std::move(recovered)));
+  KVLOFT_RETURN_IF_ERROR(pool->OrphanFreeSpace());
+  if (!pool->BackTable(table_bytes)) {
+    return InvalidArgument("the file system of ", options.path, " is full; free some space");
+  }
+  if (FileSystemType(pool->files_) == TMPFS_MAGIC) {
+    pool->fault_in_ = std::thread(&Pool::FaultIn, pool.get());
+  } else {
+    LogWarning(options.path, " is not on tmpfs, so the kernel will write the pool to disk; ",
+               "set memory-path to a folder under /dev/shm");
+  }
+  return pool;
+}
+
+Pool::Pool(ArenaFiles files, Mapping data, Mapping table, Recovered recovered)
+    : files_(std::move(files)),
+      data_(std::move(data)),
+      table_(std::move(table)),
+      arena_(data_.size() / kPageBytes, std::move(recovered),
+             [this](uint32_t slot) { ClearSlot(slot); }),
+      slab_backed_((data_.size() + kSlabBytes - 1) / kSlabBytes) {
+  // Both are only advice. Prompts stay out of core dumps.
+  madvise(data_.data(), data_.size(), MADV_HUGEPAGE);
+  madvise(data_.data(), data_.size(), MADV_DONTDUMP);
+}
+
+Pool::~Pool() {
+  closing_ = true;
+  if (fault_in_.joinable()) fault_in_.join();
+}
+
+std::vector<Bytes> Pool::Pages(const Pin& pin) const {
+  std::vector<Bytes> pages;
+  pages.reserve(pin.placement().extents.size());
+  for (const Extent& extent : pin.placement().extents) {
+    pages.emplace_back(data_.data() + extent.first_page * kPageBytes, extent.pages * kPageBytes);
+  }
+  return pages;
+}
+
+absl::Status Pool::Back(const Pin& pin) {
+  for (const Extent& extent : pin.placement().extents) {
+    const uint64_t end_bytes = (extent.first_page + extent.pages) * kPageBytes;
+    for (size_t slab = extent.first_page * kPageBytes / kSlabBytes; slab * kSlabBytes < end_bytes;
+         ++slab) {
+      KVLOFT_RETURN_IF_ERROR(BackSlab(slab));
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Pool::Seal(const Pin& pin, uint64_t checksum) {
+  // The rest of the last page goes to disk too, and must not carry another chunk's bytes there.
+  const Extent& last = pin.placement().extents.back();
+  const uint64_t padding_bytes = -uint64_t{pin.chunk().size_bytes} % kPageBytes;
+  std::memset(data_.data() + (last.first_page + last.pages) * kPageBytes - padding_bytes, 0,
+              padding_bytes);
+  pin.Seal(checksum);
+  const auto records = Record::Of(pin.placement());
+  for (size_t i = 0; i < records.size(); ++i) {
+    const uint64_t offset_bytes = SlotOffset(pin.placement().extents[i].slot);
+    // Without its record the chunk is still served until the daemon restarts.
+    if (!BackTable(offset_bytes + sizeof(Record))) return;
+    StoreRecord(table_.data() + offset_bytes, records[i]);
+  }
+}
+
+TierState Pool::State() const {
+  TierState state{.name = "memory", .type = "memory", .detail = files_.folder, .healthy = healthy_};
+  state.Add(arena_.Usage());
+  return state;
+}
+
+// A dead daemon's DMA may still land in pages that have no record. Dropping them from the file
+// makes it hit memory that nobody reads.
+absl::Status Pool::OrphanFreeSpace() {
+  for (const PageRange& hole : arena_.Holes()) {
+    if (fallocate(files_.data.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                  hole.first * kPageBytes, hole.count * kPageBytes) != 0 &&
+        errno != EOPNOTSUPP) {
+      return ErrnoError("cannot clear the free space of ", files_.data_path);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Pool::ClearSlot(uint32_t slot) {
+  if (SlotOffset(slot) + sizeof(Record) > table_backed_bytes_) return;
+  StoreRecord(table_.data() + SlotOffset(slot), Record{});
+}
+
+absl::Status Pool::BackSlab(size_t slab) {
+  if (slab_backed_[slab]) return absl::OkStatus();
+  const Bytes bytes = data_.bytes().subspan(slab * kSlabBytes, kSlabBytes);
+  const absl::Status status = ReserveSpace(files_.data.get(), slab * kSlabBytes, bytes.size());
+  if (healthy_.exchange(status.ok()) && !status.ok()) {
+    LogError(files_.data_path, ": ", status.message(),
+             "; stores are dropped until its file system has room for the whole pool");
+  }
+  if (status.ok()) slab_backed_[slab] = true;
+  return status;
+}
+
+bool Pool::BackTable(uint64_t size_bytes) {
+  uint64_t backed_bytes = table_backed_bytes_;
+  if (size_bytes <= backed_bytes) return true;
+  size_bytes = std::min<uint64_t>(
+      (size_bytes + kTableStepBytes - 1) / kTableStepBytes * kTableStepBytes, table_.size());
+  if (posix_fallocate(files_.table.get(), backed_bytes, size_bytes - backed_bytes) != 0) {
+    return false;
+  }
+  while (backed_bytes < size_bytes &&
+         !table_backed_bytes_.compare_exchange_weak(backed_bytes, size_bytes)) {
+  }
+  return true;
+}
+
+void Pool::FaultIn() {
+  pthread_setname_np(pthread_self(), "kvloft-fault-in");
+  for (size_t slab = 0; slab < slab_backed_.size() && !closing_; ++slab) {
+    if (!BackSlab(slab).ok()) return;
+    // Kernels before 5.14 refuse this, and fault each page in on its first use.
+    const Bytes bytes = data_.bytes().subspan(slab * kSlabBytes, kSlabBytes);
+    madvise(bytes.data(), bytes.size(), MADV_POPULATE_WRITE);
+  }
+}
+
+}  // namespace kvloft

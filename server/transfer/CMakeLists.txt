@@ -1,0 +1,1 @@
+kvloft_library(transfer kvloft_common absl::int128)

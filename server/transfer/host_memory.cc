@@ -1,0 +1,104 @@
+#include "server/transfer/host_memory.h"
+
+#include <fcntl.h>
+
+#include <cstring>
+#include <vector>
+
+#include "common/file_io.h"
+#include "common/size.h"
+#include "common/status.h"
+#include "server/transfer/streaming_copy.h"
+
+namespace kvloft {
+namespace {
+
+class HostMemory final : public EngineMemory {
+ public:
+  HostMemory(std::vector<Mapping> mappings, std::vector<Bytes> regions, Workers& workers)
+      : mappings_(std::move(mappings)), regions_(std::move(regions)), workers_(workers) {
+    for (const Bytes& region : regions_) region_sizes_.push_back(region.size());
+  }
+
+  ~HostMemory() override {
+    // Unmapping gigabytes takes a while.
+    if (!mappings_.empty()) workers_.Post([mappings = std::move(mappings_)] {});
+  }
+
+  absl::string_view copy_path() const override { return "host"; }
+  bool copies_on_cpu() const override { return true; }
+  // Small enough to be checksummed from the cache, and for a short load to overtake a long one.
+  uint64_t batch_bytes() const override { return 2 * kMiB; }
+  int batches_in_flight() const override { return workers_.threads() + 1; }
+  absl::Span<const uint64_t> region_sizes() const override { return region_sizes_; }
+
+  void Copy(Direction direction, std::vector<CopyRange> ranges, Done done) override {
+    workers_.Post([this, direction, ranges = std::move(ranges), done = std::move(done)]() mutable {
+      for (const CopyRange& range : ranges) {
+        std::byte* engine = regions_[range.region].data() + range.region_offset_bytes;
+        if (direction == Direction::kToEngine) {
+          StreamingCopy(engine, range.host, range.size_bytes);
+        } else {
+          std::memcpy(range.host, engine, range.size_bytes);  // The checksum reads it next.
+        }
+      }
+      FinishStreamingCopies();
+      done(absl::OkStatus());
+    });
+  }
+
+ private:
+  std::vector<Mapping> mappings_;
+  const std::vector<Bytes> regions_;
+  std::vector<uint64_t> region_sizes_;
+  Workers& workers_;
+};
+
+absl::StatusOr<Mapping> MapSealed(int fd) {
+  const int seals = fcntl(fd, F_GET_SEALS);
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
+    return InvalidArgument("it could shrink under the daemon; use a memfd with F_SEAL_SHRINK");
+  }
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, FileSize(fd));
+  absl::StatusOr<Mapping> mapping = Mapping::OfFile(fd, size_bytes);
+  if (!mapping.ok()) {
+    return InvalidArgument(mapping.status().message(), "; it must be writable and not empty");
+  }
+  return mapping;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<EngineMemory>> MapHostMemory(absl::Span<const UniqueFd> descriptors,
+                                                            absl::Span<const HostRegion> regions,
+                                                            Workers& workers) {
+  std::vector<Mapping> mappings;
+  for (const UniqueFd& descriptor : descriptors) {
+    absl::StatusOr<Mapping> mapping = MapSealed(descriptor.get());
+    if (!mapping.ok()) {
+      return WithContext(absl::StrCat("descriptor ", mappings.size()), mapping.status());
+    }
+    mappings.push_back(*std::move(mapping));
+  }
+  std::vector<Bytes> spans;
+  for (const HostRegion& region : regions) {
+    if (region.descriptor_index >= mappings.size()) {
+      return InvalidArgument("region ", spans.size(), " names descriptor ", region.descriptor_index,
+                             " but ", mappings.size(), " were sent");
+    }
+    const Bytes file = mappings[region.descriptor_index].bytes();
+    if (region.offset_bytes > file.size() ||
+        region.size_bytes > file.size() - region.offset_bytes) {
+      return InvalidArgument("region ", spans.size(), " runs past the end of its ", file.size(),
+                             " bytes of shared memory");
+    }
+    spans.push_back(file.subspan(region.offset_bytes, region.size_bytes));
+  }
+  return std::make_shared<HostMemory>(std::move(mappings), std::move(spans), workers);
+}
+
+std::shared_ptr<EngineMemory> BorrowHostMemory(Bytes bytes, Workers& workers) {
+  return std::make_shared<HostMemory>(std::vector<Mapping>(), std::vector{bytes}, workers);
+}
+
+}  // namespace kvloft
