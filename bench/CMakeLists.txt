@@ -1,0 +1,14 @@
+pkg_check_modules(uring REQUIRED IMPORTED_TARGET liburing)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+add_library(kvloft_bench STATIC ${sources})
+target_link_libraries(kvloft_bench PUBLIC kvloft_client
+                      PRIVATE nlohmann_json::nlohmann_json PkgConfig::uring)
+# Every replayed byte passes through its loops, which GCC vectorises only at this level.
+set_source_files_properties(content.cc PROPERTIES COMPILE_OPTIONS -O3)
+
+add_executable(kvloft-bench main.cc)
+target_link_libraries(kvloft-bench PRIVATE kvloft_bench CLI11::CLI11)
+# Neither runs for long, and optimising their libraries takes longer than all the rest.
+set_source_files_properties(main.cc report.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,0 +1,171 @@
+#include "bench/baselines.h"
+
+#include <fcntl.h>
+#include <liburing.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/memory/memory.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "bench/child_process.h"
+#include "bench/stopwatch.h"
+#include "common/size.h"
+#include "common/status.h"
+
+namespace kvloft::bench {
+namespace {
+
+absl::StatusOr<UniqueFd> CreateNamelessFile(const std::string& folder, uint64_t size_bytes) {
+  std::string path = folder + "/kvloft-bench-XXXXXX";
+  UniqueFd fd(mkostemp(path.data(), O_CLOEXEC));
+  if (!fd.valid()) return ErrnoError("cannot create a file in ", folder);
+  unlink(path.c_str());
+  errno = posix_fallocate(fd.get(), 0, static_cast<off_t>(size_bytes));
+  if (errno != 0) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat(ErrnoError("cannot take ", FormatSize(size_bytes), " in ", folder).message(),
+                     "; lower --size"));
+  }
+  return fd;
+}
+
+// Each worker takes the next piece until none is left.
+absl::Duration TimePieces(uint64_t size_bytes, uint64_t piece_bytes, Workers& workers,
+                          absl::FunctionRef<void(uint64_t at, uint64_t size_bytes)> handle) {
+  std::atomic<uint64_t> next = 0;
+  const Stopwatch watch;
+  for (int i = 0; i < workers.threads(); ++i) {
+    workers.Post([&] {
+      for (uint64_t at = 0; (at = next.fetch_add(piece_bytes)) < size_bytes;) {
+        handle(at, std::min(piece_bytes, size_bytes - at));
+      }
+    });
+  }
+  workers.WaitUntilIdle();
+  return watch.elapsed();
+}
+
+// In fio's terse format 3, the sixth field is what it read in KiB, and the seventh KiB a second.
+absl::StatusOr<absl::Duration> ParseFio(const std::string& output, uint64_t size_bytes) {
+  for (const absl::string_view line : absl::StrSplit(output, '\n')) {
+    const std::vector<absl::string_view> fields = absl::StrSplit(line, ';');
+    uint64_t read_kib = 0;
+    double kib_per_second = 0;
+    if (fields.size() > 6 && fields[0] == "3" && absl::SimpleAtoi(fields[5], &read_kib) &&
+        absl::SimpleAtod(fields[6], &kib_per_second) && read_kib * kKiB == size_bytes &&
+        kib_per_second > 0) {
+      return absl::Seconds(read_kib / kib_per_second);
+    }
+  }
+  return absl::UnknownError("fio did not report the whole read: " + output.substr(0, 200));
+}
+
+}  // namespace
+
+absl::StatusOr<Mapping> MapLikeThePool(const std::string& folder, uint64_t size_bytes) {
+  KVLOFT_ASSIGN_OR_RETURN(const UniqueFd fd, CreateNamelessFile(folder, size_bytes));
+  KVLOFT_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(fd.get(), size_bytes));
+  std::memset(mapping.data(), 0, mapping.size());
+  return mapping;
+}
+
+absl::Duration TimeMemcpy(ConstBytes from, Bytes to, uint64_t piece_bytes, Workers& workers) {
+  // A few large pieces would leave threads idle.
+  piece_bytes = std::min(piece_bytes, to.size() / workers.threads());
+  return TimePieces(to.size(), piece_bytes, workers, [&](uint64_t at, uint64_t size_bytes) {
+    std::memcpy(to.data() + at, from.data() + at, size_bytes);
+  });
+}
+
+absl::StatusOr<std::unique_ptr<BareFile>> BareFile::Create(const std::string& folder,
+                                                           uint64_t size_bytes) {
+  KVLOFT_ASSIGN_OR_RETURN(UniqueFd fd, CreateNamelessFile(folder, size_bytes));
+  if (fcntl(fd.get(), F_SETFL, O_DIRECT) != 0) {
+    return absl::UnimplementedError(absl::StrCat(folder, " does not allow O_DIRECT"));
+  }
+  return absl::WrapUnique(new BareFile(std::move(fd)));
+}
+
+BareFile::BareFile(UniqueFd fd) : fd_(std::move(fd)), ring_(std::make_unique<io_uring>()) {
+  if (io_uring_queue_init(kMaxDepth, ring_.get(), 0) != 0) ring_ = nullptr;
+}
+
+BareFile::~BareFile() {
+  if (has_uring()) io_uring_queue_exit(ring_.get());
+}
+
+absl::Status BareFile::Write(uint64_t offset_bytes, ConstBytes bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = TEMP_FAILURE_RETRY(
+        pwrite(fd_.get(), bytes.data(), std::min(bytes.size(), 64 * kMiB), offset_bytes));
+    if (written <= 0) return ErrnoError("cannot write the baseline's file");
+    bytes.remove_prefix(written);
+    offset_bytes += written;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<absl::Duration> BareFile::TimeRead(uint64_t offset_bytes, Bytes to,
+                                                  uint64_t piece_bytes, uint32_t depth) {
+  if (has_uring()) return TimeUring(offset_bytes, to, piece_bytes, depth);
+  Workers readers("bench-read", static_cast<int>(depth));
+  std::atomic<uint64_t> read_bytes = 0;
+  const absl::Duration time =
+      TimePieces(to.size(), piece_bytes, readers, [&](uint64_t at, uint64_t size_bytes) {
+        read_bytes += pread(fd_.get(), to.data() + at, size_bytes, offset_bytes + at);
+      });
+  if (read_bytes != to.size()) return absl::DataLossError("cannot read the baseline's file");
+  return time;
+}
+
+absl::StatusOr<absl::Duration> BareFile::TimeUring(uint64_t offset_bytes, Bytes to,
+                                                   uint64_t piece_bytes, uint32_t depth) {
+  const Stopwatch watch;
+  uint64_t read_bytes = 0;
+  uint32_t in_flight = 0;
+  for (uint64_t at = 0; at < to.size() || in_flight > 0;) {
+    int result = 0;
+    if (at < to.size() && in_flight < depth) {
+      // Submitted one by one, so that the drive starts while the next read's pages are pinned.
+      io_uring_prep_read(io_uring_get_sqe(ring_.get()), fd_.get(), to.data() + at,
+                         std::min(piece_bytes, to.size() - at), offset_bytes + at);
+      result = io_uring_submit(ring_.get());
+      at += piece_bytes;
+      ++in_flight;
+    } else if (io_uring_cqe* done = nullptr;
+               (result = io_uring_wait_cqe(ring_.get(), &done)) == 0) {
+      result = done->res;
+      read_bytes += std::max(result, 0);
+      io_uring_cqe_seen(ring_.get(), done);
+      --in_flight;
+    }
+    if (result < 0) return absl::UnknownError(absl::StrCat("a bare read: ", strerror(-result)));
+  }
+  if (read_bytes != to.size()) return absl::DataLossError("a bare read came back short");
+  return watch.elapsed();
+}
+
+absl::StatusOr<absl::Duration> BareFile::TimeFio(uint64_t offset_bytes, uint64_t size_bytes,
+                                                 uint64_t piece_bytes, uint32_t depth) {
+  KVLOFT_ASSIGN_OR_RETURN(
+      const std::unique_ptr<ChildProcess> fio,
+      ChildProcess::Start({"fio", "--readonly", "--output-format=terse", "--terse-version=3",
+                           "--name=read", "--thread", "--rw=read", "--direct=1", "--invalidate=0",
+                           has_uring() ? "--ioengine=io_uring" : "--ioengine=libaio",
+                           absl::StrCat("--filename=/proc/", getpid(), "/fd/", fd_.get()),
+                           absl::StrCat("--offset=", offset_bytes),
+                           absl::StrCat("--size=", size_bytes), absl::StrCat("--bs=", piece_bytes),
+                           absl::StrCat("--iodepth=", depth)}));
+  const int exit_status = fio->Wait();
+  if (exit_status == ChildProcess::kCannotRun) return absl::NotFoundError("fio is not installed");
+  if (exit_status != 0) return absl::UnknownError("fio failed: " + fio->Output().substr(0, 200));
+  return ParseFio(fio->Output(), size_bytes);
+}
+
+}  // namespace kvloft::bench

@@ -1,0 +1,69 @@
+#include "bench/comparison.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <csignal>
+#include <utility>
+
+#include "bench/progress.h"
+#include "bench/stopwatch.h"
+#include "common/status.h"
+
+namespace kvloft::bench {
+namespace {
+
+std::atomic<bool> interrupted = false;
+
+}  // namespace
+
+Spread SpreadOf(std::vector<double> values) {
+  std::ranges::sort(values);
+  const auto quantile = [&](double share) {
+    const double place = share * (values.size() - 1);
+    const auto below = static_cast<size_t>(place);
+    return std::lerp(values[below], values[std::min(below + 1, values.size() - 1)], place - below);
+  };
+  return {values.front(), quantile(0.25), quantile(0.5), quantile(0.75), values.back()};
+}
+
+Spread SpreadOfRatios(const std::vector<double>& above, const std::vector<double>& below) {
+  std::vector<double> ratios(above.size());
+  std::ranges::transform(above, below, ratios.begin(), std::divides<>());
+  return SpreadOf(std::move(ratios));
+}
+
+absl::StatusOr<Comparison> Compare(const Contest& contest, uint64_t size_bytes, uint32_t rounds) {
+  Comparison result{.name = contest.name, .baseline_name = contest.baseline_name};
+  using Entry = std::pair<const Trial*, std::vector<double>*>;
+  std::array order = {Entry{&contest.fio, &result.fio}, Entry{&contest.ours, &result.ours},
+                      Entry{&contest.baseline, &result.baseline},
+                      Entry{&contest.baseline, &result.control}};
+  ProgressBar progress(contest.name, rounds + 1);
+  for (uint32_t round = 0; round <= rounds; ++round) {
+    progress.Show(round);
+    for (const auto& [trial, series] : order) {
+      if (!*trial) continue;
+      KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
+      const absl::StatusOr<absl::Duration> time = (*trial)();
+      if (!time.ok()) return WithContext(contest.name, time.status());
+      if (round > 0) series->push_back(BytesPerSecond(size_bytes, *time));
+    }
+    // The baseline stays next to both of its partners, which change sides.
+    std::swap(order[1], order[3]);
+  }
+  return result;
+}
+
+void CatchInterrupts() {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    std::signal(number, [](int) { interrupted = true; });
+  }
+}
+
+absl::Status CheckNotInterrupted() {
+  return interrupted ? absl::CancelledError("interrupted") : absl::OkStatus();
+}
+
+}  // namespace kvloft::bench

@@ -1,0 +1,56 @@
+// Times kvloft against a baseline in interleaved rounds, so that the machine's drift falls on both.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+namespace kvloft::bench {
+
+// Moves the bytes once, checks them, and returns the time that the move took.
+using Trial = std::function<absl::StatusOr<absl::Duration>()>;
+
+struct Spread {
+  double min = 0;
+  double lower_quartile = 0;
+  double median = 0;
+  double upper_quartile = 0;
+  double max = 0;
+};
+
+// `values` must not be empty.
+Spread SpreadOf(std::vector<double> values);
+// Of the pairs that ran in the same round.
+Spread SpreadOfRatios(const std::vector<double>& above, const std::vector<double>& below);
+
+// Each series has the bytes a second of every round.
+struct Comparison {
+  std::string name;
+  std::string baseline_name;
+  std::vector<double> ours;
+  std::vector<double> baseline;
+  // The baseline once more. Its ratio to the baseline is the noise.
+  std::vector<double> control;
+  std::vector<double> fio;  // May be empty.
+};
+
+struct Contest {
+  std::string name;
+  std::string baseline_name;
+  Trial ours;
+  Trial baseline;
+  Trial fio;  // May be null.
+};
+
+// One round before the `rounds` is not counted. Cancelled after an interrupt.
+absl::StatusOr<Comparison> Compare(const Contest& contest, uint64_t size_bytes, uint32_t rounds);
+
+// Makes SIGINT, SIGTERM and SIGHUP set a flag in place of ending the process, so that it cleans up.
+void CatchInterrupts();
+absl::Status CheckNotInterrupted();
+
+}  // namespace kvloft::bench

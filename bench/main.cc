@@ -1,0 +1,202 @@
+// The command line of `kvloft-bench`.
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <fstream>
+#include <functional>
+#include <iostream>
+#include <limits>
+
+#include "absl/strings/numbers.h"
+#include "bench/generate.h"
+#include "bench/replay.h"
+#include "bench/report.h"
+#include "bench/transfer.h"
+#include "common/address.h"
+#include "common/status.h"
+#include "common/workers.h"
+
+namespace kvloft::bench {
+namespace {
+
+constexpr char kExamples[] = R"(Examples:
+  kvloft-bench generate --output chat.jsonl
+  kvloft-bench replay --trace chat.jsonl --chunk-bytes 1MiB
+  kvloft-bench transfer --disk-path /mnt/nvme0
+
+Exit status: 0 success, 1 failure or a wrong chunk, 2 bad usage or a bad trace.)";
+
+struct Arguments {
+  bool json = false;
+  std::string trace;
+  uint64_t last_requests = std::numeric_limits<uint64_t>::max();
+  ReplayOptions replay{.address = DefaultClientAddress()};
+  std::string output;
+  Workload workload;
+  TransferOptions transfer{.threads = std::min(UsableCores(), 16)};
+};
+
+// `read` takes the value, or says what is wrong with it.
+void AddValue(CLI::App& command, const std::string& flag, const std::string& kind,
+              const std::string& help,
+              const std::function<absl::Status(const std::string&)>& read) {
+  const auto take = [flag, read](const std::string& text) {
+    const absl::Status status = read(text);
+    if (!status.ok()) throw CLI::ValidationError(flag, std::string(status.message()));
+  };
+  command.add_option_function<std::string>(flag, take, help)->option_text(kind);
+}
+
+void AddText(CLI::App& command, const std::string& flag, const std::string& kind,
+             const std::string& help, std::string& text) {
+  command.add_option(flag, text, text.empty() ? help : help + " (default: " + text + ")")
+      ->option_text(kind);
+}
+
+template <typename Number>
+void AddNumber(CLI::App& command, const std::string& flag, const std::string& help, Number& number,
+               uint64_t low, uint64_t high) {
+  const bool has_default = static_cast<uint64_t>(number) <= high;
+  AddValue(command, flag, "N", has_default ? absl::StrCat(help, " (default: ", number, ")") : help,
+           [&number, low, high](const std::string& text) {
+             uint64_t value = 0;
+             if (!absl::SimpleAtoi(text, &value) || value < low || value > high) {
+               return InvalidArgument("'", text, "' is no whole number from ", low, " to ", high);
+             }
+             number = static_cast<Number>(value);
+             return absl::OkStatus();
+           });
+}
+
+void AddChunkBytes(CLI::App& command, uint64_t& chunk_bytes) {
+  AddValue(command, "--chunk-bytes", "SIZE",
+           absl::StrCat("Of one chunk (default: ", FormatSize(chunk_bytes), ")"),
+           [&chunk_bytes](const std::string& text) {
+             KVLOFT_ASSIGN_OR_RETURN(chunk_bytes, ParseSize(text));
+             if (chunk_bytes >= 4 * kKiB && chunk_bytes <= 256 * kMiB) return absl::OkStatus();
+             return InvalidArgument("a chunk has 4 KiB to 256 MiB, not '", text, "'");
+           });
+}
+
+absl::Status ReadTimeout(const std::string& text, absl::Duration& timeout) {
+  double seconds = 0;
+  const bool bare = absl::SimpleAtod(text, &seconds);
+  if (bare) timeout = absl::Seconds(seconds);
+  if ((bare || absl::ParseDuration(text, &timeout)) && timeout > absl::ZeroDuration()) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("'", text, "' is no time; write it like 30s or 5m");
+}
+
+void AddReplayOptions(CLI::App& command, Arguments& arguments) {
+  ReplayOptions& options = arguments.replay;
+  AddText(command, "--trace", "FILE", "Requests in Mooncake's JSON Lines format", arguments.trace);
+  AddText(command, "--address", "ADDRESS", "unix://PATH or HOST:PORT", options.address);
+  AddChunkBytes(command, options.chunk_bytes);
+  AddNumber(command, "--concurrency", "Requests at a time", options.concurrency, 1, 256);
+  AddNumber(command, "--last", "Play only the last N requests", arguments.last_requests, 1,
+            std::numeric_limits<uint32_t>::max());
+  command.add_flag("--read-only", options.read_only, "Store nothing");
+  AddText(command, "--namespace", "NAME", "Another name starts with an empty cache", options.name);
+  AddValue(command, "--timeout", "DURATION",
+           "For each call, and for the daemon to come back (default: " +
+               absl::FormatDuration(options.timeout) + ")",
+           [&options](const std::string& text) { return ReadTimeout(text, options.timeout); });
+  command.add_flag("--json", arguments.json, "Print one line of JSON");
+}
+
+void AddGenerateOptions(CLI::App& command, Arguments& arguments) {
+  Workload& workload = arguments.workload;
+  AddText(command, "--output", "FILE", "In place of standard output", arguments.output);
+  AddNumber(command, "--seed", "Equal seeds give equal traces", workload.seed, 0, 1'000'000);
+  AddNumber(command, "--conversations", "How many", workload.conversations, 1, 1'000'000);
+  AddNumber(command, "--turns", "Of each conversation", workload.turns, 1, 1000);
+}
+
+void AddTransferOptions(CLI::App& command, Arguments& arguments) {
+  TransferOptions& options = arguments.transfer;
+  AddChunkBytes(command, options.chunk_bytes);
+  AddValue(command, "--size", "SIZE", "Of one timed move (default: 256 MiB, or what fits)",
+           [&options](const std::string& text) {
+             KVLOFT_ASSIGN_OR_RETURN(options.size_bytes, ParseSize(text));
+             return absl::OkStatus();
+           });
+  AddNumber(command, "--rounds", "Pairs of timings", options.rounds, 1, 10'000);
+  AddNumber(command, "--threads", "Of the daemon and of memcpy", options.threads, 1, 256);
+  AddText(command, "--memory-path", "FOLDER", "On tmpfs; takes 5 times --size",
+          options.memory_path);
+  AddText(command, "--disk-path", "FOLDER", "On the drive to measure; takes 16 times --size",
+          options.disk_path);
+  command.add_flag("--json", arguments.json, "Print one line of JSON");
+}
+
+absl::Status RunReplay(const Arguments& arguments) {
+  if (arguments.trace.empty()) {
+    return InvalidArgument("replay needs --trace FILE; `kvloft-bench generate` writes one");
+  }
+  KVLOFT_ASSIGN_OR_RETURN(const std::vector<Request> trace, ReadTrace(arguments.trace));
+  const auto requests = absl::MakeSpan(trace).last(std::min(trace.size(), arguments.last_requests));
+  KVLOFT_ASSIGN_OR_RETURN(const ReplayResult result, Replay(requests, arguments.replay));
+  std::cout << (arguments.json ? Json(result) : Table(result));
+  if (result.played.wrong_chunks == 0) return absl::OkStatus();
+  return absl::DataLossError(
+      absl::StrCat("loaded chunks with wrong bytes: ", result.played.wrong_chunks));
+}
+
+absl::Status RunGenerate(const Arguments& arguments) {
+  if (arguments.output.empty()) {
+    GenerateTrace(arguments.workload, std::cout);
+    return absl::OkStatus();
+  }
+  std::ofstream file(arguments.output);
+  if (!file)
+    return InvalidArgument(ErrnoError("--output: cannot create ", arguments.output).message());
+  GenerateTrace(arguments.workload, file);
+  return file.flush() ? absl::OkStatus() : ErrnoError("cannot write ", arguments.output);
+}
+
+absl::Status RunTransfer(const Arguments& arguments) {
+  KVLOFT_ASSIGN_OR_RETURN(const TransferResult result, MeasureTransfers(arguments.transfer));
+  std::cout << (arguments.json ? Json(result) : Table(result));
+  return absl::OkStatus();
+}
+
+absl::Status Run(int argc, char** argv) {
+  CLI::App app("kvloft-bench: measures a kvloft daemon and checks its bytes", "kvloft-bench");
+  app.set_version_flag("--version", "kvloft-bench " KVLOFT_VERSION, "Print the version and exit");
+  app.require_subcommand(0, 1);
+  Arguments arguments;
+  CLI::App& replay = *app.add_subcommand("replay", "Play a trace through a running daemon");
+  CLI::App& generate = *app.add_subcommand("generate", "Write a trace of multi-turn conversations");
+  CLI::App& transfer =
+      *app.add_subcommand("transfer", "Start a daemon and compare its bandwidth with the limits");
+  AddReplayOptions(replay, arguments);
+  AddGenerateOptions(generate, arguments);
+  AddTransferOptions(transfer, arguments);
+  app.footer(kExamples);  // Subcommands would inherit it if it were set before them.
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& done) {
+    app.exit(done);
+    return absl::OkStatus();
+  } catch (const CLI::ParseError& error) {
+    const std::vector<std::string> unknown = app.remaining(true);
+    if (unknown.empty()) return InvalidArgument(error.what(), "; see --help");
+    return InvalidArgument("unknown argument '", unknown.front(), "'; see --help");
+  }
+  if (replay.parsed()) return RunReplay(arguments);
+  if (generate.parsed()) return RunGenerate(arguments);
+  if (transfer.parsed()) return RunTransfer(arguments);
+  std::cerr << app.help();
+  return InvalidArgument("name a subcommand");
+}
+
+}  // namespace
+}  // namespace kvloft::bench
+
+int main(int argc, char** argv) {
+  absl::Status status = kvloft::bench::Run(argc, argv);
+  if (!std::cout.flush()) status.Update(absl::DataLossError("cannot write to standard output"));
+  if (status.ok()) return 0;
+  std::cerr << "kvloft-bench: " << status.message() << "\n";
+  return absl::IsInvalidArgument(status) ? 2 : 1;
+}

@@ -1,0 +1,58 @@
+// Plays one request at a time as an engine would: it loads what hits and stores the rest. It moves
+// a prompt through a window of chunks, so its memory does not grow with the prompt.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/client.h"
+
+namespace kvloft::bench {
+
+// What became of one request. The times leave out making and checking the bytes.
+struct Played {
+  uint64_t hit_chunks = 0;
+  uint64_t wrong_chunks = 0;
+  uint64_t stored_chunks = 0;
+  uint64_t dropped_chunks = 0;
+  absl::Duration load_time;  // With the lookup.
+  absl::Duration store_time;
+};
+
+struct PlayerOptions {
+  uint64_t chunk_bytes = 0;
+  uint32_t window_chunks = 0;
+  // Otherwise the bytes go inline.
+  bool shared_memory = true;
+  // How long a frozen daemon may keep the window.
+  absl::Duration patience;
+};
+
+class Player {
+ public:
+  static absl::StatusOr<Player> Create(const client::Cache& cache, const PlayerOptions& options);
+
+  // Either may be repeated after an error, and starts its counts again, except for wrong chunks.
+  absl::Status Load(absl::Span<const Key> keys, Played& played) const;
+  // From the end of the hit on. With nothing new it still marks the prompt as used.
+  absl::Status Store(absl::Span<const Key> keys, Played& played) const;
+
+ private:
+  Player(client::Cache cache, const PlayerOptions& options)
+      : cache_(std::move(cache)), options_(options) {}
+
+  absl::Status LoadShared(absl::Span<const Key> keys, Played& played) const;
+  absl::Status LoadInline(absl::Span<const Key> keys, Played& played) const;
+  absl::StatusOr<uint32_t> StoreWindow(absl::Span<const Key> keys, uint32_t start, uint32_t count,
+                                       absl::Duration& time) const;
+
+  client::Cache cache_;
+  PlayerOptions options_;
+  std::optional<client::HostBuffer> buffer_;
+};
+
+// Slots 0 to `count` - 1 of a host buffer.
+client::Blocks FirstSlots(size_t count);
+
+}  // namespace kvloft::bench

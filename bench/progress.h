@@ -1,0 +1,33 @@
+// A progress bar on standard error, if that is a terminal. It erases itself. One thread at a time.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/strings/string_view.h"
+#include "bench/stopwatch.h"
+
+namespace kvloft::bench {
+
+class ProgressBar {
+ public:
+  ProgressBar(std::string label, uint64_t total);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar() { Erase(); }
+
+  // Draws at most ten times a second.
+  void Show(uint64_t done, absl::string_view note = "");
+  // Makes room for a line of other output.
+  void Erase();
+
+ private:
+  const std::string label_;
+  const uint64_t total_;
+  const bool on_terminal_;
+  bool drawn_ = false;
+  Stopwatch since_start_;
+  Stopwatch since_drawn_;
+};
+
+}  // namespace kvloft::bench

@@ -1,0 +1,156 @@
+#include "bench/replay.h"
+
+#include <algorithm>
+#include <iostream>
+#include <optional>
+#include <thread>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "bench/progress.h"
+#include "common/address.h"
+#include "common/status.h"
+
+namespace kvloft::bench {
+namespace {
+
+// Of all players together, but each has at least one chunk.
+constexpr uint64_t kWindowBytes = 256 * kMiB;
+
+// Hands out the requests in order and adds up what becomes of them. Any thread may call it.
+class Run {
+ public:
+  Run(absl::Span<const Request> trace, const ReplayOptions& options, TierLedger& ledger)
+      : trace_(trace), options_(options), ledger_(ledger), progress_("replay", trace.size()) {}
+
+  // Until the trace ends or any player fails.
+  void PlayWith(const Player& player) {
+    while (const Request* request = Next()) {
+      Played played;
+      bool interrupted = false;
+      const absl::Status status = Play(player, KeysOf(*request), played, interrupted);
+      Record(*request, status, played, interrupted);
+    }
+  }
+
+  absl::StatusOr<ReplayResult> Finish() {
+    MutexLock lock(mutex_);
+    progress_.Erase();
+    if (failure_.ok()) return result_;
+    return WithContext(
+        absl::StrFormat("stopped after %d of %d requests and %d wrong chunks", result_.requests,
+                        trace_.size(), result_.played.wrong_chunks),
+        failure_);
+  }
+
+ private:
+  const Request* Next() {
+    MutexLock lock(mutex_);
+    return failure_.ok() && next_ < trace_.size() ? &trace_[next_++] : nullptr;
+  }
+
+  absl::Status Play(const Player& player, const std::vector<Key>& keys, Played& played,
+                    bool& interrupted) {
+    if (keys.empty()) return absl::OkStatus();
+    KVLOFT_RETURN_IF_ERROR(Persist([&] { return player.Load(keys, played); }, interrupted));
+    ledger_.RecordLoad(played.hit_chunks, played.load_time);
+    if (options_.read_only) return absl::OkStatus();
+    return Persist([&] { return player.Store(keys, played); }, interrupted);
+  }
+
+  // Repeats `step` while the daemon is away, for as long as the timeout.
+  absl::Status Persist(absl::FunctionRef<absl::Status()> step, bool& interrupted) {
+    for (std::optional<Stopwatch> outage;; absl::SleepFor(absl::Milliseconds(20))) {
+      absl::Status status = step();
+      if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
+      if (outage && outage->elapsed() > options_.timeout) return status;
+      if (outage) continue;
+      outage.emplace();
+      interrupted = true;
+      MutexLock lock(mutex_);
+      if (std::exchange(daemon_away_, true)) continue;
+      progress_.Erase();
+      std::cerr << "kvloft-bench: lost the daemon; waiting up to " << options_.timeout
+                << " for it to come back\n";
+    }
+  }
+
+  void Record(const Request& request, const absl::Status& status, const Played& played,
+              bool interrupted) {
+    MutexLock lock(mutex_);
+    Played& sum = result_.played;
+    sum.wrong_chunks += played.wrong_chunks;
+    failure_.Update(status);
+    if (!status.ok()) return;
+    if (interrupted) daemon_away_ = false;
+    ++result_.requests;
+    result_.input_tokens += request.input_tokens;
+    result_.interrupted_requests += interrupted;
+    sum.hit_chunks += played.hit_chunks;
+    sum.stored_chunks += played.stored_chunks;
+    sum.dropped_chunks += played.dropped_chunks;
+    if (played.hit_chunks > 0) sum.load_time += played.load_time;
+    sum.store_time += played.store_time;
+    progress_.Show(result_.requests,
+                   absl::StrFormat("%.1f%% hits", 100 * result_.HitRate(sum.hit_chunks)));
+  }
+
+  const absl::Span<const Request> trace_;
+  const ReplayOptions& options_;
+  TierLedger& ledger_;
+  Mutex mutex_;
+  size_t next_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool daemon_away_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  ReplayResult result_ ABSL_GUARDED_BY(mutex_);
+  ProgressBar progress_ ABSL_GUARDED_BY(mutex_);
+};
+
+absl::StatusOr<std::vector<Player>> CreatePlayers(const client::Cache& cache,
+                                                  absl::Span<const Request> trace,
+                                                  const ReplayOptions& options) {
+  KVLOFT_ASSIGN_OR_RETURN(const Address address, ParseAddress(options.address));
+  uint64_t longest = 1;
+  for (const Request& request : trace) longest = std::max(longest, request.chunk_ids.size());
+  const PlayerOptions each{
+      .chunk_bytes = options.chunk_bytes,
+      .window_chunks = static_cast<uint32_t>(std::clamp<uint64_t>(
+          kWindowBytes / options.concurrency / options.chunk_bytes, 1, longest)),
+      .shared_memory = address.is_unix(),
+      .patience = options.timeout};
+  std::vector<Player> players;
+  while (players.size() < std::min<size_t>(options.concurrency, trace.size())) {
+    KVLOFT_ASSIGN_OR_RETURN(Player player, Player::Create(cache, each));
+    players.push_back(std::move(player));
+  }
+  return players;
+}
+
+}  // namespace
+
+absl::StatusOr<ReplayResult> Replay(absl::Span<const Request> trace, const ReplayOptions& options) {
+  KVLOFT_ASSIGN_OR_RETURN(const client::Client client,
+                          client::Client::Connect(options.address, {.timeout = options.timeout,
+                                                                    .engine = "kvloft-bench"}));
+  KVLOFT_ASSIGN_OR_RETURN(const client::Cache cache,
+                          client.Open(options.name, options.chunk_bytes, kTraceChunkTokens));
+  KVLOFT_ASSIGN_OR_RETURN(const std::vector<Player> players, CreatePlayers(cache, trace, options));
+  KVLOFT_ASSIGN_OR_RETURN(std::vector<TierCounters> at_start, ReadTierCounters(client));
+
+  TierLedger ledger(client, std::move(at_start));
+  Run run(trace, options, ledger);
+  const Stopwatch whole;
+  std::vector<std::jthread> threads;
+  threads.reserve(players.size());
+  for (const Player& player : players) threads.emplace_back([&] { run.PlayWith(player); });
+  threads.clear();
+
+  KVLOFT_ASSIGN_OR_RETURN(ReplayResult result, run.Finish());
+  result.time = whole.elapsed();
+  result.chunk_bytes = options.chunk_bytes;
+  result.tiers = ledger.Shares();
+  return result;
+}
+
+}  // namespace kvloft::bench

@@ -1,0 +1,45 @@
+// `kvloft-bench replay`: plays a trace through a running daemon and checks every loaded byte.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "bench/player.h"
+#include "bench/tier_ledger.h"
+#include "bench/trace.h"
+#include "common/size.h"
+
+namespace kvloft::bench {
+
+struct ReplayOptions {
+  std::string address;
+  std::string name = "kvloft-bench";
+  uint64_t chunk_bytes = 16 * kKiB;
+  uint32_t concurrency = 1;
+  bool read_only = false;
+  // For each call, and for a daemon that has gone to come back.
+  absl::Duration timeout = absl::Seconds(30);
+};
+
+struct ReplayResult {
+  uint64_t chunk_bytes = 0;
+  uint64_t requests = 0;
+  uint64_t input_tokens = 0;
+  // Requests that had to wait for the daemon to come back.
+  uint64_t interrupted_requests = 0;
+  // The sums over all requests. The load time is that of the requests that hit.
+  Played played;
+  absl::Duration time;
+  std::vector<TierShare> tiers;
+
+  double HitRate(uint64_t chunks) const {
+    return input_tokens == 0 ? 0 : static_cast<double>(chunks * kTraceChunkTokens) / input_tokens;
+  }
+};
+
+// Wrong chunks are part of the result, not an error.
+absl::StatusOr<ReplayResult> Replay(absl::Span<const Request> trace, const ReplayOptions& options);
+
+}  // namespace kvloft::bench

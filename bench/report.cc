@@ -1,0 +1,149 @@
+#include "bench/report.h"
+
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "bench/stopwatch.h"
+
+namespace kvloft::bench {
+namespace {
+
+using Value = nlohmann::ordered_json;
+
+std::string Line(const Value& value) {
+  return value.dump(-1, ' ', false, Value::error_handler_t::replace) + "\n";
+}
+
+std::string Bandwidth(double bytes_per_second) {
+  return bytes_per_second > 0 ? absl::StrFormat("%.2f GB/s", bytes_per_second / 1e9) : "-";
+}
+
+std::string Ratio(const Spread& ratio) {
+  return absl::StrFormat("%.2f (%.2f-%.2f)", ratio.median, ratio.lower_quartile,
+                         ratio.upper_quartile);
+}
+
+Value SpreadJson(const Spread& spread) {
+  return {{"median", spread.median},
+          {"lower_quartile", spread.lower_quartile},
+          {"upper_quartile", spread.upper_quartile},
+          {"min", spread.min},
+          {"max", spread.max}};
+}
+
+Value SeriesJson(const std::vector<double>& series) {
+  if (series.empty()) return nullptr;
+  Value value = SpreadJson(SpreadOf(series));
+  value["rounds"] = series;
+  return value;
+}
+
+}  // namespace
+
+std::string Table(const ReplayResult& result) {
+  const Played& sum = result.played;
+  std::string text = absl::StrFormat(
+      "%d requests with %d input tokens in %.1f s, in chunks of %s\n\n", result.requests,
+      result.input_tokens, absl::ToDoubleSeconds(result.time), FormatSize(result.chunk_bytes));
+  constexpr char kRow[] = "%-10s %9s %12s %12s\n";
+  absl::StrAppendFormat(&text, kRow, "tier", "hit rate", "loaded", "bandwidth");
+  const auto add_row = [&](const TierShare& tier) {
+    absl::StrAppendFormat(
+        &text, kRow, tier.name, absl::StrFormat("%.2f%%", 100 * result.HitRate(tier.hit_chunks)),
+        FormatSize(tier.hit_chunks * result.chunk_bytes),
+        Bandwidth(BytesPerSecond(tier.timed_chunks * result.chunk_bytes, tier.time)));
+  };
+  for (const TierShare& tier : result.tiers) add_row(tier);
+  add_row({"total", "", sum.hit_chunks, sum.hit_chunks, sum.load_time});
+
+  text += "\n";
+  if (sum.stored_chunks + sum.dropped_chunks > 0) {
+    const uint64_t stored_bytes = sum.stored_chunks * result.chunk_bytes;
+    absl::StrAppendFormat(
+        &text, "Stored %s at %s; %d chunks were dropped.\n", FormatSize(stored_bytes),
+        Bandwidth(BytesPerSecond(stored_bytes, sum.store_time)), sum.dropped_chunks);
+  }
+  if (result.interrupted_requests > 0) {
+    absl::StrAppendFormat(&text, "Requests that waited for the daemon to come back: %d.\n",
+                          result.interrupted_requests);
+  }
+  absl::StrAppendFormat(&text, "Checked every byte of %d chunks: %d wrong.\n", sum.hit_chunks,
+                        sum.wrong_chunks);
+  return text;
+}
+
+std::string Json(const ReplayResult& result) {
+  const Played& sum = result.played;
+  const auto rate = [&](uint64_t chunks, absl::Duration time) {
+    return BytesPerSecond(chunks * result.chunk_bytes, time);
+  };
+  Value tiers = Value::array();
+  for (const TierShare& tier : result.tiers) {
+    tiers.push_back({{"name", tier.name},
+                     {"type", tier.type},
+                     {"hit_rate", result.HitRate(tier.hit_chunks)},
+                     {"hit_tokens", tier.hit_chunks * kTraceChunkTokens},
+                     {"loaded_bytes", tier.hit_chunks * result.chunk_bytes},
+                     {"load_bytes_per_second", rate(tier.timed_chunks, tier.time)}});
+  }
+  return Line({{"requests", result.requests},
+               {"hit_rate", result.HitRate(sum.hit_chunks)},
+               {"wrong_chunks", sum.wrong_chunks},
+               {"input_tokens", result.input_tokens},
+               {"hit_tokens", sum.hit_chunks * kTraceChunkTokens},
+               {"chunk_bytes", result.chunk_bytes},
+               {"loaded_bytes", sum.hit_chunks * result.chunk_bytes},
+               {"stored_bytes", sum.stored_chunks * result.chunk_bytes},
+               {"dropped_chunks", sum.dropped_chunks},
+               {"interrupted_requests", result.interrupted_requests},
+               {"seconds", absl::ToDoubleSeconds(result.time)},
+               {"load_bytes_per_second", rate(sum.hit_chunks, sum.load_time)},
+               {"store_bytes_per_second", rate(sum.stored_chunks, sum.store_time)},
+               {"tiers", tiers}});
+}
+
+std::string Table(const TransferResult& result) {
+  const TransferOptions& options = result.options;
+  std::string text = absl::StrFormat(
+      "Moves of %s in chunks of %s on %d threads. Medians of %d interleaved pairs,\n"
+      "with the quartiles in brackets. The control is the baseline against itself.\n\n",
+      FormatSize(*options.size_bytes), FormatSize(options.chunk_bytes), options.threads,
+      options.rounds);
+  constexpr char kRow[] = "%-10s %11s  %-13s %11s  %-16s  %s\n";
+  absl::StrAppendFormat(&text, kRow, "", "kvloft", "baseline", "", "ratio", "control");
+  for (const Comparison& row : result.comparisons) {
+    absl::StrAppendFormat(&text, kRow, row.name, Bandwidth(SpreadOf(row.ours).median),
+                          row.baseline_name, Bandwidth(SpreadOf(row.baseline).median),
+                          Ratio(SpreadOfRatios(row.ours, row.baseline)),
+                          Ratio(SpreadOfRatios(row.control, row.baseline)));
+    if (row.fio.empty()) continue;
+    absl::StrAppendFormat(&text, kRow, "", "", "fio", Bandwidth(SpreadOf(row.fio).median),
+                          Ratio(SpreadOfRatios(row.ours, row.fio)), "-");
+  }
+  text += "\nEvery byte was checked, and the daemon's counters confirmed each load's tier.\n";
+  for (const std::string& note : result.notes) absl::StrAppend(&text, note, "\n");
+  return text;
+}
+
+std::string Json(const TransferResult& result) {
+  Value comparisons = Value::array();
+  for (const Comparison& row : result.comparisons) {
+    comparisons.push_back({{"name", row.name},
+                           {"baseline", row.baseline_name},
+                           {"ratio", SpreadJson(SpreadOfRatios(row.ours, row.baseline))},
+                           {"control_ratio", SpreadJson(SpreadOfRatios(row.control, row.baseline))},
+                           {"kvloft_bytes_per_second", SeriesJson(row.ours)},
+                           {"baseline_bytes_per_second", SeriesJson(row.baseline)},
+                           {"control_bytes_per_second", SeriesJson(row.control)},
+                           {"fio_bytes_per_second", SeriesJson(row.fio)}});
+  }
+  return Line({{"chunk_bytes", result.options.chunk_bytes},
+               {"size_bytes", *result.options.size_bytes},
+               {"threads", result.options.threads},
+               {"rounds", result.options.rounds},
+               {"comparisons", comparisons},
+               {"notes", result.notes}});
+}
+
+}  // namespace kvloft::bench

@@ -1,0 +1,16 @@
+// The results as a table for people and as one line of JSON.
+#pragma once
+
+#include <string>
+
+#include "bench/replay.h"
+#include "bench/transfer.h"
+
+namespace kvloft::bench {
+
+std::string Table(const ReplayResult& result);
+std::string Json(const ReplayResult& result);
+std::string Table(const TransferResult& result);
+std::string Json(const TransferResult& result);
+
+}  // namespace kvloft::bench

@@ -1,0 +1,45 @@
+// A daemon of the benchmark's own, so that it knows the pool, the drive and the threads that it
+// measures, and disturbs no cache in use. Nothing of it is left when the object goes.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "bench/child_process.h"
+
+namespace kvloft::bench {
+
+struct ScratchOptions {
+  // The daemon's folders are made inside these.
+  std::string memory_path;
+  std::string disk_path;
+  uint64_t memory_bytes = 0;
+  // 0 for no disk tier.
+  uint64_t disk_bytes = 0;
+  int threads = 0;
+};
+
+class ScratchDaemon {
+ public:
+  // Runs the `kvloft` that lies beside this program, and returns when it answers.
+  static absl::StatusOr<std::unique_ptr<ScratchDaemon>> Start(const ScratchOptions& options);
+  ~ScratchDaemon();
+
+  const std::string& address() const { return address_; }
+  // What the kernel has fetched from drives for it. Nothing where the kernel does not count that.
+  std::optional<uint64_t> BytesReadFromDrives() const;
+
+ private:
+  ScratchDaemon() = default;
+  absl::StatusOr<std::string> MakeFolder(const std::string& parent);
+  absl::Status WaitUntilServing();
+
+  std::vector<std::string> folders_;
+  std::string address_;
+  std::unique_ptr<ChildProcess> process_;
+};
+
+}  // namespace kvloft::bench

@@ -1,0 +1,24 @@
+// What the daemon's status says of each tier, the pool first.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/client.h"
+
+namespace kvloft::bench {
+
+struct TierCounters {
+  std::string name;
+  std::string type;
+  std::string detail;
+  uint64_t hit_tokens = 0;
+  uint64_t read_bytes = 0;
+};
+
+// Never empty.
+absl::StatusOr<std::vector<TierCounters>> ReadTierCounters(const client::Client& client);
+
+}  // namespace kvloft::bench

@@ -1,0 +1,187 @@
+#include "bench/trace.h"
+
+#include <cmath>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <optional>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "common/keys.h"
+#include "common/size.h"
+#include "common/status.h"
+
+namespace kvloft::bench {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr size_t kMaxLineBytes = 64 * kMiB;
+constexpr uint64_t kMaxChunks = 131072;  // The protocol's limit on the keys of a call.
+constexpr char kExample[] = R"({"input_length": 1300, "hash_ids": [0, 1, 2]})";
+
+// Splits UTF-8, UTF-16 or 8-bit text at LF, CRLF or CR. The fields that count are ASCII, so every
+// other character becomes a question mark and no encoding of the rest can fail.
+class LineReader {
+ public:
+  explicit LineReader(std::istream& input) : input_(input) {
+    const int first = input.peek();
+    if (first != 0xFF && first != 0xFE) return;
+    input.ignore(2);
+    utf16_ = true;
+    big_endian_ = first == 0xFE;
+  }
+
+  // False at the end. A line of more than kMaxLineBytes is cut one byte after them.
+  bool Next(std::string& line) {
+    line.clear();
+    int unit = NextUnit();
+    if (after_return_ && unit == '\n') unit = NextUnit();
+    if (unit == EOF) return false;
+    for (; unit != EOF && unit != '\n' && unit != '\r'; unit = NextUnit()) {
+      line.push_back(static_cast<char>(utf16_ && unit > 0x7F ? '?' : unit));
+      if (line.size() > kMaxLineBytes) break;
+    }
+    after_return_ = unit == '\r';
+    // On any line, because files are joined with cat.
+    if (absl::StartsWith(line, "\xEF\xBB\xBF")) line.erase(0, 3);
+    for (char& c : line) c = absl::ascii_isascii(c) ? c : '?';
+    return true;
+  }
+
+ private:
+  int NextUnit() {
+    const int first = input_.get();
+    if (!utf16_ || first == EOF) return first;
+    const int second = input_.get();
+    if (second == EOF) return EOF;
+    return big_endian_ ? first << 8 | second : second << 8 | first;
+  }
+
+  std::istream& input_;
+  bool utf16_ = false;
+  bool big_endian_ = false;
+  bool after_return_ = false;
+};
+
+std::string Describe(const Json& value) {
+  if (value.is_structured()) return absl::StrCat("an ", value.type_name());
+  const std::string text = value.dump(-1, ' ', true);
+  return text.size() <= 40 ? text : text.substr(0, 40) + "...";
+}
+
+// A negative number wraps around, as a signed hash should. Tools that go through a table of
+// floating-point numbers write 1300.0, and those that fear for 64-bit numbers write "1300".
+std::optional<uint64_t> WholeNumber(const Json& value) {
+  if (value.is_number_integer()) return value.get<uint64_t>();
+  if (value.is_number_float()) {
+    const auto number = value.get<double>();
+    if (number != std::floor(number) || std::abs(number) > 0x1p53) return std::nullopt;
+    return static_cast<int64_t>(number);
+  }
+  if (!value.is_string()) return std::nullopt;
+  const auto& text = value.get_ref<const std::string&>();
+  if (uint64_t number = 0; absl::SimpleAtoi(text, &number)) return number;
+  if (int64_t number = 0; absl::SimpleAtoi(text, &number)) return number;
+  return std::nullopt;
+}
+
+absl::StatusOr<Json> ParseObject(absl::string_view line) {
+  Json object;
+  try {
+    object = Json::parse(line.begin(), line.end());
+  } catch (const Json::exception& error) {
+    // The library's text starts with its own code and a line number of 1.
+    absl::string_view cause = error.what();
+    if (const size_t column = cause.find("column "); column != absl::string_view::npos) {
+      cause.remove_prefix(column);
+    }
+    return InvalidArgument("not JSON (", cause.substr(0, 160), "); write one request a line, like ",
+                           kExample);
+  }
+  if (object.is_object()) return object;
+  return InvalidArgument("the line is ", Describe(object), "; write one request a line, like ",
+                         kExample);
+}
+
+absl::StatusOr<uint64_t> InputTokens(const Json& length) {
+  const std::optional<uint64_t> tokens = WholeNumber(length);
+  if (tokens && *tokens <= kMaxChunks * kTraceChunkTokens) return *tokens;
+  return InvalidArgument("input_length is ", Describe(length),
+                         "; it must be a whole number of tokens from 0 to ",
+                         kMaxChunks * kTraceChunkTokens);
+}
+
+absl::StatusOr<Request> ParseRequest(absl::string_view line) {
+  if (line.size() > kMaxLineBytes) {
+    return InvalidArgument("the line is longer than ", FormatSize(kMaxLineBytes),
+                           "; write one request a line");
+  }
+  if (absl::StartsWith(line, "\x1F?")) return InvalidArgument("it is gzipped; unpack it first");
+  KVLOFT_ASSIGN_OR_RETURN(const Json object, ParseObject(line));
+  for (const char* field : {"input_length", "hash_ids"}) {
+    if (object.contains(field)) continue;
+    return InvalidArgument(field, " is missing; a request looks like ", kExample);
+  }
+  Request request;
+  KVLOFT_ASSIGN_OR_RETURN(request.input_tokens, InputTokens(object["input_length"]));
+  const Json& ids = object["hash_ids"];
+  if (!ids.is_array()) {
+    return InvalidArgument("hash_ids is ", Describe(ids), "; it must be an array like [0, 1, 2]");
+  }
+  for (const Json& value : ids) {
+    const std::optional<uint64_t> id = WholeNumber(value);
+    if (!id) {
+      return InvalidArgument("hash_ids has ", Describe(value), "; an id is a 64-bit whole number");
+    }
+    request.chunk_ids.push_back(*id);
+  }
+  // Ids for blocks of another size would give a hit rate that means nothing.
+  const uint64_t whole_chunks = request.input_tokens / kTraceChunkTokens;
+  if (ids.size() != whole_chunks && ids.size() != whole_chunks + 1) {
+    return InvalidArgument("hash_ids has ", ids.size(), " ids, but an input_length of ",
+                           request.input_tokens, " needs ",
+                           (request.input_tokens + kTraceChunkTokens - 1) / kTraceChunkTokens,
+                           ", one for every ", kTraceChunkTokens, " tokens");
+  }
+  request.chunk_ids.resize(whole_chunks);
+  return request;
+}
+
+}  // namespace
+
+std::vector<Key> KeysOf(const Request& request) {
+  std::vector<uint32_t> halves;
+  halves.reserve(2 * request.chunk_ids.size());
+  for (const uint64_t id : request.chunk_ids) {
+    halves.push_back(static_cast<uint32_t>(id));
+    halves.push_back(static_cast<uint32_t>(id >> 32));
+  }
+  return ChainKeys(halves, 2);
+}
+
+absl::StatusOr<std::vector<Request>> ParseTrace(std::istream& input, const std::string& name) {
+  std::vector<Request> requests;
+  LineReader reader(input);
+  std::string line;
+  for (uint64_t number = 1; reader.Next(line) && !input.bad(); ++number) {
+    if (line.size() <= kMaxLineBytes && absl::StripAsciiWhitespace(line).empty()) continue;
+    absl::StatusOr<Request> request = ParseRequest(line);
+    if (!request.ok()) return WithContext(absl::StrCat(name, ":", number), request.status());
+    requests.push_back(*std::move(request));
+  }
+  if (input.bad()) return InvalidArgument(ErrnoError("cannot read the trace ", name).message());
+  if (requests.empty()) {
+    return InvalidArgument(name, " has no requests; write one a line, like ", kExample);
+  }
+  return requests;
+}
+
+absl::StatusOr<std::vector<Request>> ReadTrace(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file) return InvalidArgument(ErrnoError("cannot open the trace ", path).message());
+  return ParseTrace(file, path);
+}
+
+}  // namespace kvloft::bench
