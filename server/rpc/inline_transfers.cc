@@ -177,7 +177,7 @@ absl::Status InlineTransfers::Get(const v1::GetRequest& request, Write write, Ti
   KVLOFT_ASSIGN_OR_RETURN(params.namespace_id, ReadNamespaceId(request.namespace_id()));
   KVLOFT_ASSIGN_OR_RETURN(params.keys, UnpackKeys(request.keys()));
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t chunk_bytes, cache_.InlineChunkBytes(params.namespace_id));
-  KVLOFT_ASSIGN_OR_RETURN(const LookupResult hit, cache_.Lookup(std::move(params)));
+  KVLOFT_ASSIGN_OR_RETURN(const LookupResult hit, cache_.Lookup(params));
   if (!hit.lease) return absl::OkStatus();
   const absl::Cleanup release = [&] { cache_.Release(*hit.lease); };
 

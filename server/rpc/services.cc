@@ -85,8 +85,8 @@ absl::StatusOr<v1::UnregisterMemoryResponse> Answer(Cache& cache,
 }
 
 absl::StatusOr<v1::LookupResponse> Answer(Cache& cache, const v1::LookupRequest& request) {
-  KVLOFT_ASSIGN_OR_RETURN(LookupParams params, ReadLookup(request));
-  KVLOFT_ASSIGN_OR_RETURN(const LookupResult hit, cache.Lookup(std::move(params)));
+  KVLOFT_ASSIGN_OR_RETURN(const LookupParams params, ReadLookup(request));
+  KVLOFT_ASSIGN_OR_RETURN(const LookupResult hit, cache.Lookup(params));
   v1::LookupResponse response;
   response.set_count(hit.count);
   if (hit.lease) response.set_lease(std::string(hit.lease->view()));
