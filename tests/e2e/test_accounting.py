@@ -1,0 +1,105 @@
+"""Nothing outlives its owner, and the operator's counts say what happened."""
+
+from pathlib import Path
+
+import oracle
+import wire
+from daemon import wait_until
+from engines import Rank, Remote, open_hybrid
+from oracle import CHUNK_TOKENS, KIB, chain
+
+
+def mapped_memfds(daemon):
+    return Path(f"/proc/{daemon.pid}/maps").read_text().count("/memfd:")
+
+
+def test_a_killed_engine_leaves_no_mapping_lease_or_reservation(daemon, client):
+    cache = open_hybrid(client)
+    whole, half = chain("whole", 4), chain("half", 6)
+    mappings_before = mapped_memfds(daemon)
+    with Remote(Rank, daemon.address, 0, 1) as single, Remote(Rank, daemon.address, 0, 2) as rank:
+        assert single.call("store", whole, {3}, "") == 4
+        used_bytes = daemon.tier("memory")["used_bytes"]
+        assert rank.call("lease", whole).count == 4
+        assert rank.call("store", half, {5}, "its other rank never comes") == 6
+        status = daemon.status()
+        assert (status["attachments"], status["leases"], status["transfers_in_flight"]) == (3, 1, 1)
+        assert mapped_memfds(daemon) > mappings_before
+
+    # Well before the lease (60 s) or the store (30 s) would expire.
+    wait_until(lambda: daemon.status()["attachments"] == 1, "the engines to go", timeout_s=10)
+    wait_until(lambda: mapped_memfds(daemon) == mappings_before, "their memory to go", timeout_s=10)
+    assert oracle.wait_until_idle(daemon)["tiers"][0]["used_bytes"] == used_bytes
+    assert (oracle.held(cache, whole), oracle.held(cache, half)) == (4, 0)
+
+
+def test_clients_that_come_and_go_leave_no_descriptor_open(daemon):
+    def open_descriptors():
+        return len(list(Path(f"/proc/{daemon.pid}/fd").iterdir()))
+
+    def visit():
+        with wire.Session(daemon.address) as session:
+            assert session.call("Store", session.store_request()).count == wire.SLOTS
+
+    visit()
+    before = open_descriptors()
+    for _ in range(20):
+        visit()
+    wait_until(lambda: open_descriptors() <= before, "the descriptors to be closed")
+
+
+def test_lookups_that_are_abandoned_in_any_way_leave_no_lease(daemon, client):
+    cache = client.open("model", 4 * KIB)
+    keys = chain("prompt", 8)
+    assert oracle.store(cache, keys) == 8
+
+    hits = [cache.lookup(keys, request_id="asked again") for _ in range(20)]
+    assert daemon.status()["leases"] == 1
+    hits[-1].release()
+    assert daemon.status()["leases"] == 0
+
+    cache.lookup_async(keys).cancel()
+    assert cache.prefetch(keys).wait().count == 8
+    assert cache.lookup(keys, lease_seconds=0.1).share().count == 8
+    with cache.lookup(keys) as hit:
+        assert hit.load(cache.host_buffer(3), range(3)).wait() == 3
+    oracle.wait_until_idle(daemon)
+
+
+def test_a_request_counts_once_and_as_a_hit_only_when_it_is_delivered(daemon, client):
+    def tokens():
+        status = daemon.status()
+        return status["lookup_tokens"] // CHUNK_TOKENS, status["hit_tokens"] // CHUNK_TOKENS
+
+    cache = client.open("model", 4 * KIB)
+    keys = chain("prompt", 10)
+    assert oracle.store(cache, keys[:6]) == 6
+    cache.prefetch(keys).wait()
+    assert tokens() == (0, 0)
+
+    hits = [cache.lookup(keys, request_id="request", readers=2) for _ in range(5)]
+    assert tokens() == (10, 0)
+    buffer = cache.host_buffer(6)
+    for _ in range(2):
+        assert hits[-1].load(buffer, range(6)).wait() == 6
+    assert tokens() == (10, 6)
+
+
+def test_each_miss_is_counted_with_its_reason(daemon, client):
+    def missed_chunks():
+        status = oracle.wait_until_idle(daemon)
+        (namespace,) = status["namespaces"]
+        assert namespace["missed_tokens"] == status["missed_tokens"]
+        missed = oracle.nonzero(status["missed_tokens"])
+        assert sum(missed.values()) == status["lookup_tokens"] - status["hit_tokens"]
+        for reason, tokens in missed.items():
+            assert daemon.metrics()[f'kvloft_missed_tokens_total{{reason="{reason}"}}'] == tokens
+        return {reason: tokens // CHUNK_TOKENS for reason, tokens in missed.items()}
+
+    cache = client.open("model", 4 * KIB)
+    keys = chain("prompt", 10)
+    assert oracle.store(cache, keys[:6]) == 6
+    assert oracle.load(cache, keys) == 6
+    assert missed_chunks() == {"absent": 4}
+    assert oracle.held(cache, keys[:5]) == 5
+    assert missed_chunks() == {"absent": 4, "not_loaded": 5}
