@@ -121,6 +121,14 @@ void PrintTrial(const CudaDevice& device, const absl::StatusOr<GpuTrial>& trial)
             << std::flush;
 }
 
+// A transfer that falls short says only that a copy failed. The daemon's status has the cause.
+absl::Status WithCause(const absl::Status& status, const client::Client& client) {
+  const Json daemon = Json::parse(client.StatusJson().value_or(""), nullptr, false);
+  const Json::json_pointer cause("/engines/0/last_error");
+  if (!daemon.contains(cause) || !daemon[cause].is_string() || daemon[cause] == "") return status;
+  return {status.code(), absl::StrCat(status.message(), ": ", daemon[cause].get<std::string>())};
+}
+
 absl::Status TryEachGpu(const DoctorOptions& options, uint64_t size_bytes, Json& report) {
   KVLOFT_ASSIGN_OR_RETURN(const CudaDriver* driver, CudaDriver::Load());
   report["cuda_version"] = FormatCudaVersion(driver->version);
@@ -129,7 +137,8 @@ absl::Status TryEachGpu(const DoctorOptions& options, uint64_t size_bytes, Json&
                           TrialDaemon::Start(options.memory_path, 2 * size_bytes));
   std::vector<std::string> failures;
   for (const CudaDevice& device : driver->devices) {
-    const absl::StatusOr<GpuTrial> trial = TryGpu(*driver, device, daemon->client(), size_bytes);
+    absl::StatusOr<GpuTrial> trial = TryGpu(*driver, device, daemon->client(), size_bytes);
+    if (absl::IsAborted(trial.status())) trial = WithCause(trial.status(), daemon->client());
     report["gpus"].push_back(TrialJson(device, trial));
     if (!options.json) PrintTrial(device, trial);
     if (!trial.ok()) {

@@ -9,8 +9,7 @@ class App;
 
 namespace kvloft {
 
-// If the subcommand is chosen, parsing sets `run`, which returns the exit status. Call `run` before
-// the process has started a thread or used CUDA.
+// If the subcommand is chosen, parsing sets `run`, which returns the exit status.
 void AddDoctorCommand(CLI::App& app, std::function<int()>& run);
 
 }  // namespace kvloft

@@ -52,7 +52,7 @@ absl::Status Complete(client::Transfer transfer, size_t chunks, absl::string_vie
   const absl::StatusOr<uint32_t> count = transfer.Wait();
   if (!count.ok()) return WithContext(what, count.status());
   if (*count == chunks) return absl::OkStatus();
-  return absl::InternalError(
+  return absl::AbortedError(
       absl::StrCat(what, " moved ", *count, " of ", chunks, " chunks: ", transfer.reason()));
 }
 

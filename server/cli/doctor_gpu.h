@@ -32,7 +32,8 @@ struct GpuTrial {
   std::vector<LayoutTrial> layouts;
 };
 
-// `size_bytes` is a whole number of chunks, and fits the daemon's pool. DataLoss if a byte differs.
+// `size_bytes` is a whole number of chunks, and fits the daemon's pool. DataLoss if a byte differs,
+// and Aborted if a transfer falls short.
 absl::StatusOr<GpuTrial> TryGpu(const CudaDriver& driver, const CudaDevice& device,
                                 const client::Client& client, uint64_t size_bytes);
 
