@@ -1,0 +1,76 @@
+// How a test steers and watches the stand-in for libcuda.so.1, in every process at once: they all
+// map the file that $CUDA_STAND_IN_CONTROLS names. Without that variable each has its own.
+//
+// Each process also reads CUDA_VISIBLE_DEVICES (ordinals only), and CUDA_STAND_IN_VERSION, which is
+// 13000 unless set. The default stream is left to the test's own copies: they end before the call
+// returns, and are neither counted nor made to fail.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+namespace kvloft::stand_in {
+
+inline constexpr int kGpus = 3;
+inline constexpr char kGpuName[] = "kvloft stand-in (no GPU; figures mean nothing)";
+inline constexpr char kControlsVariable[] = "CUDA_STAND_IN_CONTROLS";
+
+enum class Call { kRetain, kHostRegister, kCopy, kBatch, kEventCreate, kEventSynchronize, kCount };
+
+// After `skip` more calls, the next `times` return the CUresult `error`.
+struct Failure {
+  std::atomic<int> error;
+  std::atomic<int> skip;
+  std::atomic<int> times;
+};
+
+struct Settings {
+  std::array<Failure, static_cast<size_t>(Call::kCount)> failures;
+  // Streams take work but run none.
+  std::atomic<bool> paused;
+  // The next work that a stream runs ends its context with this CUresult.
+  std::atomic<int> fault;
+  // Each copy to a GPU gets a bit wrong.
+  std::atomic<bool> corrupt;
+  // GPUs reach registered memory at other addresses than the host does, as under WSL.
+  std::atomic<bool> host_addresses_differ;
+};
+
+struct Counts {
+  // What exists now, unless its process was killed.
+  std::array<std::atomic<int64_t>, kGpus> contexts;
+  std::atomic<int64_t> open_handles;
+  std::atomic<int64_t> pinned_bytes;
+  // What has happened.
+  std::atomic<int64_t> handle_opens;
+  std::atomic<int64_t> last_closing_thread;
+  std::atomic<int64_t> batches;
+  std::atomic<int64_t> batched_copies;
+  std::atomic<int64_t> single_copies;
+  std::atomic<int64_t> strided_copies;
+  std::atomic<int64_t> pageable_copies;
+  // Waits that would keep a core busy.
+  std::atomic<int64_t> spins;
+  // Copies that met memory which had been closed, freed or unpinned since they were queued.
+  std::atomic<int64_t> late_copies;
+
+  int64_t descriptors() const { return batched_copies + single_copies + strided_copies; }
+};
+
+struct Controls {
+  Settings settings;
+  Counts counts;
+
+  // An allocation takes memory for as long as any process holds a lock on the byte of the file
+  // whose offset is its index here. So, as on a GPU, a mapping keeps a dead exporter's memory.
+  struct Charge {
+    std::atomic<int> gpu;
+    std::atomic<uint64_t> size_bytes;
+  };
+  std::array<Charge, 1024> charges;
+  std::atomic<uint32_t> next_charge;
+};
+
+}  // namespace kvloft::stand_in

@@ -1,0 +1,128 @@
+// Copies between the host and a GPU: single, strided and batched.
+#include <algorithm>
+#include <cstring>
+
+#include "tests/cuda/stand_in/driver.h"
+
+namespace kvloft::stand_in {
+namespace {
+
+CUresult Submit(Copy copy, CUstream stream, std::atomic<int64_t>& count) {
+  Entry entry;
+  if (entry.error) return entry.error;
+  if (const CUresult error = Locate(entry.context, copy)) return error;
+  if (stream == nullptr) return Run(copy);
+  if (const CUresult error = Injected(Call::kCopy)) return error;
+  ++count;
+  return Enqueue(entry, stream, {std::move(copy)});
+}
+
+std::byte* HostAddress(const void* host) {
+  return static_cast<std::byte*>(const_cast<void*>(host));
+}
+
+bool AttributesAreValid(const CUmemcpyAttributes* attributes, const size_t* firsts,
+                        size_t attribute_count, size_t count) {
+  if (attribute_count == 0 || attribute_count > count || firsts[0] != 0) return false;
+  for (size_t i = 0; i < attribute_count; ++i) {
+    const CUmemcpySrcAccessOrder order = attributes[i].srcAccessOrder;
+    if (order < CU_MEMCPY_SRC_ACCESS_ORDER_STREAM || order > CU_MEMCPY_SRC_ACCESS_ORDER_ANY ||
+        attributes[i].flags > CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE || firsts[i] >= count ||
+        (i > 0 && firsts[i] <= firsts[i - 1])) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+CUresult Run(const Copy& copy) {
+  if (copy.allocation->context == nullptr ||
+      (copy.registration != nullptr && copy.registration->context == nullptr)) {
+    ++counts().late_copies;
+    return CUDA_ERROR_ILLEGAL_ADDRESS;
+  }
+  if (copy.untranslated) return CUDA_ERROR_ILLEGAL_ADDRESS;
+  for (uint64_t row = 0; row < copy.rows; ++row) {
+    std::byte* host = copy.host + row * copy.host_pitch_bytes;
+    std::byte* device = copy.allocation->bytes + (copy.device - copy.allocation->address) +
+                        row * copy.device_pitch_bytes;
+    std::memcpy(copy.to_device ? device : host, copy.to_device ? host : device, copy.width_bytes);
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult MemcpyBatchV12(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count,
+                        CUmemcpyAttributes* attributes, size_t* firsts, size_t attribute_count,
+                        size_t* failed_index, CUstream stream) {
+  Entry entry;
+  *failed_index = SIZE_MAX;
+  if (entry.error) return entry.error;
+  if (stream == nullptr || !AttributesAreValid(attributes, firsts, attribute_count, count)) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  if (const CUresult error = Injected(Call::kBatch)) return error;
+  std::vector<Copy> copies(count);
+  for (size_t i = 0; i < count; ++i) {
+    Copy& copy = copies[i];
+    copy.to_device = AllocationAt(to[i]) != nullptr;
+    copy.device = copy.to_device ? to[i] : from[i];
+    copy.host = reinterpret_cast<std::byte*>(copy.to_device ? from[i] : to[i]);
+    copy.width_bytes = sizes[i];
+    if (sizes[i] == 0 || Locate(entry.context, copy) != CUDA_SUCCESS) {
+      *failed_index = i;
+      return CUDA_ERROR_INVALID_VALUE;
+    }
+    copy.untranslated = copy.registration != nullptr && settings().host_addresses_differ;
+  }
+  ++counts().batches;
+  counts().batched_copies += count;
+  return Enqueue(entry, stream, std::move(copies));
+}
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): cuda.h has its own style.
+extern "C" {
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr device, const void* host, size_t size_bytes,
+                           CUstream stream) {
+  return Submit({true, device, HostAddress(host), size_bytes}, stream, counts().single_copies);
+}
+
+CUresult cuMemcpyDtoHAsync(void* host, CUdeviceptr device, size_t size_bytes, CUstream stream) {
+  return Submit({false, device, HostAddress(host), size_bytes}, stream, counts().single_copies);
+}
+
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* rows, CUstream stream) {
+  const bool to_device = rows->dstMemoryType == CU_MEMORYTYPE_DEVICE;
+  if ((to_device ? rows->srcMemoryType : rows->dstMemoryType) != CU_MEMORYTYPE_HOST ||
+      (!to_device && rows->srcMemoryType != CU_MEMORYTYPE_DEVICE) ||
+      (rows->srcXInBytes | rows->srcY | rows->dstXInBytes | rows->dstY) != 0) {
+    return CUDA_ERROR_NOT_SUPPORTED;  // By the stand-in.
+  }
+  if (std::min(rows->srcPitch, rows->dstPitch) < rows->WidthInBytes ||
+      std::max(rows->srcPitch, rows->dstPitch) > kMaxPitchBytes || rows->Height == 0) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  return Submit({.to_device = to_device,
+                 .device = to_device ? rows->dstDevice : rows->srcDevice,
+                 .host = HostAddress(to_device ? rows->srcHost : rows->dstHost),
+                 .width_bytes = rows->WidthInBytes,
+                 .rows = rows->Height,
+                 .device_pitch_bytes = to_device ? rows->dstPitch : rows->srcPitch,
+                 .host_pitch_bytes = to_device ? rows->srcPitch : rows->dstPitch},
+                stream, counts().strided_copies);
+}
+
+CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count,
+                            CUmemcpyAttributes* attributes, size_t* firsts, size_t attribute_count,
+                            CUstream stream) {
+  size_t failed_index = 0;
+  return MemcpyBatchV12(to, from, sizes, count, attributes, firsts, attribute_count, &failed_index,
+                        stream);
+}
+
+}  // extern "C"
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+}  // namespace kvloft::stand_in
