@@ -18,7 +18,7 @@ constexpr int kLockAttempts = 100;
 constexpr absl::Duration kLockPause = absl::Milliseconds(10);
 
 absl::Status Unusable(absl::string_view cause) {
-  return InvalidArgument(cause, "; choose a folder that this user can write to");
+  return InvalidArgument(cause, "; choose a path that this user can write to");
 }
 
 absl::StatusOr<UniqueFd> OpenPath(const std::string& path, int flags) {

@@ -52,7 +52,6 @@ class Recovery {
       : files_(files), capacity_pages_(capacity_pages) {}
 
   absl::StatusOr<Recovered> Run() {
-    KVLOFT_ASSIGN_OR_RETURN(table_bytes_, FileSize(files_.table.get()));
     KVLOFT_ASSIGN_OR_RETURN(const uint64_t data_bytes, FileSize(files_.data.get()));
     KVLOFT_RETURN_IF_ERROR(CheckHeader(data_bytes));
     KVLOFT_ASSIGN_OR_RETURN(std::vector<SlottedRecord> records, Scan());
@@ -67,29 +66,31 @@ class Recovery {
   }
 
  private:
-  // Records check themselves, so a damaged header costs nothing but its rewriting.
+  // Records check themselves, so a damaged header or a torn end is counted and mended.
   absl::Status CheckHeader(uint64_t data_bytes) {
+    KVLOFT_ASSIGN_OR_RETURN(const uint64_t table_bytes, FileSize(files_.table.get()));
     TableHeader header;
-    if (table_bytes_ >= sizeof header) {
+    if (table_bytes >= sizeof header) {
       KVLOFT_RETURN_IF_ERROR(ReadAt(files_.table.get(), 0, BytesOf(header)));
     }
-    if (header.Intact()) {
-      if (header.version == kTableVersion) return absl::OkStatus();
+    if (header.Intact() && header.version != kTableVersion) {
       return InvalidArgument("its data has format version ", header.version,
                              " and this kvloft reads version ", kTableVersion,
                              "; upgrade kvloft, or choose another folder");
     }
+    slots_ = (std::max(table_bytes, SlotOffset(0)) - SlotOffset(0)) / sizeof(Record);
+    slots_ = std::min<uint64_t>(slots_, UINT32_MAX);
+    if (header.Intact() && table_bytes == SlotOffset(slots_)) return absl::OkStatus();
     if (data_bytes > 0) ++recovered_.damaged;
+    KVLOFT_RETURN_IF_ERROR(Resize(files_.table.get(), SlotOffset(slots_)));
     return WriteAt(files_.table.get(), 0, BytesOf(TableHeader::ForVersion(kTableVersion)));
   }
 
   absl::StatusOr<std::vector<SlottedRecord>> Scan() {
-    const uint64_t record_bytes = table_bytes_ - std::min(table_bytes_, SlotOffset(0));
-    const uint64_t slots = std::min<uint64_t>(record_bytes / sizeof(Record), UINT32_MAX);
     std::vector<SlottedRecord> records;
     std::vector<Record> block;
-    for (uint64_t first = 0; first < slots; first += kRecordsPerRead) {
-      block.resize(std::min(kRecordsPerRead, slots - first));
+    for (uint64_t first = 0; first < slots_; first += kRecordsPerRead) {
+      block.resize(std::min(kRecordsPerRead, slots_ - first));
       KVLOFT_RETURN_IF_ERROR(
           ReadAt(files_.table.get(), SlotOffset(first),
                  {reinterpret_cast<std::byte*>(block.data()), block.size() * sizeof(Record)}));
@@ -196,7 +197,7 @@ class Recovery {
 
   const ArenaFiles& files_;
   const uint64_t capacity_pages_;
-  uint64_t table_bytes_ = 0;
+  uint64_t slots_ = 0;
   Recovered recovered_;
   std::vector<std::byte> buffer_;
 };

@@ -29,7 +29,6 @@ absl::StatusOr<std::shared_ptr<Reservation>> Store::Join(const Chain& chain,
                                                          uint32_t slices) {
   MutexLock lock(mutex_);
   joined_.push_back(blocks.registration().layouts);
-  if (blocks.attachment() != nullptr) ranks_.push_back(blocks.attachment());
   if (absl::Status status = CheckFit(chain, blocks, slices); !status.ok()) {
     GiveUpLocked(StoreDrop::kIncomplete);
     return status;
@@ -38,6 +37,9 @@ absl::StatusOr<std::shared_ptr<Reservation>> Store::Join(const Chain& chain,
   if (joined_.size() == 1) {
     reservation_ = std::make_shared<Reservation>(hierarchy_, chain_, blocks);
     result_ = reservation_->result();
+  }
+  if (reservation_ != nullptr && blocks.attachment() != nullptr) {
+    ranks_.push_back(blocks.attachment());
   }
   return reservation_;
 }
@@ -90,10 +92,12 @@ absl::Status Store::CheckFit(const Chain& chain, const EngineBlocks& blocks,
 }
 
 void Store::GiveUpLocked(StoreDrop reason) {
+  ranks_.clear();  // They would keep a dead rank's fence page mapped until the store expires.
   if (reservation_ == nullptr) return;
   hierarchy_.dropped_stores.Add(reason, reservation_->rooms().size());
   result_ = {reservation_->held_already(), NameOf(reason)};
   reservation_ = nullptr;
+  ranks_.clear();  // A dead rank's fence page must not wait for the late slices.
 }
 
 }  // namespace kvloft

@@ -18,7 +18,7 @@ namespace kvloft {
 namespace {
 
 constexpr uint64_t kSlabBytes = 8 * kMiB;
-constexpr uint64_t kTableStepBytes = 256 * kKiB;
+constexpr uint64_t kTableStepBytes = 2048 * sizeof(Record);
 // What the daemon needs beside its pool.
 constexpr uint64_t kHeadroomBytes = 128 * kMiB;
 
@@ -207,11 +207,11 @@ absl::Status Pool::BackSlab(size_t slab) {
   return status;
 }
 
+// `size_bytes` ends with a record, as the file always does.
 bool Pool::BackTable(uint64_t size_bytes) {
   uint64_t backed_bytes = table_backed_bytes_;
   if (size_bytes <= backed_bytes) return true;
-  size_bytes = std::min<uint64_t>(
-      (size_bytes + kTableStepBytes - 1) / kTableStepBytes * kTableStepBytes, table_.size());
+  size_bytes = std::min<uint64_t>(size_bytes + kTableStepBytes, table_.size());
   if (posix_fallocate(files_.table.get(), backed_bytes, size_bytes - backed_bytes) != 0) {
     return false;
   }

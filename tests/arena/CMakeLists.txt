@@ -1,0 +1,1 @@
+kvloft_test(arena kvloft_arena)

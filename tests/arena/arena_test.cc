@@ -1,0 +1,115 @@
+#include "server/arena/arena.h"
+
+#include <set>
+
+#include "tests/support/chunks.h"
+#include "tests/support/testing.h"
+
+namespace kvloft {
+namespace {
+
+using testing::ElementsAre;
+
+TEST(FreeSpace, TakesTheBestFitOrElseTheLargestHolesFirst) {
+  FreeSpace space(20);
+  ASSERT_TRUE(space.Take({5, 1}) && space.Take({8, 2}));
+  EXPECT_FALSE(space.Take({4, 2}));
+  EXPECT_THAT(space.Allocate(2), ElementsAre(PageRange{6, 2}));
+  EXPECT_THAT(space.Allocate(12), ElementsAre(PageRange{10, 10}, PageRange{0, 2}));
+  for (const PageRange range : {PageRange{0, 2}, {10, 10}, {5, 1}, {8, 2}, {6, 2}})
+    space.Free(range);
+  EXPECT_THAT(space.Holes(), ElementsAre(PageRange{0, 20}));
+}
+
+TEST(Checksum, IgnoresHowTheBytesAreSplitButNotWhoseTheyAre) {
+  const ChunkInfo chunk = TestChunk(1, 3 * kPageBytes - 7);
+  std::vector<std::byte> bytes = Noise(1, 3 * kPageBytes);
+  const Bytes all = absl::MakeSpan(bytes);
+  const uint64_t checksum = Checksum(chunk, {all});
+  bytes.back() ^= std::byte{1};  // Padding.
+  EXPECT_EQ(Checksum(chunk, {all.first(kPageBytes), all.subspan(kPageBytes)}), checksum);
+  EXPECT_NE(Checksum(TestChunk(2, chunk.size_bytes), {all}), checksum);
+}
+
+class ArenaTest : public testing::Test {
+ protected:
+  bool Add(int number, Standing standing = Standing::kProven) {
+    const Pin pin = arena_.Allocate(TestChunk(number), standing);
+    if (pin) pin.Seal(0);
+    return pin && arena_.Publish(pin);
+  }
+  std::vector<int> Held() const {
+    std::vector<int> held;
+    for (int number = 0; number < 100; ++number) {
+      if (arena_.Contains(TestChunk(number).id)) held.push_back(number);
+    }
+    return held;
+  }
+
+  std::vector<uint32_t> retired_;
+  Arena arena_{4, {}, [this](uint32_t slot) { retired_.push_back(slot); }};
+};
+
+TEST_F(ArenaTest, EvictsATouchedChainTailFirstAndRetiresItsRecords) {
+  for (const int number : {0, 1, 2, 3}) ASSERT_TRUE(Add(number));
+  arena_.Touch({TestChunk(0).id, TestChunk(1).id, TestChunk(2).id, TestChunk(3).id});
+  ASSERT_TRUE(Add(4) && Add(5));
+  EXPECT_THAT(Held(), ElementsAre(0, 1, 4, 5));
+  EXPECT_THAT(retired_, ElementsAre(3, 2));
+}
+
+TEST_F(ArenaTest, EvictsNothingForAChunkThatPinsLeaveNoRoomFor) {
+  for (const int number : {0, 1, 2, 3}) ASSERT_TRUE(Add(number));
+  const Pin pin = arena_.Find(TestChunk(0).id);
+  EXPECT_FALSE(arena_.Allocate(TestChunk(9, 4 * kPageBytes)));
+  EXPECT_THAT(Held(), ElementsAre(0, 1, 2, 3));
+  EXPECT_TRUE(arena_.Allocate(TestChunk(9, 3 * kPageBytes)));
+  EXPECT_THAT(Held(), ElementsAre(0));
+}
+
+TEST_F(ArenaTest, KeepsAnErasedChunksSpaceUntilItsLastPinIsGone) {
+  ASSERT_TRUE(Add(0));
+  Pin pin = arena_.Find(TestChunk(0).id);
+  arena_.Erase(pin);
+  EXPECT_THAT(Held(), ElementsAre());
+  EXPECT_EQ(arena_.Usage().used_bytes, kPageBytes);
+  pin = {};
+  EXPECT_EQ(arena_.Usage().used_bytes, 0U);
+}
+
+TEST_F(ArenaTest, ChunksOnProbationDisplaceAtMostHalfOfTheOthers) {
+  for (const int number : {0, 1, 2, 3}) ASSERT_TRUE(Add(number));
+  for (int number = 10; number < 20; ++number) ASSERT_TRUE(Add(number, Standing::kOnProbation));
+  EXPECT_THAT(Held(), ElementsAre(2, 3, 18, 19));
+}
+
+TEST(Arena, MixedSizesNeverShareAPageAndStayWellFilled) {
+  constexpr uint64_t kPages = 4000;
+  Arena arena(kPages, {}, [](uint32_t /*slot*/) {});
+  std::mt19937 random(7);
+  constexpr std::array<uint32_t, 3> kSizes = {3, 13, 200};
+  constexpr int kChunks = 5000;
+  for (int number = 0; number < kChunks; ++number) {
+    const Pin pin = arena.Allocate(TestChunk(number, kSizes[random() % 3] * kPageBytes));
+    ASSERT_TRUE(pin && arena.Publish(pin));
+    arena.Touch({TestChunk(number - static_cast<int>(random() % 50)).id});
+  }
+  std::set<uint64_t> pages;
+  size_t extents = 0;
+  for (int number = 0; number < kChunks; ++number) {
+    const Pin pin = arena.Find(TestChunk(number).id);
+    if (!pin) continue;
+    for (const Extent& extent : pin.placement().extents) {
+      ++extents;
+      for (uint64_t page = extent.first_page; page < extent.first_page + extent.pages; ++page) {
+        ASSERT_TRUE(page < kPages && pages.insert(page).second);
+      }
+    }
+  }
+  EXPECT_EQ(pages.size() * kPageBytes, arena.Usage().used_bytes);
+  EXPECT_GE(pages.size(), kPages * 9 / 10);
+  EXPECT_LT(extents, 3 * arena.Usage().chunks);
+}
+
+}  // namespace
+}  // namespace kvloft

@@ -1,0 +1,1 @@
+kvloft_test(cache kvloft_cache)

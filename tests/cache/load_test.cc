@@ -1,0 +1,330 @@
+// Lookups, leases and loads, with promotion and damaged tiers.
+
+#include <deque>
+#include <fstream>
+
+#include "tests/cache/node.h"
+
+namespace kvloft {
+namespace {
+
+namespace fs = std::filesystem;
+
+// In parts, so that it may be longer than the pool.
+void StoreToDisk(Node& node, int conversation, uint32_t length) {
+  Rank engine(node);
+  for (uint32_t end = 1; end <= length; ++end) {
+    ASSERT_EQ(engine.Store(Prompt(conversation, end), end - 1), 1U);
+    node.Drain();
+  }
+}
+
+// Chunks that went into an empty tier one by one lie in that order.
+void FlipBit(const Node& node, size_t level, uint32_t chunk) {
+  std::fstream file(node.FileOf(level, "kvloft.data"));
+  const std::streamoff at = chunk * kChunkBytes + 77;
+  const int byte = file.seekg(at).get();
+  file.seekp(at).put(static_cast<char>(byte ^ 1));
+}
+
+TEST(Load, OnePromptComesFromSeveralTiersAndEachTokenCountsOnce) {
+  Node node(4, {6, 16});
+  StoreToDisk(node, 1, 9);
+  node.RestartWithEmptyPool();
+  Rank engine(node);
+  ASSERT_EQ(engine.Restore(Prompt(1, 2)), 2U);
+  ASSERT_EQ(engine.Restore(Prompt(1, 12)), 9U);
+  CacheStats stats = node.Stats();
+  EXPECT_EQ(stats.tiers[0].hit_tokens, 2 * kChunkTokens);
+  EXPECT_EQ(stats.tiers[1].hit_tokens, (2 + 4) * kChunkTokens);
+  EXPECT_EQ(stats.tiers[2].hit_tokens, 3 * kChunkTokens);
+  EXPECT_EQ(stats.lookup_tokens, 14 * kChunkTokens);
+  EXPECT_EQ(stats.missed_tokens["absent"], 3 * kChunkTokens);
+  EXPECT_EQ(stats.namespaces[0].hit_tokens, 11 * kChunkTokens);
+}
+
+TEST(Load, AMissTouchesNoStorageAndAPrefetchTakesNoLease) {
+  Node node(16, {16});
+  StoreToDisk(node, 1, 4);
+  node.RestartWithEmptyPool();
+  Rank engine(node);
+  EXPECT_FALSE(engine.Lookup(Prompt(2, 4)).lease);
+  EXPECT_EQ(node.gates[0].reads.arrivals, 0);
+  LookupParams prefetch = engine.LookupOf(Prompt(1, 4));
+  prefetch.readers = 0;
+  prefetch.limit = 3;
+  EXPECT_FALSE(Must(node.cache->Lookup(prefetch)).lease);
+  EXPECT_TRUE(Eventually([&] { return node.Quiet() && node.TierAt(0).state.chunks == 3; }));
+  EXPECT_EQ(node.Stats().lookup_tokens, 4 * kChunkTokens);
+}
+
+TEST(Load, ConcurrentLoadsShareOneRead) {
+  Node node(64, {16});
+  StoreToDisk(node, 1, 4);
+  node.RestartWithEmptyPool();
+  Rank first(node);
+  Rank second(node);
+  node.gates[0].reads.Close();
+  Pending a = first.Start(first.LoadOf(first.Lookup(Prompt(1, 4))));
+  Pending b = second.Start(second.LoadOf(second.Lookup(Prompt(1, 4))));
+  node.gates[0].reads.Open();
+  EXPECT_EQ(a.Count() + b.Count(), 8U);
+  EXPECT_EQ(node.gates[0].reads.arrivals, 4);
+}
+
+TEST(Load, AFailureHalfWayReportsExactlyTheChunksBeforeItAndAStoreMendsIt) {
+  Node node(16, {16});
+  StoreToDisk(node, 1, 8);
+  node.RestartWithEmptyPool();
+  FlipBit(node, 1, 5);
+  Rank engine(node);
+  EXPECT_EQ(engine.Restore(Prompt(1, 8)), 5U);
+  EXPECT_EQ(node.TierAt(1).checksum_failures, 1U);
+  EXPECT_EQ(node.Stats().hit_tokens, 5 * kChunkTokens);
+  EXPECT_EQ(node.Stats().missed_tokens["damaged"], 3 * kChunkTokens);
+  EXPECT_EQ(engine.Store(Prompt(1, 8)), 8U);
+  EXPECT_EQ(engine.Restore(Prompt(1, 8)), 8U);
+}
+
+TEST(Load, ADamagedChunkComesFromTheNextTierThatHasItWhole) {
+  Node node(16, {16, 16});
+  StoreToDisk(node, 1, 4);
+  node.Stop();
+  FlipBit(node, 0, 1), FlipBit(node, 0, 2), FlipBit(node, 1, 2);
+  node.Start();
+  EXPECT_EQ(Rank(node).Restore(Prompt(1, 4)), 4U);
+  EXPECT_EQ(node.TierAt(0).checksum_failures, 2U);
+  EXPECT_EQ(node.TierAt(1).checksum_failures, 1U);
+  EXPECT_EQ(node.TierAt(2).read_bytes, kChunkBytes);
+}
+
+TEST(Load, FilesThatWereTruncatedZeroedOrSwappedGiveCountedMisses) {
+  using Damage = std::function<void(const std::string& file, const std::string& foreign)>;
+  const Damage truncate = [](const std::string& file, auto&) { fs::resize_file(file, 10); };
+  const Damage zero = [](const std::string& file, auto&) {
+    const auto size_bytes = fs::file_size(file);
+    fs::resize_file(file, 0), fs::resize_file(file, size_bytes);
+  };
+  const Damage swap = [](const std::string& file, const std::string& foreign) {
+    fs::copy_file(foreign, file, fs::copy_options::overwrite_existing);
+  };
+  Node other(8, {8});
+  StoreToDisk(other, 2, 4);
+  for (const Damage& damage : {truncate, zero, swap}) {
+    for (const char* name : {"kvloft.data", "kvloft.table"}) {
+      Node node(8, {8});
+      StoreToDisk(node, 1, 4);
+      node.Stop();
+      for (const size_t level : {0, 1}) damage(node.FileOf(level, name), other.FileOf(level, name));
+      node.Start();
+      Rank engine(node);
+      EXPECT_EQ(engine.Restore(Prompt(1, 4)) + engine.Restore(Prompt(2, 4)), 0U);
+      EXPECT_GT(node.TierAt(0).checksum_failures, 0U);
+      EXPECT_GT(node.TierAt(1).checksum_failures, 0U);
+      ASSERT_TRUE(Eventually([&] { return node.Quiet(); }));
+      EXPECT_EQ(engine.Store(Prompt(3, 4)), 4U);
+      EXPECT_EQ(engine.Restore(Prompt(3, 4)), 4U);
+    }
+  }
+}
+
+TEST(Load, SeveralGroupsFailWhole) {
+  Node node(16);
+  const NamespaceSpec spec{
+      .name = "two", .chunk_tokens = 1, .groups = {{kChunkBytes}, {kChunkBytes}}};
+  ASSERT_EQ(Rank(node, spec).Store(Prompt(1, 4)), 4U);
+  node.Stop();
+  FlipBit(node, 0, 7);
+  node.Start();
+  Rank engine(node, spec);
+  EXPECT_EQ(engine.Restore(Prompt(1, 4)), 0U);
+  EXPECT_EQ(engine.Restore(Prompt(1, 4)), 3U);
+}
+
+TEST(Load, WhenOneRankFailsNoTokenCountsAsAHit) {
+  Node node(16);
+  ASSERT_EQ(Rank(node).Store(Prompt(1, 4)), 4U);
+  Rank first(node, PlainModel(), 0, 2);
+  Rank second(node, PlainModel(), 1, 2);
+  const LookupResult hit = first.Lookup(Prompt(1, 4));
+  second.copies->failing = true;
+  EXPECT_EQ(first.Start(first.LoadOf(hit)).Count(), 4U);
+  EXPECT_EQ(second.Start(second.LoadOf(hit)).Count(), 0U);
+  EXPECT_EQ(node.Stats().hit_tokens, 0U);
+  EXPECT_EQ(node.Stats().missed_tokens["copy_failed"], 4 * kChunkTokens);
+}
+
+TEST(Load, NothingLandsAfterACancelThatSawNoClaim) {
+  Node node(16, {16});
+  StoreToDisk(node, 1, 4);
+  node.RestartWithEmptyPool();
+  Rank engine(node);
+  node.gates[0].reads.Close();
+  Pending load = engine.Start(engine.LoadOf(engine.Lookup(Prompt(1, 4))));
+  load.fence->Cancel();
+  ASSERT_FALSE(load.fence->claimed());
+  node.gates[0].reads.Open();
+  EXPECT_EQ(Must(load.Wait()).reason, "cancelled");
+  EXPECT_TRUE(engine.Untouched());
+}
+
+TEST(Load, AClaimAndTheMappingLastUntilTheCopiesEndEvenIfTheEngineIsGone) {
+  Node node(16);
+  Rank engine(node);
+  ASSERT_EQ(engine.Store(Prompt(1, 8)), 8U);
+  engine.Lookup(Prompt(1, 2));
+  engine.copies->Close();
+  Pending load = engine.Start(engine.LoadOf(engine.Lookup(Prompt(1, 8))));
+  load.fence->Cancel();
+  node.cache->Detach(engine.attachment);
+  EXPECT_EQ(node.Stats().leases, 0U);
+  EXPECT_TRUE(load.fence->claimed());
+  EXPECT_FALSE(load.done() || engine.mapping.expired());
+  engine.copies->Open();
+  EXPECT_EQ(load.Count(), 4U);
+  EXPECT_FALSE(load.fence->claimed());
+  EXPECT_TRUE(engine.mapping.expired());
+}
+
+TEST(Load, AHungDiskCostsOnlyItsOwnChunksAndOnlyTheDeadline) {
+  Node node(16, {16});
+  StoreToDisk(node, 1, 6);
+  node.RestartWithEmptyPool();
+  Rank engine(node);
+  ASSERT_EQ(engine.Restore(Prompt(1, 2)), 2U);
+  node.gates[0].reads.Close();
+  LoadParams params = engine.LoadOf(engine.Lookup(Prompt(1, 6)));
+  params.timeout = absl::Seconds(1);
+  Pending load = engine.Start(params);
+  EXPECT_EQ(Rank(node).Restore(Prompt(1, 2)), 2U);
+  node.clock.Advance(absl::Seconds(1));
+  node.cache->Tick();
+  const TransferResult result = Must(load.Wait());
+  EXPECT_EQ(result.count, 2U);
+  EXPECT_EQ(result.reason, "deadline");
+  node.gates[0].reads.Open();
+}
+
+TEST(Load, APrefixLargerThanThePoolHitsInFullAgainAndAgain) {
+  for (const uint64_t pool_chunks : {1, 8}) {
+    Node node(pool_chunks, {128});
+    StoreToDisk(node, 1, 100);
+    Rank engine(node);
+    for (int round = 0; round < 3; ++round) EXPECT_EQ(engine.Restore(Prompt(1, 100)), 100U);
+  }
+}
+
+TEST(Load, EndsEvenWhenLeasesFillThePool) {
+  Node node(4, {64});
+  StoreToDisk(node, 1, 20);
+  StoreToDisk(node, 2, 4);
+  Rank engine(node);
+  const LookupResult hog = engine.Lookup(Prompt(2, 4));
+  ASSERT_EQ(node.TierAt(0).state.pinned_bytes, 4 * kChunkBytes);
+  EXPECT_EQ(engine.Restore(Prompt(1, 20)), 20U);
+  node.cache->Release(*hog.lease);
+}
+
+TEST(Load, AFloodOfPromotionsAllEndAndLeaveTheHotPrefixInThePool) {
+  Node node(32, {1024});
+  for (int conversation = 0; conversation < 12; ++conversation) StoreToDisk(node, conversation, 48);
+  StoreToDisk(node, 99, 16);
+  std::deque<Rank> engines;
+  std::vector<Pending> loads;
+  for (int conversation = 0; conversation < 12; ++conversation) {
+    Rank& engine = engines.emplace_back(node);
+    loads.push_back(engine.Start(engine.LoadOf(engine.Lookup(Prompt(conversation, 48)))));
+  }
+  for (int conversation = 0; conversation < 12; ++conversation) {
+    ASSERT_EQ(loads[conversation].Count(), 48U);
+    for (uint32_t position = 0; position < 48; ++position) {
+      ASSERT_TRUE(engines[conversation].Holds(Prompt(conversation, 48), position));
+    }
+  }
+  const uint64_t from_disk = node.TierAt(1).hit_tokens;
+  EXPECT_EQ(Rank(node).Restore(Prompt(99, 16)), 16U);
+  EXPECT_EQ(node.TierAt(1).hit_tokens, from_disk);
+}
+
+TEST(Load, ARestartWithOtherSizesServesTheHeadThatFits) {
+  Node node(16, {16});
+  StoreToDisk(node, 2, 8);
+  StoreToDisk(node, 1, 8);
+  node.pool_chunks = 4, node.disk_chunks = {10};
+  node.Restart();
+  EXPECT_EQ(Rank(node).Restore(Prompt(1, 8)), 5U);
+  EXPECT_EQ(node.TierAt(0).hit_tokens, 2 * kChunkTokens);
+  node.pool_chunks = 64, node.disk_chunks = {64};
+  node.Restart();
+  EXPECT_EQ(Rank(node).Restore(Prompt(2, 8)), 5U);
+}
+
+TEST(Lease, ARequestAskedAboutManyTimesHoldsOneLeaseAndCountsOnce) {
+  Node node(16);
+  Rank engine(node);
+  ASSERT_EQ(engine.Store(Prompt(1, 4)), 4U);
+  LookupParams params = engine.LookupOf(Prompt(1, 6));
+  params.request_id = "r";
+  LookupResult hit;
+  for (int i = 0; i < 5; ++i) hit = Must(node.cache->Lookup(params));
+  EXPECT_EQ(node.Stats().leases, 1U);
+  EXPECT_EQ(node.Stats().hit_tokens, 0U);
+  ASSERT_EQ(engine.Start(engine.LoadOf(hit)).Count(), 4U);
+  CacheStats stats = node.Stats();
+  EXPECT_EQ(stats.lookup_tokens, 6 * kChunkTokens);
+  EXPECT_EQ(stats.hit_tokens, 4 * kChunkTokens);
+  EXPECT_EQ(stats.missed_tokens["absent"], 2 * kChunkTokens);
+  EXPECT_EQ(stats.missed_tokens["not_loaded"], 0U);
+}
+
+TEST(Lease, OneThatIsReleasedOrExpiresCountsAsNotLoaded) {
+  Node node(16);
+  Rank engine(node);
+  ASSERT_EQ(engine.Store(Prompt(1, 4)), 4U);
+  node.cache->Release(*engine.Lookup(Prompt(1, 4)).lease);
+  const LookupResult forgotten = engine.Lookup(Prompt(1, 4));
+  node.clock.Advance(absl::Seconds(59));
+  node.cache->Tick();
+  EXPECT_EQ(node.Stats().leases, 1U);
+  node.clock.Advance(absl::Hours(1));
+  node.cache->Tick();
+  EXPECT_EQ(Must(engine.Start(engine.LoadOf(forgotten)).Wait()).reason, "lease_ended");
+  EXPECT_EQ(node.Stats().missed_tokens["not_loaded"], 8 * kChunkTokens);
+  EXPECT_EQ(engine.Restore(Prompt(1, 4)), 4U);  // Idleness does not end an attachment.
+}
+
+TEST(Lease, MayBeLoadedInPartsButOnlyWithinItsHitAndNamespace) {
+  constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
+  Node node(16);
+  Rank engine(node);
+  Rank stranger(node, PlainModel("other"));
+  ASSERT_EQ(engine.Store(Prompt(1, 6)), 6U);
+  const LookupResult hit = engine.Lookup(Prompt(1, 6), 1);
+  EXPECT_TRUE(Fails(engine.Start(engine.LoadOf(hit, 0)).Wait(), kInvalid, "the hit is 1 to 6"));
+  EXPECT_TRUE(Fails(engine.Start(engine.LoadOf({7, hit.lease}, 1)).Wait(), kInvalid, "1 to 7"));
+  EXPECT_TRUE(Fails(stranger.Start(stranger.LoadOf(hit, 1)).Wait(), kInvalid, "namespaces"));
+  LoadParams negative = engine.LoadOf(hit, 1);
+  negative.transfer.blocks[0][2] = -1;
+  EXPECT_TRUE(Fails(engine.Start(negative).Wait(), kInvalid, "needs chunk 2"));
+  EXPECT_EQ(engine.Start(engine.LoadOf(hit, 4)).Count(), 2U);
+  EXPECT_EQ(engine.Start(engine.LoadOf({4, hit.lease}, 1)).Count(), 3U);
+  EXPECT_EQ(node.Stats().leases, 0U);
+}
+
+// The files were written by format version 1 and must open in every later one.
+TEST(Format, TheGoldenArenaIsServedAsAPoolAndAsADisk) {
+  for (const size_t level : {0, 1}) {
+    Node node(8, {8});
+    node.Stop();
+    fs::copy(KVLOFT_SOURCE_DIR "/tests/cache/golden/v1", node.FileOf(level, ""),
+             fs::copy_options::overwrite_existing | fs::copy_options::recursive);
+    node.Start();
+    NamespaceSpec spec = PlainModel("golden", 5000);
+    spec.fingerprint["dtype"] = "bfloat16";
+    EXPECT_EQ(Rank(node, spec).Restore(Prompt(1, 2)), 2U);
+    EXPECT_EQ(node.TierAt(level).hit_tokens, 2 * kChunkTokens);
+  }
+}
+
+}  // namespace
+}  // namespace kvloft

@@ -1,0 +1,1 @@
+kvloft_test(common kvloft_common)

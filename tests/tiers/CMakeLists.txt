@@ -1,0 +1,1 @@
+kvloft_test(tiers kvloft_tiers)

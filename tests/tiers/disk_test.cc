@@ -1,0 +1,158 @@
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <future>
+
+#include "server/tiers/disk/disk_tier.h"
+#include "server/tiers/disk/io_queue.h"
+#include "tests/support/chunks.h"
+#include "tests/support/testing.h"
+
+namespace kvloft {
+namespace {
+
+using testing::HasSubstr;
+
+// In two spans, as a chunk in a fragmented pool is.
+std::vector<Bytes> TwoSpans(const Mapping& memory) {
+  if (memory.size() == kPageBytes) return {memory.bytes()};
+  return {memory.bytes().subspan(kPageBytes), memory.bytes().first(kPageBytes)};
+}
+
+absl::Status Write(Tier& tier, const ChunkInfo& chunk) {
+  const Mapping memory = Must(Mapping::Anonymous(PagesFor(chunk.size_bytes) * kPageBytes));
+  Scatter(BytesFor(chunk), TwoSpans(memory));
+  std::promise<absl::Status> promise;
+  std::future<absl::Status> result = promise.get_future();
+  tier.Write(chunk, Checksum(chunk, TwoSpans(memory)), TwoSpans(memory),
+             [promise = std::move(promise)](absl::StatusOr<std::unique_ptr<Hold>> hold) mutable {
+               if (hold.ok()) *hold = nullptr;
+               promise.set_value(hold.status());
+             });
+  return result.get();
+}
+
+// Fails unless the bytes and the checksum are right.
+absl::Status Read(Tier& tier, const ChunkInfo& chunk) {
+  const Mapping memory = Must(Mapping::Anonymous(PagesFor(chunk.size_bytes) * kPageBytes));
+  std::promise<absl::StatusOr<uint64_t>> promise;
+  std::future<absl::StatusOr<uint64_t>> result = promise.get_future();
+  tier.Read(chunk.id, TwoSpans(memory),
+            [promise = std::move(promise)](absl::StatusOr<uint64_t> checksum) mutable {
+              promise.set_value(std::move(checksum));
+            });
+  const absl::StatusOr<uint64_t> checksum = result.get();
+  if (!checksum.ok()) return checksum.status();
+  const bool right = Gather(TwoSpans(memory), chunk.size_bytes) == BytesFor(chunk) &&
+                     *checksum == Checksum(chunk, TwoSpans(memory));
+  return right ? absl::OkStatus() : absl::UnknownError("wrong bytes");
+}
+
+class DiskTest : public testing::TestWithParam<IoEngine> {
+ protected:
+  Tier& Open(std::vector<std::string> paths, uint64_t size_bytes) {
+    tier_ = nullptr;
+    tier_ =
+        Must(OpenDiskTier({.paths = std::move(paths), .size_bytes = size_bytes, .io = GetParam()}));
+    return *tier_;
+  }
+
+  TempFolder folder_;
+  std::unique_ptr<Tier> tier_;
+};
+
+INSTANTIATE_TEST_SUITE_P(Engines, DiskTest, testing::Values(IoEngine::kAuto, IoEngine::kThreads),
+                         [](const auto& info) { return info.index == 0 ? "Auto" : "Threads"; });
+
+TEST_P(DiskTest, ServesChunksOfEverySizeAfterARestart) {
+  const std::vector chunks = {TestChunk(1), TestChunk(2, 4097), TestChunk(3, 9 * kMiB + 5)};
+  Open({folder_.path()}, 16 * kMiB);
+  for (const ChunkInfo& chunk : chunks) ASSERT_OK(Write(*tier_, chunk));
+  Open({folder_.path()}, 16 * kMiB);
+  for (const ChunkInfo& chunk : chunks) EXPECT_OK(Read(*tier_, chunk));
+  EXPECT_TRUE(absl::IsNotFound(Read(*tier_, TestChunk(4))));
+}
+
+TEST_P(DiskTest, StaysWithinItsSizeAndForgetsWhatItEvicted) {
+  Open({folder_.path()}, 8 * kPageBytes);
+  for (int number = 0; number < 40; ++number) ASSERT_OK(Write(*tier_, TestChunk(number)));
+  tier_->Discard(TestChunk(39).id);
+  const TierState state = Open({folder_.path()}, 8 * kPageBytes).State();
+  EXPECT_EQ(state.chunks, 7U);
+  EXPECT_EQ(state.damaged_at_start, 0U);
+  for (int number = 32; number < 39; ++number) EXPECT_OK(Read(*tier_, TestChunk(number)));
+  EXPECT_EQ(std::filesystem::file_size(folder_ / "kvloft.data"), 8 * kPageBytes);
+}
+
+TEST_P(DiskTest, SpreadsOverDrivesAndFindsChunksWhenTheDrivesChange) {
+  Open({folder_ / "a", folder_ / "b"}, 2 * kMiB);
+  for (int number = 0; number < 100; ++number) ASSERT_OK(Write(*tier_, TestChunk(number)));
+  Open({folder_ / "c", folder_ / "b", folder_ / "a"}, 3 * kMiB);
+  for (int number = 0; number < 100; ++number) EXPECT_OK(Read(*tier_, TestChunk(number)));
+  EXPECT_NEAR(Open({folder_ / "a"}, kMiB).State().chunks, 50, 20);
+}
+
+TEST_P(DiskTest, AFileTruncatedUnderItIsDataLossAndWritingGoesOn) {
+  Open({folder_.path()}, kMiB);
+  ASSERT_OK(Write(*tier_, TestChunk(1, 3 * kPageBytes)));
+  std::filesystem::resize_file(folder_ / "kvloft.data", 5000);
+  EXPECT_TRUE(absl::IsDataLoss(Read(*tier_, TestChunk(1, 3 * kPageBytes))));
+  ASSERT_OK(Write(*tier_, TestChunk(2)));
+  EXPECT_OK(Read(*tier_, TestChunk(2)));
+}
+
+TEST(Disk, OptionsThatCannotWorkNameTheFix) {
+  const TempFolder folder;
+  const auto kInvalid = absl::StatusCode::kInvalidArgument;
+  EXPECT_TRUE(Fails(OpenDiskTier({.paths = {folder.path()}, .size_bytes = kGiB << 20}), kInvalid,
+                    "free but size is 1 PiB; lower size"));
+  EXPECT_TRUE(
+      Fails(OpenDiskTier({.paths = {folder / "kvloft.data/below"}}), kInvalid, "choose a path"));
+}
+
+// As the default seccomp profiles of containerd and Docker do, but for the calling thread only.
+bool ForbidUring() {
+  std::array<sock_filter, 4> filter = {{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_setup, 0, 1),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  }};
+  const sock_fprog program{filter.size(), filter.data()};
+  return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+         prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0;
+}
+
+TEST(Disk, FallsBackToThreadsWhereUringIsForbidden) {
+  std::jthread([] {
+    if (!ForbidUring()) GTEST_SKIP() << "this kernel has no seccomp filters";
+    const TempFolder folder;
+    DiskOptions options{.paths = {folder.path()}, .size_bytes = kMiB, .io = IoEngine::kUring};
+    EXPECT_TRUE(Fails(OpenDiskTier(options), absl::StatusCode::kInvalidArgument, "io=threads"));
+    options.io = IoEngine::kAuto;
+    const auto tier = Must(OpenDiskTier(options));
+    EXPECT_THAT(tier->State().detail, HasSubstr("threads"));
+    ASSERT_OK(Write(*tier, TestChunk(1)));
+    EXPECT_OK(Read(*tier, TestChunk(1)));
+  }).join();
+}
+
+TEST(IoQueue, WritesTrickleWhileThereAreReadsAndNeitherStarves) {
+  IoQueue queue(64);
+  const Mapping memory = Must(Mapping::Anonymous(kMiB));
+  for (int i = 0; i < 20; ++i) queue.Add({.write = true, .bytes = memory.bytes()});
+  for (int i = 0; i < 3; ++i) queue.Add({.bytes = memory.bytes()});
+  const auto start_all = [&] {
+    std::string order;
+    while (const std::optional<IoRequest> request = queue.Start()) order += "rw"[request->write];
+    return order;
+  };
+  EXPECT_EQ(start_all(), "wrrrw");
+  for (int i = 0; i < 3; ++i) queue.Finish({.bytes = memory.bytes()});
+  EXPECT_EQ(start_all(), std::string(18, 'w'));
+}
+
+}  // namespace
+}  // namespace kvloft

@@ -1,0 +1,1 @@
+kvloft_test(transfer kvloft_transfer kvloft_arena)
