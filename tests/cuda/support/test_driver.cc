@@ -28,12 +28,15 @@ bool DriverFindsGpu() {
   return status == 0;
 }
 
-void UseStandIn() {
+void ShareControls() {
   static const UniqueFd file = Must(CreateSealedMemory("controls", sizeof(stand_in::Controls)));
   static const Mapping mapping = Must(Mapping::OfFile(file.get(), sizeof(stand_in::Controls)));
   controls = reinterpret_cast<stand_in::Controls*>(mapping.data());
   setenv(stand_in::kControlsVariable, absl::StrCat("/proc/", getpid(), "/fd/", file.get()).c_str(),
          1);
+}
+
+void UseStandIn() {
   unsetenv("CUDA_VISIBLE_DEVICES");
   const std::string folder = BinFolder() + "/cuda-stand-in";
   Prepend("LD_LIBRARY_PATH", folder);
@@ -44,6 +47,7 @@ void UseStandIn() {
 }
 
 const CudaDriver& Choose(bool always_stand_in) {
+  ShareControls();  // The driver that is found may be the stand-in too.
   if (always_stand_in || !DriverFindsGpu()) UseStandIn();
   const CudaDriver& cuda = *Must(CudaDriver::Load());
   std::cout << "CUDA " << FormatCudaVersion(cuda.version) << " on " << cuda.devices[0].name << "\n";
