@@ -22,8 +22,8 @@ struct Rule {
 
 template <typename Value, typename Field>
 absl::Status Assign(absl::StatusOr<Value> value, Field& field) {
-  if (value.ok()) field = *std::move(value);
-  return value.ok() ? absl::OkStatus() : value.status();
+  KVLOFT_ASSIGN_OR_RETURN(field, std::move(value));
+  return absl::OkStatus();
 }
 
 // In the order of IoEngine.

@@ -25,7 +25,7 @@ def unstarted():
 def test_a_tier_under_a_file_is_named_and_leaves_no_pool(unstarted):
     (unstarted.folder / "file").touch()
     unstarted.flags = ["--tier", f"type=disk,path={unstarted.folder}/file/cache,size=1MiB"]
-    assert_refused(try_to_serve(unstarted), 2, "tier 2 (disk): ", "file/cache", "; choose")
+    assert_refused(try_to_serve(unstarted), 2, "tier 2 (disk): ", "file/cache", "choose a path")
     assert not list(unstarted.memory_path.glob("*"))
 
 
@@ -148,6 +148,7 @@ def test_raises_the_limit_on_open_files(unstarted):
 
 
 def test_outlives_the_reader_of_its_log(unstarted):
+    unstarted.metrics_address = "off"  # Civetweb would ignore SIGPIPE for us.
     unstarted.process = subprocess.Popen(unstarted.command(), stderr=subprocess.PIPE)
     assert any(b"listening on" in line for line in unstarted.process.stderr)
     unstarted.process.stderr.close()

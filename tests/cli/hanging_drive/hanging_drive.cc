@@ -2,9 +2,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): the C library's are
-// reserved.
-extern "C" ssize_t pwrite(int fd, const void* bytes, size_t size_bytes, off_t offset_bytes) {
+ssize_t WriteOrHang(int fd, const void* bytes, size_t size_bytes, off_t offset_bytes) asm("pwrite");
+
+ssize_t WriteOrHang(int fd, const void* bytes, size_t size_bytes, off_t offset_bytes) {
   if (gettid() == getpid()) return syscall(SYS_pwrite64, fd, bytes, size_bytes, offset_bytes);
   for (;;) pause();
 }
