@@ -1,0 +1,1 @@
+kvloft_test(bench kvloft_bench)
