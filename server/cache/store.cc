@@ -92,7 +92,6 @@ absl::Status Store::CheckFit(const Chain& chain, const EngineBlocks& blocks,
 }
 
 void Store::GiveUpLocked(StoreDrop reason) {
-  ranks_.clear();  // They would keep a dead rank's fence page mapped until the store expires.
   if (reservation_ == nullptr) return;
   hierarchy_.dropped_stores.Add(reason, reservation_->rooms().size());
   result_ = {reservation_->held_already(), NameOf(reason)};
