@@ -110,7 +110,7 @@ class Arena {
 
   struct ById {
     using is_transparent = void;
-    static const ChunkId& Of(const ChunkId& id) { return id; }
+    static ChunkId Of(const ChunkId& id) { return id; }
     static const ChunkId& Of(const ArenaEntry* entry) { return entry->placement.chunk.id; }
     size_t operator()(const auto& a) const { return absl::HashOf(Of(a)); }
     bool operator()(const auto& a, const auto& b) const { return Of(a) == Of(b); }
