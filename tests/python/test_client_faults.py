@@ -1,5 +1,9 @@
 """The daemon dies, freezes and comes back under a running client."""
 
+import concurrent.futures
+import contextlib
+import itertools
+import threading
 import time
 
 import pytest
@@ -170,3 +174,36 @@ def test_closing_a_client_cancels_its_calls(daemon, client):
     for call in calls:
         with pytest.raises(kvloft.Cancelled, match="closed"):
             call.wait()
+
+
+def test_threads_get_exact_bytes_or_a_miss_while_the_daemon_keeps_dying(daemon, client):
+    cache = open_cache(client)
+    buffer, loads, stop = cache.host_buffer(2 * 4), [0] * 4, threading.Event()
+
+    def work(thread):
+        for turn in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
+            keys = chain(cache, 1, seed=(4 * turn + thread) % 50_000)
+            buffer[2 * thread] = chunk(keys[0])
+            with contextlib.suppress(kvloft.Unavailable):
+                cache.store(keys, buffer, [2 * thread]).wait()
+                assert cache.get(keys) in ([], [chunk(keys[0])])
+                with cache.lookup(keys) as hit:
+                    if hit.load(buffer, [2 * thread + 1][: hit.count]).wait():
+                        assert holds(buffer, [2 * thread + 1], keys)
+                        loads[thread] += 1
+
+    def all_load_again():
+        loads[:] = [0] * 4
+        wait_until(lambda: all(loads) or any(each.done() for each in workers))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        workers = [pool.submit(work, thread) for thread in range(4)]
+        try:
+            for _ in range(10):
+                daemon.restart()
+                all_load_again()
+        finally:
+            stop.set()
+    for each in workers:
+        each.result()
+    wait_until(lambda: (client.status()["leases"], client.status()["attachments"]) == (0, 1))

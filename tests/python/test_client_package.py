@@ -62,3 +62,12 @@ print(hit.count)
         [sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=False
     )
     assert (result.returncode, result.stdout, result.stderr) == (0, "1\n", "")
+
+
+def test_the_examples_of_the_manual_run(daemon, monkeypatch):
+    monkeypatch.setenv("KVLOFT_ADDRESS", daemon.address)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
+    assert len(examples) == 2
+    for example in examples:
+        subprocess.run([sys.executable, "-c", example], timeout=60, check=True)
+    assert daemon.status()["hit_tokens"] > 0

@@ -21,6 +21,7 @@ from kvloft.vllm._support import logger
 
 # The scheduler may find a new daemon, or move to a new namespace, just before the worker does.
 _ATTACH_WAIT_S = 2.0
+_WARNING_INTERVAL_S = 10.0
 
 
 @dataclass
@@ -50,7 +51,7 @@ class WorkerSide:
         self._running: list[_Running] = []
         self._claims: dict[int, kvloft.LoadClaimed] = {}
         self._report = StepReport()
-        self._last_warning = ""
+        self._quiet_until = 0.0
 
     def start(self, jobs: Sequence[LoadJob | StoreJob], reset_id: str) -> None:
         """Each job begins once the GPU has done all the work queued so far."""
@@ -120,8 +121,8 @@ class WorkerSide:
         )
 
     def _warn(self, message: str) -> None:
-        if message != self._last_warning:
-            self._last_warning = message
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _WARNING_INTERVAL_S
             logger.warning("kvloft worker: %s", message)
 
     def close(self) -> None:

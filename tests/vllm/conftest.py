@@ -1,0 +1,24 @@
+"""The environment of every engine that these tests start, and the report of TTFT."""
+
+import os
+
+# Before vLLM is imported.
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_SERVER_DEV_MODE="1",  # For /reset_prefix_cache.
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+    TORCHDYNAMO_DISABLE="1",  # Or the first request compiles for a long time.
+)
+os.environ.setdefault("OMP_NUM_THREADS", str(min(len(os.sched_getaffinity(0)), 8)))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", [])
+    lines = [value for each in reports for name, value in each.user_properties if name == "ttft"]
+    if lines:
+        terminalreporter.section("time to first token")
+        for line in lines:
+            terminalreporter.line(line)

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Installs vLLM for the CPU and runs the engine tests in it. Arguments go to pytest.
+# The daemon must be built: in build/bin, or in $KVLOFT_BIN_DIR.
+set -euo pipefail
+
+cd "$(dirname "${BASH_SOURCE[0]}")/../.."
+python=build/vllm/bin/python
+
+tests/vllm/install.sh build/vllm
+"$python" -m pip install --quiet --root-user-action=ignore --no-warn-script-location \
+  --no-build-isolation \
+  "$(grep -E '^pytest==' tests/tools/requirements-test.txt)" --editable client/python
+
+KVLOFT_TEST_VLLM=1 exec "$python" -m pytest -o testpaths=tests/vllm -v "$@"

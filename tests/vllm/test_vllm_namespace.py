@@ -1,0 +1,111 @@
+"""What decides a chunk's bytes: the layout of the tensors, and the fingerprint."""
+
+import shutil
+import types
+
+import pytest
+import torch
+import vllm
+from stepped_engine import OPTIONS, write_model
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+import kvloft
+from kvloft.vllm import _layout, _support
+from kvloft.vllm._fingerprint import fingerprint
+
+LAYERS, HEADS, TOKENS, CONTENT = 3, 2, 16, 64
+
+
+def kv_cache(layout, blocks, kernel_blocks=1):
+    """One buffer as [layer, kernel block, head, token, content], with the layout's strides."""
+    shape = (LAYERS, blocks * kernel_blocks, HEADS, TOKENS // kernel_blocks, CONTENT)
+    order = layout.stride_order
+    physical = torch.zeros([shape[axis] for axis in order])
+    return physical.permute([order.index(axis) for axis in range(5)])
+
+
+def layers_of(cache):
+    return {f"layer.{index}": layer for index, layer in enumerate(cache)}
+
+
+@pytest.mark.parametrize("kernel_blocks", [1, 2])
+@pytest.mark.parametrize("layout", list(KVCacheLayout))
+def test_a_block_moves_exactly_between_caches_of_any_size(client, layout, kernel_blocks):
+    def attach(blocks):
+        tensor = kv_cache(layout, blocks, kernel_blocks)
+        layers = layers_of(tensor)
+        layers["sharing"] = layers["layer.1"]
+        _layout.share_host_memory(layers)
+        kv = _layout.describe(layers, blocks)
+        assert kv.block_bytes == LAYERS * HEADS * TOKENS * CONTENT * 4
+        cache = client.open("m", kv.block_bytes, TOKENS, fingerprint={"layout": kv.description})
+        memory = cache.register(kv.tensors, kv.layout)
+        return tensor.unflatten(1, (blocks, kernel_blocks)), cache, memory
+
+    source, cache, memory = attach(4)
+    source.normal_()
+    keys = cache.keys(range(2 * TOKENS))
+    assert cache.store(keys, memory, [3, 1]).wait() == 2
+
+    target, cache, memory = attach(7)
+    assert cache.lookup(keys).load(memory, [2, 6]).wait() == 2
+    expected = torch.zeros_like(target)
+    expected[:, [2, 6]] = source[:, [3, 1]]
+    assert torch.equal(target, expected)
+
+
+def test_layouts_share_a_description_only_if_they_order_a_block_alike():
+    described = {
+        each.name: _layout.describe(layers_of(kv_cache(each, 4)), 4) for each in KVCacheLayout
+    }
+    different = ("LBHNC", "LBNHC", "BHLNC")
+    assert len({described[name].description for name in different}) == len(different)
+    assert described["LBHNC"].description == described["BLHNC"].description
+    assert [len(described[name].layout.pieces) for name in ("BHLNC", "LBHNC")] == [1, LAYERS]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+def fields(model, weights_id="", isa="vec", **options):
+    config = vllm.EngineArgs(str(model), **OPTIONS | options).create_engine_config()
+    backend = types.SimpleNamespace(get_name=lambda: "CPU_ATTN")
+    layer = types.SimpleNamespace(get_attn_backend=lambda: backend, isa=isa)
+    return fingerprint(config, weights_id, "layout", [layer])
+
+
+def test_weights_count_by_their_content_and_not_their_path(model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    original = fields(model)
+    assert fields(copy, max_model_len=512) == original
+    write_model(copy, seed=1)
+    assert fields(copy)["weights"] != original["weights"]
+    assert fields(copy, weights_id="v1") == fields(model, weights_id="v1") != original
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "bfloat16"},
+        {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}},
+        {"isa": "amx"},
+        {"load_format": "dummy"},
+    ],
+    ids=str,
+)
+def test_what_changes_the_bytes_changes_the_fingerprint(model, options):
+    assert fields(model, **options) != fields(model)
+
+
+def test_weights_from_elsewhere_need_an_id(model):
+    with pytest.raises(kvloft.InvalidArgument, match="weights_id"):
+        fields(model, load_format="tensorizer")
+
+
+def test_a_vllm_without_the_hooks_is_refused_with_the_reason(monkeypatch):
+    monkeypatch.delattr(KVConnectorBase_V1, "get_transfer_results")
+    with pytest.raises(ImportError, match="lacks get_transfer_results"):
+        _support.check_version()

@@ -1,0 +1,287 @@
+"""What becomes of requests and their blocks, on an engine that the test steps."""
+
+import copy
+import dataclasses
+import shutil
+
+import pytest
+import torch
+import vllm
+from daemon import Daemon, wait_until
+from stepped_engine import (
+    BLOCK_BYTES,
+    BLOCK_COUNT,
+    BLOCK_TOKENS,
+    OPTIONS,
+    SteppedEngine,
+    new_prompt,
+    transfer_config,
+    write_model,
+)
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.lora.request import LoRARequest
+from vllm.v1.request import Request
+
+import kvloft
+from kvloft.vllm import KvloftConnector
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    with Daemon(memory="256MiB", disk="512MiB") as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def running_engine(daemon, tmp_path_factory):
+    engine = SteppedEngine(write_model(tmp_path_factory.mktemp("model")), daemon)
+    yield engine
+    engine.engine.engine_core.shutdown()
+
+
+@pytest.fixture
+def engine(running_engine, daemon):
+    running_engine.wait_until_attached()
+    yield running_engine
+    daemon.thaw()
+    running_engine.forget()
+    wait_until(lambda: daemon.status()["leases"] == 0, "every lease to end")
+
+
+def assert_same(output, expected):
+    """To within the rounding that splitting a prompt elsewhere causes."""
+    assert output.outputs[0].token_ids == expected.outputs[0].token_ids
+    assert logprobs(output) == pytest.approx(logprobs(expected), abs=1e-3)
+
+
+def logprobs(output):
+    return [each.logprob for step in output.outputs[0].logprobs for each in step.values()]
+
+
+def stored_prompt(engine, blocks):
+    """A prompt that only kvloft holds, and its cold answer."""
+    tokens = new_prompt(blocks)
+    cold = engine.ask(tokens)
+    engine.forget()
+    return tokens, cold
+
+
+def test_a_prompt_prefilled_in_several_steps_loads_after_a_local_hit(engine, daemon):
+    tokens, cold = stored_prompt(engine, 20)
+    engine.ask(tokens[: 3 * BLOCK_TOKENS + 1])
+    before = daemon.status()
+    output = engine.ask(tokens)
+    assert output.num_cached_tokens == 20 * BLOCK_TOKENS
+    assert_same(output, cold)
+    for counter in ("lookup_tokens", "hit_tokens"):
+        assert daemon.status()[counter] - before[counter] == 17 * BLOCK_TOKENS
+
+
+def test_a_prompt_of_whole_blocks_computes_its_last_one(engine):
+    tokens = new_prompt(4)[:-1]
+    cold = engine.ask(tokens)
+    engine.forget()
+    output = engine.ask(tokens)
+    assert output.num_cached_tokens == 3 * BLOCK_TOKENS
+    assert_same(output, cold)
+
+
+def test_a_cache_salt_hits_only_itself(engine):
+    tokens, _ = stored_prompt(engine, 2)
+    for salt, blocks in (("a", 0), ("b", 0), ("a", 2), (None, 2)):
+        assert engine.ask(tokens, cache_salt=salt).num_cached_tokens == blocks * BLOCK_TOKENS
+        engine.forget()
+
+
+def test_prompt_logprobs_get_no_hit_and_no_lookup(engine, daemon):
+    tokens, _ = stored_prompt(engine, 2)
+    before = daemon.status()["lookup_tokens"]
+    output = engine.ask(tokens, prompt_logprobs=0)
+    assert (output.num_cached_tokens, len(output.prompt_logprobs)) == (0, len(tokens))
+    assert daemon.status()["lookup_tokens"] == before
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "looked_up"),
+    [
+        ("priority", 1, True),
+        ("lora_request", LoRARequest("adapter", 1, "/adapter"), False),
+        ("mm_features", [object()], False),
+        ("prompt_embeds", torch.zeros(65, 64), False),
+    ],
+)
+def test_a_request_with_more_than_tokens_bypasses_the_cache(engine, field, value, looked_up):
+    tokens, _ = stored_prompt(engine, 2)
+    request = Request("unscheduled", tokens, vllm.SamplingParams(), None)
+    setattr(request, field, value)
+    connector = engine.scheduler.connector
+    connector.on_new_request(request)
+    wait_until(lambda: connector.get_num_new_matched_tokens(request, 0)[0] is not None)
+    assert connector.get_num_new_matched_tokens(request, 0)[0] == looked_up * 2 * BLOCK_TOKENS
+    connector.request_finished(request, [])
+
+
+def test_a_reset_leaves_the_old_chunks_behind_and_caching_goes_on(engine):
+    tokens, cold = stored_prompt(engine, 2)
+    engine.forget(also_kvloft=True)
+    engine.wait_until_attached()
+    assert engine.ask(tokens).num_cached_tokens == 0
+    engine.forget()
+    output = engine.ask(tokens)
+    assert output.num_cached_tokens == 2 * BLOCK_TOKENS
+    assert_same(output, cold)
+
+
+def test_a_finished_request_s_blocks_stay_referenced_until_its_store_ends(engine, daemon):
+    tokens = new_prompt(3)
+    daemon.freeze()
+    cold = engine.finish(engine.add(tokens, prompt_logprobs=0))  # Which makes no lookup.
+    assert len(engine.used_blocks()) == 3
+    daemon.thaw()
+    engine.forget()
+    output = engine.ask(tokens)
+    assert output.num_cached_tokens == 3 * BLOCK_TOKENS
+    assert_same(output, cold)
+
+
+def test_requests_aborted_during_a_lookup_or_a_load_leave_nothing_behind(engine, daemon):
+    tokens, cold = stored_prompt(engine, 30)
+    for phase in (lambda: daemon.status()["leases"], engine.used_blocks):
+        request_id = engine.add(tokens)
+        engine.step_until(phase)
+        engine.engine.abort_request([request_id])
+        engine.forget()
+        wait_until(lambda: daemon.status()["leases"] == 0)
+    assert_same(engine.ask(tokens), cold)
+
+
+def test_preempted_requests_give_the_same_answers_and_store_the_right_bytes(engine):
+    prompts = [new_prompt(BLOCK_COUNT // 2 - 2) for _ in range(2)]
+    options = {"max_tokens": 2 * BLOCK_TOKENS + 8}
+    alone = [engine.ask(tokens, cache_salt="alone", **options) for tokens in prompts]
+    engine.forget()
+
+    ids = [engine.add(tokens, **options) for tokens in prompts]
+    engine.step_until(lambda: any(r.num_preemptions for r in engine.scheduler.requests.values()))
+    for request_id, expected in zip(ids, alone, strict=True):
+        assert_same(engine.finish(request_id), expected)
+    for tokens, expected in zip(prompts, alone, strict=True):
+        engine.forget()
+        output = engine.ask(tokens, **options)
+        assert output.num_cached_tokens == len(tokens) - 1
+        assert_same(output, expected)
+
+
+def test_a_load_that_fails_half_way_recomputes_only_the_rest(engine, daemon):
+    daemon.kill()
+    daemon.wipe_pool()
+    shutil.rmtree(daemon.disk_path)
+    daemon.start()
+    tokens, cold = stored_prompt(engine, 8)
+    assert daemon.run("drain").returncode == 0
+    daemon.kill()
+    daemon.wipe_pool()
+    data = max(daemon.disk_path.rglob("*"), key=lambda path: path.stat().st_size)
+    with data.open("r+b") as file:  # The eight chunks fill the start of a new tier.
+        file.seek(4 * BLOCK_BYTES + BLOCK_BYTES // 2)
+        file.write(b"damage")
+    daemon.start()
+
+    request_id = engine.add(tokens)
+    engine.step_until(engine.transfers)
+    (request,) = engine.scheduler.requests.values()
+    engine.step_until(lambda: not engine.transfers())
+    disk = daemon.tier("disk")
+    assert 0 < disk["hit_tokens"] < 8 * BLOCK_TOKENS and disk["checksum_failures"] == 1
+    assert request.num_computed_tokens == disk["hit_tokens"]
+    assert_same(engine.finish(request_id), cold)
+
+
+def freeze_in_the_middle_of_a_load(engine, daemon, tokens, local_tokens):
+    for _ in range(30):
+        engine.ask(tokens[: local_tokens + 1])
+        request_id = engine.add(tokens)
+        engine.step_until(lambda: engine.transfers() or engine.scheduler.running)
+        for load in engine.transfers():
+            if held := load.transfer._slot:
+                page, slot = held
+                while page.is_quiet(slot) and not load.transfer.done():
+                    pass
+                daemon.freeze()
+                if not page.is_quiet(slot):
+                    return request_id, set(load.job.blocks)
+                daemon.thaw()
+        engine.finish(request_id)
+        engine.forget()
+    raise AssertionError("the daemon always finished before it was stopped")
+
+
+@pytest.mark.parametrize("local_blocks", [0, 2])
+def test_a_load_claimed_by_a_frozen_daemon_is_recomputed_in_other_blocks(
+    engine, daemon, local_blocks
+):
+    tokens, cold = stored_prompt(engine, 20)
+    request_id, claimed = freeze_in_the_middle_of_a_load(
+        engine, daemon, tokens, local_blocks * BLOCK_TOKENS
+    )
+    engine.step_until(lambda: engine.scheduler.running)
+    (request,) = engine.scheduler.running
+    assert claimed.isdisjoint(
+        engine.scheduler.kv_cache_manager.get_block_ids(request.request_id)[0]
+    )
+    assert_same(engine.finish(request_id), cold)
+    engine.settle()
+    assert engine.used_blocks() == claimed
+
+    daemon.thaw()
+    wait_until(lambda: daemon.status()["transfers_in_flight"] == 0)
+    assert_same(engine.ask(tokens), cold)  # An idle engine takes the blocks back at its next step.
+    assert engine.used_blocks() == set()
+
+
+def construct(engine, cache_config=None, settings=None, **options):
+    """A connector for the running engine's model, under other options."""
+    arguments = vllm.EngineArgs(
+        engine.engine.model_config.model,
+        kv_transfer_config=transfer_config(address="unix:///unused.sock", **settings or {}),
+        **OPTIONS | options,
+    )
+    cache_config = cache_config or engine.scheduler.kv_cache_config
+    return KvloftConnector(
+        arguments.create_engine_config(), KVConnectorRole.SCHEDULER, cache_config
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"tensor_parallel_size": 2}, "several ranks"),
+        ({"pipeline_parallel_size": 2}, "several ranks"),
+        ({"runner": "pooling"}, "pooling models"),
+        ({"settings": {"adress": "x"}}, "no setting 'adress'; did you mean address"),
+        ({"settings": {"timeout_seconds": "5"}}, "timeout_seconds must be a positive number"),
+    ],
+)
+def test_unsupported_options_are_refused_with_the_reason(engine, options, reason):
+    with pytest.raises(kvloft.InvalidArgument, match=reason):
+        construct(engine, **options)
+
+
+def test_several_groups_and_speculation_are_refused_with_the_reason(engine):
+    cache_config = engine.scheduler.kv_cache_config
+    hybrid = dataclasses.replace(cache_config, kv_cache_groups=cache_config.kv_cache_groups * 2)
+    config = copy.copy(engine.engine.vllm_config)
+    config.speculative_config = object()
+    with pytest.raises(kvloft.InvalidArgument, match=r"speculative decoding; .*2 KV cache groups"):
+        KvloftConnector(config, KVConnectorRole.SCHEDULER, hybrid)
+
+
+def test_the_default_failure_policy_gets_a_warning(engine, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(kvloft.vllm._support.logger, "warning", lambda *a: warnings.append(a[0]))
+    config = copy.copy(engine.engine.vllm_config)
+    for policy, count in (("recompute", 0), ("fail", 1)):
+        config.kv_transfer_config = copy.copy(config.kv_transfer_config)
+        config.kv_transfer_config.kv_load_failure_policy = policy
+        KvloftConnector(config, KVConnectorRole.SCHEDULER, engine.scheduler.kv_cache_config)
+        assert sum("kv_load_failure_policy" in warning for warning in warnings) == count
