@@ -66,8 +66,12 @@ class DaemonProcess {
   void Kill() { End(SIGKILL); }
   // The status is waitpid's, so 0 for a clean exit.
   int Terminate() { return End(SIGTERM); }
-  void Freeze() const { Signal(SIGSTOP, WUNTRACED); }
-  void Thaw() const { Signal(SIGCONT, WCONTINUED); }
+  void Freeze() const {
+    siginfo_t info{};
+    if (Signal(SIGSTOP))
+      TEMP_FAILURE_RETRY(waitid(P_PID, pid_, &info, WSTOPPED | WEXITED | WNOWAIT));
+  }
+  void Thaw() const { Signal(SIGCONT); }
 
   void KillAndRestart() {
     Kill();
@@ -114,14 +118,11 @@ class DaemonProcess {
     _exit(127);
   }
 
-  int Signal(int number, int wait_for) const {
-    int status = 0;
-    if (pid_ > 0 && kill(pid_, number) == 0) TEMP_FAILURE_RETRY(waitpid(pid_, &status, wait_for));
-    return status;
-  }
+  bool Signal(int number) const { return pid_ > 0 && kill(pid_, number) == 0; }
 
   int End(int number) {
-    const int status = Signal(number, 0);
+    int status = 0;
+    if (Signal(number)) TEMP_FAILURE_RETRY(waitpid(pid_, &status, 0));
     pid_ = -1;
     return status;
   }

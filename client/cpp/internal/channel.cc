@@ -1,13 +1,21 @@
 #include "client/cpp/internal/channel.h"
 
+#include <fcntl.h>
 #include <grpcpp/create_channel.h>
+#include <grpcpp/create_channel_posix.h>
 #include <pthread.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 #include <chrono>
+#include <climits>
+#include <optional>
 #include <thread>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/memory/memory.h"
+#include "client/cpp/internal/watchdog.h"
 #include "common/mutex.h"
 #include "common/size.h"
 #include "common/status.h"
@@ -30,21 +38,37 @@ absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 
-void SetDeadline(grpc::ClientContext& context, Deadline deadline) {
-  context.set_deadline(std::chrono::system_clock::now() +
-                       absl::ToChronoMicroseconds(deadline.left()));
+std::chrono::system_clock::time_point After(absl::Duration time) {
+  return std::chrono::system_clock::now() + absl::ToChronoMicroseconds(time);
 }
 
-template <typename Stub, typename Request, typename Response>
-absl::StatusOr<Response> BlockingCall(Stub& stub,
-                                      grpc::Status (Stub::*method)(grpc::ClientContext*,
-                                                                   const Request&, Response*),
-                                      const Request& request, Deadline deadline) {
-  grpc::ClientContext context;
-  SetDeadline(context, deadline);
-  Response response;
-  KVLOFT_RETURN_IF_ERROR(FromGrpc((stub.*method)(&context, request, &response)));
-  return response;
+grpc::ChannelArguments CommonArguments() {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxResponseBytes);
+  return arguments;
+}
+
+std::shared_ptr<grpc::Channel> TcpChannel(const std::string& target, absl::Duration timeout) {
+  grpc::ChannelArguments arguments = CommonArguments();
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // An http_proxy in the environment is meant for the internet, not for the cache.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  // With these gRPC sets TCP_USER_TIMEOUT, so the kernel does the watchdog's job.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, absl::ToInt64Milliseconds(absl::Hours(2)));
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS,
+                   std::clamp<int64_t>(absl::ToInt64Milliseconds(timeout), 1, INT_MAX));
+  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+}
+
+absl::StatusOr<UniqueFd> ConnectUnix(const std::string& path) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  path.copy(address.sun_path, sizeof address.sun_path - 1);
+  UniqueFd fd(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (fd.valid() && connect(fd.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0) {
+    return fd;
+  }
+  return absl::UnavailableError(std::generic_category().message(errno));
 }
 
 // A call on the completion queue, which is its own tag and has one step outstanding at a time.
@@ -54,6 +78,7 @@ struct Operation {
   virtual bool Proceed(bool ok) = 0;
   void* tag() { return this; }
 
+  std::optional<Watchdog::Watch> watch;
   grpc::ClientContext context;
   grpc::Status status;
 };
@@ -116,37 +141,29 @@ struct Poller::Queue {
     return !stopping;
   }
 
-  template <typename Request, typename Response>
-  CancelCall StartUnary(CacheStub& stub,
-                        std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (
-                            CacheStub::*prepare)(grpc::ClientContext*, const Request&,
-                                                 grpc::CompletionQueue*),
-                        const Request& request, Deadline deadline, OnAnswer on_answer) {
-    const auto call = std::make_shared<UnaryOperation<Response>>();
-    call->on_answer = std::move(on_answer);
-    SetDeadline(call->context, deadline);
-    if (Add(call)) {
-      call->reader = (stub.*prepare)(&call->context, request, &completions);
-      call->reader->StartCall();
-      call->reader->Finish(&call->response, &call->status, call->tag());
-    }
-    return Canceller(call);
-  }
-
   void Run() {
-    void* tag = nullptr;
-    bool ok = false;
-    while (completions.Next(&tag, &ok)) {
-      auto* operation = static_cast<Operation*>(tag);
-      if (operation->Proceed(ok)) continue;
-      // Destroyed outside the lock, because what its callback holds may start a call as it goes.
-      std::shared_ptr<Operation> ended;
-      MutexLock lock(mutex);
-      ended = std::move(operations.extract(operation).mapped());
-      if (operations.empty()) emptied.SignalAll();
+    for (Deadline sweep(Watchdog::kSweepInterval);;) {
+      void* tag = nullptr;
+      bool ok = false;
+      const auto event = completions.AsyncNext(&tag, &ok, After(sweep.left()));
+      if (event == grpc::CompletionQueue::SHUTDOWN) return;
+      if (event == grpc::CompletionQueue::GOT_EVENT) Proceed(*static_cast<Operation*>(tag), ok);
+      if (!sweep.passed()) continue;
+      watchdog.Sweep();
+      sweep = Deadline(Watchdog::kSweepInterval);
     }
   }
 
+  void Proceed(Operation& operation, bool ok) {
+    if (operation.Proceed(ok)) return;
+    // Destroyed outside the lock, because what its callback holds may start a call as it goes.
+    std::shared_ptr<Operation> ended;
+    MutexLock lock(mutex);
+    ended = std::move(operations.extract(&operation).mapped());
+    if (operations.empty()) emptied.SignalAll();
+  }
+
+  Watchdog watchdog;
   grpc::CompletionQueue completions;
   Mutex mutex;
   CondVar emptied;
@@ -165,75 +182,119 @@ Poller::~Poller() {
     MutexLock lock(queue_->mutex);
     queue_->stopping = true;
     for (const auto& entry : queue_->operations) entry.first->context.TryCancel();
+    queue_->watchdog.CutAll();
     while (!queue_->operations.empty()) queue_->emptied.Wait(queue_->mutex);
   }
   queue_->completions.Shutdown();
   queue_->thread.join();
 }
 
-struct Channel::Stubs {
-  explicit Stubs(const std::shared_ptr<grpc::Channel>& channel) : cache(channel), admin(channel) {}
+struct Channel::Link {
+  Link(Poller::Queue& queue, const std::shared_ptr<grpc::Channel>& channel,
+       std::shared_ptr<const UniqueFd> socket)
+      : queue(queue), cache(channel), admin(channel), socket(std::move(socket)) {}
 
+  // Keep the result until the call has ended.
+  Watchdog::Watch Limit(grpc::ClientContext& context, Deadline deadline) const {
+    context.set_deadline(After(deadline.left()));
+    return {queue.watchdog, socket, deadline};
+  }
+
+  template <typename Stub, typename Request, typename Response>
+  absl::StatusOr<Response> Call(Stub& stub,
+                                grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                             Response*),
+                                const Request& request, Deadline deadline) {
+    grpc::ClientContext context;
+    const Watchdog::Watch watch = Limit(context, deadline);
+    Response response;
+    KVLOFT_RETURN_IF_ERROR(FromGrpc((stub.*method)(&context, request, &response)));
+    return response;
+  }
+
+  template <typename Request, typename Response>
+  CancelCall Start(std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (CacheStub::*prepare)(
+                       grpc::ClientContext*, const Request&, grpc::CompletionQueue*),
+                   const Request& request, Deadline deadline, OnAnswer on_answer) {
+    const auto call = std::make_shared<UnaryOperation<Response>>();
+    call->on_answer = std::move(on_answer);
+    call->context.set_deadline(After(deadline.left()));
+    call->watch.emplace(queue.watchdog, socket, deadline);
+    if (queue.Add(call)) {
+      call->reader = (cache.*prepare)(&call->context, request, &queue.completions);
+      call->reader->StartCall();
+      call->reader->Finish(&call->response, &call->status, call->tag());
+    }
+    return Canceller(call);
+  }
+
+  Poller::Queue& queue;
   CacheStub cache;
   v1::Admin::Stub admin;
+  const std::shared_ptr<const UniqueFd> socket;  // Null for TCP.
 };
 
-Channel::Channel(Poller& poller, const std::string& target)
-    : queue_(*poller.queue_), stubs_([&] {
-        grpc::ChannelArguments arguments;
-        arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-        // An http_proxy in the environment is meant for the internet, not for the cache.
-        arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-        arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-        arguments.SetMaxReceiveMessageSize(kMaxResponseBytes);
-        return std::make_unique<Stubs>(
-            grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments));
-      }()) {}
+absl::StatusOr<std::unique_ptr<Channel>> Channel::Open(Poller& poller, const Address& address,
+                                                       absl::Duration timeout) {
+  std::shared_ptr<grpc::Channel> channel;
+  std::shared_ptr<const UniqueFd> socket;
+  if (address.is_unix()) {
+    KVLOFT_ASSIGN_OR_RETURN(UniqueFd fd, ConnectUnix(address.socket_path));
+    const int for_grpc = fcntl(fd.get(), F_DUPFD_CLOEXEC, 0);
+    if (for_grpc < 0) return ErrnoError("cannot connect to ", address.target);
+    channel = grpc::CreateCustomInsecureChannelFromFd(address.target, for_grpc, CommonArguments());
+    socket = std::make_shared<UniqueFd>(std::move(fd));
+  } else {
+    channel = TcpChannel(address.target, timeout);
+  }
+  return absl::WrapUnique(new Channel(std::make_unique<Link>(*poller.queue_, channel, socket)));
+}
 
+Channel::Channel(std::unique_ptr<Link> link) : link_(std::move(link)) {}
 Channel::~Channel() = default;
 
 absl::StatusOr<v1::OpenNamespaceResponse> Channel::Call(const v1::OpenNamespaceRequest& request,
                                                         Deadline deadline) {
-  return BlockingCall(stubs_->cache, &CacheStub::OpenNamespace, request, deadline);
+  return link_->Call(link_->cache, &CacheStub::OpenNamespace, request, deadline);
 }
 
 absl::StatusOr<v1::RegisterMemoryResponse> Channel::Call(const v1::RegisterMemoryRequest& request,
                                                          Deadline deadline) {
-  return BlockingCall(stubs_->cache, &CacheStub::RegisterMemory, request, deadline);
+  return link_->Call(link_->cache, &CacheStub::RegisterMemory, request, deadline);
 }
 
 absl::StatusOr<v1::UnregisterMemoryResponse> Channel::Call(
     const v1::UnregisterMemoryRequest& request, Deadline deadline) {
-  return BlockingCall(stubs_->cache, &CacheStub::UnregisterMemory, request, deadline);
+  return link_->Call(link_->cache, &CacheStub::UnregisterMemory, request, deadline);
 }
 
 absl::StatusOr<v1::LookupResponse> Channel::Call(const v1::LookupRequest& request,
                                                  Deadline deadline) {
-  return BlockingCall(stubs_->cache, &CacheStub::Lookup, request, deadline);
+  return link_->Call(link_->cache, &CacheStub::Lookup, request, deadline);
 }
 
 absl::StatusOr<v1::ReleaseResponse> Channel::Call(const v1::ReleaseRequest& request,
                                                   Deadline deadline) {
-  return BlockingCall(stubs_->cache, &CacheStub::Release, request, deadline);
+  return link_->Call(link_->cache, &CacheStub::Release, request, deadline);
 }
 
 absl::StatusOr<v1::StatusResponse> Channel::Call(const v1::StatusRequest& request,
                                                  Deadline deadline) {
-  return BlockingCall(stubs_->admin, &v1::Admin::Stub::Status, request, deadline);
+  return link_->Call(link_->admin, &v1::Admin::Stub::Status, request, deadline);
 }
 
 absl::StatusOr<v1::DrainResponse> Channel::Call(const v1::DrainRequest& request,
                                                 Deadline deadline) {
-  return BlockingCall(stubs_->admin, &v1::Admin::Stub::Drain, request, deadline);
+  return link_->Call(link_->admin, &v1::Admin::Stub::Drain, request, deadline);
 }
 
 absl::StatusOr<v1::PutResponse> Channel::Put(v1::PutRequest first,
                                              absl::Span<const std::string> chunks,
                                              Deadline deadline) {
   grpc::ClientContext context;
-  SetDeadline(context, deadline);
+  const Watchdog::Watch watch = link_->Limit(context, deadline);
   v1::PutResponse response;
-  const auto writer = stubs_->cache.Put(&context, &response);
+  const auto writer = link_->cache.Put(&context, &response);
   v1::PutRequest message = std::move(first);
   bool open = true;
   for (absl::string_view rest : chunks) {
@@ -255,8 +316,8 @@ absl::StatusOr<v1::PutResponse> Channel::Put(v1::PutRequest first,
 absl::Status Channel::Get(const v1::GetRequest& request, Deadline deadline,
                           absl::FunctionRef<void(absl::string_view)> on_data) {
   grpc::ClientContext context;
-  SetDeadline(context, deadline);
-  const auto reader = stubs_->cache.Get(&context, request);
+  const Watchdog::Watch watch = link_->Limit(context, deadline);
+  const auto reader = link_->cache.Get(&context, request);
   v1::GetResponse message;
   while (reader->Read(&message)) on_data(message.data());
   return FromGrpc(reader->Finish());
@@ -266,30 +327,29 @@ CancelCall Channel::Attach(const v1::AttachRequest& request,
                            absl::AnyInvocable<void(absl::StatusOr<v1::AttachResponse>)> on_event) {
   const auto call = std::make_shared<AttachOperation>();
   call->on_event = std::move(on_event);
-  if (queue_.Add(call)) {
-    call->reader = stubs_->cache.PrepareAsyncAttach(&call->context, request, &queue_.completions);
+  call->watch.emplace(link_->queue.watchdog, link_->socket, Deadline(absl::InfiniteDuration()));
+  if (link_->queue.Add(call)) {
+    call->reader =
+        link_->cache.PrepareAsyncAttach(&call->context, request, &link_->queue.completions);
     call->reader->StartCall(call->tag());
   }
   return Canceller(call);
 }
 
 CancelCall Channel::Start(const v1::LoadRequest& request, Deadline deadline, OnAnswer on_answer) {
-  return queue_.StartUnary(stubs_->cache, &CacheStub::PrepareAsyncLoad, request, deadline,
-                           std::move(on_answer));
+  return link_->Start(&CacheStub::PrepareAsyncLoad, request, deadline, std::move(on_answer));
 }
 
 CancelCall Channel::Start(const v1::StoreRequest& request, Deadline deadline, OnAnswer on_answer) {
-  return queue_.StartUnary(stubs_->cache, &CacheStub::PrepareAsyncStore, request, deadline,
-                           std::move(on_answer));
+  return link_->Start(&CacheStub::PrepareAsyncStore, request, deadline, std::move(on_answer));
 }
 
 void Channel::Send(const v1::ReleaseRequest& request, Deadline deadline) {
-  queue_.StartUnary(stubs_->cache, &CacheStub::PrepareAsyncRelease, request, deadline, nullptr);
+  link_->Start(&CacheStub::PrepareAsyncRelease, request, deadline, nullptr);
 }
 
 void Channel::Send(const v1::UnregisterMemoryRequest& request, Deadline deadline) {
-  queue_.StartUnary(stubs_->cache, &CacheStub::PrepareAsyncUnregisterMemory, request, deadline,
-                    nullptr);
+  link_->Start(&CacheStub::PrepareAsyncUnregisterMemory, request, deadline, nullptr);
 }
 
 }  // namespace kvloft::client::internal

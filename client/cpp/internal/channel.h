@@ -1,7 +1,4 @@
-// All of the library's gRPC. Any thread may call it.
-//
-// It uses blocking calls and a completion queue. gRPC 1.51 serves its callback API from threads
-// that sleep when they have been idle, which would delay the first answer after a pause.
+// All of the library's gRPC: blocking calls and one completion queue. Any thread may call it.
 #pragma once
 
 #include <functional>
@@ -13,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "client/cpp/internal/deadline.h"
+#include "common/address.h"
 #include "kvloft/v1/kvloft.pb.h"
 
 namespace kvloft::client::internal {
@@ -44,7 +42,9 @@ using OnAnswer = absl::AnyInvocable<void(absl::StatusOr<TransferAnswer>)>;
 // would sit out gRPC's backoff. Every failure of the connection is Unavailable.
 class Channel {
  public:
-  Channel(Poller& poller, const std::string& target);
+  // Never waits. A connection that takes no bytes for `timeout` counts as failed.
+  static absl::StatusOr<std::unique_ptr<Channel>> Open(Poller& poller, const Address& address,
+                                                       absl::Duration timeout);
   ~Channel();
 
   absl::StatusOr<v1::OpenNamespaceResponse> Call(const v1::OpenNamespaceRequest&, Deadline);
@@ -70,10 +70,11 @@ class Channel {
   void Send(const v1::UnregisterMemoryRequest& request, Deadline deadline);
 
  private:
-  struct Stubs;
+  struct Link;
 
-  Poller::Queue& queue_;
-  const std::unique_ptr<Stubs> stubs_;
+  explicit Channel(std::unique_ptr<Link> link);
+
+  const std::unique_ptr<Link> link_;
 };
 
 }  // namespace kvloft::client::internal

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "absl/strings/str_cat.h"
+#include "common/status.h"
 
 namespace kvloft::client::internal {
 namespace {
@@ -12,10 +12,13 @@ constexpr int kAttempts = 3;
 
 }  // namespace
 
-std::shared_ptr<Session> Connection::session() {
+absl::StatusOr<std::shared_ptr<Session>> Connection::session() {
   MutexLock lock(mutex_);
   if (session_ == nullptr || session_->ended()) {
-    session_ = std::make_shared<Session>(poller_, address_, options_);
+    session_ = nullptr;
+    absl::StatusOr<std::unique_ptr<Channel>> channel = Channel::Open(poller_, address_, timeout());
+    if (!channel.ok()) return Explain(channel.status());
+    session_ = std::make_shared<Session>(*std::move(channel), address_, options_);
   }
   return session_;
 }
@@ -27,7 +30,7 @@ void Connection::Retire(const Session& session) {
 
 absl::Status Connection::Run(absl::FunctionRef<absl::Status(Session&)> call) {
   for (int attempt = 0;; ++attempt) {
-    const std::shared_ptr<Session> current = session();
+    KVLOFT_ASSIGN_OR_RETURN(const std::shared_ptr<Session> current, session());
     const absl::Status status = call(*current);
     if (!Recover(*current, status, attempt)) return Explain(status);
   }

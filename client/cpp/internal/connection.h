@@ -20,8 +20,8 @@ class Connection {
   absl::Duration timeout() const { return options_.timeout; }
   Deadline NewDeadline() const { return Deadline(options_.timeout); }
 
-  // Never waits: a new session connects when it is first used.
-  std::shared_ptr<Session> session();
+  // Never waits. Unavailable if it can tell at once that no daemon listens.
+  absl::StatusOr<std::shared_ptr<Session>> session();
 
   // Runs `call`, and again on a repaired session for as long as that may help.
   absl::Status Run(absl::FunctionRef<absl::Status(Session&)> call);

@@ -22,7 +22,9 @@ class LeaseHandle {
   LeaseHandle(std::shared_ptr<Connection> connection, LeaseId id)
       : connection_(std::move(connection)), id_(id) {}
   ~LeaseHandle() {
-    if (!released_) connection_->session()->channel().Send(Request(), connection_->NewDeadline());
+    if (released_) return;
+    const absl::StatusOr<std::shared_ptr<Session>> session = connection_->session();
+    if (session.ok()) (*session)->channel().Send(Request(), connection_->NewDeadline());
   }
 
   LeaseId id() const { return id_; }

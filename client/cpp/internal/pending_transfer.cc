@@ -36,11 +36,12 @@ PendingTransfer::PendingTransfer(Connection& connection, std::shared_ptr<Registr
       ready_(std::move(ready)) {}
 
 void PendingTransfer::Start() {
-  const std::shared_ptr<Session> session = connection_.session();
-  const std::optional<Binding> binding = registration_->Bound(session);
+  const absl::StatusOr<std::shared_ptr<Session>> session = connection_.session();
+  if (!session.ok()) return EndUnsent(session.status());
+  const std::optional<Binding> binding = registration_->Bound(*session);
   MutexLock lock(mutex_);
   if (binding && !ready_) {
-    Send(session, *binding);
+    Send(*session, *binding);
   } else {
     Defer();
   }
@@ -48,7 +49,7 @@ void PendingTransfer::Start() {
 
 void PendingTransfer::EndUnsent(absl::StatusOr<TransferAnswer> outcome) {
   MutexLock lock(mutex_);
-  End(std::move(outcome));
+  if (!outcome_) End(std::move(outcome));
 }
 
 void PendingTransfer::Defer() {
@@ -71,14 +72,15 @@ bool PendingTransfer::ReadyToSend() {
 
 void PendingTransfer::Prepare() {
   if (!ReadyToSend()) return;
-  const std::shared_ptr<Session> session = connection_.session();
-  const absl::StatusOr<Binding> binding = registration_->Bind(session, deadline_);
+  const absl::StatusOr<std::shared_ptr<Session>> session = connection_.session();
+  if (!session.ok()) return EndUnsent(session.status());
+  const absl::StatusOr<Binding> binding = registration_->Bind(*session, deadline_);
   MutexLock lock(mutex_);
   if (Ended()) return;
   if (binding.ok()) {
-    Send(session, *binding);
+    Send(*session, *binding);
   } else {
-    Answered(*session, binding.status());
+    Answered(**session, binding.status());
   }
 }
 

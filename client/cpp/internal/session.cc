@@ -46,8 +46,9 @@ absl::StatusOr<DescriptorAnswer> CallWithDescriptors(const Address& address,
 
 }  // namespace
 
-Session::Session(Poller& poller, const Address& address, const ConnectOptions& options)
-    : address_(address), options_(options), channel_(poller, address.target) {}
+Session::Session(std::unique_ptr<Channel> channel, const Address& address,
+                 const ConnectOptions& options)
+    : address_(address), options_(options), channel_(std::move(channel)) {}
 
 Session::~Session() {
   MutexLock lock(attachment_->mutex);
@@ -70,7 +71,7 @@ CancelCall Session::StartAttaching() {
   request.set_version(options_.version.empty() ? KVLOFT_VERSION : options_.version);
   request.set_rank(options_.rank);
   request.set_ranks(options_.ranks);
-  return channel_.Attach(
+  return channel_->Attach(
       request, [attachment = attachment_](const absl::StatusOr<v1::AttachResponse>& event) {
         MutexLock lock(attachment->mutex);
         if (event.ok()) attachment->id = event->attachment();
@@ -116,7 +117,7 @@ absl::Status Session::Reopen(const OpenedNamespace& opened, Deadline deadline) {
     MutexLock lock(mutex_);
     if (open_namespaces_.contains(opened.id)) return absl::OkStatus();
   }
-  KVLOFT_RETURN_IF_ERROR(channel_.Call(opened.request, deadline).status());
+  KVLOFT_RETURN_IF_ERROR(channel_->Call(opened.request, deadline).status());
   MutexLock lock(mutex_);
   if (open_namespaces_.size() == kMaxOpenNamespaces) open_namespaces_.clear();
   open_namespaces_.insert(opened.id);
@@ -131,7 +132,7 @@ void Session::ForgetNamespaces() {
 absl::StatusOr<uint64_t> Session::Register(const v1::RegisterMemoryRequest& request,
                                            absl::Span<const int> descriptors, Deadline deadline) {
   if (descriptors.empty()) {
-    KVLOFT_ASSIGN_OR_RETURN(const auto response, channel_.Call(request, deadline));
+    KVLOFT_ASSIGN_OR_RETURN(const auto response, channel_->Call(request, deadline));
     return response.memory();
   }
   v1::DescriptorRequest packet;

@@ -24,12 +24,12 @@ struct OpenedNamespace {
 
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  // All three must outlive it.
-  Session(Poller& poller, const Address& address, const ConnectOptions& options);
+  // `address` and `options` must outlive it.
+  Session(std::unique_ptr<Channel> channel, const Address& address, const ConnectOptions& options);
   // Ends the attachment, and with it the leases and the registrations.
   ~Session();
 
-  Channel& channel() { return channel_; }
+  Channel& channel() { return *channel_; }
   // Whether it has asked for an attachment, and whether the daemon has since ended or refused that.
   bool attaching() const;
   bool ended() const;
@@ -59,7 +59,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   const Address& address_;
   const ConnectOptions& options_;
-  Channel channel_;
+  const std::unique_ptr<Channel> channel_;
   const std::shared_ptr<Attachment> attachment_ = std::make_shared<Attachment>();
   Mutex mutex_;
   std::shared_ptr<Fence> fence_ ABSL_GUARDED_BY(mutex_);

@@ -1,0 +1,2 @@
+kvloft_test(client kvloft_client)
+add_dependencies(client_test kvloft)
