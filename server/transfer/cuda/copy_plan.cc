@@ -1,8 +1,8 @@
 #include "server/transfer/cuda/copy_plan.h"
 
 #include <algorithm>
+#include <map>
 
-#include "absl/types/span.h"
 #include "common/size.h"
 
 namespace kvloft {
@@ -21,8 +21,7 @@ StridedCopy LeadingRows(absl::Span<const DmaRange> ranges, uint64_t max_pitch_by
   for (; copy.rows < ranges.size(); ++copy.rows) {
     const DmaRange& previous = ranges[copy.rows - 1];
     const DmaRange& row = ranges[copy.rows];
-    if (row.allocation != first.allocation || row.stretch != first.stretch ||
-        row.size_bytes != first.size_bytes) {
+    if (row.stretch != first.stretch || row.size_bytes != first.size_bytes) {
       break;
     }
     const uint64_t device_pitch = row.device - previous.device;
@@ -38,13 +37,9 @@ StridedCopy LeadingRows(absl::Span<const DmaRange> ranges, uint64_t max_pitch_by
   return copy;
 }
 
-}  // namespace
-
-CopyPlan PlanCopies(std::vector<DmaRange> ranges, const CopyAbilities& abilities) {
-  // Where each layer has an allocation of its own, this brings a layer's blocks together.
-  std::ranges::stable_sort(ranges, {}, &DmaRange::allocation);
-  CopyPlan plan;
-  for (absl::Span<const DmaRange> rest = ranges; !rest.empty();) {
+void PlanAllocation(absl::Span<const DmaRange> rest, const CopyAbilities& abilities,
+                    CopyPlan& plan) {
+  while (!rest.empty()) {
     const DmaRange& range = rest.front();
     const bool batch = abilities.batches && range.pinned;
     StridedCopy copy;
@@ -58,6 +53,19 @@ CopyPlan PlanCopies(std::vector<DmaRange> ranges, const CopyAbilities& abilities
       (batch ? plan.batched : plan.single).push_back(range);
       rest.remove_prefix(1);
     }
+  }
+}
+
+}  // namespace
+
+CopyPlan PlanCopies(absl::Span<const DmaRange> ranges, const CopyAbilities& abilities) {
+  // A 2D copy may not leave its allocation. Where each layer has one of its own, this also brings a
+  // layer's blocks together.
+  std::map<uint64_t, std::vector<DmaRange>> by_allocation;
+  for (const DmaRange& range : ranges) by_allocation[range.allocation].push_back(range);
+  CopyPlan plan;
+  for (const auto& [allocation, its_ranges] : by_allocation) {
+    PlanAllocation(its_ranges, abilities, plan);
   }
   return plan;
 }

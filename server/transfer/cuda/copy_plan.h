@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "absl/types/span.h"
+
 namespace kvloft {
 
 // A copy that lies within one device allocation and one stretch of host memory.
@@ -37,6 +39,6 @@ struct CopyPlan {
   std::vector<StridedCopy> strided;
 };
 
-CopyPlan PlanCopies(std::vector<DmaRange> ranges, const CopyAbilities& abilities);
+CopyPlan PlanCopies(absl::Span<const DmaRange> ranges, const CopyAbilities& abilities);
 
 }  // namespace kvloft

@@ -73,7 +73,7 @@ bool PinnedPool::Pin(CudaContext& context, size_t index) {
   if (!status.ok()) state = context.health().ok() ? State::kPageable : State::kUntried;
   if (state == State::kPageable && !warned_.exchange(true)) {
     LogWarning("cannot pin the pool at ", FormatSize(index * kSlabBytes),
-               ", so GPU copies there are slower; keep --memory-path on tmpfs or hugetlbfs, or "
+               ", so GPU copies there are slower; keep --memory-path on tmpfs, or "
                "lower --memory: ",
                status.message());
   }
