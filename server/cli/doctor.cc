@@ -125,8 +125,9 @@ void PrintTrial(const CudaDevice& device, const absl::StatusOr<GpuTrial>& trial)
 absl::Status WithCause(const absl::Status& status, const client::Client& client) {
   const Json daemon = Json::parse(client.StatusJson().value_or(""), nullptr, false);
   const Json::json_pointer cause("/engines/0/last_error");
-  if (!daemon.contains(cause) || !daemon[cause].is_string() || daemon[cause] == "") return status;
-  return {status.code(), absl::StrCat(status.message(), ": ", daemon[cause].get<std::string>())};
+  const std::string text = daemon.is_object() ? daemon.value(cause, "") : "";
+  if (text.empty()) return status;
+  return {status.code(), absl::StrCat(status.message(), ": ", text)};
 }
 
 absl::Status TryEachGpu(const DoctorOptions& options, uint64_t size_bytes, Json& report) {
