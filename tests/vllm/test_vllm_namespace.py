@@ -9,6 +9,7 @@ import vllm
 from stepped_engine import OPTIONS, write_model
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.kv_cache_layout import KVCacheLayout
+from vllm_server import MODEL, REVISION
 
 import kvloft
 from kvloft.vllm import _layout, _support
@@ -98,6 +99,12 @@ def test_weights_count_by_their_content_and_not_their_path(model, tmp_path):
 )
 def test_what_changes_the_bytes_changes_the_fingerprint(model, options):
     assert fields(model, **options) != fields(model)
+
+
+def test_a_hub_model_counts_by_its_commit_even_if_vllm_could_not_resolve_it(monkeypatch):
+    assert fields(MODEL, revision=REVISION)["weights"] == f"commit {REVISION}"
+    monkeypatch.setattr(vllm.config.model, "resolve_revision", lambda _, revision, *rest: revision)
+    assert fields(MODEL, revision=REVISION)["weights"] == f"commit {REVISION}"
 
 
 def test_weights_from_elsewhere_need_an_id(model):

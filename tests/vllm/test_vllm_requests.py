@@ -20,6 +20,7 @@ from stepped_engine import (
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.lora.request import LoRARequest
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
 from vllm.v1.request import Request
 
 import kvloft
@@ -274,6 +275,14 @@ def test_several_groups_and_speculation_are_refused_with_the_reason(engine):
     config.speculative_config = object()
     with pytest.raises(kvloft.InvalidArgument, match=r"speculative decoding; .*2 KV cache groups"):
         KvloftConnector(config, KVConnectorRole.SCHEDULER, hybrid)
+
+
+def test_other_kinds_of_attention_are_refused_with_the_reason(engine):
+    cache_config = engine.scheduler.kv_cache_config
+    spec = MLAAttentionSpec(BLOCK_TOKENS, num_kv_heads=1, head_size=576, dtype=torch.float32)
+    group = dataclasses.replace(cache_config.kv_cache_groups[0], kv_cache_specs={"layer": spec})
+    with pytest.raises(kvloft.InvalidArgument, match=r"plain full attention \(MLAAttentionSpec\)"):
+        construct(engine, dataclasses.replace(cache_config, kv_cache_groups=[group]))
 
 
 def test_the_default_failure_policy_gets_a_warning(engine, monkeypatch):

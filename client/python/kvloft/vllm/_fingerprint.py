@@ -6,12 +6,14 @@ import concurrent.futures
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 import vllm
+from vllm.transformers_utils.repo_utils import try_get_local_file
 
 from kvloft import InvalidArgument
 from kvloft.vllm._support import logger
@@ -88,16 +90,30 @@ def _weights(config: Any) -> str:
         return f"dummy, seed {model.seed}, torch {torch.__version__}"
     # Other loaders may fetch the weights from elsewhere than `model` names.
     elsewhere = model.model_weights or config.load_config.load_format not in _FILE_LOAD_FORMATS
-    if not elsewhere and os.path.exists(model.model):
-        if files := _weight_files(Path(model.model)):
-            logger.info("kvloft: hashing the weights; set weights_id to skip this")
-            return f"sha256 {_content_digest(files)}"
-    elif not elsewhere and (commit := getattr(model.revision, "resolved", None)):
+    if not elsewhere and (commit := _hub_commit(config)):
         return f"commit {commit}"
+    if not elsewhere and (files := _weight_files(Path(model.model))):
+        logger.info("kvloft: hashing the weights; set weights_id to skip this")
+        return f"sha256 {_content_digest(files)}"
     raise InvalidArgument(
         f"kvloft cannot tell which weights {model.model_weights or model.model} has; set "
         "kv_connector_extra_config.weights_id to a string that changes whenever they do"
     )
+
+
+def _hub_commit(config: Any) -> str | None:
+    model = config.model_config
+    folder = model.model  # Offline, vLLM puts the cached snapshot's folder here.
+    if not os.path.exists(folder):
+        if commit := getattr(model.revision, "resolved", None):
+            return str(commit)
+        if vllm.envs.VLLM_USE_MODELSCOPE or config.load_config.download_dir:
+            return None
+        # vLLM could not ask the Hub, and has loaded what the cache has.
+        cached = try_get_local_file(model.model, "config.json", model.revision)
+        folder = str(cached.parent) if isinstance(cached, Path) else ""
+    snapshot = re.search(r"/models--[^/]+/snapshots/([0-9a-f]{40})/?$", folder)
+    return snapshot[1] if snapshot else None
 
 
 def _weight_files(path: Path) -> dict[str, Path]:
