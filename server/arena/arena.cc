@@ -52,12 +52,17 @@ bool Arena::Contains(const ChunkId& id) const {
   return index_.contains(id);
 }
 
-Pin Arena::Find(const ChunkId& id, Standing standing) {
+Pin Arena::Find(const ChunkId& id) {
   MutexLock lock(mutex_);
   const auto found = index_.find(id);
   if (found == index_.end()) return {};
-  if (standing == Standing::kProven) EndProbation(**found);
   return NewPin(**found);
+}
+
+void Arena::NoteLoad(const Pin& pin, uint32_t request) {
+  MutexLock lock(mutex_);
+  const uint32_t earlier = std::exchange(pin.entry_->last_request, request);
+  if (earlier != 0 && earlier != request) EndProbation(*pin.entry_);
 }
 
 void Arena::Touch(absl::Span<const ChunkId> chain, Standing standing) {

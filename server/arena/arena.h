@@ -33,6 +33,7 @@ struct ArenaEntry {
   // The rest is under the arena's lock.
   bool published = false;
   uint32_t pins = 0;
+  uint32_t last_request = 0;
   LruLink<ArenaEntry> rank;
   LruLink<ArenaEntry> probation_rank;
 };
@@ -90,9 +91,11 @@ class Arena {
   uint64_t capacity_bytes() const { return capacity_pages_ * kPageBytes; }
 
   bool Contains(const ChunkId& id) const;
-  // An empty Pin if the chunk is absent. kProven ends its probation, here and in Touch.
-  Pin Find(const ChunkId& id, Standing standing = Standing::kOnProbation);
-  // Marks a chain, given head first, as just used.
+  // An empty Pin if the chunk is absent.
+  Pin Find(const ChunkId& id);
+  // The second request that loads a chunk ends its probation. `request` is a number other than 0.
+  void NoteLoad(const Pin& pin, uint32_t request);
+  // Marks a chain, given head first, as just used. kProven ends its probation.
   void Touch(absl::Span<const ChunkId> chain, Standing standing = Standing::kOnProbation);
 
   // Evicts what it must. An empty Pin if the pinned chunks leave no room.

@@ -17,9 +17,10 @@ struct Cascade::Job {
   std::shared_ptr<const Chain> chain;
   std::vector<size_t> unwritten;  // Indexes into the chain, tail first.
   size_t writing = 0;
-  // From when it has begun. Without the holds a long chain's tail would evict its own head.
-  uint64_t chain_bytes = 0;
+  uint64_t chain_bytes = 0;  // From when it has begun.
+  // On what lies before the next write, or a long chain's tail would evict its own head.
   std::vector<std::unique_ptr<Hold>> holds;
+  size_t held_end = 0;
 };
 
 Cascade::Cascade(Hierarchy& hierarchy, Level level)
@@ -69,6 +70,11 @@ void Cascade::Pump() {
     const std::shared_ptr<Job> job = jobs_.front();
     if (job->chain_bytes == 0 && !Begin(*job)) return;
     const ChunkInfo chunk = job->chain->At(job->unwritten.back());
+    for (; job->held_end < job->unwritten.back(); ++job->held_end) {
+      if (auto hold = tier_.Keep(job->chain->ids()[job->held_end]))
+        job->holds.push_back(std::move(hold));
+    }
+    ++job->held_end;
     job->unwritten.pop_back();
     if (job->unwritten.empty()) jobs_.pop_front();
     Write(job, chunk);
@@ -86,9 +92,6 @@ bool Cascade::Begin(Job& job) {
   if (begun_chain_bytes_ > 0 && begun_chain_bytes_ + chain_bytes > tier_bytes_ / 2) return false;
   job.chain_bytes = chain_bytes;
   begun_chain_bytes_ += chain_bytes;
-  for (const ChunkId& id : job.chain->ids()) {
-    if (std::unique_ptr<Hold> hold = tier_.Keep(id)) job.holds.push_back(std::move(hold));
-  }
   return true;
 }
 

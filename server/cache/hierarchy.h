@@ -10,6 +10,7 @@
 #include "common/histogram.h"
 #include "common/workers.h"
 #include "server/cache/reasons.h"
+#include "server/cache/suspects.h"
 #include "server/cache/tickets.h"
 #include "server/tiers/pool.h"
 #include "server/tiers/tier.h"
@@ -63,6 +64,7 @@ struct Hierarchy {
   std::vector<TierCounters> counters;  // By level.
   TokenCounters tokens;
   ReasonCounts<StoreDrop> dropped_stores;
+  Suspects suspects;
   // Whatever will call back into the cache holds one of these.
   Tickets activity;
 };

@@ -31,7 +31,7 @@ class Lease {
   absl::Span<const FoundChunk> chunks() const { return chunks_; }
 
   void CancelReadAhead() const;
-  // A later lookup for the same request will account for these tokens.
+  // Another lease of the same request accounts for the tokens that this one leaves unloaded.
   void Supersede();
 
   // One reader has asked for the positions from `start` to `end` and got those before

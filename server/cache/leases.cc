@@ -37,7 +37,8 @@ absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespac
   if (owner != nullptr && !params.request_id.empty()) {
     request.emplace(owner->number(), absl::HashOf(params.request_id));
   }
-  const uint64_t counted = request ? NoteRequest(*request, limit - start, result.lease) : 0;
+  const Request earlier = request ? NoteRequest(*request, limit - start, result.lease) : Request();
+  const uint64_t counted = earlier.counted_chunks;
   CountLookup(hierarchy_, *space, std::max<uint64_t>(limit - start, counted) - counted);
   if (counted == 0) {
     CountMiss(hierarchy_, *space, Miss::kIncomplete, hit.partial_end - hit.end);
@@ -49,6 +50,7 @@ absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespac
       params.lease_time > absl::ZeroDuration() ? params.lease_time : kDefaultLifetime;
   auto lease = std::make_shared<Lease>(hierarchy_, std::move(chain), start, std::move(hit),
                                        params.readers, std::move(read_ahead));
+  if (earlier.counted_unloaded) lease->Supersede();
   KVLOFT_RETURN_IF_ERROR(Add(*result.lease, {std::move(lease), std::move(owner), request, lifetime,
                                              hierarchy_.clock.Now() + lifetime}));
   return result;
@@ -114,8 +116,9 @@ std::shared_ptr<ReadAhead> Leases::StartReadAhead(const Chain& chain, const Hit&
   return chunks.empty() ? nullptr : promoter_.Prefetch(std::move(chunks));
 }
 
-// Ends the request's earlier lease. Returns how many of its chunks have been counted before.
-uint64_t Leases::NoteRequest(const RequestKey& key, uint64_t chunks, std::optional<LeaseId> lease) {
+// Ends the request's earlier lease. Returns what has been counted for it before.
+Leases::Request Leases::NoteRequest(const RequestKey& key, uint64_t chunks,
+                                    std::optional<LeaseId> lease) {
   std::shared_ptr<Lease> ended;
   MutexLock lock(mutex_);
   if (!requests_.contains(key)) {
@@ -127,9 +130,13 @@ uint64_t Leases::NoteRequest(const RequestKey& key, uint64_t chunks, std::option
   }
   Request& request = requests_[key];
   if (request.lease) ended = Remove(*request.lease);
-  if (ended != nullptr && lease) ended->Supersede();
-  request.lease = lease;
-  return std::exchange(request.counted_chunks, std::max(request.counted_chunks, chunks));
+  if (ended != nullptr && lease) {
+    ended->Supersede();
+  } else if (request.lease) {
+    request.counted_unloaded = true;
+  }
+  return std::exchange(request,
+                       {std::max(request.counted_chunks, chunks), lease, request.counted_unloaded});
 }
 
 absl::Status Leases::Add(LeaseId id, Entry entry) {

@@ -40,6 +40,7 @@ class Leases {
   struct Request {
     uint64_t counted_chunks = 0;
     std::optional<LeaseId> lease;
+    bool counted_unloaded = false;  // One of its leases has ended without a load.
   };
   struct Entry {
     std::shared_ptr<Lease> lease;
@@ -50,7 +51,7 @@ class Leases {
   };
 
   std::shared_ptr<ReadAhead> StartReadAhead(const Chain& chain, const Hit& hit);
-  uint64_t NoteRequest(const RequestKey& key, uint64_t chunks, std::optional<LeaseId> lease);
+  Request NoteRequest(const RequestKey& key, uint64_t chunks, std::optional<LeaseId> lease);
   absl::Status Add(LeaseId id, Entry entry);
   std::shared_ptr<Lease> Remove(LeaseId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   template <typename Predicate>

@@ -110,6 +110,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
 
   void AddReady(size_t at, std::shared_ptr<const Resident> resident)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (resident->pin) hierarchy_.pool.arena().NoteLoad(resident->pin, absl::HashOf(lease_id_) | 1);
     ready_bytes_ += ChunkAt(at).size_bytes;
     ready_.push_back({at, std::move(resident)});
   }
@@ -123,10 +124,8 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
         return;
       }
       const ChunkInfo chunk = ChunkAt(next_);
-      const bool was_in_pool = chunks_[next_].level == kPoolLevel;
-      promotes_ = promotes_ || !was_in_pool;
-      Pin pin = hierarchy_.pool.arena().Find(
-          chunk.id, was_in_pool ? Standing::kProven : Standing::kOnProbation);
+      promotes_ = promotes_ || chunks_[next_].level != kPoolLevel;
+      Pin pin = hierarchy_.pool.arena().Find(chunk.id);
       if (pin && pin.trusted()) {
         AddReady(next_,
                  std::make_shared<Resident>(Resident{hierarchy_.pool.Pages(pin), std::move(pin)}));
@@ -195,6 +194,9 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     TransferResult result{.count = end - start};
     if (leading_ < chunks_.size()) {
       result = {chain.space().plain() ? static_cast<uint32_t>(leading_) : 0, NameOf(failure_)};
+      for (size_t at = leading_; failure_ == Miss::kDamaged && at < chunks_.size(); ++at) {
+        if (!copied_[at]) hierarchy_.suspects.Add(ChunkAt(at).id);
+      }
     }
     // Promoted chunks came in head first.
     if (promotes_) hierarchy_.pool.arena().Touch(chain.ids().first(chain.Index(end, 0)));

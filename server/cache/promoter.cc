@@ -29,7 +29,8 @@ struct Promoter::Promotion {
   ChunkInfo chunk;
   std::vector<Waiting> waiters;  // Under the promoter's lock.
   // The rest belongs to the one step that is running.
-  Miss failure = Miss::kAbsent;
+  // A leased chunk is missing only if an earlier read has found it damaged.
+  Miss failure = Miss::kDamaged;
   std::shared_ptr<Resident> resident;
 };
 
@@ -112,29 +113,41 @@ bool Promoter::StartFromPool(const PromotionPtr& promotion) {
 // False if the pool has no room.
 bool Promoter::StartFromTier(const PromotionPtr& promotion) {
   const Level level = hierarchy_.FindBelowPool(promotion->chunk.id);
-  if (level < hierarchy_.end_level()) {
-    Pin pin = hierarchy_.pool.arena().Allocate(promotion->chunk, Standing::kOnProbation);
-    if (!pin) return false;
-    promotion->resident = Lend({.pages = hierarchy_.pool.Pages(pin), .pin = std::move(pin)},
-                               promotion->chunk.size_bytes, lent_pool_bytes_);
+  if (level == hierarchy_.end_level()) {
+    ReadFrom(promotion, level);
+    return true;
   }
-  ReadFrom(promotion, level);
+  Pin pin = hierarchy_.pool.arena().Allocate(promotion->chunk, Standing::kOnProbation);
+  if (!pin) return false;
+  promotion->resident = Lend({.pages = hierarchy_.pool.Pages(pin), .pin = std::move(pin)},
+                             promotion->chunk.size_bytes, lent_pool_bytes_);
+  if (hierarchy_.pool.IsBacked(promotion->resident->pin)) {
+    ReadFrom(promotion, level);
+    return true;
+  }
+  hierarchy_.workers.Post([this, promotion, level] {
+    if (hierarchy_.pool.Back(promotion->resident->pin).ok()) return ReadFrom(promotion, level);
+    promotion->resident->pin = {};
+    ReadIntoOverflow(promotion);
+  });
   return true;
 }
 
 void Promoter::StartInOverflow(const PromotionPtr& promotion) {
-  const uint64_t size_bytes = PagesFor(promotion->chunk.size_bytes) * kPageBytes;
-  promotion->resident = Lend({}, size_bytes, lent_overflow_bytes_);
-  hierarchy_.workers.Post([this, promotion, size_bytes] {
-    absl::StatusOr<Mapping> memory = Mapping::Anonymous(size_bytes);
-    if (!memory.ok()) {
-      promotion->failure = Miss::kIoError;
-      return Finish(promotion, false);
-    }
-    promotion->resident->pages = {memory->bytes()};
-    promotion->resident->overflow = *std::move(memory);
-    ReadFrom(promotion, hierarchy_.FindBelowPool(promotion->chunk.id));
-  });
+  promotion->resident = Lend({}, promotion->chunk.size_bytes, lent_overflow_bytes_);
+  hierarchy_.workers.Post([this, promotion] { ReadIntoOverflow(promotion); });
+}
+
+void Promoter::ReadIntoOverflow(const PromotionPtr& promotion) {
+  absl::StatusOr<Mapping> memory =
+      Mapping::Anonymous(PagesFor(promotion->chunk.size_bytes) * kPageBytes);
+  if (!memory.ok()) {
+    promotion->failure = Miss::kIoError;
+    return Finish(promotion, false);
+  }
+  promotion->resident->pages = {memory->bytes()};
+  promotion->resident->overflow = *std::move(memory);
+  ReadFrom(promotion, hierarchy_.FindBelowPool(promotion->chunk.id));
 }
 
 // The result must never be dropped under the promoter's lock.

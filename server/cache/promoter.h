@@ -66,6 +66,7 @@ class Promoter {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void VerifyInPool(const PromotionPtr& promotion, Pin pin);
+  void ReadIntoOverflow(const PromotionPtr& promotion);
   void ReadFrom(const PromotionPtr& promotion, Level level);
   void VerifyRead(const PromotionPtr& promotion, Level level,
                   const absl::StatusOr<uint64_t>& checksum);

@@ -1,5 +1,7 @@
 #include "server/cache/reservation.h"
 
+#include <algorithm>
+
 namespace kvloft {
 namespace {
 
@@ -16,6 +18,12 @@ struct Sealing {
   std::shared_ptr<const Chain> chain;
   std::vector<Pin> pins;
 };
+
+void ForgetUnverified(Hierarchy& hierarchy, const ChunkId& id) {
+  Arena& arena = hierarchy.pool.arena();
+  if (const Pin pin = arena.Find(id); pin && !pin.trusted()) arena.Erase(pin);
+  for (Tier* tier : hierarchy.tiers) tier->Discard(id);
+}
 
 void SealOnWorkers(Hierarchy& hierarchy, const std::shared_ptr<Sealing>& sealing) {
   const std::vector<Pin>& pins = sealing->pins;
@@ -36,33 +44,44 @@ void SealOnWorkers(Hierarchy& hierarchy, const std::shared_ptr<Sealing>& sealing
 Reservation::Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain,
                          const EngineBlocks& blocks)
     : hierarchy_(hierarchy), chain_(std::move(chain)) {
-  Arena& arena = hierarchy_.pool.arena();
   hierarchy_.Touch(chain_->ids(), Standing::kProven);
-  std::vector<size_t> missing;
+  held_already_ = result_.count = blocks.end() - blocks.start();
+  std::optional<StoreDrop> full;
   for (size_t index = 0; index < chain_->ids().size(); ++index) {
     const ChunkInfo chunk = chain_->At(index);
-    if (hierarchy_.FindBelowPool(chunk.id) < hierarchy_.end_level()) continue;
-    if (Pin pin = arena.Find(chunk.id)) {
-      only_copies_.push_back(std::move(pin));  // A tail must not evict its own head.
-    } else if (blocks.Has(chunk.position, chain_->GroupAt(index))) {
-      missing.push_back(index);
+    const uint32_t group = chain_->GroupAt(index);
+    const bool offered = blocks.Has(chunk.position, group);
+    if (offered && hierarchy_.suspects.Take(chunk.id)) ForgetUnverified(hierarchy_, chunk.id);
+    if (KeepIfHeld(chunk.id) || chunk.position < blocks.start()) continue;
+    // A group with a window is meant to be sparse.
+    if (!offered && chain_->space().spec().groups[group].window_chunks > 0) continue;
+    const uint32_t before = chunk.position - blocks.start();
+    held_already_ = std::min(held_already_, before);
+    if (offered && !full) full = TakeRoom(index);
+    if (offered && full) hierarchy_.dropped_stores.Add(*full, 1);
+    if ((!offered || full) && before < result_.count) {
+      result_ = {before, offered ? NameOf(*full) : "left_out"};
     }
   }
-  result_.count = blocks.end() - blocks.start();
-  held_already_ =
-      missing.empty() ? result_.count : chain_->At(missing.front()).position - blocks.start();
-  for (const size_t index : missing) {
-    const ChunkInfo chunk = chain_->At(index);
-    Pin pin = arena.Allocate(chunk);
-    if (!pin) {
-      const StoreDrop reason =
-          chunk.size_bytes > arena.capacity_bytes() ? StoreDrop::kTooLarge : StoreDrop::kPoolFull;
-      hierarchy_.dropped_stores.Add(reason, missing.size() - rooms_.size());
-      result_ = {chunk.position - blocks.start(), NameOf(reason)};
-      break;
-    }
-    rooms_.push_back({index, std::move(pin)});
-  }
+}
+
+// Pins go head first, with the allocations, so a head may evict its own tail and not the reverse.
+bool Reservation::KeepIfHeld(const ChunkId& id) {
+  if (hierarchy_.FindBelowPool(id) < hierarchy_.end_level()) return true;
+  Pin pin = hierarchy_.pool.arena().Find(id);
+  if (!pin) return false;
+  only_copies_.push_back(std::move(pin));
+  return true;
+}
+
+std::optional<StoreDrop> Reservation::TakeRoom(size_t index) {
+  Arena& arena = hierarchy_.pool.arena();
+  const ChunkInfo chunk = chain_->At(index);
+  if (chunk.size_bytes > arena.capacity_bytes()) return StoreDrop::kTooLarge;
+  Pin pin = arena.Allocate(chunk);
+  if (!pin) return StoreDrop::kPoolFull;
+  rooms_.push_back({index, std::move(pin)});
+  return std::nullopt;
 }
 
 void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, Ticket ticket) {

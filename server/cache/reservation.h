@@ -37,12 +37,16 @@ class Reservation {
   void Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, Ticket ticket);
 
  private:
+  bool KeepIfHeld(const ChunkId& id);
+  // Says why not, if it finds none.
+  std::optional<StoreDrop> TakeRoom(size_t index);
+
   Hierarchy& hierarchy_;
   const std::shared_ptr<const Chain> chain_;
   std::vector<Room> rooms_;
   std::vector<Pin> only_copies_;  // Of the chain's other chunks, which no other tier has.
   TransferResult result_;
-  uint32_t held_already_;
+  uint32_t held_already_ = 0;
 };
 
 }  // namespace kvloft

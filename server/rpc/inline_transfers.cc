@@ -96,13 +96,13 @@ class Upload {
                              " bytes long, and each chunk takes exactly ", chain_.chunk_bytes);
     }
     // Also without data, which keeps the chain warm.
-    if (!fell_short_) KVLOFT_RETURN_IF_ERROR(StoreBatch());
+    KVLOFT_RETURN_IF_ERROR(StoreBatch());
     return result_;
   }
 
  private:
   absl::Status Buffer(absl::string_view data) {
-    while (!data.empty() && !fell_short_) {
+    while (!data.empty()) {
       if (filled_bytes_ == batch_bytes_) {
         KVLOFT_RETURN_IF_ERROR(StoreBatch());
         continue;
@@ -122,14 +122,14 @@ class Upload {
     const Bytes batch(buffer_.get(), std::exchange(filled_bytes_, 0));
     KVLOFT_ASSIGN_OR_RETURN(TransferResult stored, Await([&](TransferDone done) {
                               cache_.StoreInline(chain_.namespace_id, chain_.keys,
-                                                 chain_.start + result_.count, batch,
+                                                 chain_.start + offered_chunks_, batch,
                                                  std::move(done));
                             }));
-    result_.count += stored.count;
-    result_.reason = std::move(stored.reason);
-    // What follows a gap could never be hit.
-    fell_short_ = stored.count < batch.size() / chain_.chunk_bytes;
-    if (fell_short_) buffer_.reset();
+    // Batches after a short one are still offered, so that each is kept or counted as dropped.
+    if (result_.count == offered_chunks_) {
+      result_ = {result_.count + stored.count, std::move(stored.reason)};
+    }
+    offered_chunks_ += batch.size() / chain_.chunk_bytes;
     return absl::OkStatus();
   }
 
@@ -142,7 +142,7 @@ class Upload {
   BufferBudget::Buffer buffer_;
   uint64_t filled_bytes_ = 0;
   uint64_t received_bytes_ = 0;
-  bool fell_short_ = false;
+  uint32_t offered_chunks_ = 0;
   TransferResult result_;
 };
 

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <ranges>
 
 #include "common/file_io.h"
 #include "common/log.h"
@@ -25,6 +26,12 @@ constexpr uint64_t kHeadroomBytes = 128 * kMiB;
 uint64_t FileSystemType(const ArenaFiles& files) {
   struct statfs status{};
   return fstatfs(files.data.get(), &status) == 0 ? status.f_type : 0;
+}
+
+auto SlabsOf(const Extent& extent) {
+  const uint64_t last_page = extent.first_page + extent.pages - 1;
+  return std::views::iota(extent.first_page * kPageBytes / kSlabBytes,
+                          last_page * kPageBytes / kSlabBytes + 1);
 }
 
 // The largest pool that one limit allows, and the words for it.
@@ -146,13 +153,20 @@ std::vector<Bytes> Pool::Pages(const Pin& pin) const {
 
 absl::Status Pool::Back(const Pin& pin) {
   for (const Extent& extent : pin.placement().extents) {
-    const uint64_t end_bytes = (extent.first_page + extent.pages) * kPageBytes;
-    for (size_t slab = extent.first_page * kPageBytes / kSlabBytes; slab * kSlabBytes < end_bytes;
-         ++slab) {
-      KVLOFT_RETURN_IF_ERROR(BackSlab(slab));
-    }
+    if (std::ranges::all_of(SlabsOf(extent), [this](size_t slab) { return BackSlab(slab).ok(); }))
+      continue;
+    // The file system is full, but these very pages may be there already.
+    KVLOFT_RETURN_IF_ERROR(
+        ReserveSpace(files_.data.get(), extent.first_page * kPageBytes, extent.pages * kPageBytes));
   }
   return absl::OkStatus();
+}
+
+bool Pool::IsBacked(const Pin& pin) const {
+  return std::ranges::all_of(pin.placement().extents, [this](const Extent& extent) {
+    return std::ranges::all_of(SlabsOf(extent),
+                               [this](size_t slab) { return slab_backed_[slab].load(); });
+  });
 }
 
 void Pool::Seal(const Pin& pin, uint64_t checksum) {

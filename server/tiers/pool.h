@@ -45,6 +45,8 @@ class Pool {
 
   // Makes sure that touching the chunk's pages cannot raise SIGBUS. May wait for the kernel.
   absl::Status Back(const Pin& pin);
+  // Whether Back has nothing to do. Never waits.
+  bool IsBacked(const Pin& pin) const;
   // Gives a filled chunk its checksum and its record, so that it survives a restart. May wait for
   // the kernel.
   void Seal(const Pin& pin, uint64_t checksum);

@@ -128,6 +128,51 @@ TEST(Load, FilesThatWereTruncatedZeroedOrSwappedGiveCountedMisses) {
   }
 }
 
+TEST(Load, OneStoreMendsAChainThatIsDamagedFarBeyondWhatTheLoadRead) {
+  for (const bool with_disk : {false, true}) {
+    Node node(64, std::vector<uint64_t>(with_disk, 64));
+    StoreToDisk(node, 1, 60);
+    node.Stop();
+    for (uint32_t chunk = 0; chunk < 60; ++chunk) {
+      for (size_t level = 0; level <= size_t{with_disk}; ++level) FlipBit(node, level, chunk);
+    }
+    node.Start();
+    Rank engine(node);
+    EXPECT_EQ(engine.Restore(Prompt(1, 60)), 0U);
+    ASSERT_TRUE(Eventually([&] { return node.Quiet(); }));
+    EXPECT_EQ(engine.Store(Prompt(1, 60)), 60U);
+    EXPECT_EQ(engine.Restore(Prompt(1, 60)), 60U);
+  }
+}
+
+TEST(Load, DamageThatReadAheadMetFirstIsStillReportedAsDamage) {
+  Node node(16, {16});
+  StoreToDisk(node, 1, 2);
+  node.RestartWithEmptyPool();
+  FlipBit(node, 1, 0);
+  Rank engine(node);
+  const LookupResult hit = engine.Lookup(Prompt(1, 2));
+  ASSERT_TRUE(Eventually([&] { return node.TierAt(1).state.chunks == 1; }));
+  EXPECT_EQ(Must(engine.Start(engine.LoadOf(hit)).Wait()).reason, "damaged");
+}
+
+TEST(Load, PrefetchedChunksLoadedOnceDoNotFlushThePool) {
+  Node node(16, {128});
+  for (int conversation = 0; conversation < 8; ++conversation) StoreToDisk(node, conversation, 4);
+  StoreToDisk(node, 98, 8);
+  StoreToDisk(node, 99, 8);
+  Rank engine(node);
+  for (int conversation = 0; conversation < 8; ++conversation) {
+    LookupParams prefetch = engine.LookupOf(Prompt(conversation, 4));
+    prefetch.readers = 0;
+    ASSERT_OK(node.cache->Lookup(prefetch));
+    ASSERT_TRUE(Eventually([&] { return node.Quiet(); }));
+    ASSERT_EQ(engine.Restore(Prompt(conversation, 4)), 4U);
+  }
+  EXPECT_EQ(engine.Restore(Prompt(99, 8)), 8U);
+  EXPECT_EQ(node.TierAt(1).hit_tokens, 0U);
+}
+
 TEST(Load, SeveralGroupsFailWhole) {
   Node node(16);
   const NamespaceSpec spec{
@@ -275,6 +320,16 @@ TEST(Lease, ARequestAskedAboutManyTimesHoldsOneLeaseAndCountsOnce) {
   EXPECT_EQ(stats.hit_tokens, 4 * kChunkTokens);
   EXPECT_EQ(stats.missed_tokens["absent"], 2 * kChunkTokens);
   EXPECT_EQ(stats.missed_tokens["not_loaded"], 0U);
+}
+
+TEST(Lease, ARequestThatIsReleasedManyTimesIsMissedOnce) {
+  Node node(16);
+  Rank engine(node);
+  ASSERT_EQ(engine.Store(Prompt(1, 4)), 4U);
+  LookupParams params = engine.LookupOf(Prompt(1, 4));
+  params.request_id = "r";
+  for (int i = 0; i < 5; ++i) node.cache->Release(*Must(node.cache->Lookup(params)).lease);
+  EXPECT_EQ(node.Stats().missed_tokens["not_loaded"], 4 * kChunkTokens);
 }
 
 TEST(Lease, OneThatIsReleasedOrExpiresCountsAsNotLoaded) {

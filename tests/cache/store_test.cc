@@ -233,6 +233,28 @@ TEST(Store, TailsGoBeforeHeadsInEveryTierAndAfterARestart) {
   }
 }
 
+TEST(Store, AHeadEvictsItsOwnTailInEveryTier) {
+  for (const bool with_disk : {false, true}) {
+    Node node(with_disk ? 32 : 8, std::vector<uint64_t>(with_disk, 8));
+    ASSERT_EQ(Rank(node).Store(Prompt(1, 16), 8), 8U);
+    node.Drain();
+    EXPECT_GE(Rank(node).Store(Prompt(1, 16)), 8U);
+    node.Drain();
+    if (with_disk) node.RestartWithEmptyPool();
+    EXPECT_EQ(Rank(node).Restore(Prompt(1, 16)), 8U);
+  }
+}
+
+TEST(Store, TheCountEndsAtAChunkThatIsLeftOutAndNotHeld) {
+  Node node(16);
+  Rank engine(node);
+  engine.Compute(Prompt(1, 3));
+  StoreParams params = engine.StoreOf(Prompt(1, 3));
+  params.transfer.blocks[0][2] = -1;
+  EXPECT_EQ(engine.Start(params).Count(), 1U);
+  EXPECT_EQ(engine.Restore(Prompt(1, 3), 2), 1U);
+}
+
 TEST(Store, AChainLongerThanTheDiskKeepsItsHeadThere) {
   Node node(32, {4});
   ASSERT_EQ(Rank(node).Store(Prompt(1, 10)), 10U);
