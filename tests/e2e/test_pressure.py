@@ -153,3 +153,10 @@ def test_many_long_promotions_all_finish_and_do_not_flush_the_pool(start_daemon)
         assert oracle.load(cache, resident) == 32
         assert daemon.tier("memory")["hit_tokens"] - from_pool == 32 * CHUNK_TOKENS
     oracle.wait_until_idle(daemon)
+
+
+def test_a_put_far_longer_than_the_pool_counts_every_chunk_that_it_drops(start_daemon):
+    with connect(start_daemon(memory="8MiB")) as client:
+        cache = client.open("model", chunk_bytes=MIB, chunk_tokens=CHUNK_TOKENS)
+        assert oracle.put(cache, chain("long", 40)) == 8
+        assert oracle.nonzero(client.status()["tiers"][0]["dropped_chunks"]) == {"pool_full": 32}
