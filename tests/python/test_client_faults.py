@@ -207,3 +207,24 @@ def test_threads_get_exact_bytes_or_a_miss_while_the_daemon_keeps_dying(daemon, 
     for each in workers:
         each.result()
     wait_until(lambda: (client.status()["leases"], client.status()["attachments"]) == (0, 1))
+
+
+def test_calls_time_out_behind_a_write_that_a_frozen_daemon_does_not_read(start_daemon):
+    daemon = start_daemon(memory="160MiB")
+    with kvloft.connect(daemon.address, timeout=3 * TIMEOUT_S) as client:
+        arguments = prepare(client)
+        large = open_cache(client, chunk_bytes=4 << 20)
+        for seed in range(8):  # Widens the HTTP/2 window beyond the socket's buffer.
+            stored(large, 4, seed)
+        daemon.freeze()
+        rescue = threading.Timer(6 * HANG_S, daemon.thaw)
+        rescue.start()
+        try:
+            assert_unavailable(large.put, chain(large, 8, seed=9), [bytes(4 << 20)] * 8)
+            for name in ("get", "status", "store"):
+                assert_unavailable(CALLS[name], *arguments)
+            client.close()
+            assert rescue.is_alive()
+        finally:
+            rescue.cancel()
+            daemon.thaw()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from kvloft._wire import Channel, remaining_s
+from kvloft._wire import Channel
 from kvloft.v1 import kvloft_pb2 as pb
 
 _MESSAGE_BYTES = 1 << 20
@@ -32,15 +32,18 @@ def _put_messages(header: pb.PutRequest, chunks: Sequence[memoryview]) -> Iterat
 
 
 def get(channel: Channel, request: pb.GetRequest, chunk_bytes: int, deadline: float) -> list[bytes]:
+    return channel.stream("Get", request, deadline, lambda replies: _chunks(replies, chunk_bytes))
+
+
+def _chunks(messages: Iterable[pb.GetResponse], chunk_bytes: int) -> list[bytes]:
     chunks = []
     parts: list[memoryview] = []
     missing_bytes = chunk_bytes
-    with channel.translating_errors():
-        for message in channel.methods["Get"](request, timeout=remaining_s(deadline)):
-            data = memoryview(message.data)
-            while len(data) >= missing_bytes:
-                chunks.append(b"".join([*parts, data[:missing_bytes]]))
-                data, parts, missing_bytes = data[missing_bytes:], [], chunk_bytes
-            parts.append(data)
-            missing_bytes -= len(data)
+    for message in messages:
+        data = memoryview(message.data)
+        while len(data) >= missing_bytes:
+            chunks.append(b"".join([*parts, data[:missing_bytes]]))
+            data, parts, missing_bytes = data[missing_bytes:], [], chunk_bytes
+        parts.append(data)
+        missing_bytes -= len(data)
     return chunks

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import array
+import concurrent.futures
 import contextlib
 import os
 import socket
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import grpc
 
@@ -16,6 +18,9 @@ from kvloft import _errors
 from kvloft._address import Address
 from kvloft.v1 import kvloft_pb2 as pb
 
+T = TypeVar("T")
+
+_CLOSE_WAIT_S = 0.25
 _MAX_PACKET_BYTES = 128 << 10
 _MAX_PACKET_DESCRIPTORS = 253
 
@@ -64,7 +69,11 @@ def _error(address: Address, code: grpc.StatusCode, message: str) -> _errors.Err
 
 
 class Channel:
-    """One connection. It is never used again once it breaks, so nothing waits for a backoff."""
+    """One connection. It is never used again once it breaks, so nothing waits for a backoff.
+
+    While a write to a full socket is pending, gRPC ends no call on the connection, whatever its
+    deadline and even if it is cancelled. So every wait here runs on our own clock.
+    """
 
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -86,8 +95,37 @@ class Channel:
         )
 
     def call(self, method: str, request: object, deadline: float) -> Any:
+        call = self.start(method, request, deadline)
+        try:
+            with self.translating_errors():
+                return call.result(timeout=remaining_s(deadline))
+        except grpc.FutureTimeoutError:
+            raise timed_out(self.address) from None
+        finally:
+            call.cancel()  # Or a Put would go on reading the caller's chunks.
+
+    def stream(
+        self, method: str, request: object, deadline: float, read: Callable[[Iterable[Any]], T]
+    ) -> T:
+        """`read(responses)`, on another thread because gRPC's iterator takes no timeout."""
+        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
         with self.translating_errors():
-            return self.methods[method](request, timeout=remaining_s(deadline))
+            call = self.methods[method](request, timeout=remaining_s(deadline))
+
+        def run() -> None:
+            try:
+                with self.translating_errors():
+                    outcome.set_result(read(call))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, name="kvloft-stream", daemon=True).start()
+        try:
+            return outcome.result(remaining_s(deadline))
+        except concurrent.futures.TimeoutError:
+            raise timed_out(self.address) from None
+        finally:
+            call.cancel()
 
     def start(self, method: str, request: object, deadline: float) -> Any:
         """Returns a gRPC future. Without a callback, dropping it cancels the call."""
@@ -107,8 +145,11 @@ class Channel:
             raise _unreachable(self.address, error) from None
 
     def close(self) -> None:
-        """Ends every call. Not from a gRPC callback, which it would wait for."""
-        self._channel.close()
+        """Ends every call, at once unless the socket is full."""
+        closer = threading.Thread(target=self._channel.close, name="kvloft-close", daemon=True)
+        with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+            closer.start()
+            closer.join(_CLOSE_WAIT_S)
 
 
 def call_with_descriptors(
