@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <liburing.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
@@ -26,13 +27,13 @@ absl::StatusOr<UniqueFd> CreateNamelessFile(const std::string& folder, uint64_t 
   UniqueFd fd(mkostemp(path.data(), O_CLOEXEC));
   if (!fd.valid()) return ErrnoError("cannot create a file in ", folder);
   unlink(path.c_str());
-  errno = posix_fallocate(fd.get(), 0, static_cast<off_t>(size_bytes));
-  if (errno != 0) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat(ErrnoError("cannot take ", FormatSize(size_bytes), " in ", folder).message(),
-                     "; lower --size"));
-  }
+  if (ftruncate(fd.get(), static_cast<off_t>(size_bytes)) != 0) return ErrnoError(path);
   return fd;
+}
+
+absl::Status NoRoom(const std::string& folder, uint64_t size_bytes) {
+  const absl::Status error = ErrnoError("cannot take ", FormatSize(size_bytes), " in ", folder);
+  return absl::ResourceExhaustedError(absl::StrCat(error.message(), "; lower --size"));
 }
 
 // Each worker takes the next piece until none is left.
@@ -51,19 +52,17 @@ absl::Duration TimePieces(uint64_t size_bytes, uint64_t piece_bytes, Workers& wo
   return watch.elapsed();
 }
 
-// In fio's terse format 3, the sixth field is what it read in KiB, and the seventh KiB a second.
+// In fio's terse format 3, the seventh field is the KiB read in a second.
 absl::StatusOr<absl::Duration> ParseFio(const std::string& output, uint64_t size_bytes) {
   for (const absl::string_view line : absl::StrSplit(output, '\n')) {
     const std::vector<absl::string_view> fields = absl::StrSplit(line, ';');
-    uint64_t read_kib = 0;
     double kib_per_second = 0;
-    if (fields.size() > 6 && fields[0] == "3" && absl::SimpleAtoi(fields[5], &read_kib) &&
-        absl::SimpleAtod(fields[6], &kib_per_second) && read_kib * kKiB == size_bytes &&
+    if (fields.size() > 6 && fields[0] == "3" && absl::SimpleAtod(fields[6], &kib_per_second) &&
         kib_per_second > 0) {
-      return absl::Seconds(read_kib / kib_per_second);
+      return absl::Seconds(size_bytes / (kib_per_second * kKiB));
     }
   }
-  return absl::UnknownError("fio did not report the whole read: " + output.substr(0, 200));
+  return absl::UnknownError("fio reported no bandwidth: " + output.substr(0, 200));
 }
 
 }  // namespace
@@ -71,6 +70,11 @@ absl::StatusOr<absl::Duration> ParseFio(const std::string& output, uint64_t size
 absl::StatusOr<Mapping> MapLikeThePool(const std::string& folder, uint64_t size_bytes) {
   KVLOFT_ASSIGN_OR_RETURN(const UniqueFd fd, CreateNamelessFile(folder, size_bytes));
   KVLOFT_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(fd.get(), size_bytes));
+  madvise(mapping.data(), mapping.size(), MADV_HUGEPAGE);
+  // Unlike the memset, which old kernels need, this reports a full file system without SIGBUS.
+  if (madvise(mapping.data(), mapping.size(), MADV_POPULATE_WRITE) != 0 && errno != EINVAL) {
+    return NoRoom(folder, size_bytes);
+  }
   std::memset(mapping.data(), 0, mapping.size());
   return mapping;
 }
@@ -86,6 +90,8 @@ absl::Duration TimeMemcpy(ConstBytes from, Bytes to, uint64_t piece_bytes, Worke
 absl::StatusOr<std::unique_ptr<BareFile>> BareFile::Create(const std::string& folder,
                                                            uint64_t size_bytes) {
   KVLOFT_ASSIGN_OR_RETURN(UniqueFd fd, CreateNamelessFile(folder, size_bytes));
+  errno = posix_fallocate(fd.get(), 0, static_cast<off_t>(size_bytes));
+  if (errno != 0) return NoRoom(folder, size_bytes);
   if (fcntl(fd.get(), F_SETFL, O_DIRECT) != 0) {
     return absl::UnimplementedError(absl::StrCat(folder, " does not allow O_DIRECT"));
   }
@@ -151,17 +157,16 @@ absl::StatusOr<absl::Duration> BareFile::TimeUring(uint64_t offset_bytes, Bytes 
   return watch.elapsed();
 }
 
-absl::StatusOr<absl::Duration> BareFile::TimeFio(uint64_t offset_bytes, uint64_t size_bytes,
-                                                 uint64_t piece_bytes, uint32_t depth) {
+absl::StatusOr<absl::Duration> BareFile::TimeFio(uint64_t size_bytes, uint64_t piece_bytes,
+                                                 uint32_t depth) {
   KVLOFT_ASSIGN_OR_RETURN(
       const std::unique_ptr<ChildProcess> fio,
       ChildProcess::Start({"fio", "--readonly", "--output-format=terse", "--terse-version=3",
                            "--name=read", "--thread", "--rw=read", "--direct=1", "--invalidate=0",
                            has_uring() ? "--ioengine=io_uring" : "--ioengine=libaio",
                            absl::StrCat("--filename=/proc/", getpid(), "/fd/", fd_.get()),
-                           absl::StrCat("--offset=", offset_bytes),
-                           absl::StrCat("--size=", size_bytes), absl::StrCat("--bs=", piece_bytes),
-                           absl::StrCat("--iodepth=", depth)}));
+                           "--time_based", "--ramp_time=250ms", "--runtime=250ms",
+                           absl::StrCat("--bs=", piece_bytes), absl::StrCat("--iodepth=", depth)}));
   const int exit_status = fio->Wait();
   if (exit_status == ChildProcess::kCannotRun) return absl::NotFoundError("fio is not installed");
   if (exit_status != 0) return absl::UnknownError("fio failed: " + fio->Output().substr(0, 200));

@@ -16,7 +16,8 @@ struct io_uring;
 
 namespace kvloft::bench {
 
-// Memory like the pool's: a shared mapping of a nameless file in `folder`, faulted in.
+// Memory like the pool's: a shared mapping of a nameless file in `folder`, faulted in, on huge
+// pages where the kernel gives them.
 absl::StatusOr<Mapping> MapLikeThePool(const std::string& folder, uint64_t size_bytes);
 
 // One memcpy for each piece, on all of the workers.
@@ -39,9 +40,9 @@ class BareFile {
   // Keeps `depth` reads of a piece each in flight.
   absl::StatusOr<absl::Duration> TimeRead(uint64_t offset_bytes, Bytes to, uint64_t piece_bytes,
                                           uint32_t depth);
-  // The same read by fio, into its own buffers and by its own clock.
-  absl::StatusOr<absl::Duration> TimeFio(uint64_t offset_bytes, uint64_t size_bytes,
-                                         uint64_t piece_bytes, uint32_t depth);
+  // What fio needs for `size_bytes`, at its rate over the whole file. That is measured after a
+  // ramp, in which it faults its own buffers in.
+  absl::StatusOr<absl::Duration> TimeFio(uint64_t size_bytes, uint64_t piece_bytes, uint32_t depth);
 
  private:
   explicit BareFile(UniqueFd fd);

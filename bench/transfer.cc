@@ -102,10 +102,7 @@ class Measurement {
     Contest contest{"disk load", file->has_uring() ? "io_uring read" : "pread",
                     [&] { return rig.TimeLoad(loads++ % kCycleSets, Rig::kDisk); },
                     [&] { return TimeBareRead(*file, depth); },
-                    [&] {
-                      return file->TimeFio(NextBareSet() * sets_.size_bytes(), sets_.size_bytes(),
-                                           sets_.chunk_bytes, depth);
-                    }};
+                    [&] { return file->TimeFio(sets_.size_bytes(), sets_.chunk_bytes, depth); }};
     if (const absl::Status fio = contest.fio().status(); !fio.ok()) {
       Note("No figure from fio: ", fio.message(), ".");
       contest.fio = nullptr;
@@ -160,10 +157,8 @@ class Measurement {
     return file;
   }
 
-  uint32_t NextBareSet() { return bare_reads_++ % kCycleSets; }
-
   absl::StatusOr<absl::Duration> TimeBareRead(BareFile& file, uint32_t depth) {
-    const uint32_t set = NextBareSet();
+    const uint32_t set = bare_reads_++ % kCycleSets;
     Erase(memory_);
     KVLOFT_ASSIGN_OR_RETURN(
         const absl::Duration time,
