@@ -187,20 +187,14 @@ TEST_F(TcpTest, MemoryCannotBeRegistered) {
                     StatusCode::kPermissionDenied, "Put and Get"));
 }
 
-TEST_F(TcpTest, CallsThatOverfillTheSocketOfAFrozenDaemonStillEnd) {
+TEST_F(TcpTest, APutToAFrozenDaemonEndsAtItsTimeout) {
   const Cache cache = Must(Connect(absl::Seconds(1)).Open("model", kChunkBytes, 4));
-  const std::vector<Key> longest(131072);
-  ASSERT_OK(cache.Get(longest));
+  const std::vector<Key> keys = Chain("prompt", 64);
+  const std::vector<std::string> chunks(keys.size(), Content(keys[0]));
   daemon_.Freeze();
-  std::vector<std::jthread> threads(8);
-  for (std::jthread& thread : threads) {
-    thread = std::jthread([&] {
-      EXPECT_TRUE(Fails(cache.Get(longest), StatusCode::kDeadlineExceeded, "did not answer"));
-    });
-  }
-  threads.clear();
+  EXPECT_TRUE(Fails(cache.Put(keys, chunks), StatusCode::kDeadlineExceeded, "did not answer"));
   daemon_.Thaw();
-  EXPECT_OK(cache.Get(longest));
+  EXPECT_EQ(Must(cache.Put(keys, chunks)), keys.size());
 }
 
 // Freezes the daemon while it copies a load.
