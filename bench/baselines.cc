@@ -52,6 +52,15 @@ absl::Duration TimePieces(uint64_t size_bytes, uint64_t piece_bytes, Workers& wo
   return watch.elapsed();
 }
 
+// Waits for a read to end. Returns its size, or a negative errno.
+int Reap(io_uring& ring) {
+  io_uring_cqe* done = nullptr;
+  if (const int error = io_uring_wait_cqe(&ring, &done); error != 0) return error;
+  const int result = done->res;
+  io_uring_cqe_seen(&ring, done);
+  return result;
+}
+
 // In fio's terse format 3, the seventh field is the KiB read in a second.
 absl::StatusOr<absl::Duration> ParseFio(const std::string& output, uint64_t size_bytes) {
   for (const absl::string_view line : absl::StrSplit(output, '\n')) {
@@ -144,11 +153,9 @@ absl::StatusOr<absl::Duration> BareFile::TimeUring(uint64_t offset_bytes, Bytes 
       result = io_uring_submit(ring_.get());
       at += piece_bytes;
       ++in_flight;
-    } else if (io_uring_cqe* done = nullptr;
-               (result = io_uring_wait_cqe(ring_.get(), &done)) == 0) {
-      result = done->res;
+    } else {
+      result = Reap(*ring_);
       read_bytes += std::max(result, 0);
-      io_uring_cqe_seen(ring_.get(), done);
       --in_flight;
     }
     if (result < 0) return absl::UnknownError(absl::StrCat("a bare read: ", strerror(-result)));
