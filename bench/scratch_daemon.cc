@@ -15,7 +15,7 @@ namespace {
 
 absl::StatusOr<std::string> DaemonBinary() {
   std::error_code error;
-  const std::string path =
+  std::string path =
       std::filesystem::read_symlink("/proc/self/exe", error).replace_filename("kvloft");
   if (access(path.c_str(), X_OK) != 0) return ErrnoError("cannot run the daemon at ", path);
   return path;
