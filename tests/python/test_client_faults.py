@@ -3,6 +3,8 @@
 import concurrent.futures
 import contextlib
 import itertools
+import subprocess
+import sys
 import threading
 import time
 
@@ -228,3 +230,22 @@ def test_calls_time_out_behind_a_write_that_a_frozen_daemon_does_not_read(start_
         finally:
             rescue.cancel()
             daemon.thaw()
+
+
+FORKING_ENGINE = """
+import os, sys, kvloft
+cache = kvloft.connect(sys.argv[1]).open("model", chunk_bytes=4096, chunk_tokens=1)
+keys, buffer = cache.keys([1, 2]), cache.host_buffer(2)
+cache.store(keys, buffer, [0, 1]).wait()
+with cache.lookup(keys) as hit:
+    if os.fork() == 0:
+        hit.release()
+        os._exit(0)
+    os.wait()
+    print(hit.load(buffer, [0, 1]).wait())
+"""
+
+
+def test_a_forked_child_does_not_release_its_parent_s_lease(daemon):
+    command = [sys.executable, "-c", FORKING_ENGINE, daemon.address]
+    assert subprocess.check_output(command, text=True, timeout=60).strip() == "2"

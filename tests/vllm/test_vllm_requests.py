@@ -133,6 +133,17 @@ def test_a_reset_leaves_the_old_chunks_behind_and_caching_goes_on(engine):
     assert_same(output, cold)
 
 
+def test_a_reset_during_a_store_leaves_nothing_old_to_hit(engine):
+    tokens = new_prompt(3)
+    engine.ask(tokens)
+    block = next(each for each in engine.pool.blocks if not each.is_null)
+    engine.pool.touch([block])  # As a store that is under way does.
+    assert not engine.llm.reset_prefix_cache(reset_connector=True)
+    engine.pool.free_blocks([block])
+    engine.wait_until_attached()
+    assert engine.ask(tokens).num_cached_tokens == 0
+
+
 def test_a_finished_request_s_blocks_stay_referenced_until_its_store_ends(engine, daemon):
     tokens = new_prompt(3)
     daemon.freeze()

@@ -54,6 +54,7 @@ class Attachment:
         self.memories: dict[Registration, int] = {}
         self.fence: FencePage | None = None  # Set before the first entry of `memories`.
         self.broken = False
+        self._pid = os.getpid()
         self._registering = threading.Lock()
         self._stream = self.channel.methods["Attach"](request)
         try:
@@ -138,6 +139,8 @@ class Attachment:
 
     def _clean_up(self, method: str, request: object, wait_s: float) -> None:
         """Never fails: what the call would free also goes when the attachment ends."""
+        if os.getpid() != self._pid:
+            return  # It is the parent's, which has forked.
         answered = threading.Event()
         with contextlib.suppress(Error):
             call = self.channel.start(method, request, time.monotonic() + CLEANUP_TIMEOUT_S)

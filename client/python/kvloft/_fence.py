@@ -39,6 +39,7 @@ class FencePage:
 
     def __init__(self, page_fd: int, pidfd: int) -> None:
         self._pidfd = pidfd
+        self._pid = os.getpid()
         weakref.finalize(self, os.close, pidfd).atexit = False
         try:
             self._words = memoryview(mmap.mmap(page_fd, SLOTS * 16)).cast("Q")
@@ -61,6 +62,8 @@ class FencePage:
 
     def end(self, slot: int) -> None:
         """After this the daemon starts no batch of the slot's load, and publishes no later read."""
+        if os.getpid() != self._pid:
+            return  # The page is shared with the parent, whose transfer this is.
         self._words[2 * slot] = 0
         full_barrier()
         with self._lock:

@@ -84,7 +84,10 @@ class Hit:
         *,
         event: Event | int | None = None,
     ) -> Transfer:
-        """Copies chunk `start + i` into `slots[i]`. `start` defaults to the lookup's."""
+        """Copies chunk `start + i` into `slots[i]`. `start` defaults to the lookup's.
+
+        The lease ends once each chunk has been asked for, so look up again to load a second time.
+        """
         check_memory(buffer, self._connection, self._namespace)
         request = load_request(self._lease, buffer, slots, start)
         event_fired = event_query(event)

@@ -205,6 +205,9 @@ class SchedulerSide:
             state.stored = 0
             if state.request.num_computed_tokens:  # Its KV is from before the reset.
                 del self._requests[request_id]
+        # vLLM refuses to empty its own cache while a block is referenced, as by one of our stores.
+        # What it kept would be hit, and then stored in the new namespace.
+        self._pool.evict_blocks({block.block_id for block in self._pool.blocks})
         self._plan.reset_id = uuid.uuid4().hex
         self._link.move_to(self._plan.reset_id)
 
