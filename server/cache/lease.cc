@@ -52,6 +52,11 @@ Lease::~Lease() {
   }
 }
 
+bool Lease::Keeps(uint32_t position) {
+  MutexLock lock(mutex_);
+  return positions_[position - start_].readers_left > 0;
+}
+
 void Lease::CancelReadAhead() const {
   if (read_ahead_ != nullptr) read_ahead_->cancelled = true;
 }

@@ -30,6 +30,8 @@ class Lease {
   // Read only their index and level.
   absl::Span<const FoundChunk> chunks() const { return chunks_; }
 
+  // Whether the chunks at this position are still kept from eviction.
+  bool Keeps(uint32_t position);
   void CancelReadAhead() const;
   // Another lease of the same request accounts for the tokens that this one leaves unloaded.
   void Supersede();

@@ -139,7 +139,7 @@ Leases::Request Leases::NoteRequest(const RequestKey& key, uint64_t chunks,
                        {std::max(request.counted_chunks, chunks), lease, request.counted_unloaded});
 }
 
-absl::Status Leases::Add(LeaseId id, Entry entry) {
+absl::Status Leases::Add(LeaseId id, Entry&& entry) {
   const uint64_t chunks = entry.lease->chain().ids().size();
   MutexLock lock(mutex_);
   // Under the lock, so that EndOrphans cannot miss the lease.

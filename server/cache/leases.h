@@ -52,7 +52,7 @@ class Leases {
 
   std::shared_ptr<ReadAhead> StartReadAhead(const Chain& chain, const Hit& hit);
   Request NoteRequest(const RequestKey& key, uint64_t chunks, std::optional<LeaseId> lease);
-  absl::Status Add(LeaseId id, Entry entry);
+  absl::Status Add(LeaseId id, Entry&& entry);
   std::shared_ptr<Lease> Remove(LeaseId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   template <typename Predicate>
   void EndIf(Predicate ends);

@@ -71,8 +71,10 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       --fetching_chunks_;
       fetching_bytes_ -= ChunkAt(tag).size_bytes;
-      if (chunk == nullptr) return Fail(tag, failure);
-      AddReady(tag, std::move(chunk));
+      if (chunk != nullptr) return AddReady(tag, std::move(chunk));
+      // A chunk that cannot have been evicted is absent because an earlier read found it damaged.
+      const bool discarded = failure == Miss::kAbsent && lease_->Keeps(ChunkAt(tag).position);
+      Fail(tag, discarded ? Miss::kDamaged : failure);
     });
   }
 

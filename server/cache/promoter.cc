@@ -29,8 +29,7 @@ struct Promoter::Promotion {
   ChunkInfo chunk;
   std::vector<Waiting> waiters;  // Under the promoter's lock.
   // The rest belongs to the one step that is running.
-  // A leased chunk is missing only if an earlier read has found it damaged.
-  Miss failure = Miss::kDamaged;
+  Miss failure = Miss::kAbsent;
   std::shared_ptr<Resident> resident;
 };
 

@@ -63,8 +63,9 @@ class Tier {
   // Marks a chain, given head first, as just used.
   virtual void Touch(absl::Span<const ChunkId> chain) = 0;
 
-  // `pages` are page-aligned, and add up to the chunk's size rounded up to a page.
-  virtual void Read(const ChunkId& id, std::vector<Bytes> pages, ReadDone done) = 0;
+  // `pages` are page-aligned, and add up to the chunk's size rounded up to a page. The
+  // list itself need not outlast the call.
+  virtual void Read(const ChunkId& id, absl::Span<const Bytes> pages, ReadDone done) = 0;
   virtual void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
                      WriteDone done) = 0;
   // Forgets a chunk whose bytes have turned out wrong.

@@ -332,6 +332,17 @@ TEST(Lease, ARequestThatIsReleasedManyTimesIsMissedOnce) {
   EXPECT_EQ(node.Stats().missed_tokens["not_loaded"], 4 * kChunkTokens);
 }
 
+TEST(Lease, APartThatWasLoadedAndThenEvictedIsAbsentAndNotDamaged) {
+  Node node(4);
+  Rank engine(node);
+  ASSERT_EQ(engine.Store(Prompt(1, 4)), 4U);
+  const LookupResult hit = engine.Lookup(Prompt(1, 4));
+  ASSERT_EQ(engine.Start(engine.LoadOf({2, hit.lease})).Count(), 2U);
+  ASSERT_EQ(engine.Store(Prompt(2, 2)), 2U);
+  EXPECT_EQ(Must(engine.Start(engine.LoadOf({2, hit.lease})).Wait()).reason, "absent");
+  node.cache->Release(*hit.lease);
+}
+
 TEST(Lease, OneThatIsReleasedOrExpiresCountsAsNotLoaded) {
   Node node(16);
   Rank engine(node);

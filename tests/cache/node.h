@@ -105,7 +105,7 @@ class Rank {
  public:
   static constexpr uint32_t kMaxChunks = 128;
 
-  explicit Rank(Node& node, NamespaceSpec spec = PlainModel(), uint32_t rank = 0,
+  explicit Rank(Node& node, NamespaceSpec model = PlainModel(), uint32_t rank = 0,
                 uint32_t ranks = 1);
 
   // Computes the chunks from `start` on. Another `variant` gives other bytes for the same keys.

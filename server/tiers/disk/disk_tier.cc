@@ -72,8 +72,8 @@ class DiskTier final : public Tier {
     for (const auto& drive : drives_) drive->arena().Touch(chain);
   }
 
-  void Read(const ChunkId& id, std::vector<Bytes> pages, ReadDone done) override {
-    Holder(id).Read(id, std::move(pages), std::move(done));
+  void Read(const ChunkId& id, absl::Span<const Bytes> pages, ReadDone done) override {
+    Holder(id).Read(id, pages, std::move(done));
   }
 
   void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,

@@ -57,7 +57,7 @@ std::string Drive::Describe() const {
   return absl::StrCat(files_.folder, " (", device_->Describe(), ")");
 }
 
-void Drive::Read(const ChunkId& id, std::vector<Bytes> pages, Tier::ReadDone done) {
+void Drive::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone done) {
   Pin pin = arena_.Find(id);
   if (!pin || PagesFor(pin.chunk().size_bytes) != PageCount(pages)) {
     scribe_.Post([done = std::move(done), held = static_cast<bool>(pin)]() mutable {

@@ -32,7 +32,7 @@ class Drive {
   bool healthy() const;
   std::string Describe() const;
 
-  void Read(const ChunkId& id, std::vector<Bytes> pages, Tier::ReadDone done);
+  void Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone done);
   void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
              Tier::WriteDone done);
 
