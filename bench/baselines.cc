@@ -16,6 +16,7 @@
 #include "absl/strings/str_split.h"
 #include "bench/child_process.h"
 #include "bench/stopwatch.h"
+#include "common/file_io.h"
 #include "common/size.h"
 #include "common/status.h"
 
@@ -96,14 +97,22 @@ absl::Duration TimeMemcpy(ConstBytes from, Bytes to, uint64_t piece_bytes, Worke
   });
 }
 
-absl::StatusOr<std::unique_ptr<BareFile>> BareFile::Create(const std::string& folder,
-                                                           uint64_t size_bytes) {
-  KVLOFT_ASSIGN_OR_RETURN(UniqueFd fd, CreateNamelessFile(folder, size_bytes));
-  errno = posix_fallocate(fd.get(), 0, static_cast<off_t>(size_bytes));
-  if (errno != 0) return NoRoom(folder, size_bytes);
-  if (fcntl(fd.get(), F_SETFL, O_DIRECT) != 0) {
-    return absl::UnimplementedError(absl::StrCat(folder, " does not allow O_DIRECT"));
+absl::StatusOr<Mapping> MapExisting(const std::string& path) {
+  const UniqueFd fd(open(path.c_str(), O_RDWR | O_CLOEXEC));
+  if (!fd.valid()) return ErrnoError("cannot open ", path);
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, FileSize(fd.get()));
+  KVLOFT_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(fd.get(), size_bytes));
+  madvise(mapping.data(), mapping.size(), MADV_HUGEPAGE);
+  madvise(mapping.data(), mapping.size(), MADV_POPULATE_WRITE);
+  return mapping;
+}
+
+absl::StatusOr<std::unique_ptr<BareFile>> BareFile::Open(const std::string& path) {
+  UniqueFd fd(open(path.c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC));
+  if (!fd.valid() && errno == EINVAL) {
+    return absl::UnimplementedError("its file system does not allow O_DIRECT");
   }
+  if (!fd.valid()) return ErrnoError("cannot open ", path);
   return absl::WrapUnique(new BareFile(std::move(fd)));
 }
 
@@ -113,17 +122,6 @@ BareFile::BareFile(UniqueFd fd) : fd_(std::move(fd)), ring_(std::make_unique<io_
 
 BareFile::~BareFile() {
   if (has_uring()) io_uring_queue_exit(ring_.get());
-}
-
-absl::Status BareFile::Write(uint64_t offset_bytes, ConstBytes bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = TEMP_FAILURE_RETRY(
-        pwrite(fd_.get(), bytes.data(), std::min(bytes.size(), 64 * kMiB), offset_bytes));
-    if (written <= 0) return ErrnoError("cannot write the baseline's file");
-    bytes.remove_prefix(written);
-    offset_bytes += written;
-  }
-  return absl::OkStatus();
 }
 
 absl::StatusOr<absl::Duration> BareFile::TimeRead(uint64_t offset_bytes, Bytes to,
@@ -164,16 +162,17 @@ absl::StatusOr<absl::Duration> BareFile::TimeUring(uint64_t offset_bytes, Bytes 
   return watch.elapsed();
 }
 
-absl::StatusOr<absl::Duration> BareFile::TimeFio(uint64_t size_bytes, uint64_t piece_bytes,
-                                                 uint32_t depth) {
+absl::StatusOr<absl::Duration> BareFile::TimeFio(uint64_t size_bytes, uint64_t span_bytes,
+                                                 uint64_t piece_bytes, uint32_t depth) {
   KVLOFT_ASSIGN_OR_RETURN(
       const std::unique_ptr<ChildProcess> fio,
       ChildProcess::Start({"fio", "--readonly", "--output-format=terse", "--terse-version=3",
                            "--name=read", "--thread", "--rw=read", "--direct=1", "--invalidate=0",
                            has_uring() ? "--ioengine=io_uring" : "--ioengine=libaio",
                            absl::StrCat("--filename=/proc/", getpid(), "/fd/", fd_.get()),
-                           "--time_based", "--ramp_time=250ms", "--runtime=250ms",
-                           absl::StrCat("--bs=", piece_bytes), absl::StrCat("--iodepth=", depth)}));
+                           absl::StrCat("--size=", span_bytes), "--time_based", "--ramp_time=250ms",
+                           "--runtime=250ms", absl::StrCat("--bs=", piece_bytes),
+                           absl::StrCat("--iodepth=", depth)}));
   const int exit_status = fio->Wait();
   if (exit_status == ChildProcess::kCannotRun) return absl::NotFoundError("fio is not installed");
   if (exit_status != 0) return absl::UnknownError("fio failed: " + fio->Output().substr(0, 200));

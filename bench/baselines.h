@@ -23,26 +23,27 @@ absl::StatusOr<Mapping> MapLikeThePool(const std::string& folder, uint64_t size_
 // One memcpy for each piece, on all of the workers.
 absl::Duration TimeMemcpy(ConstBytes from, Bytes to, uint64_t piece_bytes, Workers& workers);
 
-// A nameless file that is read and written with O_DIRECT. Every size and offset is a multiple of
-// 4 KiB.
+// Maps an existing file whole, with its pages faulted in.
+absl::StatusOr<Mapping> MapExisting(const std::string& path);
+
+// A file that is read with O_DIRECT. Every size and offset is a multiple of 4 KiB.
 class BareFile {
  public:
   static constexpr uint32_t kMaxDepth = 64;
 
-  static absl::StatusOr<std::unique_ptr<BareFile>> Create(const std::string& folder,
-                                                          uint64_t size_bytes);
+  static absl::StatusOr<std::unique_ptr<BareFile>> Open(const std::string& path);
   ~BareFile();
 
   // False where the kernel forbids io_uring, and reads are one pread on each of `depth` threads.
   bool has_uring() const { return ring_ != nullptr; }
 
-  absl::Status Write(uint64_t offset_bytes, ConstBytes bytes);
   // Keeps `depth` reads of a piece each in flight.
   absl::StatusOr<absl::Duration> TimeRead(uint64_t offset_bytes, Bytes to, uint64_t piece_bytes,
                                           uint32_t depth);
-  // What fio needs for `size_bytes`, at its rate over the whole file. That is measured after a
-  // ramp, in which it faults its own buffers in.
-  absl::StatusOr<absl::Duration> TimeFio(uint64_t size_bytes, uint64_t piece_bytes, uint32_t depth);
+  // What fio needs for `size_bytes`, at its rate over the file's first `span_bytes`. That is
+  // measured after a ramp, in which it faults its own buffers in.
+  absl::StatusOr<absl::Duration> TimeFio(uint64_t size_bytes, uint64_t span_bytes,
+                                         uint64_t piece_bytes, uint32_t depth);
 
  private:
   explicit BareFile(UniqueFd fd);

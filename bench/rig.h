@@ -35,6 +35,7 @@ class Rig {
 
   static absl::StatusOr<Rig> Start(const ScratchOptions& options, const ChunkSets& sets);
 
+  const ScratchDaemon& daemon() const { return *daemon_; }
   Bytes buffer() const { return {buffer_[0].data(), sets_.size_bytes()}; }
   // Whether TimeLoad can check that a load from disk passed the page cache by.
   bool counts_drive_reads() const { return daemon_->BytesReadFromDrives().has_value(); }

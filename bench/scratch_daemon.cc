@@ -26,7 +26,7 @@ absl::StatusOr<std::string> DaemonBinary() {
 absl::StatusOr<std::unique_ptr<ScratchDaemon>> ScratchDaemon::Start(const ScratchOptions& options) {
   auto daemon = absl::WrapUnique(new ScratchDaemon);
   KVLOFT_ASSIGN_OR_RETURN(const std::string binary, DaemonBinary());
-  KVLOFT_ASSIGN_OR_RETURN(const std::string pool, daemon->MakeFolder(options.memory_path));
+  KVLOFT_ASSIGN_OR_RETURN(daemon->pool_folder_, daemon->MakeFolder(options.memory_path));
   // Not in a folder of the user's, whose path may be too long for a socket.
   KVLOFT_ASSIGN_OR_RETURN(const std::string sockets, daemon->MakeFolder("/tmp"));
   daemon->address_ = absl::StrCat("unix://", sockets, "/kvloft.sock");
@@ -34,12 +34,13 @@ absl::StatusOr<std::unique_ptr<ScratchDaemon>> ScratchDaemon::Start(const Scratc
                                       "serve",
                                       "--metrics=off",
                                       "--listen=" + daemon->address_,
-                                      "--memory-path=" + pool,
+                                      "--memory-path=" + daemon->pool_folder_,
                                       absl::StrCat("--memory=", options.memory_bytes),
                                       absl::StrCat("--threads=", options.threads)};
   if (options.disk_bytes > 0) {
-    KVLOFT_ASSIGN_OR_RETURN(const std::string disk, daemon->MakeFolder(options.disk_path));
-    command.push_back(absl::StrCat("--tier=type=disk,path=", disk, ",size=", options.disk_bytes));
+    KVLOFT_ASSIGN_OR_RETURN(daemon->disk_folder_, daemon->MakeFolder(options.disk_path));
+    command.push_back(
+        absl::StrCat("--tier=type=disk,path=", daemon->disk_folder_, ",size=", options.disk_bytes));
   }
   KVLOFT_ASSIGN_OR_RETURN(daemon->process_, ChildProcess::Start(std::move(command)));
   KVLOFT_RETURN_IF_ERROR(daemon->WaitUntilServing());

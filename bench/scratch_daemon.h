@@ -29,6 +29,9 @@ class ScratchDaemon {
   ~ScratchDaemon();
 
   const std::string& address() const { return address_; }
+  // The files that hold the chunks.
+  std::string pool_file() const { return pool_folder_ + "/kvloft.data"; }
+  std::string disk_file() const { return disk_folder_ + "/kvloft.data"; }
   // What the kernel has fetched from drives for it. Nothing where the kernel does not count that.
   std::optional<uint64_t> BytesReadFromDrives() const;
 
@@ -38,6 +41,8 @@ class ScratchDaemon {
   absl::Status WaitUntilServing();
 
   std::vector<std::string> folders_;
+  std::string pool_folder_;
+  std::string disk_folder_;
   std::string address_;
   std::unique_ptr<ChildProcess> process_;
 };

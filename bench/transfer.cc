@@ -4,9 +4,9 @@
 #include <sys/vfs.h>
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "bench/baselines.h"
 #include "bench/progress.h"
 #include "bench/rig.h"
@@ -49,6 +49,24 @@ absl::StatusOr<ChunkSets> ChooseSets(const TransferOptions& options) {
   return ChunkSets{options.chunk_bytes, static_cast<uint32_t>(chunks)};
 }
 
+// The choice with the least median time.
+absl::StatusOr<uint32_t> Fastest(const std::string& label, const std::vector<uint32_t>& choices,
+                                 absl::FunctionRef<absl::StatusOr<absl::Duration>(uint32_t)> time) {
+  constexpr uint32_t kPasses = 5;
+  std::vector<std::vector<double>> seconds(choices.size());
+  ProgressBar progress(label, kPasses);
+  for (uint32_t pass = 0; pass < kPasses; ++pass) {
+    progress.Show(pass);
+    for (size_t i = 0; i < choices.size(); ++i) {
+      KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
+      KVLOFT_ASSIGN_OR_RETURN(const absl::Duration taken, time(choices[i]));
+      seconds[i].push_back(absl::ToDoubleSeconds(taken));
+    }
+  }
+  const auto median = [](const std::vector<double>& series) { return SpreadOf(series).median; };
+  return choices[std::ranges::min_element(seconds, {}, median) - seconds.begin()];
+}
+
 class Measurement {
  public:
   Measurement(const ChunkSets& sets, Bytes memory, TransferResult& result)
@@ -88,21 +106,41 @@ class Measurement {
 
   // Unimplemented if the folder is not fit for it.
   absl::Status MeasureDisk() {
-    KVLOFT_ASSIGN_OR_RETURN(const std::unique_ptr<BareFile> file, WriteBareFile());
+    KVLOFT_ASSIGN_OR_RETURN(const auto about, FileSystemOf("--disk-path", options_.disk_path));
+    if (about.f_type == TMPFS_MAGIC) {
+      return absl::UnimplementedError(options_.disk_path + " is in memory");
+    }
     // The later half pushes the earlier out of the pool.
     KVLOFT_ASSIGN_OR_RETURN(const Rig rig, StartAndStore(2 * kCycleSets, /*with_disk=*/true));
-    KVLOFT_ASSIGN_OR_RETURN(const uint32_t depth, FastestDepth(*file));
+    // Where a file lies on the drive, and how scattered the pages are that it is read into, each
+    // change the rate severalfold. So the bare read uses the daemon's own file and pool. That
+    // spoils the pool's chunks, none of which is loaded again.
+    KVLOFT_ASSIGN_OR_RETURN(const auto file, BareFile::Open(rig.daemon().disk_file()));
+    KVLOFT_ASSIGN_OR_RETURN(pool_, MapExisting(rig.daemon().pool_file()));
+    constexpr uint32_t kFirstDepth = 16;
+    KVLOFT_ASSIGN_OR_RETURN(const uint32_t part,
+                            Fastest("choosing the pages", {0, 1, 2, 3}, [&](uint32_t tried) {
+                              return TimeBareRead(*file, tried, kFirstDepth);
+                            }));
+    KVLOFT_ASSIGN_OR_RETURN(
+        const uint32_t depth,
+        Fastest("choosing the depth", {4, 8, 16, 32, BareFile::kMaxDepth},
+                [&](uint32_t tried) { return TimeBareRead(*file, part, tried); }));
     KVLOFT_ASSIGN_OR_RETURN(const std::string tier, rig.Describe(Rig::kDisk));
     Note("The disk tier: ", tier, ".");
-    Note("The bare read ran at depth ", depth, ", the fastest of those tried.");
+    Note("The bare read ran at depth ", depth, ", into quarter ", part + 1,
+         " of the pool: the fastest of those tried.");
     if (!file->has_uring()) Note("This kernel forbids io_uring, so the bare read used threads.");
     if (!rig.counts_drive_reads()) Note("This kernel does not count a process's reads of drives.");
 
     uint32_t loads = 0;
     Contest contest{"disk load", file->has_uring() ? "io_uring read" : "pread",
                     [&] { return rig.TimeLoad(loads++ % kCycleSets, Rig::kDisk); },
-                    [&] { return TimeBareRead(*file, depth); },
-                    [&] { return file->TimeFio(sets_.size_bytes(), sets_.chunk_bytes, depth); }};
+                    [&] { return TimeBareRead(*file, part, depth); },
+                    [&] {
+                      return file->TimeFio(sets_.size_bytes(), kCycleSets * sets_.size_bytes(),
+                                           sets_.chunk_bytes, depth);
+                    }};
     if (const absl::Status fio = contest.fio().status(); !fio.ok()) {
       Note("No figure from fio: ", fio.message(), ".");
       contest.fio = nullptr;
@@ -141,52 +179,22 @@ class Measurement {
     return rig;
   }
 
-  // The same sets as the daemon reads, so a cache in the drive or a hypervisor helps both alike.
-  absl::StatusOr<std::unique_ptr<BareFile>> WriteBareFile() {
-    KVLOFT_ASSIGN_OR_RETURN(const auto about, FileSystemOf("--disk-path", options_.disk_path));
-    if (about.f_type == TMPFS_MAGIC) {
-      return absl::UnimplementedError(options_.disk_path + " is in memory");
-    }
-    KVLOFT_ASSIGN_OR_RETURN(auto file,
-                            BareFile::Create(options_.disk_path, kCycleSets * sets_.size_bytes()));
-    for (uint32_t set = 0; set < kCycleSets; ++set) {
-      KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
-      sets_.Fill(set, memory_);
-      KVLOFT_RETURN_IF_ERROR(file->Write(set * sets_.size_bytes(), memory_));
-    }
-    return file;
-  }
-
-  absl::StatusOr<absl::Duration> TimeBareRead(BareFile& file, uint32_t depth) {
+  // Sets that went into an empty tier one after another lie in its file in that order.
+  absl::StatusOr<absl::Duration> TimeBareRead(BareFile& file, uint32_t part, uint32_t depth) {
+    const uint64_t size_bytes = sets_.size_bytes();
+    const Bytes to = pool_.bytes().subspan(part * size_bytes, size_bytes);
     const uint32_t set = bare_reads_++ % kCycleSets;
-    Erase(memory_);
-    KVLOFT_ASSIGN_OR_RETURN(
-        const absl::Duration time,
-        file.TimeRead(set * sets_.size_bytes(), memory_, sets_.chunk_bytes, depth));
-    KVLOFT_RETURN_IF_ERROR(sets_.Check(set, memory_));
+    Erase(to);
+    KVLOFT_ASSIGN_OR_RETURN(const absl::Duration time,
+                            file.TimeRead(set * size_bytes, to, sets_.chunk_bytes, depth));
+    KVLOFT_RETURN_IF_ERROR(sets_.Check(set, to));
     return time;
   }
 
-  absl::StatusOr<uint32_t> FastestDepth(BareFile& file) {
-    constexpr std::array<uint32_t, 5> kDepths = {4, 8, 16, 32, BareFile::kMaxDepth};
-    std::array<std::vector<double>, kDepths.size()> seconds;
-    constexpr uint32_t kPasses = 5;
-    ProgressBar progress("choosing the depth", kPasses);
-    for (uint32_t pass = 0; pass < kPasses; ++pass) {
-      progress.Show(pass);
-      for (size_t i = 0; i < kDepths.size(); ++i) {
-        KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
-        KVLOFT_ASSIGN_OR_RETURN(const absl::Duration time, TimeBareRead(file, kDepths[i]));
-        seconds[i].push_back(absl::ToDoubleSeconds(time));
-      }
-    }
-    const auto median = [](const std::vector<double>& series) { return SpreadOf(series).median; };
-    return kDepths[std::ranges::min_element(seconds, {}, median) - seconds.begin()];
-  }
-
   const ChunkSets sets_;
-  // The baselines' stand-in for the pool.
+  // What memcpy uses in place of the pool.
   const Bytes memory_;
+  Mapping pool_;
   const TransferOptions& options_;
   TransferResult& result_;
   uint32_t bare_reads_ = 0;
