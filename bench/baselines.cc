@@ -86,6 +86,7 @@ absl::StatusOr<Mapping> MapLikeThePool(const std::string& folder, uint64_t size_
     return NoRoom(folder, size_bytes);
   }
   std::memset(mapping.data(), 0, mapping.size());
+  MoveToHugePages(mapping.bytes());
   return mapping;
 }
 
@@ -104,6 +105,7 @@ absl::StatusOr<Mapping> MapExisting(const std::string& path) {
   KVLOFT_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(fd.get(), size_bytes));
   madvise(mapping.data(), mapping.size(), MADV_HUGEPAGE);
   madvise(mapping.data(), mapping.size(), MADV_POPULATE_WRITE);
+  MoveToHugePages(mapping.bytes());
   return mapping;
 }
 

@@ -38,6 +38,11 @@ class Mapping {
   Bytes bytes_;
 };
 
+// Moves part of a Mapping, whose pages exist, onto huge pages where the kernel can (from Linux 6.1,
+// also on a tmpfs mounted without them). DMA then needs far fewer segments. Other threads may use
+// the bytes meanwhile.
+void MoveToHugePages(Bytes bytes);
+
 // A memfd sealed at `size_bytes`, so that no process can make another's mapping of it fault.
 absl::StatusOr<UniqueFd> CreateSealedMemory(const char* name, size_t size_bytes);
 

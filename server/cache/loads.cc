@@ -120,13 +120,17 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   void Gather() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const uint64_t window_bytes =
         std::min<uint64_t>(kFetchWindowBytes, hierarchy_.pool.memory().size() / 4);
-    for (; next_ < end_ && ready_bytes_ < blocks_->memory().batch_bytes(); ++next_) {
-      if (fetching_chunks_ == kFetchWindowChunks ||
+    for (; next_ < end_; ++next_) {
+      // Reads must not pause while a burst of arrivals waits to be copied.
+      const bool reads = chunks_[next_].level != kPoolLevel;
+      const uint64_t ready_limit_bytes =
+          std::max(blocks_->memory().batch_bytes(), reads ? window_bytes : 0);
+      if (ready_bytes_ >= ready_limit_bytes || fetching_chunks_ == kFetchWindowChunks ||
           (fetching_chunks_ > 1 && fetching_bytes_ >= window_bytes)) {
         return;
       }
       const ChunkInfo chunk = ChunkAt(next_);
-      promotes_ = promotes_ || chunks_[next_].level != kPoolLevel;
+      promotes_ = promotes_ || reads;
       Pin pin = hierarchy_.pool.arena().Find(chunk.id);
       if (pin && pin.trusted()) {
         AddReady(next_,

@@ -242,6 +242,7 @@ void Pool::FaultIn() {
     // Kernels before 5.14 refuse this, and fault each page in on its first use.
     const Bytes bytes = data_.bytes().subspan(slab * kSlabBytes, kSlabBytes);
     madvise(bytes.data(), bytes.size(), MADV_POPULATE_WRITE);
+    MoveToHugePages(bytes);
   }
 }
 

@@ -139,6 +139,16 @@ TEST(Disk, FallsBackToThreadsWhereUringIsForbidden) {
   }).join();
 }
 
+TEST(IoQueue, ReadsStartAsEarlierOnesEnd) {
+  IoQueue queue(64);
+  const Mapping memory = Must(Mapping::Anonymous(IoQueue::kReadBytes / 2));
+  for (int i = 0; i < 3; ++i) queue.Add({.bytes = memory.bytes()});
+  EXPECT_TRUE(queue.Start() && queue.Start());
+  EXPECT_FALSE(queue.Start());
+  queue.Finish({.bytes = memory.bytes()});
+  EXPECT_TRUE(queue.Start());
+}
+
 TEST(IoQueue, WritesTrickleWhileThereAreReadsAndNeitherStarves) {
   IoQueue queue(64);
   const Mapping memory = Must(Mapping::Anonymous(kMiB));

@@ -16,6 +16,9 @@ namespace kvloft {
 
 class IoQueue {
  public:
+  // Enough to keep a drive busy. With more, reads end in larger bursts that overlap less with
+  // their checksums and copies.
+  static constexpr uint64_t kReadBytes = 8 * kMiB;
   static constexpr uint64_t kWriteBytesAlone = 32 * kMiB;
   static constexpr uint64_t kWriteBytesBesideReads = 2 * kMiB;
 
@@ -28,8 +31,9 @@ class IoQueue {
   std::optional<IoRequest> Start() {
     if (started() == depth_) return std::nullopt;
     const bool write_is_starved = !writes_.empty() && started_writes_ == 0;
-    if (!reads_.empty() && !write_is_starved) {
+    if (!reads_.empty() && !write_is_starved && reading_bytes_ < kReadBytes) {
       ++started_reads_;
+      reading_bytes_ += reads_.front().bytes.size();
       return Pop(reads_);
     }
     const uint64_t limit_bytes = started_reads_ > 0 ? kWriteBytesBesideReads : kWriteBytesAlone;
@@ -41,7 +45,7 @@ class IoQueue {
 
   void Finish(const IoRequest& request) {
     --(request.write ? started_writes_ : started_reads_);
-    if (request.write) writing_bytes_ -= request.bytes.size();
+    (request.write ? writing_bytes_ : reading_bytes_) -= request.bytes.size();
   }
 
  private:
@@ -58,6 +62,7 @@ class IoQueue {
   std::deque<IoRequest> writes_;
   int started_reads_ = 0;
   int started_writes_ = 0;
+  uint64_t reading_bytes_ = 0;
   uint64_t writing_bytes_ = 0;
 };
 
