@@ -11,9 +11,7 @@ include(cmake/Targets.cmake)
 
 foreach(folder proto common server/policy server/arena server/tiers server/transfer server/cache
     server/metrics server/config server/rpc client/cpp server/cli bench)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
 
 if(KVLOFT_TESTS)
