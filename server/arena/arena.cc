@@ -7,6 +7,8 @@ namespace {
 
 // With chunks of several sizes, an arena that is kept quite full fragments without bound.
 constexpr uint64_t kMixedSizesFreePercent = 5;
+// Bounds how long a listing holds the lock.
+constexpr uint64_t kSlotsListedAtOnce = 1024;
 
 uint64_t PagesOf(const ArenaEntry& entry) { return PagesFor(entry.placement.chunk.size_bytes); }
 bool IsPinned(const ArenaEntry& entry) { return entry.pins > 0; }
@@ -34,6 +36,7 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
     auto* entry = new ArenaEntry{
         .placement = std::move(placement), .sealed = true, .trusted = false, .published = true};
     index_.insert(entry);
+    AddToListing(*entry);
     ranking_.MarkUsed(*entry);
     ++entries_by_pages_[PagesOf(*entry)];
   }
@@ -99,12 +102,28 @@ bool Arena::Publish(const Pin& pin) {
   if (!index_.insert(pin.entry_).second) return false;
   pin.entry_->published = true;
   ranking_.MarkUsed(*pin.entry_);
+  AddToListing(*pin.entry_);
+  if (observer_) observer_(pin.chunk().id, Change::kStored);
   return true;
 }
 
 void Arena::Erase(const Pin& pin) {
   MutexLock lock(mutex_);
-  if (pin.entry_->published) Unpublish(*pin.entry_);
+  if (pin.entry_->published) Unpublish(*pin.entry_, Change::kDiscarded);
+}
+
+void Arena::Observe(Observer observer) {
+  MutexLock lock(mutex_);
+  observer_ = std::move(observer);
+}
+
+ListCursor Arena::List(uint64_t cursor, std::vector<ChunkId>& ids) const {
+  MutexLock lock(mutex_);
+  const uint64_t end = std::min<uint64_t>(cursor + kSlotsListedAtOnce, listing_.size());
+  for (; cursor < end; ++cursor) {
+    if (listing_[cursor] != nullptr) ids.push_back(listing_[cursor]->placement.chunk.id);
+  }
+  return end < listing_.size() ? ListCursor(end) : std::nullopt;
 }
 
 std::vector<PageRange> Arena::Holes() const {
@@ -144,7 +163,7 @@ bool Arena::MakeRoom(uint64_t pages, Standing standing) {
         standing == Standing::kOnProbation && probation_pages_ + pages > capacity_pages_ / 2;
     ArenaEntry* victim = over_share ? probation_.Victim(IsPinned) : ranking_.Victim(IsPinned);
     if (victim == nullptr) break;
-    Unpublish(*victim);
+    Unpublish(*victim, Change::kEvicted);
     Destroy(victim);
     ++evicted_chunks_;
   }
@@ -164,10 +183,18 @@ void Arena::EndProbation(ArenaEntry& entry) {
   probation_pages_ -= PagesOf(entry);
 }
 
-void Arena::Unpublish(ArenaEntry& entry) {
+void Arena::AddToListing(const ArenaEntry& entry) {
+  const uint32_t slot = entry.placement.extents.front().slot;
+  if (slot >= listing_.size()) listing_.resize(slot + size_t{1});
+  listing_[slot] = &entry;
+}
+
+void Arena::Unpublish(ArenaEntry& entry, Change change) {
   index_.erase(&entry);
+  listing_[entry.placement.extents.front().slot] = nullptr;
   ranking_.Remove(entry);
   entry.published = false;
+  if (observer_) observer_(entry.placement.chunk.id, change);
 }
 
 void Arena::Destroy(ArenaEntry* entry) {

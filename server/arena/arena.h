@@ -16,6 +16,7 @@
 #include "common/mutex.h"
 #include "server/arena/chunk.h"
 #include "server/arena/free_space.h"
+#include "server/arena/observer.h"
 #include "server/arena/recovery.h"
 #include "server/arena/table.h"
 #include "server/arena/usage.h"
@@ -105,6 +106,11 @@ class Arena {
   // Unpublishes the chunk. Its space is freed with its last Pin.
   void Erase(const Pin& pin);
 
+  // Replaces the observer, which may be null. The former one is not running once this returns.
+  void Observe(Observer observer);
+  // Appends the next few published chunks to `ids`.
+  ListCursor List(uint64_t cursor, std::vector<ChunkId>& ids) const;
+
   std::vector<PageRange> Holes() const;
   ArenaUsage Usage() const;
 
@@ -124,7 +130,8 @@ class Arena {
   bool MakeRoom(uint64_t pages, Standing standing) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint32_t TakeSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndProbation(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Unpublish(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AddToListing(const ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Unpublish(ArenaEntry& entry, Change change) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Destroy(ArenaEntry* entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const uint64_t capacity_pages_;
@@ -134,6 +141,9 @@ class Arena {
   mutable Mutex mutex_;
   // An entry lives while it is published or pinned.
   absl::flat_hash_set<ArenaEntry*, ById, ById> index_ ABSL_GUARDED_BY(mutex_);
+  // The published entries again, by their first slot: an order in which a listing can resume.
+  std::vector<const ArenaEntry*> listing_ ABSL_GUARDED_BY(mutex_);
+  Observer observer_ ABSL_GUARDED_BY(mutex_);
   Lru<ArenaEntry, &ArenaEntry::rank> ranking_ ABSL_GUARDED_BY(mutex_);
   Lru<ArenaEntry, &ArenaEntry::probation_rank> probation_ ABSL_GUARDED_BY(mutex_);
   FreeSpace space_ ABSL_GUARDED_BY(mutex_);

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "common/mapping.h"
 #include "server/arena/chunk.h"
+#include "server/arena/observer.h"
 #include "server/arena/usage.h"
 
 namespace kvloft {
@@ -70,6 +71,11 @@ class Tier {
                      WriteDone done) = 0;
   // Forgets a chunk whose bytes have turned out wrong.
   virtual void Discard(const ChunkId& id) = 0;
+
+  // Replaces the observer, which may be null. The former one is not running once this returns.
+  virtual void Observe(const Observer& observer) = 0;
+  // Appends the next few chunks that it holds to `ids`.
+  virtual ListCursor List(uint64_t cursor, std::vector<ChunkId>& ids) const = 0;
 
   virtual TierState State() const = 0;
 };

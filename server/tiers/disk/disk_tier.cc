@@ -86,6 +86,18 @@ class DiskTier final : public Tier {
     if (const Pin pin = arena.Find(id)) arena.Erase(pin);
   }
 
+  void Observe(const Observer& observer) override {
+    for (const auto& drive : drives_) drive->arena().Observe(observer);
+  }
+
+  // The cursor joins a drive's number with that drive's own cursor.
+  ListCursor List(uint64_t cursor, std::vector<ChunkId>& ids) const override {
+    const size_t drive = cursor % drives_.size();
+    const ListCursor next = drives_[drive]->arena().List(cursor / drives_.size(), ids);
+    if (next) return *next * drives_.size() + drive;
+    return drive + 1 < drives_.size() ? ListCursor(drive + 1) : std::nullopt;
+  }
+
   TierState State() const override {
     TierState state{.name = name_, .type = "disk"};
     for (const auto& drive : drives_) {
