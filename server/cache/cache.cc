@@ -2,6 +2,7 @@
 
 #include "common/status.h"
 #include "server/cache/attachments.h"
+#include "server/cache/events.h"
 #include "server/cache/leases.h"
 #include "server/cache/loads.h"
 #include "server/cache/stores.h"
@@ -60,6 +61,7 @@ struct Cache::Parts {
 
   Hierarchy hierarchy;
   Namespaces namespaces;
+  Events events{hierarchy, namespaces};
   Attachments attachments;
   Promoter promoter{hierarchy};
   Leases leases{hierarchy, promoter};
@@ -197,6 +199,21 @@ bool Cache::Drain(absl::AnyInvocable<bool()> give_up) {
     if (give_up()) return false;
   }
   return true;
+}
+
+absl::StatusOr<std::unique_ptr<EventStream>> Cache::WatchEvents(const WatchParams& params) {
+  KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
+  std::shared_ptr<const Namespace> only;
+  if (params.namespace_id) {
+    KVLOFT_ASSIGN_OR_RETURN(only, parts_->FindNamespace(*params.namespace_id));
+  }
+  return parts_->events.Watch(std::move(only), params.list_held);
+}
+
+absl::StatusOr<std::vector<ChunkEvent>> Cache::Locate(NamespaceId namespace_id,
+                                                      absl::Span<const Key> keys) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto space, parts_->FindNamespace(namespace_id));
+  return parts_->events.Locate(*space, keys);
 }
 
 void Cache::Tick() {

@@ -13,6 +13,7 @@
 #include "common/mapping.h"
 #include "common/unique_fd.h"
 #include "common/workers.h"
+#include "server/cache/event_stream.h"
 #include "server/cache/requests.h"
 #include "server/cache/stats.h"
 #include "server/tiers/tier.h"
@@ -63,6 +64,11 @@ class Cache {
   // tier. Asks `give_up` about once a tick, and returns false if it says so. Not for an RPC thread
   // that others share.
   bool Drain(absl::AnyInvocable<bool()> give_up);
+
+  // Every change after the call is in the stream.
+  absl::StatusOr<std::unique_ptr<EventStream>> WatchEvents(const WatchParams& params);
+  absl::StatusOr<std::vector<ChunkEvent>> Locate(NamespaceId namespace_id,
+                                                 absl::Span<const Key> keys);
 
   // Enforces deadlines and expiry. The owner calls it every kTickInterval.
   void Tick();

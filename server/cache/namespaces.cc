@@ -93,6 +93,9 @@ absl::StatusOr<NamespaceId> Namespaces::Open(NamespaceSpec spec) {
     return absl::ResourceExhaustedError(
         absl::StrCat("all ", kMaxNamespaces, " namespaces are in use; close some"));
   }
+  for (uint32_t group = 0; group < space->groups(); ++group) {
+    names_[space->space_id(group)] = {id, group};
+  }
   entries_.try_emplace(id, Entry{std::move(space)}).first->second.last_use = ++uses_;
   return id;
 }
@@ -103,6 +106,13 @@ absl::StatusOr<std::shared_ptr<const Namespace>> Namespaces::Find(NamespaceId id
   if (found == entries_.end()) return absl::NotFoundError("unknown namespace; open it again");
   found->second.last_use = ++uses_;
   return found->second.space;
+}
+
+std::optional<GroupName> Namespaces::NameOf(SpaceId space) const {
+  MutexLock lock(mutex_);
+  const auto found = names_.find(space);
+  if (found == names_.end()) return std::nullopt;
+  return found->second;
 }
 
 std::vector<NamespaceStats> Namespaces::Stats() const {
@@ -130,6 +140,8 @@ bool Namespaces::ForgetOne() {
       oldest = entry;
   }
   if (oldest == entries_.end()) return false;
+  const Namespace& space = *oldest->second.space;
+  for (uint32_t group = 0; group < space.groups(); ++group) names_.erase(space.space_id(group));
   entries_.erase(oldest);
   return true;
 }

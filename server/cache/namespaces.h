@@ -3,11 +3,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "common/mutex.h"
 #include "server/arena/chunk.h"
+#include "server/cache/event_stream.h"
 #include "server/cache/hierarchy.h"
 #include "server/cache/requests.h"
 
@@ -22,6 +24,7 @@ class Namespace {
   const NamespaceSpec& spec() const { return spec_; }
   NamespaceId id() const { return id_; }
   uint32_t groups() const { return spaces_.size(); }
+  SpaceId space_id(uint32_t group) const { return spaces_[group]; }
   // Whether every leading part of a hit is a hit too, and is one run of bytes.
   bool plain() const { return groups() == 1 && spec_.groups[0].window_chunks == 0; }
   TokenCounters& tokens() const { return tokens_; }
@@ -66,6 +69,8 @@ class Namespaces {
  public:
   absl::StatusOr<NamespaceId> Open(NamespaceSpec spec);
   absl::StatusOr<std::shared_ptr<const Namespace>> Find(NamespaceId id);
+  // Nothing unless the namespace is open.
+  std::optional<GroupName> NameOf(SpaceId space) const;
   std::vector<NamespaceStats> Stats() const;
 
  private:
@@ -78,6 +83,7 @@ class Namespaces {
 
   mutable Mutex mutex_;
   absl::flat_hash_map<NamespaceId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<SpaceId, GroupName> names_ ABSL_GUARDED_BY(mutex_);
   uint64_t uses_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

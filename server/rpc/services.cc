@@ -200,6 +200,7 @@ bool CacheService::UnlessStalled(grpc::ServerContext& context, absl::FunctionRef
 }
 
 void AdminService::ServeOn(CallQueue& queue) {
+  events_.ServeOn(queue, *this);
   StatusCall::Serve(queue, this, &AdminService::RequestStatus, [this](const auto& call) {
     status_workers_.Post([this, call](const absl::Status& admitted) {
       if (!admitted.ok()) return call->Finish(admitted);

@@ -11,6 +11,7 @@
 #include "server/cache/cache.h"
 #include "server/rpc/bounded_workers.h"
 #include "server/rpc/call_queue.h"
+#include "server/rpc/event_service.h"
 #include "server/rpc/inline_transfers.h"
 #include "server/rpc/registrar.h"
 #include "server/rpc/stall_watch.h"
@@ -48,10 +49,10 @@ class CacheService final : public QueuedCacheService {
   StallWatch stalls_;
 };
 
-class AdminService final : public v1::Admin::WithAsyncMethod_Status<v1::Admin::Service> {
+class AdminService final : public QueuedAdminService {
  public:
   AdminService(Cache& cache, std::function<std::string()> status_json)
-      : cache_(cache), status_json_(std::move(status_json)) {}
+      : cache_(cache), status_json_(std::move(status_json)), events_(cache) {}
 
   // Call it once the server has started.
   void ServeOn(CallQueue& queue);
@@ -63,6 +64,7 @@ class AdminService final : public v1::Admin::WithAsyncMethod_Status<v1::Admin::S
   Cache& cache_;
   const std::function<std::string()> status_json_;
   BoundedWorkers status_workers_{"kvloft-status", 1, "Status calls"};
+  EventService events_;
 };
 
 }  // namespace kvloft

@@ -5,6 +5,7 @@ from kvloft._client import Client, connect
 from kvloft._errors import (
     Cancelled,
     Error,
+    FellBehind,
     InvalidArgument,
     LoadClaimed,
     PermissionDenied,
@@ -19,15 +20,18 @@ from kvloft._namespace import Group
 from kvloft._tensors import DevicePointer, SharedMemory
 from kvloft._transfer import Transfer
 from kvloft._version import VERSION
+from kvloft._watch import ChunkEvent, Watch
 
 __version__ = VERSION
 
 __all__ = [
     "Cache",
     "Cancelled",
+    "ChunkEvent",
     "Client",
     "DevicePointer",
     "Error",
+    "FellBehind",
     "Group",
     "Hit",
     "HostBuffer",
@@ -43,6 +47,7 @@ __all__ = [
     "SharedMemory",
     "Transfer",
     "Unavailable",
+    "Watch",
     "chain_keys",
     "connect",
 ]

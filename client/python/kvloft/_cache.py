@@ -16,6 +16,7 @@ from kvloft._lookup import Hit, Lease, Lookup, load_request
 from kvloft._memory import Blocks, HostBuffer, Memory, check_memory
 from kvloft._namespace import Group, Namespace
 from kvloft._transfer import Event, Transfer, event_query
+from kvloft._watch import ChunkEvent, Watch, read_events
 from kvloft.v1 import kvloft_pb2 as pb
 
 
@@ -197,6 +198,21 @@ class Cache:
             return _inline.get(attachment.channel, request, self.chunk_bytes, deadline)
 
         return self._connection.call(step) if start < key_count else []
+
+    def watch(self, *, list_held: bool = False) -> Watch:
+        """Follows the chunks that enter and leave each tier. `list_held` adds those held now."""
+        return Watch(self._connection, self._namespace, list_held)
+
+    def locate(self, keys: Iterable[bytes]) -> list[ChunkEvent]:
+        """Which tiers hold any keys, as "stored" events. It neither counts nor moves anything."""
+        packed, _ = pack_keys(keys)
+
+        def step(attachment: Attachment, deadline: float) -> list[ChunkEvent]:
+            namespace_id = attachment.open(self._namespace, deadline)
+            request = pb.LocateRequest(namespace_id=namespace_id, keys=packed)
+            return read_events(attachment.channel.call("Locate", request, deadline).events)
+
+        return self._connection.call(step)
 
     def _check_inline(self) -> None:
         self._connection.check_usable()

@@ -14,6 +14,7 @@ from kvloft._connection import Connection
 from kvloft._errors import InvalidArgument
 from kvloft._namespace import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, Group, Namespace
 from kvloft._version import VERSION
+from kvloft._watch import Watch
 from kvloft.v1 import kvloft_pb2 as pb
 
 
@@ -103,6 +104,10 @@ class Client:
             )
         )
         return dict(json.loads(response.json))
+
+    def watch(self, *, list_held: bool = False) -> Watch:
+        """`Cache.watch` for every namespace."""
+        return Watch(self._connection, None, list_held)
 
     def close(self) -> None:
         """Cancels the calls under way. The daemon drops this client's leases and memory."""

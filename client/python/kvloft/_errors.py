@@ -32,6 +32,10 @@ class Cancelled(Error):
     """The caller cancelled the call, or closed its client."""
 
 
+class FellBehind(Error):
+    """A watch was read too slowly, and events were lost."""
+
+
 class LoadClaimed(Error):
     """A load ended while the daemon was copying, and the daemon may still write to its blocks.
 

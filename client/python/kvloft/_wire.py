@@ -39,6 +39,7 @@ _REFUSALS: dict[grpc.StatusCode, type[_errors.Error]] = {
     grpc.StatusCode.UNAUTHENTICATED: _errors.PermissionDenied,
     grpc.StatusCode.RESOURCE_EXHAUSTED: _errors.ResourceExhausted,
     grpc.StatusCode.NOT_FOUND: _errors.Forgotten,
+    grpc.StatusCode.DATA_LOSS: _errors.FellBehind,
 }
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 

@@ -1,4 +1,5 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -61,6 +62,35 @@ class DrainRequest(_message.Message):
 class DrainResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ["group", "keys", "kind", "medium", "namespace_id", "space", "tier"]
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = []
+    class Medium(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = []
+    CPU: Event.Medium
+    DISCARDED: Event.Kind
+    EVICTED: Event.Kind
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    KIND_UNSPECIFIED: Event.Kind
+    MEDIUM_FIELD_NUMBER: _ClassVar[int]
+    MEDIUM_UNSPECIFIED: Event.Medium
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    SPACE_FIELD_NUMBER: _ClassVar[int]
+    STORAGE: Event.Medium
+    STORED: Event.Kind
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    keys: bytes
+    kind: Event.Kind
+    medium: Event.Medium
+    namespace_id: bytes
+    space: bytes
+    tier: str
+    def __init__(self, kind: _Optional[_Union[Event.Kind, str]] = ..., keys: _Optional[bytes] = ..., tier: _Optional[str] = ..., medium: _Optional[_Union[Event.Medium, str]] = ..., namespace_id: _Optional[bytes] = ..., group: _Optional[int] = ..., space: _Optional[bytes] = ...) -> None: ...
 
 class Fence(_message.Message):
     __slots__ = ["generation", "slot"]
@@ -127,6 +157,20 @@ class LoadResponse(_message.Message):
     count: int
     reason: str
     def __init__(self, count: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class LocateRequest(_message.Message):
+    __slots__ = ["keys", "namespace_id"]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    namespace_id: bytes
+    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ...) -> None: ...
+
+class LocateResponse(_message.Message):
+    __slots__ = ["events"]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
     __slots__ = ["attachment", "keys", "lease_ms", "limit", "namespace_id", "readers", "request_id", "start"]
@@ -324,3 +368,19 @@ class UnregisterMemoryRequest(_message.Message):
 class UnregisterMemoryResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
+
+class WatchEventsRequest(_message.Message):
+    __slots__ = ["list_held", "namespace_id"]
+    LIST_HELD_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    list_held: bool
+    namespace_id: bytes
+    def __init__(self, namespace_id: _Optional[bytes] = ..., list_held: bool = ...) -> None: ...
+
+class WatchEventsResponse(_message.Message):
+    __slots__ = ["events", "ready"]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    ready: bool
+    def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., ready: bool = ...) -> None: ...

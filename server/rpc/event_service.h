@@ -1,0 +1,48 @@
+// Admin.WatchEvents and Admin.Locate.
+//
+// One thread feeds every watch, with at most one message under way to each. It polls, so a store
+// wakes nobody, and a reader that has stopped keeps no thread.
+#pragma once
+
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "common/mutex.h"
+#include "kvloft/v1/kvloft.grpc.pb.h"
+#include "server/cache/cache.h"
+#include "server/rpc/call_queue.h"
+
+namespace kvloft {
+
+using QueuedAdminService = v1::Admin::WithAsyncMethod_Status<
+    v1::Admin::WithAsyncMethod_WatchEvents<v1::Admin::WithAsyncMethod_Locate<v1::Admin::Service>>>;
+
+class EventService {
+ public:
+  explicit EventService(Cache& cache);
+  // The queue must have been closed.
+  ~EventService();
+
+  // Call it once the server has started.
+  void ServeOn(CallQueue& queue, QueuedAdminService& service);
+
+ private:
+  struct Watch;
+
+  void AwaitWatch(CallQueue& queue, QueuedAdminService& service);
+  void Begin(const std::shared_ptr<Watch>& watch);
+  void Run();
+  bool Feed(const std::shared_ptr<Watch>& watch);
+  void Wake();
+
+  Cache& cache_;
+  Mutex mutex_;
+  CondVar woken_;
+  std::vector<std::shared_ptr<Watch>> arrivals_ ABSL_GUARDED_BY(mutex_);
+  bool wanted_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread thread_;
+};
+
+}  // namespace kvloft
