@@ -15,6 +15,7 @@ _ANSWER_TIMEOUT_S = 60
 
 def _serve(pipe, kind, arguments):
     instance = kind(*arguments)
+    pipe.send("ready")
     while True:
         method, arguments = pipe.recv()
         pipe.send(getattr(instance, method)(*arguments))
@@ -29,6 +30,7 @@ class Remote:
         self._process = context.Process(target=_serve, args=(theirs, kind, arguments), daemon=True)
         self._process.start()
         theirs.close()
+        assert self.receive() == "ready"
 
     def send(self, method, *arguments):
         self._pipe.send((method, arguments))
