@@ -82,7 +82,7 @@ struct Layout {
 };
 
 // For each group, `blocks_per_chunk` block ids for each chunk from `start` on. A negative id leaves
-// its chunk out of a store, or stands for a chunk before the group's window in a load.
+// its chunk out of a store, or its block out of a load.
 using Blocks = std::vector<std::vector<int32_t>>;
 
 struct LookupOptions {

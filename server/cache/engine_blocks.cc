@@ -95,6 +95,10 @@ bool EngineBlocks::Has(uint32_t position, uint32_t group) const {
          std::ranges::all_of(BlocksOf(position, group), [](int32_t id) { return id >= 0; });
 }
 
+bool EngineBlocks::HasAny(uint32_t position, uint32_t group) const {
+  return std::ranges::any_of(BlocksOf(position, group), [](int32_t id) { return id >= 0; });
+}
+
 bool EngineBlocks::Full(const Batch& batch) const {
   return batch.chunk_bytes >= memory().batch_bytes() || batch.ranges.size() >= kBatchRanges;
 }

@@ -41,8 +41,10 @@ class EngineBlocks {
   uint32_t start() const { return start_; }
   uint64_t end() const { return uint64_t{start_} + count_; }
 
-  // Whether the client gave blocks for this chunk.
+  // Whether the client gave all the blocks of this chunk.
   bool Has(uint32_t position, uint32_t group) const;
+  // The same for at least one block. The chunk must lie from start() to end().
+  bool HasAny(uint32_t position, uint32_t group) const;
   bool Full(const Batch& batch) const;
   void Plan(Direction direction, const ChunkInfo& chunk, uint32_t group,
             absl::Span<const Bytes> pages, Batch& batch) const;

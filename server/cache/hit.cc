@@ -45,7 +45,9 @@ Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start) {
     const uint32_t window = groups[group].window_chunks;
     return window == 0 ? end - start : std::min(window, end - start);
   };
-  Hit hit{.end = start, .partial_end = start};
+  Hit hit{.end = start, .partial_end = start, .reach = start};
+  const bool has_unwindowed =
+      std::ranges::any_of(groups, [](const GroupSpec& group) { return group.window_chunks == 0; });
   std::vector<uint32_t> held_in_a_row(groups.size());
   bool may_grow = true;
   for (uint32_t end = start + 1; may_grow && chain.Index(end, 0) <= chain.ids().size(); ++end) {
@@ -62,6 +64,7 @@ Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start) {
       complete = complete && held_in_a_row[group] >= needed(group, end);
     }
     if (complete) hit.end = end;
+    if (complete || (may_grow && has_unwindowed)) hit.reach = end;
   }
   std::erase_if(hit.chunks, [&](const FoundChunk& found) {
     const uint32_t position = chain.At(found.index).position;

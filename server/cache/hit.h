@@ -23,6 +23,8 @@ struct Hit {
   uint32_t end = 0;
   // How far some group got.
   uint32_t partial_end = 0;
+  // How far the groups that need every chunk all got, or `end` if there is no such group.
+  uint32_t reach = 0;
   // What an engine that holds everything before the start needs to resume at `end`, head first.
   std::vector<FoundChunk> chunks;
 };

@@ -29,7 +29,7 @@ absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespac
   Hit hit = FindHit(hierarchy_, chain, start);
   hierarchy_.Touch(chain.ids().first(chain.Index(hit.end, 0)), Standing::kOnProbation);
   std::shared_ptr<ReadAhead> read_ahead = StartReadAhead(chain, hit);
-  LookupResult result{.count = hit.end};
+  LookupResult result{.count = hit.end, .reach = hit.reach};
   if (params.readers == 0) return result;
 
   if (hit.end > start) result.lease = LeaseId::Random();

@@ -32,9 +32,11 @@ absl::StatusOr<absl::Span<const FoundChunk>> ChunksToLoad(const Lease& lease,
             : lease.chunks().subspan(blocks.start() - lease.start(), blocks.end() - blocks.start());
   for (const FoundChunk& found : chunks) {
     const uint32_t position = chain.At(found.index).position;
-    if (!blocks.Has(position, chain.GroupAt(found.index))) {
-      return InvalidArgument("group ", chain.GroupAt(found.index), " needs chunk ", position,
-                             " but has a negative block id for it");
+    const uint32_t group = chain.GroupAt(found.index);
+    // A window is only a bound on what the engine needs.
+    if (chain.space().spec().groups[group].window_chunks == 0 && !blocks.HasAny(position, group)) {
+      return InvalidArgument("group ", group, " needs chunk ", position,
+                             " but has only negative block ids for it");
     }
   }
   return chunks;

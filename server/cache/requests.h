@@ -52,6 +52,7 @@ struct LookupParams {
 struct LookupResult {
   uint32_t count = 0;
   std::optional<LeaseId> lease;
+  uint32_t reach = 0;
 };
 
 // Which blocks of which memory a load or a store is about.

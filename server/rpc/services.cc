@@ -89,6 +89,7 @@ absl::StatusOr<v1::LookupResponse> Answer(Cache& cache, const v1::LookupRequest&
   KVLOFT_ASSIGN_OR_RETURN(const LookupResult hit, cache.Lookup(params));
   v1::LookupResponse response;
   response.set_count(hit.count);
+  response.set_reach(hit.reach);
   if (hit.lease) response.set_lease(std::string(hit.lease->view()));
   return response;
 }

@@ -141,6 +141,7 @@ void Layout::Plan(Direction direction, absl::Span<const int32_t> blocks,
   auto span = chunk.begin();
   uint64_t span_offset_bytes = 0;
   for (size_t index = 0; index < blocks.size(); ++index) {
+    if (blocks[index] < 0) continue;
     for (const Run& run : runs_) {
       if (run.load_only && direction == Direction::kFromEngine) continue;
       uint64_t in_chunk = index * part_bytes_ + run.part_offset_bytes;

@@ -43,7 +43,7 @@ class Layout {
   uint32_t block_count() const { return block_count_; }
 
   // Appends the copies for one chunk, which lies in `chunk`, merging those that are adjacent on
-  // both sides. `blocks` has blocks_per_chunk() ids, each below block_count().
+  // both sides. `blocks` has blocks_per_chunk() ids below block_count(); negative ones are skipped.
   void Plan(Direction direction, absl::Span<const int32_t> blocks, absl::Span<const Bytes> chunk,
             std::vector<CopyRange>& ranges) const;
 

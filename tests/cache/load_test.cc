@@ -370,7 +370,7 @@ TEST(Lease, MayBeLoadedInPartsButOnlyWithinItsHitAndNamespace) {
   EXPECT_TRUE(Fails(engine.Start(engine.LoadOf({7, hit.lease}, 1)).Wait(), kInvalid, "1 to 7"));
   EXPECT_TRUE(Fails(stranger.Start(stranger.LoadOf(hit, 1)).Wait(), kInvalid, "namespaces"));
   LoadParams negative = engine.LoadOf(hit, 1);
-  negative.transfer.blocks[0][2] = -1;
+  negative.transfer.blocks[0][2] = negative.transfer.blocks[0][3] = -1;
   EXPECT_TRUE(Fails(engine.Start(negative).Wait(), kInvalid, "needs chunk 2"));
   EXPECT_EQ(engine.Start(engine.LoadOf(hit, 4)).Count(), 2U);
   EXPECT_EQ(engine.Start(engine.LoadOf({4, hit.lease}, 1)).Count(), 3U);

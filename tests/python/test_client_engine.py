@@ -65,6 +65,27 @@ def test_two_ranks_store_slices_and_load_with_one_pickled_lease(daemon):
     wait_until(lambda: daemon.status()["leases"] == 0)
 
 
+def test_a_hit_says_how_far_a_missing_state_kept_it_from_reaching(daemon):
+    ranks = [Rank(daemon, 0), Rank(daemon, 1)]
+    keys = chain(ranks[0].cache, 5)
+    blocks = [[0, 1, 2, None, None], [3, None, None, 4, None]]
+    for rank in ranks:
+        rank.cache.store(keys, rank.memory, blocks, slices=2, store_id="s").wait()
+    hit = ranks[0].cache.lookup(keys)
+    assert (hit.count, hit.reach) == (1, 3)
+
+
+def test_a_load_leaves_the_blocks_alone_that_it_does_not_name(client):
+    cache = open_cache(client, chunk_bytes=2 * PAGE)
+    shared = kvloft.SharedMemory(8 * PAGE)
+    memory = cache.register([memoryview(shared).cast("B", (8, PAGE))])
+    source = shared[: 4 * PAGE] = chunk(b"kv", 4 * PAGE)
+    keys = chain(cache, 2)
+    assert cache.store(keys, memory, [0, 1, 2, 3]).wait() == 2
+    assert cache.lookup(keys).load(memory, [None, 5, 6, None]).wait() == 2
+    assert shared[:] == source + bytes(PAGE) + source[PAGE : 3 * PAGE] + bytes(PAGE)
+
+
 def test_a_store_reads_its_blocks_only_after_its_event(client):
     cache = open_cache(client)
     keys, buffer, event = chain(cache, 1), cache.host_buffer(1), Event()

@@ -57,11 +57,13 @@ class Hit:
         attachment: Attachment | None,
         namespace: Namespace,
         lease: Lease,
+        reach: int = 0,
     ) -> None:
         self._connection = connection
         self._attachment = attachment if lease.token else None
         self._namespace = namespace
         self._lease = lease
+        self._reach = max(reach, lease.count)
         self._lock = threading.Lock()
         self._loads = 0
         self._released = False
@@ -75,6 +77,11 @@ class Hit:
     def count(self) -> int:
         """How many leading chunks are held, those before the lookup's `start` included."""
         return self._lease.count
+
+    @property
+    def reach(self) -> int:
+        """Where the hit would end if windows and states were held: a good place to store them."""
+        return self._reach
 
     def load(
         self,
@@ -175,6 +182,6 @@ class Lookup(Pending[Hit]):
 
     def _receive(self, attachment: Attachment, response: Any) -> None:
         lease = Lease(response.lease, self._request.start, response.count)
-        hit = Hit(self._connection, attachment, self._namespace, lease)
+        hit = Hit(self._connection, attachment, self._namespace, lease, response.reach)
         if not self._end(hit):
             hit.release(wait=False)

@@ -193,12 +193,14 @@ class LookupRequest(_message.Message):
     def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., readers: _Optional[int] = ..., request_id: _Optional[str] = ..., lease_ms: _Optional[int] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ["count", "lease"]
+    __slots__ = ["count", "lease", "reach"]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
+    REACH_FIELD_NUMBER: _ClassVar[int]
     count: int
     lease: bytes
-    def __init__(self, count: _Optional[int] = ..., lease: _Optional[bytes] = ...) -> None: ...
+    reach: int
+    def __init__(self, count: _Optional[int] = ..., lease: _Optional[bytes] = ..., reach: _Optional[int] = ...) -> None: ...
 
 class OpenNamespaceRequest(_message.Message):
     __slots__ = ["chunk_tokens", "fingerprint", "groups", "name"]
