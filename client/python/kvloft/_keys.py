@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kvloft import _arguments
 from kvloft._errors import InvalidArgument
@@ -15,7 +15,19 @@ MAX_KEYS = 131_072
 
 def chain_keys(token_ids: Iterable[int], chunk_tokens: int, salt: bytes | str = b"") -> list[bytes]:
     """One key for each whole chunk, which stands for the salt and every token up to its end."""
-    chunk_tokens = _arguments.integer("chunk_tokens", chunk_tokens, low=1)
+    keys: list[bytes] = []
+    extend_chain(keys, token_ids, _arguments.integer("chunk_tokens", chunk_tokens, low=1), salt)
+    return keys
+
+
+def extend_chain(
+    keys: list[bytes],
+    token_ids: Iterable[int],
+    chunk_tokens: int,
+    salt: bytes | str,
+    extras: Sequence[bytes] | None = None,
+) -> None:
+    """Appends the keys of the chunks that follow, each hashed with its extra after its tokens."""
     if isinstance(salt, str):
         salt = salt.encode(errors="surrogatepass")
     tokens = _arguments.items("token_ids", token_ids)
@@ -24,13 +36,11 @@ def chain_keys(token_ids: Iterable[int], chunk_tokens: int, salt: bytes | str = 
     except struct.error as error:
         raise InvalidArgument(f"token ids must be integers from 0 to 2**32 - 1: {error}") from None
 
-    key = _hash(b"kvloft.key.v1" + _arguments.byte_view("salt", salt))
+    key = keys[-1] if keys else _hash(b"kvloft.key.v1" + _arguments.byte_view("salt", salt))
     size, step = struct.pack("<I", chunk_tokens), 4 * chunk_tokens
-    keys = []
-    for end in range(step, len(packed) + 1, step):
-        key = _hash(key + size + packed[end - step : end])
+    for index, end in enumerate(range(step, len(packed) + 1, step)):
+        key = _hash(key + size + packed[end - step : end] + (extras[index] if extras else b""))
         keys.append(key)
-    return keys
 
 
 def _hash(data: bytes) -> bytes:

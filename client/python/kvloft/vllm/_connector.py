@@ -1,9 +1,12 @@
-"""vLLM's connector hooks. vLLM makes one instance in the scheduler and one in the worker."""
+"""vLLM's connector hooks. vLLM makes one instance in the scheduler and one in each rank."""
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterable
 from typing import Any
 
+import vllm
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -12,31 +15,36 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from kvloft import InvalidArgument
-from kvloft._namespace import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
-from kvloft.vllm import _layout
+from kvloft.vllm import _geometry, _layout
 from kvloft.vllm._fingerprint import fingerprint
-from kvloft.vllm._messages import NamespaceSpec, StepPlan
+from kvloft.vllm._groups import engine_groups
+from kvloft.vllm._messages import RankMemory, StepPlan
 from kvloft.vllm._scheduler import SchedulerSide
 from kvloft.vllm._settings import parse_settings
-from kvloft.vllm._support import check_engine, logger
+from kvloft.vllm._support import ACROSS_NODES, check_engine, logger, unsupported
 from kvloft.vllm._worker import WorkerSide
 
 
 class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
     """Keeps the KV of prompts in a kvloft daemon."""
 
-    _scheduler: SchedulerSide  # From the handshake on.
+    _scheduler: SchedulerSide | None = None  # Once every rank has described its memory.
     _worker: WorkerSide  # From `register_kv_caches` on.
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         transfer_config = vllm_config.kv_transfer_config
         self._settings = parse_settings(transfer_config.kv_connector_extra_config)
-        check_engine(vllm_config, kv_cache_config)
+        check_engine(vllm_config)
+        self._groups = engine_groups(kv_cache_config)
         self._missing_blocks: set[int] = set()
+        self._memories: dict[int, RankMemory] = {}
+        self._was_reset = False
+        if role != KVConnectorRole.SCHEDULER:
+            return
+        self._fingerprint = fingerprint(vllm_config, self._settings.weights_id)
         policy = transfer_config.kv_load_failure_policy
-        if role == KVConnectorRole.SCHEDULER and policy != "recompute":
+        if policy != "recompute" and not _called_by_multi_connector():
             logger.warning(
                 "kvloft: kv_load_failure_policy is %r, so a fault of the cache fails requests; "
                 'set it to "recompute" in --kv-transfer-config',
@@ -45,67 +53,76 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> KVCacheAccess:
-        return KVCacheAccess.LEGACY_IPC
-
-    @classmethod
-    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        return False
+        settings = parse_settings(kv_transfer_config.kv_connector_extra_config)
+        if settings.copy_path == "staged":
+            return KVCacheAccess.IN_PROCESS
+        # vLLM refuses to start with EXPORTS_FD wherever it cannot use the extensible cache.
+        return (
+            KVCacheAccess.EXPORTS_FD if settings.extensible_kv_cache else KVCacheAccess.LEGACY_IPC
+        )
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
-        """With this a block is one copy. The CPU backend has only its own layout."""
-        return "BHLNC" if vllm_config.device_config.device_type == "cuda" else None
+        """The layout with the fewest copies that the model is sure to allow.
+
+        A wish that vLLM cannot meet gets its default, which does not split by head.
+        """
+        # MultiConnector fails if two of its connectors wish for different ones.
+        if vllm_config.device_config.device_type != "cuda" or _called_by_multi_connector():
+            return None
+        model = vllm_config.model_config
+        if model.is_hybrid:  # Kernels split its long blocks, which needs the layers apart.
+            return "LBHNC"
+        has_one_shape = not (
+            model.use_mla or model.get_sliding_window() or vllm_config.speculative_config
+        )
+        is_blackwell = vllm.platforms.current_platform.has_device_capability(100)
+        is_extensible = getattr(vllm_config.cache_config, "enable_extensible_kv_cache", False)
+        return "BHLNC" if has_one_shape and not is_blackwell and not is_extensible else "BLHNC"
 
     @property
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
     def shutdown(self) -> None:
-        for side in (getattr(self, "_scheduler", None), getattr(self, "_worker", None)):
+        for side in (self._scheduler, getattr(self, "_worker", None)):
             if side is not None:
                 side.close()
 
-    # The worker's hooks, in the order of their calls.
+    # A rank's hooks, in the order of their calls.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        config, group = self._vllm_config, self._kv_cache_config.kv_cache_groups[0]
-        layers = {name: kv_caches[name] for name in group.layer_names}
-        if config.device_config.device_type == "cpu":
-            _layout.share_host_memory(layers)
-        else:
+        config = self._vllm_config
+        if config.device_config.device_type != "cpu":
             logger.warning("kvloft: the GPU path is experimental")
-        memory = _layout.describe(layers, self._kv_cache_config.num_blocks)
-        if not MIN_CHUNK_BYTES <= memory.block_bytes <= MAX_CHUNK_BYTES:
-            raise InvalidArgument(
-                f"a block has {memory.block_bytes} bytes, and kvloft takes 4 KiB to 256 MiB; "
-                "change --block-size"
-            )
-        modules = [config.compilation_config.static_forward_context[name] for name in layers]
-        self._spec = NamespaceSpec(
-            self._settings.namespace or config.model_config.architecture,
-            fingerprint(config, self._settings.weights_id, memory.description, modules),
-            memory.block_bytes,
-            group.block_size,
-        )
-        self._worker = WorkerSide(self._settings, self._spec, memory)
+        on_host = all(tensor.device.type == "cpu" for tensor in kv_caches.values())
+        if on_host and self._settings.copy_path != "staged":
+            _layout.share_host_memory(kv_caches)
+        block_count = self._kv_cache_config.num_blocks
+        self._memory = _layout.describe(config, self._groups, kv_caches, block_count)
+        self._worker = WorkerSide(self._settings, self._memory, _layout.byte_tensors(kv_caches))
 
-    def get_handshake_metadata(self) -> NamespaceSpec:
-        return self._spec
+    def get_handshake_metadata(self) -> RankMemory:
+        return self._memory
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         plan = self._get_connector_metadata()
-        self._worker.start(plan.loads, plan.reset_id)
+        self._worker.start(plan, plan.loads)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is not scheduled until its whole load has ended."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
-        """Whole blocks are stored after the step."""
+        """Whole chunks are stored after the step."""
 
     def wait_for_save(self) -> None:
         """Only starts the stores: the scheduler's side holds their blocks until they end."""
         plan = self._get_connector_metadata()
-        self._worker.start(plan.stores, plan.reset_id)
+        self._worker.start(plan, plan.stores)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         results = self._worker.poll()
@@ -121,52 +138,89 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
     def build_connector_worker_meta(self) -> Any:
         return self._worker.take_report()
 
+    def unregister_kv_caches(self) -> None:
+        self._worker.sleep()
+
+    def restore_kv_caches(self) -> None:
+        self._worker.wake()
+
     # The scheduler's hooks, in the order of their calls.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         self._block_pool = gpu_block_pool
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Any]) -> None:
-        self._scheduler = SchedulerSide(
-            self._settings,
-            metadata[0],
-            self._block_pool,
-            loads=self._kv_transfer_config.is_kv_consumer,
-            stores=self._kv_transfer_config.is_kv_producer,
+    def set_xfer_handshake_metadata(self, metadata: dict[Any, Any]) -> None:
+        self._take_memories(each for each in metadata.values() if isinstance(each, RankMemory))
+        if self._scheduler is not None:
+            self._scheduler.wait_for_link()
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
+        self.set_xfer_handshake_metadata(metadata)
+
+    def _take_memories(self, memories: Iterable[RankMemory]) -> None:
+        config, settings = self._vllm_config, self._settings
+        self._memories |= {memory.rank: memory for memory in memories}
+        if self._scheduler is not None or len(self._memories) < config.parallel_config.world_size:
+            return
+        ranks = [memory for _, memory in sorted(self._memories.items())]
+        if {memory.machine_id for memory in ranks} != {_layout.machine_id()}:
+            raise unsupported(ACROSS_NODES)
+        name = settings.namespace or config.model_config.architecture
+        set_up = _geometry.set_up(
+            name, self._fingerprint, self._groups, ranks, settings.chunk_tokens
         )
+        logger.info("kvloft: a chunk has %d tokens", set_up.spec.chunk_tokens)
+        self._scheduler = SchedulerSide(config, settings, self._groups, set_up, self._block_pool)
+        if self._was_reset:
+            self._scheduler.reset()
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduler.add(request)
+        if self._scheduler is not None:
+            self._scheduler.add(request)
 
     def may_load_async(self, request: Any) -> bool:
-        return self._scheduler.may_load(request)
+        return self._scheduler is not None and self._scheduler.may_load(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.match(request, num_computed_tokens)
+        tokens = self._scheduler.match(request, num_computed_tokens) if self._scheduler else 0
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks, num_external_tokens)
+        if self._scheduler is not None:
+            self._scheduler.allocated(request, blocks, num_external_tokens)
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler is not None and self._scheduler.frees_blocks_soon
 
     def build_connector_meta(self, scheduler_output: Any) -> StepPlan:
-        return self._scheduler.plan_step(scheduler_output)
+        return self._scheduler.plan_step(scheduler_output) if self._scheduler else StepPlan()
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if connector_output.kv_connector_worker_meta is not None:
-            self._scheduler.take_report(connector_output.kv_connector_worker_meta)
+        if (report := connector_output.kv_connector_worker_meta) is not None:
+            self._take_memories(report.memories)
+            if self._scheduler is not None:
+                self._scheduler.take_report(report)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._scheduler.finish(request)
+        if self._scheduler is not None:
+            self._scheduler.finish(request)
         return False, None
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         return self.request_finished(request, block_ids)
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler.busy
+        return self._scheduler is None or self._scheduler.busy
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset()
+        self._was_reset = True
+        if self._scheduler is not None:
+            self._scheduler.reset()
         return True
+
+
+def _called_by_multi_connector() -> bool:
+    """It hands each of its connectors a configuration in which that one seems to be alone."""
+    return str(sys._getframe(2).f_globals.get("__name__")).endswith(".multi_connector")

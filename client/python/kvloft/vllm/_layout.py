@@ -1,41 +1,29 @@
-"""Where a block's bytes lie in vLLM's KV tensors, read from their strides.
-
-A chunk takes them in the order of their addresses, so that it is as few copies as can be.
-"""
+"""Where a block's bytes lie in a rank's KV tensors, read from their strides, and whose they are."""
 
 from __future__ import annotations
 
-import dataclasses
-import hashlib
 import itertools
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+import vllm
+from vllm.v1 import kv_cache_interface as kv
 
 import kvloft
 from kvloft._tensors import TensorView, view_of
+from kvloft.vllm._fingerprint import draft_model
+from kvloft.vllm._groups import EngineGroup
+from kvloft.vllm._messages import LayerShare, RankMemory, Run
+
+_HEAD_COUNT_FIELD = re.compile(r"(kv|key_value)_head|heads?_kv|heads_in_group|block_configs")
 
 
-@dataclass(frozen=True)
-class KvMemory:
-    tensors: list[Any]  # Each storage, whole, as bytes.
-    layout: kvloft.Layout
-    block_bytes: int
-    description: str
-    """Differs whenever the order of a chunk's bytes does, but not with the number of blocks."""
-
-
-@dataclass(frozen=True, order=True)
-class _Run:
-    """Adjacent bytes of block 0 of one layer."""
-
-    storage: int
-    offset_bytes: int
-    size_bytes: int
-    block_stride_bytes: int
-    layer: str = dataclasses.field(compare=False)
+def machine_id() -> str:
+    """The same in every container of a node."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def share_host_memory(layers: Mapping[str, Any]) -> None:
@@ -46,26 +34,27 @@ def share_host_memory(layers: Mapping[str, Any]) -> None:
         storage._swap_data_ptr_(shared.untyped_storage())
 
 
-def describe(layers: Mapping[str, Any], block_count: int) -> KvMemory:
-    storages = _storages(layers)
-    runs: dict[_Run, None] = {}  # Layers that share their KV give the same runs.
-    shapes = set()
-    for name, tensor in layers.items():
-        view, base = view_of(tensor, name), tensor.untyped_storage().data_ptr()
-        runs.update(dict.fromkeys(_runs(name, view, block_count, list(storages).index(base), base)))
-        order = sorted(range(1, len(view.shape)), key=lambda axis: -view.strides_bytes[axis])
-        shapes.add(f"{view.shape[0] // block_count} x {list(view.shape[1:])} in order {order}")
-    ordered = sorted(runs)
-    digest = hashlib.sha256(repr([(run.layer, run.size_bytes) for run in ordered]).encode())
-    return KvMemory(
-        tensors=[
-            torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            for storage in storages.values()
-        ],
-        layout=kvloft.Layout(block_count=block_count, pieces=_merged(ordered)),
-        block_bytes=sum(run.size_bytes for run in ordered),
-        description=f"{'; '.join(sorted(shapes))}; runs {digest.hexdigest()[:32]}",
-    )
+def byte_tensors(layers: Mapping[str, Any]) -> list[Any]:
+    """Each storage, whole, in the order in which `Run.tensor` counts them."""
+    return [
+        torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        for storage in _storages(layers).values()
+    ]
+
+
+def describe(
+    config: Any, groups: list[EngineGroup], layers: Mapping[str, Any], block_count: int
+) -> RankMemory:
+    reader = _LayerReader(config, layers, block_count)
+    shares = []
+    for group in groups:
+        by_address: dict[int, LayerShare] = {}  # Layers that share their KV count once.
+        for name, spec in group.specs.items():
+            if name in layers and layers[name].data_ptr() not in by_address:
+                by_address[layers[name].data_ptr()] = reader.share(name, spec)
+        shares.append(list(by_address.values()))
+    heads_first = getattr(config.cache_config, "kv_cache_layout", None) == "BHLNC"
+    return RankMemory(reader.rank, machine_id(), block_count, heads_first, shares)
 
 
 def _storages(layers: Mapping[str, Any]) -> dict[int, Any]:
@@ -73,15 +62,128 @@ def _storages(layers: Mapping[str, Any]) -> dict[int, Any]:
     return {storage.data_ptr(): storage for storage in storages}
 
 
-def _runs(
-    layer: str, view: TensorView, block_count: int, storage: int, base: int
-) -> Iterator[_Run]:
-    kernel_blocks, rest = divmod(view.shape[0], block_count)  # Kernels may split a block.
-    if rest:
-        raise kvloft.InvalidArgument(
-            f"kvloft does not support the layout of {layer}: the first dimension of "
-            f"{list(view.shape)} is no multiple of the {block_count} blocks"
+class _LayerReader:
+    def __init__(self, config: Any, layers: Mapping[str, Any], block_count: int) -> None:
+        parallel = config.parallel_config
+        self.rank: int = parallel.rank % parallel.world_size
+        self._tp_size: int = parallel.tensor_parallel_size
+        self._tp_rank = self.rank % self._tp_size
+        self._model_heads = _uniform_head_count(config)
+        self._modules = config.compilation_config.static_forward_context
+        self._layers = layers
+        self._bases = list(_storages(layers))
+        self._block_count = block_count
+
+    def share(self, name: str, spec: Any) -> LayerShare:
+        view = view_of(self._layers[name], name)
+        kernel_blocks, rest = divmod(view.shape[0], self._block_count)  # Kernels may split a block.
+        if rest:
+            raise kvloft.InvalidArgument(
+                f"kvloft does not support the layout of {name}: the first dimension of "
+                f"{list(view.shape)} is no multiple of the {self._block_count} blocks"
+            )
+        if _is_replicated(spec):
+            shards, runs = "replicated", _whole_runs(view, kernel_blocks, 0)
+        elif _splits_by_head(spec, view):
+            first_head, heads = self._heads(view.shape[1])
+            shards, runs = f"{heads} heads", _head_runs(view, kernel_blocks, first_head)
+            view = view.block()
+        else:
+            shards, runs = f"{self._tp_size} ranks", _whole_runs(view, kernel_blocks, self._tp_rank)
+        base = self._layers[name].untyped_storage().data_ptr()
+        return LayerShare(
+            name=name,
+            encoding=f"{shards} of {kernel_blocks} x {_cell(view)}, {self._packing(name, spec)}",
+            tensor=self._bases.index(base),
+            offset_bytes=view.address - base,
+            block_stride_bytes=kernel_blocks * view_of(self._layers[name]).strides_bytes[0],
+            runs=list(runs),
         )
+
+    def _heads(self, local_heads: int) -> tuple[int, int]:
+        """This rank's first head, and the layer's count. Unproven copies count as other heads."""
+        heads = self._model_heads
+        if local_heads == 1 and heads and self._tp_size % heads == 0:
+            return self._tp_rank * heads // self._tp_size, heads
+        return self._tp_rank * local_heads, self._tp_size * local_heads
+
+    def _packing(self, name: str, spec: Any) -> str:
+        """What the strides do not tell. A backend's own packing may change with vLLM's version."""
+        module = self._modules[name]
+        backend = module.get_attn_backend().get_name()
+        if isinstance(spec, kv.MambaSpec):
+            return f"{backend} {spec.shapes} {spec.dtypes} of vLLM {vllm.__version__}"
+        packing = f"{backend} {spec.dtype} {spec.kv_quant_mode.name}"
+        if backend == "CPU_ATTN":  # It packs by instruction set, and notes that on the layer.
+            packing += f" {module.isa}"
+        if backend.startswith("CPU") or not _has_plain_cells(spec):
+            packing += f" of vLLM {vllm.__version__}"
+        return packing
+
+
+def _is_replicated(spec: Any) -> bool:
+    """Whether vLLM says that every rank has the same bytes, as of MLA's latents."""
+    return getattr(spec, "max_tp_shards", None) == 1 or getattr(spec, "tp_replicated", False)
+
+
+def _has_plain_cells(spec: Any) -> bool:
+    """Whether a head's bytes for a token are its K and its V and no more, such as scales."""
+    return (
+        isinstance(spec, kv.AttentionSpec)
+        and spec.kv_quant_mode in (kv.KVQuantMode.NONE, kv.KVQuantMode.FP8_PER_TENSOR)
+        and getattr(spec, "num_head_slots", None) is None
+        and getattr(spec, "state_content_bytes", None) is None
+    )
+
+
+def _splits_by_head(spec: Any, view: TensorView) -> bool:
+    """Only where a head is one run: with tokens outside the heads, the copies would be tiny."""
+    return (
+        _has_plain_cells(spec)
+        and not isinstance(spec, kv.MLAAttentionSpec)
+        and len(view.shape) == 4
+        and view.shape[1] == spec.num_kv_heads
+        and view.block().block().is_dense
+    )
+
+
+def _uniform_head_count(config: Any) -> int | None:
+    """The model's count of KV heads, unless its configuration hints that some layer has another."""
+    models = [model for model in (config.model_config, draft_model(config)) if model]
+    heads: int = models[0].get_total_num_kv_heads()
+    for model in models:
+        counts = [model.get_total_num_kv_heads(), *_head_counts(model.hf_text_config.to_dict())]
+        if any(count != heads for count in counts):
+            return None
+    return heads
+
+
+def _head_counts(value: object) -> Iterator[object]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            if _HEAD_COUNT_FIELD.search(str(name)) and item is not None:
+                yield item
+            yield from _head_counts(item)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _head_counts(item)
+
+
+def _cell(view: TensorView) -> str:
+    """The dimensions after the first, in the order of their addresses."""
+    axes = [axis for axis in range(1, len(view.shape)) if view.shape[axis] > 1]
+    axes.sort(key=lambda axis: -view.strides_bytes[axis])
+    return str([(axis, view.shape[axis]) for axis in axes])
+
+
+def _head_runs(view: TensorView, kernel_blocks: int, first_head: int) -> Iterator[Run]:
+    block_stride, head_stride = view.strides_bytes[:2]
+    size_bytes = view.block().block().span_bytes
+    for block, head in itertools.product(range(kernel_blocks), range(view.shape[1])):
+        yield Run(first_head + head, block, block * block_stride + head * head_stride, size_bytes)
+
+
+def _whole_runs(view: TensorView, kernel_blocks: int, shard: int) -> Iterator[Run]:
     size_bytes, outer = view.item_bytes, []
     sizes = (kernel_blocks, *view.shape[1:])
     for stride, size in sorted(zip(view.strides_bytes, sizes, strict=True)):
@@ -89,28 +191,5 @@ def _runs(
             size_bytes *= size
         elif size > 1:
             outer.append(range(0, size * stride, stride))
-    for offsets in itertools.product(*outer):
-        offset_bytes = view.address - base + sum(offsets)
-        yield _Run(storage, offset_bytes, size_bytes, kernel_blocks * view.strides_bytes[0], layer)
-
-
-def _merged(runs: list[_Run]) -> list[kvloft.Piece]:
-    pieces: list[kvloft.Piece] = []
-    part_bytes, end = 0, None
-    for run in runs:
-        if end == (run.storage, run.block_stride_bytes, run.offset_bytes):
-            size_bytes = pieces[-1].size_bytes + run.size_bytes
-            pieces[-1] = dataclasses.replace(pieces[-1], size_bytes=size_bytes)
-        else:
-            pieces.append(
-                kvloft.Piece(
-                    tensor=run.storage,
-                    offset_bytes=run.offset_bytes,
-                    block_stride_bytes=run.block_stride_bytes,
-                    size_bytes=run.size_bytes,
-                    part_offset_bytes=part_bytes,
-                )
-            )
-        part_bytes += run.size_bytes
-        end = (run.storage, run.block_stride_bytes, run.offset_bytes + run.size_bytes)
-    return pieces
+    for index, offset_bytes in enumerate(sorted(map(sum, itertools.product(*outer)))):
+        yield Run(shard, index, offset_bytes, size_bytes)

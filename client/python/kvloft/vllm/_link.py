@@ -31,15 +31,21 @@ class Link:
         side: str,
         settings: Settings,
         spec: NamespaceSpec,
+        reset_id: str,
+        rank: tuple[int, int] = (0, 1),
         register: Callable[[kvloft.Cache], kvloft.Memory] | None = None,
     ) -> None:
+        """`rank` is which one this is, and of how many."""
         self._side = side
+        self._rank = rank
         self._settings = settings
         self._spec = spec
         self._register = register
         self._client: kvloft.Client | None = None
         self._opened: Opened | None = None
-        self._reset_id = ""
+        self._reset_id = reset_id
+        self._opening = threading.Lock()
+        self._suspended = False  # Under `_opening`.
         self._up = False
         self._closed = False
         self._trouble = ""  # The last one logged.
@@ -48,7 +54,9 @@ class Link:
         self._wake = threading.Event()
         self._tried = threading.Event()
         threading.Thread(target=self._run, name=f"kvloft-{side}", daemon=True).start()
-        self._tried.wait(_START_UP_WAIT_S)  # So that the engine's first request can hit.
+
+    def wait_for_first_try(self) -> None:
+        self._tried.wait(_START_UP_WAIT_S)
 
     def get(self) -> Opened | None:
         opened = self._opened
@@ -67,6 +75,19 @@ class Link:
             self._up = False
             self._wake.set()
 
+    def suspend(self) -> None:
+        """Unregisters the memory until `resume`. Waits for the daemon, within the timeout."""
+        with self._opening:
+            self._suspended = True
+            opened, self._opened = self._opened, None
+        if opened is not None and opened.memory is not None:
+            opened.memory.close()
+
+    def resume(self) -> None:
+        with self._opening:
+            self._suspended = False
+        self._wake.set()
+
     def close(self) -> None:
         self._closed = True
         self._wake.set()
@@ -75,9 +96,10 @@ class Link:
 
     def _run(self) -> None:
         while not self._closed:
-            if self.get() is None:
-                self._try_to_open()
-                self._tried.set()
+            with self._opening:
+                if self.get() is None and not self._suspended:
+                    self._try_to_open()
+            self._tried.set()
             interval_s = _REFUSED_RETRY_INTERVAL_S if self.refused else _RETRY_INTERVAL_S
             self._wake.wait(None if self.get() else interval_s)
             self._wake.clear()
@@ -99,12 +121,14 @@ class Link:
             self._settings.timeout_seconds,
             engine=f"vllm {self._side}",
             version=vllm.__version__,
+            rank=self._rank[0],
+            ranks=self._rank[1],
         )
         spec = self._spec
         cache = self._client.open(
             spec.name,
-            spec.chunk_bytes,
-            spec.chunk_tokens,
+            chunk_tokens=spec.chunk_tokens,
+            groups=spec.groups,
             fingerprint=spec.fingerprint | ({"reset": reset_id} if reset_id else {}),
         )
         return Opened(reset_id, cache, self._register(cache) if self._register else None)

@@ -1,8 +1,9 @@
-"""What the scheduler side and the worker side tell each other. vLLM pickles all of it."""
+"""What the scheduler's side and the ranks tell each other. vLLM pickles all of it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -10,52 +11,109 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvloft import Lease
+import kvloft
+
+BlockIds = list[list[int | None]]
+"""For each group, the blocks of whole chunks. None stands for a block that takes no part."""
+
+
+class Run(NamedTuple):
+    """Adjacent bytes of a layer's block. Runs of one shard and index are equal on every rank."""
+
+    shard: int
+    index_in_shard: int
+    offset_bytes: int
+    size_bytes: int
 
 
 @dataclass(frozen=True)
-class NamespaceSpec(KVConnectorHandshakeMetadata):
-    """Only the worker sees the tensors, so it names the namespace. A chunk is one block."""
+class LayerShare:
+    name: str
+    encoding: str
+    """Differs whenever the meaning of the runs does, and no more with the ranks than they do."""
+    tensor: int
+    offset_bytes: int
+    block_stride_bytes: int
+    runs: list[Run]
 
+
+@dataclass(frozen=True)
+class RankMemory(KVConnectorHandshakeMetadata):
+    """Only a rank sees its tensors, and only the scheduler sees all ranks."""
+
+    rank: int
+    machine_id: str
+    block_count: int
+    heads_first: bool
+    """Whether the engine keeps all layers of a head together."""
+    groups: list[list[LayerShare]]
+
+
+@dataclass(frozen=True)
+class NamespaceSpec:
     name: str
     fingerprint: dict[str, str]
-    chunk_bytes: int
     chunk_tokens: int
+    groups: list[kvloft.Group]
+
+
+@dataclass(frozen=True)
+class SetUp:
+    spec: NamespaceSpec
+    layouts: list[list[kvloft.Layout]]
+    """By rank and group."""
 
 
 @dataclass(frozen=True)
 class LoadJob:
     id: int
     request_id: str
-    lease: Lease
+    lease: kvloft.Lease | None
+    """None for a load that must fail, because vLLM wants a part that the hit does not have."""
     start: int
-    blocks: list[int]
+    blocks: BlockIds
 
 
 @dataclass(frozen=True)
 class StoreJob:
     id: int
+    store_id: str
     keys: list[bytes]
     start: int
-    blocks: list[int]
+    blocks: BlockIds
 
 
 @dataclass
 class StepPlan(KVConnectorMetadata):
-    reset_id: str
-    """Empty until the cache is first reset."""
+    reset_id: str = ""
+    """Empty while the engine shares its namespace with others."""
+    set_up: SetUp | None = None
+    """Sent once, before any job."""
     loads: list[LoadJob] = field(default_factory=list)
     stores: list[StoreJob] = field(default_factory=list)
 
 
 @dataclass
 class StepReport(KVConnectorWorkerMetadata):
-    freed: set[int] = field(default_factory=set)
-    """Jobs whose blocks the daemon will not touch again."""
-    claimed: set[int] = field(default_factory=set)
-    """Loads that have failed, and whose blocks a stopped daemon may still write to."""
+    """A job's id stands once for each rank that reports it."""
+
+    answered: list[int] = field(default_factory=list)
+    """Jobs that have ended."""
+    freed: list[int] = field(default_factory=list)
+    """Jobs whose blocks the daemon will not touch again, which a stopped one may delay."""
     unreachable: str = ""
     """Why a job did not reach the daemon, or empty."""
+    refused: dict[int, bool] = field(default_factory=dict)
+    """The ranks whose memory the daemon has begun or ceased to refuse."""
+    memories: list[RankMemory] = field(default_factory=list)
+    """In a rank's first report, for a scheduler that has had no handshake."""
 
     def aggregate(self, other: KVConnectorWorkerMetadata) -> StepReport:
-        raise AssertionError("several ranks are refused at start-up")
+        assert isinstance(other, StepReport)
+        return StepReport(
+            self.answered + other.answered,
+            self.freed + other.freed,
+            self.unreachable or other.unreachable,
+            self.refused | other.refused,
+            self.memories + other.memories,
+        )

@@ -1,20 +1,25 @@
-"""The scheduler's side: which blocks to load and store, and holding them meanwhile.
+"""The scheduler's side: when to look a request up, load it and store it.
 
 Runs on the scheduler's thread, and never waits for the daemon.
 """
 
 from __future__ import annotations
 
+import concurrent.futures
 import itertools
 import time
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import kvloft
-from kvloft._keys import MAX_KEYS
+from kvloft.vllm._adapters import Adapter, Adapters
+from kvloft.vllm._chunk_blocks import ChunkBlocks, CommittedState
+from kvloft.vllm._groups import EngineGroup
+from kvloft.vllm._held_blocks import HeldBlocks
 from kvloft.vllm._link import Link
-from kvloft.vllm._messages import LoadJob, NamespaceSpec, StepPlan, StepReport, StoreJob
+from kvloft.vllm._messages import BlockIds, LoadJob, SetUp, StepPlan, StepReport, StoreJob
+from kvloft.vllm._request_keys import KeyScheme, can_be_keyed
 from kvloft.vllm._settings import Settings
 
 # A request may wait for blocks for long, and then looks up again well before its lease ends.
@@ -25,73 +30,97 @@ _LOOKUP_MAX_AGE_S = _LEASE_S / 2
 @dataclass
 class _Request:
     request: Any
-    keys: list[bytes]
     name: str  # For the daemon, which counts a request's tokens once.
+    adapter: concurrent.futures.Future[Adapter | None] | None
+    keys: list[bytes] = field(default_factory=list)
+    asked_time: float | None = None  # Since when it waits for its keys or for this lookup.
     lookup: kvloft.Lookup | None = None
     lookup_start: int = 0
-    lookup_time: float = 0
-    offer: tuple[kvloft.Hit, int] | None = None  # The last hit offered, and from which block.
+    offer: tuple[kvloft.Hit, int] | None = None  # The last hit offered, and from which token.
     # The request's count of preemptions when it last gave up or loaded. vLLM asks again after a
     # failed load, and would loop for ever if it got the same hit.
     settled_at: int = -1
-    stored: int = 0  # How many leading blocks have been offered to the daemon.
+    stored: int = 0  # How many leading chunks have been offered to the daemon.
+    due_tokens: int = 0  # Before it has computed so many, there is nothing more to store.
 
     def drop_lookup(self) -> None:
         if self.lookup is not None:
             self.lookup.cancel()
-        self.lookup = self.offer = None
+        self.lookup = self.offer = self.asked_time = None
 
     def settle(self) -> None:
         self.drop_lookup()
         self.settled_at = self.request.num_preemptions
 
 
-@dataclass
-class _Job:
-    blocks: list[Any]  # Referenced by us, whatever becomes of their request.
-    hit: kvloft.Hit | None
-    claimed: bool = False
-
-
-def _can_be_keyed(request: Any) -> bool:
-    """Whether the request's KV follows from its token ids and its salt alone."""
-    return (
-        request.prompt_token_ids is not None
-        and request.prompt_embeds is None
-        and request.lora_request is None
-        and not request.mm_features
-        and not request.resumable  # Its prompt changes.
-    )
-
-
 class SchedulerSide:
     def __init__(
-        self, settings: Settings, spec: NamespaceSpec, block_pool: Any, loads: bool, stores: bool
+        self, config: Any, settings: Settings, groups: list[EngineGroup], set_up: SetUp, pool: Any
     ) -> None:
+        spec = set_up.spec
         self._settings = settings
-        self._block_tokens = spec.chunk_tokens
-        self._pool = block_pool
-        self._loads, self._stores = loads, stores
-        self._link = Link("scheduler", settings, spec)
+        self._loads = config.kv_transfer_config.is_kv_consumer
+        self._stores = config.kv_transfer_config.is_kv_producer
+        self._chunk_tokens = spec.chunk_tokens
+        self._is_plain = [group.window_chunks for group in spec.groups] == [0]
+        self._ranks = len(set_up.layouts)
+        self._pool = pool
+        self._scheme = KeyScheme(config, spec.chunk_tokens)
+        self._adapters = Adapters(config.lora_config)
+        self._chunk_blocks = ChunkBlocks(
+            groups, spec, getattr(config.cache_config, "prefix_cache_retention_interval", None)
+        )
+        self._held = HeldBlocks(pool, self._ranks)
         self._requests: dict[str, _Request] = {}
-        self._jobs: dict[int, _Job] = {}
-        self._ids = itertools.count()
-        self._plan = StepPlan(reset_id="")
+        self._storing: dict[str, _Request] = {}  # Admitted, and with chunks yet to offer.
+        self._refused_ranks: set[int] = set()
+        self._engine_id = uuid.uuid4().hex
+        self._names = itertools.count()
+        # Weights that arrive while the engine runs are not those of the fingerprint.
+        reset_id = self._engine_id if config.weight_transfer_config is not None else ""
+        self._plan = StepPlan(reset_id, set_up)
+        self._link = Link("scheduler", settings, spec, reset_id)
+
+    def wait_for_link(self) -> None:
+        """At start-up, so that the engine's first request can hit."""
+        self._link.wait_for_first_try()
 
     def add(self, request: Any) -> None:
-        if not _can_be_keyed(request):
-            return
-        tokens = request.prompt_token_ids[: MAX_KEYS * self._block_tokens]
-        try:
-            keys = kvloft.chain_keys(tokens, self._block_tokens, request.cache_salt or "")
-        except kvloft.InvalidArgument:
-            return  # A negative id stands for something that is no token.
-        if keys:
-            self._requests[request.request_id] = _Request(request, keys, str(next(self._ids)))
+        if can_be_keyed(request):
+            adapter = request.lora_request and self._adapters.identify(request.lora_request)
+            self._requests[request.request_id] = _Request(request, str(next(self._names)), adapter)
 
     def finish(self, request: Any) -> None:
+        self._storing.pop(request.request_id, None)
         if state := self._requests.pop(request.request_id, None):
             state.drop_lookup()
+            if state.adapter is not None:
+                state.adapter.cancel()
+
+    def _key(self, state: _Request) -> bool:
+        """Brings the keys up to date. False if there are none yet, or the request is given up."""
+        request, name = state.request, ""
+        if state.adapter is not None:
+            if not state.adapter.done():
+                return False
+            adapter = state.adapter.result()
+            if adapter is None or not adapter.trusted:
+                self.finish(request)
+                return False
+            name = adapter.name
+        generated = self._settings.store_generated_tokens
+        chunks = self._scheme.chunks(request.num_tokens if generated else request.num_prompt_tokens)
+        if chunks > len(state.keys):
+            try:
+                self._scheme.extend(state.keys, request, name, chunks)
+            except kvloft.InvalidArgument:  # A negative id stands for something that is no token.
+                self.finish(request)
+                return False
+        return True
+
+    def _cache(self) -> kvloft.Cache | None:
+        opened = self._link.get()
+        return opened.cache if opened and not self._refused_ranks else None
 
     def may_load(self, request: Any) -> bool:
         state = self._requests.get(request.request_id)
@@ -108,13 +137,8 @@ class SchedulerSide:
             return 0
         state = self._requests[request.request_id]
         state.offer = None
-        local = local_tokens // self._block_tokens
-        # The engine must compute the last token, to sample from it.
-        limit = min(len(state.keys), (request.num_tokens - 1) // self._block_tokens)
-        if local >= limit:
-            return 0
         try:
-            hit = self._poll_lookup(state, local, limit)
+            hit = self._poll_lookup(state, local_tokens // self._chunk_tokens)
         except kvloft.Error as error:
             if isinstance(error, kvloft.Unavailable):
                 self._link.mark_down(error)
@@ -122,24 +146,42 @@ class SchedulerSide:
             return 0
         if hit is None:
             return None
-        state.offer = hit, local
-        return max(hit.count - local, 0) * self._block_tokens
+        if hit.reach > hit.count:  # Prompts fork here. vLLM then keeps the state, and so do we.
+            fork_tokens = max(_fork_tokens(request), hit.reach * self._chunk_tokens)
+            request.shared_prefix_boundary = fork_tokens
+        state.offer = hit, local_tokens
+        return max(hit.count * self._chunk_tokens - local_tokens, 0)
 
-    def _poll_lookup(self, state: _Request, local: int, limit: int) -> kvloft.Hit | None:
+    def _poll_lookup(self, state: _Request, start: int) -> kvloft.Hit | None:
         now = time.monotonic()
-        if local < state.lookup_start or now - state.lookup_time > _LOOKUP_MAX_AGE_S:
+        # A window that lay before the lookup's start was not leased, so only a plain hit is reused.
+        moved = start < state.lookup_start if self._is_plain else start != state.lookup_start
+        if state.lookup and (moved or now - (state.asked_time or 0) > _LOOKUP_MAX_AGE_S):
             state.drop_lookup()
-        opened = self._link.get()
-        if opened is None:
+        state.asked_time = state.asked_time or now
+        overdue = now - state.asked_time > self._settings.lookup_timeout_seconds
+        cache = self._cache()
+        if cache is None:
             raise kvloft.Error("the daemon is away")
         if state.lookup is None:
-            state.lookup = opened.cache.lookup_async(
-                state.keys, local, limit=limit, request_id=state.name, lease_seconds=_LEASE_S
+            if not self._key(state):
+                if overdue:
+                    raise kvloft.Error("the request has no keys")
+                return None
+            # The engine must compute the last token, to sample from it.
+            limit = min(len(state.keys), (state.request.num_tokens - 1) // self._chunk_tokens)
+            state.lookup = cache.lookup_async(
+                state.keys,
+                min(start, limit),
+                limit=limit,
+                readers=self._ranks,
+                request_id=state.name,
+                lease_seconds=_LEASE_S,
             )
-            state.lookup_start, state.lookup_time = local, now
+            state.lookup_start, state.asked_time, overdue = start, now, False
         if state.lookup.done():
             return state.lookup.wait()
-        if now - state.lookup_time > self._settings.lookup_timeout_seconds:
+        if overdue:
             raise kvloft.Unavailable("a lookup took longer than lookup_timeout_seconds")
         return None
 
@@ -148,68 +190,114 @@ class SchedulerSide:
         if state is None:
             return
         if external_tokens:
-            assert state.offer is not None, "vLLM loads only what it was just offered"
-            (hit, start), state.lookup = state.offer, None  # The job ends the lease.
-            end = start + -(-external_tokens // self._block_tokens)
-            ids = blocks.get_block_ids()[0][start:end]
-            job = LoadJob(self._hold(ids, hit), request.request_id, hit.share(), start, ids)
-            self._plan.loads.append(job)
+            self._plan_load(state, blocks.get_block_ids(), external_tokens)
         state.settle()
+        if self._stores:
+            state.stored = state.due_tokens = 0
+            self._storing[request.request_id] = state
+
+    def _plan_load(self, state: _Request, tables: Any, external_tokens: int) -> None:
+        assert state.offer is not None, "vLLM loads only what it was just offered"
+        (hit, local_tokens), state.lookup = state.offer, None  # The job ends the lease.
+        end_tokens = local_tokens + external_tokens
+        blocks = self._chunk_blocks.to_load(tables, local_tokens, end_tokens)
+        # vLLM may take less than it was offered, and windows and states fit one boundary only.
+        fits = self._is_plain or end_tokens == hit.count * self._chunk_tokens
+        self._plan.loads.append(
+            LoadJob(
+                self._held.hold(blocks, hit),
+                state.request.request_id,
+                hit.share() if fits else None,
+                local_tokens // self._chunk_tokens,
+                blocks,
+            )
+        )
 
     def plan_step(self, output: Any) -> StepPlan:
-        if self._stores and self._link.get() is not None:
-            for request_id, tokens in output.num_scheduled_tokens.items():
+        if getattr(output, "has_sync_kv_loads", False):
+            # Another connector's load may yet turn out to have failed.
+            for new in output.scheduled_new_reqs:
+                if new.num_computed_tokens and (state := self._requests.get(new.req_id)):
+                    self.finish(state.request)
+        if self._stores and self._cache() is not None:
+            block_state, scheduled = output.kv_connector_block_state, output.num_scheduled_tokens
+            for request_id, state in list(self._storing.items()):
+                if step_tokens := scheduled.get(request_id):
+                    tokens = state.request.num_computed_tokens + step_tokens
+                    if tokens >= state.due_tokens:
+                        self._store_attention(state, tokens, block_state)
+            for request_id, states in block_state.boundary_state_offloads.items():
                 if state := self._requests.get(request_id):
-                    self._plan_store(state, tokens, output.kv_connector_block_state)
+                    self._store_states(state, states)
         plan, self._plan = self._plan, StepPlan(self._plan.reset_id)
         return plan
 
-    def _plan_store(self, state: _Request, step_tokens: int, block_state: Any) -> None:
-        """Offers the prompt's blocks that are full after this step.
+    def _store_attention(self, state: _Request, computed_tokens: int, block_state: Any) -> None:
+        """Offers the chunks that are full after this step.
 
         Those of a hit go along: the daemon skips what it holds, and keeps it warm.
         """
-        tokens = state.request.num_computed_tokens + step_tokens
-        end = min(tokens // self._block_tokens, len(state.keys))
-        if end > state.stored:
-            ids = block_state.get_block_ids(state.request.request_id)[0][state.stored : end]
-            self._plan.stores.append(StoreJob(self._hold(ids), state.keys[:end], state.stored, ids))
-            state.stored = end
+        if not self._key(state):
+            return
+        request = state.request
+        chunks = range(state.stored, min(computed_tokens // self._chunk_tokens, len(state.keys)))
+        if chunks:
+            blocks = self._chunk_blocks.to_store(
+                block_state.get_block_ids(request.request_id),
+                chunks,
+                self._scheme.chunks(request.num_prompt_tokens),
+                _fork_tokens(request),
+            )
+            self._plan_store(state.keys[: chunks.stop], chunks.start, blocks)
+            state.stored = chunks.stop
+        state.due_tokens = (state.stored + 1) * self._chunk_tokens
+        if state.stored == len(state.keys) and not self._settings.store_generated_tokens:
+            del self._storing[request.request_id]
 
-    def _hold(self, block_ids: list[int], hit: kvloft.Hit | None = None) -> int:
-        job_id = next(self._ids)
-        self._jobs[job_id] = _Job([self._pool.blocks[block] for block in block_ids], hit)
-        self._pool.touch(self._jobs[job_id].blocks)
-        return job_id
+    def _store_states(self, state: _Request, states: list[CommittedState]) -> None:
+        if self._key(state):
+            by_chunk = self._chunk_blocks.states_to_store(states, len(state.keys))
+            for chunk, blocks in by_chunk.items():
+                self._plan_store(state.keys[: chunk + 1], chunk, blocks)
+
+    def _plan_store(self, keys: list[bytes], start: int, blocks: BlockIds) -> None:
+        job_id = self._held.hold(blocks)
+        store_id = f"{self._engine_id} {job_id}"
+        self._plan.stores.append(StoreJob(job_id, store_id, keys, start, blocks))
 
     def take_report(self, report: StepReport) -> None:
         if report.unreachable:
             self._link.mark_down(report.unreachable)
-        for job_id in report.claimed:
-            self._jobs[job_id].claimed = True
-        for job_id in sorted(report.freed, reverse=True):  # Tails first, to be evicted first.
-            job = self._jobs.pop(job_id)
-            self._pool.free_blocks(reversed(job.blocks))
-            if job.hit is not None:
-                job.hit.release(wait=False)
+        for rank, refused in report.refused.items():
+            (self._refused_ranks.add if refused else self._refused_ranks.discard)(rank)
+        self._held.take_report(report)
 
     @property
     def busy(self) -> bool:
-        """Whether an idle engine should keep stepping. A frozen daemon may stay so for hours."""
-        return any(not job.claimed for job in self._jobs.values())
+        """Whether an idle engine should keep stepping."""
+        return self._plan.set_up is not None or self._held.awaits_answers
+
+    @property
+    def frees_blocks_soon(self) -> bool:
+        return self._held.frees_soon
 
     def reset(self) -> None:
         """Moves to a namespace of this engine's own: other replicas may keep the old weights."""
-        for request_id, state in list(self._requests.items()):
+        for state in list(self._requests.values()):
             state.drop_lookup()
-            state.stored = 0
             if state.request.num_computed_tokens:  # Its KV is from before the reset.
-                del self._requests[request_id]
-        # vLLM refuses to empty its own cache while a block is referenced, as by one of our stores.
-        # What it kept would be hit, and then stored in the new namespace.
+                self.finish(state.request)
+        # vLLM does not empty its own cache while a request holds blocks. What it kept would be
+        # hit, and then stored in the new namespace.
         self._pool.evict_blocks({block.block_id for block in self._pool.blocks})
         self._plan.reset_id = uuid.uuid4().hex
         self._link.move_to(self._plan.reset_id)
 
     def close(self) -> None:
         self._link.close()
+        self._adapters.close()
+
+
+def _fork_tokens(request: Any) -> int:
+    """Where the request is known to part from an earlier one, or 0."""
+    return getattr(request, "shared_prefix_boundary", 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,34 @@ class Settings:
     address: str | None = None
     namespace: str = ""
     weights_id: str = ""
+    chunk_tokens: int | None = None
+    store_generated_tokens: bool = False
+    copy_path: str = "auto"
+    extensible_kv_cache: bool = False
     timeout_seconds: float = 10.0
     lookup_timeout_seconds: float = 0.5
+
+
+def _switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidArgument(f"{name} must be true or false, not {value!r}")
+    return value
+
+
+def _copy_path(name: str, value: object) -> object:
+    if value not in ("auto", "direct", "staged"):
+        raise InvalidArgument(f"{name} must be auto, direct or staged, not {value!r}")
+    return value
+
+
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "chunk_tokens": lambda name, value: _arguments.integer(name, value, low=1),
+    "store_generated_tokens": _switch,
+    "copy_path": _copy_path,
+    "extensible_kv_cache": _switch,
+    "timeout_seconds": _arguments.seconds,
+    "lookup_timeout_seconds": _arguments.seconds,
+}
 
 
 def parse_settings(extra_config: Mapping[str, Any]) -> Settings:
@@ -29,7 +55,7 @@ def parse_settings(extra_config: Mapping[str, Any]) -> Settings:
             close = difflib.get_close_matches(name, known, n=1)
             remedy = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known)}"
             raise InvalidArgument(f"kv_connector_extra_config has no setting {name!r}; {remedy}")
-        check = _arguments.seconds if name.endswith("_seconds") else _arguments.text
+        check = _CHECKS.get(name, _arguments.text)
         values[name] = check(f"kv_connector_extra_config.{name}", value)
     address = parse_address(values.get("address"))
     if not address.socket_path:

@@ -9,13 +9,13 @@ from typing import Any
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.v1 import kv_cache_interface
-from vllm.v1.core import single_type_kv_cache_manager
 
 from kvloft import InvalidArgument
 
 logger = logging.getLogger("vllm.kvloft")  # Under vLLM's logger, for its handlers and level.
 
 TESTED_VERSION = "0.35"
+ACROSS_NODES = "an engine across nodes, whose ranks would each see another daemon"
 
 
 def check_version() -> None:
@@ -35,50 +35,38 @@ def check_version() -> None:
         logger.warning("kvloft is tested with vLLM %s, not %s", TESTED_VERSION, vllm.__version__)
 
 
-def check_engine(config: Any, kv_cache_config: Any) -> None:
-    reasons = [*_unsupported_options(config), *_unsupported_cache(kv_cache_config)]
-    if reasons:
-        raise InvalidArgument(
-            f"kvloft does not support {'; '.join(reasons)}. "
-            "Change that, or serve without --kv-transfer-config."
-        )
+def unsupported(what: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"kvloft does not support {what}. Change that, or serve without --kv-transfer-config."
+    )
 
 
-def _unsupported_options(config: Any) -> Iterator[str]:
-    model, parallel = config.model_config, config.parallel_config
-    for kind in ("tensor", "pipeline", "data", "prefill_context", "decode_context"):
-        if (size := getattr(parallel, f"{kind}_parallel_size")) > 1:
-            yield f"several ranks ({kind}_parallel_size is {size})"
-    if config.speculative_config is not None:
-        yield "speculative decoding"
-    if config.weight_transfer_config is not None:
-        yield "weight transfer, which changes the weights behind the fingerprint"
-    if model.enable_sleep_mode or model.enable_cumem_allocator:
-        yield "sleep mode or the cumem allocator, whose memory has no CUDA IPC handle"
+def check_engine(config: Any) -> None:
+    if reasons := [*_unsupported_parallelism(config.parallel_config), *_unsupported_model(config)]:
+        raise unsupported("; ".join(reasons))
+
+
+def _unsupported_parallelism(parallel: Any) -> Iterator[str]:
+    if parallel.nnodes_within_dp > 1:
+        yield ACROSS_NODES
+    for kind in ("prefill", "decode"):
+        if getattr(parallel, f"{kind}_context_parallel_size") > 1:
+            yield f"{kind} context parallelism, which spreads a block's tokens over the ranks"
+    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+        yield "the external launcher, whose schedulers would disagree on what has hit"
+
+
+def _unsupported_model(config: Any) -> Iterator[str]:
+    model = config.model_config
     if model.runner_type != "generate":
         yield f"{model.runner_type} models"
     elif (
         config.diffusion_config is not None
         or config.attention_config.use_non_causal
-        or not model.is_prefix_caching_supported
+        or model.attn_type in ("encoder_only", "encoder_decoder")
     ):
         yield "models in which the KV of a prefix depends on what follows it"
-    if config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"):
-        yield f"a quantised KV cache ({config.cache_config.cache_dtype})"
-    if (device := config.device_config.device_type) not in ("cpu", "cuda"):
+    if getattr(config.cache_config, "calculate_kv_scales", False):
+        yield "--calculate-kv-scales, with which each engine scales its KV differently"
+    if (device := config.device_config.device_type) not in ("cpu", "cuda", "xpu"):
         yield f"{device} devices"
-
-
-def _unsupported_cache(kv_cache_config: Any) -> Iterator[str]:
-    groups = kv_cache_config.kv_cache_groups
-    if len(groups) != 1:
-        yield f"models with {len(groups)} KV cache groups, such as hybrid ones"
-        return
-    # Exact types: the subclasses are MLA, attention sinks, sparse attention and the like.
-    kinds = {groups[0].manager_cls, *map(type, groups[0].kv_cache_specs.values())}
-    kinds -= {single_type_kv_cache_manager.FullAttentionManager, kv_cache_interface.AttentionSpec}
-    if kinds:
-        names = ", ".join(sorted(kind.__name__ for kind in kinds))
-        yield f"layers other than plain full attention ({names})"
-    elif kv_cache_config.needs_kv_cache_zeroing:
-        yield "a KV cache of mixed precision"

@@ -1,0 +1,52 @@
+"""Names for a model's or an adapter's weights in which no path or time counts."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+# These decide what is computed from the weights, and are not in the model's configuration.
+_COMPANION_SUFFIXES = (".index.json", ".py", "adapter_config.json", "processor_config.json")
+
+
+def snapshot_commit(folder: str) -> str | None:
+    """The commit of a folder in the Hugging Face cache, or None for any other."""
+    snapshot = re.search(r"/models--[^/]+/snapshots/([0-9a-f]{40})/?$", folder)
+    return snapshot[1] if snapshot else None
+
+
+def content_id(path: str | os.PathLike[str]) -> str | None:
+    """The SHA-256 over `weight_files`, or None if there are none."""
+    files = weight_files(Path(path))
+    if not files:
+        return None
+    with concurrent.futures.ThreadPoolExecutor(max_workers=8) as pool:
+        digests = sorted(zip(files, pool.map(_file_digest, files.values()), strict=True))
+    return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
+
+
+def weight_files(path: Path) -> dict[str, Path]:
+    """The weights in a file or a folder and their companions, by their names within it."""
+    if path.is_file():
+        return {"": path}
+    files = {
+        str(file.relative_to(path)): file
+        for file in path.rglob("*")
+        if file.name.endswith(_WEIGHT_SUFFIXES + _COMPANION_SUFFIXES) and file.is_file()
+    }
+    # Hidden folders hold the caches of download tools, and Kubernetes's second copy of a volume.
+    files = {name: file for name, file in files.items() if "/." not in f"/{name}"}
+    return files if any(name.endswith(_WEIGHT_SUFFIXES) for name in files) else {}
+
+
+def _file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while data := file.read(8 << 20):
+            digest.update(data)
+    return digest.hexdigest()

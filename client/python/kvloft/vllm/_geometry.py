@@ -1,0 +1,174 @@
+"""Puts the ranks' shares together into chunks of the whole model.
+
+Where every layer splits by head or is replicated, the result does not depend on the parallelism.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import kvloft
+from kvloft._namespace import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
+from kvloft.vllm._fingerprint import digest
+from kvloft.vllm._groups import EngineGroup, Need
+from kvloft.vllm._messages import LayerShare, NamespaceSpec, RankMemory, Run, SetUp
+
+# Smaller chunks cost more keys and smaller reads; larger ones lose more of a prompt's end.
+_WANTED_TOKENS = 64
+_WANTED_BYTES = 1 << 20
+_MAX_DEFAULT_TOKENS = 256
+_MAX_DEFAULT_BYTES = 64 << 20
+
+_RunId = tuple[int, int, int]  # Sorts in the order of the chunk.
+
+
+def set_up(
+    name: str,
+    fingerprint: dict[str, str],
+    groups: Sequence[EngineGroup],
+    ranks: Sequence[RankMemory],
+    chunk_tokens: int | None,
+) -> SetUp:
+    """`ranks` are in order. Without `chunk_tokens` it chooses them."""
+    parts = [
+        _Part([rank.groups[index] for rank in ranks], ranks[0].heads_first)
+        for index in range(len(groups))
+    ]
+    chunk_tokens = _chunk_tokens(groups, parts, chunk_tokens)
+    counts = [blocks_per_chunk(group, chunk_tokens) for group in groups]
+    described = [(part.description, count) for part, count in zip(parts, counts, strict=True)]
+    encodings = sorted({encoding for part in parts for encoding in part.encodings})
+    spec = NamespaceSpec(
+        name,
+        fingerprint | {"encoding": "; ".join(encodings), "layout": digest(described)},
+        chunk_tokens,
+        [_group(group, part, chunk_tokens) for group, part in zip(groups, parts, strict=True)],
+    )
+    layouts = [
+        [
+            kvloft.Layout(
+                block_count=rank.block_count, pieces=part.pieces(rank.rank), blocks_per_chunk=count
+            )
+            for part, count in zip(parts, counts, strict=True)
+        ]
+        for rank in ranks
+    ]
+    return SetUp(spec, layouts)
+
+
+def blocks_per_chunk(group: EngineGroup, chunk_tokens: int) -> int:
+    """Of a recurrent state, only the last block counts."""
+    return 1 if group.need is Need.STATE else chunk_tokens // group.block_tokens
+
+
+class _Part:
+    """One block of one group, over all ranks."""
+
+    def __init__(self, shares: list[list[LayerShare]], heads_first: bool) -> None:
+        layers = {layer.name: layer.encoding for share in shares for layer in share}
+        self.encodings = set(layers.values())
+        self._shares = shares
+        self._numbers = {name: number for number, name in enumerate(layers)}
+        # As the engine has them, so that a rank's runs join into few copies.
+        self._shards_first = heads_first or not any(" heads " in each for each in self.encodings)
+
+        sizes: dict[_RunId, int] = {}
+        self._holders: dict[_RunId, list[int]] = {}
+        for rank, share in enumerate(shares):
+            for layer in share:
+                for run in layer.runs:
+                    run_id = self._id(layer, run)
+                    known_bytes = sizes.setdefault(run_id, run.size_bytes)
+                    if (layer.encoding, run.size_bytes) != (layers[layer.name], known_bytes):
+                        raise kvloft.InvalidArgument(
+                            f"kvloft needs the ranks to keep {layer.name} alike, but one has "
+                            f"{layer.encoding} and another {layers[layer.name]}"
+                        )
+                    self._holders.setdefault(run_id, []).append(rank)
+        self._offsets: dict[_RunId, int] = {}
+        self.size_bytes = 0
+        for run_id in sorted(sizes):
+            self._offsets[run_id] = self.size_bytes
+            self.size_bytes += sizes[run_id]
+        self.description = [list(layers.items()), self._shards_first, sorted(sizes.items())]
+
+    def pieces(self, rank: int) -> list[kvloft.Piece]:
+        pieces = [
+            self._piece(rank, layer, run) for layer in self._shares[rank] for run in layer.runs
+        ]
+        return _joined(sorted(pieces, key=lambda piece: piece.part_offset_bytes))
+
+    def _id(self, layer: LayerShare, run: Run) -> _RunId:
+        number = self._numbers[layer.name]
+        if self._shards_first:
+            return run.shard, number, run.index_in_shard
+        return number, run.index_in_shard, run.shard
+
+    def _piece(self, rank: int, layer: LayerShare, run: Run) -> kvloft.Piece:
+        run_id = self._id(layer, run)
+        holders = self._holders[run_id]
+        # Each holder of replicated bytes stores some of the layers, so no one bus carries them all.
+        writer = holders[self._numbers[layer.name] * len(holders) // len(self._numbers)]
+        return kvloft.Piece(
+            tensor=layer.tensor,
+            offset_bytes=layer.offset_bytes + run.offset_bytes,
+            block_stride_bytes=layer.block_stride_bytes,
+            size_bytes=run.size_bytes,
+            part_offset_bytes=self._offsets[run_id],
+            load_only=writer != rank,
+        )
+
+
+def _joined(pieces: list[kvloft.Piece]) -> list[kvloft.Piece]:
+    joined = pieces[:1]
+    for piece in pieces[1:]:
+        last = joined[-1]
+        if piece == dataclasses.replace(
+            last,
+            offset_bytes=last.offset_bytes + last.size_bytes,
+            part_offset_bytes=last.part_offset_bytes + last.size_bytes,
+            size_bytes=piece.size_bytes,
+        ):
+            joined[-1] = dataclasses.replace(last, size_bytes=last.size_bytes + piece.size_bytes)
+        else:
+            joined.append(piece)
+    return joined
+
+
+def _chunk_tokens(groups: Sequence[EngineGroup], parts: list[_Part], chosen: int | None) -> int:
+    tokens = math.lcm(*(group.block_tokens for group in groups))
+    recurrent = any(group.need is Need.STATE for group in groups)
+    if chosen is not None:
+        if chosen % tokens or (recurrent and chosen != tokens):
+            wanted = "" if recurrent else "a multiple of "
+            raise kvloft.InvalidArgument(
+                f"kv_connector_extra_config.chunk_tokens is {chosen}; this model needs "
+                f"{wanted}{tokens}, since vLLM keeps its KV in blocks of that many tokens"
+            )
+        return chosen
+    # A longer chunk than a window would be freed in part before it is full.
+    windows = [group.window_tokens + 1 for group in groups if group.need is Need.WINDOW]
+    while not recurrent and 2 * tokens <= min([_MAX_DEFAULT_TOKENS, *windows]):
+        sizes = [
+            part.size_bytes * blocks_per_chunk(group, tokens)
+            for group, part in zip(groups, parts, strict=True)
+        ]
+        enough = tokens >= _WANTED_TOKENS and min(sizes) >= _WANTED_BYTES
+        if enough or 2 * max(sizes) > _MAX_DEFAULT_BYTES:
+            break
+        tokens *= 2
+    return tokens
+
+
+def _group(group: EngineGroup, part: _Part, chunk_tokens: int) -> kvloft.Group:
+    chunk_bytes = part.size_bytes * blocks_per_chunk(group, chunk_tokens)
+    if not MIN_CHUNK_BYTES <= chunk_bytes <= MAX_CHUNK_BYTES:
+        raise kvloft.InvalidArgument(
+            f"a chunk of {chunk_tokens} tokens has {chunk_bytes} bytes, and kvloft takes 4 KiB to "
+            "256 MiB; change kv_connector_extra_config.chunk_tokens or --block-size"
+        )
+    if group.need is Need.EVERYTHING:
+        return kvloft.Group(chunk_bytes)
+    return kvloft.Group(chunk_bytes, max(-(-group.window_tokens // chunk_tokens), 1))

@@ -1,0 +1,68 @@
+"""A request's key chain: its tokens, and all else of the request that its KV depends on."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from kvloft._keys import MAX_KEYS, extend_chain
+
+_MEDIA_SETTINGS = (
+    "media_io_kwargs",
+    "mm_encoder_attn_dtype",
+    "mm_processor_kwargs",
+    "video_pruning_method",
+    "video_pruning_rate",
+)
+
+
+def lookahead_tokens(config: Any) -> int:
+    """How many of the tokens after a position a draft model's KV at that position depends on."""
+    return int(config.num_hash_lookahead_tokens)
+
+
+def can_be_keyed(request: Any) -> bool:
+    return (
+        request.prompt_token_ids is not None
+        and request.prompt_embeds is None
+        and not request.resumable  # Its prompt changes.
+        and all(media.identifier for media in request.mm_features)
+    )
+
+
+class KeyScheme:
+    """The keys of a request with only tokens and a salt are those of `kvloft.chain_keys`."""
+
+    def __init__(self, config: Any, chunk_tokens: int) -> None:
+        self._chunk_tokens = chunk_tokens
+        self._lookahead = lookahead_tokens(config)
+        media = config.model_config.multimodal_config
+        self._media_settings = [getattr(media, name, None) for name in _MEDIA_SETTINGS]
+
+    def chunks(self, tokens: int) -> int:
+        """How many keys that many tokens give."""
+        return min(max(tokens - self._lookahead, 0) // self._chunk_tokens, MAX_KEYS)
+
+    def extend(self, keys: list[bytes], request: Any, adapter: str, chunks: int) -> None:
+        """Appends to `keys` until they are `chunks`. Raises for an id that is no token."""
+        first = len(keys)
+        tokens = request.all_token_ids[first * self._chunk_tokens : chunks * self._chunk_tokens]
+        extras = None
+        if adapter or self._lookahead or request.mm_features:
+            extras = [self._extra(request, adapter, chunk) for chunk in range(first, chunks)]
+        extend_chain(keys, tokens, self._chunk_tokens, request.cache_salt or "", extras)
+
+    def _extra(self, request: Any, adapter: str, chunk: int) -> bytes:
+        start, end = chunk * self._chunk_tokens, (chunk + 1) * self._chunk_tokens
+        media = [  # Where an item begins is enough, since the keys are chained.
+            (each.identifier, each.mm_position.offset, each.mm_position.length)
+            for each in request.mm_features
+            if start <= each.mm_position.offset < end + self._lookahead
+        ]
+        extra = {
+            "adapter": adapter if chunk == 0 else "",
+            "media": [media, self._media_settings] if media else None,
+            "next": list(request.all_token_ids[end : end + self._lookahead]),
+        }
+        extra = {name: value for name, value in extra.items() if value}
+        return json.dumps(extra, sort_keys=True, default=repr).encode() if extra else b""
