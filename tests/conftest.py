@@ -9,8 +9,10 @@ from daemon import Daemon
 
 import kvloft
 
-# tests/vllm/run.sh names that folder, and runs it with an interpreter that has vLLM.
-collect_ignore = [] if os.environ.get("KVLOFT_TEST_VLLM") else ["vllm"]
+# The run.sh in each of these folders names it, and runs it with an interpreter that has the engine.
+collect_ignore = [
+    engine for engine in ("sglang", "vllm") if not os.environ.get(f"KVLOFT_TEST_{engine.upper()}")
+]
 
 
 @pytest.fixture

@@ -1,0 +1,161 @@
+"""Everything about the engine, but the tokens and the pool, that decides the bytes of a page."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import sglang
+from huggingface_hub import try_to_load_from_cache
+from sglang.srt.arg_groups.arg_utils import namespace_of
+from sglang.srt.arg_groups.model_override_base import model_config_of
+from sglang.srt.runtime_context import get_context
+
+from kvloft import InvalidArgument
+from kvloft._weights import content_id, snapshot_commit
+from kvloft.sglang._link import logger
+from kvloft.sglang._settings import FLAG
+
+# These groups of server arguments count whole, so that one which SGLang adds to them counts too.
+_GROUPS = ("model", "exec.kernel", "exec.dllm")
+_OTHER_ARGUMENTS = re.compile(
+    r"device|mamba_ssm_dtype|enable_int8_mamba_checkpoint|enable_\w+_swa_bounded_replay"
+    r"|enable_linear_replayssm|enable_page_major_kv_layout|enable_unified_memory"
+    r"|enable_deterministic_inference|mm_process_config|image_processor_backend"
+    r"|lora_target_modules|speculative_algorithm|enable_multi_layer_eagle"
+    r"|speculative_draft_(attention_backend|kv_cache_dtype|model_quantization|\w+_size)"
+)
+# Where the weights come from and how fast, or what is done with the logits.
+_IGNORED_ARGUMENTS = re.compile(
+    r"model_path|revision|download_dir|\w+_port|(remote_instance_)?weight_(loader|cache)_\w+"
+    r"|quantization_param_path|sampling_backend|grammar_backend"
+)
+# Some byte formats are chosen by environment variable alone.
+_VARIABLES = re.compile(r"SGLANG_.*(KV|INDEX|AITER|FP8|FP4|ROPE|QUANT).*")
+
+_FILE_LOAD_FORMATS = (
+    "auto",
+    "bitsandbytes",
+    "fastsafetensors",
+    "gguf",
+    "instanttensor",
+    "layered",
+    "mistral",
+    "pt",
+    "runai_streamer",
+    "safetensors",
+    "sharded_state",
+)
+# With any of these, weights come from elsewhere than the model's path.
+_OTHER_SOURCES = (
+    "checkpoint_engine_wait_weights_before_ready",
+    "custom_weight_loader",
+    "kt_weight_path",
+    "modelopt_checkpoint_restore_path",
+    "uno_lora_path",
+)
+
+
+def architecture() -> str:
+    config = model_config_of(get_context().server_args).hf_config
+    return str((config.architectures or [config.model_type])[0])
+
+
+def fingerprint(weights_id: str) -> dict[str, object]:
+    context = get_context()
+    arguments = context.resolved_server_args_dict()
+    groups = namespace_of(type(context.server_args))
+    counted = {
+        name: value
+        for name, value in arguments.items()
+        if groups.get(name) in _GROUPS or _OTHER_ARGUMENTS.fullmatch(name)
+        if not _IGNORED_ARGUMENTS.fullmatch(name)
+    }
+    config = model_config_of(context.server_args)
+    return {
+        "weights": f"id {weights_id}" if weights_id else _weights(arguments),
+        "additions": _additions(arguments, weights_id),
+        "config": _digest(_without_origin(config.hf_config.to_dict())),
+        "dtype": str(config.dtype),
+        "arguments": _digest(counted),
+        "environment": {
+            name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)
+        },
+        "sglang": sglang.__version__,
+        "keys": "SHA-256 of SGLang's page hash",
+    }
+
+
+def weight_updates() -> int:
+    """How many SGLang has recorded: those from disk, and those with a new `weight_version`."""
+    return _overrides("model_path", "weight_version")
+
+
+def _overrides(*names: str) -> int:
+    return sum(any(name in fields for name in names) for _, fields in get_context().overrides_log())
+
+
+def _weights(arguments: Mapping[str, Any]) -> list[str]:
+    """The model's, and the draft model's."""
+    if arguments["hicache_storage_backend"] != "dynamic" or _overrides("hicache_storage_backend"):
+        raise _unknown("the model has, since its files may have changed after the engine's start")
+    sources = [name for name in _OTHER_SOURCES if arguments.get(name)]
+    sources += ["weight_cache_mode"] if arguments["weight_cache_mode"] != "off" else []
+    for name in ("load_format", "speculative_draft_load_format"):
+        sources += [name] if (arguments[name] or "auto") not in _FILE_LOAD_FORMATS else []
+    if sources:
+        raise _unknown(f"--{sources[0].replace('_', '-')} {arguments[sources[0]]} loads")
+    models = [(arguments["model_path"], arguments["revision"])]
+    if (draft := arguments["speculative_draft_model_path"]) not in (None, models[0][0]):
+        models.append((draft, arguments["speculative_draft_model_revision"]))
+    return [_identify(path, revision, arguments["download_dir"]) for path, revision in models]
+
+
+def _identify(path: str, revision: str | None, download_dir: str | None) -> str:
+    folder = path
+    if not os.path.exists(path) and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", path):
+        cached = try_to_load_from_cache(path, "config.json", download_dir, revision)
+        folder = os.path.dirname(cached) if isinstance(cached, str) else ""
+    if commit := snapshot_commit(folder):
+        return f"commit {commit}"
+    if os.path.exists(path):
+        logger.info("kvloft: hashing the weights in %s; set weights_id to skip this", path)
+        if content := content_id(path):
+            return f"sha256 {content}"
+    raise _unknown(f"{path} has")
+
+
+def _additions(arguments: Mapping[str, Any], weights_id: str) -> str:
+    """Small files beside the weights. SGLang keys a start-up adapter by its name and path alone."""
+    paths = [adapter["lora_path"] for adapter in arguments["lora_paths"] or ()]
+    paths += filter(None, [arguments["quantization_param_path"]])
+    contents = {path: content_id(path) for path in paths}
+    for path, content in contents.items():
+        if content is None and not weights_id:
+            raise _unknown(f"{path} has")
+    return _digest(contents) if contents else "none"
+
+
+def _unknown(what: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"kvloft cannot tell which weights {what}; set weights_id in {FLAG} to a string that "
+        "changes whenever they do"
+    )
+
+
+def _without_origin(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        str(name): _without_origin(item)
+        for name, item in value.items()
+        if name not in ("_name_or_path", "name_or_path", "transformers_version")
+    }
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()

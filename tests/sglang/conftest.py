@@ -1,0 +1,40 @@
+"""Fixtures that start ranks of SGLang against the test's daemon."""
+
+import os
+
+os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")  # Before SGLang is imported.
+
+import pytest
+from hicache_rank import Rank, write_model
+from sglang.srt.mem_cache.pool_host import common
+
+from kvloft.sglang import KvloftStorage
+
+
+@pytest.fixture(autouse=True)
+def without_cuda(monkeypatch):
+    """The one part of SGLang that is replaced: it pins its host pools with the CUDA driver."""
+    monkeypatch.setattr(common, "_cuda_host_register", lambda *_: None)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_model(tmp_path / "model")
+
+
+@pytest.fixture
+def start_rank(daemon, model, monkeypatch):
+    """Takes the arguments of `Rank`. Each rank is as if in a process of its own."""
+    ranks = []
+
+    def start(settings=(), model=model, **options):
+        monkeypatch.setattr(KvloftStorage, "_clears", 0)
+        patient = {"lookup_timeout_seconds": 20, "timeout_seconds": 20, "prefetch_threshold": 1}
+        settings = {"address": daemon.address} | patient | dict(settings)
+        options = {"hicache_storage_prefetch_policy": "wait_complete"} | options
+        ranks.append(Rank(model, settings, **options))
+        return ranks[-1]
+
+    yield start
+    for rank in ranks:
+        rank.close()

@@ -1,0 +1,167 @@
+"""Which engines share pages, and which are refused."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+from hicache_rank import BACKEND, prompt, write_model
+from huggingface_hub import constants
+from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.mem_cache.storage import StorageBackendFactory
+from sglang.srt.runtime_context import get_context
+
+PROMPT = prompt(3)
+
+
+def shares(start_rank, first, second):
+    assert start_rank(**first).back_up(PROMPT) == 3
+    return start_rank(**second).fetch(PROMPT) == 3
+
+
+def test_a_copy_of_the_model_under_another_name_hits(start_rank, tmp_path):
+    copy = {"model": write_model(tmp_path / "copy"), "served_model_name": "other", "port": 1234}
+    assert shares(start_rank, {}, copy)
+
+
+@pytest.mark.parametrize("change", [{"weights": b"tuned"}, {"rope_theta": 5e5}], ids=str)
+def test_another_model_at_the_same_path_misses(start_rank, model, change):
+    start_rank().back_up(PROMPT)
+    write_model(model, **change)
+    assert start_rank().fetch(PROMPT) == 0
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({}, {"dtype": "float16"}),
+        ({}, {"kv_dtype": torch.float16}),
+        ({"kv_dtype": torch.float8_e4m3fn}, {"kv_dtype": torch.float8_e5m2}),
+        ({}, {"hicache_mem_layout": "page_head"}),
+        ({}, {"json_model_override_args": '{"rope_theta": 7.0}'}),
+        ({}, {"mamba_ssm_dtype": "bfloat16"}),
+        ({}, {"model_impl": "transformers"}),
+        ({"tp_size": 2}, {"tp_size": 4}),
+        ({}, {"settings": {"namespace": "other"}}),
+        ({"settings": {"weights_id": "1"}}, {"settings": {"weights_id": "2"}}),
+    ],
+    ids=str,
+)
+def test_an_engine_with_other_bytes_misses(start_rank, first, second):
+    assert not shares(start_rank, first, second)
+
+
+def test_a_format_chosen_in_the_environment_misses(start_rank, monkeypatch):
+    start_rank().back_up(PROMPT)
+    monkeypatch.setenv("SGLANG_DSV4_KV_LAYOUT", "v41")
+    assert start_rank().fetch(PROMPT) == 0
+
+
+def test_weights_id_stands_for_the_weights(start_rank, tmp_path):
+    settings = {"weights_id": "1"}
+    other = {"settings": settings, "model": write_model(tmp_path / "resaved", b"other bytes")}
+    assert shares(start_rank, {"settings": settings}, other)
+
+
+def test_a_model_from_the_hub_is_known_by_its_commit(start_rank, daemon, tmp_path, monkeypatch):
+    repository = tmp_path / "models--org--tiny"
+    (repository / "snapshots").mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    write_model(repository / "snapshots" / ("a" * 40))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    assert start_rank(model="org/tiny").back_up(PROMPT) == 3
+    assert f"commit {'a' * 40}" in json.dumps(daemon.status()["namespaces"])
+
+
+@pytest.mark.parametrize("file", ["adapter_model.safetensors", "adapter_config.json"])
+def test_another_adapter_under_the_same_name_and_path_misses(start_rank, tmp_path, file):
+    adapter = tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_model.safetensors").write_text("1")
+    (adapter / "adapter_config.json").write_text("1")
+    options = {
+        "settings": {"weights_id": "1"},
+        "lora_paths": [LoRARef(lora_name="a", lora_path=str(adapter))],
+    }
+    assert shares(start_rank, options, options)
+    (adapter / file).write_text("2")
+    assert start_rank(**options).fetch(PROMPT) == 0
+
+
+@pytest.mark.parametrize("reset", ["clear", "model_path", "weight_version"])
+def test_a_reset_leaves_the_old_pages_to_other_engines(start_rank, model, reset):
+    rank = start_rank()
+    rank.back_up(PROMPT)
+    if reset == "clear":
+        assert rank.tree.clear_storage_backend()
+    else:  # As SGLang records an update of the weights.
+        get_context().override("update", **{reset: str(model)})
+    rank.salts["kv"] = "new weights"
+    assert rank.fetch(PROMPT) == 0
+    assert rank.back_up(prompt(5)) == 5
+    assert rank.fetch(prompt(5)) == 5
+    assert start_rank().fetch(prompt(5)) == 3
+
+
+def test_after_a_clear_the_ranks_of_one_run_share_and_other_runs_do_not(start_rank, monkeypatch):
+    def cleared(run, rank):
+        monkeypatch.setenv("SGLANG_RUN_ID", run)
+        rank = start_rank(kind="mla", tp_size=2, rank=rank)
+        assert rank.tree.clear_storage_backend()
+        return rank
+
+    cleared("first", 0).back_up(PROMPT)
+    assert cleared("first", 1).fetch(PROMPT) == 3
+    assert cleared("second", 1).fetch(PROMPT) == 0
+
+
+def test_attaching_at_run_time_needs_weights_id_and_undoes_no_clear(start_rank, daemon):
+    rank = start_rank(hicache_storage_backend=None)
+    attachment = rank.tree._storage_attachment
+    settings = BACKEND | {"address": daemon.address, "lookup_timeout_seconds": 20}
+    attached, message = attachment.attach("dynamic", json.dumps(settings))
+    assert not attached
+    assert "set weights_id" in message
+
+    settings = json.dumps(settings | {"weights_id": "1", "prefetch_threshold": 1})
+    assert attachment.attach("dynamic", settings)[0]
+    rank.back_up(PROMPT)
+    assert rank.fetch(PROMPT) == 3
+    assert rank.tree.clear_storage_backend()
+    assert attachment.detach()[0]
+    assert attachment.attach("dynamic", settings)[0]
+    assert rank.fetch(PROMPT) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"settings": {"adress": "x"}}, "did you mean address"),
+        ({"settings": {"timeout_seconds": 0}}, "positive number of seconds"),
+        ({"settings": {"interface_v1": 0}}, "needs interface_v1"),
+        ({"load_format": "dummy"}, "--load-format dummy loads; set weights_id"),
+        ({"kind": "dsa", "hicache_mem_layout": "layer_first"}, "--hicache-mem-layout page_first"),
+    ],
+    ids=str,
+)
+def test_start_up_fails_with_the_remedy(start_rank, options, message):
+    with pytest.raises(ValueError, match=message):
+        start_rank(**options)
+
+
+def test_a_tcp_address_is_refused(start_rank, start_daemon):
+    with pytest.raises(ValueError, match="unix://PATH"):
+        start_rank({"address": start_daemon(tcp=True).tcp_address})
+
+
+def test_a_folder_without_weights_needs_weights_id(start_rank, model):
+    (model / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match="set weights_id"):
+        start_rank()
+
+
+def test_context_parallelism_is_refused(start_rank):
+    config = dataclasses.replace(start_rank().controller.storage_config, attn_cp_size=2)
+    with pytest.raises(ValueError, match="context parallelism"):
+        StorageBackendFactory.create_backend("dynamic", config, None)
