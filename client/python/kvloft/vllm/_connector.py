@@ -7,15 +7,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import vllm
-from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
-    KVConnectorTransferResults,
     SupportsHMA,
 )
 
-from kvloft.vllm import _geometry, _layout
+from kvloft.vllm import _geometry, _layout, _versions
 from kvloft.vllm._fingerprint import fingerprint
 from kvloft.vllm._groups import engine_groups
 from kvloft.vllm._messages import RankMemory, StepPlan
@@ -35,10 +34,11 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         transfer_config = vllm_config.kv_transfer_config
         self._settings = parse_settings(transfer_config.kv_connector_extra_config)
-        check_engine(vllm_config)
+        check_engine(vllm_config, kv_cache_config)
         self._groups = engine_groups(kv_cache_config)
         self._missing_blocks: set[int] = set()
         self._memories: dict[int, RankMemory] = {}
+        self._loading = _versions.LoadingRequests()
         self._was_reset = False
         if role != KVConnectorRole.SCHEDULER:
             return
@@ -52,7 +52,9 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
             )
 
     @classmethod
-    def kv_cache_access(cls, kv_transfer_config: Any) -> KVCacheAccess:
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        from vllm.config.kv_transfer import KVCacheAccess  # As new as this hook.
+
         settings = parse_settings(kv_transfer_config.kv_connector_extra_config)
         if settings.copy_path == "staged":
             return KVCacheAccess.IN_PROCESS
@@ -71,6 +73,8 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         if vllm_config.device_config.device_type != "cuda" or _called_by_multi_connector():
             return None
         model = vllm_config.model_config
+        if not _versions.NAMES_LAYOUTS_BY_AXES:
+            return None if model.use_mla else "HND"
         if model.is_hybrid:  # Kernels split its long blocks, which needs the layers apart.
             return "LBHNC"
         has_one_shape = not (
@@ -106,7 +110,9 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         self._memory = _layout.describe(config, self._groups, kv_caches, block_count)
         self._worker = WorkerSide(self._settings, self._memory, _layout.byte_tensors(kv_caches))
 
-    def get_handshake_metadata(self) -> RankMemory:
+    def get_handshake_metadata(self) -> RankMemory | None:
+        if _called_by_multi_connector() and not _versions.KEEPS_HANDSHAKES_APART:
+            return None  # The rank's first report has the same.
         return self._memory
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
@@ -124,12 +130,18 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         plan = self._get_connector_metadata()
         self._worker.start(plan, plan.stores)
 
-    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         results = self._worker.poll()
         self._missing_blocks |= results.missing_blocks
-        return KVConnectorTransferResults(
+        return base.KVConnectorTransferResults(
             finished_recving=results.finished, failed_recving=results.failed
         )
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
+        """In place of `get_transfer_results`, before vLLM 0.30."""
+        results = self._worker.poll()
+        self._missing_blocks |= results.missing_blocks
+        return None, results.finished or None
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         missing, self._missing_blocks = self._missing_blocks, set()
@@ -188,6 +200,8 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        if num_external_tokens:
+            self._loading.add(request)
         if self._scheduler is not None:
             self._scheduler.allocated(request, blocks, num_external_tokens)
 
@@ -198,7 +212,10 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.plan_step(scheduler_output) if self._scheduler else StepPlan()
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if (report := connector_output.kv_connector_worker_meta) is not None:
+        report = connector_output.kv_connector_worker_meta
+        finished = connector_output.finished_recving or ()
+        self._loading.take_results(report.failed if report else (), finished)
+        if report is not None:
             self._take_memories(report.memories)
             if self._scheduler is not None:
                 self._scheduler.take_report(report)

@@ -14,8 +14,8 @@ from vllm.transformers_utils.repo_utils import try_get_local_file
 
 from kvloft import InvalidArgument
 from kvloft._weights import content_id, snapshot_commit
-from kvloft.vllm._request_keys import lookahead_tokens
 from kvloft.vllm._support import logger
+from kvloft.vllm._versions import lookahead_tokens
 
 _FILE_LOAD_FORMATS = (
     "auto",

@@ -9,6 +9,7 @@ from typing import Any
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from kvloft.vllm._support import unsupported
+from kvloft.vllm._versions import current_group
 
 
 class Need(enum.Enum):
@@ -33,7 +34,7 @@ def engine_groups(kv_cache_config: Any) -> list[EngineGroup]:
     """In vLLM's order. Raises for a cache that the connector cannot restore exactly."""
     if not kv_cache_config.kv_cache_groups:
         raise unsupported("models without a KV cache")
-    return [_engine_group(group) for group in kv_cache_config.kv_cache_groups]
+    return [_engine_group(current_group(group)) for group in kv_cache_config.kv_cache_groups]
 
 
 def _engine_group(group: Any) -> EngineGroup:
@@ -54,6 +55,7 @@ def _engine_group(group: Any) -> EngineGroup:
         raise unsupported(f"the layers of vLLM's {manager.__name__}")
     if not params.enable_prefix_caching:
         raise unsupported(
-            "recurrent layers without --enable-prefix-caching, since vLLM then keeps no state"
+            "recurrent layers without --enable-prefix-caching (and, before vLLM 0.35, "
+            "--mamba-cache-mode align), since vLLM then hands over no state"
         )
     return EngineGroup(Need.STATE, group.block_size, specs)

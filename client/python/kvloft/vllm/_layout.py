@@ -14,6 +14,7 @@ from vllm.v1 import kv_cache_interface as kv
 
 import kvloft
 from kvloft._tensors import TensorView, view_of
+from kvloft.vllm import _versions
 from kvloft.vllm._fingerprint import draft_model
 from kvloft.vllm._groups import EngineGroup
 from kvloft.vllm._messages import LayerShare, RankMemory, Run
@@ -64,13 +65,14 @@ def _storages(layers: Mapping[str, Any]) -> dict[int, Any]:
 
 class _LayerReader:
     def __init__(self, config: Any, layers: Mapping[str, Any], block_count: int) -> None:
+        self._config = config
         parallel = config.parallel_config
         self.rank: int = parallel.rank % parallel.world_size
         self._tp_size: int = parallel.tensor_parallel_size
         self._tp_rank = self.rank % self._tp_size
         self._model_heads = _uniform_head_count(config)
         self._modules = config.compilation_config.static_forward_context
-        self._layers = layers
+        self._layers = {name: _versions.by_block_and_head(each) for name, each in layers.items()}
         self._bases = list(_storages(layers))
         self._block_count = block_count
 
@@ -82,7 +84,7 @@ class _LayerReader:
                 f"kvloft does not support the layout of {name}: the first dimension of "
                 f"{list(view.shape)} is no multiple of the {self._block_count} blocks"
             )
-        if _is_replicated(spec):
+        if _versions.is_replicated(spec, self._config):
             shards, runs = "replicated", _whole_runs(view, kernel_blocks, 0)
         elif _splits_by_head(spec, view):
             first_head, heads = self._heads(view.shape[1])
@@ -114,16 +116,13 @@ class _LayerReader:
         if isinstance(spec, kv.MambaSpec):
             return f"{backend} {spec.shapes} {spec.dtypes} of vLLM {vllm.__version__}"
         packing = f"{backend} {spec.dtype} {spec.kv_quant_mode.name}"
+        if not _versions.INTERLEAVES_K_AND_V and not isinstance(spec, kv.MLAAttentionSpec):
+            packing += " with K and V apart"
         if backend == "CPU_ATTN":  # It packs by instruction set, and notes that on the layer.
             packing += f" {module.isa}"
         if backend.startswith("CPU") or not _has_plain_cells(spec):
             packing += f" of vLLM {vllm.__version__}"
         return packing
-
-
-def _is_replicated(spec: Any) -> bool:
-    """Whether vLLM says that every rank has the same bytes, as of MLA's latents."""
-    return getattr(spec, "max_tp_shards", None) == 1 or getattr(spec, "tp_replicated", False)
 
 
 def _has_plain_cells(spec: Any) -> bool:

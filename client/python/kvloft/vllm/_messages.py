@@ -101,6 +101,8 @@ class StepReport(KVConnectorWorkerMetadata):
     """Jobs that have ended."""
     freed: list[int] = field(default_factory=list)
     """Jobs whose blocks the daemon will not touch again, which a stopped one may delay."""
+    failed: list[str] = field(default_factory=list)
+    """Requests whose load has failed whole, for a vLLM that cannot be told so."""
     unreachable: str = ""
     """Why a job did not reach the daemon, or empty."""
     refused: dict[int, bool] = field(default_factory=dict)
@@ -113,6 +115,7 @@ class StepReport(KVConnectorWorkerMetadata):
         return StepReport(
             self.answered + other.answered,
             self.freed + other.freed,
+            self.failed + other.failed,
             self.unreachable or other.unreachable,
             self.refused | other.refused,
             self.memories + other.memories,

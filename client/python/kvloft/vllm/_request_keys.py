@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from kvloft._keys import MAX_KEYS, extend_chain
+from kvloft.vllm._versions import lookahead_tokens
 
 _MEDIA_SETTINGS = (
     "media_io_kwargs",
@@ -14,11 +15,6 @@ _MEDIA_SETTINGS = (
     "video_pruning_method",
     "video_pruning_rate",
 )
-
-
-def lookahead_tokens(config: Any) -> int:
-    """How many of the tokens after a position a draft model's KV at that position depends on."""
-    return int(config.num_hash_lookahead_tokens)
 
 
 def can_be_keyed(request: Any) -> bool:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import kvloft
+from kvloft.vllm import _versions
 from kvloft.vllm._adapters import Adapter, Adapters
 from kvloft.vllm._chunk_blocks import ChunkBlocks, CommittedState
 from kvloft.vllm._groups import EngineGroup
@@ -73,6 +74,8 @@ class SchedulerSide:
         self._held = HeldBlocks(pool, self._ranks)
         self._requests: dict[str, _Request] = {}
         self._storing: dict[str, _Request] = {}  # Admitted, and with chunks yet to offer.
+        self._local_tokens: dict[str, int] = {}  # Of the requests asked about in this step.
+        self._tables = _versions.BlockTables()
         self._refused_ranks: set[int] = set()
         self._engine_id = uuid.uuid4().hex
         self._names = itertools.count()
@@ -128,11 +131,12 @@ class SchedulerSide:
             self._loads
             and state is not None
             and state.settled_at != request.num_preemptions
-            and not request.skip_reading_external_kv  # It needs logprobs of its prompt.
+            and not _versions.wants_no_hit(request)
         )
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens after the local hit can be loaded, or None until that is known."""
+        self._local_tokens[request.request_id] = local_tokens
         if not self.may_load(request):
             return 0
         state = self._requests[request.request_id]
@@ -214,23 +218,29 @@ class SchedulerSide:
         )
 
     def plan_step(self, output: Any) -> StepPlan:
-        if getattr(output, "has_sync_kv_loads", False):
-            # Another connector's load may yet turn out to have failed.
-            for new in output.scheduled_new_reqs:
-                if new.num_computed_tokens and (state := self._requests.get(new.req_id)):
-                    self.finish(state.request)
+        self._leave_out_synchronous_loads(output)
+        block_state = self._tables.of_step(output, self._storing)
         if self._stores and self._cache() is not None:
-            block_state, scheduled = output.kv_connector_block_state, output.num_scheduled_tokens
+            scheduled = output.num_scheduled_tokens
             for request_id, state in list(self._storing.items()):
                 if step_tokens := scheduled.get(request_id):
                     tokens = state.request.num_computed_tokens + step_tokens
                     if tokens >= state.due_tokens:
                         self._store_attention(state, tokens, block_state)
             for request_id, states in block_state.boundary_state_offloads.items():
-                if state := self._requests.get(request_id):
-                    self._store_states(state, states)
+                if request_id in self._requests:
+                    self._store_states(self._requests[request_id], states)
         plan, self._plan = self._plan, StepPlan(self._plan.reset_id)
         return plan
+
+    def _leave_out_synchronous_loads(self, output: Any) -> None:
+        """Such a load, by another connector, may yet turn out to have failed."""
+        asked, self._local_tokens = self._local_tokens, {}
+        if getattr(output, "has_sync_kv_loads", True):  # From 0.29.
+            for request_id in asked.keys() & output.num_scheduled_tokens.keys():
+                state = self._requests.get(request_id)
+                if state and state.request.num_computed_tokens > asked[request_id]:
+                    self.finish(state.request)
 
     def _store_attention(self, state: _Request, computed_tokens: int, block_state: Any) -> None:
         """Offers the chunks that are full after this step.

@@ -7,32 +7,21 @@ from collections.abc import Iterator
 from typing import Any
 
 import vllm
-from vllm.distributed.kv_transfer.kv_connector.v1 import base
-from vllm.v1 import kv_cache_interface
 
 from kvloft import InvalidArgument
+from kvloft.vllm import _versions
 
 logger = logging.getLogger("vllm.kvloft")  # Under vLLM's logger, for its handlers and level.
 
-TESTED_VERSION = "0.35"
 ACROSS_NODES = "an engine across nodes, whose ranks would each see another daemon"
 
 
 def check_version() -> None:
-    needs = (
-        (base.KVConnectorBase_V1, "get_transfer_results"),
-        (base.KVConnectorBase_V1, "kv_cache_access"),
-        (base.KVConnectorBase_V1, "may_load_async"),
-        (kv_cache_interface, "KVCacheGroup"),
-    )
-    missing = [name for owner, name in needs if not hasattr(owner, name)]
-    if missing:
-        raise ImportError(
-            f"kvloft needs vLLM {TESTED_VERSION}; vLLM {vllm.__version__} lacks "
-            + ", ".join(missing)
-        )
-    if not vllm.__version__.startswith(TESTED_VERSION + "."):
-        logger.warning("kvloft is tested with vLLM %s, not %s", TESTED_VERSION, vllm.__version__)
+    oldest, newest = (".".join(map(str, each)) for each in (_versions.OLDEST, _versions.NEWEST))
+    if _versions.RELEASE < _versions.OLDEST:
+        raise ImportError(f"kvloft needs vLLM {oldest} or later, and this is {vllm.__version__}")
+    if _versions.RELEASE > _versions.NEWEST:
+        logger.warning("kvloft is tested up to vLLM %s, not with %s", newest, vllm.__version__)
 
 
 def unsupported(what: str) -> InvalidArgument:
@@ -41,8 +30,13 @@ def unsupported(what: str) -> InvalidArgument:
     )
 
 
-def check_engine(config: Any) -> None:
-    if reasons := [*_unsupported_parallelism(config.parallel_config), *_unsupported_model(config)]:
+def check_engine(config: Any, kv_cache_config: Any) -> None:
+    reasons = [
+        *_unsupported_parallelism(config.parallel_config),
+        *_unsupported_model(config),
+        *_versions.needs_newer(config, kv_cache_config),
+    ]
+    if reasons:
         raise unsupported("; ".join(reasons))
 
 

@@ -17,6 +17,7 @@ from kvloft.vllm._link import Link
 from kvloft.vllm._messages import LoadJob, RankMemory, SetUp, StepPlan, StepReport, StoreJob
 from kvloft.vllm._settings import Settings
 from kvloft.vllm._support import logger
+from kvloft.vllm._versions import FAILS_WHOLE_LOADS
 
 # The scheduler may find a new daemon, or move to a new namespace, just before the rank does.
 _ATTACH_WAIT_S = 2.0
@@ -132,9 +133,11 @@ class WorkerSide:
 
     def _note_load(self, job: LoadJob, count: int, results: LoadResults) -> None:
         results.finished.add(job.request_id)
-        if count == 0:
+        if count == 0 and FAILS_WHOLE_LOADS:
             results.failed.add(job.request_id)
         else:  # Only a model with one group gets part of a load.
+            if count == 0:
+                self._next_report().failed.append(job.request_id)
             arrived = count * self._set_up.layouts[self._rank][0].blocks_per_chunk
             results.missing_blocks.update(b for b in job.blocks[0][arrived:] if b is not None)
 

@@ -1,0 +1,175 @@
+"""Makes an older vLLM look like the newest, for which the rest of the connector is written."""
+
+from __future__ import annotations
+
+import re
+import types
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
+
+import vllm
+from vllm.distributed.kv_transfer.kv_connector.v1 import base, multi_connector
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.request import RequestStatus
+
+OLDEST, NEWEST = (0, 24), (0, 35)
+
+
+def _release() -> tuple[int, int]:
+    """A build from a checkout without tags calls itself 0.1 or dev, and is taken to be recent."""
+    found = re.match(r"(\d+)\.(\d+)", vllm.__version__)
+    release = (int(found[1]), int(found[2])) if found else (0, 0)
+    return release if release > (0, 1) else NEWEST
+
+
+RELEASE = _release()
+FAILS_WHOLE_LOADS = hasattr(base.KVConnectorBase_V1, "get_transfer_results")  # From 0.30.
+# Before 0.35, MultiConnector hands the first handshake that it finds to all of its connectors.
+KEEPS_HANDSHAKES_APART = hasattr(multi_connector, "MultiKVConnectorHandshakeMetadata")
+NAMES_LAYOUTS_BY_AXES = RELEASE >= (0, 29)
+INTERLEAVES_K_AND_V = RELEASE >= (0, 26)
+
+_PLAIN_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
+
+
+def needs_newer(config: Any, kv_cache_config: Any) -> Iterator[str]:
+    """What this engine has that the connector supports only with a later vLLM."""
+
+    def reason(what: str, release: str) -> str:
+        return f"{what} before vLLM {release} (this is {vllm.__version__})"
+
+    hooks = base.KVConnectorBase_V1
+    if config.model_config.enable_sleep_mode and not hasattr(hooks, "unregister_kv_caches"):
+        yield reason("sleep mode, which frees the KV cache without notice", "0.33")
+    if FAILS_WHOLE_LOADS:
+        return
+    groups = kv_cache_config.kv_cache_groups
+    kinds = {type(spec) for group in groups for spec in _layer_specs(group).values()}
+    if len(groups) > 1:
+        yield reason("hybrid models, for which a failed load stops the engine", "0.30")
+    elif others := kinds - {kv.FullAttentionSpec, kv.MLAAttentionSpec}:
+        yield reason(f"layers of {', '.join(sorted(kind.__name__ for kind in others))}", "0.30")
+    if lookahead_tokens(config):
+        yield reason("speculative decoding with EAGLE or MTP", "0.30")
+    if config.cache_config.cache_dtype not in _PLAIN_DTYPES:
+        yield reason(f"a KV cache in {config.cache_config.cache_dtype}", "0.30")
+
+
+def lookahead_tokens(config: Any) -> int:
+    """How many of the tokens after a position a draft model's KV at that position depends on."""
+    if RELEASE >= (0, 35):
+        return int(config.num_hash_lookahead_tokens)
+    # Earlier hashes may leave those tokens out. vLLM then drops the last block of its own hits.
+    speculation = config.speculative_config
+    if speculation is None or not speculation.use_eagle():
+        return 0
+    one_module_each = getattr(speculation, "use_multi_module_mtp", lambda: False)()
+    return int(speculation.num_speculative_tokens) if one_module_each else 1
+
+
+def wants_no_hit(request: Any) -> bool:
+    """True of a request that needs the logprobs of its prompt."""
+    if RELEASE >= (0, 34):
+        return bool(request.skip_reading_external_kv)
+    return bool(request.skip_reading_prefix_cache)
+
+
+def is_replicated(spec: Any, config: Any) -> bool:
+    """Whether every rank has the same bytes, as of MLA's latents."""
+    if getattr(spec, "tp_replicated", False):
+        return True
+    if hasattr(spec, "max_tp_shards"):  # From 0.31.
+        return bool(spec.max_tp_shards == 1)
+    # The indexers of other models have this spec too.
+    return isinstance(spec, kv.MLAAttentionSpec) and bool(config.model_config.use_mla)
+
+
+def by_block_and_head(tensor: Any) -> Any:
+    """A view of a layer as [block, head, token, content], if it has one."""
+    if NAMES_LAYOUTS_BY_AXES:
+        return tensor
+    if tensor.dim() == 3:  # Latents.
+        return tensor.unsqueeze(1)
+    if tensor.dim() == 5 and tensor.shape[1] == 2 and tensor.stride(0) == 2 * tensor.stride(1):
+        return tensor.flatten(0, 1).transpose(1, 2)  # K and V become two halves of the block.
+    return tensor
+
+
+def current_group(group: Any) -> Any:
+    """Before 0.35, the layers' specs said how a group's blocks are managed."""
+    if hasattr(group, "manager_config"):
+        return group
+    from vllm.v1.kv_cache_spec_registry import KVCacheSpecRegistry
+
+    whole = group.kv_cache_spec
+    spec = next(iter(getattr(whole, "kv_cache_specs", {}).values()), whole)
+    params = types.SimpleNamespace(
+        attention_chunk_size=getattr(spec, "attention_chunk_size", None),
+        # Only in this mode does vLLM hand states over.
+        enable_prefix_caching=getattr(spec, "mamba_cache_mode", None) == "align",
+    )
+    window_tokens = getattr(spec, "sliding_window", None) or 1
+    return types.SimpleNamespace(
+        kv_cache_specs=_layer_specs(group),
+        manager_cls=KVCacheSpecRegistry.get_manager_class(spec),
+        manager_config=types.SimpleNamespace(params=params),
+        block_size=whole.block_size,
+        host_resident=getattr(group, "host_resident", False),
+        enable_kv_transfer=getattr(group, "enable_kv_transfer", True),
+        prefix_cacheable=getattr(whole, "prefix_cacheable", True),
+        sliding_window_reach=window_tokens - 1 + getattr(spec, "extra_retained_tokens", 0),
+    )
+
+
+def _layer_specs(group: Any) -> dict[str, Any]:
+    by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
+    return {name: by_layer.get(name, group.kv_cache_spec) for name in group.layer_names}
+
+
+class BlockTables:
+    """Before 0.30, a step tells only which blocks a request has gained. For a model's one group."""
+
+    def __init__(self) -> None:
+        self.boundary_state_offloads: dict[str, Any] = {}
+        self._tables: dict[str, list[int]] = {}
+
+    def of_step(self, output: Any, wanted: Container[str]) -> Any:
+        """Call it in every step. It knows a request if that was `wanted` when it began to run."""
+        if FAILS_WHOLE_LOADS:
+            return output.kv_connector_block_state
+        self._tables = {name: table for name, table in self._tables.items() if name in wanted}
+        for new in output.scheduled_new_reqs:
+            self._tables[new.req_id] = list(new.block_ids[0])
+        cached = output.scheduled_cached_reqs
+        for request_id, gained in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            if request_id in cached.resumed_req_ids:
+                self._tables[request_id] = []
+            if gained and request_id in self._tables:
+                self._tables[request_id] += gained[0]
+        return self
+
+    def get_block_ids(self, request_id: str) -> list[list[int]]:
+        return [self._tables[request_id]]
+
+
+class LoadingRequests:
+    """Before 0.30, a load can fail only by its blocks, and vLLM recomputes into the same ones.
+
+    A stopped daemon may yet write to those. But vLLM frees them if the request has no token left.
+    """
+
+    def __init__(self) -> None:
+        self._requests: dict[str, Any] = {}
+
+    def add(self, request: Any) -> None:
+        if not FAILS_WHOLE_LOADS:
+            self._requests[request.request_id] = request
+
+    def take_results(self, failed: Iterable[str], finished: Iterable[str]) -> None:
+        """vLLM has seen the failed blocks by now, and has yet to see which loads have finished."""
+        for request_id in failed:
+            request = self._requests[request_id]
+            if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+                request.num_computed_tokens = 0
+        for request_id in finished:
+            self._requests.pop(request_id, None)
