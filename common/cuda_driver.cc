@@ -92,6 +92,13 @@ absl::Status ResolveFunctions(Resolver find, CudaDriver& cuda) {
   find.Required(cuda.ipc_get_mem_handle, "cuIpcGetMemHandle", 4010);
   find.Required(cuda.ipc_open_mem_handle, "cuIpcOpenMemHandle", 11000);
   find.Required(cuda.ipc_close_mem_handle, "cuIpcCloseMemHandle", 4010);
+  find.Required(cuda.mem_import_from_shareable_handle, "cuMemImportFromShareableHandle", 10020);
+  find.Required(cuda.mem_release, "cuMemRelease", 10020);
+  find.Required(cuda.mem_address_reserve, "cuMemAddressReserve", 10020);
+  find.Required(cuda.mem_address_free, "cuMemAddressFree", 10020);
+  find.Required(cuda.mem_map, "cuMemMap", 10020);
+  find.Required(cuda.mem_unmap, "cuMemUnmap", 10020);
+  find.Required(cuda.mem_set_access, "cuMemSetAccess", 10020);
   find.Required(cuda.stream_create, "cuStreamCreate", 2000);
   find.Required(cuda.stream_synchronize, "cuStreamSynchronize", 2000);
   find.Required(cuda.stream_destroy, "cuStreamDestroy", 4000);

@@ -46,7 +46,7 @@ struct HostRegion {
   uint64_t size_bytes = 0;
 };
 
-// A range of a GPU allocation.
+// A range of an allocation from cudaMalloc or cuMemAlloc.
 struct CudaRegion {
   std::array<char, 64> handle{};    // A CUipcMemHandle.
   std::array<char, 16> gpu_uuid{};  // A CUuuid.
@@ -54,7 +54,21 @@ struct CudaRegion {
   uint64_t size_bytes = 0;
 };
 
-using Region = std::variant<HostRegion, CudaRegion>;
+// A range of one or more allocations from cuMemCreate, which the engine has mapped side by side.
+// The library keeps its own copies of the descriptors until the memory is unregistered.
+struct CudaVmmRegion {
+  struct Allocation {
+    int fd = -1;  // From cuMemExportToShareableHandle.
+    uint64_t size_bytes = 0;
+  };
+
+  std::vector<Allocation> allocations;
+  std::array<char, 16> gpu_uuid{};  // A CUuuid.
+  uint64_t offset_bytes = 0;        // From the start of the first allocation.
+  uint64_t size_bytes = 0;
+};
+
+using Region = std::variant<HostRegion, CudaRegion, CudaVmmRegion>;
 
 // Some of a block's bytes. A chunk is `blocks_per_chunk` equal parts, one for each block. For block
 // id b and each i below `repeat`, the `size_bytes` at

@@ -78,9 +78,11 @@ absl::StatusOr<MemoryId> Attachment::Register(std::shared_ptr<const Registration
   return id;
 }
 
-absl::Status Attachment::Unregister(MemoryId id) {
+absl::StatusOr<std::shared_ptr<const Registration>> Attachment::Unregister(MemoryId id) {
   MutexLock lock(mutex_);
-  return memory_.erase(id) > 0 ? absl::OkStatus() : UnknownMemory();
+  auto node = memory_.extract(id);
+  if (!node) return UnknownMemory();
+  return std::move(node.mapped());
 }
 
 absl::StatusOr<std::shared_ptr<const Registration>> Attachment::FindMemory(MemoryId id) const {
@@ -105,8 +107,13 @@ void Attachment::NoteError(const absl::Status& error) {
 EngineStats Attachment::Stats() const {
   MutexLock lock(mutex_);
   EngineStats stats{.info = engine_, .last_error = last_error_};
+  MemoryId latest{};
   for (const auto& [id, registration] : memory_) {
-    stats.copy_path = std::string(registration->memory->copy_path());
+    if (id > latest) {
+      latest = id;
+      stats.copy_path = std::string(registration->memory->copy_path());
+      stats.copy_path_reason = std::string(registration->memory->copy_path_reason());
+    }
     for (const uint64_t size_bytes : registration->memory->region_sizes()) {
       stats.registered_bytes += size_bytes;
     }

@@ -41,7 +41,7 @@ class Attachment {
   absl::StatusOr<FenceSlot*> FindFenceSlot(uint32_t slot) const;
 
   absl::StatusOr<MemoryId> Register(std::shared_ptr<const Registration> registration);
-  absl::Status Unregister(MemoryId id);
+  absl::StatusOr<std::shared_ptr<const Registration>> Unregister(MemoryId id);
   absl::StatusOr<std::shared_ptr<const Registration>> FindMemory(MemoryId id) const;
 
   // Bounds the transfers under way. Each success is followed by one EndTransfer.

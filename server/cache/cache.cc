@@ -123,9 +123,12 @@ absl::StatusOr<MemoryId> Cache::RegisterMemory(AttachmentId attachment, Namespac
   return id;
 }
 
-absl::Status Cache::UnregisterMemory(AttachmentId attachment, MemoryId memory) {
+absl::Status Cache::UnregisterMemory(AttachmentId attachment, MemoryId memory,
+                                     std::shared_ptr<void> kept) {
   KVLOFT_ASSIGN_OR_RETURN(const auto owner, parts_->FindAttachment(attachment));
-  return owner->Unregister(memory);
+  KVLOFT_ASSIGN_OR_RETURN(const auto registration, owner->Unregister(memory));
+  registration->memory->KeepUntilUnmapped(std::move(kept));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<LookupResult> Cache::Lookup(const LookupParams& params) {
@@ -150,8 +153,8 @@ void Cache::Load(LoadParams params, TransferDone done) {
   if (status.ok()) {
     std::shared_ptr<Lease> lease = parts_->leases.FindForLoad(params.lease);
     if (lease == nullptr) return done(LeaseEnded());
-    status = parts_->loads.Start(*std::move(blocks), params.lease, std::move(lease), params.timeout,
-                                 done);
+    status = parts_->loads.Start(*std::move(blocks), params.others, params.lease, std::move(lease),
+                                 params.timeout, done);
   }
   NoteError(attachment, status);
   if (!status.ok()) done(status);
@@ -160,10 +163,8 @@ void Cache::Load(LoadParams params, TransferDone done) {
 void Cache::Store(StoreParams params, TransferDone done) {
   const AttachmentId attachment = params.transfer.attachment;
   auto blocks = parts_->Blocks(std::move(params.transfer));
-  const absl::Status status = blocks.ok()
-                                  ? parts_->stores.Start(*std::move(blocks), params.keys,
-                                                         params.slices, params.store_id, done)
-                                  : blocks.status();
+  const absl::Status status =
+      blocks.ok() ? parts_->stores.Start(*std::move(blocks), params, done) : blocks.status();
   NoteError(attachment, status);
   if (!status.ok()) done(status);
 }
@@ -178,17 +179,18 @@ void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Durati
   std::shared_ptr<Lease> found = parts_->leases.FindForLoad(lease);
   if (found == nullptr) return done(LeaseEnded());
   auto blocks = parts_->InlineBlocks(found->chain().space().id(), start, chunks);
-  const absl::Status status =
-      blocks.ok() ? parts_->loads.Start(*std::move(blocks), lease, std::move(found), timeout, done)
-                  : blocks.status();
+  const absl::Status status = blocks.ok() ? parts_->loads.Start(*std::move(blocks), {}, lease,
+                                                                std::move(found), timeout, done)
+                                          : blocks.status();
   if (!status.ok()) done(status);
 }
 
 void Cache::StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, uint32_t start,
                         Bytes chunks, TransferDone done) {
   auto blocks = parts_->InlineBlocks(namespace_id, start, chunks);
-  const absl::Status status =
-      blocks.ok() ? parts_->stores.Start(*std::move(blocks), keys, 1, "", done) : blocks.status();
+  const absl::Status status = blocks.ok()
+                                  ? parts_->stores.Start(*std::move(blocks), {.keys = keys}, done)
+                                  : blocks.status();
   if (!status.ok()) done(status);
 }
 

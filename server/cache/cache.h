@@ -45,7 +45,9 @@ class Cache {
   absl::StatusOr<MemoryId> RegisterMemory(AttachmentId attachment, NamespaceId namespace_id,
                                           std::shared_ptr<EngineMemory> memory,
                                           const std::vector<LayoutSpec>& layouts);
-  absl::Status UnregisterMemory(AttachmentId attachment, MemoryId memory);
+  // `kept` is let go of, on any thread, once the memory's transfers have ended and it is unmapped.
+  absl::Status UnregisterMemory(AttachmentId attachment, MemoryId memory,
+                                std::shared_ptr<void> kept = nullptr);
 
   absl::StatusOr<LookupResult> Lookup(const LookupParams& params);
   void Release(LeaseId lease);

@@ -38,6 +38,7 @@ class EngineBlocks {
   const std::shared_ptr<Attachment>& attachment() const { return attachment_; }
   const Registration& registration() const { return *registration_; }
   EngineMemory& memory() const { return *registration_->memory; }
+  uint64_t generation() const { return generation_; }
   uint32_t start() const { return start_; }
   uint64_t end() const { return uint64_t{start_} + count_; }
 

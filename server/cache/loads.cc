@@ -12,24 +12,34 @@ namespace {
 constexpr uint64_t kFetchWindowBytes = 64 * kMiB;
 constexpr size_t kFetchWindowChunks = 256;
 
+absl::Span<const FoundChunk> ChunksBetween(const Lease& lease, uint32_t start, uint32_t end) {
+  const absl::Span<const FoundChunk> chunks = lease.chunks();
+  const auto first_at = [&](uint32_t position) {
+    return std::ranges::lower_bound(chunks, lease.chain().Index(position, 0), {},
+                                    &FoundChunk::index);
+  };
+  return absl::MakeConstSpan(first_at(start), first_at(end));
+}
+
 // The lease's chunks that the blocks are for.
 absl::StatusOr<absl::Span<const FoundChunk>> ChunksToLoad(const Lease& lease,
-                                                          const EngineBlocks& blocks) {
+                                                          const EngineBlocks& blocks,
+                                                          OtherParts others) {
   const Chain& chain = lease.chain();
   if (chain.space().id() != blocks.registration().space->id()) {
     return InvalidArgument("the lease and the memory belong to different namespaces");
   }
-  const bool whole = blocks.start() == lease.start() && blocks.end() == lease.end();
-  const bool within = blocks.start() >= lease.start() && blocks.end() <= lease.end();
+  const int64_t start = int64_t{blocks.start()} - others.chunks_before;
+  const uint64_t end = blocks.end() + others.chunks_after;
+  const bool whole = start == lease.start() && end == lease.end();
+  const bool within = start >= lease.start() && end <= lease.end();
   if (!whole && !(within && chain.space().plain())) {
-    return InvalidArgument("the load is for chunks ", blocks.start(), " to ", blocks.end(),
-                           " but the hit is ", lease.start(), " to ", lease.end(),
+    return InvalidArgument("the load is for chunks ", start, " to ", end, " but the hit is ",
+                           lease.start(), " to ", lease.end(),
                            within ? "; with several groups or a window, load it whole"
                                   : "; give blocks for the chunks of the hit only");
   }
-  const absl::Span<const FoundChunk> chunks =
-      whole ? lease.chunks()
-            : lease.chunks().subspan(blocks.start() - lease.start(), blocks.end() - blocks.start());
+  const absl::Span<const FoundChunk> chunks = ChunksBetween(lease, blocks.start(), blocks.end());
   for (const FoundChunk& found : chunks) {
     const uint32_t position = chain.At(found.index).position;
     const uint32_t group = chain.GroupAt(found.index);
@@ -46,12 +56,13 @@ absl::StatusOr<absl::Span<const FoundChunk>> ChunksToLoad(const Lease& lease,
 
 class Loads::Load final : public Promoter::Waiter, public std::enable_shared_from_this<Load> {
  public:
-  Load(Loads& loads, std::unique_ptr<EngineBlocks> blocks, LeaseId lease_id,
+  Load(Loads& loads, std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
        std::shared_ptr<Lease> lease, absl::Span<const FoundChunk> chunks, absl::Duration timeout,
        TransferDone done)
       : ticket_(loads.hierarchy_.activity.Issue()),
         loads_(loads),
         hierarchy_(loads.hierarchy_),
+        others_(others),
         lease_id_(lease_id),
         began_(hierarchy_.clock.Now()),
         deadline_(began_ + timeout),
@@ -200,16 +211,16 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     const uint32_t start = blocks_->start();
     const auto end = static_cast<uint32_t>(blocks_->end());
     TransferResult result{.count = end - start};
-    if (leading_ < chunks_.size()) {
+    // A call for no chunks is how a client gives up the later parts.
+    const bool short_of_it =
+        leading_ < chunks_.size() || (start == end && others_.chunks_after > 0);
+    if (short_of_it) {
       result = {chain.space().plain() ? static_cast<uint32_t>(leading_) : 0, NameOf(failure_)};
-      for (size_t at = leading_; failure_ == Miss::kDamaged && at < chunks_.size(); ++at) {
-        if (!copied_[at]) hierarchy_.suspects.Add(ChunkAt(at).id);
-      }
+      if (failure_ == Miss::kDamaged) SuspectTheUnread();
     }
     // Promoted chunks came in head first.
     if (promotes_) hierarchy_.pool.arena().Touch(chain.ids().first(chain.Index(end, 0)));
-    const bool settled = lease_->Settle(start, start + result.count, end, failure_);
-    loads_.leases_.AfterLoad(lease_id_, result.count > 0, settled);
+    Settle(result.count, short_of_it);
     lease_ = nullptr;
     blocks_ = nullptr;
     loads_.latency_.Record(hierarchy_.clock.Now() - began_);
@@ -220,9 +231,31 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     std::exchange(done_, nullptr)(std::move(result));
   }
 
+  void SuspectTheUnread() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    for (size_t at = leading_; at < chunks_.size(); ++at) {
+      if (!copied_[at]) hierarchy_.suspects.Add(ChunkAt(at).id);
+    }
+    const auto end = static_cast<uint32_t>(blocks_->end());
+    for (const FoundChunk& later : ChunksBetween(*lease_, end, end + others_.chunks_after)) {
+      hierarchy_.suspects.Add(lease_->chain().ids()[later.index]);
+    }
+  }
+
+  // Where a load is all or none, its parts are settled together by the one that decides it.
+  void Settle(uint32_t count, bool short_of_it) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    const bool plain = lease_->chain().space().plain();
+    if (!plain && !short_of_it && others_.chunks_after > 0) return;
+    const uint32_t start = blocks_->start() - (plain ? 0 : others_.chunks_before);
+    const uint32_t end = blocks_->end() + (short_of_it ? others_.chunks_after : 0);
+    const uint32_t arrived_end = short_of_it ? start + count : end;
+    const bool settled = lease_->Settle(start, arrived_end, end, failure_);
+    loads_.leases_.AfterLoad(lease_id_, arrived_end > start, settled);
+  }
+
   const Ticket ticket_;
   Loads& loads_;
   Hierarchy& hierarchy_;
+  const OtherParts others_;
   const LeaseId lease_id_;
   const absl::Time began_;
   const absl::Time deadline_;
@@ -247,13 +280,13 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-absl::Status Loads::Start(std::unique_ptr<EngineBlocks> blocks, LeaseId lease_id,
+absl::Status Loads::Start(std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
                           std::shared_ptr<Lease> lease, absl::Duration timeout,
                           TransferDone& done) {
-  KVLOFT_ASSIGN_OR_RETURN(const auto chunks, ChunksToLoad(*lease, *blocks));
-  lease->CancelReadAhead();
-  const auto load = std::make_shared<Load>(*this, std::move(blocks), lease_id, std::move(lease),
-                                           chunks, timeout, std::move(done));
+  KVLOFT_ASSIGN_OR_RETURN(const auto chunks, ChunksToLoad(*lease, *blocks, others));
+  if (others.chunks_after == 0) lease->CancelReadAhead();
+  const auto load = std::make_shared<Load>(*this, std::move(blocks), others, lease_id,
+                                           std::move(lease), chunks, timeout, std::move(done));
   {
     MutexLock lock(mutex_);
     loads_.insert(load);

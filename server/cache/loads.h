@@ -21,7 +21,7 @@ class Loads {
       : hierarchy_(hierarchy), promoter_(promoter), leases_(leases) {}
 
   // `lease` is what Leases::FindForLoad gave for `lease_id`. `done` is left alone on an error.
-  absl::Status Start(std::unique_ptr<EngineBlocks> blocks, LeaseId lease_id,
+  absl::Status Start(std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
                      std::shared_ptr<Lease> lease, absl::Duration timeout, TransferDone& done);
 
   // Ends the loads that are cancelled or overdue, or all, as soon as their copies allow.

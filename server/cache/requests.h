@@ -65,23 +65,35 @@ struct TransferParams {
   uint64_t fence_generation = 0;
 };
 
+// How many chunks the other calls of a load are for, if it takes several.
+struct OtherParts {
+  uint32_t chunks_before = 0;
+  uint32_t chunks_after = 0;
+};
+
 struct LoadParams {
   TransferParams transfer;
   LeaseId lease;
   // After this the load answers with what has arrived.
   absl::Duration timeout = absl::InfiniteDuration();
+  OtherParts others;
 };
+
+enum class StoreStage { kWhole, kOpening, kPart };
 
 struct StoreParams {
   TransferParams transfer;
   std::vector<Key> keys;
   uint32_t slices = 1;
   std::string store_id;
+  StoreStage stage = StoreStage::kWhole;
 };
 
 struct TransferResult {
   uint32_t count = 0;
   std::string reason;  // Why the count falls short, or empty.
+  bool awaits_part = false;
+  std::vector<uint32_t> wanted;  // By index in the chain.
 };
 
 // Runs exactly once, on any thread (the caller's too) with no lock held. It must not wait.

@@ -35,6 +35,7 @@ struct EngineStats {
   std::string copy_path;  // Empty until it registers memory.
   uint64_t registered_bytes = 0;
   std::string last_error;
+  std::string copy_path_reason;  // Empty unless the path is staged.
 };
 
 struct NamespaceStats {

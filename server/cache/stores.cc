@@ -15,19 +15,27 @@ constexpr absl::Duration kSliceTimeout = absl::Seconds(30);
 }  // namespace
 
 // Copies one rank's share of a store, a few batches at a time so that loads can pass between them.
+// One that comes in parts copies what each has blocks for, answers it, and waits for the next.
 class Stores::Slice : public std::enable_shared_from_this<Slice> {
  public:
-  Slice(Stores& stores, Joined joined, std::unique_ptr<EngineBlocks> blocks, TransferDone done)
+  Slice(Stores& stores, Joined joined, std::unique_ptr<EngineBlocks> blocks, bool in_parts,
+        TransferDone done)
       : ticket_(stores.hierarchy_.activity.Issue()),
         stores_(stores),
         hierarchy_(stores.hierarchy_),
         began_(hierarchy_.clock.Now()),
+        key_(in_parts ? std::optional(KeyOf(*blocks)) : std::nullopt),
         store_(std::move(joined.store)),
         reservation_(std::move(joined.reservation)),
         rooms_(reservation_ != nullptr ? reservation_->rooms() : Rooms()),
         blocks_(std::move(blocks)),
-        done_(std::move(done)) {
+        done_(std::move(done)),
+        end_(in_parts ? 0 : rooms_.size()) {
     ++stores_.slices_;
+  }
+
+  static SliceKey KeyOf(const EngineBlocks& blocks) {
+    return {blocks.attachment()->number(), blocks.generation()};
   }
 
   // On a worker thread.
@@ -37,10 +45,59 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
     Step(0, backed ? std::nullopt : std::optional(StoreDrop::kNoMemory));
   }
 
+  // A part that does not fit is an error, and gives the slice up.
+  absl::Status Continue(std::unique_ptr<EngineBlocks> part, TransferDone& done) {
+    absl::Status status;
+    {
+      MutexLock lock(mutex_);
+      if (!part_deadline_) {
+        if (finished_) return absl::NotFoundError("the store has ended");
+        return InvalidArgument("the store is being copied; send a part once the last is answered");
+      }
+      part_deadline_.reset();
+      status = Admit(std::move(part));
+      if (status.ok()) done_ = std::move(done);
+    }
+    Step(0, status.ok() ? std::nullopt : std::optional(StoreDrop::kIncomplete));
+    return status;
+  }
+
+  // Only between parts: a copy under way makes its own checks.
+  void EndIfUnwanted(absl::Time now, bool all) {
+    {
+      MutexLock lock(mutex_);
+      if (!part_deadline_ || (!all && now < *part_deadline_ && blocks_->Wanted())) return;
+      part_deadline_.reset();
+      failure_ = blocks_->Wanted() ? StoreDrop::kIncomplete : StoreDrop::kCancelled;
+    }
+    Step(0, std::nullopt);
+  }
+
  private:
   using Rooms = absl::Span<Reservation::Room>;
 
+  absl::Status Admit(std::unique_ptr<EngineBlocks> part) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    // Its layouts are the ones that were checked against the other slices'.
+    if (&part->registration() != &blocks_->registration()) {
+      return InvalidArgument("a part must name the memory that its opening named");
+    }
+    const Chain& chain = reservation_->chain();
+    for (; end_ < rooms_.size() && chain.At(rooms_[end_].index).position < part->end(); ++end_) {
+      const size_t index = rooms_[end_].index;
+      if (!part->Has(chain.At(index).position, chain.GroupAt(index))) {
+        return InvalidArgument("the part has no blocks for chunk ", chain.At(index).position,
+                               " of group ", chain.GroupAt(index),
+                               "; send the wanted chunks in order");
+      }
+    }
+    blocks_ = std::move(part);
+    return absl::OkStatus();
+  }
+
   void Step(int ended_batches, std::optional<StoreDrop> failure) {
+    bool finished = false;
+    TransferDone answer;
+    TransferResult result{.awaits_part = true};
     {
       MutexLock lock(mutex_);
       batches_ -= ended_batches;
@@ -48,20 +105,32 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
       // The check after the last batch is the one that counts: it proves that the client had not
       // taken its blocks back while any of them was being read.
       if (!failure_ && !blocks_->Wanted()) failure_ = StoreDrop::kCancelled;
-      while (!failure_ && next_ < rooms_.size() &&
-             batches_ < blocks_->memory().batches_in_flight()) {
+      while (!failure_ && next_ < end_ && batches_ < blocks_->memory().batches_in_flight()) {
         StartBatch();
       }
       if (batches_ > 0) return;
       failure = failure_;
+      finished = finished_ = failure || next_ == rooms_.size();
+      if (!finished_) {
+        part_deadline_ = hierarchy_.clock.Now() + kSliceTimeout;
+        answer = std::exchange(done_, nullptr);
+        if (next_ == 0) result.wanted = WantedChunks();
+      }
     }
-    Finish(failure);
+    if (finished) return Finish(failure);
+    answer(std::move(result));
+  }
+
+  std::vector<uint32_t> WantedChunks() const {
+    std::vector<uint32_t> wanted(rooms_.size());
+    std::ranges::transform(rooms_, wanted.begin(), &Reservation::Room::index);
+    return wanted;
   }
 
   void StartBatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Batch batch;
     const size_t first = next_;
-    for (; next_ < rooms_.size() && !blocks_->Full(batch); ++next_) {
+    for (; next_ < end_ && !blocks_->Full(batch); ++next_) {
       const Reservation::Room& room = rooms_[next_];
       blocks_->Plan(Direction::kFromEngine, room.pin.chunk(),
                     reservation_->chain().GroupAt(room.index), hierarchy_.pool.Pages(room.pin),
@@ -100,16 +169,21 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
     whole = nullptr;
     undrained = nullptr;
     stores_.latency_.Record(hierarchy_.clock.Now() - began_);
+    if (key_) {
+      MutexLock lock(stores_.mutex_);
+      stores_.in_parts_.erase(*key_);
+    }
     --stores_.slices_;
-    std::exchange(done_, nullptr)(std::move(result));
+    if (done_ != nullptr) std::exchange(done_, nullptr)(std::move(result));
   }
 
   const Ticket ticket_;
   Stores& stores_;
   Hierarchy& hierarchy_;
   const absl::Time began_;
+  const std::optional<SliceKey> key_;
   const std::shared_ptr<Store> store_;
-  // These do not change until Finish.
+  // These change only between parts, and in Finish.
   std::shared_ptr<Reservation> reservation_;
   const Rooms rooms_;
   std::unique_ptr<EngineBlocks> blocks_;
@@ -117,7 +191,10 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
 
   Mutex mutex_;
   size_t next_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t end_ ABSL_GUARDED_BY(mutex_);  // The first room that the client has given no blocks for.
   int batches_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<absl::Time> part_deadline_ ABSL_GUARDED_BY(mutex_);  // Set while it waits for one.
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<StoreDrop> failure_ ABSL_GUARDED_BY(mutex_);
 };
 
@@ -127,8 +204,12 @@ Stores::Stores(Hierarchy& hierarchy) : hierarchy_(hierarchy) {
   }
 }
 
-absl::Status Stores::Start(std::unique_ptr<EngineBlocks> blocks, absl::Span<const Key> keys,
-                           uint32_t slices, const std::string& store_id, TransferDone& done) {
+absl::Status Stores::Start(std::unique_ptr<EngineBlocks> blocks, const StoreParams& params,
+                           TransferDone& done) {
+  if (params.stage == StoreStage::kPart) return Continue(std::move(blocks), done);
+  const std::vector<Key>& keys = params.keys;
+  const uint32_t slices = params.slices;
+  const std::string& store_id = params.store_id;
   KVLOFT_RETURN_IF_ERROR(CheckKeys(keys, blocks->start()));
   if (blocks->end() > keys.size()) {
     return InvalidArgument("the store is for chunks ", blocks->start(), " to ", blocks->end(),
@@ -141,9 +222,36 @@ absl::Status Stores::Start(std::unique_ptr<EngineBlocks> blocks, absl::Span<cons
   }
   const auto chain = std::make_shared<const Chain>(blocks->registration().space, keys);
   KVLOFT_ASSIGN_OR_RETURN(Joined joined, Join(chain, *blocks, std::max(slices, 1U), store_id));
-  hierarchy_.workers.Post(
-      [slice = std::make_shared<Slice>(*this, std::move(joined), std::move(blocks),
-                                       std::move(done))] { slice->Run(); });
+  if (params.stage == StoreStage::kWhole) {
+    hierarchy_.workers.Post(
+        [slice = std::make_shared<Slice>(*this, std::move(joined), std::move(blocks), false,
+                                         std::move(done))] { slice->Run(); });
+    return absl::OkStatus();
+  }
+  MutexLock lock(mutex_);
+  const auto [entry, is_new] = in_parts_.try_emplace(Slice::KeyOf(*blocks));
+  if (!is_new) {
+    joined.store->GiveUp(StoreDrop::kIncomplete);
+    return InvalidArgument("another store has this fence; give each a generation of its own");
+  }
+  entry->second =
+      std::make_shared<Slice>(*this, std::move(joined), std::move(blocks), true, std::move(done));
+  hierarchy_.workers.Post([slice = entry->second] { slice->Run(); });
+  return absl::OkStatus();
+}
+
+absl::Status Stores::Continue(std::unique_ptr<EngineBlocks> part, TransferDone& done) {
+  std::shared_ptr<Slice> slice;
+  {
+    MutexLock lock(mutex_);
+    const auto found = in_parts_.find(Slice::KeyOf(*part));
+    if (found != in_parts_.end()) slice = found->second;
+  }
+  absl::Status status =
+      slice != nullptr ? slice->Continue(std::move(part), done) : absl::NotFoundError("");
+  if (!absl::IsNotFound(status)) return status;
+  // It was given up between its parts, and a dropped store is no error.
+  std::exchange(done, nullptr)(TransferResult{.reason = NameOf(StoreDrop::kIncomplete)});
   return absl::OkStatus();
 }
 
@@ -171,6 +279,12 @@ absl::StatusOr<Stores::Joined> Stores::Join(const std::shared_ptr<const Chain>& 
 
 void Stores::EndUnwanted(bool all) {
   const absl::Time now = hierarchy_.clock.Now();
+  std::vector<std::shared_ptr<Slice>> slices;
+  {
+    MutexLock lock(mutex_);
+    for (const auto& [key, slice] : in_parts_) slices.push_back(slice);
+  }
+  for (const auto& slice : slices) slice->EndIfUnwanted(now, all);
   MutexLock lock(mutex_);
   absl::erase_if(waiting_, [&](const auto& entry) {
     const auto& [store, deadline] = entry.second;

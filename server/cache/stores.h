@@ -19,11 +19,12 @@ class Stores {
  public:
   explicit Stores(Hierarchy& hierarchy);
 
-  // `done` is left alone on an error.
-  absl::Status Start(std::unique_ptr<EngineBlocks> blocks, absl::Span<const Key> keys,
-                     uint32_t slices, const std::string& store_id, TransferDone& done);
+  // `blocks` stands for `params.transfer`. `done` is left alone on an error.
+  absl::Status Start(std::unique_ptr<EngineBlocks> blocks, const StoreParams& params,
+                     TransferDone& done);
 
-  // Gives up the stores whose other slices are overdue or whose ranks are gone, or all that wait.
+  // Gives up the stores whose other slices or parts are overdue or whose ranks are gone, or all
+  // that wait.
   void EndUnwanted(bool all = false);
 
   // One for each published store, until it has been cascaded.
@@ -44,6 +45,10 @@ class Stores {
     std::shared_ptr<Reservation> reservation;
   };
 
+  // The number of the attachment, and the generation of the fence.
+  using SliceKey = std::pair<uint64_t, uint64_t>;
+
+  absl::Status Continue(std::unique_ptr<EngineBlocks> part, TransferDone& done);
   absl::StatusOr<Joined> Join(const std::shared_ptr<const Chain>& chain, const EngineBlocks& blocks,
                               uint32_t slices, const std::string& store_id);
 
@@ -56,6 +61,8 @@ class Stores {
   // A store that was given up stays too, so that its late slices learn of it.
   absl::flat_hash_map<std::pair<NamespaceId, std::string>, Waiting> waiting_
       ABSL_GUARDED_BY(mutex_);
+  // The slices that come in parts, from their opening until they end.
+  absl::flat_hash_map<SliceKey, std::shared_ptr<Slice>> in_parts_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvloft

@@ -121,8 +121,12 @@ absl::Status Serve(const Config& config) {
   CudaIpc cuda(pool->memory());
   Workers workers("kvloft-copy", config.threads);
   Cache cache(*pool, tiers, workers, clock);
-  const std::jthread ticker([&cache](const std::stop_token& token) {
-    for (; !token.stop_requested(); absl::SleepFor(Cache::kTickInterval)) cache.Tick();
+  const std::jthread ticker([&cache, &cuda](const std::stop_token& token) {
+    for (; !token.stop_requested(); absl::SleepFor(Cache::kTickInterval)) {
+      cache.Tick();
+      const absl::Status health = cuda.health();
+      if (!health.ok() && metrics != nullptr) metrics->SetBroken(health);
+    }
   });
 
   absl::Status served =

@@ -117,6 +117,7 @@ std::string Engines(const Json& status) {
     table.AddRow({OrDash(Text(engine, "engine")), OrDash(Text(engine, "version")),
                   Count(engine, "rank") + " of " + Count(engine, "ranks"),
                   OrDash(Text(engine, "copy_path")), Size(engine, "registered_bytes")});
+    table.AddNote("staged because", Printable(engine.value("copy_path_reason", "")));
     table.AddNote("last error", Text(engine, "last_error"));
   }
   return table.Text();

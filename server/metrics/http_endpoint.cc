@@ -62,6 +62,11 @@ void HttpEndpoint::SetReady(ReadStats read_stats) {
   read_stats_ = std::move(read_stats);
 }
 
+void HttpEndpoint::SetBroken(const absl::Status& cause) {
+  const MutexLock lock(health_mutex_);
+  health_ = cause;
+}
+
 int HttpEndpoint::OnRequest(mg_connection* connection) {
   const mg_request_info& request = *mg_get_request_info(connection);
   const absl::string_view method = request.request_method;
@@ -81,7 +86,11 @@ int HttpEndpoint::OnRequest(mg_connection* connection) {
 }
 
 HttpEndpoint::Response HttpEndpoint::Respond(const std::string& path) {
-  if (path == "/healthz") return {200, "ok\n"};
+  if (path == "/healthz") {
+    const MutexLock lock(health_mutex_);
+    if (health_.ok()) return {200, "ok\n"};
+    return {503, absl::StrCat(health_.message(), "\n")};
+  }
   if (path != "/metrics" && path != "/readyz") return {404, "try /metrics, /healthz or /readyz\n"};
   const MutexLock lock(mutex_);
   if (!read_stats_) return {503, "starting or stopping\n"};

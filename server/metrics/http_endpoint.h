@@ -30,6 +30,8 @@ class HttpEndpoint {
   void SetReady(ReadStats read_stats);
   // Once this returns, `read_stats` is no longer called.
   void SetNotReady() { SetReady(nullptr); }
+  // From now on /healthz fails with `cause`, which only a restart mends.
+  void SetBroken(const absl::Status& cause);
 
  private:
   struct Response {
@@ -43,6 +45,8 @@ class HttpEndpoint {
 
   Mutex mutex_;
   ReadStats read_stats_ ABSL_GUARDED_BY(mutex_);
+  Mutex health_mutex_;  // Its own, so that a slow /metrics does not hold up a probe.
+  absl::Status health_ ABSL_GUARDED_BY(health_mutex_);
   std::string address_;
   mg_context* context_ = nullptr;
 };

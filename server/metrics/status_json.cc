@@ -33,7 +33,7 @@ Json EngineJson(const EngineStats& engine) {
       {"engine", engine.info.engine},    {"version", engine.info.version},
       {"rank", engine.info.rank},        {"ranks", engine.info.ranks},
       {"copy_path", engine.copy_path},   {"registered_bytes", engine.registered_bytes},
-      {"last_error", engine.last_error},
+      {"last_error", engine.last_error}, {"copy_path_reason", engine.copy_path_reason},
   };
 }
 

@@ -1,17 +1,24 @@
 #include "server/rpc/descriptor_service.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <iterator>
 
+#include "absl/time/clock.h"
 #include "common/mutex.h"
 #include "common/status.h"
 #include "server/rpc/messages.h"
 
 namespace kvloft {
 namespace {
+
+constexpr size_t kMaxDescriptors = 16384;
+constexpr absl::Duration kMoreDescriptorsTimeout = absl::Seconds(5);
 
 // Becomes readable once this process is gone, or is -1. Neither it nor the other end of the pipe is
 // ever closed: a copy may land in an engine's memory for as long as any thread lives.
@@ -25,25 +32,52 @@ int ExitDescriptor() {
   return descriptor;
 }
 
+absl::Status ReceiveMore(const UniqueFd& connection, size_t count,
+                         std::vector<UniqueFd>& descriptors) {
+  const size_t total = descriptors.size() + count;
+  if (total > kMaxDescriptors) {
+    return absl::ResourceExhaustedError(absl::StrCat("a registration has at most ", kMaxDescriptors,
+                                                     " descriptors; use larger allocations"));
+  }
+  const absl::Time deadline = absl::Now() + kMoreDescriptorsTimeout;
+  while (descriptors.size() < total) {
+    pollfd readable{.fd = connection.get(), .events = POLLIN};
+    const int64_t left_ms = absl::ToInt64Milliseconds(deadline - absl::Now());
+    if (left_ms <= 0 || TEMP_FAILURE_RETRY(poll(&readable, 1, static_cast<int>(left_ms))) <= 0) {
+      return InvalidArgument("only ", descriptors.size(), " of ", total,
+                             " descriptors came; send the others at once");
+    }
+    KVLOFT_ASSIGN_OR_RETURN(Packet packet, ReceivePacket(connection.get()));
+    std::ranges::move(packet.descriptors, std::back_inserter(descriptors));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 void DescriptorService::Serve(UniqueFd connection) {
   workers_.Post([this, connection = std::move(connection)](const absl::Status& admitted) {
     // Read even if it is refused: closing on unread data would reset the connection.
-    const absl::StatusOr<Packet> packet = ReceivePacket(connection.get());
+    absl::StatusOr<Packet> packet = ReceivePacket(connection.get());
     if (!packet.ok()) return Respond(connection, packet.status());
     if (!admitted.ok()) return Respond(connection, admitted);
-    Respond(connection, Handle(*packet));
+    // The descriptors are closed before the answer, since each keeps its memory allocated.
+    const absl::StatusOr<Answer> answer = Handle(connection, *std::move(packet));
+    Respond(connection, answer);
   });
 }
 
-absl::StatusOr<DescriptorService::Answer> DescriptorService::Handle(const Packet& packet) {
+absl::StatusOr<DescriptorService::Answer> DescriptorService::Handle(const UniqueFd& connection,
+                                                                    Packet packet) {
   v1::DescriptorRequest request;
   if (!request.ParseFromString(packet.data)) {
     return InvalidArgument("the packet is not a kvloft.v1.DescriptorRequest");
   }
+  KVLOFT_RETURN_IF_ERROR(ReceiveMore(connection, request.more_descriptors(), packet.descriptors));
   Answer answer;
   if (request.has_register_memory()) {
+    KVLOFT_ASSIGN_OR_RETURN(answer.attachment,
+                            ReadAttachmentId(request.register_memory().attachment()));
     KVLOFT_ASSIGN_OR_RETURN(answer.memory,
                             registrar_.Register(request.register_memory(), packet.descriptors));
   } else if (request.has_open_fence()) {
@@ -67,8 +101,11 @@ void DescriptorService::Respond(const UniqueFd& connection, const absl::StatusOr
     response.set_memory(static_cast<uint64_t>(answer->memory));
     if (answer->fence.valid()) descriptors = {answer->fence.get(), ExitDescriptor()};
   }
-  // If the client has left, what it registered ends with its attachment.
-  SendPacket(connection.get(), response.SerializeAsString(), descriptors).IgnoreError();
+  const absl::Status sent = SendPacket(connection.get(), response.SerializeAsString(), descriptors);
+  // A client that has given up could never unregister it.
+  if (!sent.ok() && answer.ok() && answer->memory != MemoryId{}) {
+    cache_.UnregisterMemory(answer->attachment, answer->memory).IgnoreError();
+  }
 }
 
 }  // namespace kvloft

@@ -21,12 +21,13 @@ class DescriptorService {
 
  private:
   struct Answer {
+    AttachmentId attachment;
     MemoryId memory{};
     UniqueFd fence;
   };
 
-  absl::StatusOr<Answer> Handle(const Packet& packet);
-  static void Respond(const UniqueFd& connection, const absl::StatusOr<Answer>& answer);
+  absl::StatusOr<Answer> Handle(const UniqueFd& connection, Packet packet);
+  void Respond(const UniqueFd& connection, const absl::StatusOr<Answer>& answer);
 
   Cache& cache_;
   const Registrar& registrar_;

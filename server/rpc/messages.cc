@@ -29,6 +29,13 @@ absl::StatusOr<TransferParams> ReadTransfer(const Request& request) {
   return params;
 }
 
+absl::StatusOr<StoreStage> ReadStage(v1::StoreRequest::Stage stage) {
+  if (stage == v1::StoreRequest::WHOLE) return StoreStage::kWhole;
+  if (stage == v1::StoreRequest::OPENING) return StoreStage::kOpening;
+  if (stage == v1::StoreRequest::PART) return StoreStage::kPart;
+  return InvalidArgument("stage is ", static_cast<int>(stage), "; set WHOLE, OPENING or PART");
+}
+
 PieceSpec ReadPiece(const v1::Piece& piece) {
   return {.region = piece.region(),
           .offset_bytes = piece.offset_bytes(),
@@ -95,7 +102,8 @@ absl::StatusOr<LookupParams> ReadLookup(const v1::LookupRequest& request) {
 }
 
 absl::StatusOr<LoadParams> ReadLoad(const v1::LoadRequest& request, absl::Duration time_left) {
-  LoadParams params{.timeout = LoadTimeout(time_left)};
+  LoadParams params{.timeout = LoadTimeout(time_left),
+                    .others = {request.chunks_before(), request.chunks_after()}};
   KVLOFT_ASSIGN_OR_RETURN(params.transfer, ReadTransfer(request));
   KVLOFT_ASSIGN_OR_RETURN(params.lease, ReadLeaseId(request.lease()));
   return params;
@@ -103,6 +111,7 @@ absl::StatusOr<LoadParams> ReadLoad(const v1::LoadRequest& request, absl::Durati
 
 absl::StatusOr<StoreParams> ReadStore(const v1::StoreRequest& request) {
   StoreParams params{.slices = std::max(request.slices(), 1U), .store_id = request.store_id()};
+  KVLOFT_ASSIGN_OR_RETURN(params.stage, ReadStage(request.stage()));
   KVLOFT_ASSIGN_OR_RETURN(params.transfer, ReadTransfer(request));
   KVLOFT_ASSIGN_OR_RETURN(params.keys, UnpackKeys(request.keys()));
   return params;

@@ -77,13 +77,6 @@ absl::StatusOr<v1::OpenNamespaceResponse> Answer(Cache& cache,
   return response;
 }
 
-absl::StatusOr<v1::UnregisterMemoryResponse> Answer(Cache& cache,
-                                                    const v1::UnregisterMemoryRequest& request) {
-  KVLOFT_ASSIGN_OR_RETURN(const AttachmentId attachment, ReadAttachmentId(request.attachment()));
-  KVLOFT_RETURN_IF_ERROR(cache.UnregisterMemory(attachment, MemoryId{request.memory()}));
-  return v1::UnregisterMemoryResponse();
-}
-
 absl::StatusOr<v1::LookupResponse> Answer(Cache& cache, const v1::LookupRequest& request) {
   KVLOFT_ASSIGN_OR_RETURN(const LookupParams params, ReadLookup(request));
   KVLOFT_ASSIGN_OR_RETURN(const LookupResult hit, cache.Lookup(params));
@@ -103,6 +96,28 @@ absl::StatusOr<v1::ReleaseResponse> Answer(Cache& cache, const v1::ReleaseReques
   return v1::ReleaseResponse();
 }
 
+// Answers when its last owner lets go.
+struct Unregistration {
+  ~Unregistration() {
+    if (status.ok()) {
+      call->Finish(v1::UnregisterMemoryResponse());
+    } else {
+      call->Finish(status);
+    }
+  }
+
+  UnregisterCall::Ptr call;
+  absl::Status status;
+};
+
+void StartUnregistration(Cache& cache, const UnregisterCall::Ptr& call) {
+  const absl::StatusOr<AttachmentId> attachment = ReadAttachmentId(call->request().attachment());
+  if (!attachment.ok()) return call->Finish(attachment.status());
+  const auto answer = std::make_shared<Unregistration>();
+  answer->call = call;
+  answer->status = cache.UnregisterMemory(*attachment, MemoryId{call->request().memory()}, answer);
+}
+
 void StartLoad(Cache& cache, const LoadCall::Ptr& call) {
   absl::StatusOr<LoadParams> params = ReadLoad(call->request(), UntilDeadline(call->context()));
   if (!params.ok()) return call->Finish(params.status());
@@ -115,7 +130,12 @@ void StartStore(Cache& cache, const StoreCall::Ptr& call) {
   absl::StatusOr<StoreParams> params = ReadStore(call->request());
   if (!params.ok()) return call->Finish(params.status());
   cache.Store(*std::move(params), [call](const absl::StatusOr<TransferResult>& result) {
-    call->Finish(TransferResponse<v1::StoreResponse>(result));
+    absl::StatusOr<v1::StoreResponse> response = TransferResponse<v1::StoreResponse>(result);
+    if (response.ok()) {
+      response->set_awaits_part(result->awaits_part);
+      response->mutable_wanted()->Add(result->wanted.begin(), result->wanted.end());
+    }
+    call->Finish(response);
   });
 }
 
@@ -143,7 +163,8 @@ void CacheService::ServeOn(CallQueue& queue) {
   const auto answer = [this](const auto& call) { call->Finish(Answer(cache_, call->request())); };
   ServeAttach(queue);
   OpenCall::Serve(queue, this, &CacheService::RequestOpenNamespace, answer);
-  UnregisterCall::Serve(queue, this, &CacheService::RequestUnregisterMemory, answer);
+  UnregisterCall::Serve(queue, this, &CacheService::RequestUnregisterMemory,
+                        [this](const auto& call) { StartUnregistration(cache_, call); });
   LookupCall::Serve(queue, this, &CacheService::RequestLookup, answer);
   ReleaseCall::Serve(queue, this, &CacheService::RequestRelease, answer);
   LoadCall::Serve(queue, this, &CacheService::RequestLoad,

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
@@ -32,8 +34,12 @@ class EngineMemory {
   // is closed elsewhere. No copy is under way by then.
   virtual ~EngineMemory() = default;
 
-  // For `kvloft status`: "host" or "cuda-ipc".
+  // Keeps `owner` until this object is gone and its mapping is closed. For one caller, once.
+  void KeepUntilUnmapped(std::shared_ptr<void> owner) { kept_ = std::move(owner); }
+
+  // For `kvloft status`: "host", "cuda-ipc", "cuda-vmm", or "staged" with the client's reason.
   virtual absl::string_view copy_path() const = 0;
+  virtual absl::string_view copy_path_reason() const { return ""; }
   // Whether Done runs on the core that made the copy, while the bytes are still in its cache.
   virtual bool copies_on_cpu() const = 0;
   // How many bytes to hand to one Copy, and how many Copy calls of one transfer to keep under way.
@@ -45,6 +51,13 @@ class EngineMemory {
   // Only queues the work, so it may be called under a lock. `done` runs on another thread with no
   // lock held, once no byte will move any more, whether or not the copy succeeded.
   virtual void Copy(Direction direction, std::vector<CopyRange> ranges, Done done) = 0;
+
+ protected:
+  // For a destructor that leaves the closing to another thread.
+  std::shared_ptr<void> TakeKept() { return std::move(kept_); }
+
+ private:
+  std::shared_ptr<void> kept_;
 };
 
 }  // namespace kvloft

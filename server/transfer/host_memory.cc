@@ -15,17 +15,26 @@ namespace {
 
 class HostMemory final : public EngineMemory {
  public:
-  HostMemory(std::vector<Mapping> mappings, std::vector<Bytes> regions, Workers& workers)
-      : mappings_(std::move(mappings)), regions_(std::move(regions)), workers_(workers) {
+  HostMemory(std::vector<Mapping> mappings, std::vector<Bytes> regions, Workers& workers,
+             std::string staging_reason)
+      : mappings_(std::move(mappings)),
+        regions_(std::move(regions)),
+        workers_(workers),
+        staging_reason_(std::move(staging_reason)) {
     for (const Bytes& region : regions_) region_sizes_.push_back(region.size());
   }
 
   ~HostMemory() override {
     // Unmapping gigabytes takes a while.
-    if (!mappings_.empty()) workers_.Post([mappings = std::move(mappings_)] {});
+    if (mappings_.empty()) return;
+    workers_.Post(
+        [mappings = std::move(mappings_), kept = TakeKept()]() mutable { mappings.clear(); });
   }
 
-  absl::string_view copy_path() const override { return "host"; }
+  absl::string_view copy_path() const override {
+    return staging_reason_.empty() ? "host" : "staged";
+  }
+  absl::string_view copy_path_reason() const override { return staging_reason_; }
   bool copies_on_cpu() const override { return true; }
   // Small enough to be checksummed from the cache, and for a short load to overtake a long one.
   uint64_t batch_bytes() const override { return 2 * kMiB; }
@@ -52,6 +61,7 @@ class HostMemory final : public EngineMemory {
   const std::vector<Bytes> regions_;
   std::vector<uint64_t> region_sizes_;
   Workers& workers_;
+  const std::string staging_reason_;
 };
 
 absl::StatusOr<Mapping> MapSealed(int fd) {
@@ -71,7 +81,8 @@ absl::StatusOr<Mapping> MapSealed(int fd) {
 
 absl::StatusOr<std::shared_ptr<EngineMemory>> MapHostMemory(absl::Span<const UniqueFd> descriptors,
                                                             absl::Span<const HostRegion> regions,
-                                                            Workers& workers) {
+                                                            Workers& workers,
+                                                            std::string staging_reason) {
   std::vector<Mapping> mappings;
   for (const UniqueFd& descriptor : descriptors) {
     absl::StatusOr<Mapping> mapping = MapSealed(descriptor.get());
@@ -94,11 +105,12 @@ absl::StatusOr<std::shared_ptr<EngineMemory>> MapHostMemory(absl::Span<const Uni
     }
     spans.push_back(file.subspan(region.offset_bytes, region.size_bytes));
   }
-  return std::make_shared<HostMemory>(std::move(mappings), std::move(spans), workers);
+  return std::make_shared<HostMemory>(std::move(mappings), std::move(spans), workers,
+                                      std::move(staging_reason));
 }
 
 std::shared_ptr<EngineMemory> BorrowHostMemory(Bytes bytes, Workers& workers) {
-  return std::make_shared<HostMemory>(std::vector<Mapping>(), std::vector{bytes}, workers);
+  return std::make_shared<HostMemory>(std::vector<Mapping>(), std::vector{bytes}, workers, "");
 }
 
 }  // namespace kvloft

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "common/mapping.h"
@@ -19,10 +20,12 @@ struct HostRegion {
 };
 
 // Maps a client's shared memory. Each descriptor must be a memfd sealed against shrinking, or its
-// owner could make the daemon fault. Not for an RPC thread.
+// owner could make the daemon fault. `staging_reason` is empty unless the memory is only the
+// client's buffer. Not for an RPC thread.
 absl::StatusOr<std::shared_ptr<EngineMemory>> MapHostMemory(absl::Span<const UniqueFd> descriptors,
                                                             absl::Span<const HostRegion> regions,
-                                                            Workers& workers);
+                                                            Workers& workers,
+                                                            std::string staging_reason = "");
 
 // The daemon's own memory as one region. It must stay valid while copies are under way.
 std::shared_ptr<EngineMemory> BorrowHostMemory(Bytes bytes, Workers& workers);

@@ -66,6 +66,7 @@ logged=(sh -c 'exec "$@" 2>&1' sh)
 check cuda_test.log 150 "${logged[@]}" "$root/bin/cuda_test" --gtest_brief=1
 check cuda_faults_test.log 90 "${logged[@]}" "$root/bin/cuda_faults_test" --gtest_brief=1
 check python.log 60 "${logged[@]}" "$python" "$root/python/driver_round_trip.py"
+check vmm.log 90 "${logged[@]}" "$python" "$root/python/vmm_round_trip.py"
 check torch.log 90 "${logged[@]}" "$python" "$root/python/torch_round_trip.py" "$torch_device"
 
 echo "== summary.txt"

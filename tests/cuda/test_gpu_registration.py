@@ -8,6 +8,8 @@ from pathlib import Path
 
 from daemon import BIN_DIR
 
+import kvloft
+
 FOLDER = Path(__file__).parent
 
 
@@ -18,13 +20,14 @@ def has_gpu():
     return json.loads(doctor.stdout)["cuda"].startswith("driver for CUDA")
 
 
-def test_device_pointers_come_back_exactly():
-    environment = os.environ | {"PYTHONPATH": str(FOLDER.parent)}
-    if not has_gpu():
+def run(script, on_stand_in):
+    """In a process of its own, which is what loads the driver."""
+    environment = os.environ | {"PYTHONPATH": f"{FOLDER.parent}:{Path(kvloft.__file__).parents[1]}"}
+    if on_stand_in:
         environment["LD_LIBRARY_PATH"] = str(BIN_DIR / "cuda-stand-in")
         environment.pop("CUDA_VISIBLE_DEVICES", None)
     result = subprocess.run(
-        [sys.executable, FOLDER / "driver_round_trip.py"],
+        [sys.executable, FOLDER / script],
         env=environment,
         capture_output=True,
         text=True,
@@ -32,4 +35,16 @@ def test_device_pointers_come_back_exactly():
         check=False,
     )
     assert result.returncode == 0, result.stderr
-    assert "5 chunks came back exactly" in result.stdout
+    return result.stdout
+
+
+def test_device_pointers_come_back_exactly():
+    assert "5 chunks came back exactly" in run("driver_round_trip.py", not has_gpu())
+
+
+def test_virtual_memory_comes_back_exactly_and_is_freed_by_a_sleep():
+    assert "sleep freed the memory" in run("vmm_round_trip.py", not has_gpu())
+
+
+def test_a_failed_gpu_fails_the_health_check_and_turns_the_client_to_staging():
+    assert "served again" in run("sticky_error.py", on_stand_in=True)

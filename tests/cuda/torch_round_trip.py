@@ -57,21 +57,26 @@ def round_trip(cache, memory, layers, seed):
     return seconds
 
 
-def main():
-    device = torch.device(sys.argv[1] if len(sys.argv) > 1 else "cuda")
+def check(device, copy_path):
     layers = [new_layer(device) for _ in range(LAYERS)]
     with Daemon(memory="32MiB") as daemon, kvloft.connect(daemon.address, timeout=60) as client:
         try:
             cache = client.open("model", CHUNK_BYTES, chunk_tokens=16 * BLOCKS_PER_CHUNK)
-            with cache.register(layers) as memory:
+            with cache.register(layers, copy_path=copy_path) as memory:
                 seconds = [round_trip(cache, memory, layers, seed) for seed in range(ROUNDS)]
         finally:
             print(daemon.log())
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU (no GPU)"
     print(
         f"{ROUNDS * CHUNKS} chunks came back exactly on {name} with torch {torch.__version__}; "
-        f"a load of {CHUNKS * CHUNK_BYTES >> 20} MiB took {statistics.median(seconds) * 1e3:.2f} ms"
+        f"a {copy_path} load of {CHUNKS * CHUNK_BYTES >> 20} MiB took "
+        f"{statistics.median(seconds) * 1e3:.2f} ms"
     )
+
+
+def main():
+    for copy_path in ("direct", "staged"):
+        check(torch.device(sys.argv[1] if len(sys.argv) > 1 else "cuda"), copy_path)
 
 
 if __name__ == "__main__":

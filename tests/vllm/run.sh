@@ -11,4 +11,5 @@ tests/vllm/install.sh build/vllm
   --no-build-isolation \
   "$(grep -E '^pytest==' tests/tools/requirements-test.txt)" --editable client/python
 
-KVLOFT_TEST_VLLM=1 exec "$python" -m pytest -o testpaths=tests/vllm -v "$@"
+KVLOFT_TEST_VLLM=1 exec "$python" -m pytest -o testpaths="tests/vllm tests/python/test_staged_path.py" \
+  -v "$@"

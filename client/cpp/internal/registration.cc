@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "common/status.h"
@@ -54,10 +55,12 @@ absl::StatusOr<std::shared_ptr<Registration>> Registration::Create(
   std::vector<int> callers_descriptors;
   for (const Region& region : regions) {
     if (region.index() != regions[0].index()) {
-      return InvalidArgument("host and CUDA regions are mixed; register each kind on its own");
+      return InvalidArgument("kinds of region are mixed; register each kind on its own");
     }
     if (const auto* host = std::get_if<HostRegion>(&region)) {
       KVLOFT_RETURN_IF_ERROR(registration->AddHostRegion(*host, callers_descriptors));
+    } else if (const auto* vmm = std::get_if<CudaVmmRegion>(&region)) {
+      KVLOFT_RETURN_IF_ERROR(registration->AddVmmRegion(*vmm, callers_descriptors));
     } else {
       Encode(std::get<CudaRegion>(region), *request.add_regions());
     }
@@ -68,22 +71,55 @@ absl::StatusOr<std::shared_ptr<Registration>> Registration::Create(
 
 absl::Status Registration::AddHostRegion(const HostRegion& host,
                                          std::vector<int>& callers_descriptors) {
-  // Regions of one file share a descriptor, because a packet carries only a few hundred.
+  // Regions of one file share a descriptor, so that the daemon maps the file once.
   const size_t index =
       std::ranges::find(callers_descriptors, host.fd) - callers_descriptors.begin();
   if (index == callers_descriptors.size()) {
-    UniqueFd copy(fcntl(host.fd, F_DUPFD_CLOEXEC, 0));
-    if (!copy.valid()) {
-      const absl::Status error = ErrnoError("cannot use descriptor ", host.fd);
-      return InvalidArgument("region ", request_.regions_size(), ": ", error.message());
-    }
-    callers_descriptors.push_back(host.fd);
-    descriptors_.push_back(std::move(copy));
+    KVLOFT_RETURN_IF_ERROR(AddDescriptor(host.fd, callers_descriptors));
   }
   v1::Region& message = *request_.add_regions();
   message.mutable_host()->set_descriptor_index(index);
   message.set_offset_bytes(host.offset_bytes);
   message.set_size_bytes(host.size_bytes);
+  return absl::OkStatus();
+}
+
+absl::Status Registration::AddVmmRegion(const CudaVmmRegion& vmm,
+                                        std::vector<int>& callers_descriptors) {
+  uint64_t held_bytes = 0;
+  for (const CudaVmmRegion::Allocation& each : vmm.allocations) held_bytes += each.size_bytes;
+  if (vmm.offset_bytes > held_bytes || vmm.size_bytes > held_bytes - vmm.offset_bytes) {
+    return InvalidArgument("region ", request_.regions_size(),
+                           " runs past the end of its allocations' ", held_bytes, " bytes");
+  }
+  // Regions that lie in the same allocations share them.
+  const auto found = std::ranges::search(callers_descriptors, vmm.allocations, {}, {},
+                                         &CudaVmmRegion::Allocation::fd);
+  const auto& sizes = request_.allocation_bytes();
+  const uint64_t before_bytes = std::accumulate(
+      sizes.begin(), sizes.begin() + (found.begin() - callers_descriptors.begin()), uint64_t{0});
+  if (found.empty()) {
+    for (const CudaVmmRegion::Allocation& each : vmm.allocations) {
+      KVLOFT_RETURN_IF_ERROR(AddDescriptor(each.fd, callers_descriptors));
+      request_.add_allocation_bytes(each.size_bytes);
+    }
+  }
+  v1::Region& message = *request_.add_regions();
+  message.mutable_cuda_vmm()->set_gpu_uuid(vmm.gpu_uuid.data(), vmm.gpu_uuid.size());
+  message.set_offset_bytes(before_bytes + vmm.offset_bytes);
+  message.set_size_bytes(vmm.size_bytes);
+  return absl::OkStatus();
+}
+
+absl::Status Registration::AddDescriptor(int fd, std::vector<int>& callers_descriptors) {
+  UniqueFd copy(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+  if (!copy.valid()) {
+    const absl::Status error = ErrnoError("cannot use descriptor ", fd);
+    return InvalidArgument("region ", request_.regions_size(), ": ", error.message());
+  }
+  callers_descriptors.push_back(fd);
+  MutexLock lock(mutex_);
+  descriptors_->push_back(std::move(copy));
   return absl::OkStatus();
 }
 
@@ -101,10 +137,12 @@ std::optional<Binding> Registration::Bound(const std::shared_ptr<Session>& sessi
 
 absl::StatusOr<Binding> Registration::Bind(const std::shared_ptr<Session>& session,
                                            Deadline deadline) {
+  std::shared_ptr<const std::vector<UniqueFd>> owned;
   {
     MutexLock lock(mutex_);
-    if (unregistered_) return Unregistered();
+    owned = descriptors_;
   }
+  if (owned == nullptr) return Unregistered();
   KVLOFT_RETURN_IF_ERROR(session->Reopen(*namespace_, deadline));
   if (std::optional<Binding> bound = Bound(session)) return *std::move(bound);
 
@@ -113,12 +151,12 @@ absl::StatusOr<Binding> Registration::Bind(const std::shared_ptr<Session>& sessi
   KVLOFT_ASSIGN_OR_RETURN(binding.fence, session->OpenFence(deadline));
   v1::RegisterMemoryRequest request = request_;
   request.set_attachment(binding.attachment);
-  std::vector<int> descriptors(descriptors_.size());
-  std::ranges::transform(descriptors_, descriptors.begin(), &UniqueFd::get);
+  std::vector<int> descriptors(owned->size());
+  std::ranges::transform(*owned, descriptors.begin(), &UniqueFd::get);
   KVLOFT_ASSIGN_OR_RETURN(binding.memory, session->Register(request, descriptors, deadline));
 
   MutexLock lock(mutex_);
-  if (unregistered_) {
+  if (descriptors_ == nullptr) {
     session->channel().Send(UnregisterRequest(binding), Deadline(timeout_));
     return Unregistered();
   }
@@ -130,9 +168,10 @@ absl::StatusOr<Binding> Registration::Bind(const std::shared_ptr<Session>& sessi
 absl::Status Registration::Unregister(Deadline deadline) {
   std::shared_ptr<Session> session;
   v1::UnregisterMemoryRequest request;
+  std::shared_ptr<std::vector<UniqueFd>> descriptors;  // Closed outside the lock.
   {
     MutexLock lock(mutex_);
-    unregistered_ = true;
+    descriptors.swap(descriptors_);
     session = std::exchange(session_, {}).lock();
     request = UnregisterRequest(binding_);
   }

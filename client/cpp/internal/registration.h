@@ -36,20 +36,23 @@ class Registration {
   std::optional<Binding> Bound(const std::shared_ptr<Session>& session);
   // Registers it unless it is bound already. For one thread at a time.
   absl::StatusOr<Binding> Bind(const std::shared_ptr<Session>& session, Deadline deadline);
-  // For good: Bind fails afterwards.
+  // For good: Bind fails afterwards, and the descriptors are closed.
   absl::Status Unregister(Deadline deadline);
 
  private:
   absl::Status AddHostRegion(const HostRegion& host, std::vector<int>& callers_descriptors);
+  absl::Status AddVmmRegion(const CudaVmmRegion& vmm, std::vector<int>& callers_descriptors);
+  absl::Status AddDescriptor(int fd, std::vector<int>& callers_descriptors);
 
   const std::shared_ptr<const OpenedNamespace> namespace_;
   const absl::Duration timeout_;
   v1::RegisterMemoryRequest request_;
-  std::vector<UniqueFd> descriptors_;
   Mutex mutex_;
+  // Null once it is unregistered: an open descriptor keeps GPU memory allocated.
+  std::shared_ptr<std::vector<UniqueFd>> descriptors_ ABSL_GUARDED_BY(mutex_) =
+      std::make_shared<std::vector<UniqueFd>>();
   std::weak_ptr<Session> session_ ABSL_GUARDED_BY(mutex_);
   Binding binding_ ABSL_GUARDED_BY(mutex_);
-  bool unregistered_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace kvloft::client::internal

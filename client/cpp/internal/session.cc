@@ -15,13 +15,19 @@ struct DescriptorAnswer {
   std::vector<UniqueFd> descriptors;
 };
 
-absl::StatusOr<Packet> Exchange(const Address& address, const std::string& data,
+absl::StatusOr<Packet> Exchange(const Address& address, v1::DescriptorRequest request,
                                 absl::Span<const int> descriptors, Deadline deadline) {
   // The kernel's timer is coarse, and a timeout must not be mistaken for a dead daemon.
   const absl::Duration timeout = deadline.left() + absl::Milliseconds(20);
   KVLOFT_ASSIGN_OR_RETURN(const UniqueFd socket,
                           ConnectForPackets(address.descriptor_socket_path(), timeout));
-  KVLOFT_RETURN_IF_ERROR(SendPacket(socket.get(), data, descriptors));
+  const absl::Span<const int> first = descriptors.subspan(0, kMaxPacketDescriptors);
+  request.set_more_descriptors(descriptors.size() - first.size());
+  KVLOFT_RETURN_IF_ERROR(SendPacket(socket.get(), request.SerializeAsString(), first));
+  for (size_t at = first.size(); at < descriptors.size(); at += kMaxPacketDescriptors) {
+    KVLOFT_RETURN_IF_ERROR(
+        SendPacket(socket.get(), "+", descriptors.subspan(at, kMaxPacketDescriptors)));
+  }
   return ReceivePacket(socket.get());
 }
 
@@ -29,8 +35,7 @@ absl::StatusOr<DescriptorAnswer> CallWithDescriptors(const Address& address,
                                                      const v1::DescriptorRequest& request,
                                                      absl::Span<const int> descriptors,
                                                      Deadline deadline) {
-  absl::StatusOr<Packet> packet =
-      Exchange(address, request.SerializeAsString(), descriptors, deadline);
+  absl::StatusOr<Packet> packet = Exchange(address, request, descriptors, deadline);
   if (!packet.ok()) {
     return deadline.passed() ? absl::DeadlineExceededError(packet.status().message())
                              : packet.status();

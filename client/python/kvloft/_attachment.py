@@ -7,8 +7,9 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from kvloft import _cuda
 from kvloft._address import Address
 from kvloft._errors import Error, InvalidArgument, ResourceExhausted
 from kvloft._fence import FencePage
@@ -29,6 +30,8 @@ class Registration:
     layouts: list[pb.Layout]
     fds: list[int]
     owners: list[object]  # Keep the memory and `fds` alive.
+    allocations: list[_cuda.Allocation] = field(default_factory=list)  # Exported in place of `fds`.
+    staging_reason: str = ""
     closed: bool = False
 
 
@@ -105,14 +108,15 @@ class Attachment:
                 namespace_id=self.open(registration.namespace, deadline),
                 regions=registration.regions,
                 layouts=registration.layouts,
+                allocation_bytes=[each.size_bytes for each in registration.allocations],
+                staging_reason=registration.staging_reason,
             )
-            if registration.fds:
-                packet = pb.DescriptorRequest(register_memory=request)
-                response, _ = call_with_descriptors(
-                    self.address, packet, registration.fds, deadline
-                )
-            else:
-                response = self.channel.call("RegisterMemory", request, deadline)
+            with _cuda.exported(registration.allocations) as exported:
+                if fds := registration.fds or exported:
+                    packet = pb.DescriptorRequest(register_memory=request)
+                    response, _ = call_with_descriptors(self.address, packet, fds, deadline)
+                else:
+                    response = self.channel.call("RegisterMemory", request, deadline)
             self.memories[registration] = response.memory
         if registration.closed:
             self.unregister(registration)
@@ -132,12 +136,12 @@ class Attachment:
         memory = self.memories.pop(registration, None)
         if memory is not None:
             request = pb.UnregisterMemoryRequest(attachment=self.id, memory=memory)
-            self._clean_up("UnregisterMemory", request, wait_s)
+            self.clean_up("UnregisterMemory", request, wait_s)
 
     def release(self, lease: bytes, wait_s: float = 0) -> None:
-        self._clean_up("Release", pb.ReleaseRequest(lease=lease), wait_s)
+        self.clean_up("Release", pb.ReleaseRequest(lease=lease), wait_s)
 
-    def _clean_up(self, method: str, request: object, wait_s: float) -> None:
+    def clean_up(self, method: str, request: object, wait_s: float = 0) -> None:
         """Never fails: what the call would free also goes when the attachment ends."""
         if os.getpid() != self._pid:
             return  # It is the parent's, which has forked.

@@ -15,6 +15,7 @@ from kvloft._layout import Layout
 from kvloft._lookup import Hit, Lease, Lookup, load_request
 from kvloft._memory import Blocks, HostBuffer, Memory, check_memory
 from kvloft._namespace import Group, Namespace
+from kvloft._route import CopyPath
 from kvloft._transfer import Event, Transfer, event_query
 from kvloft._watch import ChunkEvent, Watch, read_events
 from kvloft.v1 import kvloft_pb2 as pb
@@ -56,19 +57,27 @@ class Cache:
         return HostBuffer(self._connection, self._namespace, slots)
 
     def register(
-        self, tensors: Sequence[object], layouts: Layout | Sequence[Layout] | None = None
+        self,
+        tensors: Sequence[object],
+        layouts: Layout | Sequence[Layout] | None = None,
+        *,
+        copy_path: CopyPath = "direct",
     ) -> Memory:
         """Lets the daemon copy into and out of a rank's tensors, with a layout for each group.
 
-        They are all on one GPU, or all built on `SharedMemory`. Without a layout, each tensor's
-        first dimension is the block id, and a chunk is whole blocks of all the tensors.
+        They are all on one GPU, or all on the host. Without a layout, each tensor's first
+        dimension is the block id, and a chunk is whole blocks of all the tensors.
+
+        With `copy_path` "direct" the daemon maps them, so host tensors must be built on
+        `SharedMemory`. With "staged" this process copies them through a shared buffer, with torch.
+        "auto" stages only what the daemon cannot map.
         """
         if not isinstance(tensors, list | tuple):
             raise InvalidArgument(f"tensors must be a list, not {type(tensors).__name__}")
         if layouts is not None:
             layouts = [layouts] if isinstance(layouts, Layout) else layouts
             layouts = _arguments.items("layouts", layouts)
-        return Memory(self._connection, self._namespace, tensors, layouts)
+        return Memory(self._connection, self._namespace, tensors, layouts, copy_path)
 
     def store(
         self,

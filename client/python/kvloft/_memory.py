@@ -8,13 +8,13 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from kvloft import _arguments, _cuda
-from kvloft._attachment import Registration
+from kvloft import _arguments
 from kvloft._connection import Connection
 from kvloft._errors import InvalidArgument
-from kvloft._layout import Layout, Piece, concatenated_layout, layout_message
+from kvloft._layout import Layout, Piece
 from kvloft._namespace import Namespace
-from kvloft._tensors import SharedMemory, TensorView, view_of
+from kvloft._route import CopyPath, Route
+from kvloft._tensors import SharedMemory
 from kvloft.v1 import kvloft_pb2 as pb
 
 Blocks = Iterable[int | None] | Iterable[Iterable[int | None]]
@@ -38,19 +38,33 @@ class Memory:
         namespace: Namespace,
         tensors: Sequence[object],
         layouts: Sequence[Layout] | None,
+        copy_path: CopyPath = "direct",
     ) -> None:
-        registration = _describe(namespace, tensors, layouts)
-        connection.call(lambda attachment, deadline: attachment.register(registration, deadline))
         self._connection = connection
-        self._registration = registration
-        unregister = functools.partial(_unregister, connection, registration, 0)
+        self._route = Route(namespace, tensors, layouts, copy_path)
+        connection.call(self._route.bind)
+        unregister = functools.partial(self._route.close, connection, wait=False)
         self._finalizer = weakref.finalize(self, connection.background.put, unregister)
         self._finalizer.atexit = False
 
+    @property
+    def copy_path(self) -> str:
+        """How bytes move now: "host", "cuda-ipc" or "cuda-vmm" if direct, or else "staged"."""
+        return self._route.copy_path
+
+    @property
+    def copy_path_reason(self) -> str:
+        """Why copies are staged, or empty."""
+        return self._route.staging_reason
+
     def close(self) -> None:
-        """Call it once the transfers have ended. Never raises."""
+        """Call it once the transfers have ended or been cancelled. Never raises.
+
+        It returns when the daemon has unmapped the tensors, so that freeing them frees their
+        memory. A frozen daemon is waited for no longer than the timeout.
+        """
         if self._finalizer.detach():
-            _unregister(self._connection, self._registration, self._connection.cleanup_wait_s)
+            self._route.close(self._connection, wait=True)
 
     def __enter__(self: _MemoryT) -> _MemoryT:
         return self
@@ -60,7 +74,7 @@ class Memory:
 
     def _block_ids(self, blocks: Blocks, distinct: bool) -> tuple[list[pb.Blocks], int]:
         """The ids of each group, and how many chunks they name."""
-        layouts = self._registration.layouts
+        layouts = self._route.layouts
         lists = _arguments.items(f"the {self._unit}s", blocks)
         if not lists or not isinstance(lists[0], Iterable) or getattr(lists[0], "ndim", 1) == 0:
             lists = [lists] * len(layouts)
@@ -142,53 +156,10 @@ def check_memory(memory: Memory, connection: Connection, namespace: Namespace) -
             f"the buffer must come from host_buffer or register, not be a {type(memory).__name__}"
         )
     memory._connection.check_usable()
-    if memory._registration.closed:
+    if memory._route.closed:
         raise InvalidArgument("the buffer is closed")
-    if (memory._registration.namespace, memory._connection.address) != (
+    if (memory._route.namespace, memory._connection.address) != (
         namespace,
         connection.address,
     ):
         raise InvalidArgument("the buffer belongs to another cache; get one from this cache")
-
-
-def _unregister(connection: Connection, registration: Registration, wait_s: float) -> None:
-    registration.closed = True
-    if attachment := connection.current():
-        attachment.unregister(registration, wait_s)
-    registration.owners = []
-
-
-def _describe(
-    namespace: Namespace, tensors: Sequence[object], layouts: Sequence[Layout] | None
-) -> Registration:
-    views = [view_of(tensor, f"tensor {index}") for index, tensor in enumerate(tensors)]
-    if len({view.on_gpu for view in views}) != 1:
-        raise InvalidArgument("register takes one or more tensors, all on a GPU or all on the host")
-    if layouts is None and len(namespace.groups) == 1:
-        layouts = [concatenated_layout(views, namespace.groups[0].chunk_bytes)]
-    if layouts is None or len(layouts) != len(namespace.groups):
-        raise InvalidArgument(f"pass one layout for each of the {len(namespace.groups)} groups")
-    messages = [layout_message(layout) for layout in layouts]
-    registration = Registration(namespace, [], messages, fds=[], owners=list(tensors))
-    for index, view in enumerate(views):
-        registration.regions.append(_region(view, index, registration))
-    return registration
-
-
-def _region(view: TensorView, index: int, registration: Registration) -> pb.Region:
-    if view.on_gpu:
-        return _cuda.ipc_region(view.address, view.span_bytes)
-    shared = view.shared_memory()
-    if shared is None:
-        raise InvalidArgument(
-            f"tensor {index} is in private host memory, which the daemon cannot map; "
-            "build it on a kvloft.SharedMemory"
-        )
-    if shared.fd not in registration.fds:
-        registration.fds.append(shared.fd)
-        registration.owners.append(shared)
-    return pb.Region(
-        host=pb.Region.Host(descriptor_index=registration.fds.index(shared.fd)),
-        offset_bytes=view.address - shared.address,
-        size_bytes=view.span_bytes,
-    )

@@ -55,7 +55,7 @@ class SharedMemory(mmap.mmap):
 
 @dataclass(frozen=True)
 class DevicePointer:
-    """A range of GPU memory from `cudaMalloc` or `cuMemAlloc`, which the caller keeps allocated."""
+    """A range of GPU memory from `cudaMalloc` or `cuMemCreate`, which the caller keeps mapped."""
 
     address: int
     size_bytes: int
@@ -114,7 +114,7 @@ def _describe(tensor: Any, name: str) -> TensorView:
         item_bytes = tensor.element_size()
         strides = tuple(stride * item_bytes for stride in tensor.stride())
         return TensorView(
-            tensor.data_ptr(), tuple(tensor.shape), strides, item_bytes, tensor.is_cuda
+            tensor.data_ptr(), tuple(tensor.shape), strides, item_bytes, not tensor.is_cpu
         )
     if hasattr(tensor, "__cuda_array_interface__"):
         return _array_view(tensor.__cuda_array_interface__, on_gpu=True)

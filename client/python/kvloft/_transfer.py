@@ -13,6 +13,7 @@ from kvloft._errors import POLL_INTERVAL_S, Cancelled, Error, InvalidArgument, L
 from kvloft._fence import FencePage
 from kvloft._memory import Memory
 from kvloft._pending import Pending
+from kvloft._staged_transfer import StagedTransfer
 from kvloft.v1 import kvloft_pb2 as pb
 
 # The end of a load's time is kept for a working daemon to finish the batch that it has claimed.
@@ -53,11 +54,12 @@ class Transfer(Pending[int]):
         self.reason = ""
         """Why the count falls short, or empty."""
         self._request: Any = request
-        self._registration = memory._registration
+        self._route = memory._route
         self._memory: Memory | None = memory  # Not to be collected and unregistered meanwhile.
         self._on_end = on_end
         self._slot: tuple[FencePage, int] | None = None
-        self._claim: tuple[FencePage, int] | None = None  # A copy may still land.
+        self._staged: StagedTransfer | None = None
+        self._claim: Callable[[], bool] | None = None  # A copy may land until it is true.
         self._responded = False
         self._awaits_event = event_fired is not None
         if request is None:
@@ -90,22 +92,24 @@ class Transfer(Pending[int]):
     def cancel(self) -> bool:
         """Stops the transfer without waiting, and says whether its blocks are free already.
 
-        They always are after a store. After a load, False means that the daemon is in the middle
-        of a copy: `wait`, or ask again. `wait` raises `Cancelled` unless the transfer had ended.
+        They always are after a store. After a load, False means that a copy into them is under
+        way: `wait`, or ask again. `wait` raises `Cancelled` unless the transfer had ended.
         """
         self._end(Cancelled("the transfer was cancelled"))
         return self._blocks_free()
 
     def _blocks_free(self) -> bool:
         with self._lock:
-            if self._claim is not None and self._claim[0].is_quiet(self._claim[1]):
+            if self._claim is not None and self._claim():
                 self._claim = None
             return self._claim is None
 
     def _wait_for_blocks(self) -> None:
         if not poll(self._blocks_free, self._deadline + self._grace_s):
+            daemon = f"the daemon at {self._connection.address.text}"
+            copier = "torch" if self._route.staging_reason else daemon
             raise LoadClaimed(
-                f"the daemon at {self._connection.address.text} stopped in the middle of a load; "
+                f"{copier} stopped in the middle of a load; "
                 "keep its blocks out of use until this error's blocks_free() is true",
                 self._blocks_free,
             )
@@ -130,10 +134,31 @@ class Transfer(Pending[int]):
         return super()._timeout_error()
 
     def _prepare(self, attachment: Attachment) -> None:
-        attachment.register(self._registration, self._deadline)
+        self._route.bind(attachment, self._deadline)
+
+    def _try_send(self, attachment: Attachment) -> bool:
+        staging = self._route.staging(attachment)
+        if staging is None:
+            return super()._try_send(attachment)
+        on_end = functools.partial(self._staged_ended, attachment)
+        try:
+            with self._lock:
+                if not self._ending:
+                    self._staged = staging.start(
+                        self._connection, attachment, self._request, self._deadline, on_end
+                    )
+        except Error as error:
+            self._end(error)
+        return True
+
+    def _staged_ended(self, attachment: Attachment, outcome: Any) -> None:
+        if isinstance(outcome, Error):
+            self._fail(attachment, outcome)
+        else:
+            self._receive(attachment, outcome)
 
     def _send(self, attachment: Attachment) -> Any:
-        memory_id = attachment.memories.get(self._registration)
+        memory_id = self._route.memory_id(attachment)
         if memory_id is None or attachment.fence is None:
             return None
         request = self._request
@@ -148,6 +173,8 @@ class Transfer(Pending[int]):
             self._responded = True
             self._claim = None
             self.reason = response.reason
+        if response.reason == "copy_failed":
+            self._route.reconsider(attachment)
         self._end(response.count)
 
     def _withdraw(self) -> bool:
@@ -155,7 +182,12 @@ class Transfer(Pending[int]):
             (page, slot), self._slot = self._slot, None
             page.end(slot)
             if self._is_load and not self._responded and not page.is_quiet(slot):
-                self._claim = page, slot
+                self._claim = functools.partial(page.is_quiet, slot)
+        if self._staged is not None:
+            staged, self._staged = self._staged, None
+            staged.abandon()
+            if self._is_load and not staged.is_quiet():
+                self._claim = staged.is_quiet
         return self._claim is None
 
     def _let_go(self) -> None:

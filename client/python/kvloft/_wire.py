@@ -23,6 +23,7 @@ T = TypeVar("T")
 _CLOSE_WAIT_S = 0.25
 _MAX_PACKET_BYTES = 128 << 10
 _MAX_PACKET_DESCRIPTORS = 253
+_MAX_DESCRIPTORS = 16384
 
 _CHANNEL_OPTIONS = (
     # A subchannel shared with an earlier channel would inherit its wait between reconnections.
@@ -162,11 +163,12 @@ def call_with_descriptors(
             f"only clients on a Unix socket can register memory, and {address.text} is TCP; "
             "connect to unix://PATH, or use put and get"
         )
+    request.more_descriptors = len(fds[_MAX_PACKET_DESCRIPTORS:])
     packet = request.SerializeToString()
-    if len(packet) > _MAX_PACKET_BYTES or len(fds) > _MAX_PACKET_DESCRIPTORS:
+    if len(packet) > _MAX_PACKET_BYTES or len(fds) > _MAX_DESCRIPTORS:
         raise _errors.InvalidArgument(
             f"a registration takes at most {_MAX_PACKET_BYTES} bytes of layout and "
-            f"{_MAX_PACKET_DESCRIPTORS} SharedMemory objects, not {len(packet)} and {len(fds)}; "
+            f"{_MAX_DESCRIPTORS} allocations, not {len(packet)} and {len(fds)}; "
             "use Piece.repeat, or fewer allocations"
         )
     try:
@@ -190,13 +192,15 @@ def call_with_descriptors(
 def _exchange(
     path: str, packet: bytes, fds: Sequence[int], deadline: float
 ) -> tuple[bytes, list[int]]:
-    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
     received = array.array("i")
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as peer:
         peer.settimeout(remaining_s(deadline))
         peer.connect(path)
-        peer.sendmsg([packet], rights, socket.MSG_NOSIGNAL)
-        peer.settimeout(remaining_s(deadline))
+        for first in range(0, len(fds) or 1, _MAX_PACKET_DESCRIPTORS):
+            some = array.array("i", fds[first : first + _MAX_PACKET_DESCRIPTORS])
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, some)] if some else []
+            peer.sendmsg([b"+" if first else packet], rights, socket.MSG_NOSIGNAL)
+            peer.settimeout(remaining_s(deadline))
         data, controls, _, _ = peer.recvmsg(
             _MAX_PACKET_BYTES, socket.CMSG_SPACE(2 * received.itemsize), socket.MSG_CMSG_CLOEXEC
         )

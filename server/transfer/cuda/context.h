@@ -18,6 +18,7 @@ class CudaContext {
   ~CudaContext();
 
   const CudaDriver& driver() const { return driver_; }
+  const CudaDevice& device() const { return device_; }
   // 0 if the driver does not say.
   int Attribute(CUdevice_attribute attribute) const;
 

@@ -65,7 +65,8 @@ void CopyStream::Copy(absl::Span<const DeviceRegion> regions, std::vector<CopyRa
   });
 }
 
-// The driver refuses a copy that spans two registrations, so ranges are cut where slabs end.
+// The driver refuses a copy that spans two registrations, so ranges are cut where slabs end. It
+// promises nothing for one that spans two allocations, so they are cut there too.
 std::vector<DmaRange> CopyStream::Resolve(absl::Span<const DeviceRegion> regions,
                                           absl::Span<const CopyRange> ranges) {
   std::vector<DmaRange> resolved;
@@ -79,13 +80,16 @@ std::vector<DmaRange> CopyStream::Resolve(absl::Span<const DeviceRegion> regions
     for (uint64_t at = 0; at < range.size_bytes; at += resolved.back().size_bytes) {
       std::byte* host = range.host + at;
       if (offset_of(host) >= stretch.size_bytes) stretch = pool_.Prepare(context_, host);
+      const CUdeviceptr device = region.begin + range.region_offset_bytes + at;
+      const CUdeviceptr end = *std::ranges::upper_bound(region.allocation_ends, device);
       resolved.push_back(
-          {.allocation = region.allocation,
+          {.allocation = end,
            .stretch = stretch.begin,
            .pinned = stretch.pinned,
-           .device = region.begin + range.region_offset_bytes + at,
+           .device = device,
            .host = host,
-           .size_bytes = std::min(range.size_bytes - at, stretch.size_bytes - offset_of(host))});
+           .size_bytes = std::min<uint64_t>(
+               {range.size_bytes - at, stretch.size_bytes - offset_of(host), end - device})});
     }
   }
   return resolved;

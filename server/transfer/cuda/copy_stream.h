@@ -20,8 +20,9 @@ namespace kvloft {
 
 // Where a region lies in the daemon's address space.
 struct DeviceRegion {
-  CUdeviceptr allocation = 0;
   CUdeviceptr begin = 0;
+  // Where each of the allocations that it lies in ends, in order.
+  std::vector<CUdeviceptr> allocation_ends;
 };
 
 class CopyStream {

@@ -15,19 +15,17 @@ namespace kvloft {
 namespace {
 
 constexpr size_t kMaxRegions = 4096;
+constexpr uint64_t kMaxVmmBytes = uint64_t{1} << 44;
 
 // Checks what can be checked without the driver, and returns the regions' GPU.
-absl::StatusOr<GpuUuid> CheckRegions(absl::Span<const CudaIpcRegion> regions) {
+template <typename Region>
+absl::StatusOr<GpuUuid> CheckRegions(absl::Span<const Region> regions) {
   if (regions.empty() || regions.size() > kMaxRegions) {
     return InvalidArgument("a registration takes 1 to ", kMaxRegions, " CUDA regions, not ",
                            regions.size());
   }
   for (size_t i = 0; i < regions.size(); ++i) {
-    const CudaIpcRegion& region = regions[i];
-    if (region.handle.size() != CU_IPC_HANDLE_SIZE) {
-      return InvalidArgument("region ", i, ": handle has ", region.handle.size(),
-                             " bytes; send all ", CU_IPC_HANDLE_SIZE, " of the CUipcMemHandle");
-    }
+    const Region& region = regions[i];
     if (region.gpu_uuid.size() != kIdBytes) {
       return InvalidArgument("region ", i, ": gpu_uuid has ", region.gpu_uuid.size(),
                              " bytes; send the ", kIdBytes, " of the CUuuid, not its text");
@@ -39,6 +37,29 @@ absl::StatusOr<GpuUuid> CheckRegions(absl::Span<const CudaIpcRegion> regions) {
     if (region.size_bytes == 0) return InvalidArgument("region ", i, " is empty; leave it out");
   }
   return *GpuUuid::FromBytes(regions[0].gpu_uuid);
+}
+
+absl::Status CheckFit(absl::Span<const CudaVmmRegion> regions, const VmmAllocations& allocations) {
+  if (allocations.descriptors.size() != allocations.sizes_bytes.size()) {
+    return InvalidArgument("allocation_bytes has ", allocations.sizes_bytes.size(), " sizes for ",
+                           allocations.descriptors.size(), " descriptors; send one for each");
+  }
+  uint64_t total_bytes = 0;
+  for (const uint64_t size_bytes : allocations.sizes_bytes) {
+    if (size_bytes == 0 || size_bytes > kMaxVmmBytes - total_bytes) {
+      return InvalidArgument("allocation_bytes has a size of ", size_bytes,
+                             "; send the sizes that cuMemCreate was given");
+    }
+    total_bytes += size_bytes;
+  }
+  for (size_t i = 0; i < regions.size(); ++i) {
+    if (regions[i].offset_bytes > total_bytes ||
+        regions[i].size_bytes > total_bytes - regions[i].offset_bytes) {
+      return InvalidArgument("region ", i, " runs past the end of the allocations' ", total_bytes,
+                             " bytes");
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<const CudaDevice*> FindDevice(const CudaDriver& driver, const GpuUuid& uuid) {
@@ -59,12 +80,22 @@ class CudaIpc::Gpus {
  public:
   explicit Gpus(Bytes pool) : pool_(pool) {}
 
-  Gpu& Get(const CudaDriver& driver, const CudaDevice& device) {
+  absl::StatusOr<Gpu*> Get(const GpuUuid& uuid) {
+    const absl::StatusOr<const CudaDriver*> driver = CudaDriver::Load();
+    if (!driver.ok()) return WithContext("the daemon cannot use CUDA", driver.status());
+    KVLOFT_ASSIGN_OR_RETURN(const CudaDevice* device, FindDevice(**driver, uuid));
     MutexLock lock(mutex_);
     if (!pinned_) pinned_.emplace(pool_);
-    std::unique_ptr<Gpu>& gpu = gpus_[device.uuid];
-    if (gpu == nullptr) gpu = std::make_unique<Gpu>(driver, device, *pinned_);
-    return *gpu;
+    std::unique_ptr<Gpu>& gpu = gpus_[uuid];
+    if (gpu == nullptr) gpu = std::make_unique<Gpu>(**driver, *device, *pinned_);
+    return gpu.get();
+  }
+
+  absl::Status health() {
+    MutexLock lock(mutex_);
+    absl::Status status;
+    for (const auto& [uuid, gpu] : gpus_) status.Update(gpu->health());
+    return status;
   }
 
  private:
@@ -82,10 +113,24 @@ CudaIpc::~CudaIpc() = default;
 absl::StatusOr<std::shared_ptr<EngineMemory>> CudaIpc::Map(
     absl::Span<const CudaIpcRegion> regions) {
   KVLOFT_ASSIGN_OR_RETURN(const GpuUuid uuid, CheckRegions(regions));
-  const absl::StatusOr<const CudaDriver*> driver = CudaDriver::Load();
-  if (!driver.ok()) return WithContext("the daemon cannot use CUDA", driver.status());
-  KVLOFT_ASSIGN_OR_RETURN(const CudaDevice* device, FindDevice(**driver, uuid));
-  return gpus_->Get(**driver, *device).Map(regions);
+  for (size_t i = 0; i < regions.size(); ++i) {
+    if (regions[i].handle.size() != CU_IPC_HANDLE_SIZE) {
+      return InvalidArgument("region ", i, ": handle has ", regions[i].handle.size(),
+                             " bytes; send all ", CU_IPC_HANDLE_SIZE, " of the CUipcMemHandle");
+    }
+  }
+  KVLOFT_ASSIGN_OR_RETURN(Gpu* const gpu, gpus_->Get(uuid));
+  return gpu->Map(regions);
 }
+
+absl::StatusOr<std::shared_ptr<EngineMemory>> CudaIpc::Map(absl::Span<const CudaVmmRegion> regions,
+                                                           const VmmAllocations& allocations) {
+  KVLOFT_ASSIGN_OR_RETURN(const GpuUuid uuid, CheckRegions(regions));
+  KVLOFT_RETURN_IF_ERROR(CheckFit(regions, allocations));
+  KVLOFT_ASSIGN_OR_RETURN(Gpu* const gpu, gpus_->Get(uuid));
+  return gpu->Map(regions, allocations);
+}
+
+absl::Status CudaIpc::health() const { return gpus_->health(); }
 
 }  // namespace kvloft

@@ -1,4 +1,5 @@
-// Engine memory on a GPU, opened through CUDA IPC and copied by DMA. Any thread may call it.
+// Engine memory on a GPU, opened through IPC handles or descriptors and copied by DMA. Any thread
+// may call it.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "common/mapping.h"
+#include "common/unique_fd.h"
 #include "server/transfer/engine_memory.h"
 
 namespace kvloft {
@@ -18,6 +20,18 @@ struct CudaIpcRegion {
   std::string gpu_uuid;
   uint64_t offset_bytes = 0;
   uint64_t size_bytes = 0;
+};
+
+struct CudaVmmRegion {
+  std::string gpu_uuid;
+  uint64_t offset_bytes = 0;
+  uint64_t size_bytes = 0;
+};
+
+// Allocations from cuMemCreate, which the regions take to lie side by side.
+struct VmmAllocations {
+  absl::Span<const UniqueFd> descriptors;
+  absl::Span<const uint64_t> sizes_bytes;
 };
 
 class CudaIpc {
@@ -32,6 +46,12 @@ class CudaIpc {
   // InvalidArgument if the regions are wrong or their GPU is not visible here, and
   // FailedPrecondition if there is no usable driver or the GPU has failed.
   absl::StatusOr<std::shared_ptr<EngineMemory>> Map(absl::Span<const CudaIpcRegion> regions);
+  // The descriptors may be closed afterwards.
+  absl::StatusOr<std::shared_ptr<EngineMemory>> Map(absl::Span<const CudaVmmRegion> regions,
+                                                    const VmmAllocations& allocations);
+
+  // An error once a GPU is out of service, which only a restart mends. Never waits for the driver.
+  absl::Status health() const;
 
  private:
   class Gpus;

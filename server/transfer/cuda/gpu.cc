@@ -8,6 +8,7 @@
 #include "common/log.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "server/transfer/cuda/vmm_mapping.h"
 
 namespace kvloft {
 namespace {
@@ -23,19 +24,20 @@ bool BlamesHandle(CUresult result) {
 
 class Gpu::Memory final : public EngineMemory {
  public:
-  // Takes over one reference to each of `handles`.
-  Memory(Gpu& gpu, std::vector<std::string> handles, std::vector<DeviceRegion> regions,
-         std::vector<uint64_t> sizes)
+  // `unmap` runs on the mapper. `copy_path` is a literal.
+  Memory(Gpu& gpu, absl::string_view copy_path, Workers::Task unmap,
+         std::vector<DeviceRegion> regions, std::vector<uint64_t> sizes)
       : gpu_(gpu),
-        handles_(std::move(handles)),
+        copy_path_(copy_path),
+        unmap_(std::move(unmap)),
         regions_(std::move(regions)),
         sizes_(std::move(sizes)) {}
 
   ~Memory() override {
-    gpu_.mapper_.Post([&gpu = gpu_, handles = std::move(handles_)] { gpu.Close(handles); });
+    gpu_.mapper_.Post([unmap = std::move(unmap_), kept = TakeKept()]() mutable { unmap(); });
   }
 
-  absl::string_view copy_path() const override { return "cuda-ipc"; }
+  absl::string_view copy_path() const override { return copy_path_; }
   bool copies_on_cpu() const override { return false; }
   // Under a millisecond of a PCIe link: long beside the cost of a submission, and short for a
   // client that waits for a cancelled load.
@@ -51,7 +53,8 @@ class Gpu::Memory final : public EngineMemory {
 
  private:
   Gpu& gpu_;
-  std::vector<std::string> handles_;
+  const absl::string_view copy_path_;
+  Workers::Task unmap_;
   const std::vector<DeviceRegion> regions_;
   const std::vector<uint64_t> sizes_;
 };
@@ -63,16 +66,24 @@ Gpu::~Gpu() {
 }
 
 absl::StatusOr<std::shared_ptr<EngineMemory>> Gpu::Map(absl::Span<const CudaIpcRegion> regions) {
-  std::promise<absl::StatusOr<std::shared_ptr<EngineMemory>>> promise;
+  return OnMapper([&] { return MapIpc(regions); });
+}
+
+absl::StatusOr<std::shared_ptr<EngineMemory>> Gpu::Map(absl::Span<const CudaVmmRegion> regions,
+                                                       const VmmAllocations& allocations) {
+  return OnMapper([&] { return MapVmm(regions, allocations); });
+}
+
+Gpu::Mapped Gpu::OnMapper(absl::FunctionRef<Mapped()> map) {
+  std::promise<Mapped> promise;
   auto result = promise.get_future();
-  mapper_.Post([this, regions, promise = std::move(promise)]() mutable {
-    promise.set_value(context_ == nullptr ? MapFirst(regions) : MapRegions(regions));
+  mapper_.Post([this, map, promise = std::move(promise)]() mutable {
+    promise.set_value(serving_ ? map() : MapFirst(map));
   });
   return result.get();
 }
 
-absl::StatusOr<std::shared_ptr<EngineMemory>> Gpu::MapFirst(
-    absl::Span<const CudaIpcRegion> regions) {
+Gpu::Mapped Gpu::MapFirst(absl::FunctionRef<Mapped()> map) {
   // A registration that is refused must not leave a context on a GPU that nobody uses.
   absl::Cleanup undo = [this] {
     loads_.reset();
@@ -83,16 +94,16 @@ absl::StatusOr<std::shared_ptr<EngineMemory>> Gpu::MapFirst(
   KVLOFT_RETURN_IF_ERROR(context_->MakeCurrent());
   KVLOFT_ASSIGN_OR_RETURN(loads_, CopyStream::Create(*context_, pool_, Direction::kToEngine));
   KVLOFT_ASSIGN_OR_RETURN(stores_, CopyStream::Create(*context_, pool_, Direction::kFromEngine));
-  KVLOFT_ASSIGN_OR_RETURN(std::shared_ptr<EngineMemory> memory, MapRegions(regions));
+  KVLOFT_ASSIGN_OR_RETURN(std::shared_ptr<EngineMemory> memory, map());
   std::move(undo).Cancel();
+  serving_ = true;
   pool_.PinInBackground(*context_);
   LogInfo("serving ", FormatGpuUuid(device_.uuid), " (", device_.name, ", CUDA ",
           FormatCudaVersion(driver_.version), "); the GPU path is experimental");
   return memory;
 }
 
-absl::StatusOr<std::shared_ptr<EngineMemory>> Gpu::MapRegions(
-    absl::Span<const CudaIpcRegion> regions) {
+Gpu::Mapped Gpu::MapIpc(absl::Span<const CudaIpcRegion> regions) {
   KVLOFT_RETURN_IF_ERROR(context_->health());
   std::vector<std::string> handles;
   std::vector<DeviceRegion> mapped;
@@ -111,11 +122,30 @@ absl::StatusOr<std::shared_ptr<EngineMemory>> Gpu::MapRegions(
                              " bytes; count the offset from the base that cuMemGetAddressRange "
                              "gives");
     }
-    mapped.push_back({allocation->begin, allocation->begin + region.offset_bytes});
+    mapped.push_back(
+        {allocation->begin + region.offset_bytes, {allocation->begin + allocation->size_bytes}});
     sizes.push_back(region.size_bytes);
   }
   std::move(undo).Cancel();
-  return std::make_shared<Memory>(*this, std::move(handles), std::move(mapped), std::move(sizes));
+  return std::make_shared<Memory>(
+      *this, "cuda-ipc", [this, handles = std::move(handles)] { Close(handles); },
+      std::move(mapped), std::move(sizes));
+}
+
+Gpu::Mapped Gpu::MapVmm(absl::Span<const CudaVmmRegion> regions,
+                        const VmmAllocations& allocations) {
+  KVLOFT_RETURN_IF_ERROR(context_->health());
+  KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<VmmMapping> mapping,
+                          VmmMapping::Create(*context_, allocations));
+  std::vector<DeviceRegion> mapped;
+  std::vector<uint64_t> sizes;
+  for (const CudaVmmRegion& region : regions) {
+    mapped.push_back(mapping->Region(region.offset_bytes, region.size_bytes));
+    sizes.push_back(region.size_bytes);
+  }
+  return std::make_shared<Memory>(
+      *this, "cuda-vmm", [mapping = std::move(mapping)]() mutable { mapping.reset(); },
+      std::move(mapped), std::move(sizes));
 }
 
 absl::StatusOr<Gpu::Allocation> Gpu::Open(const std::string& handle) {

@@ -2,12 +2,14 @@
 // may call it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "common/workers.h"
@@ -26,20 +28,28 @@ class Gpu {
       : driver_(driver), device_(device), pool_(pool) {}
   ~Gpu();
 
-  // As CudaIpc::Map, for regions on this GPU whose handles have the right length.
+  // As CudaIpc::Map, for regions on this GPU that have passed the checks that need no driver.
   absl::StatusOr<std::shared_ptr<EngineMemory>> Map(absl::Span<const CudaIpcRegion> regions);
+  absl::StatusOr<std::shared_ptr<EngineMemory>> Map(absl::Span<const CudaVmmRegion> regions,
+                                                    const VmmAllocations& allocations);
+
+  absl::Status health() const { return serving_ ? context_->health() : absl::OkStatus(); }
 
  private:
   class Memory;
+  using Mapped = absl::StatusOr<std::shared_ptr<EngineMemory>>;
   struct Allocation {
     CUdeviceptr begin = 0;
     uint64_t size_bytes = 0;
     uint64_t references = 0;
   };
 
+  Mapped OnMapper(absl::FunctionRef<Mapped()> map);
+
   // These run on the mapper.
-  absl::StatusOr<std::shared_ptr<EngineMemory>> MapFirst(absl::Span<const CudaIpcRegion> regions);
-  absl::StatusOr<std::shared_ptr<EngineMemory>> MapRegions(absl::Span<const CudaIpcRegion> regions);
+  Mapped MapFirst(absl::FunctionRef<Mapped()> map);
+  Mapped MapIpc(absl::Span<const CudaIpcRegion> regions);
+  Mapped MapVmm(absl::Span<const CudaVmmRegion> regions, const VmmAllocations& allocations);
   absl::StatusOr<Allocation> Open(const std::string& handle);
   void Close(absl::Span<const std::string> handles);
 
@@ -50,6 +60,7 @@ class Gpu {
   std::unique_ptr<CudaContext> context_;
   std::unique_ptr<CopyStream> loads_;
   std::unique_ptr<CopyStream> stores_;
+  std::atomic<bool> serving_ = false;                         // Whether they are set for good.
   absl::flat_hash_map<std::string, Allocation> allocations_;  // By handle. Belongs to the mapper.
   // One thread, so that closing a handle and opening it again cannot overtake each other.
   Workers mapper_{"cuda-map", 1};

@@ -27,6 +27,20 @@ struct CUctx_st {
 
 namespace kvloft::stand_in {
 
+// GPU memory that has no address yet. Its handles, mappings and exported descriptors all keep it.
+struct Physical {
+  struct Facts {
+    uint64_t size_bytes = 0;
+    int gpu = 0;
+    bool exportable = false;
+  };
+
+  Facts facts;
+  UniqueFd file;
+  UniqueFd charge_lock;
+  int handles = 0;
+};
+
 // GPU memory is a memfd. Its device address is a second range, which faults if the host touches it.
 struct Allocation {
   ~Allocation();
@@ -40,6 +54,9 @@ struct Allocation {
   uint32_t charge = 0;
   UniqueFd charge_lock;
   int opens = 0;  // 0 in the exporter.
+  // Set for a mapping by cuMemMap, which no context owns: `context` is then that of its GPU.
+  std::shared_ptr<Physical> physical;
+  bool accessible = true;
 };
 
 struct Registration {
@@ -98,6 +115,8 @@ struct Driver {
   std::vector<int> gpus;  // By ordinal.
   std::array<CUctx_st, kGpus> contexts;
   std::map<CUdeviceptr, std::shared_ptr<Allocation>> allocations;
+  std::map<CUdeviceptr, uint64_t> reservations;
+  std::map<CUmemGenericAllocationHandle, std::shared_ptr<Physical>> handles;
   std::map<uintptr_t, std::shared_ptr<Registration>> registrations;
   std::map<CUstream, std::shared_ptr<CUstream_st>> streams;
   std::map<CUevent, std::unique_ptr<CUevent_st>> events;
@@ -122,6 +141,11 @@ CUresult Injected(Call call);
 
 // The rest need the lock.
 std::shared_ptr<Allocation> AllocationAt(CUdeviceptr address);
+uint64_t FreeBytes(int gpu);
+// Returns the index of a new charge, which counts for as long as a descriptor from HoldCharge is
+// open.
+uint32_t Charge(int gpu, uint64_t size_bytes);
+UniqueFd HoldCharge(uint32_t charge);
 // Finds the copy's allocation and registration, and fails if it does not keep within them.
 CUresult Locate(CUcontext context, Copy& copy);
 void ReleaseMemoryOf(CUcontext context);

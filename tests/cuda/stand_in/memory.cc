@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "tests/cuda/stand_in/driver.h"
@@ -33,19 +34,6 @@ uint64_t InodeOf(const UniqueFd& file) {
   return fstat(file.get(), &status) == 0 ? status.st_ino : 0;
 }
 
-uint64_t FreeBytes(int gpu) {
-  const UniqueFd file = OpenControls();
-  const auto& charges = TheDriver().controls->charges;
-  uint64_t free_bytes = kGpuBytes;
-  for (off_t index = 0; index < std::ssize(charges); ++index) {
-    if (charges[index].gpu != gpu || charges[index].size_bytes == 0) continue;
-    struct flock probe{.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = index, .l_len = 1};
-    fcntl(file.get(), F_OFD_GETLK, &probe);
-    if (probe.l_type != F_UNLCK) free_bytes -= charges[index].size_bytes;
-  }
-  return free_bytes;
-}
-
 Allocation* Map(CUcontext context, UniqueFd file, uint64_t size_bytes, uint32_t charge) {
   void* bytes = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   void* address = mmap(nullptr, size_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -58,9 +46,7 @@ Allocation* Map(CUcontext context, UniqueFd file, uint64_t size_bytes, uint32_t 
   allocation->inode = InodeOf(file);
   allocation->file = std::move(file);
   allocation->charge = charge;
-  allocation->charge_lock = OpenControls();
-  struct flock hold{.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = charge, .l_len = 1};
-  fcntl(allocation->charge_lock.get(), F_OFD_SETLK, &hold);
+  allocation->charge_lock = HoldCharge(charge);
   TheDriver().allocations[allocation->address] = allocation;
   return allocation.get();
 }
@@ -68,6 +54,10 @@ Allocation* Map(CUcontext context, UniqueFd file, uint64_t size_bytes, uint32_t 
 void Unmap(const std::shared_ptr<Allocation>& allocation) {
   allocation->context = nullptr;
   TheDriver().allocations.erase(allocation->address);
+}
+
+bool IsFromMemAlloc(const Allocation& allocation) {
+  return allocation.opens == 0 && allocation.physical == nullptr;
 }
 
 // The last registration that has a byte of the range in it, or the end.
@@ -86,9 +76,37 @@ void Unpin(Registration& registration) {
 
 }  // namespace
 
+uint64_t FreeBytes(int gpu) {
+  const UniqueFd file = OpenControls();
+  const auto& charges = TheDriver().controls->charges;
+  uint64_t free_bytes = kGpuBytes;
+  for (off_t index = 0; index < std::ssize(charges); ++index) {
+    if (charges[index].gpu != gpu || charges[index].size_bytes == 0) continue;
+    struct flock probe{.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = index, .l_len = 1};
+    fcntl(file.get(), F_OFD_GETLK, &probe);
+    if (probe.l_type != F_UNLCK) free_bytes -= charges[index].size_bytes;
+  }
+  return free_bytes;
+}
+
+uint32_t Charge(int gpu, uint64_t size_bytes) {
+  Controls& controls = *TheDriver().controls;
+  const uint32_t charge = controls.next_charge++ % controls.charges.size();
+  controls.charges[charge].gpu = gpu;
+  controls.charges[charge].size_bytes = size_bytes;
+  return charge;
+}
+
+UniqueFd HoldCharge(uint32_t charge) {
+  UniqueFd file = OpenControls();
+  struct flock hold{.l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = charge, .l_len = 1};
+  fcntl(file.get(), F_OFD_SETLK, &hold);
+  return file;
+}
+
 Allocation::~Allocation() {
   munmap(bytes, size_bytes);
-  munmap(reinterpret_cast<void*>(address), size_bytes);
+  if (physical == nullptr) munmap(reinterpret_cast<void*>(address), size_bytes);
 }
 
 std::shared_ptr<Allocation> AllocationAt(CUdeviceptr address) {
@@ -105,6 +123,7 @@ CUresult Locate(CUcontext context, Copy& copy) {
   const uint64_t device_bytes = (copy.rows - 1) * copy.device_pitch_bytes + copy.width_bytes;
   copy.allocation = AllocationAt(copy.device);
   if (copy.allocation == nullptr || copy.allocation->context != context ||
+      !copy.allocation->accessible ||
       device_bytes > copy.allocation->address + copy.allocation->size_bytes - copy.device ||
       host == 0 || AllocationAt(host) != nullptr) {
     return CUDA_ERROR_INVALID_VALUE;
@@ -121,7 +140,7 @@ CUresult Locate(CUcontext context, Copy& copy) {
 
 void ReleaseMemoryOf(CUcontext context) {
   std::erase_if(TheDriver().allocations, [&](const auto& entry) {
-    if (entry.second->context != context) return false;
+    if (entry.second->context != context || entry.second->physical != nullptr) return false;
     entry.second->context = nullptr;
     counts().open_handles -= entry.second->opens;
     return true;
@@ -151,10 +170,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size_bytes) {
   if (size_bytes > FreeBytes(entry.context->gpu)) return CUDA_ERROR_OUT_OF_MEMORY;
   UniqueFd file(memfd_create("cuda-stand-in", MFD_CLOEXEC));
   if (ftruncate(file.get(), size_bytes) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
-  Controls& controls = *entry.driver.controls;
-  const uint32_t charge = controls.next_charge++ % controls.charges.size();
-  controls.charges[charge].gpu = entry.context->gpu;
-  controls.charges[charge].size_bytes = size_bytes;
+  const uint32_t charge = Charge(entry.context->gpu, size_bytes);
   const Allocation* allocation = Map(entry.context, std::move(file), size_bytes, charge);
   if (allocation == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
   *address = allocation->address;
@@ -165,7 +181,7 @@ CUresult cuMemFree(CUdeviceptr address) {
   const Entry entry;
   if (entry.error) return entry.error;
   const auto allocation = AllocationAt(address);
-  if (allocation == nullptr || allocation->address != address || allocation->opens > 0) {
+  if (allocation == nullptr || allocation->address != address || !IsFromMemAlloc(*allocation)) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   Unmap(allocation);
@@ -185,10 +201,18 @@ CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* size_bytes, CUdeviceptr
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
   const Entry entry;  // It needs no context.
   const auto allocation = AllocationAt(address);
-  if (allocation == nullptr || attribute != CU_POINTER_ATTRIBUTE_CONTEXT) {
+  if (allocation == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  if (attribute == CU_POINTER_ATTRIBUTE_CONTEXT) {
+    *static_cast<CUcontext*>(value) =
+        allocation->physical == nullptr ? allocation->context : nullptr;
+  } else if (attribute == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE) {
+    *static_cast<bool*>(value) = IsFromMemAlloc(*allocation);
+  } else if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) {
+    const std::vector<int>& gpus = entry.driver.gpus;
+    *static_cast<int*>(value) = std::ranges::find(gpus, allocation->context->gpu) - gpus.begin();
+  } else {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  *static_cast<CUcontext*>(value) = allocation->context;
   return CUDA_SUCCESS;
 }
 
@@ -197,7 +221,7 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle* raw, CUdeviceptr address) {
   const Entry entry;
   if (entry.error) return entry.error;
   const auto allocation = AllocationAt(address);
-  if (allocation == nullptr || allocation->opens > 0) return CUDA_ERROR_INVALID_VALUE;
+  if (allocation == nullptr || !IsFromMemAlloc(*allocation)) return CUDA_ERROR_INVALID_VALUE;
   const Handle handle{kHandleMagic,      allocation->inode,      allocation->size_bytes,
                       getpid(),          allocation->file.get(), allocation->context->gpu,
                       allocation->charge};

@@ -33,17 +33,19 @@ class Blocks(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class DescriptorRequest(_message.Message):
-    __slots__ = ["open_fence", "register_memory"]
+    __slots__ = ["more_descriptors", "open_fence", "register_memory"]
     class OpenFence(_message.Message):
         __slots__ = ["attachment"]
         ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
         attachment: bytes
         def __init__(self, attachment: _Optional[bytes] = ...) -> None: ...
+    MORE_DESCRIPTORS_FIELD_NUMBER: _ClassVar[int]
     OPEN_FENCE_FIELD_NUMBER: _ClassVar[int]
     REGISTER_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    more_descriptors: int
     open_fence: DescriptorRequest.OpenFence
     register_memory: RegisterMemoryRequest
-    def __init__(self, open_fence: _Optional[_Union[DescriptorRequest.OpenFence, _Mapping]] = ..., register_memory: _Optional[_Union[RegisterMemoryRequest, _Mapping]] = ...) -> None: ...
+    def __init__(self, open_fence: _Optional[_Union[DescriptorRequest.OpenFence, _Mapping]] = ..., register_memory: _Optional[_Union[RegisterMemoryRequest, _Mapping]] = ..., more_descriptors: _Optional[int] = ...) -> None: ...
 
 class DescriptorResponse(_message.Message):
     __slots__ = ["code", "memory", "message"]
@@ -135,20 +137,24 @@ class Layout(_message.Message):
     def __init__(self, blocks_per_chunk: _Optional[int] = ..., block_count: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ["attachment", "fence", "groups", "lease", "memory", "start"]
+    __slots__ = ["attachment", "chunks_after", "chunks_before", "fence", "groups", "lease", "memory", "start"]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_AFTER_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_BEFORE_FIELD_NUMBER: _ClassVar[int]
     FENCE_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     attachment: bytes
+    chunks_after: int
+    chunks_before: int
     fence: Fence
     groups: _containers.RepeatedCompositeFieldContainer[Blocks]
     lease: bytes
     memory: int
     start: int
-    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., lease: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ...) -> None: ...
+    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., lease: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., chunks_before: _Optional[int] = ..., chunks_after: _Optional[int] = ...) -> None: ...
 
 class LoadResponse(_message.Message):
     __slots__ = ["count", "reason"]
@@ -270,7 +276,7 @@ class PutResponse(_message.Message):
     def __init__(self, count: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Region(_message.Message):
-    __slots__ = ["cuda_ipc", "host", "offset_bytes", "size_bytes"]
+    __slots__ = ["cuda_ipc", "cuda_vmm", "host", "offset_bytes", "size_bytes"]
     class CudaIpc(_message.Message):
         __slots__ = ["gpu_uuid", "handle"]
         GPU_UUID_FIELD_NUMBER: _ClassVar[int]
@@ -278,32 +284,43 @@ class Region(_message.Message):
         gpu_uuid: bytes
         handle: bytes
         def __init__(self, handle: _Optional[bytes] = ..., gpu_uuid: _Optional[bytes] = ...) -> None: ...
+    class CudaVmm(_message.Message):
+        __slots__ = ["gpu_uuid"]
+        GPU_UUID_FIELD_NUMBER: _ClassVar[int]
+        gpu_uuid: bytes
+        def __init__(self, gpu_uuid: _Optional[bytes] = ...) -> None: ...
     class Host(_message.Message):
         __slots__ = ["descriptor_index"]
         DESCRIPTOR_INDEX_FIELD_NUMBER: _ClassVar[int]
         descriptor_index: int
         def __init__(self, descriptor_index: _Optional[int] = ...) -> None: ...
     CUDA_IPC_FIELD_NUMBER: _ClassVar[int]
+    CUDA_VMM_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     cuda_ipc: Region.CudaIpc
+    cuda_vmm: Region.CudaVmm
     host: Region.Host
     offset_bytes: int
     size_bytes: int
-    def __init__(self, cuda_ipc: _Optional[_Union[Region.CudaIpc, _Mapping]] = ..., host: _Optional[_Union[Region.Host, _Mapping]] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, cuda_ipc: _Optional[_Union[Region.CudaIpc, _Mapping]] = ..., host: _Optional[_Union[Region.Host, _Mapping]] = ..., cuda_vmm: _Optional[_Union[Region.CudaVmm, _Mapping]] = ..., offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
 class RegisterMemoryRequest(_message.Message):
-    __slots__ = ["attachment", "layouts", "namespace_id", "regions"]
+    __slots__ = ["allocation_bytes", "attachment", "layouts", "namespace_id", "regions", "staging_reason"]
+    ALLOCATION_BYTES_FIELD_NUMBER: _ClassVar[int]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     LAYOUTS_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
     REGIONS_FIELD_NUMBER: _ClassVar[int]
+    STAGING_REASON_FIELD_NUMBER: _ClassVar[int]
+    allocation_bytes: _containers.RepeatedScalarFieldContainer[int]
     attachment: bytes
     layouts: _containers.RepeatedCompositeFieldContainer[Layout]
     namespace_id: bytes
     regions: _containers.RepeatedCompositeFieldContainer[Region]
-    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ...) -> None: ...
+    staging_reason: str
+    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., allocation_bytes: _Optional[_Iterable[int]] = ..., staging_reason: _Optional[str] = ...) -> None: ...
 
 class RegisterMemoryResponse(_message.Message):
     __slots__ = ["memory"]
@@ -332,32 +349,43 @@ class StatusResponse(_message.Message):
     def __init__(self, json: _Optional[str] = ...) -> None: ...
 
 class StoreRequest(_message.Message):
-    __slots__ = ["attachment", "fence", "groups", "keys", "memory", "slices", "start", "store_id"]
+    __slots__ = ["attachment", "fence", "groups", "keys", "memory", "slices", "stage", "start", "store_id"]
+    class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = []
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     FENCE_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
+    OPENING: StoreRequest.Stage
+    PART: StoreRequest.Stage
     SLICES_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     STORE_ID_FIELD_NUMBER: _ClassVar[int]
+    WHOLE: StoreRequest.Stage
     attachment: bytes
     fence: Fence
     groups: _containers.RepeatedCompositeFieldContainer[Blocks]
     keys: bytes
     memory: int
     slices: int
+    stage: StoreRequest.Stage
     start: int
     store_id: bytes
-    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., slices: _Optional[int] = ..., store_id: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., slices: _Optional[int] = ..., store_id: _Optional[bytes] = ..., stage: _Optional[_Union[StoreRequest.Stage, str]] = ...) -> None: ...
 
 class StoreResponse(_message.Message):
-    __slots__ = ["count", "reason"]
+    __slots__ = ["awaits_part", "count", "reason", "wanted"]
+    AWAITS_PART_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    awaits_part: bool
     count: int
     reason: str
-    def __init__(self, count: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+    wanted: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, count: _Optional[int] = ..., reason: _Optional[str] = ..., awaits_part: bool = ..., wanted: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class UnregisterMemoryRequest(_message.Message):
     __slots__ = ["attachment", "memory"]

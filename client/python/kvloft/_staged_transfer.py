@@ -1,0 +1,302 @@
+"""A load or a store through the staging buffer, one part after another.
+
+The fence guards only the buffer. The engine's blocks are touched by the thread that runs the
+transfer and by nothing else, so a frozen daemon can never hold them.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import grpc
+
+from kvloft._attachment import Attachment
+from kvloft._connection import Connection
+from kvloft._errors import Cancelled, Error, Unavailable, poll
+from kvloft._fence import FencePage
+from kvloft._namespace import Namespace
+from kvloft._staging_layout import Rows
+from kvloft._wire import timed_out
+from kvloft.v1 import kvloft_pb2 as pb
+
+if TYPE_CHECKING:
+    from kvloft._torch_copier import TorchCopier
+
+# A load starts no part this close to its deadline, so that it can report what has arrived.
+_LAST_PART_S = 0.1
+
+
+@dataclass
+class Side:
+    """What the transfers of one direction use in turn."""
+
+    namespace: Namespace
+    groups: Sequence[Rows]
+    part_bytes: int
+    areas: tuple[int, int]
+    """Where each starts in the buffer."""
+    copier: Callable[[], TorchCopier]
+    is_quiet: Callable[[], bool] | None = None
+    """Whether the daemon has stopped writing to the areas, after a load that it left unanswered."""
+
+
+@dataclass(frozen=True)
+class _Part:
+    positions: range
+    rows: list[pb.Blocks]
+    """What the daemon is told in place of block ids."""
+    blocks: list[list[int]]
+    """For each group, the engine's blocks that lie in consecutive rows."""
+    first_rows: list[int]
+
+
+class StagedTransfer(abc.ABC):
+    """One thread runs it. Any other may abandon it."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        attachment: Attachment,
+        memory_id: int,
+        side: Side,
+        request: Any,
+        deadline: float,
+    ) -> None:
+        self._connection = connection
+        self._attachment = attachment
+        self._memory_id = memory_id
+        self._side = side
+        self._request = request
+        self._deadline = deadline
+        chunks = len(request.groups[0].ids) // side.groups[0].layout.blocks_per_chunk
+        self._positions = range(request.start, request.start + chunks)
+        self._fence = pb.Fence()
+        self._lock = threading.Lock()
+        self._wake = threading.Event()
+        self._abandoned = False
+        self._touching = False
+
+    def run(self) -> Any:
+        """Returns what the daemon would answer to the whole request, or an error."""
+        page = self._attachment.fence
+        assert page is not None
+        try:
+            self._check()
+            self._fence.slot, self._fence.generation = page.begin()
+            try:
+                return self._copy()
+            finally:
+                page.end(self._fence.slot)
+                self._clean_up(page)
+        except Error as error:
+            return type(error)(*error.args)  # Without the traceback, which holds the tensors.
+        except Exception as error:
+            return Error(f"torch could not copy between the tensors and the host: {error}")
+
+    def abandon(self) -> None:
+        """No copy starts after this, and nothing that one under way has read is stored."""
+        with self._lock:
+            self._abandoned = True
+        self._wake.set()
+
+    def is_quiet(self) -> bool:
+        """After `abandon`: whether the engine's blocks are left alone for good."""
+        return not self._touching
+
+    @abc.abstractmethod
+    def _copy(self) -> Any: ...
+
+    @abc.abstractmethod
+    def _clean_up(self, page: FencePage) -> None:
+        """Runs once the fence is withdrawn."""
+
+    def _check(self) -> None:
+        if self._abandoned:
+            raise Cancelled("the buffer was closed")  # Else the caller has its outcome already.
+        if time.monotonic() >= self._deadline:
+            raise timed_out(self._connection.address)
+
+    def _move(self, copy: Callable[[int, Sequence[int], int], None], part: _Part) -> None:
+        for group, (blocks, row) in enumerate(zip(part.blocks, part.first_rows, strict=True)):
+            with self._lock:
+                self._check()
+                self._touching = True
+            try:
+                copy(group, blocks, row)
+            finally:
+                self._touching = False
+
+    def _parts(self, positions: range, is_needed: Callable[[int, int], bool]) -> Iterator[_Part]:
+        """Cuts `positions` into parts that take the two areas in turn."""
+        groups, areas = self._side.groups, itertools.cycle(self._side.areas)
+        first, part_bytes = positions.start, 0
+        for position in positions:
+            size_bytes = sum(
+                rows.chunk_bytes for group, rows in enumerate(groups) if is_needed(position, group)
+            )
+            if part_bytes + size_bytes > self._side.part_bytes:
+                yield self._part(range(first, position), is_needed, next(areas))
+                first, part_bytes = position, 0
+            part_bytes += size_bytes
+        yield self._part(range(first, positions.stop), is_needed, next(areas))
+
+    def _part(
+        self, positions: range, is_needed: Callable[[int, int], bool], at_bytes: int
+    ) -> _Part:
+        part = _Part(positions, [], [], [])
+        for group, rows in enumerate(self._side.groups):
+            per_chunk, ids = rows.layout.blocks_per_chunk, self._request.groups[group].ids
+            first_row = -(-at_bytes // rows.row_bytes) if rows.row_bytes else 0
+            next_row = itertools.count(first_row, 1 if rows.row_bytes else 0)
+            skipped = [-1] * per_chunk
+            row_ids: list[int] = []
+            blocks: list[int] = []
+            for position in positions:
+                index = (position - self._positions.start) * per_chunk
+                chunk = ids[index : index + per_chunk] if is_needed(position, group) else skipped
+                row_ids += [next(next_row) if block >= 0 else -1 for block in chunk]
+                blocks += [block for block in chunk if block >= 0]
+            part.rows.append(pb.Blocks(ids=row_ids))
+            part.blocks.append(blocks)
+            part.first_rows.append(first_row)
+            at_bytes = max(at_bytes, (first_row + len(blocks)) * rows.row_bytes)
+        return part
+
+    def _addressed(self, request: Any) -> Any:
+        request.attachment, request.memory = self._attachment.id, self._memory_id
+        request.fence.CopyFrom(self._fence)
+        return request
+
+    def _send(self, method: str, request: Any) -> Any:
+        self._check()
+        permits, wake = self._connection.call_permits, self._wake
+        if not permits.acquire(blocking=False):
+            address = self._connection.address.text
+            raise Unavailable(f"the daemon at {address} has left too many calls unanswered")
+        try:
+            call = self._attachment.channel.start(method, self._addressed(request), self._deadline)
+        except Error:
+            permits.release()
+            raise
+        call.add_done_callback(lambda _: permits.release())
+        call.add_done_callback(lambda _: wake.set())
+        return call
+
+    def _response(self, call: Any) -> Any:
+        while not call.done():
+            self._check()
+            self._wake.wait(max(self._deadline - time.monotonic(), 0))
+            self._wake.clear()
+        if call.code() != grpc.StatusCode.OK:
+            raise self._attachment.channel.error_of(call)
+        return call.result()
+
+
+class StagedStore(StagedTransfer):
+    def _copy(self) -> Any:
+        opening = pb.StoreRequest()
+        opening.CopyFrom(self._request)
+        opening.stage = pb.StoreRequest.OPENING
+        for group in opening.groups:
+            group.ids[:] = [min(block, 0) for block in group.ids]
+        call = self._send("Store", opening)
+        response = self._response(call)
+        if not response.awaits_part:
+            return response
+
+        groups, wanted = len(self._side.groups), set(response.wanted)
+        positions = range(min(wanted) // groups, max(wanted) // groups + 1)
+        for part in self._parts(positions, lambda at, group: at * groups + group in wanted):
+            self._move(self._side.copier().gather, part)  # While the daemon copies the last one.
+            if not (response := self._response(call)).awaits_part:
+                return response
+            request = pb.StoreRequest(
+                stage=pb.StoreRequest.PART, start=part.positions.start, groups=part.rows
+            )
+            call = self._send("Store", request)
+        return self._response(call)
+
+    def _clean_up(self, page: FencePage) -> None:
+        """The daemon gives up a store whose fence is withdrawn."""
+
+
+class StagedLoad(StagedTransfer):
+    _last: tuple[Any, range] | None = None
+    """The last call, and its positions."""
+
+    def _copy(self) -> Any:
+        self._wait_for_areas()
+        side, whole = self._side, self._positions
+        windows = [group.window_chunks or len(whole) for group in side.namespace.groups]
+        is_plain = len(windows) == 1 and not side.namespace.groups[0].window_chunks
+        parts = self._parts(whole, lambda at, group: whole.stop - at <= windows[group])
+        first = next(parts)
+        call = self._ask_for(first)
+        part: _Part | None = first
+        count, reason = 0, ""
+        while part is not None and not reason:
+            following = next(parts, None)
+            response = self._response(call)
+            count, reason = count + response.count, response.reason
+            if following is not None and not reason:
+                if self._deadline - time.monotonic() < _LAST_PART_S:
+                    reason = "deadline"
+                else:
+                    call = self._ask_for(following)
+            if reason and not is_plain:
+                return pb.LoadResponse(count=0, reason=reason)
+            if response.count < len(part.positions):
+                arrived = part.rows[0].ids[
+                    : response.count * side.groups[0].layout.blocks_per_chunk
+                ]
+                del part.blocks[0][sum(row >= 0 for row in arrived) :]
+            self._move(side.copier().scatter, part)
+            part = following
+        return pb.LoadResponse(count=count, reason=reason)
+
+    def _wait_for_areas(self) -> None:
+        is_quiet = self._side.is_quiet
+        if is_quiet is not None:
+            poll(lambda: self._abandoned or is_quiet(), self._deadline)
+            self._check()
+            self._side.is_quiet = None
+
+    def _ask_for(self, part: _Part) -> Any:
+        call = self._send("Load", self._load_request(part.positions, part.rows))
+        self._last = call, part.positions
+        return call
+
+    def _load_request(self, positions: range, rows: Sequence[pb.Blocks]) -> pb.LoadRequest:
+        return pb.LoadRequest(
+            lease=self._request.lease,
+            start=positions.start,
+            groups=rows,
+            chunks_before=positions.start - self._positions.start,
+            chunks_after=self._positions.stop - positions.stop,
+        )
+
+    def _clean_up(self, page: FencePage) -> None:
+        if self._last is None:
+            return
+        (call, positions), self._last = self._last, None
+        if not page.is_quiet(self._fence.slot):
+            self._side.is_quiet = functools.partial(page.is_quiet, self._fence.slot)
+        if positions.stop < self._positions.stop:
+            none = [pb.Blocks() for _ in self._side.groups]
+            rest = self._addressed(self._load_request(range(positions.stop, positions.stop), none))
+            call.add_done_callback(functools.partial(_give_up, self._attachment, rest))
+
+
+def _give_up(attachment: Attachment, rest: pb.LoadRequest, last_call: Any) -> None:
+    """Unless the last part fell short, the lease still waits for the others."""
+    with contextlib.suppress(grpc.RpcError, grpc.FutureCancelledError):
+        if not last_call.result().reason:
+            attachment.clean_up("Load", rest)
