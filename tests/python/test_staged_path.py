@@ -263,6 +263,18 @@ def test_replicated_bytes_are_stored_by_one_rank_and_loaded_by_all(daemon):
     ranks[1].check_load(ranks[1].cache.lookup(keys).share(), [scattered(16, 2)])
 
 
+def test_a_rank_with_no_share_takes_part_in_a_store_and_a_lease(daemon):
+    ranks = [Rank(daemon, [], "hybrid"), Rank(daemon, [0, 1], "hybrid")]
+    keys, groups = ranks[0].cache.keys(range(5)), [scattered(10, 1), [None] * 3 + [4, 2]]
+    for rank in ranks:
+        assert rank.store(keys, groups, slices=2, store_id="s").wait() == 5
+    lease = ranks[0].cache.lookup(keys, readers=2).share()
+    for rank in ranks:
+        rank.fill(seed=9)
+        rank.check_load(lease, groups)
+    assert is_idle(daemon)
+
+
 def test_a_store_of_held_chunks_reads_no_block(daemon, pause):
     rank, (reached, _) = Rank(daemon), pause("gather", call=1)
     assert rank.cache.store(stored(rank, 9), rank.memory, scattered(18, 1)).wait() == 9

@@ -106,6 +106,9 @@ class Link:
         self.close()  # A client that was still connecting.
 
     def _try_to_open(self) -> None:
+        earlier, self._opened = self._opened, None
+        if earlier is not None and earlier.memory is not None:
+            earlier.memory.close()  # Now, or `suspend` could return while it is still mapped.
         try:
             self._opened = self._open(self._reset_id)
         except kvloft.Error as error:

@@ -10,6 +10,7 @@ from typing import Any
 
 from kvloft import InvalidArgument, _arguments
 from kvloft._address import parse_address
+from kvloft._route import CopyPath
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Settings:
     weights_id: str = ""
     chunk_tokens: int | None = None
     store_generated_tokens: bool = False
-    copy_path: str = "auto"
+    copy_path: CopyPath = "auto"
     extensible_kv_cache: bool = False
     timeout_seconds: float = 10.0
     lookup_timeout_seconds: float = 0.5

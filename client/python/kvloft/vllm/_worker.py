@@ -76,7 +76,11 @@ class WorkerSide:
     def _register(self, cache: kvloft.Cache) -> kvloft.Memory:
         # A pipeline stage may have no KV, and still takes part in every job.
         tensors = self._tensors or [kvloft.SharedMemory(4096)]
-        return cache.register(tensors, self._set_up.layouts[self._rank])
+        layouts = self._set_up.layouts[self._rank]
+        memory = cache.register(tensors, layouts, copy_path=self._settings.copy_path)
+        reason = memory.copy_path_reason and f", because {memory.copy_path_reason}"
+        logger.info("kvloft worker: the copy path is %s%s", memory.copy_path, reason)
+        return memory
 
     def _record_event(self) -> Any:
         if not self._tensors or self._tensors[0].device.type == "cpu":
