@@ -70,7 +70,7 @@ def test_hits_and_misses_are_counted_once_and_leave_no_lease(start_rank, daemon)
 
 
 def test_tails_are_evicted_before_heads(start_rank, start_daemon):
-    daemon = start_daemon(memory="8MiB")  # 85 pages.
+    daemon = start_daemon("--policy", "lru", memory="8MiB")  # 85 pages.
     rank = start_rank({"address": daemon.address})
     for end in range(10, 61, 10):  # A conversation, turn by turn.
         assert rank.back_up(prompt(end), start=end - 10) == 10
