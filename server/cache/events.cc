@@ -66,9 +66,8 @@ Events::Events(const Hierarchy& hierarchy, const Namespaces& namespaces)
     : hierarchy_(hierarchy), namespaces_(namespaces), tier_names_{hierarchy.pool.State().name} {
   for (const Tier* tier : hierarchy.tiers) tier_names_.push_back(tier->State().name);
   for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
-    Observe(level, [this, level](const ChunkId& id, Change change) {
-      log_.Append({id, level, change});
-    });
+    Observe(level,
+            [this, level](const ChunkId& id, Change change) { log_.Append({id, level, change}); });
   }
 }
 

@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvloft.vllm import _geometry, _layout, _versions
+from kvloft.vllm._events import Announcer, events_enabled
 from kvloft.vllm._fingerprint import fingerprint
 from kvloft.vllm._groups import engine_groups
 from kvloft.vllm._messages import RankMemory, StepPlan
@@ -182,7 +183,11 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
             name, self._fingerprint, self._groups, ranks, settings.chunk_tokens
         )
         logger.info("kvloft: a chunk has %d tokens", set_up.spec.chunk_tokens)
-        self._scheduler = SchedulerSide(config, settings, self._groups, set_up, self._block_pool)
+        pool = self._block_pool
+        announcer = (
+            Announcer(config, self._kv_cache_config, pool) if events_enabled(config) else None
+        )
+        self._scheduler = SchedulerSide(config, settings, self._groups, set_up, pool, announcer)
         if self._was_reset:
             self._scheduler.reset()
 
@@ -219,6 +224,9 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
             self._take_memories(report.memories)
             if self._scheduler is not None:
                 self._scheduler.take_report(report)
+
+    def take_events(self) -> list[Any]:
+        return self._scheduler.take_events() if self._scheduler else []
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         if self._scheduler is not None:

@@ -34,13 +34,15 @@ class Link:
         reset_id: str,
         rank: tuple[int, int] = (0, 1),
         register: Callable[[kvloft.Cache], kvloft.Memory] | None = None,
+        on_open: Callable[[kvloft.Cache], None] | None = None,
     ) -> None:
-        """`rank` is which one this is, and of how many."""
+        """`rank` is which one this is, and of how many. The link's thread calls the last two."""
         self._side = side
         self._rank = rank
         self._settings = settings
         self._spec = spec
         self._register = register
+        self._on_open = on_open
         self._client: kvloft.Client | None = None
         self._opened: Opened | None = None
         self._reset_id = reset_id
@@ -134,6 +136,8 @@ class Link:
             groups=spec.groups,
             fingerprint=spec.fingerprint | ({"reset": reset_id} if reset_id else {}),
         )
+        if self._on_open is not None:
+            self._on_open(cache)
         return Opened(reset_id, cache, self._register(cache) if self._register else None)
 
     def _note(self, trouble: object) -> None:

@@ -16,6 +16,7 @@ import kvloft
 from kvloft.vllm import _versions
 from kvloft.vllm._adapters import Adapter, Adapters
 from kvloft.vllm._chunk_blocks import ChunkBlocks, CommittedState
+from kvloft.vllm._events import Announcer
 from kvloft.vllm._groups import EngineGroup
 from kvloft.vllm._held_blocks import HeldBlocks
 from kvloft.vllm._link import Link
@@ -56,7 +57,13 @@ class _Request:
 
 class SchedulerSide:
     def __init__(
-        self, config: Any, settings: Settings, groups: list[EngineGroup], set_up: SetUp, pool: Any
+        self,
+        config: Any,
+        settings: Settings,
+        groups: list[EngineGroup],
+        set_up: SetUp,
+        pool: Any,
+        announcer: Announcer | None = None,
     ) -> None:
         spec = set_up.spec
         self._settings = settings
@@ -82,7 +89,9 @@ class SchedulerSide:
         # Weights that arrive while the engine runs are not those of the fingerprint.
         reset_id = self._engine_id if config.weight_transfer_config is not None else ""
         self._plan = StepPlan(reset_id, set_up)
-        self._link = Link("scheduler", settings, spec, reset_id)
+        self._announcer = announcer
+        on_open = announcer.watch if announcer else None
+        self._link = Link("scheduler", settings, spec, reset_id, on_open=on_open)
 
     def wait_for_link(self) -> None:
         """At start-up, so that the engine's first request can hit."""
@@ -119,6 +128,8 @@ class SchedulerSide:
             except kvloft.InvalidArgument:  # A negative id stands for something that is no token.
                 self.finish(request)
                 return False
+            if self._announcer is not None:
+                self._announcer.describe(request, state.keys)
         return True
 
     def _cache(self) -> kvloft.Cache | None:
@@ -281,10 +292,17 @@ class SchedulerSide:
         for rank, refused in report.refused.items():
             (self._refused_ranks.add if refused else self._refused_ranks.discard)(rank)
         self._held.take_report(report)
+        if report.answered and self._announcer is not None:
+            self._announcer.expect()
+
+    def take_events(self) -> list[Any]:
+        return self._announcer.take() if self._announcer else []
 
     @property
     def busy(self) -> bool:
         """Whether an idle engine should keep stepping."""
+        if self._announcer is not None and self._announcer.pending:
+            return True
         return self._plan.set_up is not None or self._held.awaits_answers
 
     @property
@@ -306,6 +324,8 @@ class SchedulerSide:
     def close(self) -> None:
         self._link.close()
         self._adapters.close()
+        if self._announcer is not None:
+            self._announcer.close()
 
 
 def _fork_tokens(request: Any) -> int:

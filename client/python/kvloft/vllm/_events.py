@@ -1,0 +1,189 @@
+"""Tells vLLM's KV event stream what the daemon holds of the prompts that this engine has met.
+
+A thread of its own follows the daemon and builds the events. The scheduler's thread only appends to
+one queue and pops from another.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vllm.distributed.kv_events import AllBlocksCleared
+
+import kvloft
+from kvloft.vllm._event_format import EventFormat
+from kvloft.vllm._event_ledger import Ledger
+from kvloft.vllm._support import logger
+
+_LEDGER_BYTES = 128 << 20
+_MAX_WAITING_REQUESTS = 4096
+_MAX_WAITING_EVENTS = 1024
+_EVENTS_PER_STEP = 256
+_CHUNKS_PER_QUESTION = 1024
+_CHUNKS_PER_TURN = 256
+_POLL_INTERVAL_S = 0.02
+_RETRY_INTERVAL_S = 0.5
+# How long an idle engine steps on for the events of a store and of its cascade.
+_LINGER_S = 1.0
+
+
+def events_enabled(vllm_config: Any) -> bool:
+    config = vllm_config.kv_events_config
+    return config is not None and config.enable_kv_cache_events and config.publisher != "null"
+
+
+class Announcer:
+    """Any thread may call `watch` and `close`; the rest is for the scheduler's. No call waits."""
+
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, block_pool: Any) -> None:
+        self._format = EventFormat(vllm_config, kv_cache_config)
+        self._requests: deque[tuple[Any, Sequence[bytes]]] = deque(maxlen=_MAX_WAITING_REQUESTS)
+        self._events: deque[Any] = deque()
+        self._cache: kvloft.Cache | None = None
+        self._linger_until = 0.0
+        self._block_pool = block_pool
+        self._gpu_events: list[Any] = block_pool.kv_event_queue
+        self._routers_wiped = False
+        self._closed = threading.Event()
+        # The rest belongs to the thread.
+        self._ledger = Ledger(self._format, _LEDGER_BYTES)
+        self._watch: kvloft.Watch | None = None
+        self._watched: kvloft.Cache | None = None
+        self._retry_at = 0.0
+        self._trouble = ""  # The last one logged.
+        threading.Thread(target=self._run, name="kvloft-announce", daemon=True).start()
+
+    def watch(self, cache: kvloft.Cache) -> None:
+        """Follows this namespace from now on, and takes back what was told of another."""
+        self._cache = cache
+
+    def describe(self, request: Any, keys: Sequence[bytes]) -> None:
+        """Links a request's chain, which the caller may extend later, to vLLM's hashes."""
+        # The thread reads the request later. Only a streaming session rewrites its tokens.
+        if keys and not request.resumable:
+            self._requests.append((request, keys[:]))
+            self.expect()
+
+    def expect(self) -> None:
+        """Keeps `pending` true for a moment. Call it when a store or a load has ended."""
+        self._linger_until = time.monotonic() + _LINGER_S
+
+    @property
+    def pending(self) -> bool:
+        """Whether an idle engine should step on: vLLM publishes only when it steps."""
+        if self._closed.is_set():
+            return False
+        return bool(self._events) or (
+            self._watch is not None and time.monotonic() < self._linger_until
+        )
+
+    def take(self) -> list[Any]:
+        # The scheduler has just taken this list from the pool, and left it a new one. A reset of
+        # the GPU's cache alone makes routers forget every medium.
+        if AllBlocksCleared in map(type, self._gpu_events):
+            self._routers_wiped = True
+            self.expect()
+        self._gpu_events = self._block_pool.kv_event_queue
+        return [self._events.popleft() for _ in range(min(len(self._events), _EVENTS_PER_STEP))]
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self._turn()
+            except Exception:
+                logger.exception("kvloft: some KV events are lost")
+                self._closed.wait(_RETRY_INTERVAL_S)
+        if self._watch is not None:
+            self._watch.close()
+
+    def _turn(self) -> None:
+        if (cache := self._cache) is None:
+            self._closed.wait(_POLL_INTERVAL_S)
+            return
+        if self._requests:
+            self._describe(cache, *self._requests.popleft())
+        if self._routers_wiped:
+            self._routers_wiped = False
+            self._for_every_chunk(self._ledger.repeat)
+        busy = self._publish() or bool(self._requests)
+        try:
+            self._follow(cache, 0 if busy else _POLL_INTERVAL_S)
+        except kvloft.Error as error:
+            self._retry_at = time.monotonic() + _RETRY_INTERVAL_S
+            self._note(error)
+            self._drop_watch()
+
+    def _describe(self, cache: kvloft.Cache, request: Any, keys: Sequence[bytes]) -> None:
+        size = cache.chunk_tokens
+        for position, key in enumerate(keys):
+            if key not in self._ledger:
+                description = self._format.describe(request, position * size, (position + 1) * size)
+                if description is None:
+                    break
+                self._ledger.add(key, keys[position - 1] if position else None, description)
+                _let_the_scheduler_run()
+        self._ledger.touch(keys)
+
+    def _publish(self) -> bool:
+        """Returns whether it could have done more."""
+        for _ in range(_CHUNKS_PER_TURN):
+            if not self._ledger.has_news or len(self._events) >= _MAX_WAITING_EVENTS:
+                return False
+            self.expect()
+            self._events.extend(self._ledger.take_news())
+            _let_the_scheduler_run()
+        return True
+
+    def _follow(self, cache: kvloft.Cache, wait_s: float) -> None:
+        if self._watched is not None and self._watched._namespace != cache._namespace:
+            self._drop_watch()
+        if self._watch is None:
+            if time.monotonic() < self._retry_at:
+                self._closed.wait(wait_s)
+                return
+            self._watch, self._watched, self._trouble = cache.watch(), cache, ""
+            self._ledger.sparse_groups = frozenset(
+                index for index, group in enumerate(cache.groups) if group.window_chunks
+            )
+        # An answer may be newer than the events that follow it. The last event of a chunk still
+        # comes last, because one thread applies both.
+        if self._ledger.has_questions:
+            wait_s = 0
+            keys = self._ledger.take_questions(max(_CHUNKS_PER_QUESTION // len(cache.groups), 1))
+            self._apply(cache.locate(keys))
+        self._apply(self._watch.read(wait_s))
+
+    def _apply(self, events: list[kvloft.ChunkEvent]) -> None:
+        for event in events:
+            self._ledger.apply(event)
+
+    def _drop_watch(self) -> None:
+        if self._watch is not None:
+            self._watch.close()
+            self._watch = self._watched = None
+            self._for_every_chunk(self._ledger.doubt)
+
+    def _for_every_chunk(self, action: Callable[[bytes], None]) -> None:
+        for count, key in enumerate(self._ledger.keys()):
+            action(key)
+            if count % 64 == 0:
+                _let_the_scheduler_run()
+
+    def _note(self, error: kvloft.Error) -> None:
+        # The link reports a daemon that is away.
+        quiet = isinstance(error, kvloft.Unavailable) or self._closed.is_set()
+        if not quiet and str(error) != self._trouble:
+            self._trouble = str(error)
+            logger.warning("kvloft: KV events pause: %s", self._trouble)
+
+
+def _let_the_scheduler_run() -> None:
+    """Or it would wait for the interpreter's lock for 5 ms at a time."""
+    time.sleep(0)
