@@ -393,6 +393,29 @@ def test_a_frozen_daemon_holds_no_block_and_serves_again_when_it_wakes(daemon, p
     rank.check_load(rank.cache.lookup(keys).share(), [scattered(24, 2)])
 
 
+def test_no_load_uses_the_buffer_while_the_daemon_may_still_write_to_it(daemon, pause):
+    """The test plays a daemon that froze in the middle of a copy, by setting its claim."""
+    rank, (reached, resume) = Rank(daemon), pause("scatter", call=1)
+    keys, blocks = stored(rank, 4), [scattered(8, 1)]
+    leases = [rank.cache.lookup(keys).share() for _ in range(2)]
+    words = rank.client._connection.current().fence._words
+    daemon.freeze()
+    first = rank.cache.load(leases[0], rank.memory, blocks)
+    wait_until(lambda: rank.memory._route._staging._transfers.copy().pop()._last)
+    words[1] += 1  # Of the first slot.
+    assert first.cancel()
+    wait_until(lambda: words[0] == 0)
+    daemon.thaw()
+
+    expected, second = rank.image(blocks), rank.cache.load(leases[1], rank.memory, blocks)
+    wait_until(lambda: daemon.status()["leases"] == 1)
+    assert not reached.wait(0.5)
+    words[1] -= 1
+    resume.set()
+    assert second.wait() == 4
+    assert rank.image() == expected
+
+
 def test_a_store_starts_again_with_the_daemon_that_follows_a_killed_one(daemon, pause):
     rank, (reached, resume) = Rank(daemon, timeout=60), pause("gather", call=3)
     keys = rank.cache.keys(range(12))
