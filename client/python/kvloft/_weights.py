@@ -21,8 +21,8 @@ def snapshot_commit(folder: str) -> str | None:
 
 
 def content_id(path: str | os.PathLike[str]) -> str | None:
-    """The SHA-256 over `weight_files`, or None if there are none."""
-    files = weight_files(Path(path))
+    """The SHA-256 of the weights in a file or a folder, or None if there are none."""
+    files = _weight_files(Path(path))
     if not files:
         return None
     with concurrent.futures.ThreadPoolExecutor(max_workers=8) as pool:
@@ -30,7 +30,19 @@ def content_id(path: str | os.PathLike[str]) -> str | None:
     return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
 
 
-def weight_files(path: Path) -> dict[str, Path]:
+def changed_at_ns(path: str | os.PathLike[str]) -> int:
+    """When `path` last came to name other weights, by a write, a rename or a link.
+
+    Not their time of modification, which a copy may keep.
+    """
+    path = Path(path).absolute()
+    names = [path, *_weight_files(path).values()] if path.exists() else []
+    links = [parent for parent in path.parents if parent.is_symlink()]
+    statuses = [*map(os.stat, names), *map(os.lstat, names + links)]
+    return max((status.st_ctime_ns for status in statuses), default=0)
+
+
+def _weight_files(path: Path) -> dict[str, Path]:
     """The weights in a file or a folder and their companions, by their names within it."""
     if path.is_file():
         return {"": path}

@@ -2,18 +2,21 @@
 
 The engine does not say when it read an adapter's files. So only those that are older than the
 engine are known to be what it has, and any other adapter gets a name that no other engine shares.
+So do all adapters where they may be replaced at run time, which no connector is told of.
 """
 
 from __future__ import annotations
 
 import concurrent.futures
-import time
+import os
 import uuid
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from kvloft._weights import content_id, weight_files
+import vllm
+
+from kvloft._weights import changed_at_ns, content_id
+from kvloft.vllm._fingerprint import started_at_ns
 from kvloft.vllm._support import logger
 
 _MAX_ADAPTERS = 65_536
@@ -24,21 +27,20 @@ _LORA_SETTINGS = (
     "target_modules",
 )
 
-_Stamps = dict[str, tuple[int, int]]  # For each file, when it last changed and its size.
-
 
 @dataclass
 class Adapter:
     name: str
-    source: tuple[str, _Stamps]
+    source: tuple[str, int]
+    """Its path, and when that last changed."""
     trusted: bool = True
     """False for good once its files have changed: the engine may have the old or the new."""
 
 
 class Adapters:
-    def __init__(self, lora_config: Any) -> None:
-        self._settings = [getattr(lora_config, name, None) for name in _LORA_SETTINGS]
-        self._started_ns = time.time_ns()
+    def __init__(self, config: Any) -> None:
+        self._settings = [getattr(config.lora_config, name, None) for name in _LORA_SETTINGS]
+        self._started_ns = started_at_ns(config)
         self._known: dict[int, Adapter] = {}  # By vLLM's id.
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "kvloft-adapters")
 
@@ -50,10 +52,10 @@ class Adapters:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _identify(self, lora: Any) -> Adapter | None:
-        path = Path(lora.lora_path).expanduser()
+        path = os.path.expanduser(lora.lora_path)
         adapter = self._known.get(lora.lora_int_id)
         try:
-            source = lora.lora_path, _stamps(path)
+            source = path, changed_at_ns(path)
             if adapter is None and len(self._known) < _MAX_ADAPTERS:
                 adapter = self._known[lora.lora_int_id] = Adapter(self._name(lora, path), source)
             unchanged = adapter is not None and adapter.source == source
@@ -69,16 +71,8 @@ class Adapters:
             )
         return adapter
 
-    def _name(self, lora: Any, path: Path) -> str:
-        content = content_id(path)
-        if content is None or any(ns >= self._started_ns for ns, _ in _stamps(path).values()):
+    def _name(self, lora: Any, path: str) -> str:
+        content = None if vllm.envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING else content_id(path)
+        if content is None or changed_at_ns(path) >= self._started_ns:
             return uuid.uuid4().hex
         return f"{content} {self._settings} {getattr(lora, 'is_3d_lora_weight', False)}"
-
-
-def _stamps(path: Path) -> _Stamps:
-    # Not the time of modification, which a copy may keep. A link may be turned to older files.
-    return {
-        name: (max(file.stat().st_ctime_ns, file.lstat().st_ctime_ns), file.stat().st_size)
-        for name, file in weight_files(path).items()
-    }

@@ -57,12 +57,12 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         from vllm.config.kv_transfer import KVCacheAccess  # As new as this hook.
 
         settings = parse_settings(kv_transfer_config.kv_connector_extra_config)
-        if settings.copy_path == "staged":
-            return KVCacheAccess.IN_PROCESS
-        # vLLM refuses to start with EXPORTS_FD wherever it cannot use the extensible cache.
-        return (
-            KVCacheAccess.EXPORTS_FD if settings.extensible_kv_cache else KVCacheAccess.LEGACY_IPC
-        )
+        # The extensible cache leaves no room for what we allocate later, and with EXPORTS_FD vLLM
+        # refuses to start wherever it cannot use that cache.
+        if not settings.extensible_kv_cache:
+            return KVCacheAccess.LEGACY_IPC
+        staged = settings.copy_path == "staged"
+        return KVCacheAccess.IN_PROCESS if staged else KVCacheAccess.EXPORTS_FD
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
@@ -76,7 +76,8 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         model = vllm_config.model_config
         if not _versions.NAMES_LAYOUTS_BY_AXES:
             return None if model.use_mla else "HND"
-        if model.is_hybrid:  # Kernels split its long blocks, which needs the layers apart.
+        # Kernels may have to split such blocks, and vLLM stops unless the layers lie apart.
+        if model.is_hybrid or vllm_config.cache_config.user_specified_block_size:
             return "LBHNC"
         has_one_shape = not (
             model.use_mla or model.get_sliding_window() or vllm_config.speculative_config

@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import time
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ import vllm
 from vllm.transformers_utils.repo_utils import try_get_local_file
 
 from kvloft import InvalidArgument
-from kvloft._weights import content_id, snapshot_commit
+from kvloft._weights import changed_at_ns, content_id, snapshot_commit
 from kvloft.vllm._support import logger
 from kvloft.vllm._versions import lookahead_tokens
 
@@ -30,12 +32,13 @@ _FILE_LOAD_FORMATS = (
 )
 # The others may choose their frequencies by the engine's max_model_len.
 _LENGTH_FREE_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_IMPORTED_AT_NS = time.time_ns()
 
 
 def fingerprint(config: Any, weights_id: str) -> dict[str, str]:
     model = config.model_config
     fields = {
-        "weights": _weights(model, config.load_config, weights_id),
+        "weights": _weights(config, model, config.load_config, weights_id),
         "load_format": config.load_config.load_format,
         "config": _config_digest(model),
         "dtype": model.dtype,
@@ -48,7 +51,7 @@ def fingerprint(config: Any, weights_id: str) -> dict[str, str]:
         speculation = config.speculative_config
         load_config = speculation.draft_load_config or config.load_config
         is_in_model = (draft.model, draft.revision) == (model.model, model.revision)
-        weights = "the model's" if is_in_model else _weights(draft, load_config, weights_id)
+        weights = "the model's" if is_in_model else _weights(config, draft, load_config, weights_id)
         fields["draft"] = f"{speculation.method}, {draft.quantization}, {_config_digest(draft)}"
         fields["draft_weights"] = weights
     return {name: str(value) for name, value in fields.items()}
@@ -58,6 +61,12 @@ def draft_model(config: Any) -> Any:
     """The configuration of the model that speculates, or None if there is none, as with n-grams."""
     draft = config.speculative_config and config.speculative_config.draft_model_config
     return None if draft is config.model_config else draft
+
+
+def started_at_ns(config: Any) -> int:
+    """A time before the engine read any weights. vLLM names an instance by it."""
+    name = config.instance_id
+    return int(name) if name.isdigit() and len(name) > 18 else _IMPORTED_AT_NS
 
 
 def digest(value: object) -> str:
@@ -100,7 +109,7 @@ def _without_origin(value: Any) -> Any:
     }
 
 
-def _weights(model: Any, load_config: Any, weights_id: str) -> str:
+def _weights(config: Any, model: Any, load_config: Any, weights_id: str) -> str:
     if weights_id:
         return f"id {weights_id}"
     if load_config.load_format == "dummy":
@@ -111,7 +120,14 @@ def _weights(model: Any, load_config: Any, weights_id: str) -> str:
             return f"commit {commit}"
         logger.info("kvloft: hashing the weights; set weights_id to skip this")
         if content := content_id(model.model):
-            return f"sha256 {content}"
+            if changed_at_ns(model.model) < started_at_ns(config):
+                return f"sha256 {content}"
+            logger.warning(
+                "kvloft: %s has changed since the engine began to load it, so this engine shares "
+                "no chunks with others",
+                model.model,
+            )
+            return f"unknown {uuid.uuid4().hex}"
     raise InvalidArgument(
         f"kvloft cannot tell which weights {model.model_weights or model.model} has; set "
         "kv_connector_extra_config.weights_id to a string that changes whenever they do"

@@ -29,6 +29,7 @@ class HeldBlocks:
         self._ranks = ranks
         self._jobs: dict[int, _Job] = {}
         self._ids = itertools.count()
+        self.last_reset_failed = False
         # vLLM refuses to reset its cache while any block is referenced, and raises if the reset was
         # to preempt running requests. It has no hook that comes before that check.
         self._reset_pool, pool.reset_prefix_cache = pool.reset_prefix_cache, self._reset_around
@@ -70,6 +71,7 @@ class HeldBlocks:
         held = [block for job in self._jobs.values() for block in job.blocks]
         self._pool.free_blocks(held)
         try:
-            return bool(self._reset_pool())
+            self.last_reset_failed = not self._reset_pool()
+            return not self.last_reset_failed
         finally:
             self._pool.touch(held)

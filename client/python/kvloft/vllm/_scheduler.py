@@ -23,6 +23,7 @@ from kvloft.vllm._link import Link
 from kvloft.vllm._messages import BlockIds, LoadJob, SetUp, StepPlan, StepReport, StoreJob
 from kvloft.vllm._request_keys import KeyScheme, can_be_keyed
 from kvloft.vllm._settings import Settings
+from kvloft.vllm._support import logger
 
 # A request may wait for blocks for long, and then looks up again well before its lease ends.
 _LEASE_S = 60.0
@@ -74,7 +75,7 @@ class SchedulerSide:
         self._ranks = len(set_up.layouts)
         self._pool = pool
         self._scheme = KeyScheme(config, spec.chunk_tokens)
-        self._adapters = Adapters(config.lora_config)
+        self._adapters = Adapters(config)
         self._chunk_blocks = ChunkBlocks(
             groups, spec, getattr(config.cache_config, "prefix_cache_retention_interval", None)
         )
@@ -82,6 +83,9 @@ class SchedulerSide:
         self._requests: dict[str, _Request] = {}
         self._storing: dict[str, _Request] = {}  # Admitted, and with chunks yet to offer.
         self._local_tokens: dict[str, int] = {}  # Of the requests asked about in this step.
+        self._steps_in_flight: int = config.max_concurrent_batches
+        self._doubtful_steps = 0  # In these, a local hit may be of a load that fails.
+        self._has_old_blocks = False  # From before a reset, which any request may hit.
         self._tables = _versions.BlockTables()
         self._refused_ranks: set[int] = set()
         self._engine_id = uuid.uuid4().hex
@@ -98,6 +102,8 @@ class SchedulerSide:
         self._link.wait_for_first_try()
 
     def add(self, request: Any) -> None:
+        if self._has_old_blocks and self._pool.get_num_free_blocks() == len(self._pool.blocks) - 1:
+            self._has_old_blocks = not self._pool.reset_prefix_cache()
         if can_be_keyed(request):
             adapter = request.lora_request and self._adapters.identify(request.lora_request)
             self._requests[request.request_id] = _Request(request, str(next(self._names)), adapter)
@@ -231,7 +237,7 @@ class SchedulerSide:
     def plan_step(self, output: Any) -> StepPlan:
         self._leave_out_synchronous_loads(output)
         block_state = self._tables.of_step(output, self._storing)
-        if self._stores and self._cache() is not None:
+        if self._stores and not self._has_old_blocks and self._cache() is not None:
             scheduled = output.num_scheduled_tokens
             for request_id, state in list(self._storing.items()):
                 if step_tokens := scheduled.get(request_id):
@@ -247,11 +253,18 @@ class SchedulerSide:
     def _leave_out_synchronous_loads(self, output: Any) -> None:
         """Such a load, by another connector, may yet turn out to have failed."""
         asked, self._local_tokens = self._local_tokens, {}
-        if getattr(output, "has_sync_kv_loads", True):  # From 0.29.
-            for request_id in asked.keys() & output.num_scheduled_tokens.keys():
-                state = self._requests.get(request_id)
-                if state and state.request.num_computed_tokens > asked[request_id]:
-                    self.finish(state.request)
+        requests = [self._requests[name].request for name in asked if name in self._requests]
+        if getattr(output, "has_sync_kv_loads", True) and any(  # The field is there from 0.29.
+            request.request_id in output.num_scheduled_tokens
+            and request.num_computed_tokens > asked[request.request_id]
+            for request in requests
+        ):
+            self._doubtful_steps = self._steps_in_flight
+        if self._doubtful_steps:
+            self._doubtful_steps -= 1
+            for request in requests:  # vLLM lets others hit such blocks at once.
+                if request.num_computed_tokens:
+                    self.finish(request)
 
     def _store_attention(self, state: _Request, computed_tokens: int, block_state: Any) -> None:
         """Offers the chunks that are full after this step.
@@ -313,11 +326,13 @@ class SchedulerSide:
         """Moves to a namespace of this engine's own: other replicas may keep the old weights."""
         for state in list(self._requests.values()):
             state.drop_lookup()
-            if state.request.num_computed_tokens:  # Its KV is from before the reset.
-                self.finish(state.request)
-        # vLLM does not empty its own cache while a request holds blocks. What it kept would be
-        # hit, and then stored in the new namespace.
-        self._pool.evict_blocks({block.block_id for block in self._pool.blocks})
+        self._has_old_blocks = self._held.last_reset_failed
+        if self._has_old_blocks:
+            self._pool.evict_blocks({block.block_id for block in self._pool.blocks})
+            logger.warning(
+                "kvloft: requests still hold KV from before the reset, so nothing is stored until "
+                "the engine is idle or a reset succeeds"
+            )
         self._plan.reset_id = uuid.uuid4().hex
         self._link.move_to(self._plan.reset_id)
 

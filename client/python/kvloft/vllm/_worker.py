@@ -24,11 +24,26 @@ _ATTACH_WAIT_S = 2.0
 _WARNING_INTERVAL_S = 10.0
 
 
+class _DeviceEvent:
+    """Fires when the device has done the work queued so far."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._runtime = torch.get_device_module(device)
+        self._event = self._runtime.Event()
+        self._event.record(self._runtime.current_stream(device))
+
+    def query(self) -> bool:
+        # On the client's thread, which would otherwise get a context on the first GPU.
+        self._runtime.set_device(self._device)
+        return bool(self._event.query())
+
+
 @dataclass
 class _Running:
     job: LoadJob | StoreJob
     reset_id: str
-    event: Any
+    event: _DeviceEvent | None
     attach_deadline: float
     transfer: kvloft.Transfer | None = None
     cancelled: bool = False
@@ -82,14 +97,10 @@ class WorkerSide:
         logger.info("kvloft worker: the copy path is %s%s", memory.copy_path, reason)
         return memory
 
-    def _record_event(self) -> Any:
+    def _record_event(self) -> _DeviceEvent | None:
         if not self._tensors or self._tensors[0].device.type == "cpu":
             return None
-        device = self._tensors[0].device
-        runtime = torch.get_device_module(device)
-        event = runtime.Event()
-        event.record(runtime.current_stream(device))
-        return event
+        return _DeviceEvent(self._tensors[0].device)
 
     def poll(self) -> LoadResults:
         results = LoadResults()
