@@ -104,7 +104,7 @@ class Engine:
 
 @pytest.fixture
 def daemon(start_daemon):
-    return start_daemon(memory=f"{8 * CHUNK_BYTES}", disk=f"{24 * CHUNK_BYTES}")
+    return start_daemon("--policy", "lru", memory=f"{8 * CHUNK_BYTES}", disk=f"{24 * CHUNK_BYTES}")
 
 
 @pytest.fixture
