@@ -14,6 +14,9 @@ os.environ.update(
 )
 os.environ.setdefault("OMP_NUM_THREADS", str(min(len(os.sched_getaffinity(0)), 8)))
 
+# Those tests replace vLLM's platform, so scheduled/run.sh gives them processes of their own.
+collect_ignore = ["scheduled"]
+
 
 def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.stats.get("passed", [])

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs vLLM for the CPU and runs the engine tests in it. Arguments go to pytest.
+# Without any, the tests in scheduled/ follow.
 # The daemon must be built: in build/bin, or in $KVLOFT_BIN_DIR.
 set -euo pipefail
 
@@ -11,5 +12,8 @@ tests/vllm/install.sh build/vllm
   --no-build-isolation \
   "$(grep -E '^pytest==' tests/tools/requirements-test.txt)" --editable client/python
 
-KVLOFT_TEST_VLLM=1 exec "$python" -m pytest -o testpaths="tests/vllm tests/python/test_staged_path.py" \
-  -v "$@"
+status=0
+KVLOFT_TEST_VLLM=1 "$python" -m pytest -o testpaths="tests/vllm tests/python/test_staged_path.py" \
+  -v "$@" || status=1
+if (($# == 0)); then tests/vllm/scheduled/run.sh || status=1; fi
+exit $status

@@ -1,0 +1,111 @@
+"""Prints the time that the connector's hooks take in a decode step with 256 running requests.
+
+    PYTHONPATH=tests build/vllm/bin/python tests/vllm/scheduled/bench_decode_step.py
+
+The scheduler and the daemon are real, and the forward pass is left out. The times include the
+timers' own cost, and any wait for the interpreter's lock.
+"""
+
+import os
+
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+
+import simulated_platform  # isort: skip
+
+import inspect
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from daemon import Daemon
+from scheduled_engine import ScheduledEngine, kvloft_connector, new_prompt
+from simulated_models import MODELS, SUPPORTED
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+import kvloft
+
+REQUESTS = 256
+STEPS = 512
+CASES = [("grouped", False), ("state", False), ("grouped", True), ("state", True)]
+
+
+class HookTimer:
+    """Adds up the time in every hook of one connector."""
+
+    def __init__(self, connector):
+        self._total_ns, self._inside = 0, False
+        hooks = inspect.getmembers(KVConnectorBase_V1, inspect.isfunction)
+        for name, _ in hooks:
+            if not name.startswith("_"):
+                setattr(connector, name, self._timed(getattr(connector, name)))
+
+    def _timed(self, hook):
+        def timed(*args, **kwargs):
+            if self._inside:
+                return hook(*args, **kwargs)
+            self._inside, start = True, time.perf_counter_ns()
+            result = hook(*args, **kwargs)
+            self._total_ns += time.perf_counter_ns() - start
+            self._inside = False
+            return result
+
+        return timed
+
+    def take_us(self):
+        total_ns, self._total_ns = self._total_ns, 0
+        return total_ns / 1000
+
+
+def measure(model, store_generated, folder):
+    with Daemon(memory="1GiB") as daemon, kvloft.connect(daemon.address) as client:
+        engine = ScheduledEngine(
+            MODELS[model],
+            folder,
+            kvloft_connector(
+                MODELS[model],
+                daemon.address,
+                chunk_tokens=None,
+                store_generated_tokens=store_generated,
+            ),
+            client,
+            tensor_parallel_size=2,
+            async_scheduling=True,
+            max_num_seqs=REQUESTS,
+            max_num_batched_tokens=8192,
+            max_model_len=2048,
+            num_gpu_blocks_override=REQUESTS * 90,
+        )
+        engine.computes = False
+        # Of every length, so that they do not all fill a chunk in the same step.
+        turns = [engine.add(new_prompt(300 + extra), max_tokens=800) for extra in range(REQUESTS)]
+        engine.step_until(lambda: all(turn.request.num_output_tokens > 8 for turn in turns))
+        timers = HookTimer(engine.scheduler.connector), HookTimer(engine.ranks[0].connector)
+        samples = []
+        for _ in range(STEPS):
+            engine.step()
+            assert len(engine.scheduler.running) == REQUESTS
+            samples.append([timer.take_us() for timer in timers])
+        assert client.status()["tiers"][0]["chunks"] >= REQUESTS, "the connector was idle"
+        engine.close()
+    return zip(*samples, strict=True)
+
+
+def summary(samples):
+    percentiles = statistics.quantiles(samples, n=100)
+    return f"{percentiles[49]:.0f} / {statistics.mean(samples):.0f} / {percentiles[98]:.0f}"
+
+
+def main():
+    print(f"vLLM {simulated_platform.vllm.__version__}; median / mean / 99th percentile in µs\n")
+    print("| Model | Stores | Scheduler | Worker |\n|---|---|---|---|")
+    for model, store_generated in CASES:
+        if model in SUPPORTED:
+            with tempfile.TemporaryDirectory() as folder:
+                scheduler, worker = measure(model, store_generated, Path(folder))
+            stores = "generated tokens too" if store_generated else "prompts"
+            print(f"| {model} | {stores} | {summary(scheduler)} | {summary(worker)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

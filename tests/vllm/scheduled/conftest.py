@@ -1,0 +1,55 @@
+"""Engines without a model, over the real daemon. Every test ends by checking for leaks."""
+
+import itertools
+
+import simulated_platform  # isort: skip
+
+import pytest
+from daemon import wait_until
+from scheduled_engine import ScheduledEngine, kvloft_connector
+from simulated_models import MODELS, SUPPORTED
+
+
+def pytest_report_header():
+    return f"vLLM {simulated_platform.vllm.__version__}"
+
+
+@pytest.fixture
+def start_engine(daemon, client, tmp_path):
+    """Takes a model or its name, the connector's `settings`, and `ScheduledEngine`'s options."""
+    engines, numbers = [], itertools.count()
+
+    def start(model="grouped", tp=1, pp=1, settings=None, connector=None, folder=None, **options):
+        if isinstance(model, str) and model not in SUPPORTED:
+            pytest.skip("this vLLM is too old for the model; another test checks what it does")
+        model = MODELS[model] if isinstance(model, str) else model
+        engine = ScheduledEngine(
+            model,
+            folder or tmp_path / f"model{next(numbers)}",
+            connector or kvloft_connector(model, **{"address": daemon.address} | (settings or {})),
+            client,
+            tensor_parallel_size=tp,
+            pipeline_parallel_size=pp,
+            **options,
+        )
+        engines.append(engine)
+        return engine
+
+    yield start
+    try:
+        if daemon.running:
+            daemon.thaw()
+            for engine in engines:
+                if engine.ranks:
+                    engine.settle()
+                    assert engine.used_blocks() == set()
+            # Longer than a store waits for a missing rank, and shorter than a lease lasts.
+            wait_until(lambda: _is_idle(client.status()), "leases and transfers to end", 45)
+    finally:
+        for engine in engines:
+            engine.close()
+
+
+def _is_idle(status):
+    pinned = any(tier["pinned_bytes"] for tier in status["tiers"])
+    return not (status["leases"] or status["transfers_in_flight"] or pinned)

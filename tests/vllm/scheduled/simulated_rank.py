@@ -1,0 +1,332 @@
+"""A worker of vLLM's whose forward pass checks every byte that it would read, and writes its own.
+
+The tensors come from vLLM's allocation code, and vLLM's GPU model runner's own adapter calls the
+connector's hooks.
+"""
+
+import contextlib
+import copy
+import inspect
+import types
+import zlib
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+import torch
+from kv_oracle import Sequence
+from simulated_layers import add_layer
+from simulated_platform import VERSION
+from vllm.config import set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.utils import get_pp_indices
+from vllm.platforms import current_platform
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker import utils as worker_utils
+from vllm.v1.worker.gpu import attn_utils
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
+from vllm.v1.worker.worker_base import WorkerBase
+
+STALE = 0xA5  # What a block holds until something is written to it.
+
+
+@dataclass(frozen=True)
+class Work:
+    """One request's part of a step."""
+
+    request_id: str
+    sequence: Sequence
+    blocks: tuple[list[int], ...]
+    start: int
+    end: int
+    accepted_end: int  # Tokens from here to `end` are drafts that turn out wrong.
+    sampled: int  # How many new tokens come of it.
+    resumed: bool  # The first pass since the request got its blocks.
+
+
+def _process_group(index, size):
+    return types.SimpleNamespace(
+        rank=index,
+        local_rank=index,
+        rank_in_group=index,
+        world_size=size,
+        is_first_rank=index == 0,
+        is_last_rank=index == size - 1,
+        broadcast_object=lambda value, src: value,
+    )
+
+
+class Pages:
+    """One layer's tensor, addressed by block and token whatever its layout."""
+
+    def __init__(self, tensor, block_count):
+        data = tensor.view(torch.uint8)
+        if data.dim() == 5:  # K and V apart, as [block, 2, token, head, byte].
+            data = data.permute(0, 2, 3, 1, 4)
+        elif data.dim() == 4:  # [block, head, token, byte]
+            data = data.transpose(1, 2).unsqueeze(3)
+        else:  # A latent, as [block, token, byte].
+            data = data[:, :, None, None]
+        self._data = data.numpy()
+        self._kernel_blocks = len(data) // block_count
+        self._block_tokens = self._kernel_blocks * data.shape[1]
+        self.token_bytes = data.shape[3] * data.shape[4]
+
+    def _index(self, blocks, start, end):
+        columns, offsets = np.divmod(np.arange(start, end), self._block_tokens)
+        ids = np.array(blocks)[columns]
+        assert ids.all(), "the model would use the null block"
+        kernel_block, token = np.divmod(offsets, self._data.shape[1])
+        return ids * self._kernel_blocks + kernel_block, token
+
+    def read(self, blocks, start, end):
+        data = self._data[self._index(blocks, start, end)]
+        return data.reshape(*data.shape[:2], self.token_bytes)
+
+    def write(self, blocks, start, data):
+        index = self._index(blocks, start, start + len(data))
+        self._data[index] = data.reshape(len(data), *self._data.shape[2:])
+
+    def block(self, block):
+        return self._data[block * self._kernel_blocks : (block + 1) * self._kernel_blocks]
+
+
+class Rank:
+    def __init__(self, config, model, index):
+        self.vllm_config = config = copy.deepcopy(config)
+        parallel = config.parallel_config
+        parallel.rank = self.index = index
+        self._ranks, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+        self._stage, self._tp_rank = divmod(index % (self._ranks * stages), self._ranks)
+        self._globals = {
+            "_WORLD": _process_group(index, parallel.world_size),
+            "_TP": _process_group(self._tp_rank, self._ranks),
+            "_PP": _process_group(self._stage, stages),
+            "_DP": _process_group(parallel.data_parallel_rank, parallel.data_parallel_size),
+            "_DCP": _process_group(0, 1),
+            "_PCP": _process_group(0, 1),
+        }
+        self.connector = None
+        self._state_columns = {}  # By request and layer: where the recurrent state lies.
+        first, end = get_pp_indices(
+            config.model_config.hf_config.num_hidden_layers, self._stage, stages
+        )
+        self._layers = {
+            f"model.layers.{number}.attn": layer
+            for number, layer in enumerate(model.layers)
+            if first <= number < end or (layer.draft and self._stage == stages - 1)
+        }
+        with self.entered():
+            for name, layer in self._layers.items():
+                shared = None if layer.shares is None else f"model.layers.{layer.shares}.attn"
+                add_layer(config, layer, name, shared)
+            current_platform.update_block_size_for_backend(config)
+
+    @contextlib.contextmanager
+    def entered(self):
+        """Sets the globals that this rank's process would have."""
+        with (
+            mock.patch.multiple(parallel_state, **self._globals),
+            mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector),
+            set_current_vllm_config(self.vllm_config),
+        ):
+            yield
+
+    # What the engine asks of a worker, in the order of its calls.
+
+    def get_kv_cache_spec(self):
+        return attn_utils.get_kv_cache_spec(self.vllm_config)
+
+    def get_kv_cache_layer_configs(self):
+        return attn_utils.get_kv_cache_layer_configs(self.vllm_config)
+
+    def __getattr__(self, name):
+        if name in (
+            "set_mamba_block_size",
+            "get_supported_kv_cache_layouts",
+            "set_kv_cache_layout",
+        ):
+            return types.MethodType(getattr(WorkerBase, name), self)
+        raise AttributeError(name)
+
+    def determine_available_memory(self):
+        return 1 << 30  # The tests override the number of blocks.
+
+    def initialize_from_config(self, cache_configs):
+        config = self.vllm_config
+        cache_config = copy.deepcopy(cache_configs[self.index])
+        config.cache_config.num_gpu_blocks = cache_config.num_blocks
+        kv_transfer_state.ensure_kv_transfer_initialized(config, cache_config)
+        self.connector = kv_transfer_state.get_kv_transfer_group()
+        cache_config = copy.deepcopy(cache_config)  # As the model runner does.
+        self.tensors = self._allocate(cache_config)
+        self._hooks = ActiveKVConnector(config, dict(self.tensors))
+        self._groups = {
+            name: number
+            for number, group in enumerate(cache_config.kv_cache_groups)
+            for name in group.layer_names
+        }
+        self._pages = {
+            name: Pages(self.tensors[name], cache_config.num_blocks)
+            for name, layer in self._layers.items()
+            if layer.shares is None
+        }
+
+    def _allocate(self, cache_config):
+        config, device = self.vllm_config, torch.device("cpu")
+        modules = config.compilation_config.static_forward_context
+        groups = [
+            [
+                worker_utils.AttentionGroup(
+                    modules[name].get_attn_backend(), [name], _spec_of(group, name), number
+                )
+                for name in group.layer_names
+            ]
+            for number, group in enumerate(cache_config.kv_cache_groups)
+        ]
+        shared = attn_utils.get_shared_kv_cache_layers(config)
+        kernel_sizes = worker_utils.prepare_kernel_block_sizes(cache_config, groups)
+        if VERSION >= (0, 29):
+            layout = config.cache_config.get_resolved_kv_cache_layout()
+            tensors = worker_utils.allocate_kv_cache(cache_config, device, layout, kernel_sizes)
+            return tensors | {name: tensors[target] for name, target in shared.items()}
+        raw = attn_utils._allocate_kv_cache(cache_config, {}, device)
+        flat = [each for group in groups for each in group]
+        return attn_utils._reshape_kv_cache(
+            flat, raw, config.cache_config.cache_dtype, kernel_sizes, shared, cache_config
+        )
+
+    def compile_or_warm_up_model(self):
+        return types.SimpleNamespace(language_model=0, encoder=0)
+
+    def notify_kv_cache_ready(self):
+        self.connector.on_kv_cache_ready()
+
+    def get_kv_connector_handshake_metadata(self):
+        metadata = self.connector.get_handshake_metadata()
+        return None if metadata is None else {(self._stage, self._tp_rank): metadata}
+
+    def shutdown(self):
+        if self.connector is not None:
+            self.connector.shutdown()
+
+    # A step.
+
+    def fill(self, blocks, value):
+        for pages in self._pages.values():
+            for block in blocks:
+                pages.block(block)[...] = value
+
+    def first_byte(self, block):
+        return next(iter(self._pages.values())).block(block).flat[0]
+
+    def checksums(self):
+        """Pairs of a block and the checksum of one of its layers."""
+        return {
+            (block, zlib.crc32(pages.block(block).tobytes()))
+            for pages in self._pages.values()
+            for block in range(self.vllm_config.cache_config.num_gpu_blocks)
+        }
+
+    def write(self, work):
+        for name in self._pages:
+            self._write_attention(name, self._layers[name], work)
+
+    def step(self, plan, works, before_write):
+        """Returns a ModelRunnerOutput with the connector's output alone."""
+        self.fill(plan.new_block_ids_to_zero or (), 0)
+        for source, target in getattr(plan, "kv_cache_block_copies", None) or ():
+            for pages in self._pages.values():
+                pages.block(target)[...] = pages.block(source)
+        if not plan.total_num_scheduled_tokens:
+            return copy.copy(self._hooks.no_forward(plan))
+
+        self._hooks.pre_forward(plan)
+        self._forward(works, before_write, draft=False)
+        if VERSION >= (0, 30):
+            self._hooks.finish_forward()
+        drafts = any(layer.draft for layer in self._layers.values())
+        if drafts and "defer_finalize" in inspect.signature(self._hooks.post_forward).parameters:
+            results = self._hooks.post_forward(plan.finished_req_ids, defer_finalize=True)
+            self._forward(works, before_write, draft=True)
+            self._hooks.finalize_step()
+        else:
+            self._forward(works, before_write, draft=True)
+            results = self._hooks.post_forward(plan.finished_req_ids)
+        output = ModelRunnerOutput.__new__(ModelRunnerOutput)
+        output.kv_connector_output = results
+        if VERSION >= (0, 35) and (take := self._hooks.transfer_results_taker()):
+            take(output)
+        return output
+
+    def _forward(self, works, before_write, draft):
+        for name in self._pages:
+            layer = self._layers[name]
+            if layer.draft == draft:
+                before_write(self, name)
+                # Every write comes first, because a request may hit what another computes now.
+                works_of_layer = works if layer.kind != "state" else ()
+                for work in works_of_layer:
+                    self._write_attention(name, layer, work)
+                for work in works:
+                    if layer.kind == "state":
+                        self._advance_state(name, work)
+                    else:
+                        self._check_attention(name, layer, work)
+
+    def _attention_kv(self, name, layer, work, start, end):
+        first = self._tp_rank * layer.heads // self._ranks
+        heads = range(first, first + max(layer.heads // self._ranks, 1))
+        shift = int(layer.draft)  # A drafter reads the next token as well.
+        return work.sequence.kv(
+            start + shift, end + shift, name, heads, self._pages[name].token_bytes
+        )
+
+    def _write_attention(self, name, layer, work):
+        data = self._attention_kv(name, layer, work, work.start, work.end)
+        data[work.accepted_end - work.start :] = STALE
+        self._pages[name].write(work.blocks[self._groups[name]], work.start, data)
+
+    def _check_attention(self, name, layer, work):
+        first = layer.first_read(work.start)
+        found = self._pages[name].read(work.blocks[self._groups[name]], first, work.start)
+        wrong = (found != self._attention_kv(name, layer, work, first, work.start)).any(axis=(1, 2))
+        assert not wrong.any(), (
+            f"rank {self.index} would read wrong KV in {name} for "
+            f"{wrong.sum()} tokens of request {work.request_id}, from {first + wrong.argmax()} on"
+        )
+
+    def _advance_state(self, name, work):
+        pages, blocks = self._pages[name], work.blocks[self._groups[name]]
+        block_tokens = self.vllm_config.cache_config.mamba_block_size
+
+        def page(column):
+            assert blocks[column], "the model would use the null block"
+            return pages.block(blocks[column])
+
+        def state(tokens):
+            share = [(self._tp_rank, self._ranks)]
+            return work.sequence.kv(tokens - 1, tokens, name, share, pages.token_bytes).ravel()
+
+        key = work.request_id, name
+        if work.start:
+            column = (work.start - 1) // block_tokens if work.resumed else self._state_columns[key]
+            assert (page(column) == state(work.start)).all(), (
+                f"rank {self.index} would read a wrong state in {name} "
+                f"after {work.start} tokens of request {work.request_id}"
+            )
+        boundary = work.accepted_end - work.accepted_end % block_tokens
+        if (
+            work.start < boundary
+            and work.end - work.start <= 1 + self.vllm_config.num_speculative_tokens
+        ):
+            page(boundary // block_tokens - 1)[...] = state(boundary)  # Accepted drafts passed it.
+        self._state_columns[key] = (work.end - 1) // block_tokens
+        page(self._state_columns[key])[...] = state(work.accepted_end)
+
+
+def _spec_of(group, name):
+    if VERSION >= (0, 35):
+        return group.kv_cache_specs[name]
+    return getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(name, group.kv_cache_spec)

@@ -1,0 +1,164 @@
+"""What must hit, and what only looks the same."""
+
+import dataclasses
+
+import pytest
+from scheduled_engine import CHUNK_TOKENS, HIT_TOKENS, new_prompt
+from simulated_models import MODELS
+from vllm.lora.request import LoRARequest
+
+
+def write_adapter(folder, weights):
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text('{"r": 8, "lora_alpha": 16}')
+    (folder / "adapter_model.safetensors").write_text(weights)
+    return str(folder)
+
+
+def store_with(engine, prompt, **options):
+    """Returns once such a request hits: an adapter may take a while to be identified."""
+    assert engine.loaded(prompt, **options) == 0
+    for _ in range(100):
+        if engine.loaded(prompt, **options) == HIT_TOKENS:
+            return
+    raise AssertionError("the request never hit")
+
+
+def test_a_cache_salt_hits_only_itself(start_engine):
+    engine, prompt = start_engine(), new_prompt()
+    for salt in ("a", None, "b"):
+        store_with(engine, prompt, salt=salt)
+
+
+def test_an_adapter_hits_only_itself(start_engine, tmp_path):
+    engine, prompt = start_engine(enable_lora=True), new_prompt()
+    store_with(engine, prompt, lora=LoRARequest("a", 1, write_adapter(tmp_path / "a", "one")))
+    store_with(engine, prompt)
+    store_with(engine, prompt, lora=LoRARequest("b", 2, write_adapter(tmp_path / "b", "two")))
+
+
+@pytest.mark.parametrize("reloaded", [{"lora_int_id": 2}, {"lora_int_id": 1, "load_inplace": True}])
+def test_other_weights_under_an_adapter_s_name_and_path_miss(start_engine, tmp_path, reloaded):
+    engine, prompt = start_engine(enable_lora=True), new_prompt()
+    store_with(engine, prompt, lora=LoRARequest("a", 1, write_adapter(tmp_path / "a", "one")))
+    path = write_adapter(tmp_path / "a", "two")
+    assert engine.loaded(prompt, lora=LoRARequest("a", lora_path=path, **reloaded)) == 0
+
+
+def test_an_adapter_hits_under_another_name_in_another_engine(start_engine, tmp_path):
+    adapter, copy = write_adapter(tmp_path / "a", "one"), write_adapter(tmp_path / "b", "one")
+    first, second, prompt = (
+        start_engine(enable_lora=True),
+        start_engine(enable_lora=True),
+        new_prompt(),
+    )
+    store_with(first, prompt, lora=LoRARequest("a", 1, adapter))
+    same = LoRARequest("b", 7, copy)
+    store_with(second, new_prompt(), lora=same)
+    assert second.loaded(prompt, lora=same) == HIT_TOKENS
+
+
+@pytest.mark.parametrize("other", [[("dog", 140, 100)], [("cat", 141, 100)], []], ids=str)
+def test_another_image_hits_only_the_text_before_it(start_engine, other):
+    engine, prompt = start_engine(), new_prompt()
+    store_with(engine, prompt, images=[("cat", 140, 100)])
+    assert 2 * CHUNK_TOKENS <= engine.loaded(prompt, images=other) <= 3 * CHUNK_TOKENS
+
+
+def test_prompt_logprobs_get_no_hit_and_no_lookup(start_engine, client):
+    engine, prompt = start_engine(), new_prompt()
+    engine.ask(prompt)
+    before = client.status()["lookup_tokens"]
+    assert engine.loaded(prompt, prompt_logprobs=1) == 0
+    assert client.status()["lookup_tokens"] == before
+    assert engine.loaded(prompt) == HIT_TOKENS
+
+
+def changed(**changes):
+    return {"model": dataclasses.replace(MODELS["grouped"], **changes)}
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        changed(weights="second"),
+        changed(config={"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}),
+        {
+            "hf_overrides": {
+                "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
+            }
+        },
+        {"dtype": "float16"},
+        {"kv_cache_dtype": "fp8"},
+        {"settings": {"namespace": "other"}},
+    ],
+    ids=["weights", "rope", "rope override", "dtype", "kv dtype", "namespace"],
+)
+def test_another_model_at_the_same_path_misses(start_engine, tmp_path, other):
+    prompt = new_prompt()
+    start_engine(folder=tmp_path / "model").ask(prompt)
+    assert start_engine(folder=tmp_path / "model").loaded(prompt) == HIT_TOKENS
+    store_with(start_engine(folder=tmp_path / "model", **other), prompt)
+
+
+def test_two_kinds_of_fp8_do_not_mix(start_engine):
+    prompt = new_prompt()
+    store_with(start_engine(kv_cache_dtype="fp8_e4m3"), prompt)
+    store_with(start_engine(kv_cache_dtype="fp8_e5m2"), prompt)
+
+
+def test_another_drafter_misses(start_engine):
+    prompt = new_prompt()
+    store_with(start_engine("eagle"), prompt)
+    store_with(start_engine(dataclasses.replace(MODELS["eagle"], draft_weights="second")), prompt)
+
+
+@pytest.mark.parametrize("model", ["grouped", "sliding", "state"])
+def test_replicas_agree_on_keys_whatever_their_path_size_and_hash(start_engine, model):
+    defaults = {"chunk_tokens": None}
+    first = start_engine(model, settings=defaults)
+    second = start_engine(
+        model,
+        settings=defaults,
+        num_gpu_blocks_override=300,
+        max_model_len=900,
+        max_num_batched_tokens=128,
+        prefix_caching_hash_algo="sha256_cbor",
+        seed=7,
+    )
+    prompt = new_prompt()
+    first.ask(prompt)
+    assert second.loaded(prompt) == HIT_TOKENS
+
+
+def update_weights(engine):
+    engine.weights = "updated"
+    return engine.scheduler.reset_prefix_cache(reset_connector=True)
+
+
+@pytest.mark.parametrize("model", ["grouped", "state"])
+def test_a_reset_leaves_the_old_chunks_to_the_replicas_that_keep_the_old_weights(
+    start_engine, model
+):
+    engine, replica, prompt = start_engine(model, tp=2), start_engine(model, tp=2), new_prompt()
+    engine.ask(prompt)
+    assert update_weights(engine)
+    engine.wait_until_caching()
+    assert replica.loaded(prompt) == HIT_TOKENS
+    store_with(engine, prompt)
+    assert replica.loaded(prompt) == HIT_TOKENS
+
+
+@pytest.mark.parametrize("steps", range(1, 6))
+def test_a_reset_in_the_middle_of_a_request_leaves_nothing_old_to_hit(start_engine, steps):
+    engine, prompt = start_engine(tp=2), new_prompt()
+    engine.ask(prompt[:300])
+    engine.forget()
+    old = engine.add(prompt, max_tokens=8)
+    engine.step_until(engine.used_blocks)
+    for _ in range(steps - 1):
+        engine.step()
+    update_weights(engine)
+    engine.finish(old)
+    engine.wait_until_caching()
+    store_with(engine, prompt)

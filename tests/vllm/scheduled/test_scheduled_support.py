@@ -1,0 +1,73 @@
+"""What is refused at start-up, and what survives an upgrade of vLLM."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import store_prompts
+from scheduled_engine import HIT_TOKENS
+from simulated_models import MODELS, PLAIN
+from simulated_platform import VERSION
+
+import kvloft
+
+OLDER = [Path(each) for each in os.environ.get("KVLOFT_TEST_OLDER_VLLM", "").split(":") if each]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"model": "one_head", "tp": 2, "decode_context_parallel_size": 2}, "context parallel"),
+        ({"tp": 2, "nnodes": 2, "master_addr": "127.0.0.1"}, "nodes"),
+    ],
+    ids=["context parallelism", "several nodes"],
+)
+def test_what_cannot_be_done_correctly_is_refused_with_the_reason(start_engine, options, reason):
+    with pytest.raises(kvloft.InvalidArgument, match=reason):
+        start_engine(**options)
+
+
+def test_recurrent_layers_are_refused_without_prefix_caching(start_engine):
+    with pytest.raises(kvloft.InvalidArgument, match="--enable-prefix-caching"):
+        start_engine("state", enable_prefix_caching=False)
+
+
+@pytest.mark.skipif(VERSION >= (0, 33), reason="this vLLM tells the connector before it sleeps")
+def test_an_old_vllm_is_refused_in_sleep_mode(start_engine):
+    def allow_sleep(rank):  # The option itself needs a GPU.
+        rank.vllm_config.model_config.enable_sleep_mode = True
+
+    with pytest.raises(kvloft.InvalidArgument, match=r"sleep mode.*vLLM 0\.33"):
+        start_engine(prepare_rank=allow_sleep)
+
+
+@pytest.mark.skipif(VERSION >= (0, 30), reason="this vLLM survives a failed load of any model")
+@pytest.mark.parametrize("model", [name for name in MODELS if name not in PLAIN])
+def test_an_old_vllm_is_refused_for_all_but_plain_models(start_engine, model):
+    with pytest.raises(kvloft.InvalidArgument, match=r"vLLM 0\.30"):
+        start_engine(MODELS[model])
+
+
+@pytest.mark.parametrize("older", OLDER, ids=lambda folder: folder.name)
+def test_an_upgrade_keeps_the_chunks_whose_bytes_are_the_same(
+    start_engine, daemon, tmp_path, older
+):
+    version = tuple(int(part) for part in older.name.removeprefix("vllm-").split(".")[:2])
+    tests = Path(__file__).parents[2]
+    path = os.pathsep.join([str(older), str(tests), os.environ.get("PYTHONPATH", "")])
+    subprocess.run(
+        [sys.executable, store_prompts.__file__, daemon.address, tmp_path, *MODELS],
+        env=os.environ | {"PYTHONPATH": path},
+        check=True,
+    )
+    # FlashAttention kept K and V apart before 0.26. A latent has been the same throughout, and
+    # nothing tells whether a recurrent state has.
+    expected = {
+        name: name == "latent"
+        or (version >= ((0, 26) if name in PLAIN else (0, 30)) and not model.has("state"))
+        for name, model in MODELS.items()
+    }
+    hits = {model: start_engine(model, 2).loaded(store_prompts.PROMPT) for model in MODELS}
+    assert hits == {model: HIT_TOKENS * hit for model, hit in expected.items()}
