@@ -7,9 +7,11 @@
 #include <limits>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "bench/generate.h"
 #include "bench/replay.h"
 #include "bench/report.h"
+#include "bench/simulate.h"
 #include "bench/transfer.h"
 #include "common/address.h"
 #include "common/status.h"
@@ -21,6 +23,7 @@ namespace {
 constexpr char kExamples[] = R"(Examples:
   kvloft-bench generate --output chat.jsonl
   kvloft-bench replay --trace chat.jsonl --chunk-bytes 1MiB
+  kvloft-bench simulate --trace chat.jsonl --chunks 200 --policy lru
   kvloft-bench transfer --disk-path /mnt/nvme0
 
 Exit status: 0 success, 1 failure or a wrong chunk, 2 bad usage or a bad trace.)";
@@ -30,6 +33,7 @@ struct Arguments {
   std::string trace;
   uint64_t last_requests = std::numeric_limits<uint64_t>::max();
   ReplayOptions replay{.address = DefaultClientAddress()};
+  SimulateOptions simulate;
   std::string output;
   Workload workload;
   TransferOptions transfer{.threads = std::min(UsableCores(), 16)};
@@ -55,7 +59,8 @@ void AddText(CLI::App& command, const std::string& flag, const std::string& kind
 template <typename Number>
 void AddNumber(CLI::App& command, const std::string& flag, const std::string& help, Number& number,
                uint64_t low, uint64_t high) {
-  const bool has_default = static_cast<uint64_t>(number) <= high;
+  const bool has_default =
+      low <= static_cast<uint64_t>(number) && static_cast<uint64_t>(number) <= high;
   AddValue(command, flag, "N", has_default ? absl::StrCat(help, " (default: ", number, ")") : help,
            [&number, low, high](const std::string& text) {
              uint64_t value = 0;
@@ -104,6 +109,25 @@ void AddReplayOptions(CLI::App& command, Arguments& arguments) {
   command.add_flag("--json", arguments.json, "Print one line of JSON");
 }
 
+void AddSimulateOptions(CLI::App& command, Arguments& arguments) {
+  SimulateOptions& options = arguments.simulate;
+  AddText(command, "--trace", "FILE", "Requests in Mooncake's JSON Lines format", arguments.trace);
+  AddNumber(command, "--chunks", "What the tier holds, at 512 tokens each", options.chunks, 1,
+            std::numeric_limits<uint32_t>::max());
+  AddValue(command, "--policy", absl::StrJoin(kPolicyNames, "|"),
+           absl::StrCat("What is evicted first (default: ", NameOf(options.policy), ")"),
+           [&options](const std::string& text) {
+             const std::optional<Policy> policy = PolicyNamed(text);
+             if (!policy) {
+               return InvalidArgument(
+                   "'", text, "' is no policy; use one of: ", absl::StrJoin(kPolicyNames, ", "));
+             }
+             options.policy = *policy;
+             return absl::OkStatus();
+           });
+  command.add_flag("--json", arguments.json, "Print one line of JSON");
+}
+
 void AddGenerateOptions(CLI::App& command, Arguments& arguments) {
   Workload& workload = arguments.workload;
   AddText(command, "--output", "FILE", "In place of standard output", arguments.output);
@@ -142,6 +166,19 @@ absl::Status RunReplay(const Arguments& arguments) {
       absl::StrCat("loaded chunks with wrong bytes: ", result.played.wrong_chunks));
 }
 
+absl::Status RunSimulate(const Arguments& arguments) {
+  if (arguments.trace.empty()) {
+    return InvalidArgument("simulate needs --trace FILE; `kvloft-bench generate` writes one");
+  }
+  if (arguments.simulate.chunks == 0) {
+    return InvalidArgument("simulate needs --chunks N, the size of the tier");
+  }
+  KVLOFT_ASSIGN_OR_RETURN(const std::vector<Request> trace, ReadTrace(arguments.trace));
+  const SimulateResult result = Simulate(trace, arguments.simulate);
+  std::cout << (arguments.json ? Json(result) : Table(result));
+  return absl::OkStatus();
+}
+
 absl::Status RunGenerate(const Arguments& arguments) {
   if (arguments.output.empty()) {
     GenerateTrace(arguments.workload, std::cout);
@@ -166,10 +203,13 @@ absl::Status Run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   Arguments arguments;
   CLI::App& replay = *app.add_subcommand("replay", "Play a trace through a running daemon");
+  CLI::App& simulate =
+      *app.add_subcommand("simulate", "Play a trace through an eviction policy alone");
   CLI::App& generate = *app.add_subcommand("generate", "Write a trace of multi-turn conversations");
   CLI::App& transfer =
       *app.add_subcommand("transfer", "Start a daemon and compare its bandwidth with the limits");
   AddReplayOptions(replay, arguments);
+  AddSimulateOptions(simulate, arguments);
   AddGenerateOptions(generate, arguments);
   AddTransferOptions(transfer, arguments);
   app.footer(kExamples);  // Subcommands would inherit it if it were set before them.
@@ -184,6 +224,7 @@ absl::Status Run(int argc, char** argv) {
     return InvalidArgument("unknown argument '", unknown.front(), "'; see --help");
   }
   if (replay.parsed()) return RunReplay(arguments);
+  if (simulate.parsed()) return RunSimulate(arguments);
   if (generate.parsed()) return RunGenerate(arguments);
   if (transfer.parsed()) return RunTransfer(arguments);
   std::cerr << app.help();

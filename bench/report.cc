@@ -103,6 +103,23 @@ std::string Json(const ReplayResult& result) {
                {"tiers", tiers}});
 }
 
+std::string Table(const SimulateResult& result) {
+  return absl::StrFormat(
+      "%d requests with %d input tokens, on one tier of %d chunks with the policy %s\n\n"
+      "Simulated hit rate: %.2f%%\n",
+      result.requests, result.input_tokens, result.options.chunks, NameOf(result.options.policy),
+      100 * result.HitRate());
+}
+
+std::string Json(const SimulateResult& result) {
+  return Line({{"requests", result.requests},
+               {"hit_rate", result.HitRate()},
+               {"input_tokens", result.input_tokens},
+               {"hit_tokens", result.hit_tokens},
+               {"chunks", result.options.chunks},
+               {"policy", NameOf(result.options.policy)}});
+}
+
 std::string Table(const TransferResult& result) {
   const TransferOptions& options = result.options;
   std::string text = absl::StrFormat(

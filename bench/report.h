@@ -4,12 +4,15 @@
 #include <string>
 
 #include "bench/replay.h"
+#include "bench/simulate.h"
 #include "bench/transfer.h"
 
 namespace kvloft::bench {
 
 std::string Table(const ReplayResult& result);
 std::string Json(const ReplayResult& result);
+std::string Table(const SimulateResult& result);
+std::string Json(const SimulateResult& result);
 std::string Table(const TransferResult& result);
 std::string Json(const TransferResult& result);
 

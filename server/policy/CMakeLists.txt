@@ -1,2 +1,1 @@
-add_library(kvloft_policy INTERFACE)
-target_include_directories(kvloft_policy INTERFACE ${PROJECT_SOURCE_DIR})
+kvloft_library(policy absl::flat_hash_map absl::function_ref absl::node_hash_map absl::span absl::strings)

@@ -20,6 +20,7 @@ class Lru {
  public:
   size_t size() const { return size_; }
   Item* coldest() const { return coldest_; }
+  Item* warmest() const { return warmest_; }
   bool Contains(const Item& item) const {
     return (item.*Link).warmer != nullptr || warmest_ == &item;
   }

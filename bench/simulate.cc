@@ -1,0 +1,30 @@
+#include "bench/simulate.h"
+
+#include <cstring>
+#include <vector>
+
+#include "server/policy/forecaster.h"
+#include "server/policy/simulated_tier.h"
+
+namespace kvloft::bench {
+
+SimulateResult Simulate(absl::Span<const Request> trace, const SimulateOptions& options) {
+  SimulateResult result{.options = options, .requests = trace.size()};
+  Forecaster forecaster;
+  forecaster.Cover(options.chunks);
+  SimulatedTier tier(options.policy, options.chunks);
+  for (const Request& request : trace) {
+    std::vector<uint64_t> hashes;
+    std::vector<SimulatedChunk> chain;
+    for (const Key& key : KeysOf(request)) {
+      std::memcpy(&hashes.emplace_back(), key.bytes.data(), sizeof(uint64_t));
+      chain.push_back({.hash = hashes.back(), .position = static_cast<uint32_t>(chain.size())});
+    }
+    result.input_tokens += request.input_tokens;
+    result.hit_tokens += tier.Lookup(chain, forecaster.Begin(hashes)) * kTraceChunkTokens;
+    tier.Store(chain, forecaster.Continue(hashes));
+  }
+  return result;
+}
+
+}  // namespace kvloft::bench

@@ -1,0 +1,31 @@
+// `kvloft-bench simulate`: plays a trace through the daemon's own eviction code, with no daemon and
+// no bytes.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/types/span.h"
+#include "bench/trace.h"
+#include "server/policy/policy.h"
+
+namespace kvloft::bench {
+
+struct SimulateOptions {
+  uint64_t chunks = 0;  // The size of the one tier.
+  Policy policy = Policy::kAdaptive;
+};
+
+struct SimulateResult {
+  SimulateOptions options;
+  uint64_t requests = 0;
+  uint64_t input_tokens = 0;
+  uint64_t hit_tokens = 0;
+
+  double HitRate() const {
+    return input_tokens == 0 ? 0 : static_cast<double>(hit_tokens) / input_tokens;
+  }
+};
+
+SimulateResult Simulate(absl::Span<const Request> trace, const SimulateOptions& options);
+
+}  // namespace kvloft::bench

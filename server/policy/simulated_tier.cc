@@ -1,0 +1,51 @@
+#include "server/policy/simulated_tier.h"
+
+namespace kvloft {
+
+size_t SimulatedTier::Lookup(absl::Span<const SimulatedChunk> chain, const Use& use) {
+  size_t held = 0;
+  while (held < chain.size() && Contains(chain[held].hash)) ++held;
+  Touch(chain.first(held), use);
+  return held;
+}
+
+void SimulatedTier::Store(absl::Span<const SimulatedChunk> chain, const Use& use) {
+  ++stores_;
+  Touch(chain, use);
+  uint64_t kept = 0;
+  bool grew = false;
+  for (const SimulatedChunk& chunk : chain) {
+    // A chunk keeps the size with which it came.
+    const auto held = entries_.find(chunk.hash);
+    kept += held != entries_.end() ? held->second.size : chunk.size;
+    if (kept > capacity_) break;
+    if (held != entries_.end()) {
+      held->second.kept_by = stores_;
+      continue;
+    }
+    Entry& entry = entries_[chunk.hash] = {{.size = chunk.size}, chunk.hash, stores_};
+    ranking_->Add(entry, chunk.hash);
+    for (used_ += chunk.size; used_ > capacity_;) EvictOne();
+    grew = true;
+  }
+  if (grew) Touch(chain, use);
+}
+
+void SimulatedTier::Touch(absl::Span<const SimulatedChunk> chain, const Use& use) {
+  ranking_->Advance(use);
+  for (auto chunk = chain.rbegin(); chunk != chain.rend(); ++chunk) {
+    const auto found = entries_.find(chunk->hash);
+    if (found != entries_.end()) ranking_->Touch(found->second, use, chunk->position);
+  }
+}
+
+void SimulatedTier::EvictOne() {
+  auto& victim = static_cast<Entry&>(*ranking_->Victim(
+      [this](const Ranked& chunk) { return static_cast<const Entry&>(chunk).kept_by == stores_; }));
+  const uint64_t hash = victim.hash;
+  ranking_->Evict(victim, hash);
+  used_ -= victim.size;
+  entries_.erase(hash);
+}
+
+}  // namespace kvloft

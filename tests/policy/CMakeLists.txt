@@ -1,0 +1,1 @@
+kvloft_test(policy kvloft_policy)

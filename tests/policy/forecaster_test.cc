@@ -1,0 +1,117 @@
+#include "server/policy/forecaster.h"
+
+#include <gtest/gtest.h>
+
+#include "tests/policy/workloads.h"
+
+namespace kvloft {
+namespace {
+
+TEST(AgeBins, CoverEveryAgeOnce) {
+  for (size_t bin = 0; bin < kAgeBins; ++bin) {
+    EXPECT_EQ(AgeBin(FirstAgeOf(bin)), bin);
+    EXPECT_EQ(AgeBin(FirstAgeOf(bin) + WidthOf(bin) - 1), bin);
+  }
+  EXPECT_EQ(AgeBin(UINT64_MAX), kAgeBins - 1);
+}
+
+TEST(KeyHistory, ForgetsOldKeysUnlessItIsAllowedToGrow) {
+  const Hashes keys = ChainOf(1, 2 * KeyHistory::kLeastKeys - 1);
+  const auto remembered = [&](uint64_t allowed, size_t first) {
+    KeyHistory history;
+    history.Allow(allowed);
+    for (uint32_t i = 0; i < keys.size(); ++i) history.Set(keys[i], i + 1);
+    int count = 0;
+    for (uint32_t i = first; i < first + 1000; ++i) count += history.Get(keys[i]) == i + 1;
+    return count;
+  };
+  EXPECT_LT(remembered(0, 0), 50);
+  EXPECT_EQ(remembered(0, keys.size() - 1000), 1000);
+  EXPECT_GT(remembered(4 * keys.size(), 0), 990);
+}
+
+TEST(Forecaster, ALookupAndItsStoresAreOneUse) {
+  Forecaster plain;
+  Forecaster chunked;
+  Use expected;
+  Use use;
+  for (const Hashes& request : Conversations(640)) {
+    expected = plain.Begin(request);
+    use = chunked.Begin(request);
+    ASSERT_EQ(chunked.Begin(request).request, use.request);
+    for (size_t end = 1; end <= request.size(); ++end) {
+      ASSERT_EQ(chunked.Continue(absl::MakeSpan(request).first(end)).request, use.request);
+    }
+    const Use last = chunked.Continue(request);
+    ASSERT_EQ(last.own_kind, expected.own_kind);
+    ASSERT_EQ(last.shared_end, expected.shared_end);
+  }
+  EXPECT_EQ(use.forecast->worth, expected.forecast->worth);
+}
+
+TEST(Forecaster, AStoreThatExtendsItsLookupBelongsToItThoughOthersCameBetween) {
+  Forecaster forecaster;
+  const Use first = forecaster.Begin(ChainOf(1, 5));
+  const Use other = forecaster.Begin(ChainOf(2, 5));
+  EXPECT_EQ(forecaster.Continue(ChainOf(1, 7)).request, first.request);
+  EXPECT_EQ(forecaster.Continue(ChainOf(1, 9)).request, first.request);
+  EXPECT_EQ(forecaster.Recall(ChainOf(1, 12)).time, other.time);
+  EXPECT_GT(forecaster.Continue(ChainOf(3, 5)).request, other.request);
+}
+
+TEST(Forecaster, APrefixIsSharedWhileOthersBranchOffIt) {
+  Forecaster forecaster;
+  const Hashes system = ChainOf(0, 4);
+  EXPECT_EQ(forecaster.Begin(ChainOf(1, 6, system)).shared_end, 0U);
+  forecaster.Begin(ChainOf(2, 6, system));
+  EXPECT_EQ(forecaster.Begin(ChainOf(3, 6, system)).shared_end, 4U);
+  EXPECT_EQ(forecaster.Begin(ChainOf(1, 7, system)).shared_end, 4U);
+  forecaster.Begin(ChainOf(1, 8, system));
+  EXPECT_EQ(forecaster.Begin(ChainOf(1, 9, system)).shared_end, 0U);
+}
+
+TEST(Forecaster, ATurnThatRewritesTheEndOfTheLastSharesNothingAndAbandonsThatEnd) {
+  Forecaster forecaster;
+  Hashes chain = ChainOf(0, 3);
+  Use use = forecaster.Begin(chain);
+  for (uint64_t turn = 1; turn < 6; ++turn) {
+    chain.resize(chain.size() - 2);
+    chain = ChainOf(turn, 3, chain);
+    const uint32_t earlier = use.request;
+    use = forecaster.Begin(chain);
+    EXPECT_EQ(use.shared_end, 0U);
+    EXPECT_EQ(use.abandoned_request, earlier);
+  }
+}
+
+TEST(Forecaster, LearnsWhenChunksComeBack) {
+  Forecaster forecaster;
+  Use use;
+  for (const Hashes& request : Loop(100, 2000)) use = forecaster.Begin(request);
+  const auto worth = [&](Tick age) { return use.forecast->Worth(use.own_kind, age); };
+  EXPECT_NEAR(worth(0), 1.0 / 100, 0.002);
+  EXPECT_GT(worth(90), 4 * worth(0));
+}
+
+TEST(Forecaster, ForgetsTheOldestRequestsWhenThereAreTooMany) {
+  constexpr uint64_t kRequests = 300'000;
+  Forecaster forecaster;
+  forecaster.Cover(kRequests);
+  for (uint64_t name = 0; name < kRequests; ++name) forecaster.Begin(ChainOf(name, 1));
+  const uint32_t unknown = forecaster.Recall(ChainOf(kRequests, 1)).request;
+  EXPECT_EQ(forecaster.Recall(ChainOf(7, 1)).request, unknown);
+  EXPECT_NEAR(unknown - forecaster.Recall(ChainOf(kRequests / 2, 1)).request, kRequests / 2.0, 10);
+}
+
+TEST(Forecaster, AKeysFateOutlastsItsNextUse) {
+  Forecaster forecaster;
+  const Hashes keys = ChainOf(1, 3);
+  forecaster.Begin(absl::MakeSpan(keys).first(2));
+  forecaster.SetFate(absl::MakeSpan(keys).first(1), Fate::kDeclined);
+  forecaster.Begin(keys);
+  EXPECT_EQ(forecaster.FateOf(keys[0]), Fate::kDeclined);
+  EXPECT_EQ(forecaster.FateOf(keys[1]), Fate::kNeverOffered);
+}
+
+}  // namespace
+}  // namespace kvloft
