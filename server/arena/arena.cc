@@ -11,7 +11,9 @@ constexpr uint64_t kMixedSizesFreePercent = 5;
 constexpr uint64_t kSlotsListedAtOnce = 1024;
 
 uint64_t PagesOf(const ArenaEntry& entry) { return PagesFor(entry.placement.chunk.size_bytes); }
-bool IsPinned(const ArenaEntry& entry) { return entry.pins > 0; }
+// Not the low bits, which choose a chunk's drive.
+uint64_t ShardOf(const ChunkId& id) { return StableHash(id) >> 56; }
+bool IsPinned(const Ranked& entry) { return static_cast<const ArenaEntry&>(entry).pins > 0; }
 
 }  // namespace
 
@@ -19,12 +21,15 @@ Pin::~Pin() {
   if (entry_ != nullptr) arena_->Unpin(*entry_);
 }
 
-Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot)
+Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot, Policy policy)
     : capacity_pages_(capacity_pages),
+      policy_(policy),
       damaged_at_start_(recovered.damaged),
       retire_slot_(std::move(retire_slot)),
+      ranking_(Ranking::Create(policy, capacity_pages)),
       space_(capacity_pages) {
-  index_.reserve(recovered.chunks.size());
+  for (auto& shard : index_) shard.reserve(recovered.chunks.size() / index_.kCount);
+  published_chunks_ = recovered.chunks.size();
   std::vector<bool> slot_taken;
   for (Placement& placement : recovered.chunks) {
     for (const Extent& extent : placement.extents) {
@@ -35,9 +40,9 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
     next_sequence_ = std::max(next_sequence_, placement.sequence + 1);
     auto* entry = new ArenaEntry{
         .placement = std::move(placement), .sealed = true, .trusted = false, .published = true};
-    index_.insert(entry);
+    index_.For(ShardOf(entry->placement.chunk.id)).insert(entry);
     AddToListing(*entry);
-    ranking_.MarkUsed(*entry);
+    Rank(*entry);
     ++entries_by_pages_[PagesOf(*entry)];
   }
   next_slot_ = slot_taken.size();
@@ -47,19 +52,20 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
 }
 
 Arena::~Arena() {
-  for (const ArenaEntry* entry : index_) delete entry;
+  for (const auto& shard : index_) {
+    for (const ArenaEntry* entry : shard) delete entry;
+  }
 }
 
 bool Arena::Contains(const ChunkId& id) const {
   MutexLock lock(mutex_);
-  return index_.contains(id);
+  return EntryOf(id) != nullptr;
 }
 
 Pin Arena::Find(const ChunkId& id) {
   MutexLock lock(mutex_);
-  const auto found = index_.find(id);
-  if (found == index_.end()) return {};
-  return NewPin(**found);
+  ArenaEntry* entry = EntryOf(id);
+  return entry != nullptr ? NewPin(*entry) : Pin();
 }
 
 void Arena::NoteLoad(const Pin& pin, uint32_t request) {
@@ -68,13 +74,14 @@ void Arena::NoteLoad(const Pin& pin, uint32_t request) {
   if (earlier != 0 && earlier != request) EndProbation(*pin.entry_);
 }
 
-void Arena::Touch(absl::Span<const ChunkId> chain, Standing standing) {
+void Arena::Touch(absl::Span<const ChunkId> chain, const Use& use, Standing standing) {
   MutexLock lock(mutex_);
+  ranking_->Advance(use);
   for (auto id = chain.rbegin(); id != chain.rend(); ++id) {
-    const auto found = index_.find(*id);
-    if (found == index_.end()) continue;
-    ArenaEntry& entry = **found;
-    ranking_.MarkUsed(entry);
+    ArenaEntry* found = EntryOf(*id);
+    if (found == nullptr) continue;
+    ArenaEntry& entry = *found;
+    ranking_->Touch(entry, use, entry.placement.chunk.position);
     if (standing == Standing::kProven) EndProbation(entry);
     if (probation_.Contains(entry)) probation_.MarkUsed(entry);
   }
@@ -83,8 +90,17 @@ void Arena::Touch(absl::Span<const ChunkId> chain, Standing standing) {
 Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing) {
   const uint64_t pages = PagesFor(chunk.size_bytes);
   MutexLock lock(mutex_);
-  if (!MakeRoom(pages, standing)) return {};
-  auto* entry = new ArenaEntry{.placement = {.chunk = chunk, .sequence = next_sequence_++}};
+  if (pages > capacity_pages_ - pinned_pages_) return {};
+  // Pinned from the start, or the ranking might give it up to make its own room.
+  auto* entry =
+      new ArenaEntry{.placement = {.chunk = chunk, .sequence = next_sequence_++}, .pins = 1};
+  Rank(*entry);
+  if (!MakeRoom(pages, standing)) {
+    ranking_->Remove(*entry);
+    delete entry;
+    return {};
+  }
+  pinned_pages_ += pages;
   for (const PageRange& range : space_.Allocate(pages)) {
     entry->placement.extents.push_back(
         {range.first, static_cast<uint32_t>(range.count), TakeSlot()});
@@ -94,14 +110,14 @@ Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing) {
     probation_.MarkUsed(*entry);
     probation_pages_ += pages;
   }
-  return NewPin(*entry);
+  return {this, entry};
 }
 
 bool Arena::Publish(const Pin& pin) {
   MutexLock lock(mutex_);
-  if (!index_.insert(pin.entry_).second) return false;
+  if (!index_.For(ShardOf(pin.chunk().id)).insert(pin.entry_).second) return false;
+  ++published_chunks_;
   pin.entry_->published = true;
-  ranking_.MarkUsed(*pin.entry_);
   AddToListing(*pin.entry_);
   if (observer_) observer_(pin.chunk().id, Change::kStored);
   return true;
@@ -136,9 +152,15 @@ ArenaUsage Arena::Usage() const {
   return {.capacity_bytes = capacity_bytes(),
           .used_bytes = (capacity_pages_ - space_.free_pages()) * kPageBytes,
           .pinned_bytes = pinned_pages_ * kPageBytes,
-          .chunks = index_.size(),
+          .chunks = published_chunks_,
           .evicted_chunks = evicted_chunks_,
           .damaged_at_start = damaged_at_start_};
+}
+
+ArenaEntry* Arena::EntryOf(const ChunkId& id) const {
+  const auto& shard = index_.For(ShardOf(id));
+  const auto found = shard.find(id);
+  return found != shard.end() ? *found : nullptr;
 }
 
 Pin Arena::NewPin(ArenaEntry& entry) {
@@ -150,20 +172,28 @@ void Arena::Unpin(ArenaEntry& entry) {
   MutexLock lock(mutex_);
   if (--entry.pins > 0) return;
   pinned_pages_ -= PagesOf(entry);
-  if (!entry.published) Destroy(&entry);
+  if (entry.published) return;
+  ranking_->Remove(entry);
+  Destroy(&entry);
+}
+
+void Arena::Rank(ArenaEntry& entry) {
+  entry.size = PagesOf(entry);
+  ranking_->Add(entry, StableHash(entry.placement.chunk.id));
 }
 
 bool Arena::MakeRoom(uint64_t pages, Standing standing) {
-  if (pages > capacity_pages_ - pinned_pages_) return false;
   const bool mixed = entries_by_pages_.size() > (entries_by_pages_.contains(pages) ? 1 : 0);
   const uint64_t slack = mixed ? capacity_pages_ * kMixedSizesFreePercent / 100 : 0;
   const uint64_t wanted = std::min(pages + slack, capacity_pages_ - pinned_pages_);
   while (space_.free_pages() < wanted) {
     const bool over_share =
         standing == Standing::kOnProbation && probation_pages_ + pages > capacity_pages_ / 2;
-    ArenaEntry* victim = over_share ? probation_.Victim(IsPinned) : ranking_.Victim(IsPinned);
+    ArenaEntry* victim = over_share ? probation_.Victim(IsPinned)
+                                    : static_cast<ArenaEntry*>(ranking_->Victim(IsPinned));
     if (victim == nullptr) break;
     Unpublish(*victim, Change::kEvicted);
+    ranking_->Evict(*victim, StableHash(victim->placement.chunk.id));
     Destroy(victim);
     ++evicted_chunks_;
   }
@@ -190,9 +220,9 @@ void Arena::AddToListing(const ArenaEntry& entry) {
 }
 
 void Arena::Unpublish(ArenaEntry& entry, Change change) {
-  index_.erase(&entry);
+  index_.For(ShardOf(entry.placement.chunk.id)).erase(&entry);
+  --published_chunks_;
   listing_[entry.placement.extents.front().slot] = nullptr;
-  ranking_.Remove(entry);
   entry.published = false;
   if (observer_) observer_(entry.placement.chunk.id, change);
 }

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -21,13 +22,15 @@
 #include "server/arena/table.h"
 #include "server/arena/usage.h"
 #include "server/policy/lru.h"
+#include "server/policy/ranking.h"
+#include "server/policy/shards.h"
 
 namespace kvloft {
 
 class Arena;
 
-// Private to Arena and Pin.
-struct ArenaEntry {
+// Private to Arena and Pin. Its size is in pages.
+struct ArenaEntry : Ranked {
   Placement placement;
   std::atomic<bool> sealed = false;
   std::atomic<bool> trusted = true;
@@ -35,7 +38,6 @@ struct ArenaEntry {
   bool published = false;
   uint32_t pins = 0;
   uint32_t last_request = 0;
-  LruLink<ArenaEntry> rank;
   LruLink<ArenaEntry> probation_rank;
 };
 
@@ -85,11 +87,13 @@ class Arena {
   // before it writes to any space allocated later.
   using RetireSlot = std::function<void(uint32_t slot)>;
 
-  Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot);
+  Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot,
+        Policy policy = Policy::kAdaptive);
   // No Pin may be left.
   ~Arena();
 
   uint64_t capacity_bytes() const { return capacity_pages_ * kPageBytes; }
+  Policy policy() const { return policy_; }
 
   bool Contains(const ChunkId& id) const;
   // An empty Pin if the chunk is absent.
@@ -97,7 +101,8 @@ class Arena {
   // The second request that loads a chunk ends its probation. `request` is a number other than 0.
   void NoteLoad(const Pin& pin, uint32_t request);
   // Marks a chain, given head first, as just used. kProven ends its probation.
-  void Touch(absl::Span<const ChunkId> chain, Standing standing = Standing::kOnProbation);
+  void Touch(absl::Span<const ChunkId> chain, const Use& use,
+             Standing standing = Standing::kOnProbation);
 
   // Evicts what it must. An empty Pin if the pinned chunks leave no room.
   Pin Allocate(const ChunkInfo& chunk, Standing standing = Standing::kProven);
@@ -125,8 +130,11 @@ class Arena {
     bool operator()(const auto& a, const auto& b) const { return Of(a) == Of(b); }
   };
 
+  // Null unless it is published.
+  ArenaEntry* EntryOf(const ChunkId& id) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Pin NewPin(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Unpin(ArenaEntry& entry);
+  void Rank(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool MakeRoom(uint64_t pages, Standing standing) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint32_t TakeSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndProbation(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -135,16 +143,19 @@ class Arena {
   void Destroy(ArenaEntry* entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const uint64_t capacity_pages_;
+  const Policy policy_;
   const uint64_t damaged_at_start_;
   const RetireSlot retire_slot_;
 
   mutable Mutex mutex_;
   // An entry lives while it is published or pinned.
-  absl::flat_hash_set<ArenaEntry*, ById, ById> index_ ABSL_GUARDED_BY(mutex_);
+  Shards<absl::flat_hash_set<ArenaEntry*, ById, ById>> index_ ABSL_GUARDED_BY(mutex_);
+  uint64_t published_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
   // The published entries again, by their first slot: an order in which a listing can resume.
   std::vector<const ArenaEntry*> listing_ ABSL_GUARDED_BY(mutex_);
   Observer observer_ ABSL_GUARDED_BY(mutex_);
-  Lru<ArenaEntry, &ArenaEntry::rank> ranking_ ABSL_GUARDED_BY(mutex_);
+  // Of every entry. Those that are not published are pinned, so never its victims.
+  const std::unique_ptr<Ranking> ranking_ ABSL_PT_GUARDED_BY(mutex_);
   Lru<ArenaEntry, &ArenaEntry::probation_rank> probation_ ABSL_GUARDED_BY(mutex_);
   FreeSpace space_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<uint64_t, uint64_t> entries_by_pages_ ABSL_GUARDED_BY(mutex_);

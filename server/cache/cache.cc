@@ -252,6 +252,9 @@ CacheStats Cache::Stats() const {
     stats.tiers.back().backlog_bytes = parts_->stores.cascade(level).backlog_bytes();
     stats.tiers.back().dropped_chunks = parts_->stores.cascade(level).dropped_chunks();
   }
+  for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
+    stats.tiers[level].curve = hierarchy.traffic.Curve(level);
+  }
   return stats;
 }
 

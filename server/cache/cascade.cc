@@ -139,7 +139,8 @@ void Cascade::Written(Job& job, const ChunkInfo& chunk,
 
 void Cascade::EndIfDone(Job& job) {
   if (job.writing > 0 || !job.unwritten.empty()) return;
-  if (job.chain_bytes > 0) tier_.Touch(job.chain->ids());  // It was written head first.
+  // It was written head first.
+  if (job.chain_bytes > 0) tier_.Touch(job.chain->ids(), hierarchy_.traffic.Recall(*job.chain));
   begun_chain_bytes_ -= job.chain_bytes;
   chained_ids_ -= job.chain->ids().size();
   job.holds.clear();

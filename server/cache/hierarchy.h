@@ -12,6 +12,7 @@
 #include "server/cache/reasons.h"
 #include "server/cache/suspects.h"
 #include "server/cache/tickets.h"
+#include "server/cache/traffic.h"
 #include "server/tiers/pool.h"
 #include "server/tiers/tier.h"
 
@@ -40,7 +41,12 @@ inline constexpr Level kPoolLevel = 0;
 
 struct Hierarchy {
   Hierarchy(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock)
-      : pool(pool), tiers(tiers), workers(workers), clock(clock), counters(tiers.size() + 1) {}
+      : pool(pool),
+        tiers(tiers),
+        workers(workers),
+        clock(clock),
+        counters(tiers.size() + 1),
+        traffic(pool, tiers) {}
 
   Level end_level() const { return counters.size(); }
   Tier& tier(Level level) const { return *tiers[level - 1]; }
@@ -51,9 +57,9 @@ struct Hierarchy {
     return level;
   }
 
-  void Touch(absl::Span<const ChunkId> chain, Standing standing) const {
-    pool.arena().Touch(chain, standing);
-    for (Tier* tier : tiers) tier->Touch(chain);
+  void Touch(absl::Span<const ChunkId> chain, const Use& use, Standing standing) const {
+    pool.arena().Touch(chain, use, standing);
+    for (Tier* tier : tiers) tier->Touch(chain, use);
   }
 
   Pool& pool;
@@ -62,6 +68,7 @@ struct Hierarchy {
   const Clock& clock;
 
   std::vector<TierCounters> counters;  // By level.
+  Traffic traffic;
   TokenCounters tokens;
   ReasonCounts<StoreDrop> dropped_stores;
   Suspects suspects;

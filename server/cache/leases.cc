@@ -13,6 +13,16 @@ constexpr size_t kMaxLeases = 65536;
 constexpr uint64_t kMaxLeasedChunks = uint64_t{1} << 24;
 constexpr size_t kRememberedRequests = 65536;
 
+// Counts the request's misses.
+Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, uint32_t start, const Hit& hit) {
+  const Traffic::Request request = hierarchy.traffic.NoteLookup(chain, start, hit);
+  CountMiss(hierarchy, chain.space(), Miss::kIncomplete, hit.partial_end - hit.end);
+  for (size_t fate = 0; fate < kFates; ++fate) {
+    CountMiss(hierarchy, chain.space(), static_cast<Miss>(fate), request.absent_by_fate[fate]);
+  }
+  return request.use;
+}
+
 }  // namespace
 
 absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespace>& space,
@@ -27,23 +37,24 @@ absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespac
       std::clamp<uint32_t>(params.limit > 0 ? params.limit : kMaxKeys, start, params.keys.size());
   Chain chain(space, absl::MakeConstSpan(params.keys).first(limit));
   Hit hit = FindHit(hierarchy_, chain, start);
-  hierarchy_.Touch(chain.ids().first(chain.Index(hit.end, 0)), Standing::kOnProbation);
-  std::shared_ptr<ReadAhead> read_ahead = StartReadAhead(chain, hit);
   LookupResult result{.count = hit.end, .reach = hit.reach};
-  if (params.readers == 0) return result;
-
-  if (hit.end > start) result.lease = LeaseId::Random();
+  const bool prefetch = params.readers == 0;
+  if (!prefetch && hit.end > start) result.lease = LeaseId::Random();
   std::optional<RequestKey> request;
-  if (owner != nullptr && !params.request_id.empty()) {
+  if (!prefetch && owner != nullptr && !params.request_id.empty()) {
     request.emplace(owner->number(), absl::HashOf(params.request_id));
   }
   const Request earlier = request ? NoteRequest(*request, limit - start, result.lease) : Request();
+  // A request whose engine held all of it has counted nothing, and may need more by now.
+  const bool repeated = earlier.seen && (earlier.counted_chunks > 0 || limit == start);
+  const Use use = prefetch || repeated ? hierarchy_.traffic.Recall(chain)
+                                       : NoteFirstLookup(hierarchy_, chain, start, hit);
+  hierarchy_.Touch(chain.ids().first(chain.Index(hit.end, 0)), use, Standing::kOnProbation);
+  std::shared_ptr<ReadAhead> read_ahead = StartReadAhead(chain, hit);
+  if (prefetch) return result;
+
   const uint64_t counted = earlier.counted_chunks;
   CountLookup(hierarchy_, *space, std::max<uint64_t>(limit - start, counted) - counted);
-  if (counted == 0) {
-    CountMiss(hierarchy_, *space, Miss::kIncomplete, hit.partial_end - hit.end);
-    CountMiss(hierarchy_, *space, Miss::kAbsent, limit - hit.partial_end);
-  }
   if (!result.lease) return result;
 
   const absl::Duration lifetime =
@@ -135,8 +146,8 @@ Leases::Request Leases::NoteRequest(const RequestKey& key, uint64_t chunks,
   } else if (request.lease) {
     request.counted_unloaded = true;
   }
-  return std::exchange(request,
-                       {std::max(request.counted_chunks, chunks), lease, request.counted_unloaded});
+  return std::exchange(
+      request, {true, std::max(request.counted_chunks, chunks), lease, request.counted_unloaded});
 }
 
 absl::Status Leases::Add(LeaseId id, Entry&& entry) {

@@ -38,6 +38,7 @@ class Leases {
   // The number of the attachment, and the hash of its request id.
   using RequestKey = std::pair<uint64_t, size_t>;
   struct Request {
+    bool seen = false;
     uint64_t counted_chunks = 0;
     std::optional<LeaseId> lease;
     bool counted_unloaded = false;  // One of its leases has ended without a load.

@@ -86,7 +86,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       fetching_bytes_ -= ChunkAt(tag).size_bytes;
       if (chunk != nullptr) return AddReady(tag, std::move(chunk));
       // A chunk that cannot have been evicted is absent because an earlier read found it damaged.
-      const bool discarded = failure == Miss::kAbsent && lease_->Keeps(ChunkAt(tag).position);
+      const bool discarded = failure == Miss::kEvicted && lease_->Keeps(ChunkAt(tag).position);
       Fail(tag, discarded ? Miss::kDamaged : failure);
     });
   }
@@ -219,7 +219,10 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       if (failure_ == Miss::kDamaged) SuspectTheUnread();
     }
     // Promoted chunks came in head first.
-    if (promotes_) hierarchy_.pool.arena().Touch(chain.ids().first(chain.Index(end, 0)));
+    if (promotes_) {
+      hierarchy_.pool.arena().Touch(chain.ids().first(chain.Index(end, 0)),
+                                    hierarchy_.traffic.Recall(chain));
+    }
     Settle(result.count, short_of_it);
     lease_ = nullptr;
     blocks_ = nullptr;

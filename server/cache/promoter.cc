@@ -29,7 +29,7 @@ struct Promoter::Promotion {
   ChunkInfo chunk;
   std::vector<Waiting> waiters;  // Under the promoter's lock.
   // The rest belongs to the one step that is running.
-  Miss failure = Miss::kAbsent;
+  Miss failure = Miss::kEvicted;
   std::shared_ptr<Resident> resident;
 };
 

@@ -11,7 +11,12 @@
 namespace kvloft {
 
 enum class Miss : uint8_t {
-  kAbsent,      // No tier holds the chunk.
+  // No tier holds the chunk. These four are in the order of Fate.
+  kNeverSeen,
+  kEvicted,
+  kDeclined,  // The pool had no room for it.
+  kFailed,    // Its store was cancelled or broke off.
+
   kIncomplete,  // Some groups have what they need at that boundary, and others do not.
   kNotLoaded,   // It was a hit, but the lease ended without a load.
   kDamaged,     // Every copy failed its checksum.
@@ -22,8 +27,9 @@ enum class Miss : uint8_t {
 };
 
 constexpr auto NamesOf(Miss /*unused*/) {
-  return std::array{"absent",   "incomplete",  "not_loaded", "damaged",
-                    "io_error", "copy_failed", "cancelled",  "deadline"};
+  return std::array{"never_seen",  "evicted",    "declined", "failed",
+                    "incomplete",  "not_loaded", "damaged",  "io_error",
+                    "copy_failed", "cancelled",  "deadline"};
 }
 
 // Why a chunk did not get into the pool.

@@ -43,8 +43,11 @@ void SealOnWorkers(Hierarchy& hierarchy, const std::shared_ptr<Sealing>& sealing
 
 Reservation::Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain,
                          const EngineBlocks& blocks)
-    : hierarchy_(hierarchy), chain_(std::move(chain)) {
-  hierarchy_.Touch(chain_->ids(), Standing::kProven);
+    : hierarchy_(hierarchy),
+      chain_(std::move(chain)),
+      start_(blocks.start()),
+      use_(hierarchy_.traffic.NoteStore(*chain_, blocks)) {
+  hierarchy_.Touch(chain_->ids(), use_, Standing::kProven);
   held_already_ = result_.count = blocks.end() - blocks.start();
   std::optional<StoreDrop> full;
   for (size_t index = 0; index < chain_->ids().size(); ++index) {
@@ -63,6 +66,8 @@ Reservation::Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chai
       result_ = {before, offered ? NameOf(*full) : "left_out"};
     }
   }
+  if (full)
+    hierarchy_.traffic.NoteFate(*chain_, start_ + result_.count, blocks.end(), Fate::kDeclined);
 }
 
 // Pins go head first, with the allocations, so a head may evict its own tail and not the reverse.
@@ -99,8 +104,15 @@ void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, T
       sealing->pins.push_back(std::move(room.pin));
     }
   }
-  if (!rooms_.empty()) pool.arena().Touch(chain_->ids());
+  if (!rooms_.empty()) pool.arena().Touch(chain_->ids(), use_);
+  hierarchy_.traffic.NoteFate(*chain_, start_, start_ + result_.count, Fate::kStored);
   SealOnWorkers(hierarchy_, sealing);
+}
+
+void Reservation::GiveUp(StoreDrop reason) {
+  hierarchy_.dropped_stores.Add(reason, rooms_.size());
+  hierarchy_.traffic.NoteFate(*chain_, start_ + held_already_, start_ + result_.count,
+                              Fate::kFailed);
 }
 
 }  // namespace kvloft

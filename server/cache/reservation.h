@@ -35,6 +35,8 @@ class Reservation {
   // Makes the chunks visible. They are sealed, at once if their checksums are known and else on the
   // workers, and then cascaded. The ticket is kept until the cascades have ended.
   void Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, Ticket ticket);
+  // In place of Publish: counts the chunks as dropped.
+  void GiveUp(StoreDrop reason);
 
  private:
   bool KeepIfHeld(const ChunkId& id);
@@ -43,6 +45,8 @@ class Reservation {
 
   Hierarchy& hierarchy_;
   const std::shared_ptr<const Chain> chain_;
+  const uint32_t start_;
+  const Use use_;
   std::vector<Room> rooms_;
   std::vector<Pin> only_copies_;  // Of the chain's other chunks, which no other tier has.
   TransferResult result_;

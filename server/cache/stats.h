@@ -8,6 +8,7 @@
 
 #include "common/histogram.h"
 #include "server/cache/requests.h"
+#include "server/policy/capacity_curve.h"
 #include "server/tiers/tier.h"
 
 namespace kvloft {
@@ -28,6 +29,8 @@ struct TierStats {
   // For the pool, of one batch of copies; for the others, of one chunk.
   Latencies read_latency;
   Latencies write_latency;
+  // What this tier alone would hit at other sizes. Capacities are in bytes.
+  std::vector<CurvePoint> curve;
 };
 
 struct EngineStats {

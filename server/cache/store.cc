@@ -93,7 +93,7 @@ absl::Status Store::CheckFit(const Chain& chain, const EngineBlocks& blocks,
 
 void Store::GiveUpLocked(StoreDrop reason) {
   if (reservation_ == nullptr) return;
-  hierarchy_.dropped_stores.Add(reason, reservation_->rooms().size());
+  reservation_->GiveUp(reason);
   result_ = {reservation_->held_already(), NameOf(reason)};
   reservation_ = nullptr;
   ranks_.clear();  // A dead rank's fence page must not wait for the late slices.

@@ -64,8 +64,8 @@ absl::StatusOr<std::vector<std::unique_ptr<Tier>>> OpenTiers(const Config& confi
 }
 
 absl::StatusOr<std::unique_ptr<Pool>> OpenPool(const Config& config) {
-  absl::StatusOr<std::unique_ptr<Pool>> pool =
-      Pool::Open({.path = config.memory_path, .size_bytes = config.memory_bytes});
+  absl::StatusOr<std::unique_ptr<Pool>> pool = Pool::Open(
+      {.path = config.memory_path, .size_bytes = config.memory_bytes, .policy = config.policy});
   if (!pool.ok()) return WithContext("memory pool (memory, memory-path)", pool.status());
   LogOpened((*pool)->State());
   return pool;

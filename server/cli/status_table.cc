@@ -94,6 +94,15 @@ std::string Summary(const Json& status) {
       missed.empty() ? "" : "   missed: " + missed);
 }
 
+std::string Curve(const Json& tier) {
+  Cells points;
+  for (const Json& point : tier.at("hit_rate_curve")) {
+    points.push_back(absl::StrFormat("%.1f%% at %s", 100 * point.at("hit_rate").get<double>(),
+                                     Size(point, "capacity_bytes")));
+  }
+  return absl::StrJoin(points, ", ");
+}
+
 std::string Tiers(const Json& status) {
   Table table({"TIER", "HEALTH", "USED", "CAPACITY", "FULL", "CHUNKS", "HIT TOKENS", "READ",
                "WRITTEN", "BACKLOG"});
@@ -104,6 +113,7 @@ std::string Tiers(const Json& status) {
                   Count(tier, "chunks"), Count(tier, "hit_tokens"), Size(tier, "read_bytes"),
                   Size(tier, "written_bytes"), Size(tier, "backlog_bytes")});
     table.AddNote("at", Text(tier, "detail"));
+    if (Number(status, "lookup_tokens") > 0) table.AddNote("alone it would hit", Curve(tier));
     table.AddNote("dropped chunks", Pairs(tier.at("dropped_chunks")));
     table.AddNote("errors", Pairs({{"checksum_failures", tier.at("checksum_failures")},
                                    {"io_errors", tier.at("io_errors")}}));

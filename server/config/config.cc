@@ -105,6 +105,7 @@ absl::StatusOr<Config> MakeConfig(const Settings& file, const Settings& flags) {
     written_tiers = *source->tiers;
     KVLOFT_ASSIGN_OR_RETURN(config.tiers, ReadTiers(written_tiers));
   }
+  for (DiskOptions& disk : config.tiers) disk.policy = config.policy;
   if (config.listen.empty()) {
     KVLOFT_ASSIGN_OR_RETURN(config.listen.emplace_back(), DefaultListenAddress());
   }
@@ -118,7 +119,7 @@ std::string FormatConfig(const Config& config) {
   root["metrics"] = config.metrics.value_or("off");
   if (config.memory_bytes) root["memory"] = ExactSize(*config.memory_bytes);
   root["memory-path"] = config.memory_path;
-  root["policy"] = config.policy;
+  root["policy"] = NameOf(config.policy);
   root["threads"] = config.threads;
   for (const DiskOptions& disk : config.tiers) {
     YAML::Node tier;

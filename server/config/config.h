@@ -22,7 +22,7 @@ struct Config {
   bool metrics_chosen = false;
   std::optional<uint64_t> memory_bytes;
   std::string memory_path;
-  std::string policy = "lru";
+  Policy policy = Policy::kAdaptive;  // Of the pool, and copied to each tier.
   int threads = 1;
   std::vector<DiskOptions> tiers;
 };

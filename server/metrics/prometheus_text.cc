@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "absl/strings/str_cat.h"
+
 namespace kvloft {
 namespace {
 
@@ -20,6 +22,10 @@ class Families {
 
   void Gauge(const char* name, const char* help, uint64_t value) {
     Add(name, help, MetricType::Gauge).gauge.value = static_cast<double>(value);
+  }
+
+  void Ratio(const char* name, const char* help, double value) {
+    Add(name, help, MetricType::Gauge).gauge.value = value;
   }
 
   void Counter(const char* name, const char* help, uint64_t value) {
@@ -108,6 +114,12 @@ void AddTier(const TierStats& tier, Families& out) {
   out.Histogram("kvloft_tier_write_duration_seconds",
                 "Time to write one chunk; for the pool, to copy one batch from an engine.",
                 tier.write_latency);
+  for (const CurvePoint& point : tier.curve) {
+    out.SetLabels({{"tier", state.name}, {"scale", absl::StrCat(point.scale)}});
+    out.Ratio("kvloft_tier_estimated_hit_ratio",
+              "What the tier alone would hit if its size were multiplied by the scale.",
+              point.hit_rate);
+  }
 }
 
 }  // namespace

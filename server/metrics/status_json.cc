@@ -8,6 +8,11 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 Json TierJson(const TierStats& tier) {
+  Json curve = Json::array();
+  for (const CurvePoint& point : tier.curve) {
+    curve.push_back(
+        {{"scale", point.scale}, {"capacity_bytes", point.capacity}, {"hit_rate", point.hit_rate}});
+  }
   return {
       {"name", tier.state.name},
       {"type", tier.state.type},
@@ -25,6 +30,7 @@ Json TierJson(const TierStats& tier) {
       {"checksum_failures", tier.checksum_failures},
       {"io_errors", tier.io_errors},
       {"dropped_chunks", tier.dropped_chunks},
+      {"hit_rate_curve", curve},
   };
 }
 

@@ -110,8 +110,8 @@ absl::StatusOr<std::unique_ptr<Pool>> Pool::Open(const PoolOptions& options,
   KVLOFT_ASSIGN_OR_RETURN(
       Mapping table, Mapping::OfFile(files.table.get(),
                                      std::max(table_bytes, SlotOffset(size_bytes / kPageBytes))));
-  std::unique_ptr<Pool> pool(
-      new Pool(std::move(files), std::move(data), std::move(table), std::move(recovered)));
+  std::unique_ptr<Pool> pool(new Pool(std::move(files), std::move(data), std::move(table),
+                                      std::move(recovered), options.policy));
   KVLOFT_RETURN_IF_ERROR(pool->OrphanFreeSpace());
   if (!pool->BackTable(table_bytes)) {
     return InvalidArgument("the file system of ", options.path, " is full; free some space");
@@ -125,12 +125,13 @@ absl::StatusOr<std::unique_ptr<Pool>> Pool::Open(const PoolOptions& options,
   return pool;
 }
 
-Pool::Pool(ArenaFiles files, Mapping data, Mapping table, Recovered recovered)
+Pool::Pool(ArenaFiles files, Mapping data, Mapping table, Recovered recovered, Policy policy)
     : files_(std::move(files)),
       data_(std::move(data)),
       table_(std::move(table)),
-      arena_(data_.size() / kPageBytes, std::move(recovered),
-             [this](uint32_t slot) { ClearSlot(slot); }),
+      arena_(
+          data_.size() / kPageBytes, std::move(recovered),
+          [this](uint32_t slot) { ClearSlot(slot); }, policy),
       slab_backed_((data_.size() + kSlabBytes - 1) / kSlabBytes) {
   // Both are only advice. Prompts stay out of core dumps.
   madvise(data_.data(), data_.size(), MADV_HUGEPAGE);

@@ -25,6 +25,7 @@ struct PoolOptions {
   // Without it the pool keeps the size it had, or else takes a quarter of the memory there is room
   // for.
   std::optional<uint64_t> size_bytes;
+  Policy policy = Policy::kAdaptive;
 };
 
 class Pool {
@@ -54,7 +55,7 @@ class Pool {
   TierState State() const;
 
  private:
-  Pool(ArenaFiles files, Mapping data, Mapping table, Recovered recovered);
+  Pool(ArenaFiles files, Mapping data, Mapping table, Recovered recovered, Policy policy);
   absl::Status OrphanFreeSpace();
   void ClearSlot(uint32_t slot);
   absl::Status BackSlab(size_t slab);

@@ -15,6 +15,7 @@
 #include "server/arena/chunk.h"
 #include "server/arena/observer.h"
 #include "server/arena/usage.h"
+#include "server/policy/forecast.h"
 
 namespace kvloft {
 
@@ -62,7 +63,7 @@ class Tier {
   // Null if the tier lacks the chunk.
   virtual std::unique_ptr<Hold> Keep(const ChunkId& id) = 0;
   // Marks a chain, given head first, as just used.
-  virtual void Touch(absl::Span<const ChunkId> chain) = 0;
+  virtual void Touch(absl::Span<const ChunkId> chain, const Use& use) = 0;
 
   // `pages` are page-aligned, and add up to the chunk's size rounded up to a page. The
   // list itself need not outlast the call.

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "server/policy/forecaster.h"
 #include "tests/support/chunks.h"
 #include "tests/support/testing.h"
 
@@ -52,7 +53,7 @@ class ArenaTest : public testing::Test {
 
 TEST_F(ArenaTest, EvictsATouchedChainTailFirstAndRetiresItsRecords) {
   for (const int number : {0, 1, 2, 3}) ASSERT_TRUE(Add(number));
-  arena_.Touch({TestChunk(0).id, TestChunk(1).id, TestChunk(2).id, TestChunk(3).id});
+  arena_.Touch({TestChunk(0).id, TestChunk(1).id, TestChunk(2).id, TestChunk(3).id}, {});
   ASSERT_TRUE(Add(4) && Add(5));
   EXPECT_THAT(Held(), ElementsAre(0, 1, 4, 5));
   EXPECT_THAT(retired_, ElementsAre(3, 2));
@@ -92,7 +93,7 @@ TEST(Arena, MixedSizesNeverShareAPageAndStayWellFilled) {
   for (int number = 0; number < kChunks; ++number) {
     const Pin pin = arena.Allocate(TestChunk(number, kSizes[random() % 3] * kPageBytes));
     ASSERT_TRUE(pin && arena.Publish(pin));
-    arena.Touch({TestChunk(number - static_cast<int>(random() % 50)).id});
+    arena.Touch({TestChunk(number - static_cast<int>(random() % 50)).id}, {});
   }
   std::set<uint64_t> pages;
   size_t extents = 0;
@@ -109,6 +110,44 @@ TEST(Arena, MixedSizesNeverShareAPageAndStayWellFilled) {
   EXPECT_EQ(pages.size() * kPageBytes, arena.Usage().used_bytes);
   EXPECT_GE(pages.size(), kPages * 9 / 10);
   EXPECT_LT(extents, 3 * arena.Usage().chunks);
+}
+
+class EveryPolicy : public testing::TestWithParam<const char*> {};
+INSTANTIATE_TEST_SUITE_P(Arena, EveryPolicy, testing::ValuesIn(kPolicyNames));
+
+TEST_P(EveryPolicy, AFullTierOfLargeAndSmallChunksHoldsNineTenthsOfItsSize) {
+  constexpr uint64_t kSizeBytes = 4096 * kMiB;
+  constexpr std::array<uint32_t, 3> kChunkBytes = {kMiB, 5 * kMiB, 80 * kMiB};
+  Arena arena(kSizeBytes / kPageBytes, {}, [](uint32_t /*slot*/) {}, *PolicyNamed(GetParam()));
+  Forecaster forecaster;
+  std::mt19937 random(3);
+  std::vector<uint32_t> lengths(90);
+  uint64_t least_bytes = kSizeBytes;
+  for (int request = 0; request < 2000; ++request) {
+    const int talk = static_cast<int>(random() % lengths.size());
+    lengths[talk] = lengths[talk] % 12 + 1;
+    std::vector<ChunkInfo> chunks;
+    std::vector<ChunkId> ids;
+    std::vector<uint64_t> hashes;
+    for (uint32_t at = 0; at < lengths[talk]; ++at) {
+      chunks.push_back(TestChunk(100 * talk + static_cast<int>(at), kChunkBytes[talk % 3], at));
+      ids.push_back(chunks.back().id);
+      hashes.push_back(StableHash(ids.back()));
+    }
+    const Use use = forecaster.Begin(hashes);
+    arena.Touch(ids, use);
+    std::vector<Pin> pins;
+    for (const ChunkInfo& chunk : chunks) {
+      if (pins.emplace_back(arena.Find(chunk.id))) continue;
+      pins.back() = arena.Allocate(chunk);
+      ASSERT_TRUE(pins.back() && arena.Publish(pins.back()));
+    }
+    arena.Touch(ids, use);
+    const ArenaUsage usage = arena.Usage();
+    if (usage.evicted_chunks > 0) least_bytes = std::min(least_bytes, usage.used_bytes);
+  }
+  EXPECT_GT(arena.Usage().evicted_chunks, 1000U);
+  EXPECT_GE(least_bytes, kSizeBytes / 10 * 9);
 }
 
 }  // namespace

@@ -99,6 +99,57 @@ def test_the_hit_rate_is_that_of_an_lru_model(start_daemon, trace, chunks, trans
     assert report["hit_tokens"] == daemon.status()["hit_tokens"]
 
 
+def simulate(trace, chunks, *flags):
+    result = run(BENCH, "simulate", "--trace", trace, "--chunks", chunks, "--json", *flags)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_simulate_agrees_with_an_lru_model_and_is_adaptive_by_default(trace):
+    lru = simulate(trace, 200, "--policy", "lru")
+    assert (lru["requests"], lru["hit_rate"]) == (256, pytest.approx(lru_hit_rate(trace, 200)))
+    default = simulate(trace, 200)
+    assert default["policy"] == "adaptive"
+    assert default["hit_rate"] > lru["hit_rate"] + 0.02
+    table = run(BENCH, "simulate", "--trace", trace, "--chunks", 200).stdout
+    assert f"Simulated hit rate: {default['hit_rate']:.2%}" in table
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "needs --chunks N"),
+        ("--chunks 0", "'0' is no whole number from 1"),
+        ("--chunks 9 --policy fifo", "use one of: adaptive, lru, arc"),
+    ],
+)
+def test_simulate_names_a_bad_argument(trace, flags, message):
+    result = run(BENCH, "simulate", "--trace", trace, *flags.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("policy", ["adaptive", "lru", "arc"])
+def test_the_daemon_and_its_curve_agree_with_the_simulator(start_daemon, tmp_path, policy):
+    chunks = 400
+    trace = generate(tmp_path / "chat.jsonl", "--conversations", 100)
+    daemon = start_daemon("--policy", policy, memory=str(chunks * CHUNK_BYTES))
+    report = replay(trace, daemon.address)
+    expected = simulate(trace, chunks, "--policy", policy)
+    assert report["hit_rate"] == pytest.approx(expected["hit_rate"], abs=0.01)
+
+    looked_up = daemon.status()["lookup_tokens"]  # Only whole chunks reach the daemon.
+    curve = daemon.tier("memory")["hit_rate_curve"]
+    assert [point["scale"] for point in curve] == [0.5, 1, 2, 4, 8]
+    for point in curve:
+        full = simulate(trace, point["capacity_bytes"] // CHUNK_BYTES, "--policy", policy)
+        assert point["hit_rate"] == pytest.approx(full["hit_tokens"] / looked_up, abs=0.02)
+    gauge = daemon.metrics()['kvloft_tier_estimated_hit_ratio{tier="memory",scale="2"}']
+    assert gauge == pytest.approx(curve[2]["hit_rate"])
+    table = run(BIN_DIR / "kvloft", "status", "--address", daemon.address).stdout
+    assert f"{curve[2]['hit_rate']:.1%} at 12.5 MiB" in table
+
+
 def test_hits_and_bandwidth_are_given_for_each_tier(start_daemon, trace):
     daemon = start_daemon(memory=str(256 * CHUNK_BYTES), disk="64MiB")
     report = replay(trace, daemon.address)

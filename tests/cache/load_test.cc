@@ -39,7 +39,7 @@ TEST(Load, OnePromptComesFromSeveralTiersAndEachTokenCountsOnce) {
   EXPECT_EQ(stats.tiers[1].hit_tokens, (2 + 4) * kChunkTokens);
   EXPECT_EQ(stats.tiers[2].hit_tokens, 3 * kChunkTokens);
   EXPECT_EQ(stats.lookup_tokens, 14 * kChunkTokens);
-  EXPECT_EQ(stats.missed_tokens["absent"], 3 * kChunkTokens);
+  EXPECT_EQ(stats.missed_tokens["never_seen"], 3 * kChunkTokens);
   EXPECT_EQ(stats.namespaces[0].hit_tokens, 11 * kChunkTokens);
 }
 
@@ -318,7 +318,7 @@ TEST(Lease, ARequestAskedAboutManyTimesHoldsOneLeaseAndCountsOnce) {
   CacheStats stats = node.Stats();
   EXPECT_EQ(stats.lookup_tokens, 6 * kChunkTokens);
   EXPECT_EQ(stats.hit_tokens, 4 * kChunkTokens);
-  EXPECT_EQ(stats.missed_tokens["absent"], 2 * kChunkTokens);
+  EXPECT_EQ(stats.missed_tokens["never_seen"], 2 * kChunkTokens);
   EXPECT_EQ(stats.missed_tokens["not_loaded"], 0U);
 }
 
@@ -332,14 +332,14 @@ TEST(Lease, ARequestThatIsReleasedManyTimesIsMissedOnce) {
   EXPECT_EQ(node.Stats().missed_tokens["not_loaded"], 4 * kChunkTokens);
 }
 
-TEST(Lease, APartThatWasLoadedAndThenEvictedIsAbsentAndNotDamaged) {
+TEST(Lease, APartThatWasLoadedAndThenEvictedIsNotTakenForDamaged) {
   Node node(4);
   Rank engine(node);
   ASSERT_EQ(engine.Store(Prompt(1, 4)), 4U);
   const LookupResult hit = engine.Lookup(Prompt(1, 4));
   ASSERT_EQ(engine.Start(engine.LoadOf({2, hit.lease})).Count(), 2U);
   ASSERT_EQ(engine.Store(Prompt(2, 2)), 2U);
-  EXPECT_EQ(Must(engine.Start(engine.LoadOf({2, hit.lease})).Wait()).reason, "absent");
+  EXPECT_EQ(Must(engine.Start(engine.LoadOf({2, hit.lease})).Wait()).reason, "evicted");
   node.cache->Release(*hit.lease);
 }
 

@@ -58,7 +58,7 @@ TEST_P(Seeded, HitsAreExactlyThoseOfTailFirstLru) {
     std::mt19937 random(GetParam());
     const uint64_t capacity = (with_disk ? 30 : 8) + random() % 30;
     Node node(with_disk ? 14 : capacity,
-              with_disk ? std::vector{capacity} : std::vector<uint64_t>());
+              with_disk ? std::vector{capacity} : std::vector<uint64_t>(), Policy::kLru);
     Rank engine(node);
     Model model(capacity);
     uint64_t hits = 0;

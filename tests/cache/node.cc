@@ -98,9 +98,10 @@ size_t Gate::held() const {
   return held_.size();
 }
 
-Node::Node(uint64_t pool_chunks, std::vector<uint64_t> disk_chunks)
+Node::Node(uint64_t pool_chunks, std::vector<uint64_t> disk_chunks, Policy policy)
     : pool_chunks(pool_chunks),
       disk_chunks(std::move(disk_chunks)),
+      policy(policy),
       gates(this->disk_chunks.size()) {
   Start();
 }
@@ -118,7 +119,7 @@ void Node::Stop() {
 }
 
 void Node::Start() {
-  pool_ = Must(Pool::Open({memory_folder_.path(), pool_chunks * kChunkBytes}, {}));
+  pool_ = Must(Pool::Open({memory_folder_.path(), pool_chunks * kChunkBytes, policy}, {}));
   std::vector<Tier*> tiers;
   for (size_t i = 0; i < disk_chunks.size(); ++i) {
     const auto wrap = [this, i](std::unique_ptr<Device> device) {
@@ -126,6 +127,7 @@ void Node::Start() {
     };
     tiers_.push_back(Must(OpenDiskTier({.paths = {FileOf(i + 1, "")},
                                         .size_bytes = disk_chunks[i] * kChunkBytes,
+                                        .policy = policy,
                                         .wrap_device = wrap})));
     tiers.push_back(tiers_.back().get());
   }

@@ -54,7 +54,8 @@ struct DiskGates {
 class Node {
  public:
   // Sizes are in chunks of kChunkBytes.
-  explicit Node(uint64_t pool_chunks, std::vector<uint64_t> disk_chunks = {});
+  explicit Node(uint64_t pool_chunks, std::vector<uint64_t> disk_chunks = {},
+                Policy policy = Policy::kAdaptive);
   ~Node();
 
   // Every Rank must be gone or unused afterwards.
@@ -72,6 +73,7 @@ class Node {
 
   uint64_t pool_chunks;
   std::vector<uint64_t> disk_chunks;
+  Policy policy;
   std::vector<DiskGates> gates;
   FakeClock clock;
   Workers workers{"test", 2};

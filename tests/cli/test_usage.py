@@ -42,7 +42,7 @@ def test_help_lists_the_subcommands():
         ("serve --check --memory lots", "--memory: 'lots' is not a size; write it like 64GiB"),
         ("serve --check --memory -1GiB", "--memory: '-1GiB' is not a size"),
         ("serve --check --memory 1GiB --memory 2GiB", "--memory: 2 values are given; keep one"),
-        ("serve --check --policy arc", "--policy: 'arc' is not available; this version has: lru"),
+        ("serve --check --policy fifo", "'fifo' is not available; this version has: adaptive, lru"),
         ("serve --check --listen 7464", "--listen: '7464' is not an address"),
         ("serve --check --metrics on", "--metrics: 'on' is not HOST:PORT"),
         ("serve --check --tier disk", "--tier: 'disk' in 'disk' is not KEY=VALUE"),

@@ -68,8 +68,10 @@ TEST_F(ConfigTest, ReadsEveryKey) {
   EXPECT_TRUE(config.metrics_chosen);
   EXPECT_EQ(config.memory_bytes, 64 * kGiB);
   EXPECT_EQ(config.memory_path, "/srv/pool");
+  EXPECT_EQ(config.policy, Policy::kLru);
   EXPECT_EQ(config.threads, 3);
   ASSERT_EQ(config.tiers.size(), 1);
+  EXPECT_EQ(config.tiers[0].policy, Policy::kLru);
   EXPECT_EQ(config.tiers[0].name, "fast");
   EXPECT_THAT(config.tiers[0].paths, ElementsAre("/srv/a", "/srv/b"));
   EXPECT_EQ(config.tiers[0].size_bytes, 1'500'000'000'000);
@@ -193,7 +195,7 @@ TEST_F(ConfigTest, AMistakeInAFileNamesTheLineTheKeyAndTheFix) {
       {"memory-path: s3://bucket", "is not a folder"},
       {"threads: 0", "threads: '0' is not a number of threads"},
       {"threads: 1.5", "threads: '1.5' is not a number of threads"},
-      {"policy: arc", "policy: 'arc' is not available; this version has: lru"},
+      {"policy: fifo", "policy: 'fifo' is not available; this version has: adaptive, lru, arc"},
       {"metrics: 9464", "metrics: '9464' is not HOST:PORT"},
       {"metrics: a:70000", "metrics: 'a:70000' is not HOST:PORT"},
       {"listen: []", "listen: the value is missing"},

@@ -100,6 +100,6 @@ def test_each_miss_is_counted_with_its_reason(daemon, client):
     keys = chain("prompt", 10)
     assert oracle.store(cache, keys[:6]) == 6
     assert oracle.load(cache, keys) == 6
-    assert missed_chunks() == {"absent": 4}
+    assert missed_chunks() == {"never_seen": 4}
     assert oracle.held(cache, keys[:5]) == 5
-    assert missed_chunks() == {"absent": 4, "not_loaded": 5}
+    assert missed_chunks() == {"never_seen": 4, "not_loaded": 5}

@@ -31,34 +31,36 @@ CacheStats SampleStats() {
       .io_errors = 19,
       .backlog_bytes = 20,
       .dropped_chunks = {{"backlog", 21}, {"full", 0}},
-      .read_latency = reads.Read()};
+      .read_latency = reads.Read(),
+      .curve = {{0.5, 26, 0.25}}};
   return {.leases = 2,
           .transfers_in_flight = 3,
           .lookup_tokens = 4,
           .hit_tokens = 5,
-          .missed_tokens = {{"absent", 6}},
+          .missed_tokens = {{"evicted", 6}},
           .tiers = {{.state = {"memory", "memory"}}, disk},
-          .engines = {{{"vllm", "0.1", 7, 8}, "cuda", 9, "bad layout"}},
+          .engines = {{{"vllm", "0.1", 7, 8}, "cuda", 9, "bad layout", "why"}},
           .namespaces = {{.spec = {"", "llama", {{"dtype", "bf16"}}, 256, {{4096, 22}}},
                           .lookup_tokens = 23,
                           .hit_tokens = 24,
-                          .missed_tokens = {{"absent", 25}}}}};
+                          .missed_tokens = {{"evicted", 25}}}}};
 }
 
 TEST(StatusJsonTest, HasTheDaemonItsTiersItsEnginesAndItsNamespaces) {
   const std::string json = StatusJson(SampleStats());
   for (const char* part : {
            R"("attachments":1,"leases":2,"transfers_in_flight":3,"lookup_tokens":4,"hit_tokens":5,)"
-           R"("missed_tokens":{"absent":6},"tiers":[{"name":"memory","type":"memory")",
+           R"("missed_tokens":{"evicted":6},"tiers":[{"name":"memory","type":"memory")",
            R"({"name":"nvme","type":"disk","detail":"/mnt/a","healthy":false,)"
            R"("capacity_bytes":7000000000001,"used_bytes":11,"pinned_bytes":12,"backlog_bytes":20,)"
            R"("chunks":13,"evicted_chunks":14,"hit_tokens":15,"read_bytes":16,"written_bytes":17,)"
-           R"("checksum_failures":18,"io_errors":19,"dropped_chunks":{"backlog":21,"full":0}}])",
+           R"("checksum_failures":18,"io_errors":19,"dropped_chunks":{"backlog":21,"full":0},)"
+           R"("hit_rate_curve":[{"scale":0.5,"capacity_bytes":26,"hit_rate":0.25}]}])",
            R"("engines":[{"engine":"vllm","version":"0.1","rank":7,"ranks":8,"copy_path":"cuda",)"
-           R"("registered_bytes":9,"last_error":"bad layout"}])",
+           R"("registered_bytes":9,"last_error":"bad layout","copy_path_reason":"why"}])",
            R"("name":"llama","fingerprint":{"dtype":"bf16"},"chunk_tokens":256,)"
            R"("groups":[{"chunk_bytes":4096,"window_chunks":22}],"lookup_tokens":23,)"
-           R"("hit_tokens":24,"missed_tokens":{"absent":25}}])",
+           R"("hit_tokens":24,"missed_tokens":{"evicted":25}}])",
        }) {
     EXPECT_THAT(json, HasSubstr(part));
   }
@@ -85,7 +87,7 @@ TEST(PrometheusTextTest, HasEachNumberUnderItsName) {
            "kvloft_transfers_in_flight 3",
            "kvloft_lookup_tokens_total 4",
            "kvloft_hit_tokens_total 5",
-           R"(kvloft_missed_tokens_total{reason="absent"} 6)",
+           R"(kvloft_missed_tokens_total{reason="evicted"} 6)",
            R"(kvloft_tier_info{tier="nvme",type="disk"} 1)",
            R"(kvloft_tier_healthy{tier="memory"} 1)",
            R"(kvloft_tier_healthy{tier="nvme"} 0)",
@@ -102,6 +104,7 @@ TEST(PrometheusTextTest, HasEachNumberUnderItsName) {
            R"(kvloft_tier_backlog_bytes{tier="nvme"} 20)",
            R"(kvloft_tier_dropped_chunks_total{tier="nvme",reason="backlog"} 21)",
            R"(kvloft_tier_dropped_chunks_total{tier="nvme",reason="full"} 0)",
+           R"(kvloft_tier_estimated_hit_ratio{tier="nvme",scale="0.5"} 0.25)",
        }) {
     EXPECT_THAT(text, HasSubstr(absl::StrCat("\n", line, "\n")));
   }

@@ -49,7 +49,8 @@ absl::StatusOr<std::unique_ptr<Drive>> OpenDrive(const DiskOptions& options,
     return InvalidArgument(files.data_path, ": ", status.message(), "; lower size");
   }
   if (options.wrap_device) device = options.wrap_device(std::move(device));
-  return std::make_unique<Drive>(std::move(files), pages, std::move(recovered), std::move(device));
+  return std::make_unique<Drive>(std::move(files), pages, std::move(recovered), options.policy,
+                                 std::move(device));
 }
 
 class DiskTier final : public Tier {
@@ -68,8 +69,8 @@ class DiskTier final : public Tier {
     return pin ? std::make_unique<PinHold>(std::move(pin)) : nullptr;
   }
 
-  void Touch(absl::Span<const ChunkId> chain) override {
-    for (const auto& drive : drives_) drive->arena().Touch(chain);
+  void Touch(absl::Span<const ChunkId> chain, const Use& use) override {
+    for (const auto& drive : drives_) drive->arena().Touch(chain, use);
   }
 
   void Read(const ChunkId& id, absl::Span<const Bytes> pages, ReadDone done) override {

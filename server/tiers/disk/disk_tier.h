@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/policy/policy.h"
 #include "server/tiers/disk/device.h"
 #include "server/tiers/tier.h"
 
@@ -21,6 +22,7 @@ struct DiskOptions {
   // Of all drives together, which share it equally. Without it each takes 80% of its free space.
   std::optional<uint64_t> size_bytes;
   IoEngine io = IoEngine::kAuto;
+  Policy policy = Policy::kAdaptive;
   // Lets a test stand between the tier and each drive.
   std::function<std::unique_ptr<Device>(std::unique_ptr<Device>)> wrap_device;
 };

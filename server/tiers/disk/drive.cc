@@ -43,10 +43,11 @@ uint64_t PageCount(absl::Span<const Bytes> pages) {
 
 }  // namespace
 
-Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered,
+Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Policy policy,
              std::unique_ptr<Device> device)
     : files_(std::move(files)),
-      arena_(capacity_pages, std::move(recovered), [this](uint32_t slot) { Retire(slot); }),
+      arena_(
+          capacity_pages, std::move(recovered), [this](uint32_t slot) { Retire(slot); }, policy),
       device_(std::move(device)) {}
 
 Drive::~Drive() { scribe_.WaitUntilIdle(); }

@@ -24,7 +24,7 @@ class PinHold final : public Hold {
 
 class Drive {
  public:
-  Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered,
+  Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Policy policy,
         std::unique_ptr<Device> device);
   ~Drive();
 

@@ -1,0 +1,128 @@
+#include "server/cache/traffic.h"
+
+#include <algorithm>
+
+#include "server/cache/engine_blocks.h"
+#include "server/cache/hit.h"
+
+namespace kvloft {
+namespace {
+
+// One for each position.
+std::vector<uint64_t> HashesOf(const Chain& chain, uint32_t begin, uint32_t end) {
+  std::vector<uint64_t> hashes(end - begin);
+  for (uint32_t position = begin; position < end; ++position) {
+    hashes[position - begin] = StableHash(chain.ids()[chain.Index(position, 0)]);
+  }
+  return hashes;
+}
+
+std::vector<uint64_t> HashesOf(const Chain& chain) {
+  return HashesOf(chain, 0, chain.ids().size() / chain.space().groups());
+}
+
+// What a position takes: always, and at most.
+struct PositionPages {
+  explicit PositionPages(const Chain& chain) {
+    for (const GroupSpec& group : chain.space().spec().groups) {
+      full += PagesFor(group.chunk_bytes);
+      if (group.window_chunks == 0) dense += PagesFor(group.chunk_bytes);
+    }
+  }
+
+  uint32_t dense = 0;
+  uint32_t full = 0;
+};
+
+std::vector<CurveChunk> DenseChunks(absl::Span<const uint64_t> hashes, PositionPages pages) {
+  std::vector<CurveChunk> chunks;
+  chunks.reserve(hashes.size());
+  for (const uint64_t hash : hashes) chunks.push_back({hash, pages.dense});
+  return chunks;
+}
+
+void AddIfSparse(const Chain& chain, size_t index, std::vector<CurveChunk>& chunks) {
+  if (chain.space().spec().groups[chain.GroupAt(index)].window_chunks == 0) return;
+  const ChunkInfo chunk = chain.At(index);
+  chunks[chunk.position].size += PagesFor(chunk.size_bytes);
+}
+
+}  // namespace
+
+Traffic::Traffic(Pool& pool, const std::vector<Tier*>& tiers) {
+  std::vector<TierState> states = {pool.State()};
+  for (const Tier* tier : tiers) states.push_back(tier->State());
+  for (const TierState& state : states) {
+    const uint64_t pages = state.capacity_bytes / kPageBytes;
+    largest_tier_pages_ = std::max(largest_tier_pages_, pages);
+    curves_.emplace_back(pool.arena().policy(), pages);
+  }
+}
+
+Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const Hit& hit) {
+  const PositionPages pages(chain);
+  const std::vector<uint64_t> hashes = HashesOf(chain);
+  std::vector<CurveChunk> chunks = DenseChunks(hashes, pages);
+  for (const FoundChunk& found : hit.chunks) AddIfSparse(chain, found.index, chunks);
+  Request request;
+  {
+    MutexLock lock(mutex_);
+    forecaster_.Cover(largest_tier_pages_ / pages.full);
+    request.use = forecaster_.Begin(hashes);
+    for (uint32_t position = start; position < hashes.size(); ++position) {
+      const Fate fate = position < hit.end ? Fate::kStored : forecaster_.FateOf(hashes[position]);
+      chunks[position].stored_before = fate == Fate::kStored;
+      if (position >= hit.partial_end) ++request.absent_by_fate[static_cast<size_t>(fate)];
+    }
+  }
+  MutexLock lock(curves_mutex_);
+  for (CapacityCurve& curve : curves_) {
+    curve.Lookup({chunks, pages.full, request.use}, start, hit.end,
+                 chain.space().spec().chunk_tokens);
+  }
+  return request;
+}
+
+Use Traffic::NoteStore(const Chain& chain, const EngineBlocks& blocks) {
+  const PositionPages pages(chain);
+  const std::vector<uint64_t> hashes = HashesOf(chain);
+  std::vector<CurveChunk> chunks =
+      DenseChunks(absl::MakeConstSpan(hashes).first(blocks.end()), pages);
+  const size_t end = chain.Index(blocks.end(), 0);
+  for (size_t index = chain.Index(blocks.start(), 0); index < end; ++index) {
+    if (blocks.Has(chain.At(index).position, chain.GroupAt(index))) {
+      AddIfSparse(chain, index, chunks);
+    }
+  }
+  Use use;
+  {
+    MutexLock lock(mutex_);
+    forecaster_.Cover(largest_tier_pages_ / pages.full);
+    use = forecaster_.Continue(hashes);
+  }
+  MutexLock lock(curves_mutex_);
+  for (CapacityCurve& curve : curves_) curve.Store({chunks, pages.full, use});
+  return use;
+}
+
+void Traffic::NoteFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate) {
+  if (begin >= end) return;
+  const std::vector<uint64_t> hashes = HashesOf(chain, begin, end);
+  MutexLock lock(mutex_);
+  forecaster_.SetFate(hashes, fate);
+}
+
+Use Traffic::Recall(const Chain& chain) const {
+  const std::vector<uint64_t> hashes = HashesOf(chain);
+  MutexLock lock(mutex_);
+  return forecaster_.Recall(hashes);
+}
+
+std::vector<CurvePoint> Traffic::Curve(size_t level) const {
+  MutexLock lock(curves_mutex_);
+  std::vector<CurvePoint> points = curves_[level].Points();
+  for (CurvePoint& point : points) point.capacity *= kPageBytes;
+  return points;
+}
+
+}  // namespace kvloft

@@ -1,0 +1,50 @@
+// What the cache learns from the chains that it is asked for: which will come back, why a chunk is
+// absent, and what tiers of other sizes would hit. Any thread may call it, under a lock too.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "common/mutex.h"
+#include "server/policy/capacity_curve.h"
+#include "server/policy/forecaster.h"
+#include "server/tiers/tier.h"
+
+namespace kvloft {
+
+class Chain;
+class EngineBlocks;
+class Pool;
+struct Hit;
+
+class Traffic {
+ public:
+  struct Request {
+    Use use;
+    // Of the positions that no group has reached.
+    std::array<uint32_t, kFates> absent_by_fate{};
+  };
+
+  Traffic(Pool& pool, const std::vector<Tier*>& tiers);
+
+  // The first lookup of a request.
+  Request NoteLookup(const Chain& chain, uint32_t start, const Hit& hit);
+  Use NoteStore(const Chain& chain, const EngineBlocks& blocks);
+  void NoteFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate);
+  // For whatever else touches the chain.
+  Use Recall(const Chain& chain) const;
+
+  // Level 0 is the pool. Capacities are in bytes.
+  std::vector<CurvePoint> Curve(size_t level) const;
+
+ private:
+  uint64_t largest_tier_pages_ = 0;
+  mutable Mutex mutex_;
+  Forecaster forecaster_ ABSL_GUARDED_BY(mutex_);
+  mutable Mutex curves_mutex_;
+  std::deque<CapacityCurve> curves_ ABSL_GUARDED_BY(curves_mutex_);  // By level, in pages.
+};
+
+}  // namespace kvloft
