@@ -2,8 +2,8 @@
 
     PYTHONPATH=tests build/vllm/bin/python tests/vllm/scheduled/bench_decode_step.py
 
-The scheduler and the daemon are real, and the forward pass is left out. The times include the
-timers' own cost, and any wait for the interpreter's lock.
+The scheduler and the daemon are real, and the forward pass is left out. Elapsed time includes any
+wait for the interpreter's lock or for a core, and both times include the timers' own cost.
 """
 
 import os
@@ -26,7 +26,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 import kvloft
 
 REQUESTS = 256
-STEPS = 512
+STEPS = 256
 CASES = [("grouped", False), ("state", False), ("grouped", True), ("state", True)]
 
 
@@ -34,7 +34,7 @@ class HookTimer:
     """Adds up the time in every hook of one connector."""
 
     def __init__(self, connector):
-        self._total_ns, self._inside = 0, False
+        self._elapsed_ns, self._cpu_ns, self._inside = 0, 0, False
         hooks = inspect.getmembers(KVConnectorBase_V1, inspect.isfunction)
         for name, _ in hooks:
             if not name.startswith("_"):
@@ -44,17 +44,19 @@ class HookTimer:
         def timed(*args, **kwargs):
             if self._inside:
                 return hook(*args, **kwargs)
-            self._inside, start = True, time.perf_counter_ns()
+            self._inside, cpu_start, start = True, time.thread_time_ns(), time.perf_counter_ns()
             result = hook(*args, **kwargs)
-            self._total_ns += time.perf_counter_ns() - start
+            self._elapsed_ns += time.perf_counter_ns() - start
+            self._cpu_ns += time.thread_time_ns() - cpu_start
             self._inside = False
             return result
 
         return timed
 
     def take_us(self):
-        total_ns, self._total_ns = self._total_ns, 0
-        return total_ns / 1000
+        times = self._elapsed_ns / 1000, self._cpu_ns / 1000
+        self._elapsed_ns = self._cpu_ns = 0
+        return times
 
 
 def measure(model, store_generated, folder):
@@ -80,6 +82,9 @@ def measure(model, store_generated, folder):
         # Of every length, so that they do not all fill a chunk in the same step.
         turns = [engine.add(new_prompt(300 + extra), max_tokens=800) for extra in range(REQUESTS)]
         engine.step_until(lambda: all(turn.request.num_output_tokens > 8 for turn in turns))
+        engine.step_until(
+            lambda: store_generated or not engine.scheduler.connector.has_pending_push_work()
+        )
         timers = HookTimer(engine.scheduler.connector), HookTimer(engine.ranks[0].connector)
         samples = []
         for _ in range(STEPS):
@@ -92,12 +97,12 @@ def measure(model, store_generated, folder):
 
 
 def summary(samples):
-    percentiles = statistics.quantiles(samples, n=100)
-    return f"{percentiles[49]:.0f} / {statistics.mean(samples):.0f} / {percentiles[98]:.0f}"
+    elapsed, cpu = zip(*samples, strict=True)
+    return f"{statistics.median(elapsed):.0f} / {statistics.mean(cpu):.0f}"
 
 
 def main():
-    print(f"vLLM {simulated_platform.vllm.__version__}; median / mean / 99th percentile in µs\n")
+    print(f"vLLM {simulated_platform.vllm.__version__}; median elapsed / mean CPU time, in µs\n")
     print("| Model | Stores | Scheduler | Worker |\n|---|---|---|---|")
     for model, store_generated in CASES:
         if model in SUPPORTED:

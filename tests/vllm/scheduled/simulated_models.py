@@ -89,5 +89,5 @@ MODELS = {
 }
 PLAIN = ("grouped", "two_heads", "one_head", "latent", "uneven", "shared_kv")
 SUPPORTED = list(MODELS if VERSION >= (0, 30) else PLAIN)
-if (0, 30) <= VERSION < (0, 34):  # Its hits are a block shorter there, and have their own test.
+if (0, 30) <= VERSION < (0, 35):  # Its hits are a block shorter there, and have their own test.
     SUPPORTED.remove("state_eagle")

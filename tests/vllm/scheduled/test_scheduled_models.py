@@ -235,7 +235,7 @@ def test_a_drafter_s_kv_of_a_prompt_s_last_token_is_not_taken_for_another_s(star
     assert engine.loaded(prompt) == HIT_TOKENS - CHUNK_TOKENS
 
 
-@pytest.mark.skipif(not (0, 30) <= VERSION < (0, 34), reason="only these keep the state early")
+@pytest.mark.skipif(not (0, 30) <= VERSION < (0, 35), reason="only these keep the state early")
 def test_a_drafter_makes_an_older_vllm_keep_the_state_a_block_earlier(start_engine):
     engine = start_engine(MODELS["state_eagle"], tp=2, async_scheduling=True)
     assert round_trip(engine, engine) == HIT_TOKENS - engine.config.cache_config.block_size
