@@ -61,6 +61,7 @@ def new_prompt(blocks):
 class SteppedEngine:
     def __init__(self, model, daemon):
         settings = {"address": daemon.address, "timeout_seconds": 4, "lookup_timeout_seconds": 3}
+        settings["chunk_tokens"] = BLOCK_TOKENS
         self.llm = vllm.LLM(str(model), kv_transfer_config=transfer_config(**settings), **OPTIONS)
         self.engine = self.llm.llm_engine
         self.scheduler = self.engine.engine_core.engine_core.scheduler
@@ -109,5 +110,5 @@ class SteppedEngine:
         return [running for running in self.worker._running if running.transfer]
 
     def wait_until_attached(self):
-        links = self.scheduler.connector._scheduler._link, self.worker._link
-        self.step_until(lambda: all(link.get() for link in links))
+        sides = self.scheduler.connector._scheduler, self.worker
+        self.step_until(lambda: all(side._link and side._link.get() for side in sides))

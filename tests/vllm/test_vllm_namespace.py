@@ -7,13 +7,14 @@ import pytest
 import torch
 import vllm
 from stepped_engine import OPTIONS, write_model
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm_server import MODEL, REVISION
 
 import kvloft
-from kvloft.vllm import _layout, _support
+from kvloft.vllm import _geometry, _layout, _support, _versions
 from kvloft.vllm._fingerprint import fingerprint
+from kvloft.vllm._groups import EngineGroup, Need
 
 LAYERS, HEADS, TOKENS, CONTENT = 3, 2, 16, 64
 
@@ -30,18 +31,42 @@ def layers_of(cache):
     return {f"layer.{index}": layer for index, layer in enumerate(cache)}
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def set_up(model):
+    """Makes the namespace and the layout of one rank with these layers."""
+    config = vllm.EngineArgs(str(model), **OPTIONS).create_engine_config()
+    backend = types.SimpleNamespace(get_name=lambda: "CPU_ATTN")
+    spec = AttentionSpec(TOKENS, num_kv_heads=HEADS, head_size=CONTENT // 2, dtype=torch.float32)
+
+    def set_up(layers, layout, blocks, isa="vec"):
+        module = types.SimpleNamespace(get_attn_backend=lambda: backend, isa=isa)
+        config.compilation_config.static_forward_context = dict.fromkeys(layers, module)
+        config.cache_config.kv_cache_layout = layout.name
+        groups = [EngineGroup(Need.EVERYTHING, TOKENS, dict.fromkeys(layers, spec))]
+        ranks = [_layout.describe(config, groups, layers, blocks)]
+        return _geometry.set_up("m", {}, groups, ranks, TOKENS)
+
+    return set_up
+
+
 @pytest.mark.parametrize("kernel_blocks", [1, 2])
 @pytest.mark.parametrize("layout", list(KVCacheLayout))
-def test_a_block_moves_exactly_between_caches_of_any_size(client, layout, kernel_blocks):
+def test_a_block_moves_exactly_between_caches_of_any_size(client, set_up, layout, kernel_blocks):
     def attach(blocks):
         tensor = kv_cache(layout, blocks, kernel_blocks)
         layers = layers_of(tensor)
         layers["sharing"] = layers["layer.1"]
         _layout.share_host_memory(layers)
-        kv = _layout.describe(layers, blocks)
-        assert kv.block_bytes == LAYERS * HEADS * TOKENS * CONTENT * 4
-        cache = client.open("m", kv.block_bytes, TOKENS, fingerprint={"layout": kv.description})
-        memory = cache.register(kv.tensors, kv.layout)
+        described = set_up(layers, layout, blocks)
+        (group,) = described.spec.groups
+        assert group.chunk_bytes == LAYERS * HEADS * TOKENS * CONTENT * 4
+        cache = client.open("m", group.chunk_bytes, TOKENS, fingerprint=described.spec.fingerprint)
+        memory = cache.register(_layout.byte_tensors(layers), described.layouts[0])
         return tensor.unflatten(1, (blocks, kernel_blocks)), cache, memory
 
     source, cache, memory = attach(4)
@@ -56,26 +81,23 @@ def test_a_block_moves_exactly_between_caches_of_any_size(client, layout, kernel
     assert torch.equal(target, expected)
 
 
-def test_layouts_share_a_description_only_if_they_order_a_block_alike():
-    described = {
-        each.name: _layout.describe(layers_of(kv_cache(each, 4)), 4) for each in KVCacheLayout
-    }
+def test_layouts_share_a_namespace_only_if_they_order_a_block_alike(set_up):
+    described = {each.name: set_up(layers_of(kv_cache(each, 4)), each, 4) for each in KVCacheLayout}
     different = ("LBHNC", "LBNHC", "BHLNC")
-    assert len({described[name].description for name in different}) == len(different)
-    assert described["LBHNC"].description == described["BLHNC"].description
-    assert [len(described[name].layout.pieces) for name in ("BHLNC", "LBHNC")] == [1, LAYERS]
+    assert len({str(described[name].spec) for name in different}) == len(different)
+    assert described["LBHNC"].spec == described["BLHNC"].spec
+    assert [len(described[name].layouts[0][0].pieces) for name in ("BHLNC", "LBHNC")] == [1, LAYERS]
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"))
+def test_the_instruction_set_that_packs_the_bytes_changes_the_namespace(set_up):
+    layout = KVCacheLayout.LBHNC
+    layers = layers_of(kv_cache(layout, 4))
+    assert set_up(layers, layout, 4, isa="amx").spec != set_up(layers, layout, 4).spec
 
 
-def fields(model, weights_id="", isa="vec", **options):
+def fields(model, weights_id="", **options):
     config = vllm.EngineArgs(str(model), **OPTIONS | options).create_engine_config()
-    backend = types.SimpleNamespace(get_name=lambda: "CPU_ATTN")
-    layer = types.SimpleNamespace(get_attn_backend=lambda: backend, isa=isa)
-    return fingerprint(config, weights_id, "layout", [layer])
+    return fingerprint(config, weights_id)
 
 
 def test_weights_count_by_their_content_and_not_their_path(model, tmp_path):
@@ -92,7 +114,6 @@ def test_weights_count_by_their_content_and_not_their_path(model, tmp_path):
     [
         {"dtype": "bfloat16"},
         {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}},
-        {"isa": "amx"},
         {"load_format": "dummy"},
     ],
     ids=str,
@@ -112,7 +133,7 @@ def test_weights_from_elsewhere_need_an_id(model):
         fields(model, load_format="tensorizer")
 
 
-def test_a_vllm_without_the_hooks_is_refused_with_the_reason(monkeypatch):
-    monkeypatch.delattr(KVConnectorBase_V1, "get_transfer_results")
-    with pytest.raises(ImportError, match="lacks get_transfer_results"):
+def test_too_old_a_vllm_is_refused_with_the_reason(monkeypatch):
+    monkeypatch.setattr(_versions, "RELEASE", (0, 23))
+    with pytest.raises(ImportError, match=r"needs vLLM 0\.24 or later"):
         _support.check_version()

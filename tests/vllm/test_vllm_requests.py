@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import shutil
+import types
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from stepped_engine import (
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.lora.request import LoRARequest
-from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
 
 import kvloft
@@ -107,11 +108,13 @@ def test_prompt_logprobs_get_no_hit_and_no_lookup(engine, daemon):
     [
         ("priority", 1, True),
         ("lora_request", LoRARequest("adapter", 1, "/adapter"), False),
-        ("mm_features", [object()], False),
+        ("mm_features", [types.SimpleNamespace(identifier="")], False),
         ("prompt_embeds", torch.zeros(65, 64), False),
     ],
 )
-def test_a_request_with_more_than_tokens_bypasses_the_cache(engine, field, value, looked_up):
+def test_a_request_whose_inputs_cannot_be_identified_bypasses_the_cache(
+    engine, field, value, looked_up
+):
     tokens, _ = stored_prompt(engine, 2)
     request = Request("unscheduled", tokens, vllm.SamplingParams(), None)
     setattr(request, field, value)
@@ -133,11 +136,11 @@ def test_a_reset_leaves_the_old_chunks_behind_and_caching_goes_on(engine):
     assert_same(output, cold)
 
 
-def test_a_reset_during_a_store_leaves_nothing_old_to_hit(engine):
+def test_a_reset_that_vllm_refuses_leaves_nothing_old_to_hit(engine):
     tokens = new_prompt(3)
     engine.ask(tokens)
     block = next(each for each in engine.pool.blocks if not each.is_null)
-    engine.pool.touch([block])  # As a store that is under way does.
+    engine.pool.touch([block])  # As a running request does.
     assert not engine.llm.reset_prefix_cache(reset_connector=True)
     engine.pool.free_blocks([block])
     engine.wait_until_attached()
@@ -221,7 +224,7 @@ def freeze_in_the_middle_of_a_load(engine, daemon, tokens, local_tokens):
                     pass
                 daemon.freeze()
                 if not page.is_quiet(slot):
-                    return request_id, set(load.job.blocks)
+                    return request_id, set(load.job.blocks[0])
                 daemon.thaw()
         engine.finish(request_id)
         engine.forget()
@@ -267,33 +270,27 @@ def construct(engine, cache_config=None, settings=None, **options):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"tensor_parallel_size": 2}, "several ranks"),
-        ({"pipeline_parallel_size": 2}, "several ranks"),
+        ({"settings": {"copy_path": "fast"}}, "must be auto, direct or staged"),
         ({"runner": "pooling"}, "pooling models"),
         ({"settings": {"adress": "x"}}, "no setting 'adress'; did you mean address"),
         ({"settings": {"timeout_seconds": "5"}}, "timeout_seconds must be a positive number"),
     ],
 )
 def test_unsupported_options_are_refused_with_the_reason(engine, options, reason):
-    with pytest.raises(kvloft.InvalidArgument, match=reason):
+    # vLLM reads the settings as it validates its configuration, and wraps their errors.
+    with pytest.raises(ValueError, match=reason):
         construct(engine, **options)
 
 
-def test_several_groups_and_speculation_are_refused_with_the_reason(engine):
-    cache_config = engine.scheduler.kv_cache_config
-    hybrid = dataclasses.replace(cache_config, kv_cache_groups=cache_config.kv_cache_groups * 2)
-    config = copy.copy(engine.engine.vllm_config)
-    config.speculative_config = object()
-    with pytest.raises(kvloft.InvalidArgument, match=r"speculative decoding; .*2 KV cache groups"):
-        KvloftConnector(config, KVConnectorRole.SCHEDULER, hybrid)
+def test_layers_whose_blocks_follow_other_rules_are_refused_with_the_reason(engine):
+    class OtherManager(FullAttentionManager):
+        pass
 
-
-def test_other_kinds_of_attention_are_refused_with_the_reason(engine):
-    cache_config = engine.scheduler.kv_cache_config
-    spec = MLAAttentionSpec(BLOCK_TOKENS, num_kv_heads=1, head_size=576, dtype=torch.float32)
-    group = dataclasses.replace(cache_config.kv_cache_groups[0], kv_cache_specs={"layer": spec})
-    with pytest.raises(kvloft.InvalidArgument, match=r"plain full attention \(MLAAttentionSpec\)"):
-        construct(engine, dataclasses.replace(cache_config, kv_cache_groups=[group]))
+    cache_config = copy.deepcopy(engine.scheduler.kv_cache_config)
+    group = cache_config.kv_cache_groups[0]
+    group.manager_config = dataclasses.replace(group.manager_config, manager_cls=OtherManager)
+    with pytest.raises(kvloft.InvalidArgument, match="the layers of vLLM's OtherManager"):
+        construct(engine, cache_config)
 
 
 def test_the_default_failure_policy_gets_a_warning(engine, monkeypatch):

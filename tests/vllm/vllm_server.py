@@ -23,6 +23,8 @@ BLOCK_TOKENS = 32
 FLAGS = f"""--revision {REVISION} --host 127.0.0.1 --enforce-eager --dtype float32
     --block-size {BLOCK_TOKENS} --max-model-len 2048 --max-num-seqs 4
     --kv-cache-memory-bytes 256M --enable-prompt-tokens-details""".split()
+VLLM = Path(sys.executable).with_name("vllm")
+COMMAND = (VLLM, "serve", MODEL, *FLAGS)
 
 
 def prompt(seed, lines):
@@ -52,10 +54,9 @@ class Answer:
 
 
 class VllmServer:
-    def __init__(self, daemon=None, worker_process=False, **transfer_config):
+    def __init__(self, daemon=None, worker_process=False, command=COMMAND, **transfer_config):
         self.port = free_port()
-        self.command = [Path(sys.executable).with_name("vllm"), "serve", MODEL, *FLAGS]
-        self.command += ["--port", str(self.port)]
+        self.command = [*command, "--port", str(self.port)]
         if daemon is not None:
             transfer_config = {
                 "kv_connector": "KvloftConnector",
@@ -65,6 +66,7 @@ class VllmServer:
                 "kv_connector_extra_config": {
                     "address": daemon.address,
                     "lookup_timeout_seconds": 3,
+                    "chunk_tokens": BLOCK_TOKENS,  # So that a hit is as long as vLLM's own.
                 },
             } | transfer_config
             self.command += ["--kv-transfer-config", json.dumps(transfer_config)]
@@ -81,8 +83,7 @@ class VllmServer:
         )
         try:
             wait_until(self._healthy, "vLLM to start", timeout_s=600)
-            for seed in (-1, -2):  # The first passes of a shape are slower.
-                self.ask(prompt(seed, 1))
+            self._warm_up()
         except BaseException:
             self.__exit__()
             raise
@@ -98,6 +99,10 @@ class VllmServer:
         print(self.log())  # pytest shows it if the test failed.
         self.output.close()
 
+    def _warm_up(self):
+        for seed in (-1, -2):  # The first passes of a shape are slower.
+            self.ask(prompt(seed, 1))
+
     def _healthy(self):
         assert self.process.poll() is None, "vLLM exited"
         try:
@@ -110,11 +115,11 @@ class VllmServer:
     def log(self):
         return Path(self.output.name).read_text(errors="replace")
 
-    def _post(self, path, body):
+    def _post(self, path, body, headers=None):
         request = urllib.request.Request(
             f"http://127.0.0.1:{self.port}{path}",
             json.dumps(body).encode(),
-            {"Content-Type": "application/json"},
+            {"Content-Type": "application/json"} | (headers or {}),
         )
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         return direct.open(request, timeout=300)
