@@ -52,43 +52,32 @@ uint64_t PlainHits(Node& node, const NamespaceSpec& model = PlainModel()) {
   return hits;
 }
 
-class EveryPolicy : public testing::TestWithParam<const char*> {};
-INSTANTIATE_TEST_SUITE_P(Eviction, EveryPolicy, testing::ValuesIn(kPolicyNames));
-
-TEST_P(EveryPolicy, PrefetchesRepeatedLookupsAndStoresInStepsFromTwoRanksAreOneUse) {
-  Node plain(100, {}, *PolicyNamed(GetParam()));
-  Node node(100, {}, *PolicyNamed(GetParam()));
-  Rank scheduler(node);
+// ARC shows it: a scan flushes what one request has used, and spares what two have.
+TEST(Eviction, APrefetchRepeatedLookupsAndStoresInStepsFromTwoRanksAreOneUse) {
+  Node node(20, {}, Policy::kArc);
+  Rank engine(node);
   Rank first(node, PlainModel(), 0, 2);
   Rank second(node, PlainModel(), 1, 2);
-  uint64_t hits = 0;
-  int number = 0;
-  LookupParams earlier;
-  for (const std::vector<Key>& keys : Turns()) {
-    LookupParams params = scheduler.LookupOf(keys);
-    params.readers = 0;
-    ASSERT_OK(node.cache->Lookup(params));
-    params.readers = 1;
-    params.request_id = absl::StrCat(++number);
-    LookupResult hit = Must(node.cache->Lookup(params));
-    if (hit.lease) node.cache->Release(*hit.lease);
-    hits += hit.count;
-    if (number > 1) {
-      // The request before is still waiting, and is asked about again.
-      const LookupResult again = Must(node.cache->Lookup(earlier));
-      if (again.lease) node.cache->Release(*again.lease);
+  const std::vector<Key> keys = Prompt(1, 6);
+  LookupParams params = engine.LookupOf(keys);
+  params.request_id = "r";
+  ASSERT_EQ(engine.Store(Prompt(2, 4)), 4U);
+  for (uint32_t start = 0; start < keys.size(); start += 2) {
+    for (const uint32_t readers : {0, 1}) {
+      params.readers = readers;
+      const LookupResult hit = Must(node.cache->Lookup(params));
+      if (hit.lease) node.cache->Release(*hit.lease);
+      ASSERT_EQ(engine.Restore(Prompt(2, 4)), 4U);  // Another request comes between.
     }
-    earlier = params;
-    for (uint32_t start = hit.count; start < keys.size(); start += 2) {
-      const auto step = absl::MakeConstSpan(keys).subspan(0, start + 2);
-      const std::string id = absl::StrCat(number, "/", start);
-      Pending a = first.Start(first.StoreOf(step, start, id));
-      ASSERT_EQ(second.Start(second.StoreOf(step, start, id)).Count(), a.Count());
-    }
+    const auto step = absl::MakeConstSpan(keys).first(start + 2);
+    Pending slice = first.Start(first.StoreOf(step, start, absl::StrCat(start)));
+    ASSERT_EQ(second.Start(second.StoreOf(step, start, absl::StrCat(start))).Count(), 2U);
+    ASSERT_EQ(slice.Count(), 2U);
     node.Drain();
   }
-  const auto expected = static_cast<double>(PlainHits(plain));
-  EXPECT_NEAR(hits, expected, 0.03 * expected + 20);
+  for (int name = 10; name < 20; ++name) ASSERT_EQ(engine.Store(Prompt(name, 4)), 4U);
+  EXPECT_EQ(engine.Restore(Prompt(2, 4)), 4U);
+  EXPECT_EQ(engine.Lookup(keys).count, 0U);
 }
 
 TEST(Eviction, AdaptiveBeatsLruInThePoolOnDiskAndWithSeveralGroups) {

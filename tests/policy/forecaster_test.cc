@@ -93,6 +93,14 @@ TEST(Forecaster, LearnsWhenChunksComeBack) {
   EXPECT_GT(worth(90), 4 * worth(0));
 }
 
+TEST(Forecaster, UnlearnsWhatNoLongerHolds) {
+  Forecaster forecaster;
+  for (const Hashes& request : Loop(20, 20'000)) forecaster.Begin(request);
+  Use use;
+  for (const Hashes& request : Loop(200, 12'000)) use = forecaster.Begin(request);
+  EXPECT_NEAR(use.forecast->Worth(kUnknownKind, 16), 1.0 / 184, 0.002);
+}
+
 TEST(Forecaster, ForgetsTheOldestRequestsWhenThereAreTooMany) {
   constexpr uint64_t kRequests = 300'000;
   Forecaster forecaster;
@@ -100,7 +108,8 @@ TEST(Forecaster, ForgetsTheOldestRequestsWhenThereAreTooMany) {
   for (uint64_t name = 0; name < kRequests; ++name) forecaster.Begin(ChainOf(name, 1));
   const uint32_t unknown = forecaster.Recall(ChainOf(kRequests, 1)).request;
   EXPECT_EQ(forecaster.Recall(ChainOf(7, 1)).request, unknown);
-  EXPECT_NEAR(unknown - forecaster.Recall(ChainOf(kRequests / 2, 1)).request, kRequests / 2.0, 10);
+  const uint32_t age = unknown - forecaster.Recall(ChainOf(kRequests - 150'000, 1)).request;
+  EXPECT_NEAR(age, 150'000, 10);
 }
 
 TEST(Forecaster, AKeysFateOutlastsItsNextUse) {

@@ -119,6 +119,26 @@ TEST(Adaptive, BeatsBothOthersWhenConversationsOutgrowTheTierAndLeavesNoOrphan) 
   }
 }
 
+TEST(Adaptive, WhatHangsOnAHeadGoesBeforeItWhateverTheForecastSays) {
+  constexpr Kind kWorthless = 1;
+  Forecast forecast{std::vector<ByAge>(2)};
+  forecast.worth[kUnknownKind].fill(1);
+  Use use{.forecast = std::make_shared<const Forecast>(forecast)};
+  for (const uint32_t shared_end : {0, 4}) {
+    SimulatedTier tier(Policy::kAdaptive, 10);
+    const auto store = [&](const Hashes& chain, Kind kind, uint32_t shared) {
+      use.request = use.time = use.time + 1;
+      use.own_kind = use.shared_kind = kind;
+      use.shared_end = shared;
+      tier.Store(ChunksOf(chain), use);
+    };
+    store(ChainOf(1, 10), kUnknownKind, 0);
+    store(ChainOf(1, 4), kWorthless, shared_end);
+    store(ChainOf(2, 3), kUnknownKind, 0);
+    EXPECT_EQ(tier.Lookup(ChunksOf(ChainOf(1, 10)), use), 7U) << shared_end;
+  }
+}
+
 TEST(Adaptive, IsCloseToLruWhereLruIsBest) {
   const Requests requests = Recency(6000);
   for (const uint64_t chunks : {300, 3000}) {
@@ -127,7 +147,7 @@ TEST(Adaptive, IsCloseToLruWhereLruIsBest) {
   }
 }
 
-TEST(Adaptive, UnlearnsWhenTheTrafficChanges) {
+TEST(Adaptive, IsCloseToLruAgainAfterALoopHasEnded) {
   Simulation cache(Policy::kAdaptive, 500);
   cache.HitRate(Loop(100, 20000));
   const Requests requests = Recency(12000);
