@@ -69,10 +69,15 @@ Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const H
     MutexLock lock(mutex_);
     forecaster_.Cover(largest_tier_pages_ / pages.full);
     request.use = forecaster_.Begin(hashes);
+    // They may be from before a restart.
+    forecaster_.SetFate(absl::MakeConstSpan(hashes).subspan(start, hit.end - start), Fate::kStored);
+    Fate gap = Fate::kStored;  // What is behind the first gap may well be held.
     for (uint32_t position = start; position < hashes.size(); ++position) {
       const Fate fate = position < hit.end ? Fate::kStored : forecaster_.FateOf(hashes[position]);
       chunks[position].stored_before = fate == Fate::kStored;
-      if (position >= hit.partial_end) ++request.absent_by_fate[static_cast<size_t>(fate)];
+      if (position < hit.partial_end) continue;
+      if (position == hit.partial_end) gap = fate;
+      ++request.absent_by_fate[static_cast<size_t>(fate == Fate::kStored ? gap : fate)];
     }
   }
   MutexLock lock(curves_mutex_);

@@ -38,7 +38,9 @@ class Ghosts {
 
   void TrimTo(uint64_t size) {
     // Taken ghosts keep their places in the queue, which must not grow without bound for that.
-    while (size_ > size || queue_.size() > 4 * count_ + kSpareGhosts) {
+    // Each live ghost that goes lowers that bound, so only a few go for its sake at a time.
+    for (int few = 4; size_ > size || (few > 0 && queue_.size() > 4 * count_ + kSpareGhosts);
+         --few) {
       if (queue_.front().size > 0) Take(queue_.front().hash);
       queue_.pop_front();
       ++first_number_;
@@ -63,6 +65,8 @@ class Ghosts {
 // A chunk's `place` is the one request that has used it, or one of these.
 constexpr uint32_t kUntouched = 0;
 constexpr uint32_t kFrequent = UINT32_MAX;
+
+constexpr int kTriesOnTheFirstSide = 16;
 
 class ArcRanking final : public Ranking {
  public:
@@ -94,8 +98,14 @@ class ArcRanking final : public Ranking {
 
   Ranked* Victim(InUse in_use) override {
     const bool recent_first = static_cast<double>(recent_.size) > recent_target_;
-    Ranked* victim = (recent_first ? recent_ : frequent_).chunks.Victim(in_use);
-    return victim != nullptr ? victim : (recent_first ? frequent_ : recent_).chunks.Victim(in_use);
+    RankedList& first = (recent_first ? recent_ : frequent_).chunks;
+    RankedList& second = (recent_first ? frequent_ : recent_).chunks;
+    // A side may hold nothing but the chunks of one long store, which asks again for each of them.
+    int tries = kTriesOnTheFirstSide;
+    Ranked* victim =
+        first.Victim([&](const Ranked& chunk) { return in_use(chunk) && --tries > 0; });
+    if (tries == 0 || victim == nullptr) victim = second.Victim(in_use);
+    return victim != nullptr ? victim : first.Victim(in_use);
   }
 
   void Remove(Ranked& chunk) override {

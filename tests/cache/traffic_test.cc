@@ -29,6 +29,25 @@ TEST(Misses, AnAbsentChunkIsCountedByWhatBecameOfItsStore) {
   EXPECT_EQ(MissedChunks(node, "failed"), 2U);
 }
 
+TEST(Misses, AChunkThatHitAfterARestartIsKnownWhenItIsEvicted) {
+  Node node(4);
+  ASSERT_EQ(Rank(node).Store(Prompt(1, 4)), 4U);
+  node.Restart();
+  Rank engine(node);
+  ASSERT_EQ(engine.Restore(Prompt(1, 4)), 4U);
+  ASSERT_EQ(engine.Store(Prompt(2, 4)), 4U);
+  EXPECT_EQ(engine.Restore(Prompt(1, 4)), 0U);
+  EXPECT_EQ(MissedChunks(node, "evicted"), 4U);
+}
+
+TEST(Misses, AHeldTailBehindAHeadThatWasNeverStoredIsNotEvicted) {
+  Node node(16);
+  Rank engine(node);
+  ASSERT_EQ(engine.Store(Prompt(1, 6), 2), 4U);
+  EXPECT_EQ(engine.Restore(Prompt(1, 6)), 0U);
+  EXPECT_EQ(MissedChunks(node, "never_seen"), 6U);
+}
+
 // Conversations that take turns in a circle, and together outgrow 100 chunks.
 std::vector<std::vector<Key>> Turns() {
   std::vector<std::vector<Key>> turns;

@@ -78,6 +78,28 @@ TEST_P(EveryPolicy, AlwaysFindsAVictimThatIsNotInUseIfThereIsOne) {
   EXPECT_GT(refusals, 100);
 }
 
+TEST_P(EveryPolicy, ALongStoreIsNotSearchedAgainForEachOfItsChunks) {
+  constexpr size_t kChunks = 2000;
+  std::vector<Ranked> chunks(2 * kChunks);
+  const std::unique_ptr<Ranking> ranking = Ranking::Create(policy_, kChunks);
+  for (size_t at = 0; at < kChunks; ++at) {
+    ranking->Add(chunks[at], at);
+    for (const uint32_t request : {1, 2}) ranking->Touch(chunks[at], {.request = request}, 0);
+  }
+  size_t questions = 0;
+  const auto being_stored = [&](const Ranked& chunk) {
+    ++questions;
+    return &chunk >= &chunks[kChunks];
+  };
+  for (size_t at = kChunks; at < chunks.size(); ++at) {
+    Ranked* victim = ranking->Victim(being_stored);
+    ASSERT_NE(victim, nullptr);
+    ranking->Evict(*victim, victim - chunks.data());
+    ranking->Add(chunks[at], at << 32);
+  }
+  EXPECT_LT(questions, 40 * kChunks);
+}
+
 TEST(Arc, AScanDoesNotFlushWhatTwoRequestsHaveUsed) {
   Simulation cache(Policy::kArc, 40);
   for (const int name : {1, 2, 1}) cache.Play(ChainOf(name, 10));
