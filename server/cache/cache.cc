@@ -249,7 +249,7 @@ CacheStats Cache::Stats() const {
   stats.tiers.back().dropped_chunks = hierarchy.dropped_stores.Read();
   for (Level level = 1; level < hierarchy.end_level(); ++level) {
     stats.tiers.push_back(StatsOf(hierarchy.tier(level).State(), hierarchy.counters[level]));
-    stats.tiers.back().backlog_bytes = parts_->stores.cascade(level).backlog_bytes();
+    stats.tiers.back().backlog_bytes = parts_->stores.cascade(level).MeasureBacklogBytes();
     stats.tiers.back().dropped_chunks = parts_->stores.cascade(level).dropped_chunks();
   }
   for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {

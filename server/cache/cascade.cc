@@ -58,8 +58,9 @@ void Cascade::Add(std::shared_ptr<const Chain> chain, Ticket ticket) {
   Pump();
 }
 
-uint64_t Cascade::backlog_bytes() const {
+uint64_t Cascade::MeasureBacklogBytes() {
   MutexLock lock(mutex_);
+  if (queued_bytes_ > hierarchy_.pool.memory().size()) DropEvicted();
   return queued_bytes_;
 }
 

@@ -23,7 +23,8 @@ class Cascade {
   // each is written or dropped.
   void Add(std::shared_ptr<const Chain> chain, Ticket ticket);
 
-  uint64_t backlog_bytes() const;
+  // A backlog larger than the pool first loses the chunks that the pool has evicted.
+  uint64_t MeasureBacklogBytes();
   CountByReason dropped_chunks() const { return dropped_.Read(); }
 
  private:

@@ -29,7 +29,7 @@ class Stores {
 
   // One for each published store, until it has been cascaded.
   Tickets& undrained() { return undrained_; }
-  const Cascade& cascade(Level level) const { return *cascades_[level - 1]; }
+  Cascade& cascade(Level level) const { return *cascades_[level - 1]; }
   // Slices being copied, and stores that hold room for slices to come.
   size_t size() const;
   Latencies latency() const { return latency_.Read(); }
