@@ -1,4 +1,4 @@
-"""Names for a model's or an adapter's weights in which no path or time counts."""
+"""Names for weights and configurations, in which no path or time counts."""
 
 from __future__ import annotations
 
@@ -8,10 +8,26 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # These decide what is computed from the weights, and are not in the model's configuration.
 _COMPANION_SUFFIXES = (".index.json", ".py", "adapter_config.json", "processor_config.json")
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def without_origin(config: Any) -> Any:
+    """A model's configuration as a dict, less where it was read from and with which library."""
+    if not isinstance(config, dict):
+        return config
+    return {
+        str(name): without_origin(item)
+        for name, item in config.items()
+        if name not in ("_name_or_path", "name_or_path", "transformers_version")
+    }
 
 
 def snapshot_commit(folder: str) -> str | None:
@@ -26,8 +42,7 @@ def content_id(path: str | os.PathLike[str]) -> str | None:
     if not files:
         return None
     with concurrent.futures.ThreadPoolExecutor(max_workers=8) as pool:
-        digests = sorted(zip(files, pool.map(_file_digest, files.values()), strict=True))
-    return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
+        return digest(sorted(zip(files, pool.map(_file_digest, files.values()), strict=True)))
 
 
 def changed_at_ns(path: str | os.PathLike[str]) -> int:
@@ -57,8 +72,8 @@ def _weight_files(path: Path) -> dict[str, Path]:
 
 
 def _file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     with path.open("rb") as file:
         while data := file.read(8 << 20):
-            digest.update(data)
-    return digest.hexdigest()
+            hashed.update(data)
+    return hashed.hexdigest()

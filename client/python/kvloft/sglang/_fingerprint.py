@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -16,7 +14,7 @@ from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.runtime_context import get_context
 
 from kvloft import InvalidArgument
-from kvloft._weights import content_id, snapshot_commit
+from kvloft._weights import content_id, digest, snapshot_commit, without_origin
 from kvloft.sglang._link import logger
 from kvloft.sglang._settings import FLAG
 
@@ -79,9 +77,9 @@ def fingerprint(weights_id: str) -> dict[str, object]:
     return {
         "weights": f"id {weights_id}" if weights_id else _weights(arguments),
         "additions": _additions(arguments, weights_id),
-        "config": _digest(_without_origin(config.hf_config.to_dict())),
+        "config": digest(without_origin(config.hf_config.to_dict())),
         "dtype": str(config.dtype),
-        "arguments": _digest(counted),
+        "arguments": digest(counted),
         "environment": {
             name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)
         },
@@ -137,7 +135,7 @@ def _additions(arguments: Mapping[str, Any], weights_id: str) -> str:
     for path, content in contents.items():
         if content is None and not weights_id:
             raise _unknown(f"{path} has")
-    return _digest(contents) if contents else "none"
+    return digest(contents) if contents else "none"
 
 
 def _unknown(what: str) -> InvalidArgument:
@@ -145,17 +143,3 @@ def _unknown(what: str) -> InvalidArgument:
         f"kvloft cannot tell which weights {what}; set weights_id in {FLAG} to a string that "
         "changes whenever they do"
     )
-
-
-def _without_origin(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {
-        str(name): _without_origin(item)
-        for name, item in value.items()
-        if name not in ("_name_or_path", "name_or_path", "transformers_version")
-    }
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 import time
 import uuid
@@ -15,7 +13,7 @@ import vllm
 from vllm.transformers_utils.repo_utils import try_get_local_file
 
 from kvloft import InvalidArgument
-from kvloft._weights import changed_at_ns, content_id, snapshot_commit
+from kvloft._weights import changed_at_ns, content_id, digest, snapshot_commit, without_origin
 from kvloft.vllm._support import logger
 from kvloft.vllm._versions import lookahead_tokens
 
@@ -69,15 +67,11 @@ def started_at_ns(config: Any) -> int:
     return int(name) if name.isdigit() and len(name) > 18 else _IMPORTED_AT_NS
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()
-
-
 def _config_digest(model: Any) -> str:
     return digest(
         {
             # Without the base class's defaults, to which each version of Transformers adds.
-            "hf_config": _without_origin(model.hf_config.to_diff_dict()),
+            "hf_config": without_origin(model.hf_config.to_diff_dict()),
             "max_model_len": model.max_model_len if _length_counts(model) else None,
             "implementation": [
                 model.model_impl,
@@ -97,16 +91,6 @@ def _length_counts(model: Any) -> bool:
         each and each.get("rope_type") not in _LENGTH_FREE_ROPE_TYPES
         for each in by_layer_type or [rope]
     )
-
-
-def _without_origin(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {
-        str(name): _without_origin(item)
-        for name, item in value.items()
-        if name not in ("_name_or_path", "transformers_version")
-    }
 
 
 def _weights(config: Any, model: Any, load_config: Any, weights_id: str) -> str:

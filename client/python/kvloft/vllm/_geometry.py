@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import kvloft
 from kvloft._namespace import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
-from kvloft.vllm._fingerprint import digest
+from kvloft._weights import digest
 from kvloft.vllm._groups import EngineGroup, Need
 from kvloft.vllm._messages import LayerShare, NamespaceSpec, RankMemory, Run, SetUp
 
