@@ -12,7 +12,7 @@ from kv_router import Router, held_prefixes
 from vllm.distributed.kv_events import KVEventBatch
 from vllm_server import BLOCK_TOKENS, VllmServer
 
-CHUNK_TOKENS = 64  # The default for this model, in which a chunk has 2.8 MiB.
+CHUNK_TOKENS = 64  # The default for this model: two blocks, and 2.8 MiB.
 POOL_CHUNKS, DISK_CHUNKS = 4, 10
 TOPIC = "kv@pod@model"
 
@@ -66,7 +66,8 @@ def test_a_subscriber_knows_what_each_medium_holds(daemon, client, subscriber):
         server.forget()
         return server.ask(tokens).cached_tokens == 2 * CHUNK_TOKENS
 
-    server = VllmServer(daemon)
+    settings = {"address": daemon.address, "lookup_timeout_seconds": 3}
+    server = VllmServer(daemon, kv_connector_extra_config=settings)
     events = {"endpoint": f"ipc://{daemon.folder}/events", "topic": TOPIC}
     server.command += ["--kv-events-config", json.dumps(events | {"enable_kv_cache_events": True})]
     with server:

@@ -293,7 +293,7 @@ def freeze_in_the_middle_of_a_load(engine, daemon, prompt, local_tokens):
 def test_a_daemon_that_wakes_in_the_middle_of_a_copy_writes_to_no_block_in_use(
     start_engine, client, daemon, local_tokens
 ):
-    large = Model((Layer(heads=8, head_size=256),) * 4)
+    large = Model((Layer(heads=8, head_size=256),) * 8)  # So that a load takes a while.
     engine = start_engine(large, settings={"timeout_seconds": 3}, num_gpu_blocks_override=80)
     prompt = stored(engine)
     for _ in range(100):
