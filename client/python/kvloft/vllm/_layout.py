@@ -31,6 +31,7 @@ def share_host_memory(layers: Mapping[str, Any]) -> None:
     """Moves the CPU backend's KV cache, still all zeros, into memory that the daemon can map."""
     for storage in _storages(layers).values():
         shared = torch.frombuffer(kvloft.SharedMemory(storage.nbytes()), dtype=torch.uint8)
+        shared.zero_()  # Faults the pages in, which would otherwise slow the first requests.
         # In place, since the attention layers hold views of this storage already.
         storage._swap_data_ptr_(shared.untyped_storage())
 
