@@ -22,7 +22,7 @@ from kvloft.vllm._messages import RankMemory, StepPlan
 from kvloft.vllm._scheduler import SchedulerSide
 from kvloft.vllm._settings import parse_settings
 from kvloft.vllm._support import ACROSS_NODES, check_engine, logger, unsupported
-from kvloft.vllm._worker import WorkerSide
+from kvloft.vllm._worker import LoadResults, WorkerSide
 
 
 class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
@@ -133,17 +133,19 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.start(plan, plan.stores)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        results = self._worker.poll()
-        self._missing_blocks |= results.missing_blocks
+        results = self._poll()
         return base.KVConnectorTransferResults(
             finished_recving=results.finished, failed_recving=results.failed
         )
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
         """In place of `get_transfer_results`, before vLLM 0.30."""
+        return None, self._poll().finished or None
+
+    def _poll(self) -> LoadResults:
         results = self._worker.poll()
         self._missing_blocks |= results.missing_blocks
-        return None, results.finished or None
+        return results
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         missing, self._missing_blocks = self._missing_blocks, set()

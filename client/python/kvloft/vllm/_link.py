@@ -81,9 +81,7 @@ class Link:
         """Unregisters the memory until `resume`. Waits for the daemon, within the timeout."""
         with self._opening:
             self._suspended = True
-            opened, self._opened = self._opened, None
-        if opened is not None and opened.memory is not None:
-            opened.memory.close()
+            self._let_go()
 
     def resume(self) -> None:
         with self._opening:
@@ -107,10 +105,14 @@ class Link:
             self._wake.clear()
         self.close()  # A client that was still connecting.
 
+    def _let_go(self) -> None:
+        """Under `_opening`, so that `suspend` never returns while the memory is still mapped."""
+        opened, self._opened = self._opened, None
+        if opened is not None and opened.memory is not None:
+            opened.memory.close()
+
     def _try_to_open(self) -> None:
-        earlier, self._opened = self._opened, None
-        if earlier is not None and earlier.memory is not None:
-            earlier.memory.close()  # Now, or `suspend` could return while it is still mapped.
+        self._let_go()
         try:
             self._opened = self._open(self._reset_id)
         except kvloft.Error as error:
