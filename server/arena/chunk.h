@@ -8,6 +8,7 @@
 #include "common/id.h"
 #include "common/mapping.h"
 #include "common/size.h"
+#include "server/arena/origin.h"
 
 namespace kvloft {
 
@@ -38,6 +39,7 @@ struct ChunkInfo {
   ChunkId id;
   uint32_t size_bytes = 0;
   uint32_t position = 0;  // In its chain.
+  Origin origin;
 };
 
 // The same in every process and on every machine.

@@ -13,6 +13,8 @@ enum class Change : uint8_t {
   kStored,
   kEvicted,
   kDiscarded,  // Its bytes are wrong, or may be.
+  kPurged,
+  kExpired,
 };
 
 // Called under the tier's lock, which keeps the changes of a chunk in order. So it must be quick,

@@ -23,7 +23,7 @@ struct SlottedRecord {
 // The chunk that these records describe, in order, or nothing if one of them is missing.
 std::optional<Placement> Assemble(absl::Span<const SlottedRecord> records) {
   const Record& first = records.front().record;
-  Placement placement{.chunk = {first.id, first.size_bytes, first.position},
+  Placement placement{.chunk = {first.id, first.size_bytes, first.position, first.origin},
                       .checksum = first.checksum,
                       .sequence = first.sequence};
   uint64_t pages = 0;

@@ -43,7 +43,8 @@ absl::InlinedVector<Record, 1> Record::Of(const Placement& placement) {
                   .pages = extent.pages,
                   .pages_before = pages_before,
                   .size_bytes = placement.chunk.size_bytes,
-                  .position = placement.chunk.position};
+                  .position = placement.chunk.position,
+                  .origin = placement.chunk.origin};
     record.check = Check(record, kTableVersion);
     records.push_back(record);
     pages_before += extent.pages;

@@ -53,12 +53,12 @@ struct Record {
   uint32_t pages_before = 0;  // Of the chunk, in its earlier extents.
   uint32_t size_bytes = 0;
   uint32_t position = 0;
-  std::array<uint64_t, 2> unused{};
+  Origin origin;
   uint64_t check = 0;
 };
 
-// The largest table is 2.4% of its arena: one record for each page.
-static_assert(sizeof(Record) == 96 && sizeof(TableHeader) == 24);
+// The largest table is 2.7% of its arena: one record for each page.
+static_assert(sizeof(Record) == 112 && sizeof(TableHeader) == 24);
 
 constexpr uint64_t SlotOffset(uint64_t slot) { return kPageBytes + slot * sizeof(Record); }
 

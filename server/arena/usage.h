@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+
+#include "server/arena/origin.h"
 
 namespace kvloft {
 
@@ -12,6 +15,9 @@ struct ArenaUsage {
   uint64_t chunks = 0;
   uint64_t evicted_chunks = 0;
   uint64_t damaged_at_start = 0;
+  uint64_t purged_chunks = 0;
+  uint64_t expired_chunks = 0;
+  std::map<NameTag, uint64_t> used_bytes_by_tenant;
 };
 
 }  // namespace kvloft

@@ -185,29 +185,29 @@ void Promoter::ReadFrom(const PromotionPtr& promotion, Level level) {
   }
   hierarchy_.tier(level).Read(
       promotion->chunk.id, promotion->resident->pages,
-      [this, promotion, level, began = hierarchy_.clock.Now()](absl::StatusOr<uint64_t> checksum) {
+      [this, promotion, level, began = hierarchy_.clock.Now()](absl::StatusOr<Label> label) {
         hierarchy_.counters[level].read_latency.Record(hierarchy_.clock.Now() - began);
-        hierarchy_.workers.Post([this, promotion, level, checksum = std::move(checksum)] {
-          VerifyRead(promotion, level, checksum);
+        hierarchy_.workers.Post([this, promotion, level, label = std::move(label)] {
+          VerifyRead(promotion, level, label);
         });
       });
 }
 
 void Promoter::VerifyRead(const PromotionPtr& promotion, Level level,
-                          const absl::StatusOr<uint64_t>& checksum) {
+                          const absl::StatusOr<Label>& label) {
   const ChunkInfo& chunk = promotion->chunk;
   TierCounters& counters = hierarchy_.counters[level];
-  if (checksum.ok()) counters.read_bytes += chunk.size_bytes;
-  if (checksum.ok() && *checksum == Checksum(chunk, promotion->resident->pages)) {
+  if (label.ok()) counters.read_bytes += chunk.size_bytes;
+  if (label.ok() && label->checksum == Checksum(chunk, promotion->resident->pages)) {
     if (const Pin& pin = promotion->resident->pin) {
-      hierarchy_.pool.Seal(pin, *checksum);
+      hierarchy_.pool.Seal(pin, label->checksum);
       hierarchy_.pool.arena().Publish(pin);
       hierarchy_.counters[kPoolLevel].written_bytes += chunk.size_bytes;
     }
     return Finish(promotion, true);
   }
-  if (!absl::IsNotFound(checksum.status())) {
-    const bool damaged = checksum.ok() || absl::IsDataLoss(checksum.status());
+  if (!absl::IsNotFound(label.status())) {
+    const bool damaged = label.ok() || absl::IsDataLoss(label.status());
     ++(damaged ? counters.checksum_failures : counters.io_errors);
     promotion->failure = damaged ? Miss::kDamaged : Miss::kIoError;
     // Otherwise it would go on being found, and no store would replace it.

@@ -68,8 +68,7 @@ class Promoter {
   void VerifyInPool(const PromotionPtr& promotion, Pin pin);
   void ReadIntoOverflow(const PromotionPtr& promotion);
   void ReadFrom(const PromotionPtr& promotion, Level level);
-  void VerifyRead(const PromotionPtr& promotion, Level level,
-                  const absl::StatusOr<uint64_t>& checksum);
+  void VerifyRead(const PromotionPtr& promotion, Level level, const absl::StatusOr<Label>& label);
   void Finish(const PromotionPtr& promotion, bool arrived);
 
   Hierarchy& hierarchy_;

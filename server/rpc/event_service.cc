@@ -25,6 +25,10 @@ v1::Event::Kind KindOf(Change change) {
       return v1::Event::EVICTED;
     case Change::kDiscarded:
       return v1::Event::DISCARDED;
+    case Change::kPurged:
+      return v1::Event::PURGED;
+    case Change::kExpired:
+      return v1::Event::EXPIRED;
   }
   return v1::Event::KIND_UNSPECIFIED;
 }

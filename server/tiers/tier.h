@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -14,10 +15,14 @@
 #include "common/mapping.h"
 #include "server/arena/chunk.h"
 #include "server/arena/observer.h"
+#include "server/arena/rules.h"
 #include "server/arena/usage.h"
 #include "server/policy/forecast.h"
 
 namespace kvloft {
+
+// Whose chunks a tier holds: this daemon's, those of all that share it, or other daemons' own.
+enum class Reach : uint8_t { kLocal, kShared, kPeers };
 
 // What a tier, the pool included, knows of itself.
 struct TierState {
@@ -28,11 +33,20 @@ struct TierState {
     chunks += usage.chunks;
     evicted_chunks += usage.evicted_chunks;
     damaged_at_start += usage.damaged_at_start;
+    purged_chunks += usage.purged_chunks;
+    expired_chunks += usage.expired_chunks;
+    for (const auto& [tenant, bytes] : usage.used_bytes_by_tenant) {
+      used_bytes_by_tenant[tenant] += bytes;
+    }
   }
 
   std::string name;
   std::string type;
   std::string detail;  // For people: where it lies and how it is reached.
+  Reach reach = Reach::kLocal;
+  // How much must be asked of it at a time to keep it busy.
+  uint64_t window_bytes = 64 * kMiB;
+  uint64_t window_chunks = 256;
   bool healthy = true;
   uint64_t capacity_bytes = 0;
   uint64_t used_bytes = 0;
@@ -40,24 +54,41 @@ struct TierState {
   uint64_t chunks = 0;
   uint64_t evicted_chunks = 0;
   uint64_t damaged_at_start = 0;  // Records and chunks that recovery had to leave out.
+  uint64_t purged_chunks = 0;
+  uint64_t expired_chunks = 0;
+  std::map<NameTag, uint64_t> used_bytes_by_tenant;
 };
 
 // Keeps a chunk from eviction for as long as it exists.
 class Hold {
  public:
   virtual ~Hold() = default;
+  // Only a tier of Reach::kLocal must know it.
+  virtual Origin origin() const { return {}; }
+};
+
+// What was written with a chunk's bytes.
+struct Label {
+  uint64_t checksum = 0;
+  Origin origin;
 };
 
 class Tier {
  public:
-  // Gets the checksum that was written with the bytes; the caller verifies it. NotFound if the
-  // tier lacks the chunk, DataLoss if its bytes are gone.
-  using ReadDone = absl::AnyInvocable<void(absl::StatusOr<uint64_t>)>;
-  // ResourceExhausted if nothing can be evicted to make room.
+  // The caller verifies the label. NotFound if the tier lacks the chunk, DataLoss if its bytes are
+  // gone.
+  using ReadDone = absl::AnyInvocable<void(absl::StatusOr<Label>)>;
+  using ScrubDone = absl::AnyInvocable<void(absl::Status)>;
+  // ResourceExhausted if nothing can be evicted to make room, Aborted if the chunk is not live.
   using WriteDone = absl::AnyInvocable<void(absl::StatusOr<std::unique_ptr<Hold>>)>;
 
-  // No read or write may be under way.
+  // No read or write may be under way. A scrub that is ends with an error.
   virtual ~Tier() = default;
+
+  // A tier of Reach::kPeers has no index. This finds out who holds the chunks, for the calls below.
+  virtual void Ask(const std::vector<ChunkInfo>& /*chunks*/, absl::AnyInvocable<void()> done) {
+    done();
+  }
 
   virtual bool Contains(const ChunkId& id) const = 0;
   // Null if the tier lacks the chunk.
@@ -77,6 +108,19 @@ class Tier {
   virtual void Observe(const Observer& observer) = 0;
   // Appends the next few chunks that it holds to `ids`.
   virtual ListCursor List(uint64_t cursor, std::vector<ChunkId>& ids) const = 0;
+
+  // From its return on, the tier lacks every chunk that is not live under `rules`: for every call
+  // above, so such a chunk can be written afresh. It comes before any read or write, and again
+  // after each purge.
+  virtual void SetRules(std::shared_ptr<const Rules> rules) = 0;
+  // Makes the purges of the last rules survive a power loss, and erases the bytes of every chunk
+  // that is purged or expired: also of those that were evicted before, or are being written. It is
+  // called at start-up, after each purge and now and then under a TTL, never twice at once, and
+  // must cost next to nothing when there is nothing to do. It may take long, but must end.
+  virtual void Scrub(ScrubDone done) = 0;
+  // The purges that the tier has found in its storage or heard of from other daemons, or null. It
+  // is asked every tick, so the pointer changes only with the ledger. They come back in SetRules.
+  virtual std::shared_ptr<const PurgeLedger> Purges() const = 0;
 
   virtual TierState State() const = 0;
 };

@@ -37,16 +37,16 @@ absl::Status Write(Tier& tier, const ChunkInfo& chunk) {
 // Fails unless the bytes and the checksum are right.
 absl::Status Read(Tier& tier, const ChunkInfo& chunk) {
   const Mapping memory = Must(Mapping::Anonymous(PagesFor(chunk.size_bytes) * kPageBytes));
-  std::promise<absl::StatusOr<uint64_t>> promise;
-  std::future<absl::StatusOr<uint64_t>> result = promise.get_future();
+  std::promise<absl::StatusOr<Label>> promise;
+  std::future<absl::StatusOr<Label>> result = promise.get_future();
   tier.Read(chunk.id, TwoSpans(memory),
-            [promise = std::move(promise)](absl::StatusOr<uint64_t> checksum) mutable {
-              promise.set_value(std::move(checksum));
+            [promise = std::move(promise)](absl::StatusOr<Label> label) mutable {
+              promise.set_value(std::move(label));
             });
-  const absl::StatusOr<uint64_t> checksum = result.get();
-  if (!checksum.ok()) return checksum.status();
+  const absl::StatusOr<Label> label = result.get();
+  if (!label.ok()) return label.status();
   const bool right = Gather(TwoSpans(memory), chunk.size_bytes) == BytesFor(chunk) &&
-                     *checksum == Checksum(chunk, TwoSpans(memory));
+                     label->checksum == Checksum(chunk, TwoSpans(memory));
   return right ? absl::OkStatus() : absl::UnknownError("wrong bytes");
 }
 

@@ -99,6 +99,10 @@ class DiskTier final : public Tier {
     return drive + 1 < drives_.size() ? ListCursor(drive + 1) : std::nullopt;
   }
 
+  void SetRules(std::shared_ptr<const Rules> /*rules*/) override {}
+  void Scrub(ScrubDone done) override { done(absl::UnimplementedError("no scrub")); }
+  std::shared_ptr<const PurgeLedger> Purges() const override { return nullptr; }
+
   TierState State() const override {
     TierState state{.name = name_, .type = "disk"};
     for (const auto& drive : drives_) {

@@ -68,9 +68,9 @@ void Drive::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDon
   }
   Move(false, std::move(pin), pages,
        [done = std::move(done)](Pin read, const absl::Status& status) mutable {
-         const uint64_t checksum = read.placement().checksum;
+         const Label label{read.placement().checksum, read.chunk().origin};
          read = {};
-         done(status.ok() ? absl::StatusOr<uint64_t>(checksum) : status);
+         done(status.ok() ? absl::StatusOr<Label>(label) : status);
        });
 }
 

@@ -17,6 +17,7 @@ namespace kvloft {
 class PinHold final : public Hold {
  public:
   explicit PinHold(Pin pin) : pin_(std::move(pin)) {}
+  Origin origin() const override { return pin_.chunk().origin; }
 
  private:
   Pin pin_;

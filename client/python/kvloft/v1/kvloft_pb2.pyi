@@ -74,6 +74,7 @@ class Event(_message.Message):
     CPU: Event.Medium
     DISCARDED: Event.Kind
     EVICTED: Event.Kind
+    EXPIRED: Event.Kind
     GROUP_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +82,7 @@ class Event(_message.Message):
     MEDIUM_FIELD_NUMBER: _ClassVar[int]
     MEDIUM_UNSPECIFIED: Event.Medium
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    PURGED: Event.Kind
     SPACE_FIELD_NUMBER: _ClassVar[int]
     STORAGE: Event.Medium
     STORED: Event.Kind
@@ -254,6 +256,20 @@ class Piece(_message.Message):
     repeat_stride_bytes: int
     size_bytes: int
     def __init__(self, region: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., block_stride_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., part_offset_bytes: _Optional[int] = ..., repeat: _Optional[int] = ..., repeat_stride_bytes: _Optional[int] = ..., part_stride_bytes: _Optional[int] = ..., load_only: bool = ...) -> None: ...
+
+class PurgeRequest(_message.Message):
+    __slots__ = ["all", "namespace_name", "tenant"]
+    ALL_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_NAME_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    all: bool
+    namespace_name: str
+    tenant: str
+    def __init__(self, namespace_name: _Optional[str] = ..., tenant: _Optional[str] = ..., all: bool = ...) -> None: ...
+
+class PurgeResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
 
 class PutRequest(_message.Message):
     __slots__ = ["data", "keys", "namespace_id", "start"]

@@ -1,0 +1,45 @@
+// Whose a chunk is and when it came: what purges, the TTL and quotas go by. Every tier stores it
+// with the chunk, byte for byte, and every copy of a chunk keeps that of the first.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "absl/strings/string_view.h"
+
+namespace kvloft {
+
+// Stands for the name of a tenant or of a namespace. It is the same everywhere, and never 0.
+using NameTag = uint64_t;
+NameTag TagOf(absl::string_view name);
+
+// Which of the purges that cover a chunk its writer knew of. See PurgeLedger.
+struct Generation {
+  uint32_t era = 0;
+  uint32_t purges = 0;
+  uint32_t digest = 0;
+
+  friend bool operator==(const Generation&, const Generation&) = default;
+};
+
+struct Origin {
+  NameTag tenant = 0;
+  NameTag name = 0;  // Of the namespace, whatever its fingerprint.
+  Generation generation;
+  uint32_t stored_at_seconds = 0;  // Since 1970.
+
+  friend bool operator==(const Origin&, const Origin&) = default;
+};
+static_assert(sizeof(Origin) == 32 && std::has_unique_object_representations_v<Origin>);
+
+enum class Verdict : uint8_t {
+  kLive,
+  // Never to be served again, and to be erased.
+  kPurged,
+  kExpired,
+  // Its writer knew other purges or a later time. It is not served, but it may be live for other
+  // daemons, so a shared tier leaves it alone.
+  kAhead,
+};
+
+}  // namespace kvloft
