@@ -2,20 +2,28 @@
 // InvalidArgument means bad usage or configuration, which has an exit status of its own.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/config/settings.h"
+#include "server/config/config.h"
 
 namespace kvloft {
 
-struct ServeArguments {
+// The daemon's settings, as a command line gives them.
+struct ConfigArguments {
   std::optional<std::string> config_path;
   std::vector<Setting> settings;
-  std::vector<std::string> tiers;
+  // The values of --tier and its like, by the name of their list.
+  std::map<std::string, std::vector<std::string>> lists;
+};
+absl::StatusOr<Config> ReadConfig(const ConfigArguments& arguments);
+
+struct ServeArguments {
+  ConfigArguments config;
   bool check = false;
 };
 // Call it before the process has started a thread.

@@ -39,11 +39,15 @@ int ExitStatus(const absl::Status& status) {
 }
 
 std::string ServeFooter() {
-  std::string footer = "Keys of --tier:\n";
-  for (const KeyHelp& key : DiskTierKeys()) {
-    absl::StrAppendFormat(&footer, "  %-27s %s\n", key.name + "=" + key.value, key.meaning);
+  std::string footer;
+  for (const TierType& type : TierTypes()) {
+    absl::StrAppend(&footer, "Keys of --tier type=", type.name, " (", type.summary, "):\n");
+    for (const KeyHelp& key : TierKeys(type)) {
+      absl::StrAppendFormat(&footer, "  %-27s %s\n", key.name + "=" + key.value, key.meaning);
+    }
+    footer += "\n";
   }
-  return absl::StrCat(footer, "\nThe default socket is ", DefaultSocketAddress(), ".\n",
+  return absl::StrCat(footer, "The default socket is ", DefaultSocketAddress(), ".\n",
                       kServeExamples);
 }
 
@@ -61,26 +65,36 @@ void AddFlagOfSchema(CLI::App& command, const KeyHelp& key) {
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
 }
 
+// The values of those flags of the schema that `command` has.
+ConfigArguments ConfigArgumentsOf(const CLI::App& command) {
+  const auto values_of = [&command](const std::string& name) {
+    const CLI::Option* option = command.get_option_no_throw("--" + name);
+    return option == nullptr ? std::vector<std::string>() : option->results();
+  };
+  ConfigArguments arguments;
+  for (const std::string& path : values_of("config")) arguments.config_path = path;
+  for (const KeyHelp& key : DaemonKeys()) {
+    const std::vector<std::string> values = values_of(key.name);
+    if (!values.empty()) arguments.settings.push_back({.key = key.name, .values = values});
+  }
+  for (const ListKey& list : ListKeys()) arguments.lists[list.name] = values_of(list.item);
+  return arguments;
+}
+
 void AddServeCommand(CLI::App& app, Run& run) {
   CLI::App* serve = app.add_subcommand("serve", "Run the daemon");
   for (const KeyHelp& key : DaemonKeys()) AddFlagOfSchema(*serve, key);
-  AddFlagOfSchema(*serve, {"tier", "KEY=VALUE,...",
-                           "A tier behind the pool; may repeat, and tiers are asked in order"});
+  for (const ListKey& list : ListKeys()) {
+    AddFlagOfSchema(*serve, {list.item, "KEY=VALUE,...", list.meaning});
+  }
   serve->add_option("--config")
       ->description("The same keys as YAML; flags win")
       ->option_text("FILE");
   serve->add_flag("--check")->description("Validate the settings, print them and exit");
   serve->footer(ServeFooter());
   serve->callback([serve, &run] {
-    ServeArguments arguments{.tiers = serve->get_option("--tier")->results(),
-                             .check = serve->count("--check") > 0};
-    for (const std::string& path : serve->get_option("--config")->results()) {
-      arguments.config_path = path;
-    }
-    for (const KeyHelp& key : DaemonKeys()) {
-      const std::vector<std::string>& values = serve->get_option("--" + key.name)->results();
-      if (!values.empty()) arguments.settings.push_back({.key = key.name, .values = values});
-    }
+    const ServeArguments arguments{.config = ConfigArgumentsOf(*serve),
+                                   .check = serve->count("--check") > 0};
     run = [arguments] { return ExitStatus(RunServe(arguments)); };
   });
 }

@@ -28,21 +28,6 @@ namespace {
 constexpr absl::Duration kDrainLimit = absl::Seconds(8);
 constexpr absl::Duration kStopLimit = absl::Seconds(12);
 
-absl::StatusOr<Config> ReadConfig(const ServeArguments& arguments) {
-  Settings file;
-  if (arguments.config_path) {
-    KVLOFT_ASSIGN_OR_RETURN(file, ReadYamlSettings(*arguments.config_path));
-  }
-  Settings flags{.settings = arguments.settings};
-  if (!arguments.tiers.empty()) flags.tiers.emplace();
-  for (const std::string& text : arguments.tiers) {
-    absl::StatusOr<TierSettings> tier = ParseTierText(text, "");
-    if (!tier.ok()) return WithContext("--tier", tier.status());
-    flags.tiers->push_back(*std::move(tier));
-  }
-  return MakeConfig(file, flags);
-}
-
 void PrepareProcess() {
   // A closed pipe and a file size limit become errors of the call that met them.
   std::signal(SIGPIPE, SIG_IGN);
@@ -140,7 +125,7 @@ absl::Status Serve(const Config& config) {
 }  // namespace
 
 absl::Status RunServe(const ServeArguments& arguments) {
-  KVLOFT_ASSIGN_OR_RETURN(const Config config, ReadConfig(arguments));
+  KVLOFT_ASSIGN_OR_RETURN(const Config config, ReadConfig(arguments.config));
   if (!arguments.check) return Serve(config);
   std::cout << "# The settings are valid. Folders, free space and ports are checked at start-up.\n"
             << FormatConfig(config);

@@ -9,7 +9,6 @@
 #include "common/size.h"
 #include "common/status.h"
 #include "common/unique_fd.h"
-#include "server/tiers/disk/disk_tier.h"
 
 namespace kvloft {
 namespace {
@@ -54,9 +53,9 @@ absl::StatusOr<std::unique_ptr<HttpEndpoint>> StartMetrics(const Config& config)
 
 absl::StatusOr<std::vector<std::unique_ptr<Tier>>> OpenTiers(const Config& config) {
   std::vector<std::unique_ptr<Tier>> tiers;
-  for (const DiskOptions& options : config.tiers) {
-    absl::StatusOr<std::unique_ptr<Tier>> tier = OpenDiskTier(options);
-    if (!tier.ok()) return WithContext(TierLabel(tiers.size()), tier.status());
+  for (const TierConfig& each : config.tiers) {
+    absl::StatusOr<std::unique_ptr<Tier>> tier = each.type->open(each);
+    if (!tier.ok()) return WithContext(TierLabel(tiers.size(), *each.type), tier.status());
     LogOpened((*tier)->State());
     tiers.push_back(*std::move(tier));
   }

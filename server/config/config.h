@@ -10,7 +10,8 @@
 #include "absl/status/statusor.h"
 #include "common/address.h"
 #include "server/config/settings.h"
-#include "server/tiers/disk/disk_tier.h"
+#include "server/policy/policy.h"
+#include "server/tiers/tier_type.h"
 
 namespace kvloft {
 
@@ -24,7 +25,7 @@ struct Config {
   std::string memory_path;
   Policy policy = Policy::kAdaptive;  // Of the pool, and copied to each tier.
   int threads = 1;
-  std::vector<DiskOptions> tiers;
+  std::vector<TierConfig> tiers;
 };
 
 struct KeyHelp {
@@ -34,9 +35,9 @@ struct KeyHelp {
   bool repeats = false;
 };
 
-// The keys beside `tiers`, each of which is also a flag, and the keys of a disk tier.
+// The keys beside the lists, each of which is also a flag.
 std::vector<KeyHelp> DaemonKeys();
-std::vector<KeyHelp> DiskTierKeys();
+std::vector<KeyHelp> TierKeys(const TierType& type);
 
 // The defaults, then `file`, then `flags`; a later list replaces an earlier one. Every error is
 // InvalidArgument. It creates nothing, and does not ask whether the sizes fit this machine.
@@ -46,6 +47,6 @@ absl::StatusOr<Config> MakeConfig(const Settings& file, const Settings& flags);
 std::string FormatConfig(const Config& config);
 
 // "tier 2 (disk)" for the index 1: what messages call a tier.
-std::string TierLabel(size_t index);
+std::string TierLabel(size_t index, const TierType& type);
 
 }  // namespace kvloft

@@ -1,7 +1,7 @@
 // Settings as they were written, in a file or as flags, before anybody has judged them.
 #pragma once
 
-#include <optional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -17,21 +17,34 @@ struct Setting {
   std::string where;
   // It had keys or lists of lists under it, which `values` cannot show.
   bool nested = false;
+  // It came from KEY=VALUE text, where a key is repeated for each of its values.
+  bool from_text = false;
 };
 
-struct TierSettings {
+// A key whose value is a list of items with keys of their own, such as `tiers`.
+struct ListKey {
+  std::string name;
+  std::string item;  // What one is called, which is also its flag.
+  std::string meaning;
+  std::string flag_example;
+  std::string yaml_example;
+};
+std::vector<ListKey> ListKeys();
+
+struct ItemSettings {
   std::vector<Setting> settings;
   std::string where;
 };
 
 struct Settings {
   std::vector<Setting> settings;
-  // Nothing if the source says nothing about tiers.
-  std::optional<std::vector<TierSettings>> tiers;
+  // By the list's name. It lacks those that the source says nothing about.
+  std::map<std::string, std::vector<ItemSettings>> lists;
 };
 
-// Splits "type=disk,path=/a,path=/b". The paths become one setting.
-absl::StatusOr<TierSettings> ParseTierText(absl::string_view text, const std::string& where);
+// Splits "type=disk,path=/a,path=/b".
+absl::StatusOr<ItemSettings> ParseItemText(const ListKey& list, absl::string_view text,
+                                           const std::string& where);
 
 // `file_name` is for error messages.
 absl::StatusOr<Settings> ParseYamlSettings(const std::string& text, const std::string& file_name);

@@ -27,13 +27,16 @@ size_t EditDistance(absl::string_view a, absl::string_view b) {
 
 }  // namespace
 
+bool IsNear(absl::string_view word, absl::string_view name) {
+  return EditDistance(word, name) <= std::min<size_t>(2, name.size() / 2) ||
+         (word.size() >= 3 && absl::StartsWith(name, word));
+}
+
 std::string Suggest(absl::string_view word, const std::vector<std::string>& known) {
   const std::string lower = absl::AsciiStrToLower(word);
   const auto distance = [&](const std::string& name) { return EditDistance(lower, name); };
   const auto nearest = std::ranges::min_element(known, {}, distance);
-  const bool near =
-      nearest != known.end() && (distance(*nearest) <= std::min<size_t>(2, nearest->size() / 2) ||
-                                 (lower.size() >= 3 && absl::StartsWith(*nearest, lower)));
+  const bool near = nearest != known.end() && IsNear(lower, *nearest);
   return near ? absl::StrCat("did you mean '", *nearest, "'?")
               : absl::StrCat("use one of: ", absl::StrJoin(known, ", "));
 }

@@ -8,6 +8,9 @@
 
 namespace kvloft {
 
+// Whether `word` may be a slip for `name`.
+bool IsNear(absl::string_view word, absl::string_view name);
+
 // "did you mean 'memory'?" if one of `known` is near to `word`, or else "use one of: a, b".
 std::string Suggest(absl::string_view word, const std::vector<std::string>& known);
 

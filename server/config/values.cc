@@ -18,6 +18,7 @@ namespace {
 constexpr uint64_t kSmallestChunkBytes = 4 * kKiB;
 constexpr int kMaxThreads = 256;
 constexpr size_t kMaxNameLength = 64;
+constexpr absl::Duration kLongestDuration = absl::Hours(100 * 365 * 24);
 
 // A host name or an IPv4 address, or an IPv6 address in brackets.
 bool IsHost(absl::string_view host) {
@@ -103,6 +104,37 @@ absl::StatusOr<int> ReadThreads(const std::string& text) {
   return threads;
 }
 
+absl::StatusOr<int> ReadCount(const std::string& text) {
+  int count = 0;
+  if (!absl::SimpleAtoi(text, &count) || count < 1) {
+    return InvalidArgument("'", text, "' is not a count; write a whole number from 1");
+  }
+  return count;
+}
+
+absl::StatusOr<absl::Duration> ReadDuration(const std::string& text) {
+  absl::Duration duration;
+  absl::string_view number = text;
+  const absl::Duration unit =
+      absl::ConsumeSuffix(&number, "d") ? absl::Hours(24) : absl::Seconds(1);
+  if (double count = 0; absl::SimpleAtod(number, &count)) {
+    duration = unit * count;
+  } else if (!absl::ParseDuration(text, &duration)) {
+    duration = absl::ZeroDuration();
+  }
+  if (duration <= absl::ZeroDuration() || duration > kLongestDuration) {
+    return InvalidArgument("'", text, "' is no time; write it like 500ms, 30s, 5m or 7d");
+  }
+  return duration;
+}
+
+absl::StatusOr<bool> ReadSwitch(const std::string& text) {
+  if (absl::EqualsIgnoreCase(text, "on")) return true;
+  if (absl::EqualsIgnoreCase(text, "off")) return false;
+  if (bool value = false; absl::SimpleAtob(text, &value)) return value;
+  return InvalidArgument("'", text, "' is neither true nor false; write one of them");
+}
+
 absl::StatusOr<std::string> ReadTierName(const std::string& text) {
   const auto plain = [](char c) { return absl::ascii_isalnum(c) || absl::StrContains("-_.", c); };
   if (text.size() > kMaxNameLength || !std::ranges::all_of(text, plain)) {
@@ -121,6 +153,16 @@ absl::StatusOr<size_t> ReadChoice(const std::string& text,
                            "' is not available; this version has: ", absl::StrJoin(choices, ", "));
   }
   return found - choices.begin();
+}
+
+std::string ExactSize(uint64_t size_bytes) {
+  std::string shortest = absl::StrCat(size_bytes);
+  for (const char* unit : {"KiB", "MiB", "GiB", "TiB", "KB", "MB", "GB", "TB"}) {
+    const uint64_t unit_bytes = *ParseSize(absl::StrCat(1, unit));
+    const std::string text = absl::StrCat(size_bytes / unit_bytes, unit);
+    if (size_bytes % unit_bytes == 0 && text.size() <= shortest.size()) shortest = text;
+  }
+  return shortest;
 }
 
 }  // namespace kvloft

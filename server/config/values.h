@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "common/address.h"
 
 namespace kvloft {
@@ -19,8 +20,16 @@ absl::StatusOr<Address> ReadListenAddress(const std::string& text);
 // Nothing for "off".
 absl::StatusOr<std::optional<std::string>> ReadMetricsAddress(const std::string& text);
 absl::StatusOr<int> ReadThreads(const std::string& text);
+// A whole number from 1.
+absl::StatusOr<int> ReadCount(const std::string& text);
+// Positive and finite: "250ms", "5m", "7d", or "30" for seconds.
+absl::StatusOr<absl::Duration> ReadDuration(const std::string& text);
+absl::StatusOr<bool> ReadSwitch(const std::string& text);
 absl::StatusOr<std::string> ReadTierName(const std::string& text);
 // Which of `choices` it is, in any case.
 absl::StatusOr<size_t> ReadChoice(const std::string& text, const std::vector<std::string>& choices);
+
+// The shortest spelling that loses nothing.
+std::string ExactSize(uint64_t size_bytes);
 
 }  // namespace kvloft

@@ -3,6 +3,7 @@
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
+#include <algorithm>
 #include <cstring>
 #include <sstream>
 
@@ -84,42 +85,47 @@ class YamlReader {
       return InvalidArgument(Where(root.Mark()), ": expected 'KEY: VALUE' lines, such as ",
                              "'memory: 64GiB', with a space after the colon");
     }
+    const std::vector<ListKey> lists = ListKeys();
     for (const auto& entry : root) {
-      if (CanonicalKey(entry.first.Scalar()) != "tiers") {
+      const std::string key = CanonicalKey(entry.first.Scalar());
+      const auto list = std::ranges::find(lists, key, &ListKey::name);
+      if (list == lists.end()) {
         result.settings.push_back(ReadSetting(entry.first, entry.second));
-      } else if (result.tiers) {
-        return InvalidArgument(Where(entry.first.Mark()),
-                               ": tiers is given twice; put all tiers in one list");
+      } else if (result.lists.contains(key)) {
+        return InvalidArgument(Where(entry.first.Mark()), ": ", key, " is given twice; put all ",
+                               key, " in one list");
       } else {
-        KVLOFT_ASSIGN_OR_RETURN(result.tiers, ReadTiers(entry.second));
+        KVLOFT_ASSIGN_OR_RETURN(result.lists[key], ReadList(*list, entry.second));
       }
     }
     return result;
   }
 
-  absl::StatusOr<std::vector<TierSettings>> ReadTiers(const YAML::Node& node) const {
-    std::vector<TierSettings> tiers;
-    for (const YAML::Node& item : Items(node)) {
-      KVLOFT_ASSIGN_OR_RETURN(TierSettings tier, ReadTier(item, tiers.size() + 1));
-      tiers.push_back(std::move(tier));
+  absl::StatusOr<std::vector<ItemSettings>> ReadList(const ListKey& list,
+                                                     const YAML::Node& node) const {
+    std::vector<ItemSettings> items;
+    for (const YAML::Node& each : Items(node)) {
+      KVLOFT_ASSIGN_OR_RETURN(ItemSettings item, ReadItem(list, each, items.size() + 1));
+      items.push_back(std::move(item));
     }
-    return tiers;
+    return items;
   }
 
-  absl::StatusOr<TierSettings> ReadTier(const YAML::Node& node, size_t number) const {
-    TierSettings tier{.where = Where(node.Mark())};
-    const std::string context = absl::StrCat(tier.where, ": tier ", number);
+  absl::StatusOr<ItemSettings> ReadItem(const ListKey& list, const YAML::Node& node,
+                                        size_t number) const {
+    ItemSettings item{.where = Where(node.Mark())};
+    const std::string context = absl::StrCat(item.where, ": ", list.item, " ", number);
     if (node.IsScalar()) {
-      absl::StatusOr<TierSettings> parsed = ParseTierText(node.Scalar(), tier.where);
+      absl::StatusOr<ItemSettings> parsed = ParseItemText(list, node.Scalar(), item.where);
       return parsed.ok() ? parsed : WithContext(context, parsed.status());
     }
     if (!node.IsMap()) {
-      return InvalidArgument(context, ": expected keys, such as {type: disk, path: /mnt/kvloft}");
+      return InvalidArgument(context, ": expected keys, such as ", list.yaml_example);
     }
     for (const auto& entry : node) {
-      tier.settings.push_back(ReadSetting(entry.first, entry.second));
+      item.settings.push_back(ReadSetting(entry.first, entry.second));
     }
-    return tier;
+    return item;
   }
 
   Setting ReadSetting(const YAML::Node& key, const YAML::Node& value) const {

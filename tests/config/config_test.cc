@@ -28,8 +28,12 @@ tiers:
     path:
       - /srv/a
       - /srv/b
-    size: 1500GB
     io: threads
+    size: 1500GB
+    admit: all
+    write-budget: 2TB
+    read-only: false
+    timeout: 750ms
 )";
 
 absl::StatusOr<Config> FromYaml(const std::string& text, const Settings& flags = {}) {
@@ -38,15 +42,20 @@ absl::StatusOr<Config> FromYaml(const std::string& text, const Settings& flags =
 }
 
 absl::StatusOr<Config> FromTierFlags(const std::vector<std::string>& texts) {
-  std::vector<TierSettings> tiers;
+  std::vector<ItemSettings> tiers;
   for (const std::string& text : texts) {
-    KVLOFT_ASSIGN_OR_RETURN(tiers.emplace_back(), ParseTierText(text, ""));
+    KVLOFT_ASSIGN_OR_RETURN(tiers.emplace_back(), ParseItemText(ListKeys()[0], text, ""));
   }
-  return MakeConfig({}, {.tiers = tiers});
+  return MakeConfig({}, {.lists = {{"tiers", tiers}}});
 }
 
 testing::AssertionResult Refused(const absl::StatusOr<Config>& result, const std::string& text) {
   return Fails(result, absl::StatusCode::kInvalidArgument, text);
+}
+
+template <typename Matcher>
+auto HasPaths(Matcher paths) {
+  return testing::ResultOf([](const TierConfig& tier) { return tier.Texts("path"); }, paths);
 }
 
 std::string Utf16(absl::string_view ascii, bool big_endian) {
@@ -73,9 +82,12 @@ TEST_F(ConfigTest, ReadsEveryKey) {
   ASSERT_EQ(config.tiers.size(), 1);
   EXPECT_EQ(config.tiers[0].policy, Policy::kLru);
   EXPECT_EQ(config.tiers[0].name, "fast");
-  EXPECT_THAT(config.tiers[0].paths, ElementsAre("/srv/a", "/srv/b"));
+  EXPECT_THAT(config.tiers[0].Texts("path"), ElementsAre("/srv/a", "/srv/b"));
   EXPECT_EQ(config.tiers[0].size_bytes, 1'500'000'000'000);
-  EXPECT_EQ(config.tiers[0].io, IoEngine::kThreads);
+  EXPECT_EQ(config.tiers[0].Text("io"), "threads");
+  EXPECT_TRUE(config.tiers[0].admit_all);
+  EXPECT_EQ(config.tiers[0].write_budget_bytes, 2'000'000'000'000);
+  EXPECT_EQ(config.tiers[0].timeout, absl::Milliseconds(750));
 }
 
 TEST_F(ConfigTest, AnEmptyFileGivesDefaultsThatStayOnThisMachine) {
@@ -127,6 +139,8 @@ TEST_F(ConfigTest, ReadsAFileHoweverItWasSaved) {
            with("1500GB", "1.5tb"),
            with("1500GB", "1500000000000"),
            with("lru", "LRU"),
+           with("read-only: false", "read_only: no"),
+           with("750ms", "0.75"),
            with("/srv/pool", "\"/srv/pool/\""),
        }) {
     const absl::StatusOr<Config> config = FromYaml(text);
@@ -139,7 +153,7 @@ TEST_F(ConfigTest, OneItemStandsForAList) {
                             "type=disk,path=/a", "['type=disk, path=/a']"}) {
     const Config config = Must(FromYaml(absl::StrCat("listen: '[::1]:1'\ntiers: ", tiers)));
     EXPECT_THAT(config.listen, ElementsAre(Field(&Address::target, "[::1]:1")));
-    EXPECT_THAT(config.tiers, ElementsAre(Field(&DiskOptions::paths, ElementsAre("/a"))));
+    EXPECT_THAT(config.tiers, ElementsAre(HasPaths(ElementsAre("/a"))));
   }
 }
 
@@ -150,17 +164,18 @@ TEST_F(ConfigTest, MetricsCanBeTurnedOff) {
 }
 
 TEST_F(ConfigTest, FlagsWinAndTheirListsReplaceTheFiles) {
-  const Settings flags = {.settings = {{"memory", {"1GiB"}}, {"listen", {"127.0.0.1:1"}}},
-                          .tiers = {{Must(ParseTierText("type=disk,path=/c,path=/d", ""))}}};
+  const Settings flags = {
+      .settings = {{"memory", {"1GiB"}}, {"listen", {"127.0.0.1:1"}}},
+      .lists = {{"tiers", {Must(ParseItemText(ListKeys()[0], "type=disk,path=/c,path=/d", ""))}}}};
   const Config config = Must(FromYaml(kFull, flags));
   EXPECT_EQ(config.memory_bytes, kGiB);
   EXPECT_EQ(config.threads, 3);
   EXPECT_THAT(config.listen, ElementsAre(Field(&Address::target, "127.0.0.1:1")));
-  EXPECT_THAT(config.tiers, ElementsAre(Field(&DiskOptions::paths, ElementsAre("/c", "/d"))));
+  EXPECT_THAT(config.tiers, ElementsAre(HasPaths(ElementsAre("/c", "/d"))));
 }
 
 TEST_F(ConfigTest, DefaultTierNamesAvoidTheChosenOnes) {
-  const auto name = [](const char* text) { return Field(&DiskOptions::name, text); };
+  const auto name = [](const char* text) { return Field(&TierConfig::name, text); };
   EXPECT_THAT(Must(FromTierFlags({"type=disk,path=/a", "type=disk,path=/b"})).tiers,
               ElementsAre(name("disk"), name("disk2")));
   EXPECT_THAT(Must(FromTierFlags({"type=disk,path=/a", "type=disk,path=/b,name=disk"})).tiers,
@@ -169,7 +184,8 @@ TEST_F(ConfigTest, DefaultTierNamesAvoidTheChosenOnes) {
 
 TEST_F(ConfigTest, ATildeIsTheHomeFolder) {
   setenv("HOME", "/home/kv", 1);
-  EXPECT_EQ(Must(FromTierFlags({"type=disk,path=~/cache"})).tiers[0].paths[0], "/home/kv/cache");
+  EXPECT_EQ(Must(FromTierFlags({"type=disk,path=~/cache"})).tiers[0].Text("path"),
+            "/home/kv/cache");
 }
 
 TEST_F(ConfigTest, AMistakeInAFileNamesTheLineTheKeyAndTheFix) {
@@ -178,7 +194,7 @@ TEST_F(ConfigTest, AMistakeInAFileNamesTheLineTheKeyAndTheFix) {
       {"memoryPath: /a", "did you mean 'memory-path'?"},
       {"teirs: []", "did you mean 'tiers'?"},
       {"teirs:\n- type: disk", "line 1: unknown key 'teirs'; did you mean 'tiers'?"},
-      {"colour: red", "use one of: listen, metrics, memory, memory-path, policy, threads, tiers"},
+      {"colour: red", "use one of: listen, metrics, memory, memory-path, policy, threads"},
       {"size: 1GiB", "it is a setting of a tier"},
       {"memory: 1G\nmemory: 2G", "line 2: memory is given twice, first in k.yaml line 1"},
       {"memory-path: /a\nmemory_path: /b", "line 2: memory-path is given twice"},
@@ -206,8 +222,8 @@ TEST_F(ConfigTest, AMistakeInAFileNamesTheLineTheKeyAndTheFix) {
        "k.yaml line 5: tier 2 (disk): unknown key 'szie'; did you mean 'size'?"},
       {"tiers:\n- type: disk\n  path: /a\n  path: /b", "path is given twice, first in k.yaml line"},
       {"tiers:\n- type: disk\n  threads: 2", "it is a setting of the daemon"},
-      {"tiers:\n- {url: x, type: s3}",
-       "tier 1: type: 's3' is not available; this version has: disk"},
+      {"tiers:\n- {url: x, type: tape}",
+       "tier 1: type: 'tape' is not available; this version has: disk"},
       {"tiers:\n- {type:disk}", "put a space after the colon"},
       {"tiers:\n- path: /a", "line 2: tier 1: type is missing"},
       {"tiers:\n- type: disk", "line 2: tier 1 (disk): path is missing"},
@@ -236,6 +252,11 @@ TEST_F(ConfigTest, AMistakeInATierFlagNamesTheTierAndTheKey) {
       {"type=disk,path=/b,name=a b", "'a b' cannot label metrics"},
       {"type=disk,path=/a/", "tier 2 (disk): path: /a is already the folder of tier 1 (disk)"},
       {"type=disk,path=/b,path=/c/../b", "is already the folder of tier 2 (disk)"},
+      {"type=disk,path=/b,read_only=maybe", "read-only: 'maybe' is neither true nor false"},
+      {"type=disk,path=/b,timeout=0", "tier 2 (disk): timeout: '0' is no time"},
+      {"type=disk,path=/b,timeout=inf", "timeout: 'inf' is no time"},
+      {"type=disk,path=/b,timeout=nan", "timeout: 'nan' is no time"},
+      {"tpye=disk,path=/b", "tier 2: unknown key 'tpye'; did you mean 'type'?"},
       {"", "tier 2: type is missing"},
   };
   for (const auto& [text, message] : cases) {

@@ -1,0 +1,40 @@
+#include "server/tiers/disk/disk_type.h"
+
+#include "server/tiers/disk/disk_tier.h"
+
+namespace kvloft {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Tier>> Open(const TierConfig& config) {
+  DiskOptions options{.name = config.name,
+                      .paths = config.Texts("path"),
+                      .size_bytes = config.size_bytes,
+                      .policy = config.policy};
+  if (config.Text("io") == "uring") options.io = IoEngine::kUring;
+  if (config.Text("io") == "threads") options.io = IoEngine::kThreads;
+  return OpenDiskTier(options);
+}
+
+}  // namespace
+
+TierType DiskType() {
+  return {
+      .name = "disk",
+      .summary = "local drives, for this daemon alone",
+      .keys = {{.name = "path",
+                .kind = TierKey::Kind::kFolder,
+                .value = "FOLDER",
+                .meaning = "A folder on a local drive; repeat it for several drives",
+                .repeats = true,
+                .if_missing = "name a folder on a local drive"},
+               {.name = "io",
+                .kind = TierKey::Kind::kChoice,
+                .value = "auto|uring|threads",
+                .meaning = "auto is io_uring where the kernel allows it (default: auto)"}},
+      .size_meaning = "Of all its drives together (default: 80% of their free space)",
+      .timeout = absl::Seconds(2),
+      .open = Open,
+  };
+}
+
+}  // namespace kvloft

@@ -1,0 +1,14 @@
+// Every kind of secondary tier.
+#include "server/tiers/disk/disk_type.h"
+#include "server/tiers/tier_type.h"
+
+namespace kvloft {
+
+absl::Span<const TierType> TierTypes() {
+  static const auto* const types = new std::vector<TierType>{
+      DiskType(),
+  };
+  return *types;
+}
+
+}  // namespace kvloft
