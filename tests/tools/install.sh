@@ -10,7 +10,7 @@ declare -A APT_PACKAGES=(
     prometheus-cpp-dev libcivetweb-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev
     libcli11-dev libspdlog-dev libssl-dev zlib1g-dev"
   [test]="libgtest-dev libgmock-dev"
-  [lint]="clang-format-19 clang-tidy-19 shellcheck ca-certificates python3-venv"
+  [lint]="clang-format-19 clang-tidy-22 shellcheck ca-certificates python3-venv"
   [bench]="fio"
 )
 
