@@ -1,0 +1,47 @@
+// A limit that no one party can use up. Any thread may call it.
+//
+// A party, such as a tenant, may hold the limit less half of what the others hold. Alone it gets
+// all of it, beside one that has all of it still half, and together they stay under twice the limit.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace kvloft {
+
+class Shares {
+ public:
+  // Gives its amount back when the last copy is gone. It may outlive the Shares.
+  using Claim = std::shared_ptr<const void>;
+
+  // A refusal reads "the limit of <limit> <what> is reached; <remedy>".
+  Shares(uint64_t limit, std::string what, std::string remedy);
+
+  // ResourceExhausted if the party may not hold that much more.
+  absl::StatusOr<Claim> Take(absl::string_view party, uint64_t amount = 1);
+  uint64_t HeldBy(absl::string_view party) const;
+
+ private:
+  struct Books;
+
+  const uint64_t limit_;
+  const std::string what_;
+  const std::string remedy_;
+  const std::shared_ptr<Books> books_;
+};
+
+// The same object, which keeps `claims` for as long as it exists.
+template <typename T, typename... Claims>
+std::shared_ptr<T> Keeping(std::shared_ptr<T> object, Claims... claims) {
+  T* const pointer = object.get();
+  return {pointer, [object = std::move(object), ... claims = std::move(claims)](T*) mutable {
+            object = nullptr;
+            ((claims = nullptr), ...);
+          }};
+}
+
+}  // namespace kvloft
