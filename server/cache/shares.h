@@ -1,7 +1,8 @@
 // A limit that no one party can use up. Any thread may call it.
 //
 // A party, such as a tenant, may hold the limit less half of what the others hold. Alone it gets
-// all of it, beside one that has all of it still half, and together they stay under twice the limit.
+// all of it, beside one that has all of it still half, and together they stay under twice the
+// limit.
 #pragma once
 
 #include <cstdint>

@@ -33,7 +33,7 @@ class Blocks(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class DescriptorRequest(_message.Message):
-    __slots__ = ["more_descriptors", "open_fence", "register_memory"]
+    __slots__ = ["more_descriptors", "open_fence", "register_memory", "token"]
     class OpenFence(_message.Message):
         __slots__ = ["attachment"]
         ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
@@ -42,10 +42,12 @@ class DescriptorRequest(_message.Message):
     MORE_DESCRIPTORS_FIELD_NUMBER: _ClassVar[int]
     OPEN_FENCE_FIELD_NUMBER: _ClassVar[int]
     REGISTER_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
     more_descriptors: int
     open_fence: DescriptorRequest.OpenFence
     register_memory: RegisterMemoryRequest
-    def __init__(self, open_fence: _Optional[_Union[DescriptorRequest.OpenFence, _Mapping]] = ..., register_memory: _Optional[_Union[RegisterMemoryRequest, _Mapping]] = ..., more_descriptors: _Optional[int] = ...) -> None: ...
+    token: str
+    def __init__(self, open_fence: _Optional[_Union[DescriptorRequest.OpenFence, _Mapping]] = ..., register_memory: _Optional[_Union[RegisterMemoryRequest, _Mapping]] = ..., more_descriptors: _Optional[int] = ..., token: _Optional[str] = ...) -> None: ...
 
 class DescriptorResponse(_message.Message):
     __slots__ = ["code", "memory", "message"]
