@@ -9,7 +9,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 
-foreach(folder proto common server/policy server/arena server/tiers server/transfer server/cache
+foreach(folder proto common workload server/policy server/arena server/tiers server/transfer server/cache
     server/metrics server/config server/rpc client/cpp server/cli bench)
   add_subdirectory(${folder})
 endforeach()

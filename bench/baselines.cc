@@ -15,10 +15,10 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "bench/child_process.h"
-#include "bench/stopwatch.h"
 #include "common/file_io.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "workload/stopwatch.h"
 
 namespace kvloft::bench {
 namespace {

@@ -7,9 +7,9 @@
 #include <csignal>
 #include <utility>
 
-#include "bench/progress.h"
-#include "bench/stopwatch.h"
 #include "common/status.h"
+#include "workload/progress.h"
+#include "workload/stopwatch.h"
 
 namespace kvloft::bench {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "bench/trace.h"
+#include "workload/trace.h"
 
 namespace kvloft::bench {
 namespace {

@@ -157,7 +157,7 @@ absl::Status RunReplay(const Arguments& arguments) {
   if (arguments.trace.empty()) {
     return InvalidArgument("replay needs --trace FILE; `kvloft-bench generate` writes one");
   }
-  KVLOFT_ASSIGN_OR_RETURN(const std::vector<Request> trace, ReadTrace(arguments.trace));
+  KVLOFT_ASSIGN_OR_RETURN(const std::vector<TraceRequest> trace, ReadTrace(arguments.trace));
   const auto requests = absl::MakeSpan(trace).last(std::min(trace.size(), arguments.last_requests));
   KVLOFT_ASSIGN_OR_RETURN(const ReplayResult result, Replay(requests, arguments.replay));
   std::cout << (arguments.json ? Json(result) : Table(result));
@@ -173,7 +173,7 @@ absl::Status RunSimulate(const Arguments& arguments) {
   if (arguments.simulate.chunks == 0) {
     return InvalidArgument("simulate needs --chunks N, the size of the tier");
   }
-  KVLOFT_ASSIGN_OR_RETURN(const std::vector<Request> trace, ReadTrace(arguments.trace));
+  KVLOFT_ASSIGN_OR_RETURN(const std::vector<TraceRequest> trace, ReadTrace(arguments.trace));
   const SimulateResult result = Simulate(trace, arguments.simulate);
   std::cout << (arguments.json ? Json(result) : Table(result));
   return absl::OkStatus();

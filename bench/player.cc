@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "bench/content.h"
-#include "bench/stopwatch.h"
 #include "common/status.h"
+#include "workload/stopwatch.h"
 
 namespace kvloft::bench {
 namespace {

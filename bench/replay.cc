@@ -8,9 +8,9 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "bench/progress.h"
 #include "common/address.h"
 #include "common/status.h"
+#include "workload/progress.h"
 
 namespace kvloft::bench {
 namespace {
@@ -21,12 +21,12 @@ constexpr uint64_t kWindowBytes = 256 * kMiB;
 // Hands out the requests in order and adds up what becomes of them. Any thread may call it.
 class Run {
  public:
-  Run(absl::Span<const Request> trace, const ReplayOptions& options, TierLedger& ledger)
+  Run(absl::Span<const TraceRequest> trace, const ReplayOptions& options, TierLedger& ledger)
       : trace_(trace), options_(options), ledger_(ledger), progress_("replay", trace.size()) {}
 
   // Until the trace ends or any player fails.
   void PlayWith(const Player& player) {
-    while (const Request* request = Next()) {
+    while (const TraceRequest* request = Next()) {
       Played played;
       bool interrupted = false;
       const absl::Status status = Play(player, KeysOf(*request), played, interrupted);
@@ -45,7 +45,7 @@ class Run {
   }
 
  private:
-  const Request* Next() {
+  const TraceRequest* Next() {
     MutexLock lock(mutex_);
     return failure_.ok() && next_ < trace_.size() ? &trace_[next_++] : nullptr;
   }
@@ -76,7 +76,7 @@ class Run {
     }
   }
 
-  void Record(const Request& request, const absl::Status& status, const Played& played,
+  void Record(const TraceRequest& request, const absl::Status& status, const Played& played,
               bool interrupted) {
     MutexLock lock(mutex_);
     Played& sum = result_.played;
@@ -96,7 +96,7 @@ class Run {
                    absl::StrFormat("%.1f%% hits", 100 * result_.HitRate(sum.hit_chunks)));
   }
 
-  const absl::Span<const Request> trace_;
+  const absl::Span<const TraceRequest> trace_;
   const ReplayOptions& options_;
   TierLedger& ledger_;
   Mutex mutex_;
@@ -108,11 +108,11 @@ class Run {
 };
 
 absl::StatusOr<std::vector<Player>> CreatePlayers(const client::Cache& cache,
-                                                  absl::Span<const Request> trace,
+                                                  absl::Span<const TraceRequest> trace,
                                                   const ReplayOptions& options) {
   KVLOFT_ASSIGN_OR_RETURN(const Address address, ParseAddress(options.address));
   uint64_t longest = 1;
-  for (const Request& request : trace) longest = std::max(longest, request.chunk_ids.size());
+  for (const TraceRequest& request : trace) longest = std::max(longest, request.chunk_ids.size());
   const PlayerOptions each{
       .chunk_bytes = options.chunk_bytes,
       .window_chunks = static_cast<uint32_t>(std::clamp<uint64_t>(
@@ -129,7 +129,8 @@ absl::StatusOr<std::vector<Player>> CreatePlayers(const client::Cache& cache,
 
 }  // namespace
 
-absl::StatusOr<ReplayResult> Replay(absl::Span<const Request> trace, const ReplayOptions& options) {
+absl::StatusOr<ReplayResult> Replay(absl::Span<const TraceRequest> trace,
+                                    const ReplayOptions& options) {
   KVLOFT_ASSIGN_OR_RETURN(const client::Client client,
                           client::Client::Connect(options.address, {.timeout = options.timeout,
                                                                     .engine = "kvloft-bench"}));

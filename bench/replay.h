@@ -8,8 +8,8 @@
 #include "absl/status/statusor.h"
 #include "bench/player.h"
 #include "bench/tier_ledger.h"
-#include "bench/trace.h"
 #include "common/size.h"
+#include "workload/trace.h"
 
 namespace kvloft::bench {
 
@@ -40,6 +40,7 @@ struct ReplayResult {
 };
 
 // Wrong chunks are part of the result, not an error.
-absl::StatusOr<ReplayResult> Replay(absl::Span<const Request> trace, const ReplayOptions& options);
+absl::StatusOr<ReplayResult> Replay(absl::Span<const TraceRequest> trace,
+                                    const ReplayOptions& options);
 
 }  // namespace kvloft::bench

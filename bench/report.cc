@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "bench/stopwatch.h"
+#include "workload/stopwatch.h"
 
 namespace kvloft::bench {
 namespace {

@@ -5,10 +5,10 @@
 
 #include "bench/content.h"
 #include "bench/player.h"
-#include "bench/stopwatch.h"
 #include "bench/tier_counters.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "workload/stopwatch.h"
 
 namespace kvloft::bench {
 namespace {

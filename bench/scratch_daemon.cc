@@ -6,9 +6,9 @@
 
 #include "absl/memory/memory.h"
 #include "absl/time/clock.h"
-#include "bench/stopwatch.h"
 #include "client/cpp/client.h"
 #include "common/status.h"
+#include "workload/stopwatch.h"
 
 namespace kvloft::bench {
 namespace {

@@ -8,12 +8,12 @@
 
 namespace kvloft::bench {
 
-SimulateResult Simulate(absl::Span<const Request> trace, const SimulateOptions& options) {
+SimulateResult Simulate(absl::Span<const TraceRequest> trace, const SimulateOptions& options) {
   SimulateResult result{.options = options, .requests = trace.size()};
   Forecaster forecaster;
   forecaster.Cover(options.chunks);
   SimulatedTier tier(options.policy, options.chunks);
-  for (const Request& request : trace) {
+  for (const TraceRequest& request : trace) {
     std::vector<uint64_t> hashes;
     std::vector<SimulatedChunk> chain;
     for (const Key& key : KeysOf(request)) {

@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "absl/types/span.h"
-#include "bench/trace.h"
 #include "server/policy/policy.h"
+#include "workload/trace.h"
 
 namespace kvloft::bench {
 
@@ -26,6 +26,6 @@ struct SimulateResult {
   }
 };
 
-SimulateResult Simulate(absl::Span<const Request> trace, const SimulateOptions& options);
+SimulateResult Simulate(absl::Span<const TraceRequest> trace, const SimulateOptions& options);
 
 }  // namespace kvloft::bench

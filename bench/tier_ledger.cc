@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "bench/trace.h"
+#include "workload/trace.h"
 
 namespace kvloft::bench {
 namespace {

@@ -8,9 +8,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "bench/baselines.h"
-#include "bench/progress.h"
 #include "bench/rig.h"
 #include "common/status.h"
+#include "workload/progress.h"
 
 namespace kvloft::bench {
 namespace {

@@ -5,8 +5,8 @@
 #include "bench/comparison.h"
 #include "bench/content.h"
 #include "bench/generate.h"
-#include "bench/trace.h"
 #include "tests/support/testing.h"
+#include "workload/trace.h"
 
 namespace kvloft::bench {
 namespace {
@@ -16,7 +16,7 @@ using testing::ElementsAre;
 constexpr char kFirst[] = R"({"timestamp": 0, "input_length": 1300, "hash_ids": [7, 8, 9]})";
 constexpr char kSecond[] = R"({"timestamp": 5, "input_length": 512, "hash_ids": [7]})";
 
-absl::StatusOr<std::vector<Request>> Parse(const std::string& text) {
+absl::StatusOr<std::vector<TraceRequest>> Parse(const std::string& text) {
   std::istringstream input(text);
   return ParseTrace(input, "t.jsonl");
 }
@@ -43,7 +43,7 @@ TEST(TraceTest, ReadsATraceHoweverItWasSaved) {
            first + "\n{\"user\": \"Ren\xE9\", \"input_length\": 512.0, \"hash_ids\": [\"7\"]}",
        }) {
     SCOPED_TRACE(absl::CEscape(text));
-    EXPECT_THAT(Must(Parse(text)), ElementsAre(Request{1300, {7, 8}}, Request{512, {7}}));
+    EXPECT_THAT(Must(Parse(text)), ElementsAre(TraceRequest{1300, {7, 8}}, TraceRequest{512, {7}}));
   }
 }
 
@@ -78,7 +78,7 @@ TEST(TraceTest, AnEmptyMissingOrUnreadableFileIsAnError) {
 }
 
 TEST(TraceTest, AKeyStandsForAll64BitsOfEveryIdSoFar) {
-  const Request wide =
+  const TraceRequest wide =
       Must(Parse(R"({"input_length": 1024, "hash_ids": [18446744073709551615, -2]})"))[0];
   EXPECT_THAT(wide.chunk_ids, ElementsAre(~uint64_t{0}, ~uint64_t{1}));
   EXPECT_TRUE(KeysOf({0, {1, 2}})[0] == KeysOf({0, {1, 3}})[0]);
@@ -97,7 +97,7 @@ TEST(GenerateTest, TheSeedDecidesTheTrace) {
 }
 
 TEST(GenerateTest, EachTurnExtendsTheOneBefore) {
-  const std::vector<Request> turns = Must(Parse(Generated({.conversations = 1, .turns = 20})));
+  const std::vector<TraceRequest> turns = Must(Parse(Generated({.conversations = 1, .turns = 20})));
   ASSERT_EQ(turns.size(), 20);
   for (size_t i = 1; i < turns.size(); ++i) {
     EXPECT_GT(turns[i].input_tokens, turns[i - 1].input_tokens);
@@ -108,7 +108,7 @@ TEST(GenerateTest, EachTurnExtendsTheOneBefore) {
 
 TEST(GenerateTest, AnIdAlwaysFollowsTheSameParent) {
   absl::flat_hash_map<uint64_t, uint64_t> parents;
-  for (const Request& request : Must(Parse(Generated({})))) {
+  for (const TraceRequest& request : Must(Parse(Generated({})))) {
     uint64_t parent = 0;
     for (const uint64_t id : request.chunk_ids) {
       ASSERT_EQ(parents.emplace(id, parent).first->second, parent);

@@ -6,7 +6,7 @@
 #include "absl/time/time.h"
 #include "common/clock.h"
 
-namespace kvloft::bench {
+namespace kvloft {
 
 class Stopwatch {
  public:
@@ -21,4 +21,4 @@ inline double BytesPerSecond(uint64_t size_bytes, absl::Duration time) {
   return time > absl::ZeroDuration() ? size_bytes / absl::ToDoubleSeconds(time) : 0;
 }
 
-}  // namespace kvloft::bench
+}  // namespace kvloft

@@ -1,18 +1,22 @@
-#include "bench/trace.h"
+#include "workload/trace.h"
 
+#include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <optional>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "common/keys.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "workload/progress.h"
 
-namespace kvloft::bench {
+namespace kvloft {
 namespace {
 
 using Json = nlohmann::json;
@@ -50,16 +54,33 @@ class LineReader {
     return true;
   }
 
+  uint64_t bytes_read() const { return bytes_read_; }
+
  private:
+  int NextByte() {
+    if (unread_.empty()) {
+      input_.read(buffer_.data(), static_cast<std::streamsize>(buffer_.size()));
+      unread_ = absl::string_view(buffer_.data(), input_.gcount());
+      bytes_read_ += unread_.size();
+      if (unread_.empty()) return EOF;
+    }
+    const auto byte = static_cast<unsigned char>(unread_.front());
+    unread_.remove_prefix(1);
+    return byte;
+  }
+
   int NextUnit() {
-    const int first = input_.get();
+    const int first = NextByte();
     if (!utf16_ || first == EOF) return first;
-    const int second = input_.get();
+    const int second = NextByte();
     if (second == EOF) return EOF;
     return big_endian_ ? first << 8 | second : second << 8 | first;
   }
 
   std::istream& input_;
+  std::vector<char> buffer_ = std::vector<char>(64 * kKiB);
+  absl::string_view unread_;
+  uint64_t bytes_read_ = 0;
   bool utf16_ = false;
   bool big_endian_ = false;
   bool after_return_ = false;
@@ -105,15 +126,16 @@ absl::StatusOr<Json> ParseObject(absl::string_view line) {
                          kExample);
 }
 
-absl::StatusOr<uint64_t> InputTokens(const Json& length) {
+absl::StatusOr<uint64_t> Tokens(const Json& object, const char* field) {
+  const Json& length = object[field];
   const std::optional<uint64_t> tokens = WholeNumber(length);
   if (tokens && *tokens <= kMaxChunks * kTraceChunkTokens) return *tokens;
-  return InvalidArgument("input_length is ", Describe(length),
+  return InvalidArgument(field, " is ", Describe(length),
                          "; it must be a whole number of tokens from 0 to ",
                          kMaxChunks * kTraceChunkTokens);
 }
 
-absl::StatusOr<Request> ParseRequest(absl::string_view line) {
+absl::StatusOr<TraceRequest> ParseRequest(absl::string_view line) {
   if (line.size() > kMaxLineBytes) {
     return InvalidArgument("the line is longer than ", FormatSize(kMaxLineBytes),
                            "; write one request a line");
@@ -124,12 +146,16 @@ absl::StatusOr<Request> ParseRequest(absl::string_view line) {
     if (object.contains(field)) continue;
     return InvalidArgument(field, " is missing; a request looks like ", kExample);
   }
-  Request request;
-  KVLOFT_ASSIGN_OR_RETURN(request.input_tokens, InputTokens(object["input_length"]));
+  TraceRequest request;
+  KVLOFT_ASSIGN_OR_RETURN(request.input_tokens, Tokens(object, "input_length"));
+  if (object.contains("output_length") && !object["output_length"].is_null()) {
+    KVLOFT_ASSIGN_OR_RETURN(request.output_tokens, Tokens(object, "output_length"));
+  }
   const Json& ids = object["hash_ids"];
   if (!ids.is_array()) {
     return InvalidArgument("hash_ids is ", Describe(ids), "; it must be an array like [0, 1, 2]");
   }
+  request.chunk_ids.reserve(ids.size());
   for (const Json& value : ids) {
     const std::optional<uint64_t> id = WholeNumber(value);
     if (!id) {
@@ -149,9 +175,30 @@ absl::StatusOr<Request> ParseRequest(absl::string_view line) {
   return request;
 }
 
+// `size_bytes` is for the progress bar, and 0 if it is not known.
+absl::StatusOr<std::vector<TraceRequest>> ParseLines(std::istream& input, const std::string& name,
+                                                     uint64_t size_bytes) {
+  std::vector<TraceRequest> requests;
+  LineReader reader(input);
+  ProgressBar progress("Reading MiB", size_bytes / kMiB);
+  std::string line;
+  for (uint64_t number = 1; reader.Next(line) && !input.bad(); ++number) {
+    if (line.size() <= kMaxLineBytes && absl::StripAsciiWhitespace(line).empty()) continue;
+    absl::StatusOr<TraceRequest> request = ParseRequest(line);
+    if (!request.ok()) return WithContext(absl::StrCat(name, ":", number), request.status());
+    requests.push_back(*std::move(request));
+    progress.Show(reader.bytes_read() / kMiB);
+  }
+  if (input.bad()) return InvalidArgument(ErrnoError("cannot read the trace ", name).message());
+  if (requests.empty()) {
+    return InvalidArgument(name, " has no requests; write one a line, like ", kExample);
+  }
+  return requests;
+}
+
 }  // namespace
 
-std::vector<Key> KeysOf(const Request& request) {
+std::vector<Key> KeysOf(const TraceRequest& request) {
   std::vector<uint32_t> halves;
   halves.reserve(2 * request.chunk_ids.size());
   for (const uint64_t id : request.chunk_ids) {
@@ -161,27 +208,41 @@ std::vector<Key> KeysOf(const Request& request) {
   return ChainKeys(halves, 2);
 }
 
-absl::StatusOr<std::vector<Request>> ParseTrace(std::istream& input, const std::string& name) {
-  std::vector<Request> requests;
-  LineReader reader(input);
-  std::string line;
-  for (uint64_t number = 1; reader.Next(line) && !input.bad(); ++number) {
-    if (line.size() <= kMaxLineBytes && absl::StripAsciiWhitespace(line).empty()) continue;
-    absl::StatusOr<Request> request = ParseRequest(line);
-    if (!request.ok()) return WithContext(absl::StrCat(name, ":", number), request.status());
-    requests.push_back(*std::move(request));
-  }
-  if (input.bad()) return InvalidArgument(ErrnoError("cannot read the trace ", name).message());
-  if (requests.empty()) {
-    return InvalidArgument(name, " has no requests; write one a line, like ", kExample);
-  }
-  return requests;
+std::vector<uint64_t> HashesOf(const TraceRequest& request) {
+  std::vector<uint64_t> hashes = request.chunk_ids;
+  uint64_t before = 0;
+  for (uint64_t& hash : hashes) before = hash = ChainHash(before, hash);
+  return hashes;
 }
 
-absl::StatusOr<std::vector<Request>> ReadTrace(const std::string& path) {
+std::vector<Reuse> FindReuse(absl::Span<const TraceRequest> trace) {
+  ProgressBar progress("Finding shared prefixes", trace.size());
+  std::vector<Reuse> found(trace.size());
+  absl::flat_hash_map<uint64_t, uint32_t> first_request;
+  for (uint32_t index = 0; index < trace.size(); ++index) {
+    const std::vector<uint64_t> hashes = HashesOf(trace[index]);
+    auto fresh = std::ranges::partition_point(
+        hashes, [&](uint64_t hash) { return first_request.contains(hash); });
+    if (fresh != hashes.begin()) {
+      found[index] = {static_cast<uint32_t>(fresh - hashes.begin()),
+                      index - first_request[*std::prev(fresh)]};
+    }
+    for (; fresh != hashes.end(); ++fresh) first_request[*fresh] = index;
+    progress.Show(index);
+  }
+  return found;
+}
+
+absl::StatusOr<std::vector<TraceRequest>> ParseTrace(std::istream& input, const std::string& name) {
+  return ParseLines(input, name, 0);
+}
+
+absl::StatusOr<std::vector<TraceRequest>> ReadTrace(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file) return InvalidArgument(ErrnoError("cannot open the trace ", path).message());
-  return ParseTrace(file, path);
+  std::error_code unknown;
+  const uint64_t size_bytes = std::filesystem::file_size(path, unknown);
+  return ParseLines(file, path, unknown ? 0 : size_bytes);
 }
 
-}  // namespace kvloft::bench
+}  // namespace kvloft

@@ -5,9 +5,9 @@
 #include <string>
 
 #include "absl/strings/string_view.h"
-#include "bench/stopwatch.h"
+#include "workload/stopwatch.h"
 
-namespace kvloft::bench {
+namespace kvloft {
 
 class ProgressBar {
  public:
@@ -24,10 +24,10 @@ class ProgressBar {
  private:
   const std::string label_;
   const uint64_t total_;
-  const bool on_terminal_;
+  const bool shown_;
   bool drawn_ = false;
   Stopwatch since_start_;
   Stopwatch since_drawn_;
 };
 
-}  // namespace kvloft::bench
+}  // namespace kvloft

@@ -1,14 +1,15 @@
-#include "bench/progress.h"
+#include "workload/progress.h"
 
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <iostream>
 #include <utility>
 
 #include "absl/strings/str_format.h"
 
-namespace kvloft::bench {
+namespace kvloft {
 namespace {
 
 constexpr size_t kBarColumns = 24;
@@ -22,10 +23,11 @@ size_t TerminalColumns() {
 }  // namespace
 
 ProgressBar::ProgressBar(std::string label, uint64_t total)
-    : label_(std::move(label)), total_(total), on_terminal_(isatty(STDERR_FILENO) == 1) {}
+    : label_(std::move(label)), total_(total), shown_(total > 0 && isatty(STDERR_FILENO) == 1) {}
 
 void ProgressBar::Show(uint64_t done, absl::string_view note) {
-  if (!on_terminal_ || (drawn_ && since_drawn_.elapsed() < absl::Milliseconds(100))) return;
+  if (!shown_ || (drawn_ && since_drawn_.elapsed() < absl::Milliseconds(100))) return;
+  done = std::min(done, total_);
   std::string bar(kBarColumns * done / total_, '#');
   bar.resize(kBarColumns, '.');
   std::string line = absl::StrFormat("%s [%s] %d/%d", label_, bar, done, total_);
@@ -44,4 +46,4 @@ void ProgressBar::Erase() {
   if (std::exchange(drawn_, false)) std::cerr << kEraseLine;
 }
 
-}  // namespace kvloft::bench
+}  // namespace kvloft
