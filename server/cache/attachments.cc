@@ -11,6 +11,7 @@ namespace {
 
 constexpr size_t kMaxAttachments = 1024;
 constexpr size_t kMaxRegistrations = 256;
+constexpr uint64_t kMaxPieces = uint64_t{1} << 22;
 constexpr size_t kMaxTextBytes = 512;
 
 absl::Status UnknownAttachment() { return absl::NotFoundError("unknown attachment; attach again"); }
@@ -20,12 +21,12 @@ absl::Status UnknownMemory() { return absl::NotFoundError("unknown memory; regis
 
 absl::StatusOr<std::shared_ptr<const Registration>> Registration::Create(
     std::shared_ptr<const Namespace> space, std::shared_ptr<EngineMemory> memory,
-    const std::vector<LayoutSpec>& specs) {
+    const std::vector<LayoutSpec>& specs, Shares::Claim pieces) {
   if (specs.size() != space->groups()) {
     return InvalidArgument("there are ", specs.size(), " layouts for ", space->groups(),
                            " groups; send one for each");
   }
-  auto layouts = std::make_shared<std::vector<Layout>>();
+  auto layouts = Keeping(std::make_shared<std::vector<Layout>>(), std::move(pieces));
   for (size_t group = 0; group < specs.size(); ++group) {
     absl::StatusOr<Layout> layout = Layout::Create(
         specs[group], space->spec().groups[group].chunk_bytes, memory->region_sizes());
@@ -121,26 +122,40 @@ EngineStats Attachment::Stats() const {
   return stats;
 }
 
+Attachments::Attachments()
+    : places_(kMaxAttachments, "attachments", "close some clients"),
+      pieces_(kMaxPieces, "pieces in all layouts", "unregister some memory") {}
+
 absl::StatusOr<AttachmentId> Attachments::Add(EngineInfo engine) {
   if (engine.engine.size() + engine.version.size() > kMaxTextBytes) {
     return InvalidArgument("engine and version take more than ", kMaxTextBytes, " bytes");
   }
   engine.ranks = std::max(engine.ranks, 1U);
   const AttachmentId id = AttachmentId::Random();
+  KVLOFT_ASSIGN_OR_RETURN(Shares::Claim place, places_.Take(engine.tenant));
   MutexLock lock(mutex_);
-  if (attachments_.size() == kMaxAttachments) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("all ", kMaxAttachments, " attachments are in use; close some clients"));
-  }
-  attachments_[id] = std::make_shared<Attachment>(std::move(engine), added_++);
+  attachments_[id] =
+      Keeping(std::make_shared<Attachment>(std::move(engine), added_++), std::move(place));
   return id;
 }
 
-absl::StatusOr<std::shared_ptr<Attachment>> Attachments::Find(AttachmentId id) const {
+absl::StatusOr<std::shared_ptr<Attachment>> Attachments::Find(AttachmentId id,
+                                                              absl::string_view tenant) const {
   MutexLock lock(mutex_);
   const auto found = attachments_.find(id);
-  if (found == attachments_.end()) return UnknownAttachment();
+  if (found == attachments_.end() || found->second->tenant() != tenant) return UnknownAttachment();
   return found->second;
+}
+
+absl::StatusOr<Shares::Claim> Attachments::ClaimPieces(absl::string_view tenant,
+                                                       const std::vector<LayoutSpec>& layouts) {
+  uint64_t pieces = 0;
+  for (const LayoutSpec& layout : layouts) {
+    uint64_t repeats = 0;
+    for (const PieceSpec& piece : layout.pieces) repeats += std::max(piece.repeat, 1U);
+    pieces += std::min(repeats, Layout::kMaxPieces);  // One with more is refused for that.
+  }
+  return pieces_.Take(tenant, pieces);
 }
 
 void Attachments::End(AttachmentId id) {
@@ -165,6 +180,15 @@ std::vector<EngineStats> Attachments::Stats() const {
   stats.reserve(attachments.size());
   for (const auto& attachment : attachments) stats.push_back(attachment->Stats());
   return stats;
+}
+
+uint64_t Attachments::TransfersOf(absl::string_view tenant) const {
+  MutexLock lock(mutex_);
+  uint64_t transfers = 0;
+  for (const auto& [id, attachment] : attachments_) {
+    if (attachment->tenant() == tenant) transfers += attachment->transfers();
+  }
+  return transfers;
 }
 
 }  // namespace kvloft

@@ -10,15 +10,17 @@
 #include "common/fence.h"
 #include "common/mutex.h"
 #include "server/cache/namespaces.h"
+#include "server/cache/shares.h"
 #include "server/transfer/layout.h"
 
 namespace kvloft {
 
 // A rank's memory, and how the chunks of one namespace lie in it. Immutable.
 struct Registration {
+  // `pieces` is kept for as long as the layouts are.
   static absl::StatusOr<std::shared_ptr<const Registration>> Create(
       std::shared_ptr<const Namespace> space, std::shared_ptr<EngineMemory> memory,
-      const std::vector<LayoutSpec>& specs);
+      const std::vector<LayoutSpec>& specs, Shares::Claim pieces = nullptr);
 
   std::shared_ptr<const Namespace> space;
   std::shared_ptr<EngineMemory> memory;
@@ -32,6 +34,7 @@ class Attachment {
 
   // Its place in the order of attaching.
   uint64_t number() const { return number_; }
+  const std::string& tenant() const { return engine_.tenant; }
   bool ended() const { return ended_; }
   // Lets go of the registrations. Transfers under way keep theirs until their copies have ended.
   void End();
@@ -47,6 +50,7 @@ class Attachment {
   // Bounds the transfers under way. Each success is followed by one EndTransfer.
   absl::Status BeginTransfer();
   void EndTransfer() { --transfers_; }
+  uint32_t transfers() const { return transfers_; }
 
   void NoteError(const absl::Status& error);
   EngineStats Stats() const;
@@ -68,13 +72,21 @@ class Attachment {
 
 class Attachments {
  public:
+  Attachments();
+
   absl::StatusOr<AttachmentId> Add(EngineInfo engine);
-  absl::StatusOr<std::shared_ptr<Attachment>> Find(AttachmentId id) const;
+  absl::StatusOr<std::shared_ptr<Attachment>> Find(AttachmentId id, absl::string_view tenant) const;
+  // Bounds the memory that layouts take.
+  absl::StatusOr<Shares::Claim> ClaimPieces(absl::string_view tenant,
+                                            const std::vector<LayoutSpec>& layouts);
   void End(AttachmentId id);
   void EndAll();
   std::vector<EngineStats> Stats() const;
+  uint64_t TransfersOf(absl::string_view tenant) const;
 
  private:
+  Shares places_;
+  Shares pieces_;
   mutable Mutex mutex_;
   absl::flat_hash_map<AttachmentId, std::shared_ptr<Attachment>> attachments_
       ABSL_GUARDED_BY(mutex_);

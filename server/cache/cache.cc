@@ -31,31 +31,35 @@ struct Cache::Parts {
     return stopped ? absl::UnavailableError("the daemon is stopping") : absl::OkStatus();
   }
 
-  absl::StatusOr<std::shared_ptr<Attachment>> FindAttachment(AttachmentId id) const {
+  absl::StatusOr<std::shared_ptr<Attachment>> FindAttachment(AttachmentId id,
+                                                             absl::string_view tenant) const {
     KVLOFT_RETURN_IF_ERROR(CheckServing());
-    return attachments.Find(id);
+    return attachments.Find(id, tenant);
   }
 
-  absl::StatusOr<std::shared_ptr<const Namespace>> FindNamespace(NamespaceId id) {
+  absl::StatusOr<std::shared_ptr<const Namespace>> FindNamespace(NamespaceId id,
+                                                                 absl::string_view tenant) {
     KVLOFT_RETURN_IF_ERROR(CheckServing());
-    return namespaces.Find(id);
+    return namespaces.Find(id, tenant);
   }
 
   absl::StatusOr<std::unique_ptr<EngineBlocks>> Blocks(TransferParams params) const {
-    KVLOFT_ASSIGN_OR_RETURN(auto attachment, FindAttachment(params.attachment));
+    KVLOFT_ASSIGN_OR_RETURN(auto attachment, FindAttachment(params.attachment, params.tenant));
     return EngineBlocks::Of(std::move(attachment), std::move(params));
   }
 
-  absl::StatusOr<std::shared_ptr<const Namespace>> FindPlainNamespace(NamespaceId id) {
-    KVLOFT_ASSIGN_OR_RETURN(auto space, FindNamespace(id));
+  absl::StatusOr<std::shared_ptr<const Namespace>> FindPlainNamespace(NamespaceId id,
+                                                                      absl::string_view tenant) {
+    KVLOFT_ASSIGN_OR_RETURN(auto space, FindNamespace(id, tenant));
     if (space->plain()) return space;
     return InvalidArgument("put and get need a namespace of one group without a window; ",
                            "register memory, and use store and load");
   }
 
-  absl::StatusOr<std::unique_ptr<EngineBlocks>> InlineBlocks(NamespaceId id, uint32_t start,
-                                                             Bytes chunks) {
-    KVLOFT_ASSIGN_OR_RETURN(auto space, FindPlainNamespace(id));
+  absl::StatusOr<std::unique_ptr<EngineBlocks>> InlineBlocks(NamespaceId id,
+                                                             absl::string_view tenant,
+                                                             uint32_t start, Bytes chunks) {
+    KVLOFT_ASSIGN_OR_RETURN(auto space, FindPlainNamespace(id, tenant));
     return EngineBlocks::Inline(std::move(space), start, chunks, hierarchy.workers);
   }
 
@@ -92,14 +96,15 @@ void Cache::Detach(AttachmentId attachment) {
   Tick();
 }
 
-absl::StatusOr<UniqueFd> Cache::OpenFence(AttachmentId attachment) {
-  KVLOFT_ASSIGN_OR_RETURN(const auto found, parts_->FindAttachment(attachment));
+absl::StatusOr<UniqueFd> Cache::OpenFence(AttachmentId attachment, absl::string_view tenant) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto found, parts_->FindAttachment(attachment, tenant));
   return found->OpenFence();
 }
 
-void Cache::NoteError(AttachmentId attachment, const absl::Status& error) {
+void Cache::NoteError(AttachmentId attachment, const absl::Status& error,
+                      absl::string_view tenant) {
   if (error.ok()) return;
-  if (const auto found = parts_->attachments.Find(attachment); found.ok()) {
+  if (const auto found = parts_->attachments.Find(attachment, tenant); found.ok()) {
     (*found)->NoteError(error);
   }
 }
@@ -111,21 +116,24 @@ absl::StatusOr<NamespaceId> Cache::OpenNamespace(NamespaceSpec spec) {
 
 absl::StatusOr<MemoryId> Cache::RegisterMemory(AttachmentId attachment, NamespaceId namespace_id,
                                                std::shared_ptr<EngineMemory> memory,
-                                               const std::vector<LayoutSpec>& layouts) {
+                                               const std::vector<LayoutSpec>& layouts,
+                                               absl::string_view tenant) {
   auto id = [&]() -> absl::StatusOr<MemoryId> {
-    KVLOFT_ASSIGN_OR_RETURN(const auto owner, parts_->FindAttachment(attachment));
-    KVLOFT_ASSIGN_OR_RETURN(auto space, parts_->FindNamespace(namespace_id));
-    KVLOFT_ASSIGN_OR_RETURN(auto registration,
-                            Registration::Create(std::move(space), std::move(memory), layouts));
+    KVLOFT_ASSIGN_OR_RETURN(const auto owner, parts_->FindAttachment(attachment, tenant));
+    KVLOFT_ASSIGN_OR_RETURN(auto space, parts_->FindNamespace(namespace_id, tenant));
+    KVLOFT_ASSIGN_OR_RETURN(auto pieces, parts_->attachments.ClaimPieces(tenant, layouts));
+    KVLOFT_ASSIGN_OR_RETURN(
+        auto registration,
+        Registration::Create(std::move(space), std::move(memory), layouts, std::move(pieces)));
     return owner->Register(std::move(registration));
   }();
-  NoteError(attachment, id.status());
+  NoteError(attachment, id.status(), tenant);
   return id;
 }
 
 absl::Status Cache::UnregisterMemory(AttachmentId attachment, MemoryId memory,
-                                     std::shared_ptr<void> kept) {
-  KVLOFT_ASSIGN_OR_RETURN(const auto owner, parts_->FindAttachment(attachment));
+                                     std::shared_ptr<void> kept, absl::string_view tenant) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto owner, parts_->FindAttachment(attachment, tenant));
   KVLOFT_ASSIGN_OR_RETURN(const auto registration, owner->Unregister(memory));
   registration->memory->KeepUntilUnmapped(std::move(kept));
   return absl::OkStatus();
@@ -135,50 +143,56 @@ absl::StatusOr<LookupResult> Cache::Lookup(const LookupParams& params) {
   const absl::Time began = parts_->hierarchy.clock.Now();
   std::shared_ptr<Attachment> owner;
   if (params.attachment) {
-    KVLOFT_ASSIGN_OR_RETURN(owner, parts_->FindAttachment(*params.attachment));
+    KVLOFT_ASSIGN_OR_RETURN(owner, parts_->FindAttachment(*params.attachment, params.tenant));
   }
-  KVLOFT_ASSIGN_OR_RETURN(const auto space, parts_->FindNamespace(params.namespace_id));
+  KVLOFT_ASSIGN_OR_RETURN(const auto space,
+                          parts_->FindNamespace(params.namespace_id, params.tenant));
   absl::StatusOr<LookupResult> result = parts_->leases.Lookup(space, owner, params);
   if (!result.ok() && owner != nullptr) owner->NoteError(result.status());
   parts_->lookup_latency.Record(parts_->hierarchy.clock.Now() - began);
   return result;
 }
 
-void Cache::Release(LeaseId lease) { parts_->leases.Release(lease); }
+void Cache::Release(LeaseId lease, absl::string_view tenant) {
+  parts_->leases.Release(lease, tenant);
+}
 
 void Cache::Load(LoadParams params, TransferDone done) {
   const AttachmentId attachment = params.transfer.attachment;
+  const std::string tenant = params.transfer.tenant;
   auto blocks = parts_->Blocks(std::move(params.transfer));
   absl::Status status = blocks.status();
   if (status.ok()) {
-    std::shared_ptr<Lease> lease = parts_->leases.FindForLoad(params.lease);
+    std::shared_ptr<Lease> lease = parts_->leases.FindForLoad(params.lease, tenant);
     if (lease == nullptr) return done(LeaseEnded());
     status = parts_->loads.Start(*std::move(blocks), params.others, params.lease, std::move(lease),
                                  params.timeout, done);
   }
-  NoteError(attachment, status);
+  NoteError(attachment, status, tenant);
   if (!status.ok()) done(status);
 }
 
 void Cache::Store(StoreParams params, TransferDone done) {
   const AttachmentId attachment = params.transfer.attachment;
+  const std::string tenant = params.transfer.tenant;
   auto blocks = parts_->Blocks(std::move(params.transfer));
   const absl::Status status =
       blocks.ok() ? parts_->stores.Start(*std::move(blocks), params, done) : blocks.status();
-  NoteError(attachment, status);
+  NoteError(attachment, status, tenant);
   if (!status.ok()) done(status);
 }
 
-absl::StatusOr<uint64_t> Cache::InlineChunkBytes(NamespaceId namespace_id) {
-  KVLOFT_ASSIGN_OR_RETURN(const auto space, parts_->FindPlainNamespace(namespace_id));
+absl::StatusOr<uint64_t> Cache::InlineChunkBytes(NamespaceId namespace_id,
+                                                 absl::string_view tenant) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto space, parts_->FindPlainNamespace(namespace_id, tenant));
   return space->spec().groups[0].chunk_bytes;
 }
 
 void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
-                       TransferDone done) {
-  std::shared_ptr<Lease> found = parts_->leases.FindForLoad(lease);
+                       TransferDone done, absl::string_view tenant) {
+  std::shared_ptr<Lease> found = parts_->leases.FindForLoad(lease, tenant);
   if (found == nullptr) return done(LeaseEnded());
-  auto blocks = parts_->InlineBlocks(found->chain().space().id(), start, chunks);
+  auto blocks = parts_->InlineBlocks(found->chain().space().id(), tenant, start, chunks);
   const absl::Status status = blocks.ok() ? parts_->loads.Start(*std::move(blocks), {}, lease,
                                                                 std::move(found), timeout, done)
                                           : blocks.status();
@@ -186,8 +200,8 @@ void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Durati
 }
 
 void Cache::StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, uint32_t start,
-                        Bytes chunks, TransferDone done) {
-  auto blocks = parts_->InlineBlocks(namespace_id, start, chunks);
+                        Bytes chunks, TransferDone done, absl::string_view tenant) {
+  auto blocks = parts_->InlineBlocks(namespace_id, tenant, start, chunks);
   const absl::Status status = blocks.ok()
                                   ? parts_->stores.Start(*std::move(blocks), {.keys = keys}, done)
                                   : blocks.status();
@@ -207,14 +221,15 @@ absl::StatusOr<std::unique_ptr<EventStream>> Cache::WatchEvents(const WatchParam
   KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
   std::shared_ptr<const Namespace> only;
   if (params.namespace_id) {
-    KVLOFT_ASSIGN_OR_RETURN(only, parts_->FindNamespace(*params.namespace_id));
+    KVLOFT_ASSIGN_OR_RETURN(only, parts_->FindNamespace(*params.namespace_id, params.tenant));
   }
-  return parts_->events.Watch(std::move(only), params.list_held);
+  return parts_->events.Watch(std::move(only), params);
 }
 
 absl::StatusOr<std::vector<ChunkEvent>> Cache::Locate(NamespaceId namespace_id,
-                                                      absl::Span<const Key> keys) {
-  KVLOFT_ASSIGN_OR_RETURN(const auto space, parts_->FindNamespace(namespace_id));
+                                                      absl::Span<const Key> keys,
+                                                      absl::string_view tenant) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto space, parts_->FindNamespace(namespace_id, tenant));
   return parts_->events.Locate(*space, keys);
 }
 
@@ -256,6 +271,33 @@ CacheStats Cache::Stats() const {
     stats.tiers[level].curve = hierarchy.traffic.Curve(level);
   }
   return stats;
+}
+
+// It copies field by field, so that a new field stays hidden until somebody has thought about it.
+CacheStats Cache::StatsFor(absl::string_view tenant) const {
+  CacheStats all = Stats();
+  CacheStats own{.only_tenant = std::string(tenant),
+                 .leases = parts_->leases.HeldBy(tenant),
+                 .transfers_in_flight = parts_->attachments.TransfersOf(tenant),
+                 .missed_tokens = ReasonCounts<Miss>().Read()};
+  for (const TierStats& tier : all.tiers) {
+    TierState& state = own.tiers.emplace_back().state;
+    state.name = tier.state.name;
+    state.type = tier.state.type;
+    state.healthy = tier.state.healthy;
+    state.capacity_bytes = tier.state.capacity_bytes;
+  }
+  for (EngineStats& engine : all.engines) {
+    if (engine.info.tenant == tenant) own.engines.push_back(std::move(engine));
+  }
+  for (NamespaceStats& space : all.namespaces) {
+    if (space.spec.tenant != tenant) continue;
+    own.lookup_tokens += space.lookup_tokens;
+    own.hit_tokens += space.hit_tokens;
+    for (const auto& [reason, tokens] : space.missed_tokens) own.missed_tokens[reason] += tokens;
+    own.namespaces.push_back(std::move(space));
+  }
+  return own;
 }
 
 }  // namespace kvloft

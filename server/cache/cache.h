@@ -2,6 +2,7 @@
 //
 // Any thread may call it. No call waits for storage or copies a chunk, so RPC threads may too,
 // except where a comment says otherwise. Status codes are those that kvloft.proto lists.
+// A `tenant` is the caller's. To it, another's namespaces, attachments and leases do not exist.
 #pragma once
 
 #include <memory>
@@ -9,6 +10,7 @@
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "common/clock.h"
 #include "common/mapping.h"
 #include "common/unique_fd.h"
@@ -37,30 +39,33 @@ class Cache {
   // Ends the attachment's leases and transfers, and lets go of its memory.
   void Detach(AttachmentId attachment);
   // The attachment's fence page, which it must open before a transfer. Not for an RPC thread.
-  absl::StatusOr<UniqueFd> OpenFence(AttachmentId attachment);
+  absl::StatusOr<UniqueFd> OpenFence(AttachmentId attachment, absl::string_view tenant = "");
   // Shows `error` in the attachment's status. The cache notes the errors that it returns itself.
-  void NoteError(AttachmentId attachment, const absl::Status& error);
+  void NoteError(AttachmentId attachment, const absl::Status& error, absl::string_view tenant = "");
 
   absl::StatusOr<NamespaceId> OpenNamespace(NamespaceSpec spec);
   absl::StatusOr<MemoryId> RegisterMemory(AttachmentId attachment, NamespaceId namespace_id,
                                           std::shared_ptr<EngineMemory> memory,
-                                          const std::vector<LayoutSpec>& layouts);
+                                          const std::vector<LayoutSpec>& layouts,
+                                          absl::string_view tenant = "");
   // `kept` is let go of, on any thread, once the memory's transfers have ended and it is unmapped.
   absl::Status UnregisterMemory(AttachmentId attachment, MemoryId memory,
-                                std::shared_ptr<void> kept = nullptr);
+                                std::shared_ptr<void> kept = nullptr,
+                                absl::string_view tenant = "");
 
   absl::StatusOr<LookupResult> Lookup(const LookupParams& params);
-  void Release(LeaseId lease);
+  void Release(LeaseId lease, absl::string_view tenant = "");
   void Load(LoadParams params, TransferDone done);
   void Store(StoreParams params, TransferDone done);
 
   // Transfers of whole chunks, one after another in a buffer of the daemon's that stays valid until
   // `done` runs. InlineChunkBytes fails for a namespace whose groups do not allow them.
-  absl::StatusOr<uint64_t> InlineChunkBytes(NamespaceId namespace_id);
+  absl::StatusOr<uint64_t> InlineChunkBytes(NamespaceId namespace_id,
+                                            absl::string_view tenant = "");
   void LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
-                  TransferDone done);
+                  TransferDone done, absl::string_view tenant = "");
   void StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, uint32_t start,
-                   Bytes chunks, TransferDone done);
+                   Bytes chunks, TransferDone done, absl::string_view tenant = "");
 
   // Waits until every store acknowledged before the call has been written to, or dropped by, every
   // tier. Asks `give_up` about once a tick, and returns false if it says so. Not for an RPC thread
@@ -70,7 +75,8 @@ class Cache {
   // Every change after the call is in the stream.
   absl::StatusOr<std::unique_ptr<EventStream>> WatchEvents(const WatchParams& params);
   absl::StatusOr<std::vector<ChunkEvent>> Locate(NamespaceId namespace_id,
-                                                 absl::Span<const Key> keys);
+                                                 absl::Span<const Key> keys,
+                                                 absl::string_view tenant = "");
 
   // Enforces deadlines and expiry. The owner calls it every kTickInterval.
   void Tick();
@@ -78,6 +84,8 @@ class Cache {
   void Stop();
 
   CacheStats Stats() const;
+  // What a tenant may know: its own engines, namespaces and counts, and which tiers there are.
+  CacheStats StatsFor(absl::string_view tenant) const;
 
  private:
   struct Parts;

@@ -12,12 +12,8 @@ void ChangeLog::Append(const ChunkChange& change) {
   if (!ring_.empty()) ring_[end_++ % kCapacity] = change;
 }
 
-absl::StatusOr<uint64_t> ChangeLog::Join() {
+uint64_t ChangeLog::Join() {
   MutexLock membership(membership_);
-  if (readers_ == kMaxReaders) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat(kMaxReaders, " clients are watching events already; close a watch"));
-  }
   std::vector<ChunkChange> ring(readers_ == 0 ? kCapacity : 0);
   MutexLock lock(mutex_);
   if (readers_++ == 0) ring_.swap(ring);

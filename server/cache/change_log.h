@@ -23,14 +23,13 @@ struct ChunkChange {
 
 class ChangeLog {
  public:
-  static constexpr int kMaxReaders = 64;
   // Twice the keys of a call: a store into a full pool evicts a chunk for each one that it adds.
   static constexpr uint64_t kCapacity = 262144;
 
   void Append(const ChunkChange& change);
 
-  // Adds a reader, and returns the number of the next change. Each success needs a Leave.
-  absl::StatusOr<uint64_t> Join();
+  // Adds a reader, and returns the number of the next change. Each needs a Leave.
+  uint64_t Join();
   void Leave();
   // Appends up to `limit` changes from number `next` on to `changes`, and advances `next`. Returns
   // whether that was all there is. DataLoss if they have been overwritten.

@@ -14,6 +14,9 @@ namespace kvloft {
 struct WatchParams {
   std::optional<NamespaceId> namespace_id;
   bool list_held = false;
+  std::string tenant;
+  // Whether a watch of every namespace leaves out those that are not known to be the tenant's.
+  bool own_only = false;
 };
 
 struct GroupName {

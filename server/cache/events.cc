@@ -10,6 +10,7 @@ namespace {
 
 // Bounds a message, and how long a reader holds the log's lock.
 constexpr uint64_t kChangesPerBatch = 2048;
+constexpr uint64_t kMaxWatches = 64;
 
 }  // namespace
 
@@ -17,11 +18,14 @@ constexpr uint64_t kChangesPerBatch = 2048;
 // still ends up right, because the last change of a chunk is in the log and comes last.
 class Events::Stream final : public EventStream {
  public:
-  Stream(Events& events, uint64_t next, std::shared_ptr<const Namespace> only, bool list_held)
+  Stream(Events& events, Shares::Claim place, std::shared_ptr<const Namespace> only,
+         const WatchParams& params)
       : events_(events),
+        place_(std::move(place)),
         only_(std::move(only)),
-        next_(next),
-        listed_level_(list_held ? kPoolLevel : events.hierarchy_.end_level()) {
+        params_(params),
+        next_(events.log_.Join()),
+        listed_level_(params.list_held ? kPoolLevel : events.hierarchy_.end_level()) {
     for (uint32_t group = 0; only_ != nullptr && group < only_->groups(); ++group) {
       spaces_.insert(only_->space_id(group));
     }
@@ -33,15 +37,17 @@ class Events::Stream final : public EventStream {
     if (listing()) ListSome(changes);
     KVLOFT_ASSIGN_OR_RETURN(const bool read_all,
                             events_.log_.Read(next_, kChangesPerBatch, changes));
-    if (only_ != nullptr) {
-      std::erase_if(changes,
-                    [this](const ChunkChange& c) { return !spaces_.contains(c.id.space); });
-    }
+    std::erase_if(changes, [this](const ChunkChange& change) { return !Wants(change.id.space); });
     return EventBatch{.events = events_.Runs(changes), .caught_up = read_all && !listing()};
   }
 
  private:
   bool listing() const { return listed_level_ < events_.hierarchy_.end_level(); }
+
+  bool Wants(SpaceId space) const {
+    if (only_ != nullptr) return spaces_.contains(space);
+    return !params_.own_only || events_.namespaces_.IsOpenFor(space, params_.tenant);
+  }
 
   void ListSome(std::vector<ChunkChange>& changes) {
     const Hierarchy& hierarchy = events_.hierarchy_;
@@ -55,7 +61,9 @@ class Events::Stream final : public EventStream {
   }
 
   Events& events_;
+  const Shares::Claim place_;
   const std::shared_ptr<const Namespace> only_;  // Also keeps it from being forgotten.
+  const WatchParams params_;
   absl::flat_hash_set<SpaceId> spaces_;
   uint64_t next_;
   Level listed_level_;
@@ -63,7 +71,10 @@ class Events::Stream final : public EventStream {
 };
 
 Events::Events(const Hierarchy& hierarchy, const Namespaces& namespaces)
-    : hierarchy_(hierarchy), namespaces_(namespaces), tier_names_{hierarchy.pool.State().name} {
+    : hierarchy_(hierarchy),
+      namespaces_(namespaces),
+      tier_names_{hierarchy.pool.State().name},
+      places_(kMaxWatches, "clients watching events", "close a watch") {
   for (const Tier* tier : hierarchy.tiers) tier_names_.push_back(tier->State().name);
   for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
     Observe(level,
@@ -76,9 +87,9 @@ Events::~Events() {
 }
 
 absl::StatusOr<std::unique_ptr<EventStream>> Events::Watch(std::shared_ptr<const Namespace> only,
-                                                           bool list_held) {
-  KVLOFT_ASSIGN_OR_RETURN(const uint64_t next, log_.Join());
-  return std::make_unique<Stream>(*this, next, std::move(only), list_held);
+                                                           const WatchParams& params) {
+  KVLOFT_ASSIGN_OR_RETURN(Shares::Claim place, places_.Take(params.tenant));
+  return std::make_unique<Stream>(*this, std::move(place), std::move(only), params);
 }
 
 absl::StatusOr<std::vector<ChunkEvent>> Events::Locate(const Namespace& space,

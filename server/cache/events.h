@@ -9,6 +9,7 @@
 #include "server/cache/event_stream.h"
 #include "server/cache/hierarchy.h"
 #include "server/cache/namespaces.h"
+#include "server/cache/shares.h"
 
 namespace kvloft {
 
@@ -21,7 +22,7 @@ class Events {
 
   // Of one namespace, or of all if `only` is null.
   absl::StatusOr<std::unique_ptr<EventStream>> Watch(std::shared_ptr<const Namespace> only,
-                                                     bool list_held);
+                                                     const WatchParams& params);
   absl::StatusOr<std::vector<ChunkEvent>> Locate(const Namespace& space,
                                                  absl::Span<const Key> keys) const;
 
@@ -34,6 +35,7 @@ class Events {
   const Hierarchy& hierarchy_;
   const Namespaces& namespaces_;
   std::vector<std::string> tier_names_;  // By level.
+  Shares places_;
   ChangeLog log_;
 };
 

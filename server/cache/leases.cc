@@ -25,6 +25,12 @@ Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, uint32_t start, co
 
 }  // namespace
 
+Leases::Leases(Hierarchy& hierarchy, Promoter& promoter)
+    : hierarchy_(hierarchy),
+      promoter_(promoter),
+      places_(kMaxLeases, "leases", "release unused hits"),
+      chunks_(kMaxLeasedChunks, "chunks in all leases", "release unused hits") {}
+
 absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespace>& space,
                                             std::shared_ptr<Attachment> owner,
                                             const LookupParams& params) {
@@ -67,12 +73,12 @@ absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespac
   return result;
 }
 
-std::shared_ptr<Lease> Leases::FindForLoad(LeaseId id) {
+std::shared_ptr<Lease> Leases::FindForLoad(LeaseId id, absl::string_view tenant) {
   MutexLock lock(mutex_);
-  const auto found = entries_.find(id);
-  if (found == entries_.end()) return nullptr;
-  found->second.expiry = hierarchy_.clock.Now() + found->second.lifetime;
-  return found->second.lease;
+  Entry* const entry = Find(id, tenant);
+  if (entry == nullptr) return nullptr;
+  entry->expiry = hierarchy_.clock.Now() + entry->lifetime;
+  return entry->lease;
 }
 
 void Leases::AfterLoad(LeaseId id, bool delivered, bool settled) {
@@ -85,10 +91,10 @@ void Leases::AfterLoad(LeaseId id, bool delivered, bool settled) {
   if (settled) ended = Remove(id);
 }
 
-void Leases::Release(LeaseId id) {
+void Leases::Release(LeaseId id, absl::string_view tenant) {
   std::shared_ptr<Lease> ended;
   MutexLock lock(mutex_);
-  ended = Remove(id);
+  if (Find(id, tenant) != nullptr) ended = Remove(id);
 }
 
 void Leases::EndExpired() {
@@ -151,27 +157,30 @@ Leases::Request Leases::NoteRequest(const RequestKey& key, uint64_t chunks,
 }
 
 absl::Status Leases::Add(LeaseId id, Entry&& entry) {
-  const uint64_t chunks = entry.lease->chain().ids().size();
+  const Chain& chain = entry.lease->chain();
+  const std::string& tenant = chain.space().spec().tenant;
+  KVLOFT_ASSIGN_OR_RETURN(entry.place, places_.Take(tenant));
+  KVLOFT_ASSIGN_OR_RETURN(entry.chunks, chunks_.Take(tenant, chain.ids().size()));
   MutexLock lock(mutex_);
   // Under the lock, so that EndOrphans cannot miss the lease.
   if (entry.owner != nullptr && entry.owner->ended()) {
     return absl::NotFoundError("the attachment has ended; attach again");
   }
-  if (entries_.size() == kMaxLeases || leased_chunks_ + chunks > kMaxLeasedChunks) {
-    return absl::ResourceExhaustedError(absl::StrCat("the limit of ", kMaxLeases, " leases over ",
-                                                     kMaxLeasedChunks,
-                                                     " chunks is reached; release unused hits"));
-  }
-  leased_chunks_ += chunks;
   next_expiry_ = std::min(next_expiry_, entry.expiry);
   entries_.emplace(id, std::move(entry));
   return absl::OkStatus();
 }
 
+Leases::Entry* Leases::Find(LeaseId id, absl::string_view tenant) {
+  const auto found = entries_.find(id);
+  const bool known =
+      found != entries_.end() && found->second.lease->chain().space().spec().tenant == tenant;
+  return known ? &found->second : nullptr;
+}
+
 std::shared_ptr<Lease> Leases::Remove(LeaseId id) {
   auto node = entries_.extract(id);
   if (!node) return nullptr;
-  leased_chunks_ -= node.mapped().lease->chain().ids().size();
   return std::move(node.mapped().lease);
 }
 

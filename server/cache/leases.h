@@ -11,12 +11,13 @@
 #include "common/mutex.h"
 #include "server/cache/attachments.h"
 #include "server/cache/lease.h"
+#include "server/cache/shares.h"
 
 namespace kvloft {
 
 class Leases {
  public:
-  Leases(Hierarchy& hierarchy, Promoter& promoter) : hierarchy_(hierarchy), promoter_(promoter) {}
+  Leases(Hierarchy& hierarchy, Promoter& promoter);
 
   // `owner` may be null.
   absl::StatusOr<LookupResult> Lookup(const std::shared_ptr<const Namespace>& space,
@@ -24,15 +25,16 @@ class Leases {
                                       const LookupParams& params);
 
   // Null if the lease has ended. A load that has the lease keeps its chunks even if it ends now.
-  std::shared_ptr<Lease> FindForLoad(LeaseId id);
+  std::shared_ptr<Lease> FindForLoad(LeaseId id, absl::string_view tenant);
   // A load has ended; `settled` is what Lease::Settle said.
   void AfterLoad(LeaseId id, bool delivered, bool settled);
-  void Release(LeaseId id);
+  void Release(LeaseId id, absl::string_view tenant);
 
   void EndExpired();
   void EndOrphans();
   void EndAll();
   size_t size() const;
+  size_t HeldBy(absl::string_view tenant) const { return places_.HeldBy(tenant); }
 
  private:
   // The number of the attachment, and the hash of its request id.
@@ -49,21 +51,25 @@ class Leases {
     std::optional<RequestKey> request;
     absl::Duration lifetime;
     absl::Time expiry;
+    Shares::Claim place;
+    Shares::Claim chunks;
   };
 
   std::shared_ptr<ReadAhead> StartReadAhead(const Chain& chain, const Hit& hit);
   Request NoteRequest(const RequestKey& key, uint64_t chunks, std::optional<LeaseId> lease);
   absl::Status Add(LeaseId id, Entry&& entry);
+  Entry* Find(LeaseId id, absl::string_view tenant) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::shared_ptr<Lease> Remove(LeaseId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   template <typename Predicate>
   void EndIf(Predicate ends);
 
   Hierarchy& hierarchy_;
   Promoter& promoter_;
+  Shares places_;
+  Shares chunks_;
 
   mutable Mutex mutex_;
   absl::flat_hash_map<LeaseId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
-  uint64_t leased_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
   // No lease expires before this.
   absl::Time next_expiry_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
   absl::flat_hash_map<RequestKey, Request> requests_ ABSL_GUARDED_BY(mutex_);

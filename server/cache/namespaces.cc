@@ -7,7 +7,8 @@
 namespace kvloft {
 namespace {
 
-constexpr size_t kMaxNamespaces = 1024;
+constexpr size_t kMaxNamespaces = 1024;  // Of each tenant.
+constexpr size_t kMaxFields = 1024;
 constexpr size_t kMaxGroups = 64;
 constexpr size_t kMaxTextBytes = 64 * kKiB;
 
@@ -44,6 +45,9 @@ absl::Status Check(const NamespaceSpec& spec) {
       return InvalidArgument("chunk_bytes is ", group.chunk_bytes, "; it must be from ",
                              FormatSize(kMinChunkBytes), " to ", FormatSize(kMaxChunkBytes));
     }
+  }
+  if (spec.fingerprint.size() > kMaxFields) {
+    return InvalidArgument("a fingerprint has at most ", kMaxFields, " fields; join some");
   }
   size_t text_bytes = spec.name.size();
   for (const auto& [field, value] : spec.fingerprint) text_bytes += field.size() + value.size();
@@ -89,7 +93,7 @@ absl::StatusOr<NamespaceId> Namespaces::Open(NamespaceSpec spec) {
   auto space = std::make_shared<const Namespace>(std::move(spec));
   const NamespaceId id = space->id();
   MutexLock lock(mutex_);
-  if (!entries_.contains(id) && entries_.size() == kMaxNamespaces && !ForgetOne()) {
+  if (!entries_.contains(id) && !MakeRoom(space->spec().tenant)) {
     return absl::ResourceExhaustedError(
         absl::StrCat("all ", kMaxNamespaces, " namespaces are in use; close some"));
   }
@@ -100,10 +104,13 @@ absl::StatusOr<NamespaceId> Namespaces::Open(NamespaceSpec spec) {
   return id;
 }
 
-absl::StatusOr<std::shared_ptr<const Namespace>> Namespaces::Find(NamespaceId id) {
+absl::StatusOr<std::shared_ptr<const Namespace>> Namespaces::Find(NamespaceId id,
+                                                                  absl::string_view tenant) {
   MutexLock lock(mutex_);
   const auto found = entries_.find(id);
-  if (found == entries_.end()) return absl::NotFoundError("unknown namespace; open it again");
+  if (found == entries_.end() || found->second.space->spec().tenant != tenant) {
+    return absl::NotFoundError("unknown namespace; open it again");
+  }
   found->second.last_use = ++uses_;
   return found->second.space;
 }
@@ -113,6 +120,13 @@ std::optional<GroupName> Namespaces::NameOf(SpaceId space) const {
   const auto found = names_.find(space);
   if (found == names_.end()) return std::nullopt;
   return found->second;
+}
+
+bool Namespaces::IsOpenFor(SpaceId space, absl::string_view tenant) const {
+  MutexLock lock(mutex_);
+  const auto found = names_.find(space);
+  return found != names_.end() &&
+         entries_.at(found->second.namespace_id).space->spec().tenant == tenant;
 }
 
 std::vector<NamespaceStats> Namespaces::Stats() const {
@@ -132,13 +146,18 @@ std::vector<NamespaceStats> Namespaces::Stats() const {
   return stats;
 }
 
-bool Namespaces::ForgetOne() {
+// At its limit, the tenant loses the idle namespace that it used least recently.
+bool Namespaces::MakeRoom(absl::string_view tenant) {
+  size_t open = 0;
   auto oldest = entries_.end();
   for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+    if (entry->second.space->spec().tenant != tenant) continue;
+    ++open;
     if (entry->second.space.use_count() > 1) continue;
     if (oldest == entries_.end() || entry->second.last_use < oldest->second.last_use)
       oldest = entry;
   }
+  if (open < kMaxNamespaces) return true;
   if (oldest == entries_.end()) return false;
   const Namespace& space = *oldest->second.space;
   for (uint32_t group = 0; group < space.groups(); ++group) names_.erase(space.space_id(group));

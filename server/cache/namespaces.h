@@ -68,9 +68,10 @@ absl::Status CheckKeys(absl::Span<const Key> keys, uint32_t start);
 class Namespaces {
  public:
   absl::StatusOr<NamespaceId> Open(NamespaceSpec spec);
-  absl::StatusOr<std::shared_ptr<const Namespace>> Find(NamespaceId id);
+  absl::StatusOr<std::shared_ptr<const Namespace>> Find(NamespaceId id, absl::string_view tenant);
   // Nothing unless the namespace is open.
   std::optional<GroupName> NameOf(SpaceId space) const;
+  bool IsOpenFor(SpaceId space, absl::string_view tenant) const;
   std::vector<NamespaceStats> Stats() const;
 
  private:
@@ -79,7 +80,7 @@ class Namespaces {
     uint64_t last_use = 0;
   };
 
-  bool ForgetOne() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool MakeRoom(absl::string_view tenant) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   mutable Mutex mutex_;
   absl::flat_hash_map<NamespaceId, Entry> entries_ ABSL_GUARDED_BY(mutex_);

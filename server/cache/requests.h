@@ -1,4 +1,5 @@
-// What the cache is asked and what it answers. kvloft.proto explains the fields.
+// What the cache is asked and what it answers. kvloft.proto explains the fields. A `tenant`
+// comes from the caller's identity, never from a request.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +22,7 @@ struct EngineInfo {
   std::string version;
   uint32_t rank = 0;
   uint32_t ranks = 1;
+  std::string tenant;
 };
 
 struct GroupSpec {
@@ -29,7 +31,6 @@ struct GroupSpec {
 };
 
 struct NamespaceSpec {
-  // Comes from the caller's identity, never from a request.
   std::string tenant;
   std::string name;
   std::map<std::string, std::string> fingerprint;
@@ -47,6 +48,7 @@ struct LookupParams {
   uint32_t readers = 1;
   std::string request_id;
   absl::Duration lease_time;  // Zero for the default.
+  std::string tenant;
 };
 
 struct LookupResult {
@@ -63,6 +65,7 @@ struct TransferParams {
   std::vector<std::vector<int32_t>> blocks;  // For each group.
   uint32_t fence_slot = 0;
   uint64_t fence_generation = 0;
+  std::string tenant;
 };
 
 // How many chunks the other calls of a load are for, if it takes several.

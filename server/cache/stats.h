@@ -50,6 +50,7 @@ struct NamespaceStats {
 };
 
 struct CacheStats {
+  std::string only_tenant;  // Empty unless the reading is of one tenant.
   uint64_t leases = 0;
   uint64_t transfers_in_flight = 0;  // With the stores that wait for more slices.
   uint64_t lookup_tokens = 0;

@@ -10,6 +10,7 @@ namespace {
 constexpr uint32_t kMaxSlices = 1024;
 constexpr size_t kMaxStoreIdBytes = 64;
 constexpr size_t kMaxWaitingStores = 4096;
+constexpr uint64_t kMaxChainChunks = uint64_t{1} << 24;
 constexpr absl::Duration kSliceTimeout = absl::Seconds(30);
 
 }  // namespace
@@ -198,7 +199,11 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
   std::optional<StoreDrop> failure_ ABSL_GUARDED_BY(mutex_);
 };
 
-Stores::Stores(Hierarchy& hierarchy) : hierarchy_(hierarchy) {
+Stores::Stores(Hierarchy& hierarchy)
+    : hierarchy_(hierarchy),
+      waiting_places_(kMaxWaitingStores, "stores that wait for slices",
+                      "check that every rank sends its own"),
+      chunks_(kMaxChainChunks, "chunks in the chains of all unfinished stores", "wait for some") {
   for (Level level = 1; level < hierarchy.end_level(); ++level) {
     cascades_.push_back(std::make_unique<Cascade>(hierarchy, level));
   }
@@ -220,8 +225,7 @@ absl::Status Stores::Start(std::unique_ptr<EngineBlocks> blocks, const StorePara
     return InvalidArgument("a store of several slices needs a store_id of 1 to ", kMaxStoreIdBytes,
                            " bytes");
   }
-  const auto chain = std::make_shared<const Chain>(blocks->registration().space, keys);
-  KVLOFT_ASSIGN_OR_RETURN(Joined joined, Join(chain, *blocks, std::max(slices, 1U), store_id));
+  KVLOFT_ASSIGN_OR_RETURN(Joined joined, Join(keys, *blocks, std::max(slices, 1U), store_id));
   if (params.stage == StoreStage::kWhole) {
     hierarchy_.workers.Post(
         [slice = std::make_shared<Slice>(*this, std::move(joined), std::move(blocks), false,
@@ -255,21 +259,24 @@ absl::Status Stores::Continue(std::unique_ptr<EngineBlocks> part, TransferDone& 
   return absl::OkStatus();
 }
 
-absl::StatusOr<Stores::Joined> Stores::Join(const std::shared_ptr<const Chain>& chain,
-                                            const EngineBlocks& blocks, uint32_t slices,
-                                            const std::string& store_id) {
-  Joined joined{.store = std::make_shared<Store>(hierarchy_, chain, blocks, slices)};
+absl::StatusOr<Stores::Joined> Stores::Join(absl::Span<const Key> keys, const EngineBlocks& blocks,
+                                            uint32_t slices, const std::string& store_id) {
+  const std::shared_ptr<const Namespace>& space = blocks.registration().space;
+  const std::string& tenant = space->spec().tenant;
+  KVLOFT_ASSIGN_OR_RETURN(auto chunks, chunks_.Take(tenant, keys.size() * space->groups()));
+  const auto chain = std::make_shared<const Chain>(space, keys);
+  Joined joined{.store = Keeping(std::make_shared<Store>(hierarchy_, chain, blocks, slices),
+                                 std::move(chunks))};
   if (slices == 1) {
     KVLOFT_ASSIGN_OR_RETURN(joined.reservation, joined.store->Join(*chain, blocks, slices));
     return joined;
   }
   const std::pair key(chain->space().id(), store_id);
   MutexLock lock(mutex_);
-  if (waiting_.size() == kMaxWaitingStores && !waiting_.contains(key)) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        kMaxWaitingStores, " stores are waiting for slices; check that every rank sends its own"));
+  Waiting first{joined.store, hierarchy_.clock.Now() + kSliceTimeout};
+  if (!waiting_.contains(key)) {
+    KVLOFT_ASSIGN_OR_RETURN(first.place, waiting_places_.Take(tenant));
   }
-  const Waiting first{joined.store, hierarchy_.clock.Now() + kSliceTimeout};
   joined.store = waiting_.try_emplace(key, first).first->second.store;
   absl::StatusOr<std::shared_ptr<Reservation>> room = joined.store->Join(*chain, blocks, slices);
   if (!joined.store->awaits_slices()) waiting_.erase(key);
@@ -287,7 +294,7 @@ void Stores::EndUnwanted(bool all) {
   for (const auto& slice : slices) slice->EndIfUnwanted(now, all);
   MutexLock lock(mutex_);
   absl::erase_if(waiting_, [&](const auto& entry) {
-    const auto& [store, deadline] = entry.second;
+    const auto& [store, deadline, place] = entry.second;
     const bool overdue = all || now >= deadline;
     if (overdue || store->Orphaned()) store->GiveUp(StoreDrop::kIncomplete);
     return overdue;

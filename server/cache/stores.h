@@ -11,6 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "common/histogram.h"
 #include "common/mutex.h"
+#include "server/cache/shares.h"
 #include "server/cache/store.h"
 
 namespace kvloft {
@@ -39,6 +40,7 @@ class Stores {
   struct Waiting {
     std::shared_ptr<Store> store;
     absl::Time deadline;
+    Shares::Claim place;
   };
   struct Joined {
     std::shared_ptr<Store> store;
@@ -49,10 +51,12 @@ class Stores {
   using SliceKey = std::pair<uint64_t, uint64_t>;
 
   absl::Status Continue(std::unique_ptr<EngineBlocks> part, TransferDone& done);
-  absl::StatusOr<Joined> Join(const std::shared_ptr<const Chain>& chain, const EngineBlocks& blocks,
+  absl::StatusOr<Joined> Join(absl::Span<const Key> keys, const EngineBlocks& blocks,
                               uint32_t slices, const std::string& store_id);
 
   Hierarchy& hierarchy_;
+  Shares waiting_places_;
+  Shares chunks_;
   Tickets undrained_;
   std::vector<std::unique_ptr<Cascade>> cascades_;
   LatencyHistogram latency_;

@@ -8,7 +8,6 @@
 namespace kvloft {
 namespace {
 
-constexpr uint64_t kMaxRuns = 65536;
 constexpr uint64_t kMaxRangesPerChunk = uint64_t{1} << 20;
 
 void Append(std::vector<CopyRange>& ranges, const CopyRange& range) {
@@ -54,9 +53,9 @@ absl::Status Layout::AddPiece(const PieceSpec& piece, absl::Span<const uint64_t>
     return InvalidArgument("it names region ", piece.region, " of ", region_sizes.size());
   }
   if (piece.size_bytes == 0) return InvalidArgument("its size is 0");
-  if (runs_.size() + repeat > kMaxRuns) {
+  if (runs_.size() + repeat > kMaxPieces) {
     return absl::ResourceExhaustedError(
-        absl::StrCat("a layout has at most ", kMaxRuns, " pieces, counting their repeats"));
+        absl::StrCat("a layout has at most ", kMaxPieces, " pieces, counting their repeats"));
   }
   // In 128 bits nothing that a client sends can wrap around.
   const absl::uint128 size_bytes = piece.size_bytes;

@@ -32,6 +32,8 @@ struct LayoutSpec {
 
 class Layout {
  public:
+  static constexpr uint64_t kMaxPieces = 65536;  // With their repeats.
+
   // Fails unless every piece of every block lies inside its region and its part of the chunk.
   static absl::StatusOr<Layout> Create(const LayoutSpec& spec, uint64_t chunk_bytes,
                                        absl::Span<const uint64_t> region_sizes);

@@ -182,13 +182,13 @@ absl::StatusOr<TransferResult> Pending::Wait() {
 
 Rank::Rank(Node& node, NamespaceSpec model, uint32_t rank, uint32_t ranks)
     : spec(std::move(model)),
-      attachment(Must(node.cache->Attach({"test", "1", rank, ranks}))),
+      attachment(Must(node.cache->Attach({"test", "1", rank, ranks, spec.tenant}))),
       namespace_id(Must(node.cache->OpenNamespace(spec))),
       cache_(*node.cache),
       rank_(rank),
       ranks_(ranks),
-      fence_(
-          Must(Mapping::OfFile(Must(cache_.OpenFence(attachment)).get(), FencePage::kSizeBytes))) {
+      fence_(Must(Mapping::OfFile(Must(cache_.OpenFence(attachment, spec.tenant)).get(),
+                                  FencePage::kSizeBytes))) {
   std::vector<LayoutSpec> layouts;
   uint64_t size_bytes = 0;
   for (uint32_t group = 0; group < spec.groups.size(); ++group) {
@@ -207,7 +207,7 @@ Rank::Rank(Node& node, NamespaceSpec model, uint32_t rank, uint32_t ranks)
   memory_ = std::make_shared<Mapping>(Must(Mapping::Anonymous(size_bytes)));
   const auto gated = std::make_shared<GatedMemory>(memory_, copies, node.workers);
   mapping = gated;
-  memory_id_ = Must(cache_.RegisterMemory(attachment, namespace_id, gated, layouts));
+  memory_id_ = Must(cache_.RegisterMemory(attachment, namespace_id, gated, layouts, spec.tenant));
 }
 
 // `number` counts a chunk's pieces by block and then by layer.
@@ -263,7 +263,8 @@ TransferParams Rank::Transfer(uint32_t start, uint32_t end) {
           .start = start,
           .blocks = std::vector(spec.groups.size(), ids),
           .fence_slot = static_cast<uint32_t>(generation_ % FencePage::kSlots),
-          .fence_generation = generation_};
+          .fence_generation = generation_,
+          .tenant = spec.tenant};
 }
 
 StoreParams Rank::StoreOf(absl::Span<const Key> keys, uint32_t start, std::string store_id) {
@@ -275,7 +276,8 @@ LoadParams Rank::LoadOf(const LookupResult& hit, uint32_t start) {
 }
 
 LookupParams Rank::LookupOf(absl::Span<const Key> keys, uint32_t start) const {
-  return {attachment, namespace_id, {keys.begin(), keys.end()}, start, 0, ranks_};
+  return {attachment, namespace_id, {keys.begin(), keys.end()}, start, 0, ranks_, "",
+          {},         spec.tenant};
 }
 
 Pending Rank::Track(const TransferParams& transfer, TransferDone& done) {
