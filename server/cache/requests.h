@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/id.h"
+#include "server/policy/prefill_cost.h"
 
 namespace kvloft {
 
@@ -48,6 +49,7 @@ struct LookupParams {
   uint32_t readers = 1;
   std::string request_id;
   absl::Duration lease_time;  // Zero for the default.
+  std::optional<PrefillCost> prefill;
   std::string tenant;
 };
 
@@ -90,6 +92,7 @@ struct StoreParams {
   uint32_t slices = 1;
   std::string store_id;
   StoreStage stage = StoreStage::kWhole;
+  absl::Duration keep;
 };
 
 struct TransferResult {

@@ -1,6 +1,7 @@
 #include "server/rpc/messages.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/keys.h"
 #include "common/status.h"
@@ -34,6 +35,19 @@ absl::StatusOr<StoreStage> ReadStage(v1::StoreRequest::Stage stage) {
   if (stage == v1::StoreRequest::OPENING) return StoreStage::kOpening;
   if (stage == v1::StoreRequest::PART) return StoreStage::kPart;
   return InvalidArgument("stage is ", static_cast<int>(stage), "; set WHOLE, OPENING or PART");
+}
+
+absl::StatusOr<PrefillCost> ReadPrefill(const v1::PrefillCost& prefill) {
+  const auto is_time = [](double seconds) { return seconds >= 0 && std::isfinite(seconds); };
+  if (!is_time(prefill.seconds_per_token()) || !is_time(prefill.seconds_per_token_pair())) {
+    return InvalidArgument("prefill has the times ", prefill.seconds_per_token(), " and ",
+                           prefill.seconds_per_token_pair(), "; give finite ones from 0 on");
+  }
+  if (!is_time(prefill.busy_share()) || prefill.busy_share() > 1) {
+    return InvalidArgument("prefill.busy_share is ", prefill.busy_share(), "; give 0 to 1");
+  }
+  return PrefillCost{prefill.seconds_per_token(), prefill.seconds_per_token_pair(),
+                     prefill.waiting_requests(), prefill.busy_share()};
 }
 
 PieceSpec ReadPiece(const v1::Piece& piece) {
@@ -96,6 +110,9 @@ absl::StatusOr<LookupParams> ReadLookup(const v1::LookupRequest& request) {
   if (request.readers() > 0 || !request.attachment().empty()) {
     KVLOFT_ASSIGN_OR_RETURN(params.attachment, ReadAttachmentId(request.attachment()));
   }
+  if (request.has_prefill()) {
+    KVLOFT_ASSIGN_OR_RETURN(params.prefill, ReadPrefill(request.prefill()));
+  }
   KVLOFT_ASSIGN_OR_RETURN(params.namespace_id, ReadNamespaceId(request.namespace_id()));
   KVLOFT_ASSIGN_OR_RETURN(params.keys, UnpackKeys(request.keys()));
   return params;
@@ -110,7 +127,9 @@ absl::StatusOr<LoadParams> ReadLoad(const v1::LoadRequest& request, absl::Durati
 }
 
 absl::StatusOr<StoreParams> ReadStore(const v1::StoreRequest& request) {
-  StoreParams params{.slices = std::max(request.slices(), 1U), .store_id = request.store_id()};
+  StoreParams params{.slices = std::max(request.slices(), 1U),
+                     .store_id = request.store_id(),
+                     .keep = absl::Seconds(request.keep_seconds())};
   KVLOFT_ASSIGN_OR_RETURN(params.stage, ReadStage(request.stage()));
   KVLOFT_ASSIGN_OR_RETURN(params.transfer, ReadTransfer(request));
   KVLOFT_ASSIGN_OR_RETURN(params.keys, UnpackKeys(request.keys()));

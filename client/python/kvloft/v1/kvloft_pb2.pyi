@@ -183,12 +183,13 @@ class LocateResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ["attachment", "keys", "lease_ms", "limit", "namespace_id", "readers", "request_id", "start"]
+    __slots__ = ["attachment", "keys", "lease_ms", "limit", "namespace_id", "prefill", "readers", "request_id", "start"]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     LEASE_MS_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
     READERS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -197,10 +198,11 @@ class LookupRequest(_message.Message):
     lease_ms: int
     limit: int
     namespace_id: bytes
+    prefill: PrefillCost
     readers: int
     request_id: str
     start: int
-    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., readers: _Optional[int] = ..., request_id: _Optional[str] = ..., lease_ms: _Optional[int] = ...) -> None: ...
+    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., readers: _Optional[int] = ..., request_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., prefill: _Optional[_Union[PrefillCost, _Mapping]] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
     __slots__ = ["count", "lease", "reach"]
@@ -259,6 +261,18 @@ class Piece(_message.Message):
     size_bytes: int
     def __init__(self, region: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., block_stride_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., part_offset_bytes: _Optional[int] = ..., repeat: _Optional[int] = ..., repeat_stride_bytes: _Optional[int] = ..., part_stride_bytes: _Optional[int] = ..., load_only: bool = ...) -> None: ...
 
+class PrefillCost(_message.Message):
+    __slots__ = ["busy_share", "seconds_per_token", "seconds_per_token_pair", "waiting_requests"]
+    BUSY_SHARE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_PER_TOKEN_PAIR_FIELD_NUMBER: _ClassVar[int]
+    WAITING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    busy_share: float
+    seconds_per_token: float
+    seconds_per_token_pair: float
+    waiting_requests: int
+    def __init__(self, seconds_per_token: _Optional[float] = ..., seconds_per_token_pair: _Optional[float] = ..., waiting_requests: _Optional[int] = ..., busy_share: _Optional[float] = ...) -> None: ...
+
 class PurgeRequest(_message.Message):
     __slots__ = ["all", "namespace_name", "tenant"]
     ALL_FIELD_NUMBER: _ClassVar[int]
@@ -274,16 +288,18 @@ class PurgeResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class PutRequest(_message.Message):
-    __slots__ = ["data", "keys", "namespace_id", "start"]
+    __slots__ = ["data", "keep_seconds", "keys", "namespace_id", "start"]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    KEEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     data: bytes
+    keep_seconds: int
     keys: bytes
     namespace_id: bytes
     start: int
-    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., data: _Optional[bytes] = ..., keep_seconds: _Optional[int] = ...) -> None: ...
 
 class PutResponse(_message.Message):
     __slots__ = ["count", "reason"]
@@ -367,12 +383,13 @@ class StatusResponse(_message.Message):
     def __init__(self, json: _Optional[str] = ...) -> None: ...
 
 class StoreRequest(_message.Message):
-    __slots__ = ["attachment", "fence", "groups", "keys", "memory", "slices", "stage", "start", "store_id"]
+    __slots__ = ["attachment", "fence", "groups", "keep_seconds", "keys", "memory", "slices", "stage", "start", "store_id"]
     class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = []
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     FENCE_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     OPENING: StoreRequest.Stage
@@ -385,13 +402,14 @@ class StoreRequest(_message.Message):
     attachment: bytes
     fence: Fence
     groups: _containers.RepeatedCompositeFieldContainer[Blocks]
+    keep_seconds: int
     keys: bytes
     memory: int
     slices: int
     stage: StoreRequest.Stage
     start: int
     store_id: bytes
-    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., slices: _Optional[int] = ..., store_id: _Optional[bytes] = ..., stage: _Optional[_Union[StoreRequest.Stage, str]] = ...) -> None: ...
+    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., slices: _Optional[int] = ..., store_id: _Optional[bytes] = ..., stage: _Optional[_Union[StoreRequest.Stage, str]] = ..., keep_seconds: _Optional[int] = ...) -> None: ...
 
 class StoreResponse(_message.Message):
     __slots__ = ["awaits_part", "count", "reason", "wanted"]
