@@ -5,12 +5,16 @@
 namespace kvloft {
 namespace {
 
+using Stage = ArenaEntry::Stage;
+
 // With chunks of several sizes, an arena that is kept quite full fragments without bound.
 constexpr uint64_t kMixedSizesFreePercent = 5;
+// An arena that lacks that slack, or a tenant that is above a lowered quota, gets there by and by:
+// one allocation evicts at most so many times its own size.
+constexpr uint64_t kMostEvictedPerPage = 2;
 // Bounds how long a listing holds the lock.
 constexpr uint64_t kSlotsListedAtOnce = 1024;
 
-uint64_t PagesOf(const ArenaEntry& entry) { return PagesFor(entry.placement.chunk.size_bytes); }
 // Not the low bits, which choose a chunk's drive.
 uint64_t ShardOf(const ChunkId& id) { return StableHash(id) >> 56; }
 bool IsPinned(const Ranked& entry) { return static_cast<const ArenaEntry&>(entry).pins > 0; }
@@ -21,13 +25,21 @@ Pin::~Pin() {
   if (entry_ != nullptr) arena_->Unpin(*entry_);
 }
 
+void Pin::Inherit(const Origin& origin) const {
+  MutexLock lock(arena_->mutex_);
+  entry_->placement.chunk.origin = origin;
+}
+
 Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot, Policy policy)
     : capacity_pages_(capacity_pages),
       policy_(policy),
       damaged_at_start_(recovered.damaged),
+      found_purges_(std::make_shared<PurgeLedger>(std::move(recovered.purges))),
       retire_slot_(std::move(retire_slot)),
-      ranking_(Ranking::Create(policy, capacity_pages)),
-      space_(capacity_pages) {
+      rules_(std::make_shared<Rules>(Rules{.purges = found_purges_})),
+      occupants_(capacity_pages, policy),
+      space_(capacity_pages),
+      residue_(capacity_pages) {
   for (auto& shard : index_) shard.reserve(recovered.chunks.size() / index_.kCount);
   published_chunks_ = recovered.chunks.size();
   std::vector<bool> slot_taken;
@@ -38,12 +50,15 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
       slot_taken[extent.slot] = true;
     }
     next_sequence_ = std::max(next_sequence_, placement.sequence + 1);
-    auto* entry = new ArenaEntry{
-        .placement = std::move(placement), .sealed = true, .trusted = false, .published = true};
+    auto* entry = new ArenaEntry{.placement = std::move(placement),
+                                 .sealed = true,
+                                 .trusted = false,
+                                 .stage = Stage::kPublished};
     index_.For(ShardOf(entry->placement.chunk.id)).insert(entry);
     AddToListing(*entry);
     Rank(*entry);
-    ++entries_by_pages_[PagesOf(*entry)];
+    occupants_.Of(*entry).pages += entry->size;
+    ++entries_by_pages_[entry->size];
   }
   next_slot_ = slot_taken.size();
   for (uint32_t slot = next_slot_; slot-- > 0;) {
@@ -57,15 +72,42 @@ Arena::~Arena() {
   }
 }
 
+void Arena::SetRules(std::shared_ptr<const Rules> rules) {
+  if (PurgeLedger all = *rules->purges; all.Merge(*found_purges_)) {
+    auto amended = std::make_shared<Rules>(*rules);
+    amended->purges = std::make_shared<PurgeLedger>(std::move(all));
+    rules = std::move(amended);
+  }
+  MutexLock lock(mutex_);
+  occupants_.SetRules(rules);
+  rules_.swap(rules);
+  next_expiry_ = absl::InfinitePast();
+}
+
+std::shared_ptr<const Rules> Arena::rules() const {
+  MutexLock lock(mutex_);
+  return rules_;
+}
+
 bool Arena::Contains(const ChunkId& id) const {
   MutexLock lock(mutex_);
-  return EntryOf(id) != nullptr;
+  const ArenaEntry* entry = EntryOf(id);
+  return entry != nullptr && rules_->Live(entry->placement.chunk.origin);
 }
 
 Pin Arena::Find(const ChunkId& id) {
   MutexLock lock(mutex_);
-  ArenaEntry* entry = EntryOf(id);
+  ArenaEntry* entry = LiveEntryOf(id);
   return entry != nullptr ? NewPin(*entry) : Pin();
+}
+
+Pin Arena::Keep(const ChunkId& id) {
+  MutexLock lock(mutex_);
+  ArenaEntry* entry = LiveEntryOf(id);
+  if (entry == nullptr) return {};
+  const bool allowed =
+      entry->pins > 0 || occupants_.MayPin(occupants_.Of(*entry), entry->size, pinned_pages_);
+  return allowed ? NewPin(*entry) : Pin();
 }
 
 void Arena::NoteLoad(const Pin& pin, uint32_t request) {
@@ -76,56 +118,65 @@ void Arena::NoteLoad(const Pin& pin, uint32_t request) {
 
 void Arena::Touch(absl::Span<const ChunkId> chain, const Use& use, Standing standing) {
   MutexLock lock(mutex_);
-  ranking_->Advance(use);
+  occupants_.For(use.tenant).ranking->Advance(use);
   for (auto id = chain.rbegin(); id != chain.rend(); ++id) {
     ArenaEntry* found = EntryOf(*id);
     if (found == nullptr) continue;
     ArenaEntry& entry = *found;
-    ranking_->Touch(entry, use, entry.placement.chunk.position);
+    Occupant& occupant = occupants_.Of(entry);
+    occupant.ranking->Touch(entry, use, entry.placement.chunk.position);
     if (standing == Standing::kProven) EndProbation(entry);
-    if (probation_.Contains(entry)) probation_.MarkUsed(entry);
+    if (occupant.probation.Contains(entry)) occupant.probation.MarkUsed(entry);
   }
 }
 
-Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing) {
+Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing, Refusal* refusal) {
+  const auto refuse = [refusal](Refusal reason) {
+    if (refusal != nullptr) *refusal = reason;
+    return Pin();
+  };
   const uint64_t pages = PagesFor(chunk.size_bytes);
   MutexLock lock(mutex_);
-  if (pages > capacity_pages_ - pinned_pages_) return {};
+  if (!rules_->Live(chunk.origin)) return refuse(Refusal::kNotLive);
+  if (pages > capacity_pages_ - pinned_pages_) return refuse(Refusal::kFull);
+  Occupant& occupant = occupants_.For(chunk.origin.tenant);
+  if (!occupants_.MayPin(occupant, pages, pinned_pages_)) return refuse(Refusal::kOverQuota);
   // Pinned from the start, or the ranking might give it up to make its own room.
   auto* entry =
       new ArenaEntry{.placement = {.chunk = chunk, .sequence = next_sequence_++}, .pins = 1};
   Rank(*entry);
-  if (!MakeRoom(pages, standing)) {
-    ranking_->Remove(*entry);
+  if (!MakeRoom(occupant, pages, standing)) {
+    occupant.ranking->Remove(*entry);
     delete entry;
-    return {};
+    return refuse(Refusal::kFull);
   }
-  pinned_pages_ += pages;
-  for (const PageRange& range : space_.Allocate(pages)) {
-    entry->placement.extents.push_back(
-        {range.first, static_cast<uint32_t>(range.count), TakeSlot()});
-  }
-  ++entries_by_pages_[pages];
-  if (standing == Standing::kOnProbation) {
-    probation_.MarkUsed(*entry);
-    probation_pages_ += pages;
-  }
+  GiveSpace(*entry, standing);
   return {this, entry};
 }
 
 bool Arena::Publish(const Pin& pin) {
+  ArenaEntry& entry = *pin.entry_;
+  const ChunkInfo& chunk = entry.placement.chunk;
   MutexLock lock(mutex_);
-  if (!index_.For(ShardOf(pin.chunk().id)).insert(pin.entry_).second) return false;
+  if (!rules_->Live(chunk.origin)) return false;
+  auto& shard = index_.For(ShardOf(chunk.id));
+  if (const auto [held, is_new] = shard.insert(&entry); !is_new) {
+    if (!WithdrawIfDead(**held)) return false;
+    shard.insert(&entry);
+  }
   ++published_chunks_;
-  pin.entry_->published = true;
-  AddToListing(*pin.entry_);
-  if (observer_) observer_(pin.chunk().id, Change::kStored);
+  entry.stage = Stage::kPublished;
+  unpublished_.erase(&entry);
+  SetTainted(entry, false);
+  AddToListing(entry);
+  NoteExpiry(entry);
+  if (observer_) observer_(chunk.id, Change::kStored);
   return true;
 }
 
 void Arena::Erase(const Pin& pin) {
   MutexLock lock(mutex_);
-  if (pin.entry_->published) Unpublish(*pin.entry_, Change::kDiscarded);
+  if (pin.entry_->stage == Stage::kPublished) Withdraw(*pin.entry_, Change::kDiscarded);
 }
 
 void Arena::Observe(Observer observer) {
@@ -137,7 +188,9 @@ ListCursor Arena::List(uint64_t cursor, std::vector<ChunkId>& ids) const {
   MutexLock lock(mutex_);
   const uint64_t end = std::min<uint64_t>(cursor + kSlotsListedAtOnce, listing_.size());
   for (; cursor < end; ++cursor) {
-    if (listing_[cursor] != nullptr) ids.push_back(listing_[cursor]->placement.chunk.id);
+    if (listing_[cursor] == nullptr) continue;
+    const ChunkInfo& chunk = listing_[cursor]->placement.chunk;
+    if (rules_->Live(chunk.origin)) ids.push_back(chunk.id);
   }
   return end < listing_.size() ? ListCursor(end) : std::nullopt;
 }
@@ -149,12 +202,18 @@ std::vector<PageRange> Arena::Holes() const {
 
 ArenaUsage Arena::Usage() const {
   MutexLock lock(mutex_);
-  return {.capacity_bytes = capacity_bytes(),
-          .used_bytes = (capacity_pages_ - space_.free_pages()) * kPageBytes,
-          .pinned_bytes = pinned_pages_ * kPageBytes,
-          .chunks = published_chunks_,
-          .evicted_chunks = evicted_chunks_,
-          .damaged_at_start = damaged_at_start_};
+  ArenaUsage usage{.capacity_bytes = capacity_bytes(),
+                   .used_bytes = (capacity_pages_ - FreePages()) * kPageBytes,
+                   .pinned_bytes = pinned_pages_ * kPageBytes,
+                   .chunks = published_chunks_,
+                   .evicted_chunks = evicted_chunks_,
+                   .damaged_at_start = damaged_at_start_,
+                   .purged_chunks = purged_chunks_,
+                   .expired_chunks = expired_chunks_};
+  for (const Occupant& occupant : occupants_.all()) {
+    usage.used_bytes_by_tenant[occupant.tenant] = occupant.pages * kPageBytes;
+  }
+  return usage;
 }
 
 ArenaEntry* Arena::EntryOf(const ChunkId& id) const {
@@ -163,41 +222,90 @@ ArenaEntry* Arena::EntryOf(const ChunkId& id) const {
   return found != shard.end() ? *found : nullptr;
 }
 
+ArenaEntry* Arena::LiveEntryOf(const ChunkId& id) {
+  ArenaEntry* entry = EntryOf(id);
+  return entry == nullptr || WithdrawIfDead(*entry) ? nullptr : entry;
+}
+
 Pin Arena::NewPin(ArenaEntry& entry) {
-  if (entry.pins++ == 0) pinned_pages_ += PagesOf(entry);
+  if (entry.pins++ == 0) {
+    pinned_pages_ += entry.size;
+    occupants_.Of(entry).pinned_pages += entry.size;
+  }
   return {this, &entry};
 }
 
 void Arena::Unpin(ArenaEntry& entry) {
   MutexLock lock(mutex_);
   if (--entry.pins > 0) return;
-  pinned_pages_ -= PagesOf(entry);
-  if (entry.published) return;
-  ranking_->Remove(entry);
+  Occupant& occupant = occupants_.Of(entry);
+  pinned_pages_ -= entry.size;
+  occupant.pinned_pages -= entry.size;
+  if (entry.stage == Stage::kPublished) return;
+  unpublished_.erase(&entry);
+  occupant.ranking->Remove(entry);
   Destroy(&entry);
 }
 
 void Arena::Rank(ArenaEntry& entry) {
-  entry.size = PagesOf(entry);
-  ranking_->Add(entry, StableHash(entry.placement.chunk.id));
+  const ChunkInfo& chunk = entry.placement.chunk;
+  Occupant& occupant = occupants_.For(chunk.origin.tenant);
+  entry.occupant = occupant.number;
+  entry.size = PagesFor(chunk.size_bytes);
+  occupant.ranking->Add(entry, StableHash(chunk.id));
 }
 
-bool Arena::MakeRoom(uint64_t pages, Standing standing) {
+bool Arena::MakeRoom(Occupant& asker, uint64_t pages, Standing standing) {
   const bool mixed = entries_by_pages_.size() > (entries_by_pages_.contains(pages) ? 1 : 0);
   const uint64_t slack = mixed ? capacity_pages_ * kMixedSizesFreePercent / 100 : 0;
-  const uint64_t wanted = std::min(pages + slack, capacity_pages_ - pinned_pages_);
-  while (space_.free_pages() < wanted) {
-    const bool over_share =
-        standing == Standing::kOnProbation && probation_pages_ + pages > capacity_pages_ / 2;
-    ArenaEntry* victim = over_share ? probation_.Victim(IsPinned)
-                                    : static_cast<ArenaEntry*>(ranking_->Victim(IsPinned));
-    if (victim == nullptr) break;
-    Unpublish(*victim, Change::kEvicted);
-    ranking_->Evict(*victim, StableHash(victim->placement.chunk.id));
-    Destroy(victim);
-    ++evicted_chunks_;
+  const uint64_t most_free = FreePages() + kMostEvictedPerPage * pages;
+  const uint64_t wanted = std::min({pages + slack, capacity_pages_ - pinned_pages_, most_free});
+  while (asker.pages + pages > asker.quota_pages && FreePages() < most_free) {
+    if (!EvictOne(asker, OverProbationShare(asker, pages, standing))) return false;
+  }
+  while (FreePages() < wanted || space_.free_pages() < pages) {
+    const bool over_share = OverProbationShare(asker, pages, standing);
+    if (!EvictOne(over_share ? asker : occupants_.Payer(asker), over_share)) break;
   }
   return space_.free_pages() >= pages;
+}
+
+// A tenant's room is its quota, less what it could get only by evicting those who have less.
+bool Arena::OverProbationShare(Occupant& asker, uint64_t pages, Standing standing) {
+  if (standing != Standing::kOnProbation) return false;
+  const Occupant& payer = occupants_.Payer(asker);
+  const uint64_t room_pages =
+      asker.pages + FreePages() + (payer.pages - std::min(payer.pages, asker.pages)) / 2;
+  return asker.probation_pages + pages > std::min(asker.quota_pages, room_pages) / 2;
+}
+
+bool Arena::EvictOne(Occupant& occupant, bool on_probation) {
+  ArenaEntry* victim = on_probation ? occupant.probation.Victim(IsPinned)
+                                    : static_cast<ArenaEntry*>(occupant.ranking->Victim(IsPinned));
+  if (victim == nullptr) return false;
+  Unpublish(*victim, Change::kEvicted);
+  occupant.ranking->Evict(*victim, StableHash(victim->placement.chunk.id));
+  Destroy(victim);
+  ++evicted_chunks_;
+  return true;
+}
+
+void Arena::GiveSpace(ArenaEntry& entry, Standing standing) {
+  for (const PageRange& range : space_.Allocate(entry.size)) {
+    entry.placement.extents.push_back(
+        {range.first, static_cast<uint32_t>(range.count), TakeSlot()});
+    if (residue_.Owes(range)) SetTainted(entry, true);
+  }
+  unpublished_.insert(&entry);
+  ++entries_by_pages_[entry.size];
+  pinned_pages_ += entry.size;
+  Occupant& occupant = occupants_.Of(entry);
+  occupant.pages += entry.size;
+  occupant.pinned_pages += entry.size;
+  if (standing == Standing::kOnProbation) {
+    occupant.probation.MarkUsed(entry);
+    occupant.probation_pages += entry.size;
+  }
 }
 
 uint32_t Arena::TakeSlot() {
@@ -208,22 +316,52 @@ uint32_t Arena::TakeSlot() {
 }
 
 void Arena::EndProbation(ArenaEntry& entry) {
-  if (!probation_.Contains(entry)) return;
-  probation_.Remove(entry);
-  probation_pages_ -= PagesOf(entry);
+  Occupant& occupant = occupants_.Of(entry);
+  if (!occupant.probation.Contains(entry)) return;
+  occupant.probation.Remove(entry);
+  occupant.probation_pages -= entry.size;
 }
 
-void Arena::AddToListing(const ArenaEntry& entry) {
+void Arena::AddToListing(ArenaEntry& entry) {
   const uint32_t slot = entry.placement.extents.front().slot;
   if (slot >= listing_.size()) listing_.resize(slot + size_t{1});
   listing_[slot] = &entry;
+}
+
+void Arena::NoteExpiry(const ArenaEntry& entry) {
+  const Origin& origin = entry.placement.chunk.origin;
+  next_expiry_ = std::min(next_expiry_, absl::FromUnixSeconds(origin.stored_at_seconds) +
+                                            rules_->Of(origin.tenant).ttl);
+}
+
+void Arena::SetTainted(ArenaEntry& entry, bool tainted) {
+  if (std::exchange(entry.tainted, tainted) != tainted) tainted_entries_ += tainted ? 1 : -1;
+}
+
+bool Arena::WithdrawIfDead(ArenaEntry& entry) {
+  const Origin& origin = entry.placement.chunk.origin;
+  if (rules_->Live(origin)) return false;
+  const bool purged = rules_->purges->Judge(origin) != Verdict::kLive;
+  ++(purged ? purged_chunks_ : expired_chunks_);
+  Withdraw(entry, purged ? Change::kPurged : Change::kExpired);
+  return true;
+}
+
+void Arena::Withdraw(ArenaEntry& entry, Change change) {
+  Unpublish(entry, change);
+  if (entry.pins > 0) {
+    unpublished_.insert(&entry);
+    return;
+  }
+  occupants_.Of(entry).ranking->Remove(entry);
+  Destroy(&entry);
 }
 
 void Arena::Unpublish(ArenaEntry& entry, Change change) {
   index_.For(ShardOf(entry.placement.chunk.id)).erase(&entry);
   --published_chunks_;
   listing_[entry.placement.extents.front().slot] = nullptr;
-  entry.published = false;
+  entry.stage = Stage::kWithdrawn;
   if (observer_) observer_(entry.placement.chunk.id, change);
 }
 
@@ -232,9 +370,13 @@ void Arena::Destroy(ArenaEntry* entry) {
   for (const Extent& extent : entry->placement.extents) {
     if (entry->sealed) retire_slot_(extent.slot);
     free_slots_.push_back(extent.slot);
-    space_.Free({extent.first_page, extent.pages});
+    const PageRange range{extent.first_page, extent.pages};
+    space_.Free(range);
+    residue_.Mark(range, entry->tainted ? Residue::State::kOwed : Residue::State::kUsed);
   }
-  if (--entries_by_pages_[PagesOf(*entry)] == 0) entries_by_pages_.erase(PagesOf(*entry));
+  SetTainted(*entry, false);
+  occupants_.Of(*entry).pages -= entry->size;
+  if (--entries_by_pages_[entry->size] == 0) entries_by_pages_.erase(entry->size);
   delete entry;
 }
 

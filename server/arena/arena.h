@@ -2,10 +2,10 @@
 // It touches no file: its owner moves the bytes and writes the records. Any thread may call it.
 //
 // A chunk is allocated, filled, sealed with its checksum and published. Until it is published only
-// its Pin knows of it, so two writers of one key never share space.
+// its Pin knows of it, so two writers of one key never share space. A chunk that is not live
+// under the rules is absent for every call.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -16,30 +16,20 @@
 #include "absl/container/flat_hash_set.h"
 #include "common/mutex.h"
 #include "server/arena/chunk.h"
+#include "server/arena/entry.h"
 #include "server/arena/free_space.h"
 #include "server/arena/observer.h"
+#include "server/arena/occupants.h"
 #include "server/arena/recovery.h"
+#include "server/arena/residue.h"
+#include "server/arena/rules.h"
 #include "server/arena/table.h"
 #include "server/arena/usage.h"
-#include "server/policy/lru.h"
-#include "server/policy/ranking.h"
 #include "server/policy/shards.h"
 
 namespace kvloft {
 
 class Arena;
-
-// Private to Arena and Pin. Its size is in pages.
-struct ArenaEntry : Ranked {
-  Placement placement;
-  std::atomic<bool> sealed = false;
-  std::atomic<bool> trusted = true;
-  // The rest is under the arena's lock.
-  bool published = false;
-  uint32_t pins = 0;
-  uint32_t last_request = 0;
-  LruLink<ArenaEntry> probation_rank;
-};
 
 // Keeps a chunk in its arena. While any Pin exists, its bytes are neither moved nor reused.
 class Pin {
@@ -57,6 +47,10 @@ class Pin {
   const ChunkInfo& chunk() const { return entry_->placement.chunk; }
   // Its checksum means something once the chunk is sealed.
   const Placement& placement() const { return entry_->placement; }
+
+  // For the one who fills the chunk with another tier's copy, before it is sealed. The tenant
+  // stays.
+  void Inherit(const Origin& origin) const;
 
   bool sealed() const { return entry_->sealed; }
   // Once, by the one who filled the chunk, before its records are written.
@@ -78,8 +72,15 @@ class Pin {
 };
 
 // A promoted chunk is on probation until it proves useful in the pool. Such chunks displace others
-// only until they fill half of the arena, and then each other, so no flood of them flushes it.
+// only until they fill half of their tenant's room, and then each other, so no flood of them
+// flushes it.
 enum class Standing { kProven, kOnProbation };
+
+enum class Refusal : uint8_t {
+  kFull,       // Of pinned chunks, or of those of tenants that have less.
+  kOverQuota,  // The tenant has pinned all that it may.
+  kNotLive,
+};
 
 class Arena {
  public:
@@ -95,18 +96,27 @@ class Arena {
   uint64_t capacity_bytes() const { return capacity_pages_ * kPageBytes; }
   Policy policy() const { return policy_; }
 
+  // The purges that its folder held at start-up. They stay in force under any rules.
+  const std::shared_ptr<const PurgeLedger>& found_purges() const { return found_purges_; }
+  void SetRules(std::shared_ptr<const Rules> rules);
+  std::shared_ptr<const Rules> rules() const;
+
   bool Contains(const ChunkId& id) const;
   // An empty Pin if the chunk is absent.
   Pin Find(const ChunkId& id);
+  // For a pin that may last: empty also if the tenant has pinned all that it may.
+  Pin Keep(const ChunkId& id);
   // The second request that loads a chunk ends its probation. `request` is a number other than 0.
   void NoteLoad(const Pin& pin, uint32_t request);
   // Marks a chain, given head first, as just used. kProven ends its probation.
   void Touch(absl::Span<const ChunkId> chain, const Use& use,
              Standing standing = Standing::kOnProbation);
 
-  // Evicts what it must. An empty Pin if the pinned chunks leave no room.
-  Pin Allocate(const ChunkInfo& chunk, Standing standing = Standing::kProven);
-  // False if the id has been published meanwhile. The space is then freed with the Pin.
+  // Evicts what it must. An empty Pin if it cannot, and then `refusal` says why.
+  Pin Allocate(const ChunkInfo& chunk, Standing standing = Standing::kProven,
+               Refusal* refusal = nullptr);
+  // All of its pages must have been written. False if the id has been published meanwhile, or the
+  // chunk is no longer live. The space is then freed with the Pin.
   bool Publish(const Pin& pin);
   // Unpublishes the chunk. Its space is freed with its last Pin.
   void Erase(const Pin& pin);
@@ -119,6 +129,23 @@ class Arena {
   std::vector<PageRange> Holes() const;
   ArenaUsage Usage() const;
 
+  // Any of the free space may hold bytes that an earlier process left.
+  void NoteUnknownResidue();
+  // The steps of a scrub, in order. None holds the lock for long.
+  bool MayHoldExpired() const;
+  ListCursor WithdrawDead(uint64_t cursor);
+  // All used free space is owed from now on. So may be the pages of unpublished chunks that are
+  // purged or unfinished, unless these are published after all.
+  void OweResidue(bool under_pins_too);
+  // Takes some of the owed free space out of use, to be erased and returned.
+  std::vector<PageRange> BorrowResidue();
+  void ReturnResidue(absl::Span<const PageRange> ranges, bool erased);
+  struct Debt {
+    bool in_free_space = false;
+    bool under_pins = false;
+  };
+  Debt debt() const;
+
  private:
   friend class Pin;
 
@@ -130,41 +157,62 @@ class Arena {
     bool operator()(const auto& a, const auto& b) const { return Of(a) == Of(b); }
   };
 
+  uint64_t FreePages() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return space_.free_pages() + borrowed_pages_;
+  }
   // Null unless it is published.
   ArenaEntry* EntryOf(const ChunkId& id) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  ArenaEntry* LiveEntryOf(const ChunkId& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Pin NewPin(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Unpin(ArenaEntry& entry);
   void Rank(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool MakeRoom(uint64_t pages, Standing standing) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool MakeRoom(Occupant& asker, uint64_t pages, Standing standing)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool OverProbationShare(Occupant& asker, uint64_t pages, Standing standing)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool EvictOne(Occupant& occupant, bool on_probation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void GiveSpace(ArenaEntry& entry, Standing standing) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint32_t TakeSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndProbation(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void AddToListing(const ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AddToListing(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void NoteExpiry(const ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SetTainted(ArenaEntry& entry, bool tainted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // These two destroy an entry that is not pinned.
+  bool WithdrawIfDead(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Withdraw(ArenaEntry& entry, Change change) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Unpublish(ArenaEntry& entry, Change change) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Destroy(ArenaEntry* entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const uint64_t capacity_pages_;
   const Policy policy_;
   const uint64_t damaged_at_start_;
+  const std::shared_ptr<const PurgeLedger> found_purges_;
   const RetireSlot retire_slot_;
 
   mutable Mutex mutex_;
+  std::shared_ptr<const Rules> rules_ ABSL_GUARDED_BY(mutex_);
   // An entry lives while it is published or pinned.
   Shards<absl::flat_hash_set<ArenaEntry*, ById, ById>> index_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<ArenaEntry*> unpublished_ ABSL_GUARDED_BY(mutex_);
   uint64_t published_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
   // The published entries again, by their first slot: an order in which a listing can resume.
-  std::vector<const ArenaEntry*> listing_ ABSL_GUARDED_BY(mutex_);
+  std::vector<ArenaEntry*> listing_ ABSL_GUARDED_BY(mutex_);
   Observer observer_ ABSL_GUARDED_BY(mutex_);
-  // Of every entry. Those that are not published are pinned, so never its victims.
-  const std::unique_ptr<Ranking> ranking_ ABSL_PT_GUARDED_BY(mutex_);
-  Lru<ArenaEntry, &ArenaEntry::probation_rank> probation_ ABSL_GUARDED_BY(mutex_);
+  Occupants occupants_ ABSL_GUARDED_BY(mutex_);
   FreeSpace space_ ABSL_GUARDED_BY(mutex_);
+  Residue residue_ ABSL_GUARDED_BY(mutex_);
+  uint64_t borrowed_pages_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t tainted_entries_ ABSL_GUARDED_BY(mutex_) = 0;
+  // No published chunk expires before this.
+  absl::Time next_expiry_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::flat_hash_map<uint64_t, uint64_t> entries_by_pages_ ABSL_GUARDED_BY(mutex_);
   std::vector<uint32_t> free_slots_ ABSL_GUARDED_BY(mutex_);
   uint32_t next_slot_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t next_sequence_ ABSL_GUARDED_BY(mutex_) = 1;
   uint64_t pinned_pages_ ABSL_GUARDED_BY(mutex_) = 0;
-  uint64_t probation_pages_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t evicted_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t purged_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t expired_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace kvloft

@@ -40,6 +40,19 @@ bool FreeSpace::Take(PageRange range) {
   return true;
 }
 
+std::vector<PageRange> FreeSpace::TakeAllWithin(PageRange range) {
+  std::vector<PageRange> taken;
+  auto hole = count_by_first_.upper_bound(range.first);
+  if (hole != count_by_first_.begin()) --hole;
+  for (; hole != count_by_first_.end() && hole->first < range.end(); ++hole) {
+    const uint64_t first = std::max(hole->first, range.first);
+    const uint64_t end = std::min(hole->first + hole->second, range.end());
+    if (first < end) taken.push_back({first, end - first});
+  }
+  for (const PageRange& part : taken) Take(part);
+  return taken;
+}
+
 void FreeSpace::Free(PageRange range) {
   if (const auto after = count_by_first_.find(range.end()); after != count_by_first_.end()) {
     range.count += after->second;

@@ -30,6 +30,8 @@ class FreeSpace {
   absl::InlinedVector<PageRange, 1> Allocate(uint64_t pages);
   // Takes exactly this range. False, with nothing changed, unless all of it is free.
   bool Take(PageRange range);
+  // Takes all that is free of this range, and returns it in order.
+  std::vector<PageRange> TakeAllWithin(PageRange range);
   void Free(PageRange range);
 
  private:

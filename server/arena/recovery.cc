@@ -1,5 +1,7 @@
 #include "server/arena/recovery.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <tuple>
 
@@ -8,6 +10,7 @@
 #include "common/log.h"
 #include "common/status.h"
 #include "server/arena/free_space.h"
+#include "server/arena/purge_file.h"
 
 namespace kvloft {
 namespace {
@@ -53,7 +56,11 @@ class Recovery {
 
   absl::StatusOr<Recovered> Run() {
     KVLOFT_ASSIGN_OR_RETURN(const uint64_t data_bytes, FileSize(files_.data.get()));
+    absl::StatusOr<PurgeLedger> purges = ReadPurges(files_);
+    if (!purges.ok() && !absl::IsDataLoss(purges.status())) return purges.status();
     KVLOFT_RETURN_IF_ERROR(CheckHeader(data_bytes));
+    if (!purges.ok()) return StartAfresh();
+    recovered_.purges = *std::move(purges);
     KVLOFT_ASSIGN_OR_RETURN(std::vector<SlottedRecord> records, Scan());
     KVLOFT_RETURN_IF_ERROR(Adopt(std::move(records), data_bytes / kPageBytes));
     // The order of use is lost with the process. Depth keeps what matters most: tails go first.
@@ -66,6 +73,19 @@ class Recovery {
   }
 
  private:
+  // Without its purges, any of the chunks may be one that must not be served or kept.
+  absl::StatusOr<Recovered> StartAfresh() {
+    LogWarning(files_.folder, ": ", kPurgeFileName, " is damaged, so all chunks are erased");
+    KVLOFT_RETURN_IF_ERROR(Resize(files_.table.get(), SlotOffset(0)));
+    KVLOFT_RETURN_IF_ERROR(Resize(files_.data.get(), 0));
+    KVLOFT_RETURN_IF_ERROR(Resize(files_.data.get(), capacity_pages_ * kPageBytes));
+    if (fsync(files_.table.get()) != 0 || fsync(files_.data.get()) != 0) {
+      return ErrnoError("cannot sync its files");
+    }
+    KVLOFT_RETURN_IF_ERROR(WritePurges(files_, PurgeLedger()));
+    return Recovered{.damaged = recovered_.damaged + 1};
+  }
+
   // Records check themselves, so a damaged header or a torn end is counted and mended.
   absl::Status CheckHeader(uint64_t data_bytes) {
     KVLOFT_ASSIGN_OR_RETURN(const uint64_t table_bytes, FileSize(files_.table.get()));

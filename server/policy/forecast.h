@@ -59,6 +59,8 @@ struct Use {
   uint32_t abandoned_request = 0;
   Kind abandoned_kind = kUnknownKind;
   std::shared_ptr<const Forecast> forecast;  // Null until something has been learned.
+  // The tag of its tenant. Each has a time, requests and kinds of its own.
+  uint64_t tenant = 0;
 };
 
 }  // namespace kvloft

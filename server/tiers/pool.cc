@@ -14,6 +14,7 @@
 #include "common/file_io.h"
 #include "common/log.h"
 #include "common/status.h"
+#include "server/arena/zeroing.h"
 
 namespace kvloft {
 namespace {
@@ -170,12 +171,15 @@ bool Pool::IsBacked(const Pin& pin) const {
   });
 }
 
-void Pool::Seal(const Pin& pin, uint64_t checksum) {
-  // The rest of the last page goes to disk too, and must not carry another chunk's bytes there.
+void Pool::Pad(const Pin& pin) {
   const Extent& last = pin.placement().extents.back();
   const uint64_t padding_bytes = -uint64_t{pin.chunk().size_bytes} % kPageBytes;
   std::memset(data_.data() + (last.first_page + last.pages) * kPageBytes - padding_bytes, 0,
               padding_bytes);
+}
+
+void Pool::Seal(const Pin& pin, uint64_t checksum) {
+  Pad(pin);
   pin.Seal(checksum);
   const auto records = Record::Of(pin.placement());
   for (size_t i = 0; i < records.size(); ++i) {
@@ -197,9 +201,25 @@ TierState Pool::State() const {
 absl::Status Pool::OrphanFreeSpace() {
   for (const PageRange& hole : arena_.Holes()) {
     if (fallocate(files_.data.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-                  hole.first * kPageBytes, hole.count * kPageBytes) != 0 &&
-        errno != EOPNOTSUPP) {
-      return ErrnoError("cannot clear the free space of ", files_.data_path);
+                  hole.first * kPageBytes, hole.count * kPageBytes) == 0) {
+      continue;
+    }
+    if (errno != EOPNOTSUPP) return ErrnoError("cannot clear the free space of ", files_.data_path);
+    arena_.NoteUnknownResidue();
+    break;
+  }
+  return absl::OkStatus();
+}
+
+// Never by punching: a GPU has pinned the pages, and would go on copying to the former ones.
+absl::Status Pool::Zero(PageRange range) {
+  constexpr uint64_t kSlabPages = kSlabBytes / kPageBytes;
+  for (uint64_t first = range.first, end = 0; first < range.end(); first = end) {
+    end = std::min(range.end(), (first / kSlabPages + 1) * kSlabPages);
+    if (slab_backed_[first / kSlabPages]) {
+      std::memset(data_.data() + first * kPageBytes, 0, (end - first) * kPageBytes);
+    } else {
+      KVLOFT_RETURN_IF_ERROR(OverwritePages(files_.data.get(), {first, end - first}));
     }
   }
   return absl::OkStatus();

@@ -14,6 +14,7 @@
 #include "common/mapping.h"
 #include "server/arena/arena.h"
 #include "server/arena/arena_files.h"
+#include "server/arena/scrubber.h"
 #include "server/tiers/memory_limits.h"
 #include "server/tiers/tier.h"
 
@@ -48,15 +49,21 @@ class Pool {
   absl::Status Back(const Pin& pin);
   // Whether Back has nothing to do. Never waits.
   bool IsBacked(const Pin& pin) const;
+  // Zeroes the rest of a filled chunk's last page, which still holds a former chunk's bytes. Seal
+  // does it too, so this is for a chunk that is published first.
+  void Pad(const Pin& pin);
   // Gives a filled chunk its checksum and its record, so that it survives a restart. May wait for
   // the kernel.
   void Seal(const Pin& pin, uint64_t checksum);
 
+  // As a Tier's.
+  void Scrub(Tier::ScrubDone done) { scrubber_.Scrub(std::move(done)); }
   TierState State() const;
 
  private:
   Pool(ArenaFiles files, Mapping data, Mapping table, Recovered recovered, Policy policy);
   absl::Status OrphanFreeSpace();
+  absl::Status Zero(PageRange range);
   void ClearSlot(uint32_t slot);
   absl::Status BackSlab(size_t slab);
   bool BackTable(uint64_t size_bytes);
@@ -71,6 +78,7 @@ class Pool {
   std::atomic<bool> healthy_ = true;
   std::atomic<bool> closing_ = false;
   std::thread fault_in_;
+  Scrubber scrubber_{arena_, files_, {.zero = [this](PageRange range) { return Zero(range); }}};
 };
 
 }  // namespace kvloft

@@ -1,6 +1,7 @@
 #include "server/tiers/disk/disk_tier.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "common/file_io.h"
 #include "common/status.h"
@@ -57,7 +58,10 @@ class DiskTier final : public Tier {
  public:
   DiskTier(std::string name, std::vector<std::unique_ptr<Drive>> drives)
       : name_(std::move(name)), drives_(std::move(drives)) {
-    for (const auto& drive : drives_) capacity_bytes_ += drive->arena().capacity_bytes();
+    for (const auto& drive : drives_) {
+      capacity_bytes_ += drive->arena().capacity_bytes();
+      found_purges_->Merge(*drive->arena().found_purges());
+    }
   }
 
   bool Contains(const ChunkId& id) const override {
@@ -65,7 +69,7 @@ class DiskTier final : public Tier {
   }
 
   std::unique_ptr<Hold> Keep(const ChunkId& id) override {
-    Pin pin = Holder(id).arena().Find(id);
+    Pin pin = Holder(id).arena().Keep(id);
     return pin ? std::make_unique<PinHold>(std::move(pin)) : nullptr;
   }
 
@@ -99,9 +103,32 @@ class DiskTier final : public Tier {
     return drive + 1 < drives_.size() ? ListCursor(drive + 1) : std::nullopt;
   }
 
-  void SetRules(std::shared_ptr<const Rules> /*rules*/) override {}
-  void Scrub(ScrubDone done) override { done(absl::UnimplementedError("no scrub")); }
-  std::shared_ptr<const PurgeLedger> Purges() const override { return nullptr; }
+  void SetRules(std::shared_ptr<const Rules> rules) override {
+    for (const auto& drive : drives_) drive->arena().SetRules(rules);
+  }
+
+  void Scrub(ScrubDone done) override {
+    struct Outcome {
+      ScrubDone done;
+      std::vector<absl::Status> statuses;
+      std::atomic<size_t> left;
+    };
+    const auto outcome = std::make_shared<Outcome>();
+    outcome->done = std::move(done);
+    outcome->statuses.resize(drives_.size());
+    outcome->left = drives_.size();
+    for (size_t i = 0; i < drives_.size(); ++i) {
+      drives_[i]->Scrub([outcome, i](absl::Status status) {
+        outcome->statuses[i] = std::move(status);
+        if (--outcome->left > 0) return;
+        absl::Status first_error;
+        for (const absl::Status& each : outcome->statuses) first_error.Update(each);
+        outcome->done(first_error);
+      });
+    }
+  }
+
+  std::shared_ptr<const PurgeLedger> Purges() const override { return found_purges_; }
 
   TierState State() const override {
     TierState state{.name = name_, .type = "disk"};
@@ -135,6 +162,7 @@ class DiskTier final : public Tier {
   const std::string name_;
   const std::vector<std::unique_ptr<Drive>> drives_;
   uint64_t capacity_bytes_ = 0;
+  const std::shared_ptr<PurgeLedger> found_purges_ = std::make_shared<PurgeLedger>();
 };
 
 }  // namespace

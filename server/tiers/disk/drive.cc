@@ -4,6 +4,7 @@
 
 #include "common/log.h"
 #include "common/status.h"
+#include "server/arena/zeroing.h"
 
 namespace kvloft {
 namespace {
@@ -48,7 +49,12 @@ Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Pol
     : files_(std::move(files)),
       arena_(
           capacity_pages, std::move(recovered), [this](uint32_t slot) { Retire(slot); }, policy),
-      device_(std::move(device)) {}
+      device_(std::move(device)),
+      scrubber_(arena_, files_,
+                {.zero = [this](PageRange range) { return ZeroPages(files_.data.get(), range); },
+                 .clear_records = [this] { AwaitScribe(); }}) {
+  arena_.NoteUnknownResidue();
+}
 
 Drive::~Drive() { scribe_.WaitUntilIdle(); }
 
@@ -77,7 +83,9 @@ void Drive::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDon
 void Drive::Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
                   Tier::WriteDone done) {
   scribe_.Post([this, chunk, checksum, pages = std::move(pages), done = std::move(done)]() mutable {
-    Pin pin = arena_.Allocate(chunk);
+    Refusal refusal{};
+    Pin pin = arena_.Allocate(chunk, Standing::kProven, &refusal);
+    if (!pin && refusal == Refusal::kNotLive) return done(absl::AbortedError("it is not live"));
     if (!pin) return done(absl::ResourceExhaustedError("the drive is full of chunks in use"));
     ClearRetired();
     Move(true, std::move(pin), pages,
@@ -145,6 +153,19 @@ void Drive::ClearRetired() {
       NoteOutcome(status);
     }
   }
+}
+
+void Drive::AwaitScribe() {
+  Mutex mutex;
+  CondVar changed;
+  bool reached = false;
+  scribe_.Post([&] {
+    MutexLock lock(mutex);
+    reached = true;
+    changed.Signal();
+  });
+  MutexLock lock(mutex);
+  while (!reached) changed.Wait(mutex);
 }
 
 void Drive::NoteOutcome(const absl::Status& status) {

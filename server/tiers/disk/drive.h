@@ -9,6 +9,7 @@
 #include "common/mutex.h"
 #include "common/workers.h"
 #include "server/arena/arena.h"
+#include "server/arena/scrubber.h"
 #include "server/tiers/disk/device.h"
 #include "server/tiers/tier.h"
 
@@ -36,6 +37,7 @@ class Drive {
   void Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone done);
   void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
              Tier::WriteDone done);
+  void Scrub(Tier::ScrubDone done) { scrubber_.Scrub(std::move(done)); }
 
  private:
   using Done = absl::AnyInvocable<void(Pin, absl::Status)>;
@@ -44,6 +46,7 @@ class Drive {
   absl::StatusOr<std::unique_ptr<Hold>> Commit(Pin pin, uint64_t checksum);
   void Retire(uint32_t slot);
   void ClearRetired();
+  void AwaitScribe();
   void NoteOutcome(const absl::Status& status);
 
   const ArenaFiles files_;
@@ -54,6 +57,7 @@ class Drive {
   // Makes every write to the table, which keeps a slot's clearing before its next record.
   Workers scribe_{"kvloft-table", 1};
   std::unique_ptr<Device> device_;
+  Scrubber scrubber_;
 };
 
 }  // namespace kvloft

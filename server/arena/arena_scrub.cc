@@ -1,0 +1,84 @@
+// The part of Arena that a Scrubber drives.
+#include <algorithm>
+
+#include "server/arena/arena.h"
+
+namespace kvloft {
+namespace {
+
+// These bound how long a step holds the lock, and how much free space it takes out of use.
+constexpr uint64_t kSlotsJudgedAtOnce = 256;
+constexpr int kRegionsAtOnce = 256;
+constexpr size_t kRangesAtOnce = 256;
+constexpr uint64_t kBorrowedPartOfArena = 128;
+
+}  // namespace
+
+bool Arena::MayHoldExpired() const {
+  MutexLock lock(mutex_);
+  return rules_->Expires() && rules_->calendar->Now() >= next_expiry_;
+}
+
+ListCursor Arena::WithdrawDead(uint64_t cursor) {
+  MutexLock lock(mutex_);
+  if (cursor == 0) next_expiry_ = absl::InfiniteFuture();
+  const uint64_t end = std::min<uint64_t>(cursor + kSlotsJudgedAtOnce, listing_.size());
+  for (; cursor < end; ++cursor) {
+    ArenaEntry* entry = listing_[cursor];
+    if (entry != nullptr && !WithdrawIfDead(*entry)) NoteExpiry(*entry);
+  }
+  return end < listing_.size() ? ListCursor(end) : std::nullopt;
+}
+
+void Arena::OweResidue(bool under_pins_too) {
+  MutexLock lock(mutex_);
+  residue_.OweAllUsed();
+  if (!under_pins_too) return;
+  for (ArenaEntry* entry : unpublished_) {
+    if (entry->stage == ArenaEntry::Stage::kFilling ||
+        rules_->purges->Judge(entry->placement.chunk.origin) != Verdict::kLive) {
+      SetTainted(*entry, true);
+    }
+  }
+}
+
+std::vector<PageRange> Arena::BorrowResidue() {
+  std::vector<PageRange> ranges;
+  MutexLock lock(mutex_);
+  for (int regions = 0; regions < kRegionsAtOnce && ranges.size() < kRangesAtOnce &&
+                        borrowed_pages_ <= capacity_pages_ / kBorrowedPartOfArena;
+       ++regions) {
+    const std::optional<PageRange> region = residue_.TakeOwed();
+    if (!region) break;
+    for (const PageRange& hole : space_.TakeAllWithin(*region)) {
+      borrowed_pages_ += hole.count;
+      if (!ranges.empty() && ranges.back().end() == hole.first) {
+        ranges.back().count += hole.count;
+      } else {
+        ranges.push_back(hole);
+      }
+    }
+  }
+  return ranges;
+}
+
+void Arena::ReturnResidue(absl::Span<const PageRange> ranges, bool erased) {
+  MutexLock lock(mutex_);
+  for (const PageRange& range : ranges) {
+    space_.Free(range);
+    borrowed_pages_ -= range.count;
+    if (!erased) residue_.Mark(range, Residue::State::kOwed);
+  }
+}
+
+Arena::Debt Arena::debt() const {
+  MutexLock lock(mutex_);
+  return {.in_free_space = residue_.owes_any(), .under_pins = tainted_entries_ > 0};
+}
+
+void Arena::NoteUnknownResidue() {
+  MutexLock lock(mutex_);
+  residue_.Mark({0, capacity_pages_}, Residue::State::kUsed);
+}
+
+}  // namespace kvloft

@@ -1,0 +1,30 @@
+// One chunk in an arena. Private to Arena and its parts.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "server/arena/table.h"
+#include "server/policy/lru.h"
+#include "server/policy/ranking.h"
+
+namespace kvloft {
+
+// Its size is in pages.
+struct ArenaEntry : Ranked {
+  enum class Stage : uint8_t { kFilling, kPublished, kWithdrawn };
+
+  Placement placement;
+  std::atomic<bool> sealed = false;
+  std::atomic<bool> trusted = true;
+  // The rest is under the arena's lock.
+  Stage stage = Stage::kFilling;
+  // Its pages may hold purged bytes: its own, or a former chunk's that it has yet to overwrite.
+  bool tainted = false;
+  uint32_t occupant = 0;
+  uint32_t pins = 0;
+  uint32_t last_request = 0;
+  LruLink<ArenaEntry> probation_rank;
+};
+
+}  // namespace kvloft

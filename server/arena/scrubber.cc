@@ -1,0 +1,77 @@
+#include "server/arena/scrubber.h"
+
+#include <unistd.h>
+
+#include <utility>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "common/status.h"
+#include "server/arena/purge_file.h"
+
+namespace kvloft {
+namespace {
+
+// For the transfers that still pin pages with purged bytes in them.
+constexpr absl::Duration kPatience = absl::Seconds(30);
+constexpr absl::Duration kPause = absl::Milliseconds(2);
+
+}  // namespace
+
+Scrubber::Scrubber(Arena& arena, const ArenaFiles& files, Owner owner)
+    : arena_(arena), files_(files), owner_(std::move(owner)), stored_(arena.found_purges()) {}
+
+Scrubber::~Scrubber() { stopping_ = true; }
+
+void Scrubber::Scrub(absl::AnyInvocable<void(absl::Status)> done) {
+  thread_.Post([this, done = std::move(done)]() mutable { done(Run()); });
+}
+
+absl::Status Scrubber::Run() {
+  const std::shared_ptr<const Rules> rules = arena_.rules();
+  const bool purging = *rules->purges != *erased_;
+  if (!purging && !rules->Expires()) return absl::OkStatus();
+  // A file system too full for the ledger is no reason to keep the bytes.
+  absl::Status status;
+  if (*rules->purges != *stored_) status = WritePurges(files_, *rules->purges);
+  if (status.ok()) stored_ = rules->purges;
+  if (purging || arena_.MayHoldExpired()) {
+    for (ListCursor cursor = 0; cursor;) cursor = arena_.WithdrawDead(*cursor);
+  }
+  arena_.OweResidue(purging);
+  unsynced_ = unsynced_ || purging;
+  status.Update(WithContext(files_.data_path, EraseResidue(purging)));
+  status.Update(Sync());
+  if (status.ok()) erased_ = rules->purges;
+  return status;
+}
+
+// What has only expired is not waited for: a later scrub finds it.
+absl::Status Scrubber::EraseResidue(bool purging) {
+  for (absl::Duration waited; waited < kPatience;) {
+    if (stopping_) return absl::CancelledError("the daemon is stopping");
+    const std::vector<PageRange> ranges = arena_.BorrowResidue();
+    absl::Status status;
+    for (const PageRange& range : ranges) status.Update(owner_.zero(range));
+    arena_.ReturnResidue(ranges, status.ok());
+    KVLOFT_RETURN_IF_ERROR(status);
+    unsynced_ = unsynced_ || !ranges.empty();
+    const Arena::Debt debt = arena_.debt();
+    if (debt.in_free_space) continue;
+    if (!purging || !debt.under_pins) return absl::OkStatus();
+    absl::SleepFor(kPause);
+    waited += kPause;
+  }
+  return absl::DeadlineExceededError("a transfer that does not end still uses some of the bytes");
+}
+
+absl::Status Scrubber::Sync() {
+  if (!unsynced_) return absl::OkStatus();
+  if (owner_.clear_records) owner_.clear_records();
+  if (fdatasync(files_.data.get()) != 0) return ErrnoError("cannot sync ", files_.data_path);
+  if (fdatasync(files_.table.get()) != 0) return ErrnoError("cannot sync ", files_.table_path);
+  unsynced_ = false;
+  return absl::OkStatus();
+}
+
+}  // namespace kvloft

@@ -1,0 +1,51 @@
+// Carries out Tier::Scrub for one arena, on a thread of its own. Any thread may call it.
+//
+// The ledger is synced first, so a crash at any later point leaves the chunks purged, and the scrub
+// at the next start erases what is left of them.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/status.h"
+#include "common/workers.h"
+#include "server/arena/arena.h"
+#include "server/arena/arena_files.h"
+
+namespace kvloft {
+
+class Scrubber {
+ public:
+  // What only the arena's owner can do. Both may wait.
+  struct Owner {
+    std::function<absl::Status(PageRange)> zero;
+    // Returns once the records of all slots retired so far are cleared. May be null.
+    std::function<void()> clear_records;
+  };
+
+  // The arena and the files must outlive it.
+  Scrubber(Arena& arena, const ArenaFiles& files, Owner owner);
+  // Ends a scrub under way with an error.
+  ~Scrubber();
+
+  void Scrub(absl::AnyInvocable<void(absl::Status)> done);
+
+ private:
+  absl::Status Run();
+  absl::Status EraseResidue(bool purging);
+  absl::Status Sync();
+
+  Arena& arena_;
+  const ArenaFiles& files_;
+  const Owner owner_;
+  // These three belong to the thread.
+  std::shared_ptr<const PurgeLedger> stored_;
+  std::shared_ptr<const PurgeLedger> erased_ = std::make_shared<PurgeLedger>();
+  bool unsynced_ = false;
+  std::atomic<bool> stopping_ = false;
+  Workers thread_{"kvloft-scrub", 1};
+};
+
+}  // namespace kvloft
