@@ -1,5 +1,8 @@
 #include "server/cache/cache.h"
 
+#include <algorithm>
+
+#include "absl/time/clock.h"
 #include "common/status.h"
 #include "server/cache/attachments.h"
 #include "server/cache/events.h"
@@ -10,16 +13,19 @@
 namespace kvloft {
 namespace {
 
+constexpr absl::Duration kProbePoll = absl::Milliseconds(1);
+
 TransferResult LeaseEnded() { return {.count = 0, .reason = "lease_ended"}; }
 
 TierStats StatsOf(TierState state, const TierCounters& counters) {
   const uint64_t damaged_at_start = state.damaged_at_start;
+  const uint64_t own_errors = state.io_errors;
   return {.state = std::move(state),
           .hit_tokens = counters.hit_tokens,
           .read_bytes = counters.read_bytes,
           .written_bytes = counters.written_bytes,
           .checksum_failures = counters.checksum_failures + damaged_at_start,
-          .io_errors = counters.io_errors,
+          .io_errors = counters.io_errors + own_errors,
           .read_latency = counters.read_latency.Read(),
           .write_latency = counters.write_latency.Read()};
 }
@@ -75,8 +81,9 @@ struct Cache::Parts {
   std::atomic<bool> stopped = false;
 };
 
-Cache::Cache(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock)
-    : parts_(new Parts{.hierarchy{pool, tiers, workers, clock}}) {}
+Cache::Cache(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock,
+             const CacheOptions& options)
+    : parts_(new Parts{.hierarchy{pool, tiers, workers, clock, options.tiers}}) {}
 
 Cache::~Cache() {
   Stop();
@@ -233,8 +240,23 @@ absl::StatusOr<std::vector<ChunkEvent>> Cache::Locate(NamespaceId namespace_id,
   return parts_->events.Locate(*space, keys);
 }
 
+std::vector<std::optional<absl::Status>> Cache::ProbeTiers(absl::AnyInvocable<bool()> give_up) {
+  std::vector<std::optional<absl::Status>> outcomes;
+  for (TierGuard& guard : parts_->hierarchy.guards) guard.StartFirstProbe();
+  for (const TierGuard& guard : parts_->hierarchy.guards) {
+    while (!guard.FirstProbeOutcome() && !give_up()) absl::SleepFor(kProbePoll);
+    outcomes.push_back(guard.FirstProbeOutcome());
+  }
+  return outcomes;
+}
+
+bool Cache::TierIsBusy() const {
+  return std::ranges::any_of(parts_->hierarchy.guards, &TierGuard::busy);
+}
+
 void Cache::Tick() {
   const bool stopped = parts_->stopped;
+  for (TierGuard& guard : parts_->hierarchy.guards) guard.Tick(stopped);
   parts_->leases.EndExpired();
   parts_->loads.EndUnwanted(stopped);
   parts_->stores.EndUnwanted(stopped);
@@ -264,6 +286,7 @@ CacheStats Cache::Stats() const {
   stats.tiers.back().dropped_chunks = hierarchy.dropped_stores.Read();
   for (Level level = 1; level < hierarchy.end_level(); ++level) {
     stats.tiers.push_back(StatsOf(hierarchy.tier(level).State(), hierarchy.counters[level]));
+    hierarchy.guard(level).Report(stats.tiers.back());
     stats.tiers.back().backlog_bytes = parts_->stores.cascade(level).MeasureBacklogBytes();
     stats.tiers.back().dropped_chunks = parts_->stores.cascade(level).dropped_chunks();
   }

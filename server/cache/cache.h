@@ -6,6 +6,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
@@ -19,6 +20,7 @@
 #include "server/cache/requests.h"
 #include "server/cache/stats.h"
 #include "server/tiers/tier.h"
+#include "server/tiers/tier_config.h"
 #include "server/transfer/engine_memory.h"
 #include "server/transfer/layout.h"
 
@@ -26,12 +28,18 @@ namespace kvloft {
 
 class Pool;
 
+struct CacheOptions {
+  // One for each tier, or none for tiers that have no deadline.
+  std::vector<TierConfig> tiers;
+};
+
 class Cache {
  public:
   static constexpr absl::Duration kTickInterval = absl::Milliseconds(50);
 
   // `tiers` are asked in the order given. `workers` copy and checksum. All must outlive the cache.
-  Cache(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock);
+  Cache(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock,
+        const CacheOptions& options = {});
   // Stops, and waits for the reads, writes and copies under way. No call may be running.
   ~Cache();
 
@@ -77,6 +85,12 @@ class Cache {
   absl::StatusOr<std::vector<ChunkEvent>> Locate(NamespaceId namespace_id,
                                                  absl::Span<const Key> keys,
                                                  absl::string_view tenant = "");
+
+  // Has every tier make a round trip, and waits until all have or `give_up` says so. Returns each
+  // tier's outcome, which is nothing if it has not answered. A tier that fails is served without.
+  std::vector<std::optional<absl::Status>> ProbeTiers(absl::AnyInvocable<bool()> give_up);
+  // Whether some tier has not ended a call, which the destructor would wait for.
+  bool TierIsBusy() const;
 
   // Enforces deadlines and expiry. The owner calls it every kTickInterval.
   void Tick();

@@ -26,10 +26,12 @@ struct Cascade::Job {
 Cascade::Cascade(Hierarchy& hierarchy, Level level)
     : hierarchy_(hierarchy),
       tier_(hierarchy.tier(level)),
+      guard_(hierarchy.guard(level)),
       counters_(hierarchy.counters[level]),
       tier_bytes_(tier_.State().capacity_bytes) {}
 
 void Cascade::Add(std::shared_ptr<const Chain> chain, Ticket ticket) {
+  if (guard_.config().read_only) return;
   auto job = std::make_shared<Job>(Job{.ticket = std::move(ticket), .chain = std::move(chain)});
   const absl::Span<const ChunkId> ids = job->chain->ids();
   for (size_t index = ids.size(); index-- > 0;) {
@@ -44,8 +46,8 @@ void Cascade::Add(std::shared_ptr<const Chain> chain, Ticket ticket) {
   const bool overflows = chained_ids_ > kMaxChainedIds;
   std::erase_if(job->unwritten, [&](size_t index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (queued_.contains(ids[index]) || tier_.Contains(ids[index])) return true;
-    if (overflows) {
-      dropped_.Add(CascadeDrop::kBacklog, 1);
+    if (overflows || !guard_.writable()) {
+      dropped_.Add(overflows ? CascadeDrop::kBacklog : CascadeDrop::kTierDown, 1);
       return true;
     }
     queued_.insert(ids[index]);
@@ -98,24 +100,24 @@ bool Cascade::Begin(Job& job) {
 
 void Cascade::Write(const std::shared_ptr<Job>& job, const ChunkInfo& chunk) {
   Pin pin = hierarchy_.pool.arena().Find(chunk.id);
-  if (!pin || !pin.sealed()) {
-    dropped_.Add(CascadeDrop::kBacklog, 1);
+  if (const bool down = !guard_.writable(); down || !pin || !pin.sealed()) {
+    dropped_.Add(down ? CascadeDrop::kTierDown : CascadeDrop::kBacklog, 1);
     return Unqueue(chunk);
   }
   ++job->writing;
   ++writing_chunks_;
   writing_bytes_ += chunk.size_bytes;
-  const Placement& placement = pin.placement();
+  const ChunkInfo stored = pin.chunk();
+  const uint64_t checksum = pin.placement().checksum;
   std::vector<Bytes> pages = hierarchy_.pool.Pages(pin);
-  tier_.Write(placement.chunk, placement.checksum, std::move(pages),
-              [this, job, chunk, pin = std::move(pin),
-               began = hierarchy_.clock.Now()](absl::StatusOr<std::unique_ptr<Hold>> hold) mutable {
-                pin = {};
-                if (hold.ok()) counters_.write_latency.Record(hierarchy_.clock.Now() - began);
-                hierarchy_.workers.Post([this, job, chunk, hold = std::move(hold)]() mutable {
-                  Written(*job, chunk, std::move(hold));
-                });
-              });
+  guard_.Write(stored, checksum, std::move(pages), std::make_shared<Pin>(std::move(pin)),
+               [this, job, chunk, began = hierarchy_.clock.Now()](
+                   absl::StatusOr<std::unique_ptr<Hold>> hold) mutable {
+                 if (hold.ok()) counters_.write_latency.Record(hierarchy_.clock.Now() - began);
+                 hierarchy_.workers.Post([this, job, chunk, hold = std::move(hold)]() mutable {
+                   Written(*job, chunk, std::move(hold));
+                 });
+               });
 }
 
 void Cascade::Written(Job& job, const ChunkInfo& chunk,
@@ -126,6 +128,8 @@ void Cascade::Written(Job& job, const ChunkInfo& chunk,
     job.holds.push_back(*std::move(hold));
   } else if (absl::IsResourceExhausted(hold.status())) {
     dropped_.Add(CascadeDrop::kTierFull, 1);
+  } else if (absl::IsDeadlineExceeded(hold.status())) {
+    dropped_.Add(CascadeDrop::kTierDown, 1);
   } else {
     ++counters_.io_errors;
     dropped_.Add(CascadeDrop::kIoError, 1);

@@ -41,6 +41,7 @@ class Cascade {
 
   Hierarchy& hierarchy_;
   Tier& tier_;
+  TierGuard& guard_;
   TierCounters& counters_;
   const uint64_t tier_bytes_;
   ReasonCounts<CascadeDrop> dropped_;

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <deque>
 #include <vector>
 
 #include "common/clock.h"
@@ -12,6 +13,7 @@
 #include "server/cache/reasons.h"
 #include "server/cache/suspects.h"
 #include "server/cache/tickets.h"
+#include "server/cache/tier_guard.h"
 #include "server/cache/traffic.h"
 #include "server/tiers/pool.h"
 #include "server/tiers/tier.h"
@@ -40,21 +42,37 @@ using Level = uint32_t;
 inline constexpr Level kPoolLevel = 0;
 
 struct Hierarchy {
-  Hierarchy(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock)
+  Hierarchy(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock,
+            const std::vector<TierConfig>& configs)
       : pool(pool),
         tiers(tiers),
         workers(workers),
         clock(clock),
         counters(tiers.size() + 1),
-        traffic(pool, tiers) {}
+        traffic(pool, tiers) {
+    for (size_t i = 0; i < tiers.size(); ++i) {
+      guards.emplace_back(*tiers[i], configs.empty() ? TierConfig() : configs[i],
+                          pool.memory().size(), clock);
+    }
+  }
 
   Level end_level() const { return counters.size(); }
   Tier& tier(Level level) const { return *tiers[level - 1]; }
+  // A tier is read and written through its guard.
+  TierGuard& guard(Level level) { return guards[level - 1]; }
+  const TierGuard& guard(Level level) const { return guards[level - 1]; }
 
-  // The first secondary tier from `level` on that holds the chunk, or end_level().
+  // The first secondary tier from `level` on that holds the chunk and may be read, or end_level().
   Level FindBelowPool(const ChunkId& id, Level level = 1) const {
-    while (level < end_level() && !tier(level).Contains(id)) ++level;
+    while (level < end_level() && !(guard(level).readable() && tier(level).Contains(id))) ++level;
     return level;
+  }
+
+  bool HeldByTierThatIsDown(const ChunkId& id) const {
+    for (Level level = 1; level < end_level(); ++level) {
+      if (!guard(level).readable() && tier(level).Contains(id)) return true;
+    }
+    return false;
   }
 
   void Touch(absl::Span<const ChunkId> chain, const Use& use, Standing standing) const {
@@ -74,6 +92,7 @@ struct Hierarchy {
   Suspects suspects;
   // Whatever will call back into the cache holds one of these.
   Tickets activity;
+  std::deque<TierGuard> guards;
 };
 
 }  // namespace kvloft

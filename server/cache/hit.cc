@@ -8,6 +8,7 @@ namespace {
 
 bool HoldBelowPool(Hierarchy& hierarchy, const ChunkId& id, FoundChunk& found) {
   for (found.level = 1; found.level < hierarchy.end_level(); ++found.level) {
+    if (!hierarchy.guard(found.level).readable()) continue;
     found.hold = hierarchy.tier(found.level).Keep(id);
     if (found.hold != nullptr) return true;
   }

@@ -17,8 +17,19 @@ constexpr size_t kRememberedRequests = 65536;
 Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, uint32_t start, const Hit& hit) {
   const Traffic::Request request = hierarchy.traffic.NoteLookup(chain, start, hit);
   CountMiss(hierarchy, chain.space(), Miss::kIncomplete, hit.partial_end - hit.end);
-  for (size_t fate = 0; fate < kFates; ++fate) {
-    CountMiss(hierarchy, chain.space(), static_cast<Miss>(fate), request.absent_by_fate[fate]);
+  // These chunks pass for evicted ones, or after a restart for new ones.
+  uint64_t down = 0;
+  for (size_t index = chain.Index(hit.partial_end, 0);
+       index < chain.ids().size() && hierarchy.HeldByTierThatIsDown(chain.ids()[index]);
+       index += chain.space().groups()) {
+    ++down;
+  }
+  for (const Fate fate : {Fate::kStored, Fate::kNeverOffered, Fate::kDeclined, Fate::kFailed}) {
+    const uint64_t absent = request.absent_by_fate[static_cast<size_t>(fate)];
+    const uint64_t withheld = std::min(down, absent);
+    down -= withheld;
+    CountMiss(hierarchy, chain.space(), Miss::kTierDown, withheld);
+    CountMiss(hierarchy, chain.space(), static_cast<Miss>(fate), absent - withheld);
   }
   return request.use;
 }

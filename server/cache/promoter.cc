@@ -6,11 +6,9 @@
 namespace kvloft {
 namespace {
 
-// Both allow one chunk of any size.
+// Limits in bytes allow one chunk of any size.
 constexpr uint64_t kOverflowBytes = 16 * kMiB;
-constexpr uint64_t kReadAheadBytesInFlight = 32 * kMiB;
-
-constexpr size_t kReadAheadChunksInFlight = 64;
+constexpr uint64_t kWindowsPerLane = 4;
 constexpr size_t kMaxQueuedReadAheads = 256;
 
 }  // namespace
@@ -30,8 +28,30 @@ struct Promoter::Promotion {
   std::vector<Waiting> waiters;  // Under the promoter's lock.
   // The rest belongs to the one step that is running.
   Miss failure = Miss::kEvicted;
+  Level level = kPoolLevel;  // The tier that is being read, if one is.
   std::shared_ptr<Resident> resident;
+  // Owns the same pages without counting as lent, for a read that hangs to keep.
+  TierGuard::PagesOwner pages_owner;
 };
+
+bool Promoter::Lane::Full() const {
+  return reading_bytes >= max_reading_bytes || reading_chunks >= kWindowsPerLane * window_chunks;
+}
+
+bool Promoter::Lane::TakesReadAhead() const {
+  return waiting.empty() && !Full() && 2 * lent_pool_bytes < window_bytes &&
+         4 * reading_chunks < window_chunks;
+}
+
+Promoter::Promoter(Hierarchy& hierarchy) : hierarchy_(hierarchy), lanes_(hierarchy.end_level()) {
+  for (Level level = 1; level < hierarchy.end_level(); ++level) {
+    const TierState state = hierarchy.tier(level).State();
+    lanes_[level] = {.window_bytes = state.window_bytes,
+                     .window_chunks = state.window_chunks,
+                     .max_reading_bytes = std::min<uint64_t>(kWindowsPerLane * state.window_bytes,
+                                                             hierarchy.pool.memory().size() / 4)};
+  }
+}
 
 void Promoter::Fetch(const ChunkInfo& chunk, std::weak_ptr<Waiter> waiter, size_t tag) {
   MutexLock lock(mutex_);
@@ -42,7 +62,7 @@ void Promoter::Fetch(const ChunkInfo& chunk, std::weak_ptr<Waiter> waiter, size_
   const PromotionPtr promotion = NewPromotion(chunk);
   promotion->waiters.push_back({std::move(waiter), tag});
   if (StartFromPool(promotion)) return;
-  waiting_for_room_.push_back(promotion);
+  Enqueue(promotion, 1);
   Pump();
 }
 
@@ -67,37 +87,61 @@ Promoter::PromotionPtr Promoter::NewPromotion(const ChunkInfo& chunk) {
              Promotion{.ticket = hierarchy_.activity.Issue(), .chunk = chunk});
 }
 
-void Promoter::Pump() {
-  for (; !waiting_for_room_.empty(); waiting_for_room_.pop_front()) {
-    const PromotionPtr& promotion = waiting_for_room_.front();
-    if (promotion->Abandoned()) {
-      promotions_.erase(promotion->chunk.id);
-    } else if (!StartFromPool(promotion) && !StartFromTier(promotion)) {
-      // Whatever is lent comes back, and pumps again.
-      if (lent_pool_bytes_ > 0 || lent_overflow_bytes_ >= kOverflowBytes) return;
-      StartInOverflow(promotion);
-    }
+// Puts it in the lane of the first tier from `from` on that can deliver it, or ends it.
+void Promoter::Enqueue(const PromotionPtr& promotion, Level from) {
+  const Level level = hierarchy_.FindBelowPool(promotion->chunk.id, from);
+  if (level < hierarchy_.end_level()) return lanes_[level].waiting.push_back(promotion);
+  if (promotion->failure == Miss::kEvicted &&
+      hierarchy_.HeldByTierThatIsDown(promotion->chunk.id)) {
+    promotion->failure = Miss::kTierDown;
   }
-  PumpReadAhead();
+  hierarchy_.workers.Post([this, promotion] { Finish(promotion, false); });
 }
 
-void Promoter::PumpReadAhead() {
-  while (!read_ahead_.empty() && lent_pool_bytes_ < kReadAheadBytesInFlight &&
-         promotions_.size() < kReadAheadChunksInFlight) {
-    auto& [list, next] = read_ahead_.front();
-    if (list->cancelled || next == list->chunks.size()) {
-      read_ahead_.pop_front();
-      continue;
-    }
-    const ChunkInfo& chunk = list->chunks[next];
-    if (!promotions_.contains(chunk.id) && !hierarchy_.pool.arena().Contains(chunk.id) &&
-        !StartFromTier(NewPromotion(chunk))) {
-      promotions_.erase(chunk.id);
-      if (lent_pool_bytes_ > 0) return;
-      list->cancelled = true;
-    }
-    ++next;
+void Promoter::Pump() {
+  for (Level level = 1; level < hierarchy_.end_level(); ++level) PumpLane(level);
+  for (auto queued = read_ahead_.begin(); queued != read_ahead_.end() && PumpReadAhead(*queued);) {
+    const bool ended = queued->list->cancelled || queued->next == queued->list->chunks.size();
+    queued = ended ? read_ahead_.erase(queued) : queued + 1;
   }
+}
+
+// It stops only where the lane has a read or a loan, whose end pumps again.
+void Promoter::PumpLane(Level level) {
+  Lane& lane = lanes_[level];
+  for (; !lane.waiting.empty(); lane.waiting.pop_front()) {
+    const PromotionPtr& promotion = lane.waiting.front();
+    if (promotion->Abandoned()) {
+      promotions_.erase(promotion->chunk.id);
+    } else if (StartFromPool(promotion)) {
+      continue;
+    } else if (hierarchy_.FindBelowPool(promotion->chunk.id, level) != level) {
+      Enqueue(promotion, level + 1);
+    } else if (lane.Full()) {
+      return;
+    } else if (!StartFromTier(promotion, level)) {
+      if (lane.lent_pool_bytes > 0 || lane.lent_overflow_bytes >= kOverflowBytes) return;
+      StartInOverflow(promotion, level);
+    }
+  }
+}
+
+// False if the pool has no room for now.
+bool Promoter::PumpReadAhead(QueuedReadAhead& queued) {
+  if (queued.waits_for != kPoolLevel && !lanes_[queued.waits_for].TakesReadAhead()) return true;
+  for (; !queued.list->cancelled && queued.next < queued.list->chunks.size(); ++queued.next) {
+    const ChunkInfo& chunk = queued.list->chunks[queued.next];
+    if (promotions_.contains(chunk.id) || hierarchy_.pool.arena().Contains(chunk.id)) continue;
+    const Level level = hierarchy_.FindBelowPool(chunk.id);
+    if (level == hierarchy_.end_level()) continue;
+    queued.waits_for = level;
+    if (!lanes_[level].TakesReadAhead()) return true;
+    if (StartFromTier(NewPromotion(chunk), level)) continue;
+    promotions_.erase(chunk.id);
+    if (lanes_[level].lent_pool_bytes > 0) return false;
+    queued.list->cancelled = true;
+  }
+  return true;
 }
 
 bool Promoter::StartFromPool(const PromotionPtr& promotion) {
@@ -110,30 +154,25 @@ bool Promoter::StartFromPool(const PromotionPtr& promotion) {
 }
 
 // False if the pool has no room.
-bool Promoter::StartFromTier(const PromotionPtr& promotion) {
-  const Level level = hierarchy_.FindBelowPool(promotion->chunk.id);
-  if (level == hierarchy_.end_level()) {
-    ReadFrom(promotion, level);
-    return true;
-  }
+bool Promoter::StartFromTier(const PromotionPtr& promotion, Level level) {
   Pin pin = hierarchy_.pool.arena().Allocate(promotion->chunk, Standing::kOnProbation);
   if (!pin) return false;
-  promotion->resident = Lend({.pages = hierarchy_.pool.Pages(pin), .pin = std::move(pin)},
-                             promotion->chunk.size_bytes, lent_pool_bytes_);
+  BeginRead(*promotion, level, {.pages = hierarchy_.pool.Pages(pin), .pin = std::move(pin)},
+            lanes_[level].lent_pool_bytes);
   if (hierarchy_.pool.IsBacked(promotion->resident->pin)) {
-    ReadFrom(promotion, level);
+    Read(promotion);
     return true;
   }
-  hierarchy_.workers.Post([this, promotion, level] {
-    if (hierarchy_.pool.Back(promotion->resident->pin).ok()) return ReadFrom(promotion, level);
+  hierarchy_.workers.Post([this, promotion] {
+    if (hierarchy_.pool.Back(promotion->resident->pin).ok()) return Read(promotion);
     promotion->resident->pin = {};
     ReadIntoOverflow(promotion);
   });
   return true;
 }
 
-void Promoter::StartInOverflow(const PromotionPtr& promotion) {
-  promotion->resident = Lend({}, promotion->chunk.size_bytes, lent_overflow_bytes_);
+void Promoter::StartInOverflow(const PromotionPtr& promotion, Level level) {
+  BeginRead(*promotion, level, {}, lanes_[level].lent_overflow_bytes);
   hierarchy_.workers.Post([this, promotion] { ReadIntoOverflow(promotion); });
 }
 
@@ -142,23 +181,38 @@ void Promoter::ReadIntoOverflow(const PromotionPtr& promotion) {
       Mapping::Anonymous(PagesFor(promotion->chunk.size_bytes) * kPageBytes);
   if (!memory.ok()) {
     promotion->failure = Miss::kIoError;
+    promotion->pages_owner = nullptr;
     return Finish(promotion, false);
   }
   promotion->resident->pages = {memory->bytes()};
   promotion->resident->overflow = *std::move(memory);
-  ReadFrom(promotion, hierarchy_.FindBelowPool(promotion->chunk.id));
+  Read(promotion);
 }
 
-// The result must never be dropped under the promoter's lock.
-std::shared_ptr<Resident> Promoter::Lend(Resident resident, uint64_t size_bytes,
-                                         uint64_t& lent_bytes) {
+// Lends `resident` to the promotion, which must never drop it under the promoter's lock.
+void Promoter::BeginRead(Promotion& promotion, Level level, Resident resident,
+                         uint64_t& lent_bytes) {
+  const uint64_t size_bytes = promotion.chunk.size_bytes;
   lent_bytes += size_bytes;
-  return {new Resident(std::move(resident)), [this, size_bytes, &lent_bytes](Resident* returned) {
-            delete returned;
-            MutexLock lock(mutex_);
-            lent_bytes -= size_bytes;
-            Pump();
-          }};
+  lanes_[level].reading_bytes += size_bytes;
+  ++lanes_[level].reading_chunks;
+  const auto owner = std::make_shared<Resident>(std::move(resident));
+  promotion.level = level;
+  promotion.pages_owner = owner;
+  promotion.resident = {owner.get(),
+                        [this, owner = owner, size_bytes, &lent_bytes](Resident* /*same*/) mutable {
+                          owner = nullptr;
+                          MutexLock lock(mutex_);
+                          lent_bytes -= size_bytes;
+                          Pump();
+                        }};
+}
+
+void Promoter::EndRead(Promotion& promotion) {
+  if (promotion.level == kPoolLevel) return;
+  Lane& lane = lanes_[std::exchange(promotion.level, kPoolLevel)];
+  lane.reading_bytes -= promotion.chunk.size_bytes;
+  --lane.reading_chunks;
 }
 
 void Promoter::VerifyInPool(const PromotionPtr& promotion, Pin pin) {
@@ -175,28 +229,24 @@ void Promoter::VerifyInPool(const PromotionPtr& promotion, Pin pin) {
   hierarchy_.pool.arena().Erase(pin);
   pin = {};
   MutexLock lock(mutex_);
-  waiting_for_room_.push_front(promotion);
+  Enqueue(promotion, 1);
   Pump();
 }
 
-void Promoter::ReadFrom(const PromotionPtr& promotion, Level level) {
-  if (level == hierarchy_.end_level()) {
-    return hierarchy_.workers.Post([this, promotion] { Finish(promotion, false); });
-  }
-  hierarchy_.tier(level).Read(
-      promotion->chunk.id, promotion->resident->pages,
-      [this, promotion, level, began = hierarchy_.clock.Now()](absl::StatusOr<Label> label) {
-        hierarchy_.counters[level].read_latency.Record(hierarchy_.clock.Now() - began);
-        hierarchy_.workers.Post([this, promotion, level, label = std::move(label)] {
-          VerifyRead(promotion, level, label);
-        });
-      });
+void Promoter::Read(const PromotionPtr& promotion) {
+  hierarchy_.guard(promotion->level)
+      .Read(promotion->chunk, promotion->resident->pages, std::move(promotion->pages_owner),
+            [this, promotion, began = hierarchy_.clock.Now()](absl::StatusOr<Label> label) {
+              hierarchy_.counters[promotion->level].read_latency.Record(hierarchy_.clock.Now() -
+                                                                        began);
+              hierarchy_.workers.Post(
+                  [this, promotion, label = std::move(label)] { VerifyRead(promotion, label); });
+            });
 }
 
-void Promoter::VerifyRead(const PromotionPtr& promotion, Level level,
-                          const absl::StatusOr<Label>& label) {
+void Promoter::VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<Label>& label) {
   const ChunkInfo& chunk = promotion->chunk;
-  TierCounters& counters = hierarchy_.counters[level];
+  TierCounters& counters = hierarchy_.counters[promotion->level];
   if (label.ok()) counters.read_bytes += chunk.size_bytes;
   if (label.ok() && label->checksum == Checksum(chunk, promotion->resident->pages)) {
     if (const Pin& pin = promotion->resident->pin) {
@@ -206,14 +256,29 @@ void Promoter::VerifyRead(const PromotionPtr& promotion, Level level,
     }
     return Finish(promotion, true);
   }
-  if (!absl::IsNotFound(label.status())) {
-    const bool damaged = label.ok() || absl::IsDataLoss(label.status());
-    ++(damaged ? counters.checksum_failures : counters.io_errors);
-    promotion->failure = damaged ? Miss::kDamaged : Miss::kIoError;
-    // Otherwise it would go on being found, and no store would replace it.
-    hierarchy_.tier(level).Discard(chunk.id);
+  // A bad copy must go, or it would go on being found and no store would replace it.
+  if (label.ok() || absl::IsDataLoss(label.status())) {
+    ++counters.checksum_failures;
+    promotion->failure = Miss::kDamaged;
+    hierarchy_.tier(promotion->level).Discard(chunk.id);
+  } else if (absl::IsDeadlineExceeded(label.status())) {
+    promotion->failure = Miss::kTierDown;
+  } else if (!absl::IsNotFound(label.status())) {
+    ++counters.io_errors;
+    promotion->failure = Miss::kIoError;
+    hierarchy_.suspects.Add(chunk.id);  // The error may pass, so it stays until a store offers it.
   }
-  ReadFrom(promotion, hierarchy_.FindBelowPool(chunk.id, level + 1));
+  TryNextTier(promotion);
+}
+
+// With other pages, because a read that was given up may yet land in these.
+void Promoter::TryNextTier(const PromotionPtr& promotion) {
+  promotion->resident = nullptr;
+  MutexLock lock(mutex_);
+  const Level failed = promotion->level;
+  EndRead(*promotion);
+  Enqueue(promotion, failed + 1);
+  Pump();
 }
 
 void Promoter::Finish(const PromotionPtr& promotion, bool arrived) {
@@ -222,6 +287,7 @@ void Promoter::Finish(const PromotionPtr& promotion, bool arrived) {
   std::vector<Promotion::Waiting> waiters;
   {
     MutexLock lock(mutex_);
+    EndRead(*promotion);
     waiters.swap(promotion->waiters);
     promotions_.erase(promotion->chunk.id);
     Pump();

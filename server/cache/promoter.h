@@ -3,7 +3,7 @@
 //
 // Requests for one chunk share one read. Loads go before read-ahead, and wait their turn for room
 // in the pool. When leases leave no room at all, a load passes through a little ordinary memory
-// instead, so it always ends.
+// instead, so it always ends. Each tier has a lane of its own, so none waits behind another.
 #pragma once
 
 #include <atomic>
@@ -39,7 +39,7 @@ class Promoter {
     virtual void Arrived(size_t tag, std::shared_ptr<const Resident> chunk, Miss failure) = 0;
   };
 
-  explicit Promoter(Hierarchy& hierarchy) : hierarchy_(hierarchy) {}
+  explicit Promoter(Hierarchy& hierarchy);
 
   // The waiter must let go of what arrives without waiting for more to arrive.
   void Fetch(const ChunkInfo& chunk, std::weak_ptr<Waiter> waiter, size_t tag);
@@ -54,31 +54,50 @@ class Promoter {
   struct QueuedReadAhead {
     std::shared_ptr<ReadAhead> list;
     size_t next = 0;
+    Level waits_for = kPoolLevel;  // The lane that had no room for its next chunk.
+  };
+  struct Lane {
+    bool Full() const;
+    bool TakesReadAhead() const;
+
+    uint64_t window_bytes = 0;
+    uint64_t window_chunks = 0;
+    // Bounds what a tier that hangs can pin.
+    uint64_t max_reading_bytes = 0;
+    std::deque<PromotionPtr> waiting;
+    uint64_t reading_bytes = 0;
+    uint64_t reading_chunks = 0;
+    // Being read, or arrived and not yet let go of.
+    uint64_t lent_pool_bytes = 0;
+    uint64_t lent_overflow_bytes = 0;
   };
 
   PromotionPtr NewPromotion(const ChunkInfo& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Enqueue(const PromotionPtr& promotion, Level from) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Pump() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void PumpReadAhead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void PumpLane(Level level) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool PumpReadAhead(QueuedReadAhead& queued) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool StartFromPool(const PromotionPtr& promotion);
-  bool StartFromTier(const PromotionPtr& promotion) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void StartInOverflow(const PromotionPtr& promotion) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::shared_ptr<Resident> Lend(Resident resident, uint64_t size_bytes, uint64_t& lent_bytes)
+  bool StartFromTier(const PromotionPtr& promotion, Level level)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StartInOverflow(const PromotionPtr& promotion, Level level)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void BeginRead(Promotion& promotion, Level level, Resident resident, uint64_t& lent_bytes)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EndRead(Promotion& promotion) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void VerifyInPool(const PromotionPtr& promotion, Pin pin);
   void ReadIntoOverflow(const PromotionPtr& promotion);
-  void ReadFrom(const PromotionPtr& promotion, Level level);
-  void VerifyRead(const PromotionPtr& promotion, Level level, const absl::StatusOr<Label>& label);
+  void Read(const PromotionPtr& promotion);
+  void VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<Label>& label);
+  void TryNextTier(const PromotionPtr& promotion);
   void Finish(const PromotionPtr& promotion, bool arrived);
 
   Hierarchy& hierarchy_;
   Mutex mutex_;
   absl::flat_hash_map<ChunkId, PromotionPtr> promotions_ ABSL_GUARDED_BY(mutex_);
-  std::deque<PromotionPtr> waiting_for_room_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Lane> lanes_ ABSL_GUARDED_BY(mutex_);  // By level. The pool's is unused.
   std::deque<QueuedReadAhead> read_ahead_ ABSL_GUARDED_BY(mutex_);
-  // Being read, or arrived and not yet let go of.
-  uint64_t lent_pool_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  uint64_t lent_overflow_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace kvloft

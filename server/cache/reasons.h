@@ -24,12 +24,13 @@ enum class Miss : uint8_t {
   kCopyFailed,
   kCancelled,  // By the client, or by its death.
   kDeadline,
+  kTierDown,  // A tier holds the chunk, but hangs or has its breaker open.
 };
 
 constexpr auto NamesOf(Miss /*unused*/) {
   return std::array{"never_seen",  "evicted",    "declined", "failed",
                     "incomplete",  "not_loaded", "damaged",  "io_error",
-                    "copy_failed", "cancelled",  "deadline"};
+                    "copy_failed", "cancelled",  "deadline", "tier_down"};
 }
 
 // Why a chunk did not get into the pool.
@@ -52,10 +53,11 @@ enum class CascadeDrop : uint8_t {
   kBacklog,  // It left the pool before the tier got to it.
   kTierFull,
   kIoError,
+  kTierDown,
 };
 
 constexpr auto NamesOf(CascadeDrop /*unused*/) {
-  return std::array{"backlog", "tier_full", "io_error"};
+  return std::array{"backlog", "tier_full", "io_error", "tier_down"};
 }
 
 template <typename Reason>

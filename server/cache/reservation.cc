@@ -22,7 +22,11 @@ struct Sealing {
 void ForgetUnverified(Hierarchy& hierarchy, const ChunkId& id) {
   Arena& arena = hierarchy.pool.arena();
   if (const Pin pin = arena.Find(id); pin && !pin.trusted()) arena.Erase(pin);
-  for (Tier* tier : hierarchy.tiers) tier->Discard(id);
+  for (Level level = 1; level < hierarchy.end_level(); ++level) {
+    if (hierarchy.guard(level).readable()) hierarchy.tier(level).Discard(id);
+  }
+  // A tier that is down could not take the replacement, and its copy may well be good.
+  if (hierarchy.HeldByTierThatIsDown(id)) hierarchy.suspects.Add(id);
 }
 
 void SealOnWorkers(Hierarchy& hierarchy, const std::shared_ptr<Sealing>& sealing) {

@@ -16,6 +16,19 @@ namespace kvloft {
 // Every reason is present, at zero too. reasons.h lists them.
 using CountByReason = std::map<std::string, uint64_t>;
 
+enum class Breaker : uint8_t { kClosed, kOpenForWrites, kOpen };
+
+// See TierGuard. The pool has none, and keeps the defaults.
+struct GuardStats {
+  bool read_only = false;
+  Breaker breaker = Breaker::kClosed;
+  uint64_t trips = 0;
+  uint64_t timeouts = 0;  // Calls that were given up.
+  uint64_t queued_calls =
+      0;                     // Reads and writes that the tier has been given, and that are awaited.
+  uint64_t stuck_bytes = 0;  // Held by calls that were given up and have not ended.
+};
+
 struct TierStats {
   TierState state;
   uint64_t hit_tokens = 0;
@@ -31,6 +44,7 @@ struct TierStats {
   Latencies write_latency;
   // What this tier alone would hit at other sizes. Capacities are in bytes.
   std::vector<CurvePoint> curve;
+  GuardStats guard;
 };
 
 struct EngineStats {

@@ -105,7 +105,7 @@ absl::Status Serve(const Config& config) {
   const SteadyClock clock;
   CudaIpc cuda(pool->memory());
   Workers workers("kvloft-copy", config.threads);
-  Cache cache(*pool, tiers, workers, clock);
+  Cache cache(*pool, tiers, workers, clock, {.tiers = config.tiers});
   const std::jthread ticker([&cache, &cuda](const std::stop_token& token) {
     for (; !token.stop_requested(); absl::SleepFor(Cache::kTickInterval)) {
       cache.Tick();

@@ -112,11 +112,15 @@ std::string Tiers(const Json& status) {
                   Share(Number(tier, "used_bytes"), Number(tier, "capacity_bytes")),
                   Count(tier, "chunks"), Count(tier, "hit_tokens"), Size(tier, "read_bytes"),
                   Size(tier, "written_bytes"), Size(tier, "backlog_bytes")});
-    table.AddNote("at", Text(tier, "detail"));
+    table.AddNote(tier.at("read_only") == true ? "read-only at" : "at", Text(tier, "detail"));
     if (Number(status, "lookup_tokens") > 0) table.AddNote("alone it would hit", Curve(tier));
     table.AddNote("dropped chunks", Pairs(tier.at("dropped_chunks")));
     table.AddNote("errors", Pairs({{"checksum_failures", tier.at("checksum_failures")},
-                                   {"io_errors", tier.at("io_errors")}}));
+                                   {"io_errors", tier.at("io_errors")},
+                                   {"timeouts", tier.at("timeouts")},
+                                   {"breaker_trips", tier.at("breaker_trips")}}));
+    if (tier.at("breaker") != "closed") table.AddNote("breaker", Text(tier, "breaker"));
+    table.AddNote("last error", Text(tier, "last_error"));
   }
   return table.Text();
 }

@@ -83,6 +83,17 @@ void AddDaemon(const CacheStats& stats, Families& out) {
   out.Histogram("kvloft_store_duration_seconds", "Time to answer a store.", stats.store_latency);
 }
 
+void AddGuard(const GuardStats& guard, Families& out) {
+  out.Gauge("kvloft_tier_breaker_state", "0 while closed, 1 while open for writes, 2 while open.",
+            static_cast<uint64_t>(guard.breaker));
+  out.Counter("kvloft_tier_breaker_trips_total", "Times that the breaker opened.", guard.trips);
+  out.Counter("kvloft_tier_timeouts_total", "Calls that were given up at the tier's deadline.",
+              guard.timeouts);
+  out.Gauge("kvloft_tier_queued_calls", "Reads and writes under way.", guard.queued_calls);
+  out.Gauge("kvloft_tier_stuck_bytes", "Memory held by calls that were given up and still hang.",
+            guard.stuck_bytes);
+}
+
 void AddTier(const TierStats& tier, Families& out) {
   const TierState& state = tier.state;
   out.SetLabels({{"tier", state.name}, {"type", state.type}});
@@ -108,6 +119,7 @@ void AddTier(const TierStats& tier, Families& out) {
               "Chunks and records found damaged, at start-up or on a read.",
               tier.checksum_failures);
   out.Counter("kvloft_tier_io_errors_total", "Reads and writes that failed.", tier.io_errors);
+  AddGuard(tier.guard, out);
   out.Histogram("kvloft_tier_read_duration_seconds",
                 "Time to read one chunk; for the pool, to copy one batch to an engine.",
                 tier.read_latency);

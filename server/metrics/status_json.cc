@@ -1,11 +1,15 @@
 #include "server/metrics/status_json.h"
 
+#include <array>
 #include <nlohmann/json.hpp>
 
 namespace kvloft {
 namespace {
 
 using Json = nlohmann::ordered_json;
+
+// In the order of Breaker.
+constexpr std::array kBreakerNames = {"closed", "open_for_writes", "open"};
 
 Json TierJson(const TierStats& tier) {
   Json curve = Json::array();
@@ -31,6 +35,13 @@ Json TierJson(const TierStats& tier) {
       {"io_errors", tier.io_errors},
       {"dropped_chunks", tier.dropped_chunks},
       {"hit_rate_curve", curve},
+      {"read_only", tier.guard.read_only},
+      {"breaker", kBreakerNames[static_cast<size_t>(tier.guard.breaker)]},
+      {"breaker_trips", tier.guard.trips},
+      {"timeouts", tier.guard.timeouts},
+      {"queued_calls", tier.guard.queued_calls},
+      {"stuck_bytes", tier.guard.stuck_bytes},
+      {"last_error", tier.state.last_error},
   };
 }
 

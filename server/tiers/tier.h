@@ -57,6 +57,9 @@ struct TierState {
   uint64_t purged_chunks = 0;
   uint64_t expired_chunks = 0;
   std::map<NameTag, uint64_t> used_bytes_by_tenant;
+  // Of what the tier does by itself. The cache counts the reads and writes that fail.
+  uint64_t io_errors = 0;
+  std::string last_error;
 };
 
 // Keeps a chunk from eviction for as long as it exists.
@@ -78,6 +81,7 @@ class Tier {
   // The caller verifies the label. NotFound if the tier lacks the chunk, DataLoss if its bytes are
   // gone.
   using ReadDone = absl::AnyInvocable<void(absl::StatusOr<Label>)>;
+  using ProbeDone = absl::AnyInvocable<void(absl::Status)>;
   using ScrubDone = absl::AnyInvocable<void(absl::Status)>;
   // ResourceExhausted if nothing can be evicted to make room, Aborted if the chunk is not live.
   using WriteDone = absl::AnyInvocable<void(absl::StatusOr<std::unique_ptr<Hold>>)>;
@@ -121,6 +125,11 @@ class Tier {
   // The purges that the tier has found in its storage or heard of from other daemons, or null. It
   // is asked every tick, so the pointer changes only with the ledger. They come back in SetRules.
   virtual std::shared_ptr<const PurgeLedger> Purges() const = 0;
+
+  // Makes a round trip to the storage, with a write unless the tier is read-only: at start-up, and
+  // while the tier is failing, never twice at once. InvalidArgument if the settings cannot work,
+  // ResourceExhausted if the storage is full. `done` may run at once.
+  virtual void Probe(ProbeDone done) = 0;
 
   virtual TierState State() const = 0;
 };

@@ -27,7 +27,7 @@ struct TierConfig {
   std::string name;
   std::optional<uint64_t> size_bytes;
   bool read_only = false;
-  absl::Duration timeout;
+  absl::Duration timeout = absl::InfiniteDuration();
   bool admit_all = false;
   std::optional<uint64_t> write_budget_bytes;  // A day.
   Policy policy = Policy::kAdaptive;           // The daemon's.

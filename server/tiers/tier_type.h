@@ -51,8 +51,8 @@ struct TierType {
   // Judges what the keys' kinds cannot, with no I/O. Errors start with the key. May be null.
   absl::Status (*validate)(const TierConfig& config) = nullptr;
   // Must not wait for the network, which is for Tier::Probe to try. InvalidArgument if the settings
-  // cannot work, AlreadyExists if another daemon has the storage. After Unavailable, and while the
-  // call hangs, the daemon serves without the tier.
+  // cannot work, AlreadyExists if another daemon has the storage. While the call hangs, the daemon
+  // serves without the tier.
   absl::StatusOr<std::unique_ptr<Tier>> (*open)(const TierConfig& config) = nullptr;
   // For `kvloft fsck`: verifies all that is stored and changes nothing, also beside a daemon. Fails
   // only if it cannot look. Null for a type that stores nothing.

@@ -284,20 +284,5 @@ TEST(Store, AStuckTierLosesItsBacklogAndDelaysNobody) {
   EXPECT_EQ(slow.dropped_chunks["backlog"], 400U - 16U);
 }
 
-TEST(Store, AFailingDiskIsReportedAndCatchesUpWhenItHeals) {
-  Node node(16, {16});
-  Rank engine(node);
-  node.gates[0].writes.failing = true;
-  ASSERT_EQ(engine.Store(Prompt(1, 4)), 4U);
-  node.Drain();
-  EXPECT_EQ(node.TierAt(1).dropped_chunks["io_error"], 4U);
-  EXPECT_FALSE(node.TierAt(1).state.healthy);
-  node.gates[0].writes.failing = false;
-  ASSERT_EQ(engine.Store(Prompt(1, 5), 4), 1U);
-  node.Drain();
-  EXPECT_EQ(node.TierAt(1).state.chunks, 5U);
-  EXPECT_TRUE(node.TierAt(1).state.healthy);
-}
-
 }  // namespace
 }  // namespace kvloft

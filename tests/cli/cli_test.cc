@@ -47,14 +47,22 @@ TEST(StatusTableTest, ShowsTroubleAndLeavesOutWhatIsZero) {
   const CacheStats stats = {
       .lookup_tokens = 8,
       .hit_tokens = 6,
-      .tiers = {{.state = {"nvme", "disk", "/mnt/a", false, 4096, 1024},
+      .tiers = {{.state = {.name = "nvme",
+                           .type = "disk",
+                           .detail = "/mnt/a",
+                           .healthy = false,
+                           .capacity_bytes = 4096,
+                           .used_bytes = 1024,
+                           .last_error = "it is full"},
                  .io_errors = 3,
-                 .dropped_chunks = {{"backlog", 2}, {"full", 0}}}},
+                 .dropped_chunks = {{"backlog", 2}, {"full", 0}},
+                 .guard = {.breaker = Breaker::kOpenForWrites}}},
       .engines = {{.info = {"vllm\x1b[2J", "1.0", 1, 2}, .last_error = "bad\nlayout"}}};
   const std::string table = Must(StatusTable(StatusJson(stats)));
   EXPECT_THAT(table, HasSubstr("hit rate 75.0% (6 of 8 tokens)\n"));
   EXPECT_THAT(table, ContainsRegex("nvme +FAILING +1 KiB +4 KiB +25.0%"));
   EXPECT_THAT(table, HasSubstr("  dropped chunks: backlog=2\n  errors: io_errors=3\n"));
+  EXPECT_THAT(table, HasSubstr("  breaker: open_for_writes\n  last error: it is full\n"));
   EXPECT_THAT(table, HasSubstr("vllm?[2J  1.0      1 of 2"));
   EXPECT_THAT(table, HasSubstr("  last error: bad?layout\n"));
   EXPECT_THAT(table, Not(HasSubstr("NAMESPACE")));

@@ -22,17 +22,26 @@ using testing::StartsWith;
 CacheStats SampleStats() {
   LatencyHistogram reads;
   for (const int ms : {1, 499, 20'000}) reads.Record(absl::Milliseconds(ms));
-  const TierStats disk = {
-      .state = {"nvme", "disk", "/mnt/a", false, 7'000'000'000'001, 11, 12, 13, 14},
-      .hit_tokens = 15,
-      .read_bytes = 16,
-      .written_bytes = 17,
-      .checksum_failures = 18,
-      .io_errors = 19,
-      .backlog_bytes = 20,
-      .dropped_chunks = {{"backlog", 21}, {"full", 0}},
-      .read_latency = reads.Read(),
-      .curve = {{0.5, 26, 0.25}}};
+  const TierStats disk = {.state = {.name = "nvme",
+                                    .type = "disk",
+                                    .detail = "/mnt/a",
+                                    .healthy = false,
+                                    .capacity_bytes = 7'000'000'000'001,
+                                    .used_bytes = 11,
+                                    .pinned_bytes = 12,
+                                    .chunks = 13,
+                                    .evicted_chunks = 14,
+                                    .last_error = "no answer"},
+                          .hit_tokens = 15,
+                          .read_bytes = 16,
+                          .written_bytes = 17,
+                          .checksum_failures = 18,
+                          .io_errors = 19,
+                          .backlog_bytes = 20,
+                          .dropped_chunks = {{"backlog", 21}, {"full", 0}},
+                          .read_latency = reads.Read(),
+                          .curve = {{0.5, 26, 0.25}},
+                          .guard = {true, Breaker::kOpen, 41, 42, 43, 44}};
   return {.leases = 2,
           .transfers_in_flight = 3,
           .lookup_tokens = 4,
@@ -55,7 +64,9 @@ TEST(StatusJsonTest, HasTheDaemonItsTiersItsEnginesAndItsNamespaces) {
            R"("capacity_bytes":7000000000001,"used_bytes":11,"pinned_bytes":12,"backlog_bytes":20,)"
            R"("chunks":13,"evicted_chunks":14,"hit_tokens":15,"read_bytes":16,"written_bytes":17,)"
            R"("checksum_failures":18,"io_errors":19,"dropped_chunks":{"backlog":21,"full":0},)"
-           R"("hit_rate_curve":[{"scale":0.5,"capacity_bytes":26,"hit_rate":0.25}]}])",
+           R"("hit_rate_curve":[{"scale":0.5,"capacity_bytes":26,"hit_rate":0.25}])",
+           R"("read_only":true,"breaker":"open","breaker_trips":41,"timeouts":42,)"
+           R"("queued_calls":43,"stuck_bytes":44,"last_error":"no answer")",
            R"("engines":[{"engine":"vllm","version":"0.1","rank":7,"ranks":8,"copy_path":"cuda",)"
            R"("registered_bytes":9,"last_error":"bad layout","copy_path_reason":"why"}])",
            R"("name":"llama","fingerprint":{"dtype":"bf16"},"chunk_tokens":256,)"
@@ -101,6 +112,11 @@ TEST(PrometheusTextTest, HasEachNumberUnderItsName) {
            R"(kvloft_tier_written_bytes_total{tier="nvme"} 17)",
            R"(kvloft_tier_checksum_failures_total{tier="nvme"} 18)",
            R"(kvloft_tier_io_errors_total{tier="nvme"} 19)",
+           R"(kvloft_tier_breaker_state{tier="nvme"} 2)",
+           R"(kvloft_tier_breaker_trips_total{tier="nvme"} 41)",
+           R"(kvloft_tier_timeouts_total{tier="nvme"} 42)",
+           R"(kvloft_tier_queued_calls{tier="nvme"} 43)",
+           R"(kvloft_tier_stuck_bytes{tier="nvme"} 44)",
            R"(kvloft_tier_backlog_bytes{tier="nvme"} 20)",
            R"(kvloft_tier_dropped_chunks_total{tier="nvme",reason="backlog"} 21)",
            R"(kvloft_tier_dropped_chunks_total{tier="nvme",reason="full"} 0)",

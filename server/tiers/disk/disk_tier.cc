@@ -130,6 +130,8 @@ class DiskTier final : public Tier {
 
   std::shared_ptr<const PurgeLedger> Purges() const override { return found_purges_; }
 
+  void Probe(ProbeDone done) override { done(absl::OkStatus()); }
+
   TierState State() const override {
     TierState state{.name = name_, .type = "disk"};
     for (const auto& drive : drives_) {

@@ -32,7 +32,7 @@ TierType DiskType() {
                 .value = "auto|uring|threads",
                 .meaning = "auto is io_uring where the kernel allows it (default: auto)"}},
       .size_meaning = "Of all its drives together (default: 80% of their free space)",
-      .timeout = absl::Seconds(2),
+      .timeout = absl::Seconds(3),
       .open = Open,
   };
 }

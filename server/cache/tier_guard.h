@@ -1,0 +1,119 @@
+// Stands between the cache and one secondary tier, so that a tier that hangs or fails costs misses
+// and nothing else. Any thread may call it, under a lock too, apart from Tick.
+//
+// The deadline is on the oldest read and the oldest write, from the moment each became the oldest.
+// So waiting behind a large load is no fault, and one call that hangs among others that end is.
+// Reads and writes each have a breaker, because a tier that is full can still be read. A deadline
+// or three errors in a row open it, and a probe that succeeds closes it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "common/clock.h"
+#include "common/mutex.h"
+#include "server/cache/stats.h"
+#include "server/tiers/tier.h"
+#include "server/tiers/tier_config.h"
+
+namespace kvloft {
+
+class TierGuard {
+ public:
+  // Keeps a call's pages from being reused.
+  using PagesOwner = std::shared_ptr<const void>;
+
+  TierGuard(Tier& tier, TierConfig config, uint64_t pool_bytes, const Clock& clock);
+  // Waits for the tier to end every call, also those that were given up.
+  ~TierGuard();
+
+  const TierConfig& config() const { return config_; }
+  // Callers start no read, or no write, unless these say so.
+  bool readable() const { return !reads_.open; }
+  bool writable() const { return !config_.read_only && !reads_.open && !writes_.open; }
+
+  // As the tier's, but `done` gets DeadlineExceeded if the call is given up. The tier may then
+  // still touch the pages, so the guard keeps their owner until it has ended the call. Otherwise
+  // the owner is let go of before `done` runs.
+  void Read(const ChunkInfo& chunk, absl::Span<const Bytes> pages, PagesOwner owner,
+            Tier::ReadDone done);
+  void Write(ChunkInfo chunk, uint64_t checksum, std::vector<Bytes> pages, PagesOwner owner,
+             Tier::WriteDone done);
+
+  // The round trip at start-up. The tier is used meanwhile, but does not count as healthy.
+  void StartFirstProbe();
+  // Nothing while it is under way.
+  std::optional<absl::Status> FirstProbeOutcome() const;
+
+  // Gives up overdue calls, and probes while a breaker is open. `stopping` shortens a long
+  // deadline.
+  void Tick(bool stopping);
+  // Whether the tier has a call that it has not ended.
+  bool busy() const;
+  // Adds to what the tier has said of itself.
+  void Report(TierStats& stats) const;
+
+ private:
+  // The reads, or the writes. All but `open` is under the lock.
+  template <typename Done>
+  struct Calls {
+    struct Call {
+      uint64_t size_bytes;
+      Done done;
+    };
+    const char* verb;
+    std::atomic<bool> open = false;
+    std::map<uint64_t, Call> awaited;  // By number, so the oldest is first.
+    absl::Duration oldest_waited;
+    int errors_in_a_row = 0;
+  };
+
+  template <typename Done>
+  Done Watch(Calls<Done>& calls, uint64_t size_bytes, PagesOwner owner, Done done);
+  template <typename Done>
+  Done End(Calls<Done>& calls, uint64_t number, uint64_t size_bytes, const absl::Status& status);
+  template <typename Done>
+  void GiveUpIfOverdue(Calls<Done>& calls, absl::Duration passed, absl::Duration timeout);
+  void Open(std::atomic<bool>& breaker, const absl::Status& cause)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void PutOffProbe() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ProbeIfDue(absl::Duration passed);
+  void Probe();
+  void Probed(const absl::Status& status);
+  void Leave() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void LogChange();
+  Breaker breaker() const;
+
+  Tier& tier_;
+  const TierConfig config_;
+  const Clock& clock_;
+  // Peers fail one by one, so their tier keeps a deadline and a breaker for each.
+  const bool guards_itself_;
+  const uint64_t max_stuck_bytes_;
+
+  mutable Mutex mutex_;
+  CondVar idle_;
+  Calls<Tier::ReadDone> reads_{.verb = "read"};
+  Calls<Tier::WriteDone> writes_{.verb = "write"};
+  uint64_t next_number_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t unended_calls_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t stuck_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Time last_tick_ ABSL_GUARDED_BY(mutex_);
+  absl::Time last_close_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  absl::Time next_probe_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration probe_pause_ ABSL_GUARDED_BY(mutex_);
+  std::optional<absl::Duration> probe_waited_ ABSL_GUARDED_BY(mutex_);  // While one is under way.
+  std::optional<absl::Status> first_probe_ ABSL_GUARDED_BY(mutex_) = absl::OkStatus();
+  absl::Status last_error_ ABSL_GUARDED_BY(mutex_);
+  Breaker logged_ ABSL_GUARDED_BY(mutex_) = Breaker::kClosed;
+  uint64_t trips_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t timeouts_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace kvloft
