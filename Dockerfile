@@ -9,7 +9,7 @@ FROM debian:12-slim
 RUN apt-get update \
     && apt-get install -y --no-install-recommends libabsl20220623 libcivetweb1 \
        libgrpc++1.51 libprometheus-cpp-core1.0 libprotobuf32 libspdlog1.10 libssl3 liburing2 \
-       libxxhash0 libyaml-cpp0.7 \
+       libxxhash0 libyaml-cpp0.7 libcurl4 libpugixml1v5 ca-certificates \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin kvloft \
     && install -d -o kvloft -g kvloft /run/kvloft /var/cache/kvloft

@@ -8,8 +8,8 @@ declare -A APT_PACKAGES=(
   [build]="g++ cmake ninja-build ccache mold pkg-config ca-certificates python3-venv
     protobuf-compiler protobuf-compiler-grpc libprotobuf-dev libgrpc++-dev libabsl-dev liburing-dev
     prometheus-cpp-dev libcivetweb-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev
-    libcli11-dev libspdlog-dev libssl-dev zlib1g-dev"
-  [test]="libgtest-dev libgmock-dev"
+    libcli11-dev libspdlog-dev libssl-dev zlib1g-dev libcurl4-openssl-dev libpugixml-dev"
+  [test]="libgtest-dev libgmock-dev libnss-wrapper openssl"
   [lint]="clang-format-19 clang-tidy-22 shellcheck ca-certificates python3-venv"
   [bench]="fio"
 )
@@ -104,4 +104,17 @@ install_promtool() {
   )
   mv "$folder/usr/bin/promtool" "$venv/bin/"
   rm -r "$folder"
+}
+
+# Debian has no MinIO. Without it, the tests that need an S3 server are skipped.
+install_minio() {
+  if command -v minio >/dev/null || [[ -x $build/minio/bin/minio ]]; then return; fi
+  if ! command -v micromamba >/dev/null; then
+    say "There is neither minio nor micromamba on PATH, so the tests of the s3 tier are skipped"
+    return
+  fi
+  say "Installing MinIO"
+  rm -rf "$build/minio"
+  micromamba create --yes --quiet --prefix "$build/minio" --channel conda-forge minio-server ||
+    die "micromamba could not install minio-server; put a minio on PATH"
 }

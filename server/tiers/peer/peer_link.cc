@@ -1,0 +1,323 @@
+#include "server/tiers/peer/peer_link.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "common/grpc_credentials.h"
+#include "common/log.h"
+#include "common/status.h"
+#include "kvloft/v1/peer.grpc.pb.h"
+#include "server/tiers/peer/outgoing_calls.h"
+
+namespace kvloft {
+namespace {
+
+constexpr int kMaxLateFinds = 3;
+constexpr absl::Duration kShortestRest = absl::Milliseconds(250);
+constexpr absl::Duration kLongestRest = absl::Seconds(8);
+// After this long without a failure, the next rest is a short one again.
+constexpr absl::Duration kForgiveAfter = absl::Seconds(30);
+
+constexpr int kMaxReadCalls = 4;
+constexpr size_t kMaxWaitingReads = 16384;
+constexpr uint64_t kBytesPerTimeout = 16 * kMiB;
+constexpr int kMaxMessageBytes = 2 * kMiB;
+static_assert(kMaxMessageBytes > kMaxPieceBytes + kMaxReadChunks * 64 &&
+              kMaxMessageBytes > kMaxFindChunks * (sizeof(Origin) + 4) &&
+              kMaxMessageBytes > PurgeLedger::kMaxStoredBytes + kKiB);
+
+// No code of a peer's may pass for one that means something to the cache, such as NotFound.
+absl::Status FromGrpc(const grpc::Status& status) {
+  constexpr size_t kMaxTextBytes = 300;
+  const std::string text = absl::CHexEscape(status.error_message().substr(0, kMaxTextBytes));
+  switch (status.error_code()) {
+    case grpc::StatusCode::OK:
+      return absl::OkStatus();
+    case grpc::StatusCode::DEADLINE_EXCEEDED:
+      return absl::DeadlineExceededError("it did not answer in time");
+    case grpc::StatusCode::UNAUTHENTICATED:
+    case grpc::StatusCode::PERMISSION_DENIED:
+      return absl::PermissionDeniedError(absl::StrCat(
+          "it refuses this daemon; give the tier the token-file or tls-cert of a tenant that has ",
+          "peer=true there (", text, ")"));
+    default:
+      return absl::UnavailableError(text);
+  }
+}
+
+absl::StatusOr<Greeting> ReadGreeting(const v1::GreetResponse& response) {
+  const std::optional<DaemonId> daemon = DaemonId::FromBytes(response.daemon_id());
+  if (!daemon || response.purges_digest().size() != kIdBytes) {
+    return absl::DataLossError("its greeting is malformed");
+  }
+  Greeting greeting{.daemon = *daemon, .purges_digest = response.purges_digest()};
+  if (!response.purges().empty()) {
+    KVLOFT_ASSIGN_OR_RETURN(PurgeLedger purges, PurgeLedger::Parse(response.purges()));
+    greeting.purges = std::make_shared<PurgeLedger>(std::move(purges));
+  }
+  return greeting;
+}
+
+// Runs `done` with the status and the response of the call that `start` begins.
+template <typename Response, typename Start, typename Done>
+void CallOnce(OutgoingCalls& calls, absl::Duration timeout, Start start, Done done) {
+  struct Call {
+    std::shared_ptr<grpc::ClientContext> context;
+    std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> reader;
+    Response response;
+    grpc::Status status;
+  };
+  const auto call = std::make_shared<Call>();
+  call->context = calls.NewContext(timeout);
+  call->reader = start(call->context.get());
+  call->reader->Finish(&call->response, &call->status,
+                       calls.Tag([call, done = std::move(done)](bool) mutable {
+                         done(FromGrpc(call->status), call->response);
+                       }));
+}
+
+}  // namespace
+
+// Two sockets, so that no question waits behind chunks.
+struct PeerLink::Connection {
+  std::unique_ptr<v1::Peer::Stub> questions;
+  std::unique_ptr<v1::Peer::Stub> chunks;
+};
+
+class PeerLink::ReadCall : public std::enable_shared_from_this<ReadCall> {
+ public:
+  ReadCall(std::shared_ptr<PeerLink> link, ConnectionPtr connection)
+      : link_(std::move(link)), connection_(std::move(connection)) {}
+
+  void Start(std::vector<PeerRead> reads) {
+    v1::ReadRequest request;
+    uint64_t size_bytes = 0;
+    for (const PeerRead& read : reads) {
+      AppendRecord(read.chunk, *request.mutable_chunks());
+      size_bytes += read.chunk.size_bytes;
+    }
+    chunks_.emplace(std::move(reads));
+    OutgoingCalls& calls = link_->calls_;
+    context_ = calls.NewContext(link_->options_.timeout * (1 + size_bytes / kBytesPerTimeout));
+    reader_ = connection_->chunks->PrepareAsyncRead(context_.get(), request, calls.queue());
+    reader_->StartCall(Then(&ReadCall::ReadOn));
+  }
+
+ private:
+  void* Then(void (ReadCall::*step)(bool)) {
+    return link_->calls_.Tag([self = shared_from_this(), step](bool ok) { (*self.*step)(ok); });
+  }
+
+  void ReadOn(bool ok) {
+    if (ok) return reader_->Read(&message_, Then(&ReadCall::Received));
+    reader_->Finish(&status_, Then(&ReadCall::Finished));
+  }
+
+  void Received(bool ok) {
+    if (ok) refusal_ = chunks_->Add(message_.found(), message_.labels(), message_.data());
+    if (!refusal_.ok()) context_->TryCancel();
+    ReadOn(ok && refusal_.ok());
+  }
+
+  void Finished(bool /*ok*/) {
+    absl::Status status = refusal_;
+    status.Update(FromGrpc(status_));
+    status.Update(chunks_->CheckWhole());
+    if (!status.ok()) link_->NoteFailure(connection_, status);
+    chunks_->End(status);
+    MutexLock lock(link_->mutex_);
+    --link_->read_calls_;
+    link_->PumpSoon();
+  }
+
+  const std::shared_ptr<PeerLink> link_;
+  const ConnectionPtr connection_;
+  std::optional<IncomingChunks> chunks_;
+  std::shared_ptr<grpc::ClientContext> context_;
+  std::unique_ptr<grpc::ClientAsyncReader<v1::ReadResponse>> reader_;
+  v1::ReadResponse message_;
+  grpc::Status status_;
+  absl::Status refusal_;
+};
+
+PeerLink::PeerLink(OutgoingCalls& calls, std::string address, LinkOptions options)
+    : calls_(calls), address_(std::move(address)), options_(std::move(options)) {}
+
+absl::Status PeerLink::failure() const {
+  MutexLock lock(mutex_);
+  return failure_;
+}
+
+bool PeerLink::resting() const {
+  MutexLock lock(mutex_);
+  return clock_.Now() < rest_end_;
+}
+
+// A new channel has none of gRPC's backoff, no dead socket, and the latest certificates.
+absl::StatusOr<PeerLink::ConnectionPtr> PeerLink::Connect() {
+  {
+    MutexLock lock(mutex_);
+    if (connection_ != nullptr) return connection_;
+  }
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // A compressed message could swell past the limit.
+  arguments.SetInt(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1 << GRPC_COMPRESS_NONE);
+  const std::string target = absl::StrCat(address_[0] == '[' ? "ipv6:" : "ipv4:", address_);
+  const auto connection = std::make_shared<Connection>();
+  for (std::unique_ptr<v1::Peer::Stub>* stub : {&connection->questions, &connection->chunks}) {
+    KVLOFT_ASSIGN_OR_RETURN(const auto channel,
+                            OpenTcpChannel(target, options_.credentials, arguments));
+    *stub = v1::Peer::NewStub(channel);
+  }
+  MutexLock lock(mutex_);
+  return connection_ = connection;
+}
+
+void PeerLink::Greet(const SentLedger& ours, bool send_ledger,
+                     absl::AnyInvocable<void(absl::StatusOr<Greeting>)> done) {
+  const absl::StatusOr<ConnectionPtr> connection = Connect();
+  if (!connection.ok()) {
+    return calls_.Post(
+        [status = connection.status(), done = std::move(done)](bool) mutable { done(status); });
+  }
+  v1::GreetRequest request;
+  request.set_purges_digest(ours.digest);
+  if (send_ledger) request.set_purges(ours.stored);
+  CallOnce<v1::GreetResponse>(
+      calls_, std::max(options_.timeout, options_.lookup_timeout),
+      [&](grpc::ClientContext* context) {
+        return (*connection)->questions->AsyncGreet(context, request, calls_.queue());
+      },
+      [done = std::move(done)](const absl::Status& status,
+                               const v1::GreetResponse& response) mutable {
+        done(status.ok() ? ReadGreeting(response) : status);
+      });
+}
+
+void PeerLink::BringUp() {
+  MutexLock lock(mutex_);
+  // Another call may have failed since the greeting began.
+  if (up_ || connection_ == nullptr) return;
+  LogInfo("peer ", address_, " answers");
+  up_ = true;
+  failure_ = absl::OkStatus();
+  late_finds_ = 0;
+}
+
+void PeerLink::TakeDown(const absl::Status& why) {
+  ConnectionPtr dropped;  // Destroyed outside the lock.
+  MutexLock lock(mutex_);
+  dropped = connection_;
+  Drop(why);
+}
+
+void PeerLink::Drop(const absl::Status& why) {
+  // One that is not there yet is no news: it may be starting, or be this daemon.
+  const bool news = up_ || (!absl::IsUnavailable(why) && why.code() != failure_.code());
+  if (news && !absl::IsCancelled(why)) {
+    LogWarning("peer ", address_, " is left out until it answers again: ", why.message());
+  }
+  up_ = false;
+  failure_ = why;
+  connection_ = nullptr;
+  PumpSoon();
+}
+
+void PeerLink::NoteFailure(const ConnectionPtr& connection, const absl::Status& status) {
+  MutexLock lock(mutex_);
+  if (connection != connection_) return;
+  const absl::Time now = clock_.Now();
+  rest_ = now - rest_end_ > kForgiveAfter ? kShortestRest : std::min(2 * rest_, kLongestRest);
+  rest_end_ = now + rest_;
+  Drop(status);
+}
+
+void PeerLink::Find(const std::string& packed_ids,
+                    absl::AnyInvocable<void(absl::StatusOr<Findings>)> done) {
+  ConnectionPtr connection;
+  {
+    MutexLock lock(mutex_);
+    if (!up_) {
+      return calls_.Post([why = failure_, done = std::move(done)](bool) mutable { done(why); });
+    }
+    connection = connection_;
+  }
+  v1::FindRequest request;
+  request.set_chunk_ids(packed_ids);
+  CallOnce<v1::FindResponse>(
+      calls_, options_.lookup_timeout,
+      [&](grpc::ClientContext* context) {
+        return connection->questions->AsyncFind(context, request, calls_.queue());
+      },
+      [self = shared_from_this(), connection, asked = packed_ids.size() / sizeof(ChunkId),
+       done = std::move(done)](const absl::Status& status,
+                               const v1::FindResponse& response) mutable {
+        absl::StatusOr<Findings> findings =
+            status.ok() ? ReadFindings(asked, response.found(), response.origins()) : status;
+        self->NoteFind(connection, findings.status());
+        done(std::move(findings));
+      });
+}
+
+// The deadline is short, so one late answer says little.
+void PeerLink::NoteFind(const ConnectionPtr& connection, const absl::Status& status) {
+  {
+    MutexLock lock(mutex_);
+    if (status.ok()) late_finds_ = 0;
+    if (status.ok() || (absl::IsDeadlineExceeded(status) && ++late_finds_ < kMaxLateFinds)) return;
+  }
+  NoteFailure(connection, status);
+}
+
+void PeerLink::Read(PeerRead read) {
+  MutexLock lock(mutex_);
+  if (waiting_.size() == kMaxWaitingReads) {
+    return calls_.Post([done = std::move(read.done)](bool) mutable {
+      done(absl::ResourceExhaustedError("too many reads wait for the peer"));
+    });
+  }
+  waiting_.push_back(std::move(read));
+  PumpSoon();
+}
+
+// Not at once: the caller may hold a lock, and may have more reads to add.
+void PeerLink::PumpSoon() {
+  if (waiting_.empty() || std::exchange(pump_posted_, true)) return;
+  calls_.Post([self = shared_from_this()](bool) { self->Pump(); });
+}
+
+void PeerLink::Pump() {
+  std::deque<PeerRead> failed;
+  std::vector<std::vector<PeerRead>> batches;
+  ConnectionPtr connection;
+  {
+    MutexLock lock(mutex_);
+    pump_posted_ = false;
+    connection = connection_;
+    if (!up_) failed.swap(waiting_);
+    for (; !waiting_.empty() && read_calls_ < kMaxReadCalls; ++read_calls_) {
+      batches.push_back(TakeBatch());
+    }
+  }
+  for (PeerRead& read : failed) read.done(absl::UnavailableError("the peer is down"));
+  for (std::vector<PeerRead>& batch : batches) {
+    std::make_shared<ReadCall>(shared_from_this(), connection)->Start(std::move(batch));
+  }
+}
+
+std::vector<PeerRead> PeerLink::TakeBatch() {
+  std::vector<PeerRead> batch;
+  for (uint64_t pages = 0; !waiting_.empty() && batch.size() < kMaxReadChunks;
+       waiting_.pop_front()) {
+    pages += PagesFor(waiting_.front().chunk.size_bytes);
+    if (!batch.empty() && pages * kPageBytes > kMaxReadBytes) break;
+    batch.push_back(std::move(waiting_.front()));
+  }
+  return batch;
+}
+
+}  // namespace kvloft

@@ -1,0 +1,169 @@
+#include "server/tiers/peer/peer_tier.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "server/tiers/peer/outgoing_calls.h"
+#include "server/tiers/peer/roster.h"
+#include "server/tiers/peer/sightings.h"
+
+namespace kvloft {
+namespace {
+
+// How long start-up waits to learn of purges from a peer that hangs, or for DNS.
+constexpr absl::Duration kFirstGreetingsLimit = absl::Seconds(1);
+constexpr int kMaxPeersPerRead = 3;
+
+// One lookup's question to all peers. It ends when all have answered, or every chunk is found.
+class Question {
+ public:
+  Question(absl::Span<const ChunkInfo> chunks, size_t peers, absl::AnyInvocable<void()> done)
+      : chunks_(chunks.begin(), chunks.end()),
+        found_(chunks.size()),
+        unfound_(chunks.size()),
+        unanswered_(peers),
+        done_(std::move(done)) {}
+
+  absl::Span<const ChunkInfo> chunks() const { return chunks_; }
+
+  void Answer(const Findings& findings) {
+    absl::AnyInvocable<void()> done;
+    {
+      MutexLock lock(mutex_);
+      for (size_t i = 0; i < findings.size(); ++i) {
+        if (!findings[i] || found_[i]) continue;
+        found_[i] = true;
+        --unfound_;
+      }
+      if (--unanswered_ == 0 || unfound_ == 0) done = std::exchange(done_, nullptr);
+    }
+    if (done) done();
+  }
+
+ private:
+  const std::vector<ChunkInfo> chunks_;
+  Mutex mutex_;
+  std::vector<bool> found_ ABSL_GUARDED_BY(mutex_);
+  size_t unfound_ ABSL_GUARDED_BY(mutex_);
+  size_t unanswered_ ABSL_GUARDED_BY(mutex_);
+  absl::AnyInvocable<void()> done_ ABSL_GUARDED_BY(mutex_);
+};
+
+class PeerTier final : public Tier {
+ public:
+  explicit PeerTier(PeerOptions options)
+      : options_(std::move(options)),
+        calls_(options_.link.credentials.token_file),
+        roster_(calls_, options_.targets, options_.link) {}
+
+  void Ask(const std::vector<ChunkInfo>& chunks, absl::AnyInvocable<void()> done) override {
+    const std::vector<std::shared_ptr<PeerLink>> links = roster_.Up();
+    if (links.empty()) return done();
+    const auto question = std::make_shared<Question>(
+        absl::MakeConstSpan(chunks).subspan(0, kMaxFindChunks), links.size(), std::move(done));
+    std::string packed_ids;
+    for (const ChunkInfo& chunk : question->chunks()) AppendRecord(chunk.id, packed_ids);
+    const uint64_t number = ++questions_;
+    for (const std::shared_ptr<PeerLink>& link : links) {
+      link->Find(packed_ids, [this, link, question, number](absl::StatusOr<Findings> answer) {
+        if (!answer.ok()) ++failed_questions_;
+        Findings findings = std::move(answer).value_or(Findings());
+        sightings_.Note(link, number, question->chunks(), findings);
+        question->Answer(findings);
+      });
+    }
+  }
+
+  bool Contains(const ChunkId& id) const override { return sightings_.Best(id).has_value(); }
+  std::unique_ptr<Hold> Keep(const ChunkId& id) override { return sightings_.Keep(id); }
+  void Discard(const ChunkId& id) override { sightings_.Forget(id, nullptr); }
+
+  void Read(const ChunkId& id, absl::Span<const Bytes> pages, ReadDone done) override {
+    TryNextPeer({{id}, {pages.begin(), pages.end()}, std::move(done)}, kMaxPeersPerRead,
+                absl::NotFoundError("no peer has it"));
+  }
+
+  void Write(const ChunkInfo& /*chunk*/, uint64_t /*checksum*/, std::vector<Bytes> /*pages*/,
+             WriteDone done) override {
+    calls_.Post([done = std::move(done)](bool) mutable {
+      done(absl::FailedPreconditionError("peers are only read"));
+    });
+  }
+
+  // It holds nothing itself, and what peers keep is for them to decide.
+  void Touch(absl::Span<const ChunkId> /*chain*/, const Use& /*use*/) override {}
+  void Observe(const Observer& /*observer*/) override {}
+  ListCursor List(uint64_t /*cursor*/, std::vector<ChunkId>& /*ids*/) const override {
+    return std::nullopt;
+  }
+
+  void SetRules(std::shared_ptr<const Rules> rules) override {
+    sightings_.SetRules(rules);
+    roster_.AddPurges(*rules->purges);
+  }
+
+  // A peer that is down learns of the purges from its next greeting, so nothing waits for it.
+  void Scrub(ScrubDone done) override {
+    roster_.WhenInStep(3 * std::max(options_.link.timeout, options_.link.lookup_timeout),
+                       [done = std::move(done)](bool in_step) mutable {
+                         done(in_step ? absl::OkStatus()
+                                      : absl::UnavailableError("not every peer has been told yet"));
+                       });
+  }
+
+  std::shared_ptr<const PurgeLedger> Purges() const override { return roster_.Purges(); }
+
+  // Peers come and go, so State tells how they are, and no outcome here is a failure.
+  void Probe(ProbeDone done) override {
+    roster_.WhenInStep(kFirstGreetingsLimit,
+                       [done = std::move(done)](bool) mutable { done(absl::OkStatus()); });
+  }
+
+  TierState State() const override {
+    const Roster::Summary summary = roster_.Summarise();
+    return {.name = options_.name,
+            .type = "peer",
+            .detail = absl::StrCat(absl::StrJoin(options_.targets, ", "), " (", summary.up, " of ",
+                                   summary.peers, " peers answer)"),
+            .reach = Reach::kPeers,
+            .healthy = summary.up > 0 || summary.trouble.ok(),
+            .io_errors = failed_questions_,
+            .last_error = std::string(summary.trouble.message())};
+  }
+
+ private:
+  // `failure` is the answer if there is no other peer to try.
+  void TryNextPeer(PeerRead read, int tries_left, const absl::Status& failure) {
+    const std::optional<Sightings::Source> source = sightings_.Best(read.chunk.id);
+    if (!source || tries_left == 0) {
+      return calls_.Post([failure, done = std::move(read.done)](bool) mutable { done(failure); });
+    }
+    PeerRead attempt{{read.chunk.id, source->size_bytes}, read.pages};
+    attempt.done = [this, link = source->link, read = std::move(read), tries_left,
+                    failure](absl::StatusOr<Label> label) mutable {
+      if (label.ok()) return read.done(std::move(label));
+      sightings_.Forget(read.chunk.id, link.get());
+      TryNextPeer(std::move(read), tries_left - 1,
+                  absl::IsNotFound(failure) ? label.status() : failure);
+    };
+    source->link->Read(std::move(attempt));
+  }
+
+  const PeerOptions options_;
+  std::atomic<uint64_t> questions_ = 0;
+  std::atomic<uint64_t> failed_questions_ = 0;
+  OutgoingCalls calls_;
+  Sightings sightings_;
+  Roster roster_;  // Last, because its end is that of every call.
+};
+
+}  // namespace
+
+std::unique_ptr<Tier> OpenPeerTier(PeerOptions options) {
+  return std::make_unique<PeerTier>(std::move(options));
+}
+
+}  // namespace kvloft

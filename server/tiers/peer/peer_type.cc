@@ -1,0 +1,70 @@
+#include "server/tiers/peer/peer_type.h"
+
+#include "common/address.h"
+#include "common/status.h"
+#include "server/tiers/peer/peer_tier.h"
+
+namespace kvloft {
+namespace {
+
+constexpr absl::Duration kLookupTimeout = absl::Milliseconds(100);
+
+absl::Status Validate(const TierConfig& config) {
+  for (const std::string& text : config.Texts("address")) {
+    const absl::StatusOr<Address> address = ParseAddress(text);
+    if (!address.ok() || address->is_unix() || text.ends_with(":0")) {
+      return InvalidArgument("address: '", text, "' is not HOST:PORT; name what the other daemons ",
+                             "have in --listen, such as kvloft-peers:7464");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Tier>> Open(const TierConfig& config) {
+  const Credentials credentials{.tls_ca = config.Text("tls-ca").value_or(""),
+                                .tls_cert = config.Text("tls-cert").value_or(""),
+                                .tls_key = config.Text("tls-key").value_or(""),
+                                .tls_server_name = config.Text("tls-server-name").value_or(""),
+                                .token_file = config.Text("token-file").value_or("")};
+  KVLOFT_RETURN_IF_ERROR(CheckCredentials(credentials));
+  return OpenPeerTier(
+      {.name = config.name,
+       .targets = config.Texts("address"),
+       .link = {.credentials = credentials,
+                .lookup_timeout = config.Duration("lookup-timeout").value_or(kLookupTimeout),
+                .timeout = config.timeout}});
+}
+
+}  // namespace
+
+TierType PeerType() {
+  return {
+      .name = "peer",
+      .summary = "the pools and disks of other daemons, which it only reads",
+      .keys = {{.name = "address",
+                .value = "HOST:PORT",
+                .meaning = "A daemon, or a DNS name for several that may include this one; repeats",
+                .repeats = true,
+                .if_missing = "name the other daemons, such as address=kvloft-peers:7464"},
+               {.name = "lookup-timeout",
+                .kind = TierKey::Kind::kDuration,
+                .value = "DURATION",
+                .meaning = "How long a lookup waits for the peers (default: 100ms)"},
+               {.name = "token-file",
+                .value = "FILE",
+                .meaning = "The token of a tenant that has peer=true there"},
+               {.name = "tls-ca",
+                .value = "FILE",
+                .meaning = "Use TLS, and trust these authorities"},
+               {.name = "tls-cert", .value = "FILE", .meaning = "This daemon's, for mutual TLS"},
+               {.name = "tls-key", .value = "FILE", .meaning = "The key of that certificate"},
+               {.name = "tls-server-name",
+                .value = "NAME",
+                .meaning = "In the peers' certificates (default: the host of address)"}},
+      .timeout = absl::Seconds(2),
+      .validate = Validate,
+      .open = Open,
+  };
+}
+
+}  // namespace kvloft

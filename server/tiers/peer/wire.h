@@ -1,0 +1,68 @@
+// What both ends of peer.proto agree on beside its messages. Records travel as they lie in memory,
+// which is little-endian.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/string_view.h"
+#include "common/id.h"
+#include "common/size.h"
+#include "server/arena/chunk.h"
+#include "server/arena/purge_ledger.h"
+
+namespace kvloft {
+
+inline constexpr size_t kMaxFindChunks = 32768;
+inline constexpr size_t kMaxReadChunks = 256;
+inline constexpr uint64_t kMaxReadBytes = 4 * kMiB;  // Or one chunk.
+inline constexpr uint64_t kMaxPieceBytes = kMiB;     // Of the data in one message.
+
+struct WantedChunk {
+  ChunkId id;
+  uint32_t size_bytes = 0;
+};
+
+using DaemonId = Id<struct DaemonTag>;
+
+inline DaemonId ThisDaemon() {
+  static const DaemonId id = DaemonId::Random();
+  return id;
+}
+
+// A ledger with the forms in which it travels.
+struct SentLedger {
+  explicit SentLedger(std::shared_ptr<const PurgeLedger> purges)
+      : ledger(std::move(purges)),
+        stored(ledger->Serialize()),
+        digest(Id<PurgeLedger>::Digest(stored).view()) {}
+
+  std::shared_ptr<const PurgeLedger> ledger;
+  std::string stored;
+  std::string digest;
+};
+
+template <typename Record>
+void AppendRecord(const Record& record, std::string& packed) {
+  static_assert(std::has_unique_object_representations_v<Record>);
+  packed.append(reinterpret_cast<const char*>(&record), sizeof record);
+}
+
+// Nothing unless it is a whole number of records, and at most `limit` of them.
+template <typename Record>
+std::optional<std::vector<Record>> UnpackRecords(absl::string_view packed, size_t limit) {
+  if (packed.size() % sizeof(Record) != 0 || packed.size() / sizeof(Record) > limit) {
+    return std::nullopt;
+  }
+  std::vector<Record> records(packed.size() / sizeof(Record));
+  if (!records.empty()) std::memcpy(records.data(), packed.data(), packed.size());
+  return records;
+}
+
+}  // namespace kvloft

@@ -1,0 +1,266 @@
+#include "server/tiers/s3/s3_store.h"
+
+#include <algorithm>
+#include <atomic>
+#include <random>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+#include "common/status.h"
+#include "server/tiers/s3/key_cache.h"
+#include "server/tiers/s3/replies.h"
+
+namespace kvloft {
+namespace {
+
+constexpr int kMaxAttempts = 5;
+constexpr int kMaxStalls = 2;
+constexpr absl::Duration kFirstBackoff = absl::Milliseconds(50);
+// A page of 1,000 of the longest keys, each byte encoded as three.
+constexpr uint64_t kMaxListingBytes = 4 * kMiB;
+constexpr size_t kMaxPrefixBytes = 512;
+
+bool IsOneOf(absl::string_view code, std::initializer_list<absl::string_view> codes) {
+  return std::ranges::find(codes, code) != codes.end();
+}
+
+bool RefusesKeys(absl::string_view code) {
+  return IsOneOf(code, {"ExpiredToken", "TokenRefreshRequired", "InvalidToken", "InvalidTokenId",
+                        "InvalidAccessKeyId", "SignatureDoesNotMatch"});
+}
+
+// From a half to the whole of a limit that doubles, so that throttled daemons drift apart.
+absl::Duration Backoff(int attempt) {
+  std::random_device random;
+  return kFirstBackoff * (1 << (attempt - 1)) * std::uniform_real_distribution(0.5, 1.0)(random);
+}
+
+struct Operation {
+  std::string method;
+  std::string key;  // Empty for the bucket itself.
+  Fields query;
+  HttpRequest http;  // Its headers, spans and bound. The rest is filled in.
+};
+
+class Bucket final : public ObjectStore {
+ public:
+  // Nothing in `options` is left out any more.
+  Bucket(S3Options options, std::shared_ptr<HttpClient> http, KeySource keys)
+      : options_(std::move(options)),
+        http_(std::move(http)),
+        keys_(std::make_shared<KeyCache>(std::move(keys))),
+        endpoint_(*options_.endpoint) {
+    if (options_.addressing == Addressing::kVirtualHost) {
+      endpoint_.host = absl::StrCat(options_.url.bucket, ".", endpoint_.host);
+    } else {
+      root_ = absl::StrCat("/", options_.url.bucket);
+    }
+  }
+
+  absl::Status Put(const std::string& name, absl::Span<const ConstBytes> parts) override {
+    return Run({.method = "PUT", .key = KeyOf(name), .http = {.body = parts}}).status();
+  }
+
+  absl::Status Get(const std::string& name, uint64_t offset_bytes,
+                   absl::Span<const Bytes> parts) override {
+    uint64_t size_bytes = 0;
+    for (const Bytes& part : parts) size_bytes += part.size();
+    const Fields range = {
+        {"range", absl::StrCat("bytes=", offset_bytes, "-", offset_bytes + size_bytes - 1)}};
+    KVLOFT_ASSIGN_OR_RETURN(
+        const HttpReply reply,
+        Run({.method = "GET", .key = KeyOf(name), .http = {.headers = range, .into = parts}}));
+    if (reply.status != 206 && offset_bytes > 0) {
+      return absl::UnavailableError("the server ignores ranges; check endpoint");
+    }
+    if (reply.filled_bytes < size_bytes) return absl::DataLossError(name + " ends too soon");
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<ObjectPage> List(const std::string& folder, const std::string& page) override {
+    // Encoded, because a foreign key may hold characters that XML cannot.
+    Fields query = {{"list-type", "2"},
+                    {"encoding-type", "url"},
+                    {"prefix", KeyOf(folder.empty() ? "" : folder + "/")}};
+    if (!page.empty()) query["continuation-token"] = page;
+    KVLOFT_ASSIGN_OR_RETURN(
+        const HttpReply reply,
+        Run({.method = "GET", .query = query, .http = {.max_text_bytes = kMaxListingBytes}}));
+    absl::StatusOr<ObjectPage> listed = ParseListing(reply.text, options_.url.prefix);
+    if (listed.ok() && !page.empty() && listed->next == page) {
+      return absl::UnavailableError("the server answers with the same page of the listing again");
+    }
+    return listed;
+  }
+
+  absl::Status Delete(const std::string& name) override {
+    const absl::Status status = Run({.method = "DELETE", .key = KeyOf(name)}).status();
+    return absl::IsNotFound(status) ? absl::OkStatus() : status;
+  }
+
+ private:
+  struct Attempt {
+    absl::StatusOr<HttpReply> reply;  // Only a success.
+    bool again = false;
+  };
+
+  std::string KeyOf(const std::string& name) const { return options_.url.prefix + name; }
+
+  // Every operation may be repeated, since no name is used twice.
+  absl::StatusOr<HttpReply> Run(const Operation& operation) {
+    for (int attempts = 1, stalls = 0;; ++attempts) {
+      Attempt attempt = Try(operation);
+      if (absl::IsDeadlineExceeded(attempt.reply.status())) ++stalls;
+      if (!attempt.again || attempts == kMaxAttempts || stalls == kMaxStalls) {
+        return std::move(attempt.reply);
+      }
+      absl::SleepFor(Backoff(attempts));
+    }
+  }
+
+  Attempt Try(const Operation& operation) {
+    const absl::StatusOr<AwsKeys> keys = keys_->Get();
+    if (!keys.ok()) return {keys.status(), absl::IsUnavailable(keys.status())};
+    absl::StatusOr<HttpReply> reply = http_->Call(Signed(operation, *keys));
+    if (!reply.ok()) {
+      return {WithContext(endpoint_.Url(), reply.status()),
+              !absl::IsPermissionDenied(reply.status())};
+    }
+    if (reply->succeeded()) return {std::move(reply)};
+    const AwsError error = ParseError(reply->text);
+    const absl::Status refusal = Refusal(operation, *reply, error);
+    if (error.code == "RequestTimeTooSkewed" && reply->date) {
+      skew_seconds_ = absl::ToInt64Seconds(*reply->date - absl::Now());
+    }
+    return {refusal,
+            RefusesKeys(error.code) ? keys_->Replace(*keys) : absl::IsUnavailable(refusal)};
+  }
+
+  HttpRequest Signed(const Operation& operation, const AwsKeys& keys) const {
+    const bool whole_bucket = operation.key.empty() && !root_.empty();
+    Signable signable{.method = operation.method,
+                      .path = EncodePath(whole_bucket ? root_ : root_ + "/" + operation.key),
+                      .query = EncodeQuery(operation.query),
+                      .headers = operation.http.headers};
+    signable.headers["host"] = endpoint_.host;
+    // Whatever is stored has checksums of its own, and SHA-256 would take a core for each GB/s.
+    if (operation.method == "PUT") signable.payload_hash = kUnsignedPayload;
+    HttpRequest request = operation.http;
+    request.method = operation.method;
+    request.endpoint = endpoint_;
+    request.target = absl::StrCat(signable.path, signable.query.empty() ? "" : "?", signable.query);
+    request.headers = SignedHeaders(signable, keys, options_.region,
+                                    absl::Now() + absl::Seconds(skew_seconds_.load()));
+    request.stall_limit = request.into.empty() ? options_.timeout : options_.timeout / 2;
+    return request;
+  }
+
+  absl::Status Refusal(const Operation& operation, const HttpReply& reply,
+                       const AwsError& error) const {
+    const std::string& code = error.code;
+    const std::string& bucket = options_.url.bucket;
+    const auto refusal = [&](absl::StatusCode status, const auto&... remedy) {
+      return absl::Status(status, absl::StrCat(endpoint_.Url(), " answered ", reply.status,
+                                               code.empty() ? "" : " ", code, remedy...));
+    };
+    using enum absl::StatusCode;
+    if (reply.status == 507 || IsOneOf(code, {"QuotaExceeded", "XMinioAdminBucketQuotaExceeded"})) {
+      return refusal(kResourceExhausted, ": the store is full; lower size");
+    }
+    if ((reply.status >= 500 && reply.status != 501) || reply.status == 408 ||
+        reply.status == 429 ||
+        IsOneOf(code, {"RequestTimeout", "RequestTimeTooSkewed", "OperationAborted"})) {
+      return refusal(kUnavailable);
+    }
+    if (code == "NoSuchBucket") {
+      return refusal(kInvalidArgument, ": there is no bucket '", bucket,
+                     "'; create it, or correct url");
+    }
+    if (reply.status == 404 && !operation.key.empty() && operation.method != "PUT") {
+      return refusal(kNotFound);
+    }
+    if (reply.status == 416) return refusal(kDataLoss, ": ", operation.key, " ends too soon");
+    const std::string& region = IsWord(reply.bucket_region) ? reply.bucket_region : error.region;
+    if (!region.empty() && region != options_.region && reply.status != 403) {
+      return refusal(kInvalidArgument, ": the bucket is not in ", options_.region,
+                     "; set region=", region);
+    }
+    if (RefusesKeys(code)) {
+      return refusal(kPermissionDenied, ": it refuses the credentials; check ",
+                     keys_->source_name());
+    }
+    if (reply.status == 401 || reply.status == 403) {
+      return refusal(kPermissionDenied, " to a ", operation.method, "; allow ",
+                     keys_->source_name(), " to list, get, put and delete in ",
+                     options_.url.Text());
+    }
+    return refusal(kInvalidArgument, "; check url, endpoint, region and addressing");
+  }
+
+  const S3Options options_;
+  const std::shared_ptr<HttpClient> http_;
+  const std::shared_ptr<KeyCache> keys_;
+  // Neither changes after construction. One of them names the bucket.
+  Endpoint endpoint_;
+  std::string root_;
+  // How far the server's clock is ahead, as of its last complaint.
+  std::atomic<int64_t> skew_seconds_ = 0;
+};
+
+// AWS prefers a host for each bucket, but its certificate covers only a plain label.
+Addressing UsualAddressing(const Endpoint& endpoint, absl::string_view bucket) {
+  const bool plain_label = std::ranges::all_of(
+      bucket, [](char c) { return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-'; });
+  return plain_label && absl::StrContains(endpoint.host, ".amazonaws.com")
+             ? Addressing::kVirtualHost
+             : Addressing::kPath;
+}
+
+}  // namespace
+
+absl::StatusOr<S3Url> S3Url::Parse(absl::string_view text) {
+  const bool has_scheme = absl::ConsumePrefix(&text, "s3://");
+  const std::pair<absl::string_view, absl::string_view> parts =
+      absl::StrSplit(text, absl::MaxSplits('/', 1));
+  if (!has_scheme || !IsWord(parts.first) || !absl::ascii_isalnum(parts.first[0])) {
+    return InvalidArgument("write it as s3://BUCKET/PREFIX, with no user or password");
+  }
+  S3Url url{.bucket = std::string(parts.first)};
+  for (const absl::string_view folder : absl::StrSplit(parts.second, '/', absl::SkipEmpty())) {
+    absl::StrAppend(&url.prefix, folder, "/");
+    if (folder == "." || folder == ".." || url.prefix.size() > kMaxPrefixBytes) {
+      return InvalidArgument("its prefix must have no . or .. and at most ", kMaxPrefixBytes,
+                             " bytes");
+    }
+  }
+  return url;
+}
+
+std::string S3Url::Text() const {
+  return std::string(absl::StripSuffix(absl::StrCat("s3://", bucket, "/", prefix), "/"));
+}
+
+absl::StatusOr<S3Store> OpenS3Store(S3Options options) {
+  if (options.region.empty()) {
+    KVLOFT_ASSIGN_OR_RETURN(options.region, FindRegion(options.profile));
+  }
+  if (!options.endpoint) {
+    KVLOFT_ASSIGN_OR_RETURN(options.endpoint, FindEndpoint("s3", options.region));
+  }
+  if (!options.addressing) {
+    options.addressing = UsualAddressing(*options.endpoint, options.url.bucket);
+  }
+  auto http = std::make_shared<HttpClient>(
+      options.ca_file.empty() ? FirstVariable({"AWS_CA_BUNDLE"}) : options.ca_file);
+  KVLOFT_ASSIGN_OR_RETURN(KeySource keys, FindKeySource(options.profile, options.region, http));
+  std::string detail = absl::StrCat(options.url.Text(), " on ", options.endpoint->Url());
+  return S3Store{std::make_unique<Bucket>(std::move(options), std::move(http), std::move(keys)),
+                 std::move(detail)};
+}
+
+}  // namespace kvloft

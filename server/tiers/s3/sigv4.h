@@ -1,0 +1,47 @@
+// AWS Signature Version 4, as S3 takes it.
+//
+// libcurl can sign, but 7.88 neither sorts a query nor sends x-amz-content-sha256, and always uses
+// the local clock.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+
+namespace kvloft {
+
+// No part of it may reach a log, an error or the status.
+struct AwsKeys {
+  std::string access_key_id;
+  std::string secret_access_key;
+  std::string session_token;  // Empty for keys that do not expire.
+
+  friend bool operator==(const AwsKeys&, const AwsKeys&) = default;
+};
+
+// By name. Those of headers are in lower case.
+using Fields = std::map<std::string, std::string>;
+
+inline constexpr char kEmptyPayloadHash[] =
+    "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
+inline constexpr char kUnsignedPayload[] = "UNSIGNED-PAYLOAD";
+
+// Both give the canonical form, which is also the one to send.
+std::string EncodePath(absl::string_view path);
+std::string EncodeQuery(const Fields& query);
+
+struct Signable {
+  std::string method;
+  std::string path;   // From EncodePath.
+  std::string query;  // From EncodeQuery.
+  Fields headers;     // With "host".
+  std::string payload_hash = kEmptyPayloadHash;
+};
+
+// The request's headers, and those that sign it.
+Fields SignedHeaders(const Signable& request, const AwsKeys& keys, absl::string_view region,
+                     absl::Time now);
+
+}  // namespace kvloft
