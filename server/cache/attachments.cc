@@ -105,9 +105,14 @@ void Attachment::NoteError(const absl::Status& error) {
   last_error_ = std::string(error.message().substr(0, kMaxTextBytes));
 }
 
+void Attachment::NotePrefill(const PrefillCost& prefill) {
+  MutexLock lock(mutex_);
+  prefill_ = prefill;
+}
+
 EngineStats Attachment::Stats() const {
   MutexLock lock(mutex_);
-  EngineStats stats{.info = engine_, .last_error = last_error_};
+  EngineStats stats{.info = engine_, .last_error = last_error_, .prefill = prefill_};
   MemoryId latest{};
   for (const auto& [id, registration] : memory_) {
     if (id > latest) {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -53,6 +54,7 @@ class Attachment {
   uint32_t transfers() const { return transfers_; }
 
   void NoteError(const absl::Status& error);
+  void NotePrefill(const PrefillCost& prefill);
   EngineStats Stats() const;
 
  private:
@@ -68,6 +70,7 @@ class Attachment {
       ABSL_GUARDED_BY(mutex_);
   uint64_t last_memory_id_ ABSL_GUARDED_BY(mutex_) = 0;
   std::string last_error_ ABSL_GUARDED_BY(mutex_);
+  std::optional<PrefillCost> prefill_ ABSL_GUARDED_BY(mutex_);
 };
 
 class Attachments {

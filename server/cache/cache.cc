@@ -154,6 +154,7 @@ absl::StatusOr<LookupResult> Cache::Lookup(const LookupParams& params) {
   }
   KVLOFT_ASSIGN_OR_RETURN(const auto space,
                           parts_->FindNamespace(params.namespace_id, params.tenant));
+  if (owner != nullptr && params.prefill) owner->NotePrefill(*params.prefill);
   absl::StatusOr<LookupResult> result = parts_->leases.Lookup(space, owner, params);
   if (!result.ok() && owner != nullptr) owner->NoteError(result.status());
   parts_->lookup_latency.Record(parts_->hierarchy.clock.Now() - began);
@@ -207,11 +208,12 @@ void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Durati
 }
 
 void Cache::StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, uint32_t start,
-                        Bytes chunks, TransferDone done, absl::string_view tenant) {
+                        Bytes chunks, TransferDone done, absl::string_view tenant,
+                        absl::Duration keep) {
   auto blocks = parts_->InlineBlocks(namespace_id, tenant, start, chunks);
-  const absl::Status status = blocks.ok()
-                                  ? parts_->stores.Start(*std::move(blocks), {.keys = keys}, done)
-                                  : blocks.status();
+  const absl::Status status =
+      blocks.ok() ? parts_->stores.Start(*std::move(blocks), {.keys = keys, .keep = keep}, done)
+                  : blocks.status();
   if (!status.ok()) done(status);
 }
 
@@ -257,6 +259,8 @@ bool Cache::TierIsBusy() const {
 void Cache::Tick() {
   const bool stopped = parts_->stopped;
   for (TierGuard& guard : parts_->hierarchy.guards) guard.Tick(stopped);
+  for (TierAdmission& admission : parts_->hierarchy.admissions) admission.Tick();
+  parts_->hierarchy.keeps.Tick();
   parts_->leases.EndExpired();
   parts_->loads.EndUnwanted(stopped);
   parts_->stores.EndUnwanted(stopped);
@@ -289,9 +293,14 @@ CacheStats Cache::Stats() const {
     hierarchy.guard(level).Report(stats.tiers.back());
     stats.tiers.back().backlog_bytes = parts_->stores.cascade(level).MeasureBacklogBytes();
     stats.tiers.back().dropped_chunks = parts_->stores.cascade(level).dropped_chunks();
+    stats.tiers.back().read_speed = hierarchy.read_costs.Speed(level);
+    const AdmissionState admission = hierarchy.admissions[level - 1].State();
+    stats.tiers.back().unread_namespaces = admission.reduced_scopes;
+    stats.tiers.back().write_allowance_bytes = admission.allowance_bytes;
   }
   for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
     stats.tiers[level].curve = hierarchy.traffic.Curve(level);
+    stats.tiers[level].kept_bytes = hierarchy.keeps.KeptBytes(level);
   }
   return stats;
 }

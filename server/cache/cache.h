@@ -73,7 +73,8 @@ class Cache {
   void LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
                   TransferDone done, absl::string_view tenant = "");
   void StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, uint32_t start,
-                   Bytes chunks, TransferDone done, absl::string_view tenant = "");
+                   Bytes chunks, TransferDone done, absl::string_view tenant = "",
+                   absl::Duration keep = {});
 
   // Waits until every store acknowledged before the call has been written to, or dropped by, every
   // tier. Asks `give_up` about once a tick, and returns false if it says so. Not for an RPC thread

@@ -15,6 +15,7 @@ constexpr uint64_t kMaxChainedIds = uint64_t{1} << 21;
 struct Cascade::Job {
   Ticket ticket;
   std::shared_ptr<const Chain> chain;
+  uint32_t request = 0;
   std::vector<size_t> unwritten;  // Indexes into the chain, tail first.
   size_t writing = 0;
   uint64_t chain_bytes = 0;  // From when it has begun.
@@ -25,14 +26,16 @@ struct Cascade::Job {
 
 Cascade::Cascade(Hierarchy& hierarchy, Level level)
     : hierarchy_(hierarchy),
+      level_(level),
       tier_(hierarchy.tier(level)),
       guard_(hierarchy.guard(level)),
       counters_(hierarchy.counters[level]),
       tier_bytes_(tier_.State().capacity_bytes) {}
 
-void Cascade::Add(std::shared_ptr<const Chain> chain, Ticket ticket) {
+void Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request, Ticket ticket) {
   if (guard_.config().read_only) return;
-  auto job = std::make_shared<Job>(Job{.ticket = std::move(ticket), .chain = std::move(chain)});
+  auto job = std::make_shared<Job>(
+      Job{.ticket = std::move(ticket), .chain = std::move(chain), .request = request});
   const absl::Span<const ChunkId> ids = job->chain->ids();
   for (size_t index = ids.size(); index-- > 0;) {
     if (tier_.Contains(ids[index])) continue;
@@ -46,18 +49,37 @@ void Cascade::Add(std::shared_ptr<const Chain> chain, Ticket ticket) {
   const bool overflows = chained_ids_ > kMaxChainedIds;
   std::erase_if(job->unwritten, [&](size_t index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (queued_.contains(ids[index]) || tier_.Contains(ids[index])) return true;
-    if (overflows || !guard_.writable()) {
-      dropped_.Add(overflows ? CascadeDrop::kBacklog : CascadeDrop::kTierDown, 1);
-      return true;
-    }
+    if (!overflows && guard_.writable()) return false;
+    dropped_.Add(overflows ? CascadeDrop::kBacklog : CascadeDrop::kTierDown, 1);
+    return true;
+  });
+  if (!job->unwritten.empty()) Admit(*job);
+  if (job->unwritten.empty()) return;
+  for (const size_t index : job->unwritten) {
     queued_.insert(ids[index]);
     queued_bytes_ += job->chain->At(index).size_bytes;
-    return false;
-  });
-  if (job->unwritten.empty()) return;
+  }
   chained_ids_ += ids.size();
   jobs_.push_back(std::move(job));
   Pump();
+}
+
+// Leaves the job the leading chunks that the tier is to be sent.
+void Cascade::Admit(Job& job) {
+  const Chain& chain = *job.chain;
+  std::vector<size_t>& unwritten = job.unwritten;
+  uint64_t size_bytes = 0;
+  for (const size_t index : unwritten) size_bytes += chain.At(index).size_bytes;
+  const ChunkInfo tail = chain.At(unwritten.front());
+  const Admission::Verdict verdict = hierarchy_.admissions[level_ - 1].Judge(
+      chain, unwritten, job.request, hierarchy_.keeps.WouldKeep(level_, tail.id, size_bytes));
+  if (verdict.admitted == unwritten.size()) return;
+  dropped_.Add(CascadeDrop::kUnread, verdict.unread);
+  dropped_.Add(CascadeDrop::kOverBudget, verdict.over_budget);
+  const auto admitted = unwritten.end() - static_cast<ptrdiff_t>(verdict.admitted);
+  hierarchy_.traffic.NoteFate(chain, chain.At(admitted[-1]).position, tail.position + 1,
+                              Fate::kDeclined);
+  unwritten.erase(unwritten.begin(), admitted);
 }
 
 uint64_t Cascade::MeasureBacklogBytes() {
@@ -126,6 +148,7 @@ void Cascade::Written(Job& job, const ChunkInfo& chunk,
   if (hold.ok()) {
     counters_.written_bytes += chunk.size_bytes;
     job.holds.push_back(*std::move(hold));
+    hierarchy_.keeps.Arrived(level_, chunk.id);
   } else if (absl::IsResourceExhausted(hold.status())) {
     dropped_.Add(CascadeDrop::kTierFull, 1);
   } else if (absl::IsDeadlineExceeded(hold.status())) {

@@ -19,9 +19,9 @@ class Cascade {
  public:
   Cascade(Hierarchy& hierarchy, Level level);
 
-  // Queues the chain's sealed chunks that the pool has and the tier lacks. The ticket is kept until
-  // each is written or dropped.
-  void Add(std::shared_ptr<const Chain> chain, Ticket ticket);
+  // Queues the chain's sealed chunks that the pool has and the tier lacks, if it admits them. The
+  // ticket is kept until each is written or dropped. For `request`, see Use.
+  void Add(std::shared_ptr<const Chain> chain, uint32_t request, Ticket ticket);
 
   // A backlog larger than the pool first loses the chunks that the pool has evicted.
   uint64_t MeasureBacklogBytes();
@@ -30,6 +30,7 @@ class Cascade {
  private:
   struct Job;
 
+  void Admit(Job& job);
   void Pump() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Begin(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Write(const std::shared_ptr<Job>& job, const ChunkInfo& chunk)
@@ -40,6 +41,7 @@ class Cascade {
   void Unqueue(const ChunkInfo& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Hierarchy& hierarchy_;
+  const Level level_;
   Tier& tier_;
   TierGuard& guard_;
   TierCounters& counters_;

@@ -2,6 +2,7 @@
 // part of the cache works on. Any thread may use it.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <deque>
@@ -10,9 +11,12 @@
 #include "common/clock.h"
 #include "common/histogram.h"
 #include "common/workers.h"
+#include "server/cache/keeps.h"
+#include "server/cache/read_costs.h"
 #include "server/cache/reasons.h"
 #include "server/cache/suspects.h"
 #include "server/cache/tickets.h"
+#include "server/cache/tier_admission.h"
 #include "server/cache/tier_guard.h"
 #include "server/cache/traffic.h"
 #include "server/tiers/pool.h"
@@ -49,10 +53,15 @@ struct Hierarchy {
         workers(workers),
         clock(clock),
         counters(tiers.size() + 1),
-        traffic(pool, tiers) {
+        traffic(pool, tiers),
+        read_costs(tiers.size() + 1, clock),
+        keeps(pool, tiers, clock) {
+    uint64_t above_bytes = pool.memory().size();
     for (size_t i = 0; i < tiers.size(); ++i) {
       guards.emplace_back(*tiers[i], configs.empty() ? TierConfig() : configs[i],
                           pool.memory().size(), clock);
+      admissions.emplace_back(*tiers[i], i + 1, guards.back().config(), above_bytes, clock);
+      above_bytes = std::max(above_bytes, tiers[i]->State().capacity_bytes);
     }
   }
 
@@ -87,6 +96,9 @@ struct Hierarchy {
 
   std::vector<TierCounters> counters;  // By level.
   Traffic traffic;
+  ReadCosts read_costs;
+  Keeps keeps;
+  std::deque<TierAdmission> admissions;  // In the order of `tiers`.
   TokenCounters tokens;
   ReasonCounts<StoreDrop> dropped_stores;
   Suspects suspects;

@@ -40,16 +40,18 @@ void LeaveRoomToStream(Hierarchy& hierarchy, const Chain& chain, std::vector<Fou
 
 }  // namespace
 
-Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start) {
+Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start,
+            const std::optional<PrefillCost>& prefill) {
   const std::vector<GroupSpec>& groups = chain.space().spec().groups;
   const auto needed = [&](uint32_t group, uint32_t end) {
     const uint32_t window = groups[group].window_chunks;
     return window == 0 ? end - start : std::min(window, end - start);
   };
-  Hit hit{.end = start, .partial_end = start, .reach = start};
+  Hit hit{.partial_end = start, .reach = start};
   const bool has_unwindowed =
       std::ranges::any_of(groups, [](const GroupSpec& group) { return group.window_chunks == 0; });
   std::vector<uint32_t> held_in_a_row(groups.size());
+  std::vector<uint32_t> boundaries;
   bool may_grow = true;
   for (uint32_t end = start + 1; may_grow && chain.Index(end, 0) <= chain.ids().size(); ++end) {
     bool complete = true;
@@ -64,9 +66,12 @@ Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start) {
       }
       complete = complete && held_in_a_row[group] >= needed(group, end);
     }
-    if (complete) hit.end = end;
+    if (complete) boundaries.push_back(end);
     if (complete || (may_grow && has_unwindowed)) hit.reach = end;
   }
+  hit.end = hit.held_end = boundaries.empty() ? start : boundaries.back();
+  if (prefill) hierarchy.read_costs.Shorten(chain, start, boundaries, *prefill, hit);
+  if (hit.reach == hit.held_end) hit.reach = hit.end;  // No prompt forks there.
   std::erase_if(hit.chunks, [&](const FoundChunk& found) {
     const uint32_t position = chain.At(found.index).position;
     return position >= hit.end || hit.end - position > needed(chain.GroupAt(found.index), hit.end);

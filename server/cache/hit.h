@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "server/cache/hierarchy.h"
@@ -19,16 +20,22 @@ struct FoundChunk {
 };
 
 struct Hit {
-  // The longest boundary at which every group has what it needs.
+  // The boundary that is best to restore.
   uint32_t end = 0;
+  // The longest boundary at which every group has what it needs.
+  uint32_t held_end = 0;
   // How far some group got.
   uint32_t partial_end = 0;
   // How far the groups that need every chunk all got, or `end` if there is no such group.
   uint32_t reach = 0;
   // What an engine that holds everything before the start needs to resume at `end`, head first.
   std::vector<FoundChunk> chunks;
+  // A few chunks beyond `end`, to read only so that their tier is measured again.
+  std::vector<ChunkInfo> probes;
 };
 
-Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start);
+// Without `prefill`, all that is held is best to restore.
+Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start,
+            const std::optional<PrefillCost>& prefill = std::nullopt);
 
 }  // namespace kvloft

@@ -34,6 +34,7 @@ Lease::Lease(Hierarchy& hierarchy, Chain chain, uint32_t start, Hit hit, uint32_
       start_(start),
       end_(hit.end),
       read_ahead_(std::move(read_ahead)),
+      expected_reads_(hierarchy.read_costs.Expect(chain_, hit)),
       chunks_(std::move(hit.chunks)),
       positions_(end_ - start_, {.readers_left = readers}),
       unsettled_(end_ - start_) {

@@ -53,6 +53,7 @@ class Lease {
   const uint32_t start_;
   const uint32_t end_;
   const std::shared_ptr<ReadAhead> read_ahead_;
+  const std::shared_ptr<const void> expected_reads_;
   std::vector<FoundChunk> chunks_;  // Their pins and holds change under the lock.
 
   Mutex mutex_;

@@ -16,7 +16,9 @@ constexpr size_t kRememberedRequests = 65536;
 // Counts the request's misses.
 Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, uint32_t start, const Hit& hit) {
   const Traffic::Request request = hierarchy.traffic.NoteLookup(chain, start, hit);
-  CountMiss(hierarchy, chain.space(), Miss::kIncomplete, hit.partial_end - hit.end);
+  CountMiss(hierarchy, chain.space(), Miss::kTooSlow, hit.held_end - hit.end);
+  CountMiss(hierarchy, chain.space(), Miss::kIncomplete, hit.partial_end - hit.held_end);
+  hierarchy.read_costs.NoteTooSlow(chain, hit);
   // These chunks pass for evicted ones, or after a restart for new ones.
   uint64_t down = 0;
   for (size_t index = chain.Index(hit.partial_end, 0);
@@ -24,7 +26,8 @@ Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, uint32_t start, co
        index += chain.space().groups()) {
     ++down;
   }
-  for (const Fate fate : {Fate::kStored, Fate::kNeverOffered, Fate::kDeclined, Fate::kFailed}) {
+  for (const Fate fate :
+       {Fate::kStored, Fate::kNeverOffered, Fate::kDeclined, Fate::kFailed, Fate::kDamaged}) {
     const uint64_t absent = request.absent_by_fate[static_cast<size_t>(fate)];
     const uint64_t withheld = std::min(down, absent);
     down -= withheld;
@@ -53,7 +56,7 @@ absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespac
   const uint32_t limit =
       std::clamp<uint32_t>(params.limit > 0 ? params.limit : kMaxKeys, start, params.keys.size());
   Chain chain(space, absl::MakeConstSpan(params.keys).first(limit));
-  Hit hit = FindHit(hierarchy_, chain, start);
+  Hit hit = FindHit(hierarchy_, chain, start, params.prefill);
   LookupResult result{.count = hit.end, .reach = hit.reach};
   const bool prefetch = params.readers == 0;
   if (!prefetch && hit.end > start) result.lease = LeaseId::Random();
@@ -67,7 +70,11 @@ absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespac
   const Use use = prefetch || repeated ? hierarchy_.traffic.Recall(chain)
                                        : NoteFirstLookup(hierarchy_, chain, start, hit);
   hierarchy_.Touch(chain.ids().first(chain.Index(hit.end, 0)), use, Standing::kOnProbation);
+  for (TierAdmission& admission : hierarchy_.admissions) {
+    admission.NoteLookup(chain, start, hit, !prefetch && !repeated);
+  }
   std::shared_ptr<ReadAhead> read_ahead = StartReadAhead(chain, hit);
+  if (!hit.probes.empty()) promoter_.Prefetch(std::move(hit.probes));
   if (prefetch) return result;
 
   const uint64_t counted = earlier.counted_chunks;

@@ -50,6 +50,10 @@ Promoter::Promoter(Hierarchy& hierarchy) : hierarchy_(hierarchy), lanes_(hierarc
                      .window_chunks = state.window_chunks,
                      .max_reading_bytes = std::min<uint64_t>(kWindowsPerLane * state.window_bytes,
                                                              hierarchy.pool.memory().size() / 4)};
+    hierarchy.read_costs.SetLimits(
+        level, {.window_bytes = std::min(state.window_bytes, lanes_[level].max_reading_bytes),
+                .window_chunks = state.window_chunks,
+                .reading_bytes = lanes_[level].max_reading_bytes});
   }
 }
 
@@ -234,11 +238,14 @@ void Promoter::VerifyInPool(const PromotionPtr& promotion, Pin pin) {
 }
 
 void Promoter::Read(const PromotionPtr& promotion) {
+  const ReadMeter::Read read = hierarchy_.read_costs.BeginRead(promotion->level, promotion->chunk);
   hierarchy_.guard(promotion->level)
       .Read(promotion->chunk, promotion->resident->pages, std::move(promotion->pages_owner),
-            [this, promotion, began = hierarchy_.clock.Now()](absl::StatusOr<Label> label) {
+            [this, promotion, read](absl::StatusOr<Label> label) {
+              hierarchy_.read_costs.EndRead(promotion->level, promotion->chunk.id, read,
+                                            label.ok());
               hierarchy_.counters[promotion->level].read_latency.Record(hierarchy_.clock.Now() -
-                                                                        began);
+                                                                        read.began);
               hierarchy_.workers.Post(
                   [this, promotion, label = std::move(label)] { VerifyRead(promotion, label); });
             });
@@ -284,6 +291,9 @@ void Promoter::TryNextTier(const PromotionPtr& promotion) {
 void Promoter::Finish(const PromotionPtr& promotion, bool arrived) {
   std::shared_ptr<const Resident> resident = std::move(promotion->resident);
   if (!arrived) resident = nullptr;
+  if (!arrived && promotion->failure == Miss::kDamaged) {
+    hierarchy_.traffic.NoteDamaged(promotion->chunk.id);
+  }
   std::vector<Promotion::Waiting> waiters;
   {
     MutexLock lock(mutex_);

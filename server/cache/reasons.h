@@ -11,26 +11,27 @@
 namespace kvloft {
 
 enum class Miss : uint8_t {
-  // No tier holds the chunk. These four are in the order of Fate.
+  // No tier holds the chunk. These five are in the order of Fate.
   kNeverSeen,
   kEvicted,
-  kDeclined,  // The pool had no room for it.
+  kDeclined,  // The pool had no room for it, or a tier did not admit it.
   kFailed,    // Its store was cancelled or broke off.
+  kDamaged,   // Every copy failed its checksum.
 
   kIncomplete,  // Some groups have what they need at that boundary, and others do not.
   kNotLoaded,   // It was a hit, but the lease ended without a load.
-  kDamaged,     // Every copy failed its checksum.
   kIoError,
   kCopyFailed,
   kCancelled,  // By the client, or by its death.
   kDeadline,
   kTierDown,  // A tier holds the chunk, but hangs or has its breaker open.
+  kTooSlow,   // A tier holds it, but computing it is quicker.
 };
 
 constexpr auto NamesOf(Miss /*unused*/) {
-  return std::array{"never_seen",  "evicted",    "declined", "failed",
-                    "incomplete",  "not_loaded", "damaged",  "io_error",
-                    "copy_failed", "cancelled",  "deadline", "tier_down"};
+  return std::array{"never_seen", "evicted",    "declined", "failed",      "damaged",
+                    "incomplete", "not_loaded", "io_error", "copy_failed", "cancelled",
+                    "deadline",   "tier_down",  "too_slow"};
 }
 
 // Why a chunk did not get into the pool.
@@ -54,10 +55,12 @@ enum class CascadeDrop : uint8_t {
   kTierFull,
   kIoError,
   kTierDown,
+  kUnread,  // What its namespace writes to the tier is not being read.
+  kOverBudget,
 };
 
 constexpr auto NamesOf(CascadeDrop /*unused*/) {
-  return std::array{"backlog", "tier_full", "io_error", "tier_down"};
+  return std::array{"backlog", "tier_full", "io_error", "tier_down", "unread", "over_budget"};
 }
 
 template <typename Reason>

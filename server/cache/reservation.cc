@@ -10,12 +10,13 @@ constexpr uint64_t kBytesPerSealTask = 2 * kMiB;
 // Published chunks on their way to the cascades, which begin when the last owner lets go.
 struct Sealing {
   ~Sealing() {
-    for (const auto& cascade : cascades) cascade->Add(chain, ticket);
+    for (const auto& cascade : cascades) cascade->Add(chain, request, ticket);
   }
 
   Ticket ticket;
   absl::Span<const std::unique_ptr<Cascade>> cascades;
   std::shared_ptr<const Chain> chain;
+  uint32_t request = 0;
   std::vector<Pin> pins;
 };
 
@@ -59,7 +60,7 @@ Reservation::Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chai
     const uint32_t group = chain_->GroupAt(index);
     const bool offered = blocks.Has(chunk.position, group);
     if (offered && hierarchy_.suspects.Take(chunk.id)) ForgetUnverified(hierarchy_, chunk.id);
-    if (KeepIfHeld(chunk.id) || chunk.position < blocks.start()) continue;
+    if (KeepIfHeld(chunk.id, offered) || chunk.position < blocks.start()) continue;
     // A group with a window is meant to be sparse.
     if (!offered && chain_->space().spec().groups[group].window_chunks > 0) continue;
     const uint32_t before = chunk.position - blocks.start();
@@ -75,8 +76,9 @@ Reservation::Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chai
 }
 
 // Pins go head first, with the allocations, so a head may evict its own tail and not the reverse.
-bool Reservation::KeepIfHeld(const ChunkId& id) {
-  if (hierarchy_.FindBelowPool(id) < hierarchy_.end_level()) return true;
+bool Reservation::KeepIfHeld(const ChunkId& id, bool offered) {
+  const bool wanted = offered && hierarchy_.read_costs.TakeWantedInPool(id);
+  if (!wanted && hierarchy_.FindBelowPool(id) < hierarchy_.end_level()) return true;
   Pin pin = hierarchy_.pool.arena().Find(id);
   if (!pin) return false;
   only_copies_.push_back(std::move(pin));
@@ -99,9 +101,11 @@ void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, T
   sealing->ticket = std::move(ticket);
   sealing->cascades = cascades;
   sealing->chain = chain_;
+  sealing->request = use_.request;
   for (Room& room : rooms_) {
     if (!pool.arena().Publish(room.pin)) continue;  // Another store of the same key was quicker.
     hierarchy_.counters[kPoolLevel].written_bytes += room.pin.chunk().size_bytes;
+    hierarchy_.keeps.Arrived(kPoolLevel, room.pin.chunk().id);
     if (room.checksum) {
       pool.Seal(room.pin, *room.checksum);
     } else {

@@ -39,7 +39,7 @@ class Reservation {
   void GiveUp(StoreDrop reason);
 
  private:
-  bool KeepIfHeld(const ChunkId& id);
+  bool KeepIfHeld(const ChunkId& id, bool offered);
   // Says why not, if it finds none.
   std::optional<StoreDrop> TakeRoom(size_t index);
 

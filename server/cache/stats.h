@@ -3,12 +3,14 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "common/histogram.h"
 #include "server/cache/requests.h"
 #include "server/policy/capacity_curve.h"
+#include "server/policy/read_meter.h"
 #include "server/tiers/tier.h"
 
 namespace kvloft {
@@ -45,6 +47,11 @@ struct TierStats {
   // What this tier alone would hit at other sizes. Capacities are in bytes.
   std::vector<CurvePoint> curve;
   GuardStats guard;
+  uint64_t kept_bytes = 0;  // At the wish of their stores.
+  // The pool has none of these three.
+  ReadSpeed read_speed;
+  uint64_t unread_namespaces = 0;               // Of which only a sample is written.
+  std::optional<double> write_allowance_bytes;  // What is left of its budget, if it has one.
 };
 
 struct EngineStats {
@@ -52,7 +59,8 @@ struct EngineStats {
   std::string copy_path;  // Empty until it registers memory.
   uint64_t registered_bytes = 0;
   std::string last_error;
-  std::string copy_path_reason;  // Empty unless the path is staged.
+  std::string copy_path_reason;        // Empty unless the path is staged.
+  std::optional<PrefillCost> prefill;  // Of its latest lookup that had one.
 };
 
 struct NamespaceStats {

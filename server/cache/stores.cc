@@ -226,6 +226,7 @@ absl::Status Stores::Start(std::unique_ptr<EngineBlocks> blocks, const StorePara
                            " bytes");
   }
   KVLOFT_ASSIGN_OR_RETURN(Joined joined, Join(keys, *blocks, std::max(slices, 1U), store_id));
+  if (joined.reservation) hierarchy_.keeps.Add(joined.reservation->chain(), *blocks, params.keep);
   if (params.stage == StoreStage::kWhole) {
     hierarchy_.workers.Post(
         [slice = std::make_shared<Slice>(*this, std::move(joined), std::move(blocks), false,

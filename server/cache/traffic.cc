@@ -70,10 +70,12 @@ Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const H
     forecaster_.Cover(largest_tier_pages_ / pages.full);
     request.use = forecaster_.Begin(hashes);
     // They may be from before a restart.
-    forecaster_.SetFate(absl::MakeConstSpan(hashes).subspan(start, hit.end - start), Fate::kStored);
+    forecaster_.SetFate(absl::MakeConstSpan(hashes).subspan(start, hit.held_end - start),
+                        Fate::kStored);
     Fate gap = Fate::kStored;  // What is behind the first gap may well be held.
     for (uint32_t position = start; position < hashes.size(); ++position) {
-      const Fate fate = position < hit.end ? Fate::kStored : forecaster_.FateOf(hashes[position]);
+      const Fate fate =
+          position < hit.held_end ? Fate::kStored : forecaster_.FateOf(hashes[position]);
       chunks[position].stored_before = fate == Fate::kStored;
       if (position < hit.partial_end) continue;
       if (position == hit.partial_end) gap = fate;
@@ -115,6 +117,11 @@ void Traffic::NoteFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fa
   const std::vector<uint64_t> hashes = HashesOf(chain, begin, end);
   MutexLock lock(mutex_);
   forecaster_.SetFate(hashes, fate);
+}
+
+void Traffic::NoteDamaged(const ChunkId& id) {
+  MutexLock lock(mutex_);
+  forecaster_.SetFate({StableHash(id)}, Fate::kDamaged);
 }
 
 Use Traffic::Recall(const Chain& chain) const {

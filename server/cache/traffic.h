@@ -33,6 +33,8 @@ class Traffic {
   Request NoteLookup(const Chain& chain, uint32_t start, const Hit& hit);
   Use NoteStore(const Chain& chain, const EngineBlocks& blocks);
   void NoteFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate);
+  // No copy is left. It remembers that only of a chunk of the first group.
+  void NoteDamaged(const ChunkId& id);
   // For whatever else touches the chain.
   Use Recall(const Chain& chain) const;
 

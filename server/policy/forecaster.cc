@@ -12,8 +12,8 @@ constexpr Tick kTicksPerForecast = 64;
 constexpr uint64_t kHistoryPerChunk = 8;
 
 // The history's value for a key: its wait's number and generation, and its fate.
-constexpr int kFateBits = 2;
-constexpr int kGenerationBits = 12;
+constexpr int kFateBits = 3;
+constexpr int kGenerationBits = 11;
 constexpr uint32_t kFateMask = (1 << kFateBits) - 1;
 constexpr uint32_t kGenerationMask = (1 << kGenerationBits) - 1;
 constexpr uint32_t kMaxWaits = 1 << (32 - kGenerationBits - kFateBits);

@@ -20,8 +20,8 @@
 namespace kvloft {
 
 // What came of the latest store that offered a key.
-enum class Fate : uint8_t { kNeverOffered, kStored, kDeclined, kFailed };
-inline constexpr size_t kFates = 4;
+enum class Fate : uint8_t { kNeverOffered, kStored, kDeclined, kFailed, kDamaged };
+inline constexpr size_t kFates = 5;
 
 class Forecaster {
  public:

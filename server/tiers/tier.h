@@ -56,6 +56,7 @@ struct TierState {
   uint64_t damaged_at_start = 0;  // Records and chunks that recovery had to leave out.
   uint64_t purged_chunks = 0;
   uint64_t expired_chunks = 0;
+  uint64_t read_by_others_bytes = 0;  // Of what this daemon has written to a shared tier.
   std::map<NameTag, uint64_t> used_bytes_by_tenant;
   // Of what the tier does by itself. The cache counts the reads and writes that fail.
   uint64_t io_errors = 0;

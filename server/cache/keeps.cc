@@ -1,0 +1,123 @@
+#include "server/cache/keeps.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "server/cache/engine_blocks.h"
+
+namespace kvloft {
+namespace {
+
+constexpr absl::Duration kLongestKeep = absl::Hours(1);
+// These two are for one tenant. All together get less than twice as much.
+constexpr uint64_t kTierPerShare = 8;
+constexpr uint64_t kMaxWishes = uint64_t{1} << 16;
+constexpr size_t kRenewalsPerTick = 1024;
+
+}  // namespace
+
+Keeps::Room::Room(uint64_t capacity_bytes)
+    : limit_bytes(capacity_bytes / kTierPerShare), shares(limit_bytes, "kept bytes", "wait") {}
+
+Keeps::Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Clock& clock)
+    : pool_(pool), tiers_(tiers), clock_(clock), places_(kMaxWishes, "kept chunks", "wait") {
+  rooms_.emplace_back(pool.memory().size());
+  for (const Tier* tier : tiers) rooms_.emplace_back(tier->State().capacity_bytes);
+}
+
+void Keeps::Add(const Chain& chain, const EngineBlocks& blocks, absl::Duration time) {
+  if (time <= absl::ZeroDuration()) return;
+  const absl::Time until = clock_.Now() + std::min(time, kLongestKeep);
+  MutexLock lock(mutex_);
+  any_ = true;
+  for (size_t index = 0; index < chain.ids().size(); ++index) {
+    const ChunkInfo chunk = chain.At(index);
+    if (!blocks.Has(chunk.position, chain.GroupAt(index)) && !Held(chunk.id)) continue;
+    Wish* const wish = WishFor(chunk, chain.space().spec().tenant);
+    if (wish == nullptr) return;
+    wish->until = std::max(wish->until, until);
+    for (Level level = 0; level < rooms_.size(); ++level) Take(level, chunk.id, *wish);
+  }
+}
+
+void Keeps::Arrived(uint32_t level, const ChunkId& id) {
+  if (!any_) return;
+  MutexLock lock(mutex_);
+  if (const auto found = wishes_.find(id); found != wishes_.end()) Take(level, id, found->second);
+}
+
+bool Keeps::WouldKeep(uint32_t level, const ChunkId& id, uint64_t size_bytes) const {
+  if (!any_) return false;
+  MutexLock lock(mutex_);
+  const auto found = wishes_.find(id);
+  const Room& room = rooms_[level];
+  return found != wishes_.end() &&
+         room.shares.HeldBy(found->second.tenant) + size_bytes <= room.limit_bytes;
+}
+
+void Keeps::Tick() {
+  if (!any_) return;
+  const absl::Time now = clock_.Now();
+  MutexLock lock(mutex_);
+  for (size_t left = std::min(turns_.size(), kRenewalsPerTick); left > 0; --left) {
+    const auto found = wishes_.find(turns_.front());
+    turns_.pop_front();
+    auto& [id, wish] = *found;
+    for (Level level = 0; level < rooms_.size(); ++level) {
+      if (now >= wish.until) LetGo(level, wish);
+      if (wish.copies[level].room != nullptr) Take(level, id, wish);
+    }
+    if (now < wish.until) {
+      turns_.push_back(id);
+    } else {
+      wishes_.erase(found);
+    }
+  }
+  any_ = !wishes_.empty();
+}
+
+uint64_t Keeps::KeptBytes(uint32_t level) const {
+  MutexLock lock(mutex_);
+  return rooms_[level].kept_bytes;
+}
+
+bool Keeps::Held(const ChunkId& id) const {
+  return pool_.arena().Contains(id) ||
+         std::ranges::any_of(tiers_, [&](const Tier* tier) { return tier->Contains(id); });
+}
+
+// Null if the tenant has as many as it may.
+Keeps::Wish* Keeps::WishFor(const ChunkInfo& chunk, const std::string& tenant) {
+  if (const auto found = wishes_.find(chunk.id); found != wishes_.end()) return &found->second;
+  absl::StatusOr<Shares::Claim> place = places_.Take(tenant);
+  if (!place.ok()) return nullptr;
+  turns_.push_back(chunk.id);
+  return &(wishes_[chunk.id] = {.until = absl::InfinitePast(),
+                                .size_bytes = chunk.size_bytes,
+                                .tenant = tenant,
+                                .place = *std::move(place),
+                                .copies = std::vector<Copy>(rooms_.size())});
+}
+
+// Holds the copy that the tier has now, if it has one and the share allows.
+void Keeps::Take(uint32_t level, const ChunkId& id, Wish& wish) {
+  Copy& copy = wish.copies[level];
+  Pin pin = level == kPoolLevel ? pool_.arena().Find(id) : Pin();
+  std::unique_ptr<Hold> hold = level == kPoolLevel ? nullptr : tiers_[level - 1]->Keep(id);
+  if (!pin && hold == nullptr) return LetGo(level, wish);
+  if (copy.room == nullptr) {
+    absl::StatusOr<Shares::Claim> room = rooms_[level].shares.Take(wish.tenant, wish.size_bytes);
+    if (!room.ok()) return;
+    copy.room = *std::move(room);
+    rooms_[level].kept_bytes += wish.size_bytes;
+  }
+  copy.pin = std::move(pin);
+  copy.hold = std::move(hold);
+}
+
+void Keeps::LetGo(uint32_t level, Wish& wish) {
+  if (wish.copies[level].room != nullptr) rooms_[level].kept_bytes -= wish.size_bytes;
+  wish.copies[level] = {};
+}
+
+}  // namespace kvloft

@@ -1,0 +1,47 @@
+// Tells one secondary tier's Admission what the cache is asked for, and asks it what to write. Any
+// thread may call it, under a lock too.
+#pragma once
+
+#include <cstdint>
+
+#include "common/clock.h"
+#include "common/mutex.h"
+#include "server/policy/admission.h"
+#include "server/tiers/tier.h"
+#include "server/tiers/tier_config.h"
+
+namespace kvloft {
+
+class Chain;
+struct Hit;
+
+class TierAdmission {
+ public:
+  // See AdmissionOptions for `above_bytes`.
+  TierAdmission(const Tier& tier, uint32_t level, const TierConfig& config, uint64_t above_bytes,
+                const Clock& clock);
+
+  // Of every lookup and prefetch.
+  void NoteLookup(const Chain& chain, uint32_t start, const Hit& hit, bool new_request);
+  // `indexes` are those of the chain's chunks that the tier lacks, tail first.
+  Admission::Verdict Judge(const Chain& chain, absl::Span<const size_t> indexes, uint32_t request,
+                           bool promised);
+  // Now and then asks a shared tier what other daemons have read.
+  void Tick();
+
+  AdmissionState State() const;
+
+ private:
+  const Tier& tier_;
+  const uint32_t level_;
+  const Clock& clock_;
+  const bool learns_;
+  const bool shared_;
+
+  mutable Mutex mutex_;
+  Admission admission_ ABSL_GUARDED_BY(mutex_);
+  absl::Time next_poll_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  uint64_t read_by_others_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace kvloft
