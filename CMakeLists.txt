@@ -10,7 +10,7 @@ include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 
 foreach(folder proto common workload server/policy server/arena server/tiers server/transfer server/cache
-    server/metrics server/config server/rpc client/cpp server/cli bench)
+    server/access server/metrics server/config server/rpc client/cpp server/cli bench)
   add_subdirectory(${folder})
 endforeach()
 

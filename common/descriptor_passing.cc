@@ -31,17 +31,6 @@ absl::Status Unavailable(absl::string_view what) {
 
 }  // namespace
 
-absl::StatusOr<UniqueFd> ListenForPackets(const std::string& path) {
-  KVLOFT_ASSIGN_OR_RETURN(const sockaddr_un address, SocketAddress(path));
-  UniqueFd fd(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (!fd.valid() ||
-      bind(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
-      listen(fd.get(), SOMAXCONN) != 0) {
-    return ErrnoError("cannot listen on ", path);
-  }
-  return fd;
-}
-
 absl::StatusOr<UniqueFd> ConnectForPackets(const std::string& path, absl::Duration timeout) {
   KVLOFT_ASSIGN_OR_RETURN(const sockaddr_un address, SocketAddress(path));
   // A zero timeval would mean no limit.

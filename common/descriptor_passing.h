@@ -20,8 +20,6 @@ struct Packet {
   std::vector<UniqueFd> descriptors;
 };
 
-// A non-blocking listener. Nothing may exist at `path`.
-absl::StatusOr<UniqueFd> ListenForPackets(const std::string& path);
 // Connecting, and each later send and receive, gives up after `timeout`.
 absl::StatusOr<UniqueFd> ConnectForPackets(const std::string& path, absl::Duration timeout);
 

@@ -38,15 +38,21 @@ int ExitStatus(const absl::Status& status) {
   return absl::IsInvalidArgument(status) ? 2 : 1;
 }
 
+std::string KeyLines(const std::vector<KeyHelp>& keys) {
+  std::string lines;
+  for (const KeyHelp& key : keys) {
+    absl::StrAppendFormat(&lines, "  %-27s %s\n", key.name + "=" + key.value, key.meaning);
+  }
+  return lines + "\n";
+}
+
 std::string ServeFooter() {
   std::string footer;
   for (const TierType& type : TierTypes()) {
-    absl::StrAppend(&footer, "Keys of --tier type=", type.name, " (", type.summary, "):\n");
-    for (const KeyHelp& key : TierKeys(type)) {
-      absl::StrAppendFormat(&footer, "  %-27s %s\n", key.name + "=" + key.value, key.meaning);
-    }
-    footer += "\n";
+    absl::StrAppend(&footer, "Keys of --tier type=", type.name, " (", type.summary, "):\n",
+                    KeyLines(TierKeys(type)));
   }
+  absl::StrAppend(&footer, "Keys of --tenant:\n", KeyLines(TenantKeys()));
   return absl::StrCat(footer, "The default socket is ", DefaultSocketAddress(), ".\n",
                       kServeExamples);
 }
@@ -58,6 +64,10 @@ std::string RefuseOptionAsValue(const std::string& value) {
 
 // Takes one value each time it is given. The schema judges the values, and how many there are.
 void AddFlagOfSchema(CLI::App& command, const KeyHelp& key) {
+  if (key.is_switch) {
+    command.add_flag("--" + key.name)->description(key.meaning);
+    return;
+  }
   command.add_option("--" + key.name)
       ->description(key.meaning)
       ->type_name(key.value)

@@ -13,6 +13,8 @@
 #include "common/log.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "server/access/keyring.h"
+#include "server/access/loopback.h"
 #include "server/cache/cache.h"
 #include "server/cli/commands.h"
 #include "server/cli/startup.h"
@@ -52,13 +54,15 @@ void LogThatThePoolStays(const Pool& pool) {
           ") outlives the daemon, and the next start adopts it. To free it, run: ", command);
 }
 
-void LogListening(const RpcServer& server, const HttpEndpoint* metrics) {
+void LogListening(const RpcServer& server, const AccessOptions& access,
+                  const HttpEndpoint* metrics) {
   if (metrics != nullptr) LogInfo("metrics on http://", metrics->address(), "/metrics");
   for (const Address& address : server.addresses()) {
     LogInfo("listening on ", address.target);
-    if (ReachesBeyondLoopback(address)) {
-      LogWarning(address.target, " has no authentication or encryption: whoever can reach it can ",
-                 "read and store chunks, so keep it on a trusted network");
+    if (ReachesBeyondLoopback(address) && !access.secure()) {
+      LogWarning(address.target, " has no ",
+                 access.authenticates() ? "encryption" : "authentication",
+                 ": others may read and store chunks, so keep it on a trusted network");
     }
   }
 }
@@ -66,12 +70,12 @@ void LogListening(const RpcServer& server, const HttpEndpoint* metrics) {
 // Answers clients until a signal comes.
 absl::Status Listen(Cache& cache, Workers& workers, RpcOptions options, HttpEndpoint* metrics,
                     const StopSignal& stop) {
-  options.status_json = [&cache] { return StatusJson(cache.Stats()); };
+  options.status_json = StatusJson;
   const absl::StatusOr<std::unique_ptr<RpcServer>> server =
-      RpcServer::Start(cache, workers, std::move(options));
+      RpcServer::Start(cache, workers, options);
   if (!server.ok()) return WithContext("listen", server.status());
   if (metrics != nullptr) metrics->SetReady([&cache] { return cache.Stats(); });
-  LogListening(**server, metrics);
+  LogListening(**server, options.access, metrics);
   stop.Wait();
   if (metrics != nullptr) metrics->SetNotReady();
   return absl::OkStatus();
@@ -87,7 +91,7 @@ void DrainForAWhile(Cache& cache, const Clock& clock, StopSignal& stop) {
   }
 }
 
-absl::Status Serve(const Config& config) {
+absl::Status Serve(const Config& config, Keyring& keyring) {
   PrepareProcess();
   StopSignal stop(kStopLimit);
   KVLOFT_RETURN_IF_ERROR(CheckSocketsAreFree(config));
@@ -114,8 +118,10 @@ absl::Status Serve(const Config& config) {
     }
   });
 
-  absl::Status served =
-      Listen(cache, workers, {.addresses = config.listen, .cuda = &cuda}, metrics, stop);
+  absl::Status served = Listen(
+      cache, workers,
+      {.addresses = config.listen, .access = config.access, .keyring = &keyring, .cuda = &cuda},
+      metrics, stop);
   DrainForAWhile(cache, clock, stop);
   // Before the destructors, which wait for a tier that hangs.
   LogThatThePoolStays(*pool);
@@ -126,7 +132,8 @@ absl::Status Serve(const Config& config) {
 
 absl::Status RunServe(const ServeArguments& arguments) {
   KVLOFT_ASSIGN_OR_RETURN(const Config config, ReadConfig(arguments.config));
-  if (!arguments.check) return Serve(config);
+  KVLOFT_ASSIGN_OR_RETURN(const std::unique_ptr<Keyring> keyring, Keyring::Open(config.access));
+  if (!arguments.check) return Serve(config, *keyring);
   std::cout << "# The settings are valid. Folders, free space and ports are checked at start-up.\n"
             << FormatConfig(config);
   return absl::OkStatus();

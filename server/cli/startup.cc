@@ -1,10 +1,8 @@
 #include "server/cli/startup.h"
 
-#include <arpa/inet.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "absl/strings/match.h"
 #include "common/log.h"
 #include "common/size.h"
 #include "common/status.h"
@@ -68,15 +66,6 @@ absl::StatusOr<std::unique_ptr<Pool>> OpenPool(const Config& config) {
   if (!pool.ok()) return WithContext("memory pool (memory, memory-path)", pool.status());
   LogOpened((*pool)->State());
   return pool;
-}
-
-bool ReachesBeyondLoopback(const Address& address) {
-  if (address.is_unix()) return false;
-  const std::string host = address.target.substr(0, address.target.rfind(':'));
-  if (in_addr ipv4{}; inet_pton(AF_INET, host.c_str(), &ipv4) == 1) {
-    return ntohl(ipv4.s_addr) >> IN_CLASSA_NSHIFT != IN_LOOPBACKNET;
-  }
-  return host != "[::1]" && !absl::EqualsIgnoreCase(host, "localhost");
 }
 
 }  // namespace kvloft

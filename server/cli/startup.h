@@ -23,7 +23,4 @@ absl::StatusOr<std::unique_ptr<HttpEndpoint>> StartMetrics(const Config& config)
 absl::StatusOr<std::vector<std::unique_ptr<Tier>>> OpenTiers(const Config& config);
 absl::StatusOr<std::unique_ptr<Pool>> OpenPool(const Config& config);
 
-// Whether other machines may be able to connect. No name is resolved.
-bool ReachesBeyondLoopback(const Address& address);
-
 }  // namespace kvloft

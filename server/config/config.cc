@@ -7,6 +7,7 @@
 
 #include "common/status.h"
 #include "common/workers.h"
+#include "server/config/access_schema.h"
 #include "server/config/schema.h"
 #include "server/config/tier_schema.h"
 #include "server/config/values.h"
@@ -62,6 +63,8 @@ absl::StatusOr<Config> MakeConfig(const Settings& file, const Settings& flags) {
   if (config.listen.empty()) {
     KVLOFT_ASSIGN_OR_RETURN(config.listen.emplace_back(), DefaultListenAddress());
   }
+  KVLOFT_ASSIGN_OR_RETURN(config.access.tenants, ReadTenants(ListOf("tenants", file, flags)));
+  KVLOFT_RETURN_IF_ERROR(CheckAccess(config.access, config.listen));
   return config;
 }
 
@@ -74,6 +77,10 @@ std::string FormatConfig(const Config& config) {
   root["policy"] = NameOf(config.policy);
   root["threads"] = config.threads;
   for (const TierConfig& tier : config.tiers) root["tiers"].push_back(ItemNode(SettingsOf(tier)));
+  for (const Setting& setting : SettingsOf(config.access)) root[setting.key] = setting.values[0];
+  for (const TenantOptions& tenant : config.access.tenants) {
+    root["tenants"].push_back(ItemNode(SettingsOf(tenant)));
+  }
   return YAML::Dump(root) + "\n";
 }
 

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/address.h"
+#include "server/access/access_options.h"
 #include "server/config/settings.h"
 #include "server/policy/policy.h"
 #include "server/tiers/tier_type.h"
@@ -26,6 +27,7 @@ struct Config {
   Policy policy = Policy::kAdaptive;  // Of the pool, and copied to each tier.
   int threads = 1;
   std::vector<TierConfig> tiers;
+  AccessOptions access;
 };
 
 struct KeyHelp {
@@ -33,11 +35,13 @@ struct KeyHelp {
   std::string value;  // Such as "SIZE".
   std::string meaning;
   bool repeats = false;
+  bool is_switch = false;  // As a flag it needs no value.
 };
 
 // The keys beside the lists, each of which is also a flag.
 std::vector<KeyHelp> DaemonKeys();
 std::vector<KeyHelp> TierKeys(const TierType& type);
+std::vector<KeyHelp> TenantKeys();
 
 // The defaults, then `file`, then `flags`; a later list replaces an earlier one. Every error is
 // InvalidArgument. It creates nothing, and does not ask whether the sizes fit this machine.

@@ -1,8 +1,10 @@
 #include "server/config/schema.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "common/status.h"
+#include "server/config/access_schema.h"
 #include "server/config/rules.h"
 #include "server/config/values.h"
 
@@ -20,7 +22,7 @@ absl::Status AddListenAddress(const std::string& value, size_t index, Config& co
 }
 
 std::vector<Rule<Config>> DaemonRules() {
-  return {
+  std::vector<Rule<Config>> rules = {
       {{"listen", "ADDRESS",
         "unix://PATH or HOST:PORT; may repeat (default: $KVLOFT_ADDRESS if it is a Unix socket, "
         "or else the default socket)",
@@ -55,6 +57,8 @@ std::vector<Rule<Config>> DaemonRules() {
          return Assign(ReadThreads(value), config.threads);
        }},
   };
+  std::ranges::copy(AccessRules(), std::back_inserter(rules));
+  return rules;
 }
 
 std::string WhereItBelongs(const std::string& key) {
@@ -64,7 +68,7 @@ std::string WhereItBelongs(const std::string& key) {
              "'memory-path'";
     }
   }
-  return "";
+  return HasKey(TenantKeys(), key) ? "it is a setting of a tenant, so indent it under tenants" : "";
 }
 
 }  // namespace

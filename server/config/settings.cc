@@ -15,6 +15,11 @@ std::vector<ListKey> ListKeys() {
        .meaning = "A tier behind the pool; may repeat, and tiers are asked in order",
        .flag_example = "type=disk,path=/mnt/nvme0/kvloft,size=1.5TB",
        .yaml_example = "{type: disk, path: /mnt/kvloft}"},
+      {.name = "tenants",
+       .item = "tenant",
+       .meaning = "A tenant, and who it is; may repeat. With any, other callers are refused",
+       .flag_example = "name=search,user=1001,token-file=/etc/kvloft/search.tokens",
+       .yaml_example = "{name: search, user: 1001}"},
   };
 }
 

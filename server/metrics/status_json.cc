@@ -47,10 +47,15 @@ Json TierJson(const TierStats& tier) {
 
 Json EngineJson(const EngineStats& engine) {
   return {
-      {"engine", engine.info.engine},    {"version", engine.info.version},
-      {"rank", engine.info.rank},        {"ranks", engine.info.ranks},
-      {"copy_path", engine.copy_path},   {"registered_bytes", engine.registered_bytes},
-      {"last_error", engine.last_error}, {"copy_path_reason", engine.copy_path_reason},
+      {"tenant", engine.info.tenant},
+      {"engine", engine.info.engine},
+      {"version", engine.info.version},
+      {"rank", engine.info.rank},
+      {"ranks", engine.info.ranks},
+      {"copy_path", engine.copy_path},
+      {"registered_bytes", engine.registered_bytes},
+      {"last_error", engine.last_error},
+      {"copy_path_reason", engine.copy_path_reason},
   };
 }
 
@@ -82,7 +87,7 @@ Json NamespaceJson(const NamespaceStats& space) {
 }  // namespace
 
 std::string StatusJson(const CacheStats& stats) {
-  const Json status = {
+  Json status = {
       {"version", KVLOFT_VERSION},
       {"attachments", stats.engines.size()},
       {"leases", stats.leases},
@@ -94,6 +99,7 @@ std::string StatusJson(const CacheStats& stats) {
       {"engines", ArrayOf(stats.engines, EngineJson)},
       {"namespaces", ArrayOf(stats.namespaces, NamespaceJson)},
   };
+  if (!stats.only_tenant.empty()) status["only_tenant"] = stats.only_tenant;
   return status.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 

@@ -1,41 +1,44 @@
-// Threads for calls that may wait, with a limit on how many are taken on. Any thread may post.
+// Threads for calls that may wait, with a limit on how many are taken on. Parties take turns, and
+// none gets more than half of several threads. Any thread may post.
 #pragma once
 
-#include <atomic>
+#include <deque>
 #include <string>
-#include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
-#include "absl/strings/str_cat.h"
+#include "common/mutex.h"
 #include "common/workers.h"
+#include "server/cache/shares.h"
 
 namespace kvloft {
 
 class BoundedWorkers {
  public:
-  static constexpr int kMaxTasks = 1024;
+  using Task = absl::AnyInvocable<void(const absl::Status&)>;
 
   // `what` names the tasks in an error, in the plural.
-  BoundedWorkers(const std::string& name, int threads, std::string what)
-      : what_(std::move(what)), workers_(name, threads) {}
+  BoundedWorkers(const std::string& name, int threads, const std::string& what);
 
   // Runs `task` once: on a worker with OK, or here and now with the reason for refusing it.
-  void Post(absl::AnyInvocable<void(const absl::Status&)> task) {
-    if (++tasks_ > kMaxTasks) {
-      --tasks_;
-      return task(absl::ResourceExhaustedError(
-          absl::StrCat(kMaxTasks, " ", what_, " are under way already; try again")));
-    }
-    workers_.Post([this, task = std::move(task)]() mutable {
-      task(absl::OkStatus());
-      --tasks_;
-    });
-  }
+  void Post(const std::string& party, Task task);
 
  private:
-  const std::string what_;
-  std::atomic<int> tasks_ = 0;
+  struct Waiting {
+    Task task;
+    Shares::Claim place;
+  };
+  struct Line {
+    std::deque<Waiting> waiting;
+    int turns = 0;  // Posted to the workers, or running.
+  };
+
+  void TakeTurn(const std::string& party);
+
+  Shares places_;
+  Mutex mutex_;
+  absl::flat_hash_map<std::string, Line> lines_ ABSL_GUARDED_BY(mutex_);
   Workers workers_;
 };
 

@@ -1,35 +1,25 @@
 #include "server/rpc/buffer_budget.h"
 
-#include "absl/strings/str_cat.h"
-#include "common/size.h"
+#include <utility>
 
 namespace kvloft {
 
-void BufferBudget::Return::operator()(const std::byte* data) const {
+void BufferBudget::Return::operator()(const std::byte* data) {
   delete[] data;
-  MutexLock lock(budget->mutex_);
-  budget->used_bytes_ -= size_bytes;
+  claim = nullptr;
   budget->returned_.SignalAll();
 }
 
-absl::StatusOr<BufferBudget::Buffer> BufferBudget::Take(uint64_t size_bytes,
+absl::StatusOr<BufferBudget::Buffer> BufferBudget::Take(absl::string_view tenant,
+                                                        uint64_t size_bytes,
                                                         absl::FunctionRef<bool()> give_up) {
-  while (!TryReserve(size_bytes)) {
-    if (give_up()) {
-      return absl::ResourceExhaustedError(absl::StrCat("other Put and Get calls hold all ",
-                                                       FormatSize(limit_bytes_),
-                                                       " of their buffers; try again"));
-    }
+  while (true) {
+    absl::StatusOr<Shares::Claim> claim = bytes_.Take(tenant, size_bytes);
+    if (claim.ok()) return Buffer(new std::byte[size_bytes], {this, *std::move(claim)});
+    if (give_up()) return claim.status();
+    MutexLock lock(mutex_);
+    returned_.WaitFor(mutex_, absl::Milliseconds(50));  // Also makes up for a missed signal.
   }
-  return Buffer(new std::byte[size_bytes], {this, size_bytes});
-}
-
-bool BufferBudget::TryReserve(uint64_t size_bytes) {
-  MutexLock lock(mutex_);
-  if (used_bytes_ + size_bytes > limit_bytes_) returned_.WaitFor(mutex_, absl::Milliseconds(50));
-  if (used_bytes_ + size_bytes > limit_bytes_) return false;
-  used_bytes_ += size_bytes;
-  return true;
 }
 
 }  // namespace kvloft

@@ -1,4 +1,4 @@
-// Hands out buffers while their sum stays under a limit. Any thread may call it.
+// Hands out buffers while each tenant's stay under its share of a limit. Any thread may call it.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "common/mutex.h"
+#include "server/cache/shares.h"
 
 namespace kvloft {
 
@@ -15,24 +17,23 @@ class BufferBudget {
  public:
   struct Return {
     BufferBudget* budget;
-    uint64_t size_bytes;
-    void operator()(const std::byte* data) const;
+    Shares::Claim claim;
+    void operator()(const std::byte* data);
   };
   // Not zeroed. It must not outlive the budget.
   using Buffer = std::unique_ptr<std::byte[], Return>;
 
-  explicit BufferBudget(uint64_t limit_bytes) : limit_bytes_(limit_bytes) {}
+  explicit BufferBudget(uint64_t limit_bytes)
+      : bytes_(limit_bytes, "bytes in the buffers of Put and Get calls", "try again") {}
 
   // Waits for room. ResourceExhausted if `give_up`, which is asked now and then, says so first.
-  absl::StatusOr<Buffer> Take(uint64_t size_bytes, absl::FunctionRef<bool()> give_up);
+  absl::StatusOr<Buffer> Take(absl::string_view tenant, uint64_t size_bytes,
+                              absl::FunctionRef<bool()> give_up);
 
  private:
-  bool TryReserve(uint64_t size_bytes);
-
-  const uint64_t limit_bytes_;
+  Shares bytes_;
   Mutex mutex_;
   CondVar returned_;
-  uint64_t used_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace kvloft

@@ -4,6 +4,7 @@
 // 100 ms after an idle second, and a lookup would wait for them.
 #pragma once
 
+#include <grpc/grpc.h>
 #include <grpcpp/completion_queue.h>
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/async_unary_call.h>
@@ -16,7 +17,9 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "common/mutex.h"
+#include "common/status.h"
 #include "common/workers.h"
+#include "server/rpc/doorkeeper.h"
 
 namespace kvloft {
 
@@ -25,6 +28,12 @@ inline grpc::Status ToGrpc(const absl::Status& status) {
   constexpr size_t kMaxMessageBytes = 2000;
   return {static_cast<grpc::StatusCode>(status.code()),
           std::string(status.message().substr(0, kMaxMessageBytes))};
+}
+
+// Ends a call from any thread, whatever it is waiting for.
+inline void Interrupt(grpc::ServerContext& context, const absl::Status& reason) {
+  grpc_call_cancel_with_status(context.c_call(), static_cast<grpc_status_code>(reason.code()),
+                               std::string(reason.message()).c_str(), nullptr);
 }
 
 // Any thread may call it.
@@ -51,8 +60,8 @@ class CallQueue {
     CallQueue& queue_;
   };
 
-  CallQueue(std::unique_ptr<grpc::ServerCompletionQueue> queue, int threads)
-      : queue_(std::move(queue)), threads_("kvloft-rpc", threads) {
+  CallQueue(std::unique_ptr<grpc::ServerCompletionQueue> queue, Doorkeeper& doorkeeper, int threads)
+      : queue_(std::move(queue)), doorkeeper_(doorkeeper), threads_("kvloft-rpc", threads) {
     for (int i = 0; i < threads; ++i) threads_.Post([this] { Run(); });
   }
 
@@ -67,6 +76,7 @@ class CallQueue {
   }
 
   grpc::ServerCompletionQueue* get() const { return queue_.get(); }
+  Doorkeeper& doorkeeper() const { return doorkeeper_; }
   // The tag for one operation. The queue deletes it after running it.
   static Completion* Tag(Completion completion) { return new Completion(std::move(completion)); }
 
@@ -81,6 +91,7 @@ class CallQueue {
   }
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  Doorkeeper& doorkeeper_;
   Mutex mutex_;
   CondVar released_;
   int holds_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -91,7 +102,8 @@ template <typename Request, typename Response>
 class UnaryCall : public std::enable_shared_from_this<UnaryCall<Request, Response>> {
  public:
   using Ptr = std::shared_ptr<UnaryCall>;
-  // Runs on a thread of the queue. It, or whatever it passes the call to, calls Finish once.
+  // Runs on a thread of the queue, unless the caller is refused. It, or whatever it passes the call
+  // to, calls Finish once.
   using Handler = std::function<void(const Ptr&)>;
 
   // Serves a method until the server is shut down. `ask` is the service's generated Request method.
@@ -102,24 +114,47 @@ class UnaryCall : public std::enable_shared_from_this<UnaryCall<Request, Respons
                     CallQueue::Tag([=, &queue](bool ok) {
                       if (!ok) return;
                       Serve(queue, service, ask, handler);
-                      handler(call);
+                      const absl::Status admitted = call->Admit();
+                      if (admitted.ok()) return handler(call);
+                      call->request_ = Request();  // The client may never read the refusal.
+                      call->Finish(admitted);
                     }));
   }
 
-  explicit UnaryCall(CallQueue& queue) : hold_(queue), writer_(&context_) {}
+  explicit UnaryCall(CallQueue& queue)
+      : hold_(queue), doorkeeper_(queue.doorkeeper()), writer_(&context_) {}
 
   const grpc::ServerContext& context() const { return context_; }
+  const Caller& caller() const { return caller_; }
   const Request& request() const { return request_; }
 
   // Any thread may call it. It does not wait.
   void Finish(const absl::StatusOr<Response>& response) {
+    const absl::Status status = response.ok() ? AdmitAnswer(*response) : response.status();
     void* tag = CallQueue::Tag([call = this->shared_from_this()](bool) {});
-    if (response.ok()) return writer_.Finish(*response, grpc::Status::OK, tag);
-    writer_.FinishWithError(ToGrpc(response.status()), tag);
+    if (status.ok()) return writer_.Finish(*response, grpc::Status::OK, tag);
+    writer_.FinishWithError(ToGrpc(status), tag);
   }
 
  private:
+  absl::Status Admit() {
+    KVLOFT_ASSIGN_OR_RETURN(caller_, doorkeeper_.Identify(context_));
+    KVLOFT_ASSIGN_OR_RETURN(request_bytes_, doorkeeper_.AdmitMessage(caller_, request_));
+    return absl::OkStatus();
+  }
+
+  // A short answer, such as that of a call which has changed something, is never refused.
+  absl::Status AdmitAnswer(const Response& response) {
+    if (response.ByteSizeLong() < Doorkeeper::kCallOverheadBytes) return absl::OkStatus();
+    KVLOFT_ASSIGN_OR_RETURN(response_bytes_, doorkeeper_.AdmitMessage(caller_, response));
+    return absl::OkStatus();
+  }
+
   const CallQueue::Hold hold_;
+  Doorkeeper& doorkeeper_;
+  Caller caller_;
+  Shares::Claim request_bytes_;
+  Shares::Claim response_bytes_;
   grpc::ServerContext context_;
   Request request_;
   grpc::ServerAsyncResponseWriter<Response> writer_;

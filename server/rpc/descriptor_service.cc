@@ -2,12 +2,15 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <iterator>
+#include <memory>
+#include <utility>
 
 #include "absl/time/clock.h"
 #include "common/mutex.h"
@@ -32,6 +35,20 @@ int ExitDescriptor() {
   return descriptor;
 }
 
+bool AwaitPacket(const UniqueFd& connection, absl::Time deadline) {
+  pollfd readable{.fd = connection.get(), .events = POLLIN};
+  const int64_t left_ms = absl::ToInt64Milliseconds(deadline - absl::Now());
+  return left_ms > 0 && TEMP_FAILURE_RETRY(poll(&readable, 1, static_cast<int>(left_ms))) > 0;
+}
+
+// Closing on unread packets would reset the connection, and the client would lose its answer. One
+// that is still sending gets EPIPE, and can read the answer then.
+void DiscardUnread(const UniqueFd& connection) {
+  shutdown(connection.get(), SHUT_RD);
+  for (char first = 0; recv(connection.get(), &first, 1, 0) > 0;) {
+  }
+}
+
 absl::Status ReceiveMore(const UniqueFd& connection, size_t count,
                          std::vector<UniqueFd>& descriptors) {
   const size_t total = descriptors.size() + count;
@@ -41,9 +58,7 @@ absl::Status ReceiveMore(const UniqueFd& connection, size_t count,
   }
   const absl::Time deadline = absl::Now() + kMoreDescriptorsTimeout;
   while (descriptors.size() < total) {
-    pollfd readable{.fd = connection.get(), .events = POLLIN};
-    const int64_t left_ms = absl::ToInt64Milliseconds(deadline - absl::Now());
-    if (left_ms <= 0 || TEMP_FAILURE_RETRY(poll(&readable, 1, static_cast<int>(left_ms))) <= 0) {
+    if (!AwaitPacket(connection, deadline)) {
       return InvalidArgument("only ", descriptors.size(), " of ", total,
                              " descriptors came; send the others at once");
     }
@@ -56,35 +71,44 @@ absl::Status ReceiveMore(const UniqueFd& connection, size_t count,
 }  // namespace
 
 void DescriptorService::Serve(UniqueFd connection) {
-  workers_.Post([this, connection = std::move(connection)](const absl::Status& admitted) {
-    // Read even if it is refused: closing on unread data would reset the connection.
-    absl::StatusOr<Packet> packet = ReceivePacket(connection.get());
-    if (!packet.ok()) return Respond(connection, packet.status());
-    if (!admitted.ok()) return Respond(connection, admitted);
-    // The descriptors are closed before the answer, since each keeps its memory allocated.
-    const absl::StatusOr<Answer> answer = Handle(connection, *std::move(packet));
-    Respond(connection, answer);
-  });
+  const absl::StatusOr<UnixUser> user = UserOfSocket(connection.get());
+  if (!user.ok()) return Respond(connection, user.status());
+  // By user, since the token has not been read yet.
+  workers_.Post(
+      absl::StrCat("user ", user->uid),
+      [this, user = *user, connection = std::move(connection)](const absl::Status& admitted) {
+        if (!admitted.ok()) return Respond(connection, admitted);
+        absl::StatusOr<Packet> packet = ReceivePacket(connection.get());
+        if (!packet.ok()) return Respond(connection, packet.status());
+        // The descriptors are closed before the answer, since each keeps its memory allocated.
+        const absl::StatusOr<Answer> answer = Handle(connection, user, *std::move(packet));
+        Respond(connection, answer);
+      });
 }
 
 absl::StatusOr<DescriptorService::Answer> DescriptorService::Handle(const UniqueFd& connection,
+                                                                    const UnixUser& user,
                                                                     Packet packet) {
   v1::DescriptorRequest request;
   if (!request.ParseFromString(packet.data)) {
     return InvalidArgument("the packet is not a kvloft.v1.DescriptorRequest");
   }
+  Evidence evidence{.user = std::make_shared<const UnixUser>(user)};
+  if (!request.token().empty()) evidence.token = request.token();
+  KVLOFT_ASSIGN_OR_RETURN(const Caller caller, authenticator_.Identify(evidence));
   KVLOFT_RETURN_IF_ERROR(ReceiveMore(connection, request.more_descriptors(), packet.descriptors));
-  Answer answer;
+  Answer answer{.tenant = caller.tenant};
   if (request.has_register_memory()) {
     KVLOFT_ASSIGN_OR_RETURN(answer.attachment,
                             ReadAttachmentId(request.register_memory().attachment()));
-    KVLOFT_ASSIGN_OR_RETURN(answer.memory,
-                            registrar_.Register(request.register_memory(), packet.descriptors));
+    KVLOFT_ASSIGN_OR_RETURN(
+        answer.memory,
+        registrar_.Register(caller.tenant, request.register_memory(), packet.descriptors));
   } else if (request.has_open_fence()) {
     KVLOFT_ASSIGN_OR_RETURN(const AttachmentId attachment,
                             ReadAttachmentId(request.open_fence().attachment()));
     if (ExitDescriptor() < 0) return ErrnoError("cannot open a pidfd or a pipe");
-    KVLOFT_ASSIGN_OR_RETURN(answer.fence, cache_.OpenFence(attachment));
+    KVLOFT_ASSIGN_OR_RETURN(answer.fence, cache_.OpenFence(attachment, caller.tenant));
   } else {
     return InvalidArgument("the request has no call; set open_fence or register_memory");
   }
@@ -101,10 +125,12 @@ void DescriptorService::Respond(const UniqueFd& connection, const absl::StatusOr
     response.set_memory(static_cast<uint64_t>(answer->memory));
     if (answer->fence.valid()) descriptors = {answer->fence.get(), ExitDescriptor()};
   }
+  DiscardUnread(connection);
   const absl::Status sent = SendPacket(connection.get(), response.SerializeAsString(), descriptors);
   // A client that has given up could never unregister it.
   if (!sent.ok() && answer.ok() && answer->memory != MemoryId{}) {
-    cache_.UnregisterMemory(answer->attachment, answer->memory).IgnoreError();
+    cache_.UnregisterMemory(answer->attachment, answer->memory, nullptr, answer->tenant)
+        .IgnoreError();
   }
 }
 

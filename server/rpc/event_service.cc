@@ -3,11 +3,13 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <string>
 #include <utility>
 
 #include "common/keys.h"
 #include "common/status.h"
 #include "server/rpc/messages.h"
+#include "server/rpc/stall_watch.h"
 
 namespace kvloft {
 namespace {
@@ -51,16 +53,19 @@ Response ResponseWith(const std::vector<ChunkEvent>& events) {
   return response;
 }
 
-absl::StatusOr<v1::LocateResponse> Locate(Cache& cache, const v1::LocateRequest& request) {
+absl::StatusOr<v1::LocateResponse> Locate(Cache& cache, const Caller& caller,
+                                          const v1::LocateRequest& request) {
   KVLOFT_ASSIGN_OR_RETURN(const NamespaceId id, ReadNamespaceId(request.namespace_id()));
   KVLOFT_ASSIGN_OR_RETURN(const std::vector<Key> keys, UnpackKeys(request.keys()));
-  KVLOFT_ASSIGN_OR_RETURN(const std::vector<ChunkEvent> events, cache.Locate(id, keys));
+  KVLOFT_ASSIGN_OR_RETURN(const std::vector<ChunkEvent> events,
+                          cache.Locate(id, keys, caller.tenant));
   return ResponseWith<v1::LocateResponse>(events);
 }
 
-absl::StatusOr<std::unique_ptr<EventStream>> Open(Cache& cache,
+absl::StatusOr<std::unique_ptr<EventStream>> Open(Cache& cache, const Caller& caller,
                                                   const v1::WatchEventsRequest& request) {
-  WatchParams params{.list_held = request.list_held()};
+  WatchParams params{
+      .list_held = request.list_held(), .tenant = caller.tenant, .own_only = !caller.admin};
   if (!request.namespace_id().empty()) {
     KVLOFT_ASSIGN_OR_RETURN(params.namespace_id, ReadNamespaceId(request.namespace_id()));
   }
@@ -80,10 +85,13 @@ struct EventService::Watch {
   std::atomic<bool> ended = false;
   // The rest belongs to the feeding thread, once that has the watch.
   std::unique_ptr<EventStream> stream;
+  std::string tenant;
   bool ready = false;
+  absl::Time last_write;
 };
 
-EventService::EventService(Cache& cache) : cache_(cache), thread_(&EventService::Run, this) {}
+EventService::EventService(Cache& cache, const Doorkeeper& doorkeeper)
+    : cache_(cache), doorkeeper_(doorkeeper), thread_(&EventService::Run, this) {}
 
 EventService::~EventService() {
   {
@@ -96,8 +104,9 @@ EventService::~EventService() {
 
 void EventService::ServeOn(CallQueue& queue, QueuedAdminService& service) {
   AwaitWatch(queue, service);
-  LocateCall::Serve(queue, &service, &QueuedAdminService::RequestLocate,
-                    [this](const auto& call) { call->Finish(Locate(cache_, call->request())); });
+  LocateCall::Serve(queue, &service, &QueuedAdminService::RequestLocate, [this](const auto& call) {
+    call->Finish(Locate(cache_, call->caller(), call->request()));
+  });
 }
 
 void EventService::AwaitWatch(CallQueue& queue, QueuedAdminService& service) {
@@ -121,6 +130,11 @@ void EventService::AwaitWatch(CallQueue& queue, QueuedAdminService& service) {
 
 // Hands the watch over unopened: the first one allocates the log, and lookups share this thread.
 void EventService::Begin(const std::shared_ptr<Watch>& watch) {
+  // Without whatever else the message came with, which may be large.
+  v1::WatchEventsRequest request;
+  request.set_namespace_id(watch->request.namespace_id().substr(0, kIdBytes + 1));
+  request.set_list_held(watch->request.list_held());
+  watch->request.Swap(&request);
   MutexLock lock(mutex_);
   arrivals_.push_back(watch);
   wanted_ = true;
@@ -140,22 +154,41 @@ void EventService::Run() {
       for (auto& watch : std::exchange(arrivals_, {})) watches.push_back(std::move(watch));
     }
     std::erase_if(watches, [this](const std::shared_ptr<Watch>& watch) {
-      if (!watch->ended && (watch->writing || Feed(watch))) return false;
+      if (Lasts(watch)) return false;
       watch->stream = nullptr;  // gRPC may keep the rest for as long as the reader does not read.
       return true;
     });
   }
 }
 
+bool EventService::Lasts(const std::shared_ptr<Watch>& watch) {
+  if (watch->ended) return false;
+  if (!watch->writing) return Feed(watch);
+  if (clock_.Now() - watch->last_write < StallWatch::kLimit) return true;
+  Interrupt(watch->context,
+            absl::DataLossError(absl::StrCat(
+                "the reader took nothing for ", absl::FormatDuration(StallWatch::kLimit),
+                " and fell behind; forget what the watch has told, and watch again")));
+  return false;
+}
+
+// Asks each time who the caller is, so that a token's end is also that of its watches.
+absl::StatusOr<EventBatch> EventService::NextBatch(Watch& watch) {
+  KVLOFT_ASSIGN_OR_RETURN(const Caller caller, doorkeeper_.Identify(watch.context));
+  if (watch.stream == nullptr) {
+    KVLOFT_ASSIGN_OR_RETURN(watch.stream, Open(cache_, caller, watch.request));
+    watch.tenant = caller.tenant;
+  }
+  if (caller.tenant != watch.tenant) {
+    return absl::UnauthenticatedError("the token is now another tenant's; watch again");
+  }
+  return watch.stream->Next();
+}
+
 // Sends the next message, if there is one. False once the watch is over.
 bool EventService::Feed(const std::shared_ptr<Watch>& watch) {
   const bool first = watch->stream == nullptr;
-  const absl::StatusOr<EventBatch> batch = [&]() -> absl::StatusOr<EventBatch> {
-    if (first) {
-      KVLOFT_ASSIGN_OR_RETURN(watch->stream, Open(cache_, watch->request));
-    }
-    return watch->stream->Next();
-  }();
+  const absl::StatusOr<EventBatch> batch = NextBatch(*watch);
   if (!batch.ok()) {
     watch->writer.Finish(ToGrpc(batch.status()), CallQueue::Tag([watch](bool) {}));
     return false;
@@ -170,6 +203,7 @@ bool EventService::Feed(const std::shared_ptr<Watch>& watch) {
   auto response = ResponseWith<v1::WatchEventsResponse>(batch->events);
   response.set_ready(watch->ready);
   watch->writing = true;
+  watch->last_write = clock_.Now();
   watch->writer.Write(response, CallQueue::Tag([this, watch, more](bool ok) {
                         if (!ok) watch->ended = true;
                         watch->writing = false;

@@ -1,13 +1,14 @@
 // Admin.WatchEvents and Admin.Locate.
 //
 // One thread feeds every watch, with at most one message under way to each. It polls, so a store
-// wakes nobody, and a reader that has stopped keeps no thread.
+// wakes nobody, and a reader that has stopped keeps no thread, nor for long its place.
 #pragma once
 
 #include <memory>
 #include <thread>
 #include <vector>
 
+#include "common/clock.h"
 #include "common/mutex.h"
 #include "kvloft/v1/kvloft.grpc.pb.h"
 #include "server/cache/cache.h"
@@ -20,7 +21,7 @@ using QueuedAdminService = v1::Admin::WithAsyncMethod_Status<
 
 class EventService {
  public:
-  explicit EventService(Cache& cache);
+  EventService(Cache& cache, const Doorkeeper& doorkeeper);
   // The queue must have been closed.
   ~EventService();
 
@@ -33,10 +34,14 @@ class EventService {
   void AwaitWatch(CallQueue& queue, QueuedAdminService& service);
   void Begin(const std::shared_ptr<Watch>& watch);
   void Run();
+  bool Lasts(const std::shared_ptr<Watch>& watch);
+  absl::StatusOr<EventBatch> NextBatch(Watch& watch);
   bool Feed(const std::shared_ptr<Watch>& watch);
   void Wake();
 
   Cache& cache_;
+  const Doorkeeper& doorkeeper_;
+  const SteadyClock clock_;
   Mutex mutex_;
   CondVar woken_;
   std::vector<std::shared_ptr<Watch>> arrivals_ ABSL_GUARDED_BY(mutex_);

@@ -10,6 +10,7 @@
 #include "common/keys.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "server/cache/namespaces.h"
 #include "server/rpc/messages.h"
 
 namespace kvloft {
@@ -26,11 +27,12 @@ uint64_t BatchChunks(uint64_t chunk_bytes, uint64_t chunks_left) {
   return std::min(std::max<uint64_t>(kBatchBytes / chunk_bytes, 1), chunks_left);
 }
 
-absl::StatusOr<BufferBudget::Buffer> TakeBuffer(BufferBudget& budget, uint64_t size_bytes,
+absl::StatusOr<BufferBudget::Buffer> TakeBuffer(BufferBudget& budget, const std::string& tenant,
+                                                uint64_t size_bytes,
                                                 InlineTransfers::TimeLeft time_left) {
   const SteadyClock clock;
   const absl::Time deadline = clock.Now() + std::min(LoadTimeout(time_left()), kLongestWait);
-  return budget.Take(size_bytes,
+  return budget.Take(tenant, size_bytes,
                      [&] { return clock.Now() > deadline || time_left() <= absl::ZeroDuration(); });
 }
 
@@ -44,22 +46,21 @@ absl::StatusOr<TransferResult> Await(absl::FunctionRef<void(TransferDone)> start
 }
 
 // What the first message of a Put names.
-struct Chain {
+struct Heading {
+  std::string tenant;
   NamespaceId namespace_id;
   std::vector<Key> keys;
   uint32_t start = 0;
   uint64_t chunk_bytes = 0;
 };
 
-absl::StatusOr<Chain> ReadChain(Cache& cache, const v1::PutRequest& first) {
-  Chain chain{.start = first.start()};
+absl::StatusOr<Heading> ReadHeading(Cache& cache, const std::string& tenant,
+                                    const v1::PutRequest& first) {
+  Heading chain{.tenant = tenant, .start = first.start()};
   KVLOFT_ASSIGN_OR_RETURN(chain.namespace_id, ReadNamespaceId(first.namespace_id()));
   KVLOFT_ASSIGN_OR_RETURN(chain.keys, UnpackKeys(first.keys()));
-  KVLOFT_ASSIGN_OR_RETURN(chain.chunk_bytes, cache.InlineChunkBytes(chain.namespace_id));
-  if (chain.start > chain.keys.size()) {
-    return InvalidArgument("start is ", chain.start, " but there are only ", chain.keys.size(),
-                           " keys");
-  }
+  KVLOFT_ASSIGN_OR_RETURN(chain.chunk_bytes, cache.InlineChunkBytes(chain.namespace_id, tenant));
+  KVLOFT_RETURN_IF_ERROR(CheckKeys(chain.keys, chain.start));
   return chain;
 }
 
@@ -67,7 +68,7 @@ absl::StatusOr<Chain> ReadChain(Cache& cache, const v1::PutRequest& first) {
 // proper end, so that a short Put of the wrong length stores nothing.
 class Upload {
  public:
-  Upload(Cache& cache, BufferBudget& budget, InlineTransfers::TimeLeft time_left, Chain chain)
+  Upload(Cache& cache, BufferBudget& budget, InlineTransfers::TimeLeft time_left, Heading chain)
       : cache_(cache),
         budget_(budget),
         time_left_(time_left),
@@ -108,7 +109,8 @@ class Upload {
         continue;
       }
       if (buffer_ == nullptr) {
-        KVLOFT_ASSIGN_OR_RETURN(buffer_, TakeBuffer(budget_, batch_bytes_, time_left_));
+        KVLOFT_ASSIGN_OR_RETURN(buffer_,
+                                TakeBuffer(budget_, chain_.tenant, batch_bytes_, time_left_));
       }
       const size_t size_bytes = std::min(data.size(), batch_bytes_ - filled_bytes_);
       std::memcpy(&buffer_[filled_bytes_], data.data(), size_bytes);
@@ -123,7 +125,7 @@ class Upload {
     KVLOFT_ASSIGN_OR_RETURN(TransferResult stored, Await([&](TransferDone done) {
                               cache_.StoreInline(chain_.namespace_id, chain_.keys,
                                                  chain_.start + offered_chunks_, batch,
-                                                 std::move(done));
+                                                 std::move(done), chain_.tenant);
                             }));
     // Batches after a short one are still offered, so that each is kept or counted as dropped.
     if (result_.count == offered_chunks_) {
@@ -136,7 +138,7 @@ class Upload {
   Cache& cache_;
   BufferBudget& budget_;
   const InlineTransfers::TimeLeft time_left_;
-  const Chain chain_;
+  const Heading chain_;
   const uint64_t chunks_;  // The most that the data may hold.
   const uint64_t batch_bytes_;
   BufferBudget::Buffer buffer_;
@@ -160,10 +162,11 @@ absl::Status Send(ConstBytes data, InlineTransfers::Write write) {
 
 InlineTransfers::InlineTransfers(Cache& cache) : cache_(cache), buffers_(kBudgetBytes) {}
 
-absl::StatusOr<TransferResult> InlineTransfers::Put(Read read, TimeLeft time_left) {
+absl::StatusOr<TransferResult> InlineTransfers::Put(const std::string& tenant, Read read,
+                                                    TimeLeft time_left) {
   v1::PutRequest message;
   if (!read(message)) return InvalidArgument("the Put has no message; the first names the chain");
-  KVLOFT_ASSIGN_OR_RETURN(Chain chain, ReadChain(cache_, message));
+  KVLOFT_ASSIGN_OR_RETURN(Heading chain, ReadHeading(cache_, tenant, message));
   Upload upload(cache_, buffers_, time_left, std::move(chain));
   do {
     KVLOFT_RETURN_IF_ERROR(upload.Add(message));
@@ -172,25 +175,27 @@ absl::StatusOr<TransferResult> InlineTransfers::Put(Read read, TimeLeft time_lef
   return upload.Finish();
 }
 
-absl::Status InlineTransfers::Get(const v1::GetRequest& request, Write write, TimeLeft time_left) {
-  LookupParams params{.start = request.start()};
+absl::Status InlineTransfers::Get(const std::string& tenant, const v1::GetRequest& request,
+                                  Write write, TimeLeft time_left) {
+  LookupParams params{.start = request.start(), .tenant = tenant};
   KVLOFT_ASSIGN_OR_RETURN(params.namespace_id, ReadNamespaceId(request.namespace_id()));
   KVLOFT_ASSIGN_OR_RETURN(params.keys, UnpackKeys(request.keys()));
-  KVLOFT_ASSIGN_OR_RETURN(const uint64_t chunk_bytes, cache_.InlineChunkBytes(params.namespace_id));
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t chunk_bytes,
+                          cache_.InlineChunkBytes(params.namespace_id, tenant));
   KVLOFT_ASSIGN_OR_RETURN(const LookupResult hit, cache_.Lookup(params));
   if (!hit.lease) return absl::OkStatus();
-  const absl::Cleanup release = [&] { cache_.Release(*hit.lease); };
+  const absl::Cleanup release = [&] { cache_.Release(*hit.lease, tenant); };
 
   const uint64_t batch_chunks = BatchChunks(chunk_bytes, hit.count - request.start());
   KVLOFT_ASSIGN_OR_RETURN(const BufferBudget::Buffer buffer,
-                          TakeBuffer(buffers_, batch_chunks * chunk_bytes, time_left));
+                          TakeBuffer(buffers_, tenant, batch_chunks * chunk_bytes, time_left));
   for (uint32_t position = request.start(); position < hit.count; position += batch_chunks) {
     const uint64_t chunks = BatchChunks(chunk_bytes, hit.count - position);
     const Bytes batch(buffer.get(), chunks * chunk_bytes);
     const absl::Duration timeout = std::min(LoadTimeout(time_left()), kLongestWait);
     KVLOFT_ASSIGN_OR_RETURN(const TransferResult loaded, Await([&](TransferDone done) {
                               cache_.LoadInline(*hit.lease, position, batch, timeout,
-                                                std::move(done));
+                                                std::move(done), tenant);
                             }));
     KVLOFT_RETURN_IF_ERROR(Send(batch.first(loaded.count * chunk_bytes), write));
     if (loaded.count < chunks) break;

@@ -2,6 +2,8 @@
 // Each call keeps its thread until it ends. Any thread that may wait may call it.
 #pragma once
 
+#include <string>
+
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -21,8 +23,9 @@ class InlineTransfers {
 
   explicit InlineTransfers(Cache& cache);
 
-  absl::StatusOr<TransferResult> Put(Read read, TimeLeft time_left);
-  absl::Status Get(const v1::GetRequest& request, Write write, TimeLeft time_left);
+  absl::StatusOr<TransferResult> Put(const std::string& tenant, Read read, TimeLeft time_left);
+  absl::Status Get(const std::string& tenant, const v1::GetRequest& request, Write write,
+                   TimeLeft time_left);
 
  private:
   Cache& cache_;

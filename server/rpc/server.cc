@@ -3,37 +3,68 @@
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
-#include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <grpcpp/server_posix.h>
 
 #include <algorithm>
 #include <chrono>
 #include <climits>
+#include <condition_variable>
+#include <mutex>
 #include <optional>
+#include <thread>
 #include <utility>
 
 #include "common/status.h"
+#include "server/access/loopback.h"
 #include "server/rpc/acceptor.h"
 #include "server/rpc/connections.h"
 #include "server/rpc/descriptor_service.h"
 #include "server/rpc/services.h"
 #include "server/rpc/tcp_listener.h"
+#include "server/rpc/tls_credentials.h"
 #include "server/rpc/unix_listener.h"
 
 namespace kvloft {
 namespace {
 
-// Room for the most keys of a call, with a block id for each in the most groups.
-constexpr int kMaxRequestBytes = 64 << 20;
-// Each Put, Get, Drain and reflection call takes one.
-constexpr int kMaxGrpcThreads = 256;
+// Room for the most keys of a call, and some millions of block ids.
+constexpr int kMaxRequestBytes = 16 << 20;
+// Of messages that have not arrived whole. Beyond it, gRPC cancels calls until they fit.
+constexpr size_t kMaxGrpcBytes = size_t{512} << 20;
+// Each stream of every tenant takes one, and so does a refusal or a reflection call.
+constexpr int kMaxGrpcThreads = 2 * Doorkeeper::kMaxStreams + 64;
+constexpr int kMaxCallsOfConnection = 8192;
+constexpr int kHandshakeTimeoutMs = 20000;
 // Several, so that the first use of a GPU does not hold up other engines.
-constexpr int kRegistrationThreads = 4;
+constexpr int kRegistrationThreads = 8;
+
+// It cannot ask who calls, so any number of anybody's calls would each keep a thread.
+class WithoutReflection final : public grpc::ServerBuilderOption {
+  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
+    std::erase_if(*plugins,
+                  [](const auto& each) { return each->name() == "proto_server_reflection"; });
+  }
+};
+
+std::jthread EverySecond(std::function<void()> task) {
+  return std::jthread([task = std::move(task)](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any never;
+    const auto stopped = [&stop] { return stop.stop_requested(); };
+    while (!never.wait_for(lock, stop, std::chrono::seconds(1), stopped)) task();
+  });
+}
 
 void Configure(grpc::ServerBuilder& builder) {
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-  builder.SetResourceQuota(grpc::ResourceQuota("kvloft").SetMaxThreads(kMaxGrpcThreads));
+  builder.SetResourceQuota(
+      grpc::ResourceQuota("kvloft").SetMaxThreads(kMaxGrpcThreads).Resize(kMaxGrpcBytes));
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsOfConnection);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeTimeoutMs);
   // Only a closed stream ends an attachment: we send no pings that a stopped client would miss, and
   // we put up with any number of a client's.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
@@ -46,11 +77,15 @@ void Configure(grpc::ServerBuilder& builder) {
 struct RpcServer::Parts {
   Parts(Cache& cache, Workers& copy_workers, RpcOptions& options)
       : cache(cache),
+        access(options.access),
+        keyring(*options.keyring),
+        authenticator(access, keyring,
+                      std::ranges::any_of(options.addresses, ReachesBeyondLoopback)),
         registrar(cache, copy_workers, options.cuda),
         registrations(std::in_place, "kvloft-register", kRegistrationThreads, "registrations"),
-        descriptor_service(cache, registrar, *registrations),
-        cache_service(cache, registrar, *registrations),
-        admin_service(cache, std::move(options.status_json)) {}
+        descriptor_service(cache, authenticator, registrar, *registrations),
+        cache_service(cache, doorkeeper, registrar, *registrations),
+        admin_service(cache, doorkeeper, std::move(options.status_json)) {}
   ~Parts();
 
   absl::Status Listen(const Address& address);
@@ -58,10 +93,16 @@ struct RpcServer::Parts {
   absl::Status StartAccepting();
 
   Cache& cache;
+  const AccessOptions access;
+  Keyring& keyring;
+  const Authenticator authenticator;
+  Connections connections;
+  Doorkeeper doorkeeper{authenticator, connections};
+  const std::shared_ptr<grpc::ServerCredentials> tcp_credentials = ListenerCredentials(keyring);
   std::vector<Address> addresses;
   std::vector<std::unique_ptr<UnixListener>> unix_listeners;
   std::vector<TcpListener> tcp_listeners;
-  const Registrar registrar;
+  Registrar registrar;
   std::optional<BoundedWorkers> registrations;
   DescriptorService descriptor_service;
   CacheService cache_service;
@@ -69,15 +110,16 @@ struct RpcServer::Parts {
   std::optional<CallQueue> queue;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> grpc_door;
   std::unique_ptr<grpc::Server> server;
-  Connections connections;
   std::unique_ptr<Acceptor> acceptor;
+  const std::jthread sweeper = EverySecond([this] { connections.Sweep(); });
+  const std::jthread reloader = EverySecond([this] { keyring.Reload(); });
 };
 
 RpcServer::Parts::~Parts() {
   acceptor.reset();
   if (server != nullptr) {
     cache.Stop();
-    connections.Sever();
+    connections.SeverAll();
     server->Shutdown(std::chrono::system_clock::now());
   }
   if (queue) queue->Close();
@@ -89,7 +131,8 @@ absl::Status RpcServer::Parts::Listen(const Address& address) {
     return InvalidArgument("it is given twice; remove one");
   }
   if (address.is_unix()) {
-    KVLOFT_ASSIGN_OR_RETURN(unix_listeners.emplace_back(), UnixListener::Open(address));
+    KVLOFT_ASSIGN_OR_RETURN(unix_listeners.emplace_back(),
+                            UnixListener::Open(address, access.socket));
     addresses.push_back(address);
   } else {
     KVLOFT_ASSIGN_OR_RETURN(tcp_listeners.emplace_back(), ListenOnTcp(address));
@@ -103,14 +146,14 @@ absl::Status RpcServer::Parts::StartGrpc() {
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder);
+  if (!access.tenants.empty()) builder.SetOption(std::make_unique<WithoutReflection>());
   builder.RegisterService(&cache_service);
   builder.RegisterService(&admin_service);
   grpc_door = builder.experimental().AddExternalConnectionAcceptor(
-      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-      grpc::InsecureServerCredentials());
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, tcp_credentials);
   std::unique_ptr<grpc::ServerCompletionQueue> completions = builder.AddCompletionQueue();
   server = builder.BuildAndStart();
-  queue.emplace(std::move(completions), std::clamp(UsableCores() / 4, 2, 4));
+  queue.emplace(std::move(completions), doorkeeper, std::clamp(UsableCores() / 4, 2, 4));
   if (server == nullptr) return absl::InternalError("gRPC did not start; its log above says why");
 
   cache_service.ServeOn(*queue);
@@ -122,7 +165,12 @@ absl::Status RpcServer::Parts::StartGrpc() {
 }
 
 absl::Status RpcServer::Parts::StartAccepting() {
-  const auto to_grpc = [this](UniqueFd connection) {
+  // This way its calls name the descriptor, and so the user.
+  const auto unix_to_grpc = [this](UniqueFd connection) {
+    const std::optional<int> fd = connections.Admit(connection);
+    if (fd) grpc::AddInsecureChannelFromFd(server.get(), *fd);
+  };
+  const auto tcp_to_grpc = [this](UniqueFd connection) {
     const std::optional<int> fd = connections.Admit(connection);
     if (!fd) return;
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
@@ -134,14 +182,14 @@ absl::Status RpcServer::Parts::StartAccepting() {
   };
   std::vector<Acceptor::Source> sources;
   for (const std::unique_ptr<UnixListener>& listener : unix_listeners) {
-    sources.push_back({.socket = listener->grpc_socket(), .serve = to_grpc});
+    sources.push_back({.socket = listener->grpc_socket(), .serve = unix_to_grpc});
     sources.push_back({.socket = listener->descriptor_socket(),
                        .await_request = true,
                        .serve = to_descriptor_service});
   }
   for (const TcpListener& listener : tcp_listeners) {
     for (const UniqueFd& socket : listener.sockets) {
-      sources.push_back({.socket = socket.get(), .serve = to_grpc});
+      sources.push_back({.socket = socket.get(), .serve = tcp_to_grpc});
     }
   }
   KVLOFT_ASSIGN_OR_RETURN(acceptor, Acceptor::Start(std::move(sources)));

@@ -10,6 +10,8 @@
 #include "absl/status/statusor.h"
 #include "common/address.h"
 #include "common/workers.h"
+#include "server/access/access_options.h"
+#include "server/access/keyring.h"
 #include "server/cache/cache.h"
 
 namespace kvloft {
@@ -18,16 +20,19 @@ class CudaIpc;
 
 struct RpcOptions {
   std::vector<Address> addresses;
+  AccessOptions access;
+  // Of `access`. The server reloads it.
+  Keyring* keyring = nullptr;
   // Opens CUDA IPC regions. Without it their registration is refused.
   CudaIpc* cuda = nullptr;
-  // What Admin.Status answers. Several threads may call it at once.
-  std::function<std::string()> status_json;
+  // Writes what Admin.Status answers.
+  std::function<std::string(const CacheStats&)> status_json;
 };
 
 class RpcServer {
  public:
   // Serves from the moment it returns. `copy_workers` make the copies of host memory. The cache,
-  // the workers and `options.cuda` must outlive the server.
+  // the workers and what `options` points to must outlive the server.
   // AlreadyExists if a live daemon has one of the sockets or a port is taken; InvalidArgument if an
   // address cannot work on this machine.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Cache& cache, Workers& copy_workers,

@@ -1,13 +1,11 @@
 #include "server/rpc/services.h"
 
-#include <grpc/grpc.h>
-
 #include <chrono>
 #include <memory>
 #include <optional>
 #include <utility>
 
-#include "absl/strings/match.h"
+#include "common/size.h"
 #include "common/status.h"
 #include "server/rpc/messages.h"
 
@@ -22,6 +20,9 @@ using LoadCall = UnaryCall<v1::LoadRequest, v1::LoadResponse>;
 using ReleaseCall = UnaryCall<v1::ReleaseRequest, v1::ReleaseResponse>;
 using StoreCall = UnaryCall<v1::StoreRequest, v1::StoreResponse>;
 using StatusCall = UnaryCall<v1::StatusRequest, v1::StatusResponse>;
+
+// A Put must bring this much data before its patience is renewed.
+constexpr uint64_t kPutProgressBytes = 64 * kKiB;
 
 // The attachment lasts as long as this does, which is until gRPC reports the end of the stream.
 struct AttachCall {
@@ -38,9 +39,18 @@ struct AttachCall {
   std::optional<AttachmentId> attachment;
 };
 
-void BeginAttachment(const std::shared_ptr<AttachCall>& call, BootId boot_id) {
+absl::StatusOr<AttachmentId> Attach(AttachCall& call, const Doorkeeper& doorkeeper) {
+  // The call outlasts the message, which may be large.
+  EngineInfo engine = ReadEngine(std::exchange(call.request, v1::AttachRequest()));
+  KVLOFT_ASSIGN_OR_RETURN(const Caller caller, doorkeeper.Identify(call.context));
+  engine.tenant = caller.tenant;
+  return call.cache.Attach(std::move(engine));
+}
+
+void BeginAttachment(const std::shared_ptr<AttachCall>& call, const Doorkeeper& doorkeeper,
+                     BootId boot_id) {
   void* tag = CallQueue::Tag([call](bool) {});
-  const absl::StatusOr<AttachmentId> attachment = call->cache.Attach(ReadEngine(call->request));
+  const absl::StatusOr<AttachmentId> attachment = Attach(*call, doorkeeper);
   if (!attachment.ok()) return call->writer.Finish(ToGrpc(attachment.status()), tag);
   call->attachment = *attachment;
   v1::AttachResponse response;
@@ -69,16 +79,20 @@ absl::StatusOr<Response> TransferResponse(const absl::StatusOr<TransferResult>& 
   return response;
 }
 
-absl::StatusOr<v1::OpenNamespaceResponse> Answer(Cache& cache,
+absl::StatusOr<v1::OpenNamespaceResponse> Answer(Cache& cache, const Caller& caller,
                                                  const v1::OpenNamespaceRequest& request) {
-  KVLOFT_ASSIGN_OR_RETURN(const NamespaceId id, cache.OpenNamespace(ReadNamespace(request)));
+  NamespaceSpec spec = ReadNamespace(request);
+  spec.tenant = caller.tenant;
+  KVLOFT_ASSIGN_OR_RETURN(const NamespaceId id, cache.OpenNamespace(std::move(spec)));
   v1::OpenNamespaceResponse response;
   response.set_namespace_id(std::string(id.view()));
   return response;
 }
 
-absl::StatusOr<v1::LookupResponse> Answer(Cache& cache, const v1::LookupRequest& request) {
-  KVLOFT_ASSIGN_OR_RETURN(const LookupParams params, ReadLookup(request));
+absl::StatusOr<v1::LookupResponse> Answer(Cache& cache, const Caller& caller,
+                                          const v1::LookupRequest& request) {
+  KVLOFT_ASSIGN_OR_RETURN(LookupParams params, ReadLookup(request));
+  params.tenant = caller.tenant;
   KVLOFT_ASSIGN_OR_RETURN(const LookupResult hit, cache.Lookup(params));
   v1::LookupResponse response;
   response.set_count(hit.count);
@@ -87,11 +101,12 @@ absl::StatusOr<v1::LookupResponse> Answer(Cache& cache, const v1::LookupRequest&
   return response;
 }
 
-absl::StatusOr<v1::ReleaseResponse> Answer(Cache& cache, const v1::ReleaseRequest& request) {
+absl::StatusOr<v1::ReleaseResponse> Answer(Cache& cache, const Caller& caller,
+                                           const v1::ReleaseRequest& request) {
   // A miss has an empty lease, and a client need not tell it from a hit to release it.
   if (!request.lease().empty()) {
     KVLOFT_ASSIGN_OR_RETURN(const LeaseId lease, ReadLeaseId(request.lease()));
-    cache.Release(lease);
+    cache.Release(lease, caller.tenant);
   }
   return v1::ReleaseResponse();
 }
@@ -115,12 +130,14 @@ void StartUnregistration(Cache& cache, const UnregisterCall::Ptr& call) {
   if (!attachment.ok()) return call->Finish(attachment.status());
   const auto answer = std::make_shared<Unregistration>();
   answer->call = call;
-  answer->status = cache.UnregisterMemory(*attachment, MemoryId{call->request().memory()}, answer);
+  answer->status = cache.UnregisterMemory(*attachment, MemoryId{call->request().memory()}, answer,
+                                          call->caller().tenant);
 }
 
 void StartLoad(Cache& cache, const LoadCall::Ptr& call) {
   absl::StatusOr<LoadParams> params = ReadLoad(call->request(), UntilDeadline(call->context()));
   if (!params.ok()) return call->Finish(params.status());
+  params->transfer.tenant = call->caller().tenant;
   cache.Load(*std::move(params), [call](const absl::StatusOr<TransferResult>& result) {
     call->Finish(TransferResponse<v1::LoadResponse>(result));
   });
@@ -129,6 +146,7 @@ void StartLoad(Cache& cache, const LoadCall::Ptr& call) {
 void StartStore(Cache& cache, const StoreCall::Ptr& call) {
   absl::StatusOr<StoreParams> params = ReadStore(call->request());
   if (!params.ok()) return call->Finish(params.status());
+  params->transfer.tenant = call->caller().tenant;
   cache.Store(*std::move(params), [call](const absl::StatusOr<TransferResult>& result) {
     absl::StatusOr<v1::StoreResponse> response = TransferResponse<v1::StoreResponse>(result);
     if (response.ok()) {
@@ -139,17 +157,17 @@ void StartStore(Cache& cache, const StoreCall::Ptr& call) {
   });
 }
 
-void StartRegistration(const Registrar& registrar, BoundedWorkers& workers,
+void StartRegistration(Registrar& registrar, BoundedWorkers& workers,
                        const RegisterCall::Ptr& call) {
-  // "unix:" or "unix-abstract:", as the kernel reports it.
-  if (!absl::StartsWith(call->context().peer(), "unix")) {
+  if (!call->caller().local) {
     return call->Finish(absl::PermissionDeniedError(
         "memory can be registered only over a Unix socket; connect to the daemon's unix:// "
         "address, or use Put and Get"));
   }
-  workers.Post([&registrar, call](const absl::Status& admitted) {
+  workers.Post(call->caller().tenant, [&registrar, call](const absl::Status& admitted) {
     if (!admitted.ok()) return call->Finish(admitted);
-    const absl::StatusOr<MemoryId> memory = registrar.Register(call->request(), {});
+    const absl::StatusOr<MemoryId> memory =
+        registrar.Register(call->caller().tenant, call->request(), {});
     if (!memory.ok()) return call->Finish(memory.status());
     v1::RegisterMemoryResponse response;
     response.set_memory(static_cast<uint64_t>(*memory));
@@ -160,7 +178,9 @@ void StartRegistration(const Registrar& registrar, BoundedWorkers& workers,
 }  // namespace
 
 void CacheService::ServeOn(CallQueue& queue) {
-  const auto answer = [this](const auto& call) { call->Finish(Answer(cache_, call->request())); };
+  const auto answer = [this](const auto& call) {
+    call->Finish(Answer(cache_, call->caller(), call->request()));
+  };
   ServeAttach(queue);
   OpenCall::Serve(queue, this, &CacheService::RequestOpenNamespace, answer);
   UnregisterCall::Serve(queue, this, &CacheService::RequestUnregisterMemory,
@@ -187,47 +207,76 @@ void CacheService::ServeAttach(CallQueue& queue) {
                     return;
                   }
                   ServeAttach(queue);
-                  BeginAttachment(call, boot_id_);
+                  BeginAttachment(call, doorkeeper_, boot_id_);
                 }));
 }
 
 grpc::Status CacheService::Put(grpc::ServerContext* context,
                                grpc::ServerReader<v1::PutRequest>* reader,
                                v1::PutResponse* response) {
-  const auto read = [&](v1::PutRequest& message) {
-    return UnlessStalled(*context, [&] { return reader->Read(&message); });
-  };
-  const absl::StatusOr<v1::PutResponse> result = TransferResponse<v1::PutResponse>(
-      inline_.Put(read, [&] { return UntilDeadlineOrCancel(*context); }));
+  const absl::StatusOr<v1::PutResponse> result =
+      TransferResponse<v1::PutResponse>(ServePut(*context, *reader));
   if (result.ok()) *response = *result;
   return ToGrpc(result.status());
 }
 
 grpc::Status CacheService::Get(grpc::ServerContext* context, const v1::GetRequest* request,
                                grpc::ServerWriter<v1::GetResponse>* writer) {
-  const auto write = [&](const v1::GetResponse& message) {
-    return UnlessStalled(*context, [&] { return writer->Write(message); });
-  };
-  return ToGrpc(inline_.Get(*request, write, [&] { return UntilDeadlineOrCancel(*context); }));
+  return ToGrpc(ServeGet(*context, *request, *writer));
 }
 
-bool CacheService::UnlessStalled(grpc::ServerContext& context, absl::FunctionRef<bool()> step) {
-  return stalls_.Run(step, [&] {
-    const std::string message =
-        absl::StrCat("no message moved for ", absl::FormatDuration(StallWatch::kLimit),
-                     "; send or read the stream without such pauses");
-    grpc_call_cancel_with_status(context.c_call(), GRPC_STATUS_DEADLINE_EXCEEDED, message.c_str(),
-                                 nullptr);
+absl::StatusOr<TransferResult> CacheService::ServePut(grpc::ServerContext& context,
+                                                      grpc::ServerReader<v1::PutRequest>& reader) {
+  KVLOFT_ASSIGN_OR_RETURN(const Doorkeeper::Stream stream, doorkeeper_.AdmitStream(context));
+  absl::StatusOr<Shares::Claim> message_bytes = nullptr;
+  absl::Duration patience = StallWatch::kLimit;
+  uint64_t progress_bytes = 0;
+  const auto read = [&](v1::PutRequest& message) {
+    if (!UnlessStalled(context, patience, [&] { return reader.Read(&message); })) return false;
+    progress_bytes += message.data().size();
+    if (progress_bytes >= kPutProgressBytes) {
+      patience = StallWatch::kLimit;
+      progress_bytes = 0;
+    }
+    message_bytes = doorkeeper_.AdmitMessage(stream.caller, message);
+    return message_bytes.ok();
+  };
+  absl::StatusOr<TransferResult> result = inline_.Put(stream.caller.tenant, read, [&] {
+    return message_bytes.ok() ? UntilDeadlineOrCancel(context) : absl::ZeroDuration();
+  });
+  return message_bytes.ok() ? result : message_bytes.status();
+}
+
+absl::Status CacheService::ServeGet(grpc::ServerContext& context, const v1::GetRequest& request,
+                                    grpc::ServerWriter<v1::GetResponse>& writer) {
+  KVLOFT_ASSIGN_OR_RETURN(const Doorkeeper::Stream stream, doorkeeper_.AdmitStream(context));
+  KVLOFT_ASSIGN_OR_RETURN(const auto bytes, doorkeeper_.AdmitMessage(stream.caller, request));
+  const auto write = [&](const v1::GetResponse& message) {
+    absl::Duration patience = StallWatch::kLimit;
+    return UnlessStalled(context, patience, [&] { return writer.Write(message); });
+  };
+  return inline_.Get(stream.caller.tenant, request, write,
+                     [&] { return UntilDeadlineOrCancel(context); });
+}
+
+bool CacheService::UnlessStalled(grpc::ServerContext& context, absl::Duration& patience,
+                                 absl::FunctionRef<bool()> step) {
+  return stalls_.Run(patience, step, [&] {
+    Interrupt(context, absl::DeadlineExceededError(absl::StrCat(
+                           "next to no data moved for ", absl::FormatDuration(StallWatch::kLimit),
+                           "; send or read the stream without such pauses")));
   });
 }
 
 void AdminService::ServeOn(CallQueue& queue) {
   events_.ServeOn(queue, *this);
   StatusCall::Serve(queue, this, &AdminService::RequestStatus, [this](const auto& call) {
-    status_workers_.Post([this, call](const absl::Status& admitted) {
+    status_workers_.Post(call->caller().tenant, [this, call](const absl::Status& admitted) {
       if (!admitted.ok()) return call->Finish(admitted);
       v1::StatusResponse response;
-      response.set_json(status_json_());
+      const Caller& caller = call->caller();
+      response.set_json(
+          status_json_(caller.admin ? cache_.Stats() : cache_.StatsFor(caller.tenant)));
       call->Finish(response);
     });
   });
@@ -235,6 +284,8 @@ void AdminService::ServeOn(CallQueue& queue) {
 
 grpc::Status AdminService::Drain(grpc::ServerContext* context, const v1::DrainRequest* /*request*/,
                                  v1::DrainResponse* /*response*/) {
+  const absl::StatusOr<Doorkeeper::Stream> stream = doorkeeper_.AdmitStream(*context);
+  if (!stream.ok()) return ToGrpc(stream.status());
   if (cache_.Drain([context] { return context->IsCancelled(); })) return grpc::Status::OK;
   return {grpc::StatusCode::UNAVAILABLE, "the call ended before the tiers had caught up"};
 }

@@ -26,8 +26,13 @@ using QueuedCacheService = v1::Cache::WithAsyncMethod_Attach<
 
 class CacheService final : public QueuedCacheService {
  public:
-  CacheService(Cache& cache, const Registrar& registrar, BoundedWorkers& registrations)
-      : cache_(cache), registrar_(registrar), registrations_(registrations), inline_(cache) {}
+  CacheService(Cache& cache, Doorkeeper& doorkeeper, Registrar& registrar,
+               BoundedWorkers& registrations)
+      : cache_(cache),
+        doorkeeper_(doorkeeper),
+        registrar_(registrar),
+        registrations_(registrations),
+        inline_(cache) {}
 
   // Call it once the server has started.
   void ServeOn(CallQueue& queue);
@@ -39,10 +44,16 @@ class CacheService final : public QueuedCacheService {
 
  private:
   void ServeAttach(CallQueue& queue);
-  bool UnlessStalled(grpc::ServerContext& context, absl::FunctionRef<bool()> step);
+  absl::StatusOr<TransferResult> ServePut(grpc::ServerContext& context,
+                                          grpc::ServerReader<v1::PutRequest>& reader);
+  absl::Status ServeGet(grpc::ServerContext& context, const v1::GetRequest& request,
+                        grpc::ServerWriter<v1::GetResponse>& writer);
+  bool UnlessStalled(grpc::ServerContext& context, absl::Duration& patience,
+                     absl::FunctionRef<bool()> step);
 
   Cache& cache_;
-  const Registrar& registrar_;
+  Doorkeeper& doorkeeper_;
+  Registrar& registrar_;
   BoundedWorkers& registrations_;
   const BootId boot_id_ = BootId::Random();
   InlineTransfers inline_;
@@ -51,8 +62,12 @@ class CacheService final : public QueuedCacheService {
 
 class AdminService final : public QueuedAdminService {
  public:
-  AdminService(Cache& cache, std::function<std::string()> status_json)
-      : cache_(cache), status_json_(std::move(status_json)), events_(cache) {}
+  AdminService(Cache& cache, Doorkeeper& doorkeeper,
+               std::function<std::string(const CacheStats&)> status_json)
+      : cache_(cache),
+        doorkeeper_(doorkeeper),
+        status_json_(std::move(status_json)),
+        events_(cache, doorkeeper) {}
 
   // Call it once the server has started.
   void ServeOn(CallQueue& queue);
@@ -62,7 +77,8 @@ class AdminService final : public QueuedAdminService {
 
  private:
   Cache& cache_;
-  const std::function<std::string()> status_json_;
+  Doorkeeper& doorkeeper_;
+  const std::function<std::string(const CacheStats&)> status_json_;
   BoundedWorkers status_workers_{"kvloft-status", 1, "Status calls"};
   EventService events_;
 };

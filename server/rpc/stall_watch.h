@@ -18,9 +18,10 @@ class StallWatch {
   StallWatch();
   ~StallWatch();
 
-  // Returns what `step` does. If that takes longer than kLimit, another thread calls `interrupt`,
-  // which must not wait.
-  bool Run(absl::FunctionRef<bool()> step, absl::FunctionRef<void()> interrupt);
+  // Returns what `step` does. If that takes longer than `patience`, from which its time is taken,
+  // another thread calls `interrupt`, which must not wait.
+  bool Run(absl::Duration& patience, absl::FunctionRef<bool()> step,
+           absl::FunctionRef<void()> interrupt);
 
  private:
   struct Step {

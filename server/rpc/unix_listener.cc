@@ -5,10 +5,10 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <filesystem>
 
-#include "common/descriptor_passing.h"
 #include "common/status.h"
 
 namespace kvloft {
@@ -66,8 +66,9 @@ absl::Status RemoveLeftover(const std::string& path, int type) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<UnixListener>> UnixListener::Open(const Address& address) {
-  std::unique_ptr<UnixListener> listener(new UnixListener);
+absl::StatusOr<std::unique_ptr<UnixListener>> UnixListener::Open(const Address& address,
+                                                                 const SocketAccess& access) {
+  std::unique_ptr<UnixListener> listener(new UnixListener(access));
   const absl::Status status = listener->Listen(address);
   if (status.ok()) return listener;
   if (absl::IsAlreadyExists(status)) {
@@ -93,18 +94,22 @@ absl::Status UnixListener::Listen(const Address& address) {
   KVLOFT_RETURN_IF_ERROR(RemoveLeftover(path, SOCK_STREAM));
   KVLOFT_RETURN_IF_ERROR(RemoveLeftover(address.descriptor_socket_path(), SOCK_SEQPACKET));
 
-  KVLOFT_ASSIGN_OR_RETURN(descriptor_socket_, ListenForPackets(address.descriptor_socket_path()));
-  KVLOFT_RETURN_IF_ERROR(OwnSocket(address.descriptor_socket_path()));
+  KVLOFT_ASSIGN_OR_RETURN(descriptor_socket_,
+                          ListenAt(address.descriptor_socket_path(), SOCK_SEQPACKET));
+  KVLOFT_ASSIGN_OR_RETURN(grpc_socket_, ListenAt(path, SOCK_STREAM));
+  return absl::OkStatus();
+}
 
-  // Nobody can connect before `listen`, and by then the mode is set.
+// Nobody can connect before `listen`, and by then the group and the mode are set.
+absl::StatusOr<UniqueFd> UnixListener::ListenAt(const std::string& path, int type) {
   const sockaddr_un name = SocketAddress(path);
-  grpc_socket_ = NewSocket(SOCK_STREAM);
-  if (bind(grpc_socket_.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) != 0) {
+  UniqueFd fd = NewSocket(type);
+  if (bind(fd.get(), reinterpret_cast<const sockaddr*>(&name), sizeof name) != 0) {
     return ErrnoError("cannot create ", path);
   }
   KVLOFT_RETURN_IF_ERROR(OwnSocket(path));
-  if (listen(grpc_socket_.get(), SOMAXCONN) != 0) return ErrnoError("cannot listen on ", path);
-  return absl::OkStatus();
+  if (listen(fd.get(), SOMAXCONN) != 0) return ErrnoError("cannot listen on ", path);
+  return fd;
 }
 
 absl::Status UnixListener::Lock(const std::string& path) {
@@ -131,7 +136,11 @@ absl::Status UnixListener::OwnSocket(const std::string& path) {
   struct stat info{};
   if (lstat(path.c_str(), &info) != 0) return ErrnoError("cannot read ", path);
   files_.emplace_back(path, info.st_ino);
-  if (chmod(path.c_str(), kOwnerAndGroup) != 0) return ErrnoError("cannot set the mode of ", path);
+  if (access_.group && lchown(path.c_str(), -1, *access_.group) != 0) {
+    return ErrnoError("cannot give ", path, " to socket-group ", *access_.group,
+                      ", which the daemon's user must be in");
+  }
+  if (chmod(path.c_str(), access_.mode) != 0) return ErrnoError("cannot set the mode of ", path);
   return absl::OkStatus();
 }
 

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "common/address.h"
 #include "common/unique_fd.h"
+#include "server/access/access_options.h"
 
 namespace kvloft {
 
@@ -19,7 +20,8 @@ class UnixListener {
  public:
   // Creates missing folders. AlreadyExists if a live process has the address, InvalidArgument if
   // the path cannot be used.
-  static absl::StatusOr<std::unique_ptr<UnixListener>> Open(const Address& address);
+  static absl::StatusOr<std::unique_ptr<UnixListener>> Open(const Address& address,
+                                                            const SocketAccess& access);
   // Removes its files.
   ~UnixListener();
 
@@ -28,11 +30,13 @@ class UnixListener {
   int descriptor_socket() const { return descriptor_socket_.get(); }
 
  private:
-  UnixListener() = default;
+  explicit UnixListener(const SocketAccess& access) : access_(access) {}
   absl::Status Listen(const Address& address);
+  absl::StatusOr<UniqueFd> ListenAt(const std::string& path, int type);
   absl::Status Lock(const std::string& path);
   absl::Status OwnSocket(const std::string& path);
 
+  const SocketAccess access_;
   UniqueFd lock_;
   UniqueFd grpc_socket_;
   UniqueFd descriptor_socket_;

@@ -1,6 +1,8 @@
 #include "server/transfer/host_memory.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/vfs.h>
 
 #include <cstring>
 #include <vector>
@@ -68,6 +70,10 @@ absl::StatusOr<Mapping> MapSealed(int fd) {
   const int seals = fcntl(fd, F_GET_SEALS);
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
     return InvalidArgument("it could shrink under the daemon; use a memfd with F_SEAL_SHRINK");
+  }
+  // Its owner could punch a page out, and with no huge page free a copy would raise SIGBUS.
+  if (struct statfs info{}; fstatfs(fd, &info) != 0 || info.f_type == HUGETLBFS_MAGIC) {
+    return InvalidArgument("its pages could vanish under the daemon; leave out MFD_HUGETLB");
   }
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, FileSize(fd));
   absl::StatusOr<Mapping> mapping = Mapping::OfFile(fd, size_bytes);

@@ -1,6 +1,7 @@
 // The parts of the commands that the real binary could show only on a public or a default address.
 #include <csignal>
 
+#include "server/access/loopback.h"
 #include "server/cli/startup.h"
 #include "server/cli/status_table.h"
 #include "server/cli/stop_signal.h"

@@ -67,7 +67,8 @@ TEST(StatusJsonTest, HasTheDaemonItsTiersItsEnginesAndItsNamespaces) {
            R"("hit_rate_curve":[{"scale":0.5,"capacity_bytes":26,"hit_rate":0.25}])",
            R"("read_only":true,"breaker":"open","breaker_trips":41,"timeouts":42,)"
            R"("queued_calls":43,"stuck_bytes":44,"last_error":"no answer")",
-           R"("engines":[{"engine":"vllm","version":"0.1","rank":7,"ranks":8,"copy_path":"cuda",)"
+           R"("engines":[{"tenant":"","engine":"vllm",)"
+           R"("version":"0.1","rank":7,"ranks":8,"copy_path":"cuda",)"
            R"("registered_bytes":9,"last_error":"bad layout","copy_path_reason":"why"}])",
            R"("name":"llama","fingerprint":{"dtype":"bf16"},"chunk_tokens":256,)"
            R"("groups":[{"chunk_bytes":4096,"window_chunks":22}],"lookup_tokens":23,)"

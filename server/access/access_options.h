@@ -1,0 +1,42 @@
+// Who may call the daemon, and as which tenant. docs/security.md explains the rules.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace kvloft {
+
+struct TenantOptions {
+  std::string name;
+  // Any one of these makes a caller this tenant.
+  std::vector<uid_t> users;
+  std::vector<gid_t> groups;
+  std::vector<std::string> certificate_names;
+  std::string token_file;
+  // See Caller.
+  bool admin = false;
+  bool peer = false;
+};
+
+struct SocketAccess {
+  mode_t mode = 0660;
+  std::optional<gid_t> group;
+};
+
+struct AccessOptions {
+  SocketAccess socket;
+  // Paths. With the first two every TCP listener speaks TLS, and with the third mutual TLS.
+  std::string tls_cert;
+  std::string tls_key;
+  std::string tls_client_ca;
+  bool allow_insecure = false;
+  std::vector<TenantOptions> tenants;
+
+  bool authenticates() const { return !tenants.empty() || !tls_client_ca.empty(); }
+  bool secure() const { return !tls_cert.empty() && authenticates(); }
+};
+
+}  // namespace kvloft

@@ -1,0 +1,67 @@
+#include "server/rpc/doorkeeper.h"
+
+#include <grpcpp/security/auth_context.h>
+#include <grpcpp/version_info.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "common/size.h"
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+// A call names its Unix connection only by the number of the descriptor. Later versions of gRPC
+// close that while calls remain, and the number may by then be another user's.
+static_assert(GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR <= 51,
+              "check that this gRPC keeps a connection's descriptor open until its last call ends");
+
+constexpr uint64_t kMaxMessageBytes = 512 * kMiB;
+constexpr absl::string_view kBearer = "Bearer ";
+
+}  // namespace
+
+Doorkeeper::Doorkeeper(const Authenticator& authenticator, const Connections& connections)
+    : authenticator_(authenticator),
+      connections_(connections),
+      streams_(kMaxStreams, "streams at once", "wait for a Put, Get, Drain or Purge to end"),
+      message_bytes_(kMaxMessageBytes, "bytes in the messages of unfinished calls",
+                     "read the answers to earlier calls") {}
+
+absl::StatusOr<Caller> Doorkeeper::Identify(const grpc::ServerContext& context) const {
+  Evidence evidence;
+  const auto& headers = context.client_metadata();
+  if (const auto header = headers.find("authorization"); header != headers.end()) {
+    const absl::string_view value(header->second.data(), header->second.size());
+    evidence.token = absl::StartsWithIgnoreCase(value, kBearer) ? value.substr(kBearer.size()) : "";
+  }
+  const std::string peer = context.peer();
+  absl::string_view number = peer;
+  if (int fd = -1; absl::ConsumePrefix(&number, "fd:") && absl::SimpleAtoi(number, &fd)) {
+    evidence.user = connections_.UserOf(fd);
+  } else if (const std::shared_ptr<const grpc::AuthContext> tls = context.auth_context()) {
+    for (const grpc::string_ref& name : tls->GetPeerIdentity()) {
+      evidence.certificate_names.emplace_back(name.data(), name.size());
+    }
+  }
+  return authenticator_.Identify(evidence);
+}
+
+absl::StatusOr<Doorkeeper::Stream> Doorkeeper::AdmitStream(const grpc::ServerContext& context) {
+  Stream stream;
+  KVLOFT_ASSIGN_OR_RETURN(stream.caller, Identify(context));
+  KVLOFT_ASSIGN_OR_RETURN(stream.place, streams_.Take(stream.caller.tenant));
+  return stream;
+}
+
+absl::StatusOr<Shares::Claim> Doorkeeper::AdmitMessage(const Caller& caller,
+                                                       const google::protobuf::Message& message) {
+  return message_bytes_.Take(caller.tenant, kCallOverheadBytes + message.SpaceUsedLong());
+}
+
+}  // namespace kvloft

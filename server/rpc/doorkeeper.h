@@ -1,0 +1,45 @@
+// Tells who makes a gRPC call, and bounds what each tenant's calls hold. Any thread may call it.
+#pragma once
+
+#include <google/protobuf/message.h>
+#include <grpcpp/server_context.h>
+
+#include <cstddef>
+
+#include "absl/status/statusor.h"
+#include "server/access/authenticator.h"
+#include "server/access/caller.h"
+#include "server/cache/shares.h"
+#include "server/rpc/connections.h"
+
+namespace kvloft {
+
+class Doorkeeper {
+ public:
+  static constexpr int kMaxStreams = 128;
+  // What each message is charged beside its own bytes.
+  static constexpr size_t kCallOverheadBytes = 16384;
+
+  // A call that keeps one of gRPC's threads.
+  struct Stream {
+    Caller caller;
+    Shares::Claim place;
+  };
+
+  Doorkeeper(const Authenticator& authenticator, const Connections& connections);
+
+  absl::StatusOr<Caller> Identify(const grpc::ServerContext& context) const;
+  // Keep the result for as long as the thread.
+  absl::StatusOr<Stream> AdmitStream(const grpc::ServerContext& context);
+  // Keep the result for as long as the message.
+  absl::StatusOr<Shares::Claim> AdmitMessage(const Caller& caller,
+                                             const google::protobuf::Message& message);
+
+ private:
+  const Authenticator& authenticator_;
+  const Connections& connections_;
+  Shares streams_;
+  Shares message_bytes_;
+};
+
+}  // namespace kvloft
