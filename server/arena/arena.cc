@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "server/arena/table_scan.h"
+
 namespace kvloft {
 namespace {
 
@@ -18,6 +20,15 @@ constexpr uint64_t kSlotsListedAtOnce = 1024;
 // Not the low bits, which choose a chunk's drive.
 uint64_t ShardOf(const ChunkId& id) { return StableHash(id) >> 56; }
 bool IsPinned(const Ranked& entry) { return static_cast<const ArenaEntry&>(entry).pins > 0; }
+
+// Neighbours are taken together, so a full arena takes a single step.
+void TakeInOrder(const std::vector<PageRange>& ranges, FreeSpace& space) {
+  for (size_t i = 0; i < ranges.size();) {
+    PageRange run = ranges[i];
+    while (++i < ranges.size() && ranges[i].first == run.end()) run.count += ranges[i].count;
+    space.Take(run);
+  }
+}
 
 }  // namespace
 
@@ -42,10 +53,10 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
       residue_(capacity_pages) {
   for (auto& shard : index_) shard.reserve(recovered.chunks.size() / index_.kCount);
   published_chunks_ = recovered.chunks.size();
+  TakeInOrder(RangesOf(recovered.chunks), space_);
   std::vector<bool> slot_taken;
   for (Placement& placement : recovered.chunks) {
     for (const Extent& extent : placement.extents) {
-      space_.Take({extent.first_page, extent.pages});
       if (extent.slot >= slot_taken.size()) slot_taken.resize(extent.slot + size_t{1});
       slot_taken[extent.slot] = true;
     }

@@ -10,14 +10,32 @@
 namespace kvloft {
 
 struct ArenaFiles {
-  // Creates what is missing. InvalidArgument if the path cannot be used, AlreadyExists if a live
-  // process has the lock.
-  static absl::StatusOr<ArenaFiles> Open(const std::string& folder);
+  enum class Access : uint8_t {
+    kWrite,  // Creates what is missing.
+    kRead,   // Shares the folder with other readers.
+    kLook,   // Reads, and takes no lock.
+  };
+
+  // InvalidArgument if the path cannot be used, or holds another format version or only files that
+  // are not ours; all is then left as it was. AlreadyExists if a live process has the lock.
+  // DataLoss if one of the two files is missing, and is not to be created.
+  static absl::StatusOr<ArenaFiles> Open(const std::string& folder, Access access = Access::kWrite);
+  // Whether the folder has one of the two files.
+  static bool LieIn(const std::string& folder);
+
+  // Whether either path has ceased to lead to the open file.
+  bool Gone() const;
+  // Puts new, empty files at the paths, under the same descriptors. It refuses what Open does, and
+  // another file system than before.
+  absl::Status Renew() const;
+  // For kLook: whether a daemon may be writing.
+  bool InUse() const;
 
   // The space that the files take now, and the most that their file system has for them.
   uint64_t HeldBytes() const;
   absl::StatusOr<uint64_t> RoomBytes() const;
 
+  bool read_only = false;
   std::string folder;
   std::string data_path;
   std::string table_path;

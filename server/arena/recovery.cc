@@ -3,50 +3,32 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <tuple>
+#include <functional>
 
-#include "absl/container/flat_hash_set.h"
 #include "common/file_io.h"
 #include "common/log.h"
 #include "common/status.h"
 #include "server/arena/free_space.h"
 #include "server/arena/purge_file.h"
+#include "server/arena/table_scan.h"
 
 namespace kvloft {
 namespace {
 
-constexpr uint64_t kRecordsPerRead = 8192;
 constexpr uint64_t kPagesPerMove = 1024;
 
-struct SlottedRecord {
-  Record record;
-  uint32_t slot;
-};
-
-// The chunk that these records describe, in order, or nothing if one of them is missing.
-std::optional<Placement> Assemble(absl::Span<const SlottedRecord> records) {
-  const Record& first = records.front().record;
-  Placement placement{.chunk = {first.id, first.size_bytes, first.position, first.origin},
-                      .checksum = first.checksum,
-                      .sequence = first.sequence};
-  uint64_t pages = 0;
-  for (const auto& [record, slot] : records) {
-    if (record.id != first.id || record.pages_before != pages) return std::nullopt;
-    placement.extents.push_back({record.first_page, record.pages, slot});
-    pages += record.pages;
+// The order of use is lost with the process. Depth keeps what matters most: tails go first.
+std::vector<Placement> TailsFirst(std::vector<Placement> latest_first) {
+  // Sorting the placements themselves would take most of a restart.
+  std::vector<uint64_t> order(latest_first.size());
+  for (uint64_t i = 0; i < order.size(); ++i) {
+    order[i] = uint64_t{latest_first[i].chunk.position} << 32 | i;
   }
-  if (pages != PagesFor(first.size_bytes)) return std::nullopt;
-  return placement;
-}
-
-// All of the chunk's extents, or none.
-bool TakeSpace(const Placement& placement, FreeSpace& space) {
-  for (size_t i = 0; i < placement.extents.size(); ++i) {
-    if (space.Take({placement.extents[i].first_page, placement.extents[i].pages})) continue;
-    while (i-- > 0) space.Free({placement.extents[i].first_page, placement.extents[i].pages});
-    return false;
-  }
-  return true;
+  std::ranges::sort(order, std::greater());
+  std::vector<Placement> chunks;
+  chunks.reserve(order.size());
+  for (const uint64_t each : order) chunks.push_back(std::move(latest_first[each & UINT32_MAX]));
+  return chunks;
 }
 
 class Recovery {
@@ -58,15 +40,15 @@ class Recovery {
     KVLOFT_ASSIGN_OR_RETURN(const uint64_t data_bytes, FileSize(files_.data.get()));
     absl::StatusOr<PurgeLedger> purges = ReadPurges(files_);
     if (!purges.ok() && !absl::IsDataLoss(purges.status())) return purges.status();
-    KVLOFT_RETURN_IF_ERROR(CheckHeader(data_bytes));
-    if (!purges.ok()) return StartAfresh();
+    KVLOFT_ASSIGN_OR_RETURN(TableScan scan, ScanTable(files_.table.get(), data_bytes));
+    // Records check themselves, so a damaged header or a torn end is only counted and mended.
+    const bool frame_damaged = data_bytes > 0 && (!scan.header_intact || scan.torn);
+    recovered_.damaged = scan.corrupt_slots.size() + scan.lost.size() + (frame_damaged ? 1 : 0);
+    if (!files_.read_only) KVLOFT_RETURN_IF_ERROR(MendTable(scan));
+    if (!purges.ok()) return files_.read_only ? Recovered{.damaged = 1} : StartAfresh();
     recovered_.purges = *std::move(purges);
-    KVLOFT_ASSIGN_OR_RETURN(std::vector<SlottedRecord> records, Scan());
-    KVLOFT_RETURN_IF_ERROR(Adopt(std::move(records), data_bytes / kPageBytes));
-    // The order of use is lost with the process. Depth keeps what matters most: tails go first.
-    std::ranges::sort(recovered_.chunks, [](const Placement& a, const Placement& b) {
-      return std::tie(b.chunk.position, a.sequence) < std::tie(a.chunk.position, b.sequence);
-    });
+    recovered_.chunks = TailsFirst(std::move(scan.chunks));
+    if (files_.read_only) return std::move(recovered_);
     if (data_bytes > capacity_pages_ * kPageBytes) KVLOFT_RETURN_IF_ERROR(Shrink());
     KVLOFT_RETURN_IF_ERROR(Resize(files_.data.get(), capacity_pages_ * kPageBytes));
     return std::move(recovered_);
@@ -86,70 +68,18 @@ class Recovery {
     return Recovered{.damaged = recovered_.damaged + 1};
   }
 
-  // Records check themselves, so a damaged header or a torn end is counted and mended.
-  absl::Status CheckHeader(uint64_t data_bytes) {
-    KVLOFT_ASSIGN_OR_RETURN(const uint64_t table_bytes, FileSize(files_.table.get()));
-    TableHeader header;
-    if (table_bytes >= sizeof header) {
-      KVLOFT_RETURN_IF_ERROR(ReadAt(files_.table.get(), 0, BytesOf(header)));
+  absl::Status MendTable(const TableScan& scan) {
+    const int table = files_.table.get();
+    if (!scan.header_intact || scan.torn) {
+      KVLOFT_RETURN_IF_ERROR(Resize(table, SlotOffset(scan.slots)));
+      KVLOFT_RETURN_IF_ERROR(WriteAt(table, 0, BytesOf(TableHeader::ForVersion(kTableVersion))));
     }
-    if (header.Intact() && header.version != kTableVersion) {
-      return InvalidArgument("its data has format version ", header.version,
-                             " and this kvloft reads version ", kTableVersion,
-                             "; upgrade kvloft, or choose another folder");
+    for (const std::vector<uint32_t>* slots : {&scan.corrupt_slots, &scan.stale_slots}) {
+      for (const uint32_t slot : *slots) KVLOFT_RETURN_IF_ERROR(ClearRecord(table, slot));
     }
-    slots_ = (std::max(table_bytes, SlotOffset(0)) - SlotOffset(0)) / sizeof(Record);
-    slots_ = std::min<uint64_t>(slots_, UINT32_MAX);
-    if (header.Intact() && table_bytes == SlotOffset(slots_)) return absl::OkStatus();
-    if (data_bytes > 0) ++recovered_.damaged;
-    KVLOFT_RETURN_IF_ERROR(Resize(files_.table.get(), SlotOffset(slots_)));
-    return WriteAt(files_.table.get(), 0, BytesOf(TableHeader::ForVersion(kTableVersion)));
-  }
-
-  absl::StatusOr<std::vector<SlottedRecord>> Scan() {
-    std::vector<SlottedRecord> records;
-    std::vector<Record> block;
-    for (uint64_t first = 0; first < slots_; first += kRecordsPerRead) {
-      block.resize(std::min(kRecordsPerRead, slots_ - first));
-      KVLOFT_RETURN_IF_ERROR(
-          ReadAt(files_.table.get(), SlotOffset(first),
-                 {reinterpret_cast<std::byte*>(block.data()), block.size() * sizeof(Record)}));
-      auto slot = static_cast<uint32_t>(first);
-      for (const Record& record : block) {
-        if (record.Intact()) {
-          records.push_back({record, slot});
-        } else if (!record.empty()) {
-          ++recovered_.damaged;
-          KVLOFT_RETURN_IF_ERROR(ClearRecord(files_.table.get(), slot));
-        }
-        ++slot;
-      }
-    }
-    return records;
-  }
-
-  // Of two chunks that claim one id or one page, the later is the true one.
-  absl::Status Adopt(std::vector<SlottedRecord> records, uint64_t data_pages) {
-    std::ranges::sort(records, [](const SlottedRecord& a, const SlottedRecord& b) {
-      return std::tie(b.record.sequence, a.record.pages_before) <
-             std::tie(a.record.sequence, b.record.pages_before);
-    });
-    FreeSpace space(data_pages);
-    absl::flat_hash_set<ChunkId> ids(records.size());
-    for (size_t begin = 0, end = 0; begin < records.size(); begin = end) {
-      const uint64_t sequence = records[begin].record.sequence;
-      while (end < records.size() && records[end].record.sequence == sequence) ++end;
-      const auto group = absl::MakeConstSpan(records).subspan(begin, end - begin);
-      // A crash between two records of a chunk is no damage. Bytes that are gone are.
-      if (auto placement = Assemble(group); placement && ids.insert(placement->chunk.id).second) {
-        if (TakeSpace(*placement, space)) {
-          recovered_.chunks.push_back(*std::move(placement));
-          continue;
-        }
-        ++recovered_.damaged;
-      }
-      for (const SlottedRecord& stale : group) {
-        KVLOFT_RETURN_IF_ERROR(ClearRecord(files_.table.get(), stale.slot));
+    for (const Placement& lost : scan.lost) {
+      for (const Extent& extent : lost.extents) {
+        KVLOFT_RETURN_IF_ERROR(ClearRecord(table, extent.slot));
       }
     }
     return absl::OkStatus();
@@ -217,7 +147,6 @@ class Recovery {
 
   const ArenaFiles& files_;
   const uint64_t capacity_pages_;
-  uint64_t slots_ = 0;
   Recovered recovered_;
   std::vector<std::byte> buffer_;
 };

@@ -20,7 +20,7 @@ struct Recovered {
 
 // Clears the records that it leaves out, and sets the data file to `capacity_pages`. If that is
 // less than before, it keeps the heads that fit and moves them in from beyond the new end. Files of
-// another format version are refused and left untouched.
+// another format version are refused and left untouched. Read-only files are taken as they are.
 absl::StatusOr<Recovered> Recover(const ArenaFiles& files, uint64_t capacity_pages);
 
 }  // namespace kvloft

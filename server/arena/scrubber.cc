@@ -27,8 +27,24 @@ void Scrubber::Scrub(absl::AnyInvocable<void(absl::Status)> done) {
   thread_.Post([this, done = std::move(done)]() mutable { done(Run()); });
 }
 
+void Scrubber::StoreLedgerAgain() {
+  thread_.Post([this] {
+    // If this fails the chunks are ahead of their folder's ledger, so misses after a restart.
+    stored_ = arena_.rules()->purges;
+    if (stored_->empty() || !WritePurges(files_, *stored_).ok()) {
+      stored_ = std::make_shared<PurgeLedger>();
+    }
+  });
+}
+
 absl::Status Scrubber::Run() {
   const std::shared_ptr<const Rules> rules = arena_.rules();
+  if (files_.read_only) {
+    if (*rules->purges == *stored_) return absl::OkStatus();
+    return absl::FailedPreconditionError(absl::StrCat(
+        files_.folder, " is read-only, so what is purged is only hidden there; to erase it, start ",
+        "once without read-only"));
+  }
   const bool purging = *rules->purges != *erased_;
   if (!purging && !rules->Expires()) return absl::OkStatus();
   // A file system too full for the ledger is no reason to keep the bytes.

@@ -31,6 +31,8 @@ class Scrubber {
   ~Scrubber();
 
   void Scrub(absl::AnyInvocable<void(absl::Status)> done);
+  // For a folder that has been made anew.
+  void StoreLedgerAgain();
 
  private:
   absl::Status Run();

@@ -4,9 +4,11 @@
 #include <filesystem>
 #include <iterator>
 #include <map>
+#include <memory>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "common/hang_watch.h"
 #include "common/status.h"
 #include "server/config/rules.h"
 #include "server/config/suggestion.h"
@@ -176,11 +178,15 @@ void NameTheUnnamed(std::vector<TierConfig>& tiers) {
   }
 }
 
-// One spelling for all the ways to reach a folder, which need not exist.
+// One spelling for all the ways to reach a folder, which need not exist, and whose mount may hang.
 std::string FolderIdentity(const std::string& path) {
-  std::error_code error;
-  const std::filesystem::path resolved = std::filesystem::weakly_canonical(path, error);
-  return ((error ? std::filesystem::path(path) : resolved) / "").lexically_normal().string();
+  const auto resolved = std::make_shared<std::filesystem::path>();
+  const auto resolve = [path, resolved] {
+    std::error_code ignored;
+    *resolved = std::filesystem::weakly_canonical(path, ignored);
+  };
+  const bool known = RunUnlessItHangs(resolve, absl::Milliseconds(500)) && !resolved->empty();
+  return ((known ? *resolved : std::filesystem::path(path)) / "").lexically_normal().string();
 }
 
 // `owners` has what messages call the owner of each folder.

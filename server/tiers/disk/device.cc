@@ -8,14 +8,15 @@
 
 namespace kvloft {
 
-absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& path, IoEngine engine) {
-  constexpr int kFlags = O_RDWR | O_CLOEXEC | O_NOFOLLOW;
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& path, IoEngine engine,
+                                                   bool read_only) {
+  const int flags = (read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC | O_NOFOLLOW;
   std::string cache_mode = "O_DIRECT";
-  UniqueFd file(open(path.c_str(), kFlags | O_DIRECT));
+  UniqueFd file(open(path.c_str(), flags | O_DIRECT));
   if (!file.valid() && errno == EINVAL) {
     LogWarning(path, ": the file system has no O_DIRECT, so I/O goes through the page cache");
     cache_mode = "page cache";
-    file = UniqueFd(open(path.c_str(), kFlags));
+    file = UniqueFd(open(path.c_str(), flags));
   }
   if (!file.valid()) return ErrnoError("cannot open ", path);
 

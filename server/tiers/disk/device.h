@@ -34,6 +34,7 @@ class Device {
 };
 
 // Bypasses the page cache where the file system can.
-absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& path, IoEngine engine);
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& path, IoEngine engine,
+                                                   bool read_only = false);
 
 }  // namespace kvloft

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 
 #include "common/file_io.h"
 #include "common/status.h"
@@ -13,6 +14,10 @@ namespace {
 constexpr uint64_t kDefaultSharePercent = 80;
 
 absl::StatusOr<uint64_t> ChooseSize(const DiskOptions& options, const ArenaFiles& files) {
+  if (options.read_only) {
+    KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, FileSize(files.data.get()));
+    return std::max(size_bytes, kPageBytes);
+  }
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t room_bytes, files.RoomBytes());
   if (options.size_bytes) {
     const uint64_t share_bytes = *options.size_bytes / options.paths.size();
@@ -40,18 +45,30 @@ absl::StatusOr<uint64_t> ChooseSize(const DiskOptions& options, const ArenaFiles
 
 absl::StatusOr<std::unique_ptr<Drive>> OpenDrive(const DiskOptions& options,
                                                  const std::string& folder) {
-  KVLOFT_ASSIGN_OR_RETURN(ArenaFiles files, ArenaFiles::Open(folder));
-  KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, ChooseSize(options, files));
-  KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(files.data_path, options.io));
-  const uint64_t pages = size_bytes / kPageBytes;
-  KVLOFT_ASSIGN_OR_RETURN(Recovered recovered, Recover(files, pages));
-  if (const absl::Status status = ReserveSpace(files.data.get(), 0, pages * kPageBytes);
-      !status.ok()) {
-    return InvalidArgument(files.data_path, ": ", status.message(), "; lower size");
+  using enum ArenaFiles::Access;
+  absl::StatusOr<ArenaFiles> files = ArenaFiles::Open(folder, options.read_only ? kRead : kWrite);
+  if (absl::IsDataLoss(files.status())) {
+    return InvalidArgument(folder, ": ", files.status().message(),
+                           "; remove read-only or the tier");
   }
-  if (options.wrap_device) device = options.wrap_device(std::move(device));
-  return std::make_unique<Drive>(std::move(files), pages, std::move(recovered), options.policy,
-                                 std::move(device));
+  KVLOFT_RETURN_IF_ERROR(files.status());
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, ChooseSize(options, *files));
+  Drive::NewDevice new_device = [options, path = files->data_path] {
+    auto device = OpenDevice(path, options.io, options.read_only);
+    if (device.ok() && options.wrap_device) device = options.wrap_device(*std::move(device));
+    return device;
+  };
+  KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, new_device());
+  const uint64_t pages = size_bytes / kPageBytes;
+  KVLOFT_ASSIGN_OR_RETURN(Recovered recovered, Recover(*files, pages));
+  if (!options.read_only) {
+    const absl::Status status = ReserveSpace(files->data.get(), 0, pages * kPageBytes);
+    if (!status.ok()) {
+      return InvalidArgument(files->data_path, ": ", status.message(), "; lower size");
+    }
+  }
+  return std::make_unique<Drive>(*std::move(files), pages, std::move(recovered), options.policy,
+                                 std::move(device), std::move(new_device));
 }
 
 class DiskTier final : public Tier {
@@ -107,9 +124,25 @@ class DiskTier final : public Tier {
     for (const auto& drive : drives_) drive->arena().SetRules(rules);
   }
 
-  void Scrub(ScrubDone done) override {
+  void Scrub(ScrubDone done) override { OnEveryDrive(&Drive::Scrub, std::move(done)); }
+
+  std::shared_ptr<const PurgeLedger> Purges() const override { return found_purges_; }
+
+  void Probe(ProbeDone done) override { OnEveryDrive(&Drive::Probe, std::move(done)); }
+
+  TierState State() const override {
+    TierState state{.name = name_, .type = "disk"};
+    for (const auto& drive : drives_) {
+      drive->AddTo(state);
+    }
+    return state;
+  }
+
+ private:
+  // `done` gets the first error, once all have ended.
+  void OnEveryDrive(void (Drive::*call)(ProbeDone), ProbeDone done) {
     struct Outcome {
-      ScrubDone done;
+      ProbeDone done;
       std::vector<absl::Status> statuses;
       std::atomic<size_t> left;
     };
@@ -118,7 +151,7 @@ class DiskTier final : public Tier {
     outcome->statuses.resize(drives_.size());
     outcome->left = drives_.size();
     for (size_t i = 0; i < drives_.size(); ++i) {
-      drives_[i]->Scrub([outcome, i](absl::Status status) {
+      std::invoke(call, *drives_[i], [outcome, i](absl::Status status) {
         outcome->statuses[i] = std::move(status);
         if (--outcome->left > 0) return;
         absl::Status first_error;
@@ -128,21 +161,6 @@ class DiskTier final : public Tier {
     }
   }
 
-  std::shared_ptr<const PurgeLedger> Purges() const override { return found_purges_; }
-
-  void Probe(ProbeDone done) override { done(absl::OkStatus()); }
-
-  TierState State() const override {
-    TierState state{.name = name_, .type = "disk"};
-    for (const auto& drive : drives_) {
-      absl::StrAppend(&state.detail, state.detail.empty() ? "" : ", ", drive->Describe());
-      state.healthy = state.healthy && drive->healthy();
-      state.Add(drive->arena().Usage());
-    }
-    return state;
-  }
-
- private:
   // Where a chunk is written: by its id, in proportion to the drives' sizes.
   Drive& Home(const ChunkId& id) const {
     uint64_t point = StableHash(id) % capacity_bytes_;

@@ -21,6 +21,8 @@ struct DiskOptions {
   std::vector<std::string> paths;
   // Of all drives together, which share it equally. Without it each takes 80% of its free space.
   std::optional<uint64_t> size_bytes;
+  // Serves what the folders hold, whatever the size, and changes nothing in them.
+  bool read_only = false;
   IoEngine io = IoEngine::kAuto;
   Policy policy = Policy::kAdaptive;
   // Lets a test stand between the tier and each drive.

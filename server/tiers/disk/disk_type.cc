@@ -1,5 +1,7 @@
 #include "server/tiers/disk/disk_type.h"
 
+#include "server/arena/arena_files.h"
+#include "server/tiers/arena_inspection.h"
 #include "server/tiers/disk/disk_tier.h"
 
 namespace kvloft {
@@ -9,10 +11,19 @@ absl::StatusOr<std::unique_ptr<Tier>> Open(const TierConfig& config) {
   DiskOptions options{.name = config.name,
                       .paths = config.Texts("path"),
                       .size_bytes = config.size_bytes,
+                      .read_only = config.read_only,
                       .policy = config.policy};
   if (config.Text("io") == "uring") options.io = IoEngine::kUring;
   if (config.Text("io") == "threads") options.io = IoEngine::kThreads;
   return OpenDiskTier(options);
+}
+
+absl::Status Inspect(const TierConfig& config, Inspection& inspection) {
+  absl::Status status;
+  for (const std::string& folder : config.Texts("path")) {
+    status.Update(InspectArena(folder, inspection));
+  }
+  return status;
 }
 
 }  // namespace
@@ -34,6 +45,8 @@ TierType DiskType() {
       .size_meaning = "Of all its drives together (default: 80% of their free space)",
       .timeout = absl::Seconds(3),
       .open = Open,
+      .inspect = Inspect,
+      .recognise = ArenaFiles::LieIn,
   };
 }
 

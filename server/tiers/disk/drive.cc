@@ -2,14 +2,15 @@
 
 #include <algorithm>
 
+#include "common/file_io.h"
 #include "common/log.h"
 #include "common/status.h"
 #include "server/arena/zeroing.h"
+#include "server/tiers/disk/round_trip.h"
 
 namespace kvloft {
 namespace {
 
-constexpr int kErrorsUntilUnhealthy = 3;
 // Writes are cut small enough for the device to hold them back while there are reads.
 constexpr uint64_t kMaxWriteBytes = kMiB;
 constexpr uint64_t kMaxReadBytes = 4 * kMiB;
@@ -45,8 +46,9 @@ uint64_t PageCount(absl::Span<const Bytes> pages) {
 }  // namespace
 
 Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Policy policy,
-             std::unique_ptr<Device> device)
+             std::unique_ptr<Device> device, NewDevice new_device)
     : files_(std::move(files)),
+      new_device_(std::move(new_device)),
       arena_(
           capacity_pages, std::move(recovered), [this](uint32_t slot) { Retire(slot); }, policy),
       device_(std::move(device)),
@@ -54,14 +56,31 @@ Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Pol
                 {.zero = [this](PageRange range) { return ZeroPages(files_.data.get(), range); },
                  .clear_records = [this] { AwaitScribe(); }}) {
   arena_.NoteUnknownResidue();
+  if (files_.read_only) return;
+  // An idle drive is renewed one look after the loss, by when `rm -r` has removed the folder too.
+  watch_.emplace([this] {
+    if (!gone_ && !files_.Gone()) return;
+    scribe_.Post([this] { gone_ ? RenewIfGone().IgnoreError() : void(ForgetIfGone()); });
+    AwaitScribe();
+  });
 }
 
-Drive::~Drive() { scribe_.WaitUntilIdle(); }
+Drive::~Drive() {
+  watch_.reset();
+  scribe_.WaitUntilIdle();
+}
 
-bool Drive::healthy() const { return errors_in_a_row_ < kErrorsUntilUnhealthy; }
-
-std::string Drive::Describe() const {
-  return absl::StrCat(files_.folder, " (", device_->Describe(), ")");
+void Drive::AddTo(TierState& state) const {
+  state.Add(arena_.Usage());
+  state.healthy = state.healthy && !gone_;
+  {
+    MutexLock lock(device_mutex_);
+    absl::StrAppend(&state.detail, state.detail.empty() ? "" : ", ", files_.folder, " (",
+                    device_->Describe(), ")");
+  }
+  MutexLock lock(mutex_);
+  state.io_errors += errors_;
+  if (!last_error_.ok()) state.last_error = std::string(last_error_.message());
 }
 
 void Drive::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone done) {
@@ -83,15 +102,18 @@ void Drive::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDon
 void Drive::Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
                   Tier::WriteDone done) {
   scribe_.Post([this, chunk, checksum, pages = std::move(pages), done = std::move(done)]() mutable {
+    if (const absl::Status status = RenewIfGone(); !status.ok()) return done(status);
     Refusal refusal{};
     Pin pin = arena_.Allocate(chunk, Standing::kProven, &refusal);
     if (!pin && refusal == Refusal::kNotLive) return done(absl::AbortedError("it is not live"));
     if (!pin) return done(absl::ResourceExhaustedError("the drive is full of chunks in use"));
     ClearRetired();
     Move(true, std::move(pin), pages,
-         [this, checksum, done = std::move(done)](Pin written, absl::Status status) mutable {
-           scribe_.Post([this, checksum, done = std::move(done), written = std::move(written),
-                         status = std::move(status)]() mutable {
+         [this, checksum, losses = losses_, done = std::move(done)](Pin written,
+                                                                    absl::Status status) mutable {
+           scribe_.Post([this, checksum, losses, done = std::move(done),
+                         written = std::move(written), status = std::move(status)]() mutable {
+             if (losses != losses_) status = absl::InternalError("its files were deleted");
              if (status.ok()) return done(Commit(std::move(written), checksum));
              written = {};
              // A full file system is a fault of the drive, unlike a full arena.
@@ -115,20 +137,42 @@ void Drive::Move(bool write, Pin pin, absl::Span<const Bytes> pages, Done done) 
   progress->done = std::move(done);
   progress->left = requests.size();
   for (IoRequest& request : requests) {
-    request.done = [this, progress](absl::Status status) {
+    request.done = [progress](absl::Status status) {
       if (!status.ok() && !progress->failed.exchange(true)) progress->status = std::move(status);
       if (--progress->left > 0) return;
-      NoteOutcome(progress->status);
       std::exchange(progress->done, nullptr)(std::move(progress->pin), std::move(progress->status));
     };
-    device_->Submit(std::move(request));
+    Submit(std::move(request));
   }
+}
+
+void Drive::Submit(IoRequest request) {
+  MutexLock lock(device_mutex_);
+  device_->Submit(std::move(request));
+}
+
+void Drive::Probe(Tier::ProbeDone done) {
+  scribe_.Post([this, done = std::move(done)]() mutable {
+    absl::Status status;
+    if (!files_.read_only) status = RenewIfGone();
+    if (!files_.read_only && status.ok()) status = WriteAndReadBack(files_);
+    absl::StatusOr<Mapping> page = Mapping::Anonymous(kPageBytes);
+    if (!page.ok()) return done(page.status());
+    // The device has threads and a queue of its own, so it must answer too.
+    const Bytes bytes = page->bytes();
+    Submit({.bytes = bytes,
+            .done = [this, status, page = *std::move(page),
+                     done = std::move(done)](const absl::Status& read) mutable {
+              done(read.ok() || absl::IsDataLoss(read)
+                       ? status
+                       : absl::InternalError(absl::StrCat(files_.folder, ": ", read.message())));
+            }});
+  });
 }
 
 absl::StatusOr<std::unique_ptr<Hold>> Drive::Commit(Pin pin, uint64_t checksum) {
   pin.Seal(checksum);
   if (const absl::Status status = WriteRecords(files_.table.get(), pin.placement()); !status.ok()) {
-    NoteOutcome(status);
     return absl::InternalError(status.message());
   }
   arena_.Publish(pin);
@@ -136,6 +180,7 @@ absl::StatusOr<std::unique_ptr<Hold>> Drive::Commit(Pin pin, uint64_t checksum) 
 }
 
 void Drive::Retire(uint32_t slot) {
+  if (files_.read_only || gone_) return;
   MutexLock lock(mutex_);
   if (retired_slots_.empty()) scribe_.Post([this] { ClearRetired(); });
   retired_slots_.push_back(slot);
@@ -150,7 +195,7 @@ void Drive::ClearRetired() {
   // A record that stays by mistake fails its checksum once its space is reused.
   for (const uint32_t slot : slots) {
     if (const absl::Status status = ClearRecord(files_.table.get(), slot); !status.ok()) {
-      NoteOutcome(status);
+      NoteError(WithContext(files_.table_path, status));
     }
   }
 }
@@ -168,14 +213,58 @@ void Drive::AwaitScribe() {
   while (!reached) changed.Wait(mutex);
 }
 
-void Drive::NoteOutcome(const absl::Status& status) {
-  if (status.ok()) {
-    if (errors_in_a_row_.exchange(0) >= kErrorsUntilUnhealthy) {
-      LogInfo(files_.folder, " works again");
-    }
-  } else if (healthy() && ++errors_in_a_row_ == kErrorsUntilUnhealthy) {
-    LogError(files_.folder, " is failing: ", status.message());
+void Drive::NoteError(const absl::Status& error) {
+  MutexLock lock(mutex_);
+  ++errors_;
+  last_error_ = error;
+}
+
+absl::Status Drive::RenewIfGone() {
+  if (!ForgetIfGone()) return absl::OkStatus();
+  if (const absl::Status status = Renew(); !status.ok()) {
+    NoteError(status);
+    return absl::InternalError(status.message());
   }
+  gone_ = false;
+  scrubber_.StoreLedgerAgain();
+  LogInfo(files_.folder, " has new files, and writing resumes");
+  return absl::OkStatus();
+}
+
+bool Drive::ForgetIfGone() {
+  if (gone_) return true;
+  if (!files_.Gone()) return false;
+  gone_ = true;
+  ++losses_;
+  const std::string cause = files_.folder + ": its files were deleted or replaced";
+  LogError(cause, ", so its chunks are lost");
+  NoteError(absl::DataLossError(cause));
+  for (ListCursor cursor = 0; cursor;) {
+    std::vector<ChunkId> ids;
+    cursor = arena_.List(*cursor, ids);
+    for (const ChunkId& id : ids) {
+      if (const Pin pin = arena_.Find(id)) arena_.Erase(pin);
+    }
+  }
+  return true;
+}
+
+absl::Status Drive::Renew() {
+  KVLOFT_RETURN_IF_ERROR(files_.Renew());
+  KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, new_device_());
+  {
+    MutexLock lock(device_mutex_);
+    device_.swap(device);
+  }
+  device = nullptr;  // The file system frees the former file only now.
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t room_bytes, files_.RoomBytes());
+  if (room_bytes < arena_.capacity_bytes()) {
+    return absl::InternalError(absl::StrCat(files_.folder, " has ", FormatSize(room_bytes),
+                                            " free, and needs ",
+                                            FormatSize(arena_.capacity_bytes())));
+  }
+  KVLOFT_RETURN_IF_ERROR(Recover(files_, arena_.capacity_bytes() / kPageBytes).status());
+  return WithContext(files_.data_path, ReserveSpace(files_.data.get(), 0, arena_.capacity_bytes()));
 }
 
 }  // namespace kvloft

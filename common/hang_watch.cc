@@ -1,0 +1,67 @@
+#include "common/hang_watch.h"
+
+#include <pthread.h>
+
+#include <csignal>
+#include <ctime>
+#include <memory>
+#include <thread>
+#include <utility>
+
+#include "common/mutex.h"
+
+namespace kvloft {
+namespace {
+
+constexpr absl::Duration kLook = absl::Milliseconds(100);
+
+struct Outcome {
+  Mutex mutex;
+  CondVar changed;
+  bool ended ABSL_GUARDED_BY(mutex) = false;
+};
+
+absl::Duration TimeOnCpu(std::thread& thread) {
+  clockid_t clock{};
+  timespec time{};
+  if (pthread_getcpuclockid(thread.native_handle(), &clock) == 0) clock_gettime(clock, &time);
+  return absl::DurationFromTimespec(time);
+}
+
+// A thread that is left behind must not take the signals that ask the process to stop.
+void BlockStopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
+}  // namespace
+
+bool RunUnlessItHangs(absl::AnyInvocable<void()> task, absl::Duration patience) {
+  const auto outcome = std::make_shared<Outcome>();
+  std::thread thread([outcome, task = std::move(task)]() mutable {
+    BlockStopSignals();
+    task();
+    MutexLock lock(outcome->mutex);
+    outcome->ended = true;
+    outcome->changed.Signal();
+  });
+  {
+    MutexLock lock(outcome->mutex);
+    for (absl::Duration still, ran; !outcome->ended;) {
+      if (still >= patience) {
+        thread.detach();
+        return false;
+      }
+      const absl::Duration before = std::exchange(ran, TimeOnCpu(thread));
+      if (ran != before) still = absl::ZeroDuration();
+      if (!outcome->changed.WaitFor(outcome->mutex, kLook)) still += kLook;
+    }
+  }
+  thread.join();
+  return true;
+}
+
+}  // namespace kvloft

@@ -1,0 +1,13 @@
+// Waits for work that may hang in a file system, for as long as it makes progress.
+#pragma once
+
+#include "absl/functional/any_invocable.h"
+#include "absl/time/time.h"
+
+namespace kvloft {
+
+// Runs `task` on a thread of its own. False once that thread has not run at all for `patience`. The
+// task then goes on by itself, so it must own all that it uses.
+bool RunUnlessItHangs(absl::AnyInvocable<void()> task, absl::Duration patience);
+
+}  // namespace kvloft

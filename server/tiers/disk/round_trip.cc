@@ -1,0 +1,40 @@
+#include "server/tiers/disk/round_trip.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "common/file_io.h"
+#include "common/status.h"
+#include "server/arena/chunk.h"
+
+namespace kvloft {
+namespace {
+
+constexpr char kName[] = "kvloft.probe";
+
+absl::Status RoundTrip(int folder_fd) {
+  const UniqueFd file(openat(folder_fd, kName, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600));
+  if (!file.valid()) return ErrnoError("cannot create a file");
+  unlinkat(folder_fd, kName, 0);
+  fcntl(file.get(), F_SETFL, O_DIRECT);  // Where the file system has it.
+  KVLOFT_ASSIGN_OR_RETURN(const Mapping memory, Mapping::Anonymous(2 * kPageBytes));
+  const Bytes sent = memory.bytes().first(kPageBytes);
+  const Bytes back = memory.bytes().last(kPageBytes);
+  std::ranges::fill(sent, std::byte{0xA5});
+  KVLOFT_RETURN_IF_ERROR(WriteAt(file.get(), 0, sent));
+  KVLOFT_RETURN_IF_ERROR(ReadAt(file.get(), 0, back));
+  return std::ranges::equal(sent, back) ? absl::OkStatus()
+                                        : absl::InternalError("it returns other bytes than it got");
+}
+
+}  // namespace
+
+absl::Status WriteAndReadBack(const ArenaFiles& files) {
+  const absl::Status status = WithContext(files.folder, RoundTrip(files.lock.get()));
+  // The settings were judged when the drive was opened, and EINVAL must not pass for them.
+  return absl::IsInvalidArgument(status) ? absl::InternalError(status.message()) : status;
+}
+
+}  // namespace kvloft

@@ -1,0 +1,135 @@
+#include "server/tiers/open_tier.h"
+
+#include <atomic>
+#include <utility>
+
+#include "common/hang_watch.h"
+#include "common/mutex.h"
+#include "common/workers.h"
+#include "server/tiers/tier_type.h"
+
+namespace kvloft {
+namespace {
+
+constexpr absl::Duration kPatience = absl::Seconds(3);
+
+// Shared with the thread that opens the tier.
+struct Opening {
+  void End(absl::StatusOr<std::unique_ptr<Tier>> opened) {
+    MutexLock lock(mutex);
+    result = std::move(opened);
+    if (!result.ok()) return;
+    if (rules != nullptr) (*result)->SetRules(rules);
+    if (observer) (*result)->Observe(observer);
+    tier = result->get();
+  }
+
+  absl::Status status() {
+    MutexLock lock(mutex);
+    return result.ok() ? absl::OkStatus() : absl::UnavailableError(result.status().message());
+  }
+
+  std::atomic<Tier*> tier = nullptr;
+  Mutex mutex;
+  absl::StatusOr<std::unique_ptr<Tier>> result ABSL_GUARDED_BY(mutex) =
+      absl::UnavailableError("its storage has hung since start-up");
+  // What the tier is to be told once it is there.
+  std::shared_ptr<const Rules> rules ABSL_GUARDED_BY(mutex);
+  Observer observer ABSL_GUARDED_BY(mutex);
+};
+
+class LateTier final : public Tier {
+ public:
+  LateTier(const TierConfig& config, std::shared_ptr<Opening> opening)
+      : unopened_{.name = config.name,
+                  .type = config.type->name,
+                  .detail = "storage that does not answer",
+                  .healthy = false,
+                  .capacity_bytes = config.size_bytes.value_or(0)},
+        opening_(std::move(opening)) {}
+
+  bool Contains(const ChunkId& id) const override {
+    return tier() != nullptr && tier()->Contains(id);
+  }
+
+  std::unique_ptr<Hold> Keep(const ChunkId& id) override {
+    return tier() != nullptr ? tier()->Keep(id) : nullptr;
+  }
+
+  void Touch(absl::Span<const ChunkId> chain, const Use& use) override {
+    if (tier() != nullptr) tier()->Touch(chain, use);
+  }
+
+  void Read(const ChunkId& id, absl::Span<const Bytes> pages, ReadDone done) override {
+    tier() != nullptr ? tier()->Read(id, pages, std::move(done)) : Refuse(std::move(done));
+  }
+
+  void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
+             WriteDone done) override {
+    if (tier() == nullptr) return Refuse(std::move(done));
+    tier()->Write(chunk, checksum, std::move(pages), std::move(done));
+  }
+
+  void Discard(const ChunkId& id) override {
+    if (tier() != nullptr) tier()->Discard(id);
+  }
+
+  void Observe(const Observer& observer) override {
+    MutexLock lock(opening_->mutex);
+    opening_->observer = observer;
+    if (tier() != nullptr) tier()->Observe(observer);
+  }
+
+  ListCursor List(uint64_t cursor, std::vector<ChunkId>& ids) const override {
+    return tier() != nullptr ? tier()->List(cursor, ids) : std::nullopt;
+  }
+
+  void SetRules(std::shared_ptr<const Rules> rules) override {
+    MutexLock lock(opening_->mutex);
+    opening_->rules = rules;
+    if (tier() != nullptr) tier()->SetRules(std::move(rules));
+  }
+
+  void Scrub(ScrubDone done) override {
+    tier() != nullptr ? tier()->Scrub(std::move(done)) : Refuse(std::move(done));
+  }
+
+  std::shared_ptr<const PurgeLedger> Purges() const override {
+    return tier() != nullptr ? tier()->Purges() : nullptr;
+  }
+
+  void Probe(ProbeDone done) override {
+    const absl::Status status = opening_->status();
+    status.ok() ? tier()->Probe(std::move(done)) : done(status);
+  }
+
+  TierState State() const override { return tier() != nullptr ? tier()->State() : unopened_; }
+
+ private:
+  Tier* tier() const { return opening_->tier; }
+
+  template <typename Done>
+  void Refuse(Done done) {
+    refusals_.Post([done = std::move(done)]() mutable {
+      done(absl::UnavailableError("it could not be opened at start-up"));
+    });
+  }
+
+  const TierState unopened_;
+  const std::shared_ptr<Opening> opening_;
+  Workers refusals_{"kvloft-late", 1};
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Tier>> OpenTier(const TierConfig& config) {
+  auto opening = std::make_shared<Opening>();
+  if (!RunUnlessItHangs([opening, config] { opening->End(config.type->open(config)); },
+                        kPatience)) {
+    return std::make_unique<LateTier>(config, std::move(opening));
+  }
+  MutexLock lock(opening->mutex);
+  return std::move(opening->result);
+}
+
+}  // namespace kvloft
