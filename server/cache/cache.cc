@@ -69,6 +69,14 @@ struct Cache::Parts {
     return EngineBlocks::Inline(std::move(space), start, chunks, hierarchy.workers);
   }
 
+  void EndUnwanted() {
+    const bool all = stopped;
+    hierarchy.retention.Tick();
+    if (hierarchy.retention.Purging()) leases.EndPurged();
+    loads.EndUnwanted(all);
+    stores.EndUnwanted(all);
+  }
+
   Hierarchy hierarchy;
   Namespaces namespaces;
   Events events{hierarchy, namespaces};
@@ -83,7 +91,7 @@ struct Cache::Parts {
 
 Cache::Cache(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock,
              const CacheOptions& options)
-    : parts_(new Parts{.hierarchy{pool, tiers, workers, clock, options.tiers}}) {}
+    : parts_(new Parts{.hierarchy{pool, tiers, workers, clock, options.tiers, options.retention, options.wall_clock}}) {}
 
 Cache::~Cache() {
   Stop();
@@ -196,6 +204,11 @@ absl::StatusOr<uint64_t> Cache::InlineChunkBytes(NamespaceId namespace_id,
   return space->spec().groups[0].chunk_bytes;
 }
 
+absl::StatusOr<Generation> Cache::InlineGeneration(NamespaceId namespace_id, absl::string_view tenant) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto space, parts_->FindPlainNamespace(namespace_id, tenant));
+  return parts_->hierarchy.retention.Stamp(space->tenant_tag(), space->name_tag()).generation;
+}
+
 void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
                        TransferDone done, absl::string_view tenant) {
   std::shared_ptr<Lease> found = parts_->leases.FindForLoad(lease, tenant);
@@ -209,10 +222,10 @@ void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Durati
 
 void Cache::StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, uint32_t start,
                         Bytes chunks, TransferDone done, absl::string_view tenant,
-                        absl::Duration keep) {
+                        absl::Duration keep, std::optional<Generation> generation) {
   auto blocks = parts_->InlineBlocks(namespace_id, tenant, start, chunks);
   const absl::Status status =
-      blocks.ok() ? parts_->stores.Start(*std::move(blocks), {.keys = keys, .keep = keep}, done)
+      blocks.ok() ? parts_->stores.Start(*std::move(blocks), {.keys = keys, .keep = keep, .generation = generation}, done)
                   : blocks.status();
   if (!status.ok()) done(status);
 }
@@ -225,6 +238,21 @@ bool Cache::Drain(absl::AnyInvocable<bool()> give_up) {
   }
   return true;
 }
+
+absl::Status Cache::Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up) {
+  KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
+  Retention& retention = parts_->hierarchy.retention;
+  const uint64_t purge = retention.Purge(scope);
+  parts_->leases.EndPurged();
+  do {
+    parts_->EndUnwanted();
+  } while (!retention.Await(purge, kTickInterval) && !give_up());
+  return retention.Outcome(purge);
+}
+
+std::shared_ptr<const PurgeLedger> Cache::Purges() const { return parts_->hierarchy.retention.purges(); }
+
+void Cache::LearnPurges(const PurgeLedger& purges) { parts_->hierarchy.retention.Learn(purges); }
 
 absl::StatusOr<std::unique_ptr<EventStream>> Cache::WatchEvents(const WatchParams& params) {
   KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
@@ -262,8 +290,7 @@ void Cache::Tick() {
   for (TierAdmission& admission : parts_->hierarchy.admissions) admission.Tick();
   parts_->hierarchy.keeps.Tick();
   parts_->leases.EndExpired();
-  parts_->loads.EndUnwanted(stopped);
-  parts_->stores.EndUnwanted(stopped);
+  parts_->EndUnwanted();
 }
 
 void Cache::Stop() {
@@ -301,6 +328,7 @@ CacheStats Cache::Stats() const {
   for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
     stats.tiers[level].curve = hierarchy.traffic.Curve(level);
     stats.tiers[level].kept_bytes = hierarchy.keeps.KeptBytes(level);
+    stats.tiers[level].tenants = hierarchy.retention.UsageByTenant(level, stats.tiers[level].state);
   }
   return stats;
 }
@@ -318,6 +346,11 @@ CacheStats Cache::StatsFor(absl::string_view tenant) const {
     state.type = tier.state.type;
     state.healthy = tier.state.healthy;
     state.capacity_bytes = tier.state.capacity_bytes;
+    for (const TenantUsage& usage : tier.tenants) {
+      if (usage.tenant != tenant) continue;
+      state.used_bytes = usage.used_bytes;
+      own.tiers.back().tenants = {usage};
+    }
   }
   for (EngineStats& engine : all.engines) {
     if (engine.info.tenant == tenant) own.engines.push_back(std::move(engine));

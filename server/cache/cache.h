@@ -7,6 +7,7 @@
 
 #include <memory>
 #include <optional>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
@@ -19,6 +20,7 @@
 #include "server/cache/event_stream.h"
 #include "server/cache/requests.h"
 #include "server/cache/stats.h"
+#include "server/tiers/retention_config.h"
 #include "server/tiers/tier.h"
 #include "server/tiers/tier_config.h"
 #include "server/transfer/engine_memory.h"
@@ -31,6 +33,9 @@ class Pool;
 struct CacheOptions {
   // One for each tier, or none for tiers that have no deadline.
   std::vector<TierConfig> tiers;
+  RetentionConfig retention;
+  // The time of day, for the TTL. Null for the system's.
+  std::shared_ptr<const Clock> wall_clock;
 };
 
 class Cache {
@@ -70,16 +75,26 @@ class Cache {
   // `done` runs. InlineChunkBytes fails for a namespace whose groups do not allow them.
   absl::StatusOr<uint64_t> InlineChunkBytes(NamespaceId namespace_id,
                                             absl::string_view tenant = "");
+  // What a store that begins now is given, if it takes several calls of StoreInline.
+  absl::StatusOr<Generation> InlineGeneration(NamespaceId namespace_id, absl::string_view tenant = "");
   void LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
                   TransferDone done, absl::string_view tenant = "");
   void StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, uint32_t start,
                    Bytes chunks, TransferDone done, absl::string_view tenant = "",
-                   absl::Duration keep = {});
+                   absl::Duration keep = {}, std::optional<Generation> generation = std::nullopt);
 
   // Waits until every store acknowledged before the call has been written to, or dropped by, every
   // tier. Asks `give_up` about once a tick, and returns false if it says so. Not for an RPC thread
   // that others share.
   bool Drain(absl::AnyInvocable<bool()> give_up);
+
+  // Ends the scope's chunks, leases and transfers at once, and waits until every tier has erased
+  // the bytes, has failed to, or `give_up` says so. Unavailable names the tiers that have not, which
+  // go on trying. Not for an RPC thread that others share.
+  absl::Status Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up);
+  // For other daemons: the purges that this one knows of, and those that they know of.
+  std::shared_ptr<const PurgeLedger> Purges() const;
+  void LearnPurges(const PurgeLedger& purges);
 
   // Every change after the call is in the stream.
   absl::StatusOr<std::unique_ptr<EventStream>> WatchEvents(const WatchParams& params);

@@ -151,6 +151,8 @@ void Cascade::Written(Job& job, const ChunkInfo& chunk,
     hierarchy_.keeps.Arrived(level_, chunk.id);
   } else if (absl::IsResourceExhausted(hold.status())) {
     dropped_.Add(CascadeDrop::kTierFull, 1);
+  } else if (absl::IsAborted(hold.status())) {
+    dropped_.Add(CascadeDrop::kBacklog, 1);
   } else if (absl::IsDeadlineExceeded(hold.status())) {
     dropped_.Add(CascadeDrop::kTierDown, 1);
   } else {

@@ -70,7 +70,7 @@ class Events::Stream final : public EventStream {
   uint64_t cursor_ = 0;
 };
 
-Events::Events(const Hierarchy& hierarchy, const Namespaces& namespaces)
+Events::Events(Hierarchy& hierarchy, const Namespaces& namespaces)
     : hierarchy_(hierarchy),
       namespaces_(namespaces),
       tier_names_{hierarchy.pool.State().name},
@@ -78,7 +78,9 @@ Events::Events(const Hierarchy& hierarchy, const Namespaces& namespaces)
   for (const Tier* tier : hierarchy.tiers) tier_names_.push_back(tier->State().name);
   for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
     Observe(level,
-            [this, level](const ChunkId& id, Change change) { log_.Append({id, level, change}); });
+            [this, level, &endings = hierarchy.endings](const ChunkId& id, Change change) {
+ endings.Note(id, change);
+ log_.Append({id, level, change}); });
   }
 }
 

@@ -16,7 +16,7 @@ namespace kvloft {
 class Events {
  public:
   // Observes every tier for as long as it exists.
-  Events(const Hierarchy& hierarchy, const Namespaces& namespaces);
+  Events(Hierarchy& hierarchy, const Namespaces& namespaces);
   // No stream may be left.
   ~Events();
 

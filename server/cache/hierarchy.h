@@ -6,6 +6,8 @@
 #include <atomic>
 #include <cstdint>
 #include <deque>
+#include <memory>
+#include <utility>
 #include <vector>
 
 #include "common/clock.h"
@@ -13,7 +15,9 @@
 #include "common/workers.h"
 #include "server/cache/keeps.h"
 #include "server/cache/read_costs.h"
+#include "server/cache/endings.h"
 #include "server/cache/reasons.h"
+#include "server/cache/retention.h"
 #include "server/cache/suspects.h"
 #include "server/cache/tickets.h"
 #include "server/cache/tier_admission.h"
@@ -47,7 +51,7 @@ inline constexpr Level kPoolLevel = 0;
 
 struct Hierarchy {
   Hierarchy(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock,
-            const std::vector<TierConfig>& configs)
+            const std::vector<TierConfig>& configs, const RetentionConfig& retention_config, std::shared_ptr<const Clock> wall_clock)
       : pool(pool),
         tiers(tiers),
         workers(workers),
@@ -55,7 +59,8 @@ struct Hierarchy {
         counters(tiers.size() + 1),
         traffic(pool, tiers),
         read_costs(tiers.size() + 1, clock),
-        keeps(pool, tiers, clock) {
+        keeps(pool, tiers, clock),
+ retention(pool, tiers, clock, retention_config, std::move(wall_clock)) {
     uint64_t above_bytes = pool.memory().size();
     for (size_t i = 0; i < tiers.size(); ++i) {
       guards.emplace_back(*tiers[i], configs.empty() ? TierConfig() : configs[i],
@@ -99,6 +104,8 @@ struct Hierarchy {
   ReadCosts read_costs;
   Keeps keeps;
   std::deque<TierAdmission> admissions;  // In the order of `tiers`.
+  Retention retention;
+  Endings endings;
   TokenCounters tokens;
   ReasonCounts<StoreDrop> dropped_stores;
   Suspects suspects;

@@ -16,7 +16,7 @@ bool HoldBelowPool(Hierarchy& hierarchy, const ChunkId& id, FoundChunk& found) {
 }
 
 std::optional<FoundChunk> Find(Hierarchy& hierarchy, const Chain& chain, size_t index) {
-  FoundChunk found{.index = index, .pin = hierarchy.pool.arena().Find(chain.ids()[index])};
+  FoundChunk found{.index = index, .pin = hierarchy.pool.arena().Keep(chain.ids()[index])};
   if (found.pin || HoldBelowPool(hierarchy, chain.ids()[index], found)) return found;
   return std::nullopt;
 }

@@ -47,9 +47,10 @@ Lease::Lease(Hierarchy& hierarchy, Chain chain, uint32_t start, Hit hit, uint32_
 Lease::~Lease() {
   CancelReadAhead();
   if (superseded_) return;
+  const Miss unloaded = unsettled_ > 0 && purged() ? Miss::kPurged : Miss::kNotLoaded;
   for (const Position& position : positions_) {
     if (position.readers_left == 0) continue;
-    CountMiss(hierarchy_, chain_.space(), position.failure.value_or(Miss::kNotLoaded), 1);
+    CountMiss(hierarchy_, chain_.space(), position.failure.value_or(unloaded), 1);
   }
 }
 

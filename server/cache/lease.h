@@ -30,6 +30,7 @@ class Lease {
   // Read only their index and level.
   absl::Span<const FoundChunk> chunks() const { return chunks_; }
 
+  bool purged() const { return hierarchy_.retention.Purged(chain_.stamp()); }
   // Whether the chunks at this position are still kept from eviction.
   bool Keeps(uint32_t position);
   void CancelReadAhead() const;

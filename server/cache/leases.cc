@@ -13,6 +13,18 @@ constexpr size_t kMaxLeases = 65536;
 constexpr uint64_t kMaxLeasedChunks = uint64_t{1} << 24;
 constexpr size_t kRememberedRequests = 65536;
 
+// Why the hit ends at this position, if its chunks were stored once.
+Miss WhyGone(const Hierarchy& hierarchy, const Chain& chain, uint32_t position) {
+  for (const ChunkId& id : chain.ids().subspan(chain.Index(position, 0), chain.space().groups())) {
+    if (const std::optional<Miss> ending = hierarchy.endings.Of(id)) return *ending;
+    if (hierarchy.retention.has_tenants() && (hierarchy.pool.arena().Contains(id) ||
+                                              hierarchy.FindBelowPool(id) < hierarchy.end_level())) {
+      return Miss::kOverQuota;
+    }
+  }
+  return Miss::kEvicted;
+}
+
 // Counts the request's misses.
 Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, uint32_t start, const Hit& hit) {
   const Traffic::Request request = hierarchy.traffic.NoteLookup(chain, start, hit);
@@ -32,7 +44,8 @@ Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, uint32_t start, co
     const uint64_t withheld = std::min(down, absent);
     down -= withheld;
     CountMiss(hierarchy, chain.space(), Miss::kTierDown, withheld);
-    CountMiss(hierarchy, chain.space(), static_cast<Miss>(fate), absent - withheld);
+    const bool gone = fate == Fate::kStored && absent > 0;
+    CountMiss(hierarchy, chain.space(), gone ? WhyGone(hierarchy, chain, hit.partial_end) : static_cast<Miss>(fate), absent - withheld);
   }
   return request.use;
 }
@@ -55,7 +68,7 @@ absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespac
   const uint32_t start = params.start;
   const uint32_t limit =
       std::clamp<uint32_t>(params.limit > 0 ? params.limit : kMaxKeys, start, params.keys.size());
-  Chain chain(space, absl::MakeConstSpan(params.keys).first(limit));
+  Chain chain(space, absl::MakeConstSpan(params.keys).first(limit), hierarchy_.retention.Stamp(space->tenant_tag(), space->name_tag()));
   Hit hit = FindHit(hierarchy_, chain, start, params.prefill);
   LookupResult result{.count = hit.end, .reach = hit.reach};
   const bool prefetch = params.readers == 0;
@@ -126,6 +139,10 @@ void Leases::EndExpired() {
 
 void Leases::EndOrphans() {
   EndIf([](const Entry& entry) { return entry.owner != nullptr && entry.owner->ended(); });
+}
+
+void Leases::EndPurged() {
+  EndIf([](const Entry& entry) { return entry.lease->purged(); });
 }
 
 void Leases::EndAll() {

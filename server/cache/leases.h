@@ -32,6 +32,7 @@ class Leases {
 
   void EndExpired();
   void EndOrphans();
+  void EndPurged();
   void EndAll();
   size_t size() const;
   size_t HeldBy(absl::string_view tenant) const { return places_.HeldBy(tenant); }

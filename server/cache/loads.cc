@@ -76,6 +76,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   void Check(bool abort) {
     Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       if (abort || !blocks_->Wanted()) Fail(leading_, Miss::kCancelled);
+      if (lease_->purged()) Fail(leading_, Miss::kPurged);
       if (hierarchy_.clock.Now() >= deadline_) Fail(leading_, Miss::kDeadline);
     });
   }
@@ -85,6 +86,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       --fetching_chunks_;
       fetching_bytes_ -= ChunkAt(tag).size_bytes;
       if (chunk != nullptr) return AddReady(tag, std::move(chunk));
+      if (lease_->purged()) return Fail(tag, Miss::kPurged);
       // A chunk that cannot have been evicted is absent because an earlier read found it damaged.
       const bool discarded = failure == Miss::kEvicted && lease_->Keeps(ChunkAt(tag).position);
       Fail(tag, discarded ? Miss::kDamaged : failure);

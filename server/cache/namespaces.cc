@@ -60,14 +60,14 @@ absl::Status Check(const NamespaceSpec& spec) {
 
 }  // namespace
 
-Namespace::Namespace(NamespaceSpec spec) : spec_(std::move(spec)), id_(IdOf(spec_)) {
+Namespace::Namespace(NamespaceSpec spec) : spec_(std::move(spec)), id_(IdOf(spec_)), unstamped_{TagOf(spec_.tenant), TagOf(spec_.name)} {
   for (size_t group = 0; group < spec_.groups.size(); ++group) {
     spaces_.push_back(SpaceId::Digest(absl::StrCat(id_.view(), group)));
   }
 }
 
-Chain::Chain(std::shared_ptr<const Namespace> space, absl::Span<const Key> keys)
-    : namespace_(std::move(space)) {
+Chain::Chain(std::shared_ptr<const Namespace> space, absl::Span<const Key> keys, const Origin& stamp)
+    : namespace_(std::move(space)), stamp_(stamp) {
   ids_.reserve(keys.size() * namespace_->groups());
   for (const Key& key : keys) {
     for (uint32_t group = 0; group < namespace_->groups(); ++group) {

@@ -23,20 +23,24 @@ class Namespace {
 
   const NamespaceSpec& spec() const { return spec_; }
   NamespaceId id() const { return id_; }
+  NameTag tenant_tag() const { return unstamped_.tenant; }
+  NameTag name_tag() const { return unstamped_.name; }
   uint32_t groups() const { return spaces_.size(); }
   SpaceId space_id(uint32_t group) const { return spaces_[group]; }
   // Whether every leading part of a hit is a hit too, and is one run of bytes.
   bool plain() const { return groups() == 1 && spec_.groups[0].window_chunks == 0; }
   TokenCounters& tokens() const { return tokens_; }
 
+  // Its origin has only the tags.
   ChunkInfo Chunk(uint32_t group, uint32_t position, const Key& key) const {
     return {
-        {spaces_[group], key}, static_cast<uint32_t>(spec_.groups[group].chunk_bytes), position};
+        {spaces_[group], key}, static_cast<uint32_t>(spec_.groups[group].chunk_bytes), position, unstamped_};
   }
 
  private:
   const NamespaceSpec spec_;
   const NamespaceId id_;
+  const Origin unstamped_;
   std::vector<SpaceId> spaces_;
   mutable TokenCounters tokens_;
 };
@@ -45,9 +49,11 @@ class Namespace {
 // p * groups + g.
 class Chain {
  public:
-  Chain(std::shared_ptr<const Namespace> space, absl::Span<const Key> keys);
+  // A store and a lease have a `stamp`, which says when they began.
+  Chain(std::shared_ptr<const Namespace> space, absl::Span<const Key> keys, const Origin& stamp = {});
 
   const Namespace& space() const { return *namespace_; }
+  const Origin& stamp() const { return stamp_; }
   absl::Span<const ChunkId> ids() const { return ids_; }
   size_t Index(uint32_t position, uint32_t group) const {
     return size_t{position} * namespace_->groups() + group;
@@ -59,6 +65,7 @@ class Chain {
 
  private:
   std::shared_ptr<const Namespace> namespace_;
+  Origin stamp_;
   std::vector<ChunkId> ids_;
 };
 

@@ -1,6 +1,7 @@
 #include "server/cache/promoter.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 namespace kvloft {
@@ -123,8 +124,9 @@ void Promoter::PumpLane(Level level) {
       Enqueue(promotion, level + 1);
     } else if (lane.Full()) {
       return;
-    } else if (!StartFromTier(promotion, level)) {
-      if (lane.lent_pool_bytes > 0 || lane.lent_overflow_bytes >= kOverflowBytes) return;
+    } else if (Refusal refusal{}; !StartFromTier(promotion, level, refusal)) {
+      // The room that others give back is of no use to a tenant that is at its quota.
+      if ((refusal == Refusal::kFull && lane.lent_pool_bytes > 0) || lane.lent_overflow_bytes >= kOverflowBytes) return;
       StartInOverflow(promotion, level);
     }
   }
@@ -140,9 +142,10 @@ bool Promoter::PumpReadAhead(QueuedReadAhead& queued) {
     if (level == hierarchy_.end_level()) continue;
     queued.waits_for = level;
     if (!lanes_[level].TakesReadAhead()) return true;
-    if (StartFromTier(NewPromotion(chunk), level)) continue;
+    Refusal refusal{};
+    if (StartFromTier(NewPromotion(chunk), level, refusal)) continue;
     promotions_.erase(chunk.id);
-    if (lanes_[level].lent_pool_bytes > 0) return false;
+    if (refusal == Refusal::kFull && lanes_[level].lent_pool_bytes > 0) return false;
     queued.list->cancelled = true;
   }
   return true;
@@ -158,8 +161,10 @@ bool Promoter::StartFromPool(const PromotionPtr& promotion) {
 }
 
 // False if the pool has no room.
-bool Promoter::StartFromTier(const PromotionPtr& promotion, Level level) {
-  Pin pin = hierarchy_.pool.arena().Allocate(promotion->chunk, Standing::kOnProbation);
+bool Promoter::StartFromTier(const PromotionPtr& promotion, Level level, Refusal& refusal) {
+  Origin& origin = promotion->chunk.origin;
+  origin = hierarchy_.retention.Stamp(origin.tenant, origin.name);  // Until the true one is read.
+  Pin pin = hierarchy_.pool.arena().Allocate(promotion->chunk, Standing::kOnProbation, &refusal);
   if (!pin) return false;
   BeginRead(*promotion, level, {.pages = hierarchy_.pool.Pages(pin), .pin = std::move(pin)},
             lanes_[level].lent_pool_bytes);
@@ -256,12 +261,7 @@ void Promoter::VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<La
   TierCounters& counters = hierarchy_.counters[promotion->level];
   if (label.ok()) counters.read_bytes += chunk.size_bytes;
   if (label.ok() && label->checksum == Checksum(chunk, promotion->resident->pages)) {
-    if (const Pin& pin = promotion->resident->pin) {
-      hierarchy_.pool.Seal(pin, label->checksum);
-      hierarchy_.pool.arena().Publish(pin);
-      hierarchy_.counters[kPoolLevel].written_bytes += chunk.size_bytes;
-    }
-    return Finish(promotion, true);
+    return Accept(promotion, *label);
   }
   // A bad copy must go, or it would go on being found and no store would replace it.
   if (label.ok() || absl::IsDataLoss(label.status())) {
@@ -278,6 +278,25 @@ void Promoter::VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<La
   TryNextTier(promotion);
 }
 
+// The bytes are right, but may have been purged or have expired during the read.
+void Promoter::Accept(const PromotionPtr& promotion, const Label& label) {
+  const Origin& expected = promotion->chunk.origin;
+  const bool tagged_right = label.origin.tenant == expected.tenant && label.origin.name == expected.name;
+  const Verdict verdict = tagged_right ? hierarchy_.retention.Judge(label.origin) : Verdict::kPurged;
+  if (verdict != Verdict::kLive) {
+    for (const Bytes& span : promotion->resident->pages) std::memset(span.data(), 0, span.size());
+    promotion->failure = verdict == Verdict::kExpired ? Miss::kExpired : Miss::kPurged;
+    return TryNextTier(promotion);
+  }
+  if (const Pin& pin = promotion->resident->pin) {
+    pin.Inherit(label.origin);
+    hierarchy_.pool.Seal(pin, label.checksum);
+    hierarchy_.pool.arena().Publish(pin);
+    hierarchy_.counters[kPoolLevel].written_bytes += promotion->chunk.size_bytes;
+  }
+  Finish(promotion, true);
+}
+
 // With other pages, because a read that was given up may yet land in these.
 void Promoter::TryNextTier(const PromotionPtr& promotion) {
   promotion->resident = nullptr;
@@ -292,8 +311,11 @@ void Promoter::Finish(const PromotionPtr& promotion, bool arrived) {
   std::shared_ptr<const Resident> resident = std::move(promotion->resident);
   if (!arrived) resident = nullptr;
   if (!arrived && promotion->failure == Miss::kDamaged) {
-    hierarchy_.traffic.NoteDamaged(promotion->chunk.id);
+    hierarchy_.traffic.NoteDamaged(promotion->chunk);
   }
+  if (!arrived && promotion->failure == Miss::kEvicted) {
+ promotion->failure = hierarchy_.endings.Of(promotion->chunk.id).value_or(Miss::kEvicted);
+}
   std::vector<Promotion::Waiting> waiters;
   {
     MutexLock lock(mutex_);

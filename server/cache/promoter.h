@@ -78,7 +78,7 @@ class Promoter {
   void PumpLane(Level level) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool PumpReadAhead(QueuedReadAhead& queued) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool StartFromPool(const PromotionPtr& promotion);
-  bool StartFromTier(const PromotionPtr& promotion, Level level)
+  bool StartFromTier(const PromotionPtr& promotion, Level level, Refusal& refusal)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void StartInOverflow(const PromotionPtr& promotion, Level level)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -90,6 +90,7 @@ class Promoter {
   void ReadIntoOverflow(const PromotionPtr& promotion);
   void Read(const PromotionPtr& promotion);
   void VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<Label>& label);
+  void Accept(const PromotionPtr& promotion, const Label& label);
   void TryNextTier(const PromotionPtr& promotion);
   void Finish(const PromotionPtr& promotion, bool arrived);
 

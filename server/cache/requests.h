@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/id.h"
+#include "server/arena/origin.h"
 #include "server/policy/prefill_cost.h"
 
 namespace kvloft {
@@ -93,6 +94,8 @@ struct StoreParams {
   std::string store_id;
   StoreStage stage = StoreStage::kWhole;
   absl::Duration keep;
+  // For a store that goes on with an earlier one: a purge since that began ends this one too.
+  std::optional<Generation> generation;
 };
 
 struct TransferResult {

@@ -30,6 +30,11 @@ void ForgetUnverified(Hierarchy& hierarchy, const ChunkId& id) {
   if (hierarchy.HeldByTierThatIsDown(id)) hierarchy.suspects.Add(id);
 }
 
+StoreDrop DropFor(Refusal refusal) {
+  if (refusal == Refusal::kFull) return StoreDrop::kPoolFull;
+  return refusal == Refusal::kOverQuota ? StoreDrop::kOverQuota : StoreDrop::kPurged;
+}
+
 void SealOnWorkers(Hierarchy& hierarchy, const std::shared_ptr<Sealing>& sealing) {
   const std::vector<Pin>& pins = sealing->pins;
   for (size_t begin = 0, end = 0; begin < pins.size(); begin = end) {
@@ -51,6 +56,7 @@ Reservation::Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chai
     : hierarchy_(hierarchy),
       chain_(std::move(chain)),
       start_(blocks.start()),
+      began_(hierarchy_.clock.Now()),
       use_(hierarchy_.traffic.NoteStore(*chain_, blocks)) {
   hierarchy_.Touch(chain_->ids(), use_, Standing::kProven);
   held_already_ = result_.count = blocks.end() - blocks.start();
@@ -79,19 +85,27 @@ Reservation::Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chai
 bool Reservation::KeepIfHeld(const ChunkId& id, bool offered) {
   const bool wanted = offered && hierarchy_.read_costs.TakeWantedInPool(id);
   if (!wanted && hierarchy_.FindBelowPool(id) < hierarchy_.end_level()) return true;
-  Pin pin = hierarchy_.pool.arena().Find(id);
-  if (!pin) return false;
+  Pin pin = hierarchy_.pool.arena().Keep(id);
+  if (!pin) return hierarchy_.pool.arena().Contains(id);
   only_copies_.push_back(std::move(pin));
   return true;
 }
 
 std::optional<StoreDrop> Reservation::TakeRoom(size_t index) {
   Arena& arena = hierarchy_.pool.arena();
-  const ChunkInfo chunk = chain_->At(index);
+  ChunkInfo chunk = chain_->At(index);
+  chunk.origin = chain_->stamp();
   if (chunk.size_bytes > arena.capacity_bytes()) return StoreDrop::kTooLarge;
-  Pin pin = arena.Allocate(chunk);
-  if (!pin) return StoreDrop::kPoolFull;
+  Refusal refusal{};
+  Pin pin = arena.Allocate(chunk, Standing::kProven, &refusal);
+  if (!pin) return DropFor(refusal);
   rooms_.push_back({index, std::move(pin)});
+  return std::nullopt;
+}
+
+std::optional<StoreDrop> Reservation::InTheWayOfPurge() const {
+  if (purged()) return StoreDrop::kPurged;
+  if (hierarchy_.retention.HoldsUpPurge(began_)) return StoreDrop::kIncomplete;
   return std::nullopt;
 }
 
@@ -103,7 +117,9 @@ void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, T
   sealing->chain = chain_;
   sealing->request = use_.request;
   for (Room& room : rooms_) {
-    if (!pool.arena().Publish(room.pin)) continue;  // Another store of the same key was quicker.
+    pool.Pad(room.pin);
+    // Unless another store of the same key was quicker, or a purge.
+    if (!pool.arena().Publish(room.pin)) continue;
     hierarchy_.counters[kPoolLevel].written_bytes += room.pin.chunk().size_bytes;
     hierarchy_.keeps.Arrived(kPoolLevel, room.pin.chunk().id);
     if (room.checksum) {

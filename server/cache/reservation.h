@@ -32,6 +32,10 @@ class Reservation {
   const TransferResult& result() const { return result_; }
   uint32_t held_already() const { return held_already_; }
 
+  bool purged() const { return hierarchy_.retention.Purged(chain_->stamp()); }
+  // For a store that waits for its client: why it must be given up, if a purge waits for its room.
+  std::optional<StoreDrop> InTheWayOfPurge() const;
+
   // Makes the chunks visible. They are sealed, at once if their checksums are known and else on the
   // workers, and then cascaded. The ticket is kept until the cascades have ended.
   void Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, Ticket ticket);
@@ -46,6 +50,7 @@ class Reservation {
   Hierarchy& hierarchy_;
   const std::shared_ptr<const Chain> chain_;
   const uint32_t start_;
+  const absl::Time began_;
   const Use use_;
   std::vector<Room> rooms_;
   std::vector<Pin> only_copies_;  // Of the chain's other chunks, which no other tier has.

@@ -31,6 +31,12 @@ struct GuardStats {
   uint64_t stuck_bytes = 0;  // Held by calls that were given up and have not ended.
 };
 
+struct TenantUsage {
+  std::string tenant;
+  uint64_t used_bytes = 0;
+  uint64_t quota_bytes = 0;
+};
+
 struct TierStats {
   TierState state;
   uint64_t hit_tokens = 0;
@@ -46,6 +52,7 @@ struct TierStats {
   Latencies write_latency;
   // What this tier alone would hit at other sizes. Capacities are in bytes.
   std::vector<CurvePoint> curve;
+  std::vector<TenantUsage> tenants;
   GuardStats guard;
   uint64_t kept_bytes = 0;  // At the wish of their stores.
   // The pool has none of these three.

@@ -57,6 +57,12 @@ void Store::GiveUp(StoreDrop reason) {
   GiveUpLocked(reason);
 }
 
+void Store::GiveWayToPurge() {
+  MutexLock lock(mutex_);
+  if (reservation_ == nullptr) return;
+  if (const std::optional<StoreDrop> reason = reservation_->InTheWayOfPurge()) GiveUpLocked(*reason);
+}
+
 bool Store::Orphaned() const {
   MutexLock lock(mutex_);
   return std::ranges::any_of(ranks_, &Attachment::ended);

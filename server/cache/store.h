@@ -29,6 +29,8 @@ class Store {
 
   // Frees the room once the copies under way have ended.
   void GiveUp(StoreDrop reason);
+  // Gives it up if its room must be erased.
+  void GiveWayToPurge();
   // Whether a rank that has joined is gone.
   bool Orphaned() const;
   bool awaits_slices() const;

@@ -67,9 +67,12 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
   void EndIfUnwanted(absl::Time now, bool all) {
     {
       MutexLock lock(mutex_);
-      if (!part_deadline_ || (!all && now < *part_deadline_ && blocks_->Wanted())) return;
+      if (!part_deadline_) return;
+      failure_ = reservation_->InTheWayOfPurge();
+      if (all || now >= *part_deadline_) failure_ = StoreDrop::kIncomplete;
+      if (!blocks_->Wanted()) failure_ = StoreDrop::kCancelled;
+      if (!failure_) return;
       part_deadline_.reset();
-      failure_ = blocks_->Wanted() ? StoreDrop::kIncomplete : StoreDrop::kCancelled;
     }
     Step(0, std::nullopt);
   }
@@ -106,6 +109,7 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
       // The check after the last batch is the one that counts: it proves that the client had not
       // taken its blocks back while any of them was being read.
       if (!failure_ && !blocks_->Wanted()) failure_ = StoreDrop::kCancelled;
+      if (!failure_ && !rooms_.empty() && reservation_->purged()) failure_ = StoreDrop::kPurged;
       while (!failure_ && next_ < end_ && batches_ < blocks_->memory().batches_in_flight()) {
         StartBatch();
       }
@@ -225,7 +229,7 @@ absl::Status Stores::Start(std::unique_ptr<EngineBlocks> blocks, const StorePara
     return InvalidArgument("a store of several slices needs a store_id of 1 to ", kMaxStoreIdBytes,
                            " bytes");
   }
-  KVLOFT_ASSIGN_OR_RETURN(Joined joined, Join(keys, *blocks, std::max(slices, 1U), store_id));
+  KVLOFT_ASSIGN_OR_RETURN(Joined joined, Join(params, *blocks, std::max(slices, 1U), store_id));
   if (joined.reservation) hierarchy_.keeps.Add(joined.reservation->chain(), *blocks, params.keep);
   if (params.stage == StoreStage::kWhole) {
     hierarchy_.workers.Post(
@@ -260,12 +264,14 @@ absl::Status Stores::Continue(std::unique_ptr<EngineBlocks> part, TransferDone& 
   return absl::OkStatus();
 }
 
-absl::StatusOr<Stores::Joined> Stores::Join(absl::Span<const Key> keys, const EngineBlocks& blocks,
+absl::StatusOr<Stores::Joined> Stores::Join(const StoreParams& params, const EngineBlocks& blocks,
                                             uint32_t slices, const std::string& store_id) {
   const std::shared_ptr<const Namespace>& space = blocks.registration().space;
   const std::string& tenant = space->spec().tenant;
-  KVLOFT_ASSIGN_OR_RETURN(auto chunks, chunks_.Take(tenant, keys.size() * space->groups()));
-  const auto chain = std::make_shared<const Chain>(space, keys);
+  KVLOFT_ASSIGN_OR_RETURN(auto chunks, chunks_.Take(tenant, params.keys.size() * space->groups()));
+  Origin stamp = hierarchy_.retention.Stamp(space->tenant_tag(), space->name_tag());
+  stamp.generation = params.generation.value_or(stamp.generation);
+  const auto chain = std::make_shared<const Chain>(space, params.keys, stamp);
   Joined joined{.store = Keeping(std::make_shared<Store>(hierarchy_, chain, blocks, slices),
                                  std::move(chunks))};
   if (slices == 1) {
@@ -298,6 +304,7 @@ void Stores::EndUnwanted(bool all) {
     const auto& [store, deadline, place] = entry.second;
     const bool overdue = all || now >= deadline;
     if (overdue || store->Orphaned()) store->GiveUp(StoreDrop::kIncomplete);
+    store->GiveWayToPurge();
     return overdue;
   });
 }

@@ -51,7 +51,7 @@ class Stores {
   using SliceKey = std::pair<uint64_t, uint64_t>;
 
   absl::Status Continue(std::unique_ptr<EngineBlocks> part, TransferDone& done);
-  absl::StatusOr<Joined> Join(absl::Span<const Key> keys, const EngineBlocks& blocks,
+  absl::StatusOr<Joined> Join(const StoreParams& params, const EngineBlocks& blocks,
                               uint32_t slices, const std::string& store_id);
 
   Hierarchy& hierarchy_;

@@ -65,17 +65,20 @@ Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const H
   std::vector<CurveChunk> chunks = DenseChunks(hashes, pages);
   for (const FoundChunk& found : hit.chunks) AddIfSparse(chain, found.index, chunks);
   Request request;
+  Use for_curves;
   {
     MutexLock lock(mutex_);
-    forecaster_.Cover(largest_tier_pages_ / pages.full);
-    request.use = forecaster_.Begin(hashes);
+    Forecaster& forecaster = ForecasterOf(chain);
+    request.use = forecaster.Begin(hashes);
+    request.use.tenant = chain.space().tenant_tag();
+    for_curves = ForCurves(request.use);
     // They may be from before a restart.
-    forecaster_.SetFate(absl::MakeConstSpan(hashes).subspan(start, hit.held_end - start),
+    forecaster.SetFate(absl::MakeConstSpan(hashes).subspan(start, hit.held_end - start),
                         Fate::kStored);
     Fate gap = Fate::kStored;  // What is behind the first gap may well be held.
     for (uint32_t position = start; position < hashes.size(); ++position) {
       const Fate fate =
-          position < hit.held_end ? Fate::kStored : forecaster_.FateOf(hashes[position]);
+          position < hit.held_end ? Fate::kStored : forecaster.FateOf(hashes[position]);
       chunks[position].stored_before = fate == Fate::kStored;
       if (position < hit.partial_end) continue;
       if (position == hit.partial_end) gap = fate;
@@ -84,7 +87,7 @@ Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const H
   }
   MutexLock lock(curves_mutex_);
   for (CapacityCurve& curve : curves_) {
-    curve.Lookup({chunks, pages.full, request.use}, start, hit.end,
+    curve.Lookup({chunks, pages.full, for_curves}, start, hit.end,
                  chain.space().spec().chunk_tokens);
   }
   return request;
@@ -102,13 +105,15 @@ Use Traffic::NoteStore(const Chain& chain, const EngineBlocks& blocks) {
     }
   }
   Use use;
+  Use for_curves;
   {
     MutexLock lock(mutex_);
-    forecaster_.Cover(largest_tier_pages_ / pages.full);
-    use = forecaster_.Continue(hashes);
+    use = ForecasterOf(chain).Continue(hashes);
+    use.tenant = chain.space().tenant_tag();
+    for_curves = ForCurves(use);
   }
   MutexLock lock(curves_mutex_);
-  for (CapacityCurve& curve : curves_) curve.Store({chunks, pages.full, use});
+  for (CapacityCurve& curve : curves_) curve.Store({chunks, pages.full, for_curves});
   return use;
 }
 
@@ -116,18 +121,21 @@ void Traffic::NoteFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fa
   if (begin >= end) return;
   const std::vector<uint64_t> hashes = HashesOf(chain, begin, end);
   MutexLock lock(mutex_);
-  forecaster_.SetFate(hashes, fate);
+  ForecasterOf(chain).SetFate(hashes, fate);
 }
 
-void Traffic::NoteDamaged(const ChunkId& id) {
+void Traffic::NoteDamaged(const ChunkInfo& chunk) {
   MutexLock lock(mutex_);
-  forecaster_.SetFate({StableHash(id)}, Fate::kDamaged);
+  forecasters_[chunk.origin.tenant].SetFate({StableHash(chunk.id)}, Fate::kDamaged);
 }
 
 Use Traffic::Recall(const Chain& chain) const {
   const std::vector<uint64_t> hashes = HashesOf(chain);
   MutexLock lock(mutex_);
-  return forecaster_.Recall(hashes);
+  const auto found = forecasters_.find(chain.space().tenant_tag());
+  Use use = found != forecasters_.end() ? found->second.Recall(hashes) : Use();
+  use.tenant = chain.space().tenant_tag();
+  return use;
 }
 
 std::vector<CurvePoint> Traffic::Curve(size_t level) const {
@@ -135,6 +143,18 @@ std::vector<CurvePoint> Traffic::Curve(size_t level) const {
   std::vector<CurvePoint> points = curves_[level].Points();
   for (CurvePoint& point : points) point.capacity *= kPageBytes;
   return points;
+}
+
+Forecaster& Traffic::ForecasterOf(const Chain& chain) {
+  Forecaster& forecaster = forecasters_[chain.space().tenant_tag()];
+  forecaster.Cover(largest_tier_pages_ / PositionPages(chain).full / forecasters_.size());
+  return forecaster;
+}
+
+// The tenants' forecasts cannot be compared, so a curve of several goes by the order of use alone.
+Use Traffic::ForCurves(const Use& use) {
+  latest_ = std::max(latest_ + (forecasters_.size() > 1 ? 1 : 0), use.time);
+  return forecasters_.size() > 1 ? Use{.request = use.request, .time = latest_} : use;
 }
 
 }  // namespace kvloft

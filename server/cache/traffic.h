@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <vector>
 
 #include "common/mutex.h"
@@ -34,7 +35,7 @@ class Traffic {
   Use NoteStore(const Chain& chain, const EngineBlocks& blocks);
   void NoteFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate);
   // No copy is left. It remembers that only of a chunk of the first group.
-  void NoteDamaged(const ChunkId& id);
+  void NoteDamaged(const ChunkInfo& chunk);
   // For whatever else touches the chain.
   Use Recall(const Chain& chain) const;
 
@@ -42,9 +43,14 @@ class Traffic {
   std::vector<CurvePoint> Curve(size_t level) const;
 
  private:
+  Forecaster& ForecasterOf(const Chain& chain) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Use ForCurves(const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   uint64_t largest_tier_pages_ = 0;
   mutable Mutex mutex_;
-  Forecaster forecaster_ ABSL_GUARDED_BY(mutex_);
+  // One for each tenant, so that a flood neither ages another's chunks nor ousts its history.
+  std::map<NameTag, Forecaster> forecasters_ ABSL_GUARDED_BY(mutex_);
+  Tick latest_ ABSL_GUARDED_BY(mutex_) = 0;  // The curves' time.
   mutable Mutex curves_mutex_;
   std::deque<CapacityCurve> curves_ ABSL_GUARDED_BY(curves_mutex_);  // By level, in pages.
 };
