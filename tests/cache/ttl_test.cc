@@ -1,0 +1,97 @@
+#include "tests/cache/marked_chunks.h"
+
+namespace kvloft {
+namespace {
+
+class Ttl : public testing::Test {
+ protected:
+  Ttl() {
+    wall_->Advance(absl::Hours(500'000));
+    node_.options.wall_clock = wall_;
+    node_.options.retention = {.ttl = absl::Hours(1),
+                               .tenants = {{.name = "bob", .ttl = absl::Hours(5)}}};
+    node_.Restart();
+    alice_.Put(keys_);
+    node_.Drain();
+  }
+
+  void Pass(absl::Duration time) {
+    wall_->Advance(time);
+    node_.clock.Advance(time);
+    node_.cache->Tick();
+  }
+
+  bool ErasedSoon(const Marker& client) {
+    return Eventually([&] {
+      node_.cache->Tick();
+      return client.Traces().empty();
+    });
+  }
+
+  const std::shared_ptr<FakeClock> wall_ = std::make_shared<FakeClock>();
+  const std::vector<Key> keys_ = Prompt(1, 4);
+  Node node_{16, {16}};
+  Marker alice_{node_, "alice", "llama"};
+};
+
+TEST_F(Ttl, CountsFromTheFirstStoreThroughUseRestartsAndPromotions) {
+  Pass(absl::Minutes(30));
+  EXPECT_EQ(alice_.Put(keys_).count, 4U);
+  node_.RestartWithEmptyPool();
+  Pass(absl::Minutes(30) - absl::Seconds(1));
+  EXPECT_EQ(alice_.Get(keys_), 4U);
+  wall_->Advance(absl::Seconds(1));  // With no tick, so no scrub has a part in it.
+  EXPECT_EQ(alice_.Get(keys_), 0U);
+  EXPECT_EQ(node_.Stats().missed_tokens["expired"], 4 * kChunkTokens);
+}
+
+TEST_F(Ttl, AnExpiredChunkCanBeStoredAgain) {
+  wall_->Advance(absl::Hours(1));
+  EXPECT_EQ(alice_.Put(keys_).count, 4U);
+  node_.Drain();
+  node_.RestartWithEmptyPool();
+  Pass(absl::Minutes(59));
+  EXPECT_EQ(alice_.Get(keys_), 4U);
+}
+
+TEST_F(Ttl, ErasesTheBytesUnaskedAndKeepsToEachTenantsOwn) {
+  Marker bob(node_, "bob", "llama");
+  bob.Put(keys_);
+  node_.Drain();
+  Pass(absl::Hours(1));
+  EXPECT_TRUE(ErasedSoon(alice_));
+  EXPECT_EQ(node_.TierAt(1).state.expired_chunks, 4U);
+  EXPECT_EQ(bob.Get(keys_), 4U);
+  Pass(absl::Hours(4));
+  EXPECT_TRUE(ErasedSoon(bob));
+}
+
+TEST_F(Ttl, ALeaseDoesNotOutliveIt) {
+  const LookupResult hit = alice_.Lookup(keys_);
+  ASSERT_EQ(hit.count, 4U);
+  wall_->Advance(absl::Hours(1));
+  const TransferResult loaded = alice_.Load(hit);
+  EXPECT_EQ(loaded.count, 0U);
+  EXPECT_EQ(loaded.reason, "expired");
+}
+
+TEST_F(Ttl, AClockThatIsSetBackLengthensNoLife) {
+  Pass(absl::Minutes(40));
+  wall_->Advance(-absl::Minutes(30));
+  Pass(absl::Minutes(19));
+  EXPECT_EQ(alice_.Get(keys_), 4U);
+  Pass(absl::Minutes(1));
+  EXPECT_EQ(alice_.Get(keys_), 0U);
+  alice_.Put(keys_);
+  EXPECT_EQ(alice_.Get(keys_), 4U);
+}
+
+TEST_F(Ttl, AChunkFromTheFutureIsAMiss) {
+  wall_->Advance(-absl::Hours(24));
+  node_.Restart();
+  EXPECT_EQ(alice_.Get(keys_), 0U);
+  EXPECT_TRUE(ErasedSoon(alice_));
+}
+
+}  // namespace
+}  // namespace kvloft
