@@ -69,14 +69,6 @@ struct Cache::Parts {
     return EngineBlocks::Inline(std::move(space), start, chunks, hierarchy.workers);
   }
 
-  void EndUnwanted() {
-    const bool all = stopped;
-    hierarchy.retention.Tick();
-    if (hierarchy.retention.Purging()) leases.EndPurged();
-    loads.EndUnwanted(all);
-    stores.EndUnwanted(all);
-  }
-
   Hierarchy hierarchy;
   Namespaces namespaces;
   Events events{hierarchy, namespaces};
@@ -91,7 +83,8 @@ struct Cache::Parts {
 
 Cache::Cache(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock,
              const CacheOptions& options)
-    : parts_(new Parts{.hierarchy{pool, tiers, workers, clock, options.tiers, options.retention, options.wall_clock}}) {}
+    : parts_(new Parts{.hierarchy{pool, tiers, workers, clock, options.tiers, options.retention,
+                                  options.wall_clock}}) {}
 
 Cache::~Cache() {
   Stop();
@@ -204,7 +197,8 @@ absl::StatusOr<uint64_t> Cache::InlineChunkBytes(NamespaceId namespace_id,
   return space->spec().groups[0].chunk_bytes;
 }
 
-absl::StatusOr<Generation> Cache::InlineGeneration(NamespaceId namespace_id, absl::string_view tenant) {
+absl::StatusOr<Generation> Cache::InlineGeneration(NamespaceId namespace_id,
+                                                   absl::string_view tenant) {
   KVLOFT_ASSIGN_OR_RETURN(const auto space, parts_->FindPlainNamespace(namespace_id, tenant));
   return parts_->hierarchy.retention.Stamp(space->tenant_tag(), space->name_tag()).generation;
 }
@@ -225,8 +219,10 @@ void Cache::StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, 
                         absl::Duration keep, std::optional<Generation> generation) {
   auto blocks = parts_->InlineBlocks(namespace_id, tenant, start, chunks);
   const absl::Status status =
-      blocks.ok() ? parts_->stores.Start(*std::move(blocks), {.keys = keys, .keep = keep, .generation = generation}, done)
-                  : blocks.status();
+      blocks.ok()
+          ? parts_->stores.Start(*std::move(blocks),
+                                 {.keys = keys, .keep = keep, .generation = generation}, done)
+          : blocks.status();
   if (!status.ok()) done(status);
 }
 
@@ -245,12 +241,14 @@ absl::Status Cache::Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up) 
   const uint64_t purge = retention.Purge(scope);
   parts_->leases.EndPurged();
   do {
-    parts_->EndUnwanted();
+    Tick();
   } while (!retention.Await(purge, kTickInterval) && !give_up());
   return retention.Outcome(purge);
 }
 
-std::shared_ptr<const PurgeLedger> Cache::Purges() const { return parts_->hierarchy.retention.purges(); }
+std::shared_ptr<const PurgeLedger> Cache::Purges() const {
+  return parts_->hierarchy.retention.purges();
+}
 
 void Cache::LearnPurges(const PurgeLedger& purges) { parts_->hierarchy.retention.Learn(purges); }
 
@@ -288,9 +286,12 @@ void Cache::Tick() {
   const bool stopped = parts_->stopped;
   for (TierGuard& guard : parts_->hierarchy.guards) guard.Tick(stopped);
   for (TierAdmission& admission : parts_->hierarchy.admissions) admission.Tick();
+  parts_->hierarchy.retention.Tick();
   parts_->hierarchy.keeps.Tick();
   parts_->leases.EndExpired();
-  parts_->EndUnwanted();
+  if (parts_->hierarchy.retention.Purging()) parts_->leases.EndPurged();
+  parts_->loads.EndUnwanted(stopped);
+  parts_->stores.EndUnwanted(stopped);
 }
 
 void Cache::Stop() {

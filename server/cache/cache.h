@@ -7,7 +7,6 @@
 
 #include <memory>
 #include <optional>
-#include <optional>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
@@ -76,7 +75,8 @@ class Cache {
   absl::StatusOr<uint64_t> InlineChunkBytes(NamespaceId namespace_id,
                                             absl::string_view tenant = "");
   // What a store that begins now is given, if it takes several calls of StoreInline.
-  absl::StatusOr<Generation> InlineGeneration(NamespaceId namespace_id, absl::string_view tenant = "");
+  absl::StatusOr<Generation> InlineGeneration(NamespaceId namespace_id,
+                                              absl::string_view tenant = "");
   void LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
                   TransferDone done, absl::string_view tenant = "");
   void StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, uint32_t start,
@@ -89,8 +89,8 @@ class Cache {
   bool Drain(absl::AnyInvocable<bool()> give_up);
 
   // Ends the scope's chunks, leases and transfers at once, and waits until every tier has erased
-  // the bytes, has failed to, or `give_up` says so. Unavailable names the tiers that have not, which
-  // go on trying. Not for an RPC thread that others share.
+  // the bytes, has failed to, or `give_up` says so. Unavailable names the tiers that have not,
+  // which go on trying. Not for an RPC thread that others share.
   absl::Status Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up);
   // For other daemons: the purges that this one knows of, and those that they know of.
   std::shared_ptr<const PurgeLedger> Purges() const;

@@ -1,5 +1,6 @@
 // The time of day for the TTL. It follows the system's clock forward and never back, so no setting
-// of that clock revives a chunk or lengthens its life while the daemon runs. Any thread may call it.
+// of that clock revives a chunk or lengthens its life while the daemon runs. Any thread may call
+// it.
 #pragma once
 
 #include <algorithm>

@@ -77,10 +77,10 @@ Events::Events(Hierarchy& hierarchy, const Namespaces& namespaces)
       places_(kMaxWatches, "clients watching events", "close a watch") {
   for (const Tier* tier : hierarchy.tiers) tier_names_.push_back(tier->State().name);
   for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
-    Observe(level,
-            [this, level, &endings = hierarchy.endings](const ChunkId& id, Change change) {
- endings.Note(id, change);
- log_.Append({id, level, change}); });
+    Observe(level, [this, level, &endings = hierarchy.endings](const ChunkId& id, Change change) {
+      endings.Note(id, change);
+      log_.Append({id, level, change});
+    });
   }
 }
 

@@ -13,9 +13,9 @@
 #include "common/clock.h"
 #include "common/histogram.h"
 #include "common/workers.h"
+#include "server/cache/endings.h"
 #include "server/cache/keeps.h"
 #include "server/cache/read_costs.h"
-#include "server/cache/endings.h"
 #include "server/cache/reasons.h"
 #include "server/cache/retention.h"
 #include "server/cache/suspects.h"
@@ -51,7 +51,8 @@ inline constexpr Level kPoolLevel = 0;
 
 struct Hierarchy {
   Hierarchy(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock,
-            const std::vector<TierConfig>& configs, const RetentionConfig& retention_config, std::shared_ptr<const Clock> wall_clock)
+            const std::vector<TierConfig>& configs, const RetentionConfig& retention_config,
+            std::shared_ptr<const Clock> wall_clock)
       : pool(pool),
         tiers(tiers),
         workers(workers),
@@ -60,7 +61,7 @@ struct Hierarchy {
         traffic(pool, tiers),
         read_costs(tiers.size() + 1, clock),
         keeps(pool, tiers, clock),
- retention(pool, tiers, clock, retention_config, std::move(wall_clock)) {
+        retention(pool, tiers, clock, retention_config, std::move(wall_clock)) {
     uint64_t above_bytes = pool.memory().size();
     for (size_t i = 0; i < tiers.size(); ++i) {
       guards.emplace_back(*tiers[i], configs.empty() ? TierConfig() : configs[i],

@@ -102,7 +102,7 @@ Keeps::Wish* Keeps::WishFor(const ChunkInfo& chunk, const std::string& tenant) {
 // Holds the copy that the tier has now, if it has one and the share allows.
 void Keeps::Take(uint32_t level, const ChunkId& id, Wish& wish) {
   Copy& copy = wish.copies[level];
-  Pin pin = level == kPoolLevel ? pool_.arena().Find(id) : Pin();
+  Pin pin = level == kPoolLevel ? pool_.arena().Keep(id) : Pin();
   std::unique_ptr<Hold> hold = level == kPoolLevel ? nullptr : tiers_[level - 1]->Keep(id);
   if (!pin && hold == nullptr) return LetGo(level, wish);
   if (copy.room == nullptr) {

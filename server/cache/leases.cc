@@ -17,8 +17,9 @@ constexpr size_t kRememberedRequests = 65536;
 Miss WhyGone(const Hierarchy& hierarchy, const Chain& chain, uint32_t position) {
   for (const ChunkId& id : chain.ids().subspan(chain.Index(position, 0), chain.space().groups())) {
     if (const std::optional<Miss> ending = hierarchy.endings.Of(id)) return *ending;
-    if (hierarchy.retention.has_tenants() && (hierarchy.pool.arena().Contains(id) ||
-                                              hierarchy.FindBelowPool(id) < hierarchy.end_level())) {
+    if (hierarchy.retention.has_tenants() &&
+        (hierarchy.pool.arena().Contains(id) ||
+         hierarchy.FindBelowPool(id) < hierarchy.end_level())) {
       return Miss::kOverQuota;
     }
   }
@@ -45,7 +46,9 @@ Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, uint32_t start, co
     down -= withheld;
     CountMiss(hierarchy, chain.space(), Miss::kTierDown, withheld);
     const bool gone = fate == Fate::kStored && absent > 0;
-    CountMiss(hierarchy, chain.space(), gone ? WhyGone(hierarchy, chain, hit.partial_end) : static_cast<Miss>(fate), absent - withheld);
+    CountMiss(hierarchy, chain.space(),
+              gone ? WhyGone(hierarchy, chain, hit.partial_end) : static_cast<Miss>(fate),
+              absent - withheld);
   }
   return request.use;
 }
@@ -68,7 +71,8 @@ absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespac
   const uint32_t start = params.start;
   const uint32_t limit =
       std::clamp<uint32_t>(params.limit > 0 ? params.limit : kMaxKeys, start, params.keys.size());
-  Chain chain(space, absl::MakeConstSpan(params.keys).first(limit), hierarchy_.retention.Stamp(space->tenant_tag(), space->name_tag()));
+  Chain chain(space, absl::MakeConstSpan(params.keys).first(limit),
+              hierarchy_.retention.Stamp(space->tenant_tag(), space->name_tag()));
   Hit hit = FindHit(hierarchy_, chain, start, params.prefill);
   LookupResult result{.count = hit.end, .reach = hit.reach};
   const bool prefetch = params.readers == 0;

@@ -60,13 +60,15 @@ absl::Status Check(const NamespaceSpec& spec) {
 
 }  // namespace
 
-Namespace::Namespace(NamespaceSpec spec) : spec_(std::move(spec)), id_(IdOf(spec_)), unstamped_{TagOf(spec_.tenant), TagOf(spec_.name)} {
+Namespace::Namespace(NamespaceSpec spec)
+    : spec_(std::move(spec)), id_(IdOf(spec_)), unstamped_{TagOf(spec_.tenant), TagOf(spec_.name)} {
   for (size_t group = 0; group < spec_.groups.size(); ++group) {
     spaces_.push_back(SpaceId::Digest(absl::StrCat(id_.view(), group)));
   }
 }
 
-Chain::Chain(std::shared_ptr<const Namespace> space, absl::Span<const Key> keys, const Origin& stamp)
+Chain::Chain(std::shared_ptr<const Namespace> space, absl::Span<const Key> keys,
+             const Origin& stamp)
     : namespace_(std::move(space)), stamp_(stamp) {
   ids_.reserve(keys.size() * namespace_->groups());
   for (const Key& key : keys) {

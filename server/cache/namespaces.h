@@ -33,8 +33,10 @@ class Namespace {
 
   // Its origin has only the tags.
   ChunkInfo Chunk(uint32_t group, uint32_t position, const Key& key) const {
-    return {
-        {spaces_[group], key}, static_cast<uint32_t>(spec_.groups[group].chunk_bytes), position, unstamped_};
+    return {{spaces_[group], key},
+            static_cast<uint32_t>(spec_.groups[group].chunk_bytes),
+            position,
+            unstamped_};
   }
 
  private:
@@ -50,7 +52,8 @@ class Namespace {
 class Chain {
  public:
   // A store and a lease have a `stamp`, which says when they began.
-  Chain(std::shared_ptr<const Namespace> space, absl::Span<const Key> keys, const Origin& stamp = {});
+  Chain(std::shared_ptr<const Namespace> space, absl::Span<const Key> keys,
+        const Origin& stamp = {});
 
   const Namespace& space() const { return *namespace_; }
   const Origin& stamp() const { return stamp_; }

@@ -126,7 +126,9 @@ void Promoter::PumpLane(Level level) {
       return;
     } else if (Refusal refusal{}; !StartFromTier(promotion, level, refusal)) {
       // The room that others give back is of no use to a tenant that is at its quota.
-      if ((refusal == Refusal::kFull && lane.lent_pool_bytes > 0) || lane.lent_overflow_bytes >= kOverflowBytes) return;
+      if ((refusal == Refusal::kFull && lane.lent_pool_bytes > 0) ||
+          lane.lent_overflow_bytes >= kOverflowBytes)
+        return;
       StartInOverflow(promotion, level);
     }
   }
@@ -281,8 +283,10 @@ void Promoter::VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<La
 // The bytes are right, but may have been purged or have expired during the read.
 void Promoter::Accept(const PromotionPtr& promotion, const Label& label) {
   const Origin& expected = promotion->chunk.origin;
-  const bool tagged_right = label.origin.tenant == expected.tenant && label.origin.name == expected.name;
-  const Verdict verdict = tagged_right ? hierarchy_.retention.Judge(label.origin) : Verdict::kPurged;
+  const bool tagged_right =
+      label.origin.tenant == expected.tenant && label.origin.name == expected.name;
+  const Verdict verdict =
+      tagged_right ? hierarchy_.retention.Judge(label.origin) : Verdict::kPurged;
   if (verdict != Verdict::kLive) {
     for (const Bytes& span : promotion->resident->pages) std::memset(span.data(), 0, span.size());
     promotion->failure = verdict == Verdict::kExpired ? Miss::kExpired : Miss::kPurged;
@@ -314,8 +318,8 @@ void Promoter::Finish(const PromotionPtr& promotion, bool arrived) {
     hierarchy_.traffic.NoteDamaged(promotion->chunk);
   }
   if (!arrived && promotion->failure == Miss::kEvicted) {
- promotion->failure = hierarchy_.endings.Of(promotion->chunk.id).value_or(Miss::kEvicted);
-}
+    promotion->failure = hierarchy_.endings.Of(promotion->chunk.id).value_or(Miss::kEvicted);
+  }
   std::vector<Promotion::Waiting> waiters;
   {
     MutexLock lock(mutex_);

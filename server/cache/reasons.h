@@ -32,9 +32,9 @@ enum class Miss : uint8_t {
 };
 
 constexpr auto NamesOf(Miss /*unused*/) {
-  return std::array{"never_seen", "evicted",    "declined", "failed",      "damaged",
-                    "incomplete", "not_loaded", "io_error", "copy_failed", "cancelled",
-                    "deadline",   "tier_down",  "too_slow", "purged", "expired", "over_quota"};
+  return std::array{"never_seen", "evicted",  "declined",    "failed",    "damaged",  "incomplete",
+                    "not_loaded", "io_error", "copy_failed", "cancelled", "deadline", "tier_down",
+                    "too_slow",   "purged",   "expired",     "over_quota"};
 }
 
 // Why a chunk did not get into the pool.
@@ -45,13 +45,13 @@ enum class StoreDrop : uint8_t {
   kCopyFailed,
   kCancelled,
   kIncomplete,  // A slice failed, never came or did not fit the others.
-  kOverQuota,  // The tenant's leases and stores pin all of the pool that it may.
-  kPurged,  // A purge came while it was being stored.
+  kOverQuota,   // The tenant's leases and stores pin all of the pool that it may.
+  kPurged,      // A purge came while it was being stored.
 };
 
 constexpr auto NamesOf(StoreDrop /*unused*/) {
-  return std::array{"pool_full",   "too_large", "no_memory",
-                    "copy_failed", "cancelled", "incomplete", "over_quota", "purged"};
+  return std::array{"pool_full", "too_large",  "no_memory",  "copy_failed",
+                    "cancelled", "incomplete", "over_quota", "purged"};
 }
 
 // Why a chunk did not get from the pool into a secondary tier.

@@ -111,8 +111,7 @@ bool Retention::Purging() const {
 bool Retention::HoldsUpPurge(absl::Time began) const {
   MutexLock lock(scrubs_->mutex);
   const Progress& pool = scrubs_->levels.front();
-  return pool.running && pool.done < scrubs_->latest &&
-         clock_.Now() - began > kStoreGrace;
+  return pool.running && pool.done < scrubs_->latest && clock_.Now() - began > kStoreGrace;
 }
 
 std::vector<TenantUsage> Retention::UsageByTenant(size_t level, const TierState& state) const {
@@ -121,8 +120,9 @@ std::vector<TenantUsage> Retention::UsageByTenant(size_t level, const TierState&
     const NameTag tag = TagOf(name);
     const auto used = state.used_bytes_by_tenant.find(tag);
     const double share = targets_[level].rules.Of(tag).share;
-    usage.push_back({name, used != state.used_bytes_by_tenant.end() ? used->second : 0,
-                     static_cast<uint64_t>(std::round(share * static_cast<double>(state.capacity_bytes)))});
+    usage.push_back(
+        {name, used != state.used_bytes_by_tenant.end() ? used->second : 0,
+         static_cast<uint64_t>(std::round(share * static_cast<double>(state.capacity_bytes)))});
   }
   return usage;
 }
@@ -156,14 +156,16 @@ absl::Status Retention::Outcome(uint64_t purge) const {
   for (size_t level = 0; level < targets_.size(); ++level) {
     const Progress& progress = scrubs_->levels[level];
     if (progress.done >= purge) continue;
-    faults.push_back(absl::StrCat(
-        "tier ", targets_[level].name,
-        progress.tried >= purge ? absl::StrCat(": ", progress.error.message()) : " has not finished"));
+    faults.push_back(absl::StrCat("tier ", targets_[level].name,
+                                  progress.tried >= purge
+                                      ? absl::StrCat(": ", progress.error.message())
+                                      : " has not finished"));
   }
   if (faults.empty()) return absl::OkStatus();
-  return absl::UnavailableError(absl::StrCat(
-      "the chunks are no longer served, but not yet erased everywhere (", absl::StrJoin(faults, "; "),
-      "); the daemon keeps trying, so purge again to see whether it has succeeded"));
+  return absl::UnavailableError(
+      absl::StrCat("the chunks are no longer served, but not yet erased everywhere (",
+                   absl::StrJoin(faults, "; "),
+                   "); the daemon keeps trying, so purge again to see whether it has succeeded"));
 }
 
 void Retention::Tick() {

@@ -60,7 +60,8 @@ void Store::GiveUp(StoreDrop reason) {
 void Store::GiveWayToPurge() {
   MutexLock lock(mutex_);
   if (reservation_ == nullptr) return;
-  if (const std::optional<StoreDrop> reason = reservation_->InTheWayOfPurge()) GiveUpLocked(*reason);
+  if (const std::optional<StoreDrop> reason = reservation_->InTheWayOfPurge())
+    GiveUpLocked(*reason);
 }
 
 bool Store::Orphaned() const {

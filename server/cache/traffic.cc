@@ -74,7 +74,7 @@ Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const H
     for_curves = ForCurves(request.use);
     // They may be from before a restart.
     forecaster.SetFate(absl::MakeConstSpan(hashes).subspan(start, hit.held_end - start),
-                        Fate::kStored);
+                       Fate::kStored);
     Fate gap = Fate::kStored;  // What is behind the first gap may well be held.
     for (uint32_t position = start; position < hashes.size(); ++position) {
       const Fate fate =

@@ -33,7 +33,8 @@ class Marker {
   }
 
   LookupResult Lookup(const std::vector<Key>& keys) {
-    return Must(node_.cache->Lookup({.namespace_id = Open(), .keys = keys, .tenant = spec_.tenant}));
+    return Must(
+        node_.cache->Lookup({.namespace_id = Open(), .keys = keys, .tenant = spec_.tenant}));
   }
 
   // Checks every byte.

@@ -131,7 +131,7 @@ void Node::Start() {
                                         .wrap_device = wrap})));
     tiers.push_back(tiers_.back().get());
   }
-  cache = std::make_unique<Cache>(*pool_, tiers, workers, clock);
+  cache = std::make_unique<Cache>(*pool_, tiers, workers, clock, options);
 }
 
 void Node::RestartWithEmptyPool() {

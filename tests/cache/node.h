@@ -74,6 +74,7 @@ class Node {
   uint64_t pool_chunks;
   std::vector<uint64_t> disk_chunks;
   Policy policy;
+  CacheOptions options;
   std::vector<DiskGates> gates;
   FakeClock clock;
   Workers workers{"test", 2};

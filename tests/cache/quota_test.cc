@@ -9,7 +9,8 @@ using testing::ElementsAre;
 
 // Alice has these quotas, and Bob has none.
 void AddTenants(Node& node, std::vector<Quota> quotas = {}) {
-  node.options.retention.tenants = {{.name = "alice", .quotas = std::move(quotas)}, {.name = "bob"}};
+  node.options.retention.tenants = {{.name = "alice", .quotas = std::move(quotas)},
+                                    {.name = "bob"}};
   node.Restart();
 }
 
