@@ -40,6 +40,19 @@ auto Call(Connection& connection, const Request& request, Deadline deadline) {
              [&](Session& session) { return session.channel().Call(request, deadline); });
 }
 
+// Rounded up, and within what a field can hold.
+uint32_t CountOf(absl::Duration unit, absl::Duration time) {
+  return std::clamp<int64_t>(absl::Ceil(time, unit) / unit, 0,
+                             std::numeric_limits<uint32_t>::max());
+}
+
+void Write(const PrefillCost& prefill, v1::PrefillCost& message) {
+  message.set_seconds_per_token(prefill.seconds_per_token);
+  message.set_seconds_per_token_pair(prefill.seconds_per_token_pair);
+  message.set_waiting_requests(prefill.waiting_requests);
+  message.set_busy_share(prefill.busy_share);
+}
+
 template <typename Request>
 Request TransferRequest(const Blocks& blocks, uint32_t start) {
   Request request;
@@ -182,9 +195,8 @@ absl::StatusOr<Hit> Cache::Lookup(absl::Span<const Key> keys, const LookupOption
   request.set_limit(options.limit);
   request.set_readers(options.readers);
   request.set_request_id(options.request_id);
-  request.set_lease_ms(std::clamp<int64_t>(
-      absl::ToInt64Milliseconds(absl::Ceil(options.lease_time, absl::Milliseconds(1))), 0,
-      std::numeric_limits<uint32_t>::max()));
+  request.set_lease_ms(CountOf(absl::Milliseconds(1), options.lease_time));
+  if (options.prefill) Write(*options.prefill, *request.mutable_prefill());
   const Deadline deadline = connection_->NewDeadline();
   const auto lookup = [&](Session& session) -> absl::StatusOr<v1::LookupResponse> {
     KVLOFT_RETURN_IF_ERROR(session.Reopen(*namespace_, deadline));
@@ -200,12 +212,19 @@ absl::StatusOr<Hit> Cache::Lookup(absl::Span<const Key> keys, const LookupOption
   return hit;
 }
 
+absl::StatusOr<uint32_t> Cache::Prefetch(absl::Span<const Key> keys, LookupOptions options) const {
+  options.readers = 0;
+  KVLOFT_ASSIGN_OR_RETURN(const Hit hit, Lookup(keys, options));
+  return hit.count();
+}
+
 Transfer Cache::Store(absl::Span<const Key> keys, const Memory& memory, const Blocks& blocks,
                       StoreOptions options) const {
   auto request = TransferRequest<v1::StoreRequest>(blocks, options.start);
   request.set_keys(PackKeys(keys));
   request.set_slices(options.slices);
   request.set_store_id(std::move(options.store_id));
+  request.set_keep_seconds(CountOf(absl::Seconds(1), options.keep));
   return Transfer(
       StartIn(*namespace_, *memory.handle_, std::move(request), std::move(options.ready)));
 }
@@ -217,7 +236,8 @@ Transfer Cache::Load(LeaseId lease, const Memory& memory, const Blocks& blocks,
 }
 
 absl::StatusOr<uint32_t> Cache::Put(absl::Span<const Key> keys,
-                                    absl::Span<const std::string> chunks, uint32_t start) const {
+                                    absl::Span<const std::string> chunks, uint32_t start,
+                                    absl::Duration keep) const {
   // The daemon sees the chunks joined, so it could not tell where one of another size ends.
   const uint64_t chunk_bytes = namespace_->request.groups(0).chunk_bytes();
   for (size_t i = 0; i < chunks.size(); ++i) {
@@ -229,6 +249,7 @@ absl::StatusOr<uint32_t> Cache::Put(absl::Span<const Key> keys,
   first.set_namespace_id(namespace_->id);
   first.set_keys(PackKeys(keys));
   first.set_start(start);
+  first.set_keep_seconds(CountOf(absl::Seconds(1), keep));
   const Deadline deadline = connection_->NewDeadline();
   return Run(*connection_, [&](Session& session) -> absl::StatusOr<uint32_t> {
     KVLOFT_RETURN_IF_ERROR(session.Reopen(*namespace_, deadline));

@@ -71,7 +71,7 @@ class Hit {
   // The boundary at which the engine can resume. It equals the lookup's `start` on a miss.
   uint32_t count() const { return count_; }
   // For other ranks to pass to Cache::Load, while this Hit is kept. It travels as the 16 bytes of
-  // view() and LeaseId::FromBytes. Nothing on a miss or a prefetch.
+  // view() and LeaseId::FromBytes. Nothing on a miss.
   std::optional<LeaseId> lease() const;
 
   // Delivers no chunk if the lease has ended.
@@ -100,6 +100,8 @@ class Cache {
                                   const std::vector<Layout>& layouts) const;
 
   absl::StatusOr<Hit> Lookup(absl::Span<const Key> keys, const LookupOptions& options = {}) const;
+  // Starts moving a hit into the pool, without a lease, and returns where it ends.
+  absl::StatusOr<uint32_t> Prefetch(absl::Span<const Key> keys, LookupOptions options = {}) const;
   // Neither waits for the daemon. The blocks are lent to it until the Transfer is done.
   Transfer Store(absl::Span<const Key> keys, const Memory& memory, const Blocks& blocks,
                  StoreOptions options = {}) const;
@@ -110,7 +112,7 @@ class Cache {
   // Put returns how many of `chunks`, the first of which is at `start`, are now held. Get returns
   // the chunks that are held from `start` on.
   absl::StatusOr<uint32_t> Put(absl::Span<const Key> keys, absl::Span<const std::string> chunks,
-                               uint32_t start = 0) const;
+                               uint32_t start = 0, absl::Duration keep = {}) const;
   absl::StatusOr<std::vector<std::string>> Get(absl::Span<const Key> keys,
                                                uint32_t start = 0) const;
 

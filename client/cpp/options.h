@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -99,17 +100,30 @@ struct Layout {
 // its chunk out of a store, or its block out of a load.
 using Blocks = std::vector<std::vector<int32_t>>;
 
+// What it costs the engine to compute tokens. Those from position a to b take
+//   (b - a) * (seconds_per_token + seconds_per_token_pair * (a + b) / 2).
+struct PrefillCost {
+  double seconds_per_token = 0;
+  double seconds_per_token_pair = 0;
+  // How many other requests wait for their prefill.
+  uint32_t waiting_requests = 0;
+  // How much of its recent time the engine has spent on prefill, from 0 to 1.
+  double busy_share = 0;
+};
+
 struct LookupOptions {
   // How many leading chunks the engine holds already.
   uint32_t start = 0;
   // The hit ends here at the latest. 0 means at the last key.
   uint32_t limit = 0;
-  // How many ranks will load the hit. 0 makes the call a prefetch, which takes no lease.
+  // How many ranks will load the hit.
   uint32_t readers = 1;
   // Lookups under one id count their tokens once, and each ends the lease of the one before.
   std::string request_id;
   // How long the lease lasts without a load. Zero means 60 s.
   absl::Duration lease_time;
+  // With this the hit ends where computing becomes quicker than restoring.
+  std::optional<PrefillCost> prefill;
 };
 
 // Whether the engine's own work on a transfer's blocks has ended, such as a cudaEventQuery. The
@@ -129,6 +143,8 @@ struct StoreOptions {
   uint32_t slices = 1;
   std::string store_id;
   Ready ready;
+  // Asks that the chain is not evicted for so long, which the daemon grants within bounds.
+  absl::Duration keep;
 };
 
 }  // namespace kvloft::client

@@ -24,7 +24,7 @@ class Families {
     Add(name, help, MetricType::Gauge).gauge.value = static_cast<double>(value);
   }
 
-  void Ratio(const char* name, const char* help, double value) {
+  void Real(const char* name, const char* help, double value) {
     Add(name, help, MetricType::Gauge).gauge.value = value;
   }
 
@@ -94,6 +94,23 @@ void AddGuard(const GuardStats& guard, Families& out) {
             guard.stuck_bytes);
 }
 
+void AddCosts(const TierStats& tier, Families& out) {
+  out.Real("kvloft_tier_estimated_read_latency_seconds", "Time of a read that finds the tier idle.",
+           absl::ToDoubleSeconds(tier.read_speed.latency));
+  out.Real("kvloft_tier_estimated_read_bytes_per_second", "What the tier delivers when it is busy.",
+           tier.read_speed.bytes_per_second);
+  out.Gauge("kvloft_tier_read_queue_bytes", "Chunks that are being read, or leased and unread.",
+            tier.read_speed.queued_bytes);
+  out.Gauge("kvloft_tier_unread_namespaces", "Namespaces of which only a sample is written.",
+            tier.unread_namespaces);
+  out.Gauge("kvloft_tier_kept_bytes", "Chunks that are kept because their stores asked for it.",
+            tier.kept_bytes);
+  if (tier.write_allowance_bytes) {
+    out.Real("kvloft_tier_write_allowance_bytes", "What is left of the write budget for now.",
+             *tier.write_allowance_bytes);
+  }
+}
+
 void AddTier(const TierStats& tier, Families& out) {
   const TierState& state = tier.state;
   out.SetLabels({{"tier", state.name}, {"type", state.type}});
@@ -120,6 +137,7 @@ void AddTier(const TierStats& tier, Families& out) {
               tier.checksum_failures);
   out.Counter("kvloft_tier_io_errors_total", "Reads and writes that failed.", tier.io_errors);
   AddGuard(tier.guard, out);
+  AddCosts(tier, out);
   out.Histogram("kvloft_tier_read_duration_seconds",
                 "Time to read one chunk; for the pool, to copy one batch to an engine.",
                 tier.read_latency);
@@ -128,9 +146,9 @@ void AddTier(const TierStats& tier, Families& out) {
                 tier.write_latency);
   for (const CurvePoint& point : tier.curve) {
     out.SetLabels({{"tier", state.name}, {"scale", absl::StrCat(point.scale)}});
-    out.Ratio("kvloft_tier_estimated_hit_ratio",
-              "What the tier alone would hit if its size were multiplied by the scale.",
-              point.hit_rate);
+    out.Real("kvloft_tier_estimated_hit_ratio",
+             "What the tier alone would hit if its size were multiplied by the scale.",
+             point.hit_rate);
   }
 }
 

@@ -51,12 +51,14 @@ struct Heading {
   NamespaceId namespace_id;
   std::vector<Key> keys;
   uint32_t start = 0;
+  absl::Duration keep;
   uint64_t chunk_bytes = 0;
 };
 
 absl::StatusOr<Heading> ReadHeading(Cache& cache, const std::string& tenant,
                                     const v1::PutRequest& first) {
-  Heading chain{.tenant = tenant, .start = first.start()};
+  Heading chain{
+      .tenant = tenant, .start = first.start(), .keep = absl::Seconds(first.keep_seconds())};
   KVLOFT_ASSIGN_OR_RETURN(chain.namespace_id, ReadNamespaceId(first.namespace_id()));
   KVLOFT_ASSIGN_OR_RETURN(chain.keys, UnpackKeys(first.keys()));
   KVLOFT_ASSIGN_OR_RETURN(chain.chunk_bytes, cache.InlineChunkBytes(chain.namespace_id, tenant));
@@ -125,7 +127,7 @@ class Upload {
     KVLOFT_ASSIGN_OR_RETURN(TransferResult stored, Await([&](TransferDone done) {
                               cache_.StoreInline(chain_.namespace_id, chain_.keys,
                                                  chain_.start + offered_chunks_, batch,
-                                                 std::move(done), chain_.tenant);
+                                                 std::move(done), chain_.tenant, chain_.keep);
                             }));
     // Batches after a short one are still offered, so that each is kept or counted as dropped.
     if (result_.count == offered_chunks_) {

@@ -62,6 +62,7 @@ class SteppedEngine:
     def __init__(self, model, daemon):
         settings = {"address": daemon.address, "timeout_seconds": 4, "lookup_timeout_seconds": 3}
         settings["chunk_tokens"] = BLOCK_TOKENS
+        settings["restore"] = "always"  # So small a model is about as quick as a disk.
         self.llm = vllm.LLM(str(model), kv_transfer_config=transfer_config(**settings), **OPTIONS)
         self.engine = self.llm.llm_engine
         self.scheduler = self.engine.engine_core.engine_core.scheduler

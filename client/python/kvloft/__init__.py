@@ -17,6 +17,7 @@ from kvloft._layout import Layout, Piece
 from kvloft._lookup import Hit, Lease, Lookup
 from kvloft._memory import HostBuffer, Memory
 from kvloft._namespace import Group
+from kvloft._prefill import PrefillCost
 from kvloft._tensors import DevicePointer, SharedMemory
 from kvloft._transfer import Transfer
 from kvloft._version import VERSION
@@ -43,6 +44,7 @@ __all__ = [
     "Memory",
     "PermissionDenied",
     "Piece",
+    "PrefillCost",
     "ResourceExhausted",
     "SharedMemory",
     "Transfer",

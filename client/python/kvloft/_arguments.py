@@ -27,6 +27,18 @@ def seconds(name: str, value: Any) -> float:
     return min(float(value), _MAX_TIMEOUT_S)
 
 
+def number(name: str, value: Any, high: float = UINT32_MAX) -> float:
+    if not isinstance(value, int | float) or not 0 <= value <= high:
+        raise InvalidArgument(f"{name} must be a number from 0 to {high}, not {value!r}")
+    return float(value)
+
+
+def switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidArgument(f"{name} must be true or false, not {value!r}")
+    return value
+
+
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise InvalidArgument(f"{name} must be a string, not {value!r}")

@@ -15,6 +15,7 @@ from kvloft._layout import Layout
 from kvloft._lookup import Hit, Lease, Lookup, load_request
 from kvloft._memory import Blocks, HostBuffer, Memory, check_memory
 from kvloft._namespace import Group, Namespace
+from kvloft._prefill import PrefillCost, prefill_message
 from kvloft._route import CopyPath
 from kvloft._transfer import Event, Transfer, event_query
 from kvloft._watch import ChunkEvent, Watch, read_events
@@ -89,11 +90,13 @@ class Cache:
         event: Event | int | None = None,
         slices: int = 1,
         store_id: bytes | str = b"",
+        keep_seconds: float = 0,
     ) -> Transfer:
         """Copies chunk `start + i` out of `slots[i]`, once `event` has fired.
 
         With several ranks, each sends its slice under the same `store_id`, unique to this store.
         The whole chain counts as used, so a store of no slots keeps a prefix warm.
+        `keep_seconds` asks that it is not evicted for so long, within the daemon's bounds.
         """
         check_memory(buffer, self._connection, self._namespace)
         packed, key_count = pack_keys(keys)
@@ -106,6 +109,7 @@ class Cache:
             groups=groups,
             slices=_arguments.integer("slices", slices, low=1),
             store_id=bytes(_arguments.byte_view("store_id", store_id)),
+            keep_seconds=_whole_seconds(keep_seconds),
         )
         if slices > 1 and not store_id:
             raise InvalidArgument("a store of several slices needs a store_id")
@@ -120,11 +124,13 @@ class Cache:
         readers: int = 1,
         request_id: str = "",
         lease_seconds: float = 60,
+        prefill: PrefillCost | None = None,
     ) -> Hit:
         """Finds and leases the longest hit that ends after `start` and at `limit` at the latest.
 
         `readers` is how many ranks will load it. Lookups under one `request_id` count their tokens
-        once, and each ends the lease of the one before.
+        once, and each ends the lease of the one before. With `prefill` the hit ends where computing
+        becomes quicker than restoring.
         """
         return self.lookup_async(
             keys,
@@ -133,6 +139,7 @@ class Cache:
             readers=readers,
             request_id=request_id,
             lease_seconds=lease_seconds,
+            prefill=prefill,
         ).wait()
 
     def lookup_async(
@@ -144,9 +151,10 @@ class Cache:
         readers: int = 1,
         request_id: str = "",
         lease_seconds: float = 60,
+        prefill: PrefillCost | None = None,
     ) -> Lookup:
         """`lookup` without waiting."""
-        request = _lookup_request(keys, start, limit)
+        request = _lookup_request(keys, start, limit, prefill)
         request.readers = _arguments.integer("readers", readers, low=1)
         request.request_id = _arguments.text("request_id", request_id)
         if _arguments.seconds("lease_seconds", lease_seconds) > 600:
@@ -155,10 +163,16 @@ class Cache:
         return Lookup(self._connection, self._namespace, request)
 
     def prefetch(
-        self, keys: Iterable[bytes], start: int = 0, *, limit: int | None = None
+        self,
+        keys: Iterable[bytes],
+        start: int = 0,
+        *,
+        limit: int | None = None,
+        prefill: PrefillCost | None = None,
     ) -> Lookup:
-        """Starts moving a hit into the pool, without waiting and without a lease."""
-        return Lookup(self._connection, self._namespace, _lookup_request(keys, start, limit))
+        """Starts moving a hit into the pool, without a lease. Nobody need wait for the result."""
+        request = _lookup_request(keys, start, limit, prefill)
+        return Lookup(self._connection, self._namespace, request)
 
     def load(
         self,
@@ -175,7 +189,14 @@ class Cache:
         check_memory(buffer, self._connection, self._namespace)
         return Transfer(buffer, load_request(lease, buffer, slots, start), event_query(event))
 
-    def put(self, keys: Iterable[bytes], chunks: Iterable[Any], start: int = 0) -> int:
+    def put(
+        self,
+        keys: Iterable[bytes],
+        chunks: Iterable[Any],
+        start: int = 0,
+        *,
+        keep_seconds: float = 0,
+    ) -> int:
         """Stores bytes-like `chunks[i]` as chunk `start + i`. Returns how many are now held."""
         self._check_inline()
         packed, key_count = pack_keys(keys)
@@ -187,13 +208,16 @@ class Cache:
                     f"chunk {index} has {len(views[-1])} bytes; chunk_bytes is {self.chunk_bytes}"
                 )
         start = _check_start(start, len(views), key_count, "chunks")
+        keep = _whole_seconds(keep_seconds)
 
         def step(attachment: Attachment, deadline: float) -> int:
             namespace_id = attachment.open(self._namespace, deadline)
-            header = pb.PutRequest(namespace_id=namespace_id, keys=packed, start=start)
+            header = pb.PutRequest(
+                namespace_id=namespace_id, keys=packed, start=start, keep_seconds=keep
+            )
             return _inline.put(attachment.channel, header, views, deadline)
 
-        return self._connection.call(step) if views else 0
+        return self._connection.call(step) if views or keep else 0
 
     def get(self, keys: Iterable[bytes], start: int = 0) -> list[bytes]:
         """The chunks from `start` on that are held, up to the first that is not."""
@@ -241,10 +265,17 @@ def _check_start(start: int, chunks: int, key_count: int, what: str) -> int:
     return start
 
 
-def _lookup_request(keys: Iterable[bytes], start: int, limit: int | None) -> pb.LookupRequest:
+def _whole_seconds(keep_seconds: float) -> int:
+    return math.ceil(_arguments.number("keep_seconds", keep_seconds))
+
+
+def _lookup_request(
+    keys: Iterable[bytes], start: int, limit: int | None, prefill: PrefillCost | None
+) -> pb.LookupRequest:
     packed, key_count = pack_keys(keys)
     return pb.LookupRequest(
         keys=packed,
         start=_check_start(start, 0, key_count, "chunks"),
         limit=key_count if limit is None else min(_arguments.integer("limit", limit), key_count),
+        prefill=prefill_message(prefill),
     )

@@ -48,6 +48,7 @@ def kvloft_connector(model, address, **settings):
     defaults = {
         "address": address,
         "chunk_tokens": None if model.has("state") else CHUNK_TOKENS,
+        "restore": "always",  # Simulated layers are about as quick as a disk.
         "timeout_seconds": 30,
         "lookup_timeout_seconds": 30,
     }

@@ -229,7 +229,8 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
                 self._scheduler.take_report(report)
 
     def take_events(self) -> list[Any]:
-        return self._scheduler.take_events() if self._scheduler else []
+        """The one hook that vLLM calls whenever a step has ended."""
+        return self._scheduler.end_step() if self._scheduler else []
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         if self._scheduler is not None:

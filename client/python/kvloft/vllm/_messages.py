@@ -81,6 +81,7 @@ class StoreJob:
     keys: list[bytes]
     start: int
     blocks: BlockIds
+    keep_seconds: float
 
 
 @dataclass

@@ -19,8 +19,11 @@ from kvloft.vllm._chunk_blocks import ChunkBlocks, CommittedState
 from kvloft.vllm._events import Announcer
 from kvloft.vllm._groups import EngineGroup
 from kvloft.vllm._held_blocks import HeldBlocks
+from kvloft.vllm._hints import Hints, read_hints
 from kvloft.vllm._link import Link
 from kvloft.vllm._messages import BlockIds, LoadJob, SetUp, StepPlan, StepReport, StoreJob
+from kvloft.vllm._prefill_meter import PrefillMeter
+from kvloft.vllm._queue import Queue, locally_held_chunks
 from kvloft.vllm._request_keys import KeyScheme, can_be_keyed
 from kvloft.vllm._settings import Settings
 from kvloft.vllm._support import logger
@@ -35,6 +38,7 @@ class _Request:
     request: Any
     name: str  # For the daemon, which counts a request's tokens once.
     adapter: concurrent.futures.Future[Adapter | None] | None
+    hints: Hints
     keys: list[bytes] = field(default_factory=list)
     asked_time: float | None = None  # Since when it waits for its keys or for this lookup.
     lookup: kvloft.Lookup | None = None
@@ -84,6 +88,10 @@ class SchedulerSide:
         self._storing: dict[str, _Request] = {}  # Admitted, and with chunks yet to offer.
         self._local_tokens: dict[str, int] = {}  # Of the requests asked about in this step.
         self._steps_in_flight: int = config.max_concurrent_batches
+        self._meter = PrefillMeter(self._steps_in_flight)
+        speculation = config.speculative_config
+        self._decode_tokens = 1 + (speculation.num_speculative_tokens if speculation else 0)
+        self._queue = Queue(ahead_tokens=len(pool.blocks) * groups[0].block_tokens // 2)
         self._doubtful_steps = 0  # In these, a local hit may be of a load that fails.
         self._has_old_blocks = False  # From before a reset, which any request may hit.
         self._tables = _versions.BlockTables()
@@ -106,10 +114,13 @@ class SchedulerSide:
             self._has_old_blocks = not self._pool.reset_prefix_cache()
         if can_be_keyed(request):
             adapter = request.lora_request and self._adapters.identify(request.lora_request)
-            self._requests[request.request_id] = _Request(request, str(next(self._names)), adapter)
+            name, hints = str(next(self._names)), read_hints(request, self._settings.restore)
+            self._requests[request.request_id] = _Request(request, name, adapter, hints)
+            self._queue.add(request.request_id)
 
     def finish(self, request: Any) -> None:
         self._storing.pop(request.request_id, None)
+        self._queue.leave(request.request_id)
         if state := self._requests.pop(request.request_id, None):
             state.drop_lookup()
             if state.adapter is not None:
@@ -147,6 +158,7 @@ class SchedulerSide:
         return (
             self._loads
             and state is not None
+            and state.hints.restore != "never"
             and state.settled_at != request.num_preemptions
             and not _versions.wants_no_hit(request)
         )
@@ -154,6 +166,7 @@ class SchedulerSide:
     def match(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens after the local hit can be loaded, or None until that is known."""
         self._local_tokens[request.request_id] = local_tokens
+        self._queue.asked(request.request_id)
         if not self.may_load(request):
             return 0
         state = self._requests[request.request_id]
@@ -189,8 +202,7 @@ class SchedulerSide:
                 if overdue:
                     raise kvloft.Error("the request has no keys")
                 return None
-            # The engine must compute the last token, to sample from it.
-            limit = min(len(state.keys), (state.request.num_tokens - 1) // self._chunk_tokens)
+            limit = self._limit(state)
             state.lookup = cache.lookup_async(
                 state.keys,
                 min(start, limit),
@@ -198,6 +210,7 @@ class SchedulerSide:
                 readers=self._ranks,
                 request_id=state.name,
                 lease_seconds=_LEASE_S,
+                prefill=self._prefill_cost(state),
             )
             state.lookup_start, state.asked_time, overdue = start, now, False
         if state.lookup.done():
@@ -206,14 +219,38 @@ class SchedulerSide:
             raise kvloft.Unavailable("a lookup took longer than lookup_timeout_seconds")
         return None
 
+    def _limit(self, state: _Request) -> int:
+        """The engine must compute the last token, to sample from it."""
+        return min(len(state.keys), int(state.request.num_tokens - 1) // self._chunk_tokens)
+
+    def _prefill_cost(self, state: _Request) -> kvloft.PrefillCost | None:
+        if state.hints.restore == "always":
+            return None
+        return self._meter.cost(self._queue.others(state.request.request_id))
+
+    def _prefetch(self, request_id: str) -> int:
+        """Returns for how many tokens it has asked."""
+        state, cache = self._requests[request_id], self._cache()
+        if cache is None or not self.may_load(state.request) or not self._key(state):
+            return 0
+        start, limit = 0, self._limit(state)
+        if self._is_plain:
+            start = locally_held_chunks(self._pool, state.request, self._chunk_tokens, limit)
+        try:
+            cache.prefetch(state.keys, start, limit=limit, prefill=self._prefill_cost(state))
+        except kvloft.Error:  # The request's own lookup will meet it again.
+            return 0
+        return (limit - start) * self._chunk_tokens
+
     def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
         state = self._requests.get(request.request_id)
         if state is None:
             return
+        self._queue.leave(request.request_id)
         if external_tokens:
             self._plan_load(state, blocks.get_block_ids(), external_tokens)
         state.settle()
-        if self._stores:
+        if self._stores and state.hints.store:
             state.stored = state.due_tokens = 0
             self._storing[request.request_id] = state
 
@@ -236,6 +273,7 @@ class SchedulerSide:
 
     def plan_step(self, output: Any) -> StepPlan:
         self._leave_out_synchronous_loads(output)
+        self._queue.prefetch_some(self._prefetch)
         block_state = self._tables.of_step(output, self._storing)
         if self._stores and not self._has_old_blocks and self._cache() is not None:
             scheduled = output.num_scheduled_tokens
@@ -248,7 +286,22 @@ class SchedulerSide:
                 if request_id in self._requests:
                     self._store_states(self._requests[request_id], states)
         plan, self._plan = self._plan, StepPlan(self._plan.reset_id)
+        self._meter.planned(output.total_num_scheduled_tokens > 0, self._prefills(output))
         return plan
+
+    def _prefills(self, output: Any) -> list[tuple[int, int]]:
+        """The position and the length of each piece of a prompt in the step."""
+        scheduled = output.num_scheduled_tokens
+        if output.total_num_scheduled_tokens <= len(scheduled) * self._decode_tokens:
+            return []
+        return [
+            (
+                state.request.num_computed_tokens if (state := self._requests.get(name)) else 0,
+                tokens,
+            )
+            for name, tokens in scheduled.items()
+            if tokens > self._decode_tokens
+        ]
 
     def _leave_out_synchronous_loads(self, output: Any) -> None:
         """Such a load, by another connector, may yet turn out to have failed."""
@@ -282,22 +335,25 @@ class SchedulerSide:
                 self._scheme.chunks(request.num_prompt_tokens),
                 _fork_tokens(request),
             )
-            self._plan_store(state.keys[: chunks.stop], chunks.start, blocks)
+            self._plan_store(state, chunks, blocks)
             state.stored = chunks.stop
         state.due_tokens = (state.stored + 1) * self._chunk_tokens
         if state.stored == len(state.keys) and not self._settings.store_generated_tokens:
             del self._storing[request.request_id]
 
     def _store_states(self, state: _Request, states: list[CommittedState]) -> None:
-        if self._key(state):
+        if state.hints.store and self._key(state):
             by_chunk = self._chunk_blocks.states_to_store(states, len(state.keys))
             for chunk, blocks in by_chunk.items():
-                self._plan_store(state.keys[: chunk + 1], chunk, blocks)
+                self._plan_store(state, range(chunk, chunk + 1), blocks)
 
-    def _plan_store(self, keys: list[bytes], start: int, blocks: BlockIds) -> None:
+    def _plan_store(self, state: _Request, chunks: range, blocks: BlockIds) -> None:
         job_id = self._held.hold(blocks)
         store_id = f"{self._engine_id} {job_id}"
-        self._plan.stores.append(StoreJob(job_id, store_id, keys, start, blocks))
+        keys, keep_seconds = state.keys[: chunks.stop], state.hints.keep_seconds
+        self._plan.stores.append(
+            StoreJob(job_id, store_id, keys, chunks.start, blocks, keep_seconds)
+        )
 
     def take_report(self, report: StepReport) -> None:
         if report.unreachable:
@@ -308,7 +364,9 @@ class SchedulerSide:
         if report.answered and self._announcer is not None:
             self._announcer.expect()
 
-    def take_events(self) -> list[Any]:
+    def end_step(self) -> list[Any]:
+        """Returns the KV events to publish."""
+        self._meter.ended()
         return self._announcer.take() if self._announcer else []
 
     @property

@@ -6,11 +6,13 @@ import dataclasses
 import difflib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, cast, get_args
 
 from kvloft import InvalidArgument, _arguments
 from kvloft._address import parse_address
 from kvloft._route import CopyPath
+
+Restore = Literal["auto", "always", "never"]
 
 
 @dataclass(frozen=True)
@@ -20,16 +22,17 @@ class Settings:
     weights_id: str = ""
     chunk_tokens: int | None = None
     store_generated_tokens: bool = False
+    restore: Restore = "auto"
     copy_path: CopyPath = "auto"
     extensible_kv_cache: bool = False
     timeout_seconds: float = 10.0
     lookup_timeout_seconds: float = 0.5
 
 
-def _switch(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise InvalidArgument(f"{name} must be true or false, not {value!r}")
-    return value
+def check_restore(name: str, value: object) -> Restore:
+    if value not in get_args(Restore):
+        raise InvalidArgument(f"{name} must be auto, always or never, not {value!r}")
+    return cast(Restore, value)
 
 
 def _copy_path(name: str, value: object) -> object:
@@ -40,9 +43,10 @@ def _copy_path(name: str, value: object) -> object:
 
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "chunk_tokens": lambda name, value: _arguments.integer(name, value, low=1),
-    "store_generated_tokens": _switch,
+    "store_generated_tokens": _arguments.switch,
+    "restore": check_restore,
     "copy_path": _copy_path,
-    "extensible_kv_cache": _switch,
+    "extensible_kv_cache": _arguments.switch,
     "timeout_seconds": _arguments.seconds,
     "lookup_timeout_seconds": _arguments.seconds,
 }

@@ -177,6 +177,7 @@ class WorkerSide:
                 event=running.event,
                 slices=len(self._set_up.layouts),
                 store_id=job.store_id,
+                keep_seconds=job.keep_seconds,
             )
         if job.lease is None:
             raise kvloft.Cancelled("vLLM took only a part of the hit")

@@ -1,0 +1,57 @@
+"""The requests in vLLM's queue. It asks about one only when its turn has come, so the first few of
+the others are prefetched meanwhile."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable
+from typing import Any
+
+_PREFETCHES_PER_STEP = 8
+
+
+class Queue:
+    def __init__(self, ahead_tokens: int) -> None:
+        """The prompts that are prefetched and still wait end soon after `ahead_tokens`, together.
+
+        More would only evict one another from the pool.
+        """
+        self._room_tokens = ahead_tokens
+        self._waiting: dict[str, int] = {}  # With the tokens that were prefetched.
+        self._unasked: dict[str, None] = {}  # Oldest first.
+
+    def others(self, request_id: str) -> int:
+        return len(self._waiting) - (request_id in self._waiting)
+
+    def add(self, request_id: str) -> None:
+        self._waiting.setdefault(request_id, 0)
+        self._unasked[request_id] = None
+
+    def asked(self, request_id: str) -> None:
+        self._unasked.pop(request_id, None)
+
+    def leave(self, request_id: str) -> None:
+        self._unasked.pop(request_id, None)
+        self._room_tokens += self._waiting.pop(request_id, 0)
+
+    def prefetch_some(self, prefetch: Callable[[str], int]) -> None:
+        """`prefetch` says for how many tokens it has asked."""
+        for _ in range(_PREFETCHES_PER_STEP):
+            if not self._unasked or self._room_tokens <= 0:
+                return
+            request_id = next(iter(self._unasked))
+            del self._unasked[request_id]
+            if tokens := prefetch(request_id):
+                self._waiting[request_id] += tokens
+                self._room_tokens -= tokens
+
+
+def locally_held_chunks(pool: Any, request: Any, chunk_tokens: int, chunks: int) -> int:
+    """How many leading chunks vLLM's own cache has now, of a model with one group."""
+
+    def is_absent(chunk: int) -> bool:
+        block = (chunk + 1) * chunk_tokens // pool.hash_block_size - 1
+        hashes = request.block_hashes
+        return block >= len(hashes) or pool.get_cached_block(hashes[block], [0]) is None
+
+    return bisect.bisect_left(range(chunks), True, key=is_absent)
