@@ -1,5 +1,8 @@
 #include "bench/scratch_daemon.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -30,20 +33,19 @@ absl::StatusOr<std::unique_ptr<ScratchDaemon>> ScratchDaemon::Start(const Scratc
   // Not in a folder of the user's, whose path may be too long for a socket.
   KVLOFT_ASSIGN_OR_RETURN(const std::string sockets, daemon->MakeFolder("/tmp"));
   daemon->address_ = absl::StrCat("unix://", sockets, "/kvloft.sock");
-  std::vector<std::string> command = {binary,
-                                      "serve",
-                                      "--metrics=off",
-                                      "--listen=" + daemon->address_,
-                                      "--memory-path=" + daemon->pool_folder_,
-                                      absl::StrCat("--memory=", options.memory_bytes),
-                                      absl::StrCat("--threads=", options.threads)};
+  daemon->command_ = {binary,
+                      "serve",
+                      "--metrics=off",
+                      "--listen=" + daemon->address_,
+                      "--memory-path=" + daemon->pool_folder_,
+                      absl::StrCat("--memory=", options.memory_bytes),
+                      absl::StrCat("--threads=", options.threads)};
   if (options.disk_bytes > 0) {
     KVLOFT_ASSIGN_OR_RETURN(daemon->disk_folder_, daemon->MakeFolder(options.disk_path));
-    command.push_back(
-        absl::StrCat("--tier=type=disk,path=", daemon->disk_folder_, ",size=", options.disk_bytes));
+    daemon->command_.push_back(absl::StrCat("--tier=type=disk,admit=all,timeout=1m,path=",
+                                            daemon->disk_folder_, ",size=", options.disk_bytes));
   }
-  KVLOFT_ASSIGN_OR_RETURN(daemon->process_, ChildProcess::Start(std::move(command)));
-  KVLOFT_RETURN_IF_ERROR(daemon->WaitUntilServing());
+  KVLOFT_RETURN_IF_ERROR(daemon->Run());
   return daemon;
 }
 
@@ -59,7 +61,19 @@ absl::StatusOr<std::string> ScratchDaemon::MakeFolder(const std::string& parent)
   return folders_.emplace_back(path);
 }
 
-absl::Status ScratchDaemon::WaitUntilServing() {
+absl::Status ScratchDaemon::LoseMemory() const {
+  std::error_code error;
+  std::filesystem::remove_all(pool_folder_, error);
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot remove " + pool_folder_);
+  const std::string path = disk_folder_ + "/kvloft.table";
+  const UniqueFd table(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!table.valid() || fdatasync(table.get()) != 0) return ErrnoError("cannot sync ", path);
+  posix_fadvise(table.get(), 0, 0, POSIX_FADV_DONTNEED);
+  return absl::OkStatus();
+}
+
+absl::Status ScratchDaemon::Run() {
+  KVLOFT_ASSIGN_OR_RETURN(process_, ChildProcess::Start(command_));
   const Stopwatch waited;
   while (process_->running() && waited.elapsed() < absl::Minutes(1)) {
     if (client::Client::Connect(address_).ok()) return absl::OkStatus();

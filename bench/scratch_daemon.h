@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "bench/child_process.h"
@@ -28,6 +29,12 @@ class ScratchDaemon {
   static absl::StatusOr<std::unique_ptr<ScratchDaemon>> Start(const ScratchOptions& options);
   ~ScratchDaemon();
 
+  // With SIGKILL. Run starts it again on the same files, and returns when it answers.
+  void Kill() { process_ = nullptr; }
+  absl::Status Run();
+  // While it is dead, does to its files what a reboot would.
+  absl::Status LoseMemory() const;
+
   const std::string& address() const { return address_; }
   // The files that hold the chunks.
   std::string pool_file() const { return pool_folder_ + "/kvloft.data"; }
@@ -38,8 +45,8 @@ class ScratchDaemon {
  private:
   ScratchDaemon() = default;
   absl::StatusOr<std::string> MakeFolder(const std::string& parent);
-  absl::Status WaitUntilServing();
 
+  std::vector<std::string> command_;
   std::vector<std::string> folders_;
   std::string pool_folder_;
   std::string disk_folder_;

@@ -16,7 +16,8 @@ absl::StatusOr<std::vector<TierCounters>> ReadTierCounters(const client::Client&
                        .type = tier.at("type"),
                        .detail = tier.value("detail", ""),
                        .hit_tokens = tier.at("hit_tokens"),
-                       .read_bytes = tier.at("read_bytes")});
+                       .read_bytes = tier.at("read_bytes"),
+                       .chunks = tier.at("chunks")});
     }
   } catch (const nlohmann::json::exception& error) {
     return absl::InternalError(absl::StrCat("cannot read the daemon's status: ", error.what()));

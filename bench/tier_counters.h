@@ -16,6 +16,7 @@ struct TierCounters {
   std::string detail;
   uint64_t hit_tokens = 0;
   uint64_t read_bytes = 0;
+  uint64_t chunks = 0;
 };
 
 // Never empty.

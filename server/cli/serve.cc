@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
 #include <iostream>
 #include <thread>
 
@@ -17,6 +18,7 @@
 #include "server/access/loopback.h"
 #include "server/cache/cache.h"
 #include "server/cli/commands.h"
+#include "server/cli/exit_status.h"
 #include "server/cli/startup.h"
 #include "server/cli/stop_signal.h"
 #include "server/metrics/status_json.h"
@@ -118,13 +120,17 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
     }
   });
 
-  absl::Status served = Listen(
-      cache, workers,
-      {.addresses = config.listen, .access = config.access, .keyring = &keyring, .cuda = &cuda},
-      metrics, stop);
+  absl::Status served = TryTiers(config, cache);
+  if (served.ok()) {
+    served = Listen(
+        cache, workers,
+        {.addresses = config.listen, .access = config.access, .keyring = &keyring, .cuda = &cuda},
+        metrics, stop);
+  }
   DrainForAWhile(cache, clock, stop);
-  // Before the destructors, which wait for a tier that hangs.
   LogThatThePoolStays(*pool);
+  // The destructors would wait for it, and every tier survives a kill.
+  if (cache.TierIsBusy()) std::_Exit(ExitStatus(served));
   return served;
 }
 

@@ -3,13 +3,17 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include "common/clock.h"
 #include "common/log.h"
 #include "common/size.h"
 #include "common/status.h"
 #include "common/unique_fd.h"
+#include "server/tiers/open_tier.h"
 
 namespace kvloft {
 namespace {
+
+constexpr absl::Duration kRoundTripWait = absl::Seconds(2);
 
 // A stopped daemon counts: the kernel accepts for it, or finds its queue full.
 bool Answers(const std::string& socket_path) {
@@ -52,7 +56,7 @@ absl::StatusOr<std::unique_ptr<HttpEndpoint>> StartMetrics(const Config& config)
 absl::StatusOr<std::vector<std::unique_ptr<Tier>>> OpenTiers(const Config& config) {
   std::vector<std::unique_ptr<Tier>> tiers;
   for (const TierConfig& each : config.tiers) {
-    absl::StatusOr<std::unique_ptr<Tier>> tier = each.type->open(each);
+    absl::StatusOr<std::unique_ptr<Tier>> tier = OpenTier(each);
     if (!tier.ok()) return WithContext(TierLabel(tiers.size(), *each.type), tier.status());
     LogOpened((*tier)->State());
     tiers.push_back(*std::move(tier));
@@ -66,6 +70,20 @@ absl::StatusOr<std::unique_ptr<Pool>> OpenPool(const Config& config) {
   if (!pool.ok()) return WithContext("memory pool (memory, memory-path)", pool.status());
   LogOpened((*pool)->State());
   return pool;
+}
+
+absl::Status TryTiers(const Config& config, Cache& cache) {
+  const SteadyClock clock;
+  const absl::Time deadline = clock.Now() + kRoundTripWait;
+  const auto outcomes = cache.ProbeTiers([&] { return clock.Now() >= deadline; });
+  for (size_t i = 0; i < outcomes.size(); ++i) {
+    if (!outcomes[i]) {
+      LogWarning(config.tiers[i].name, " has not answered yet; starting without waiting for it");
+    } else if (absl::IsInvalidArgument(*outcomes[i])) {
+      return WithContext(TierLabel(i, *config.tiers[i].type), *outcomes[i]);
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace kvloft

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/cache/cache.h"
 #include "server/config/config.h"
 #include "server/metrics/http_endpoint.h"
 #include "server/tiers/pool.h"
@@ -22,5 +23,8 @@ absl::StatusOr<std::unique_ptr<HttpEndpoint>> StartMetrics(const Config& config)
 // Both log what they adopted.
 absl::StatusOr<std::vector<std::unique_ptr<Tier>>> OpenTiers(const Config& config);
 absl::StatusOr<std::unique_ptr<Pool>> OpenPool(const Config& config);
+
+// Gives the tiers a moment for a round trip each. Fails only if one finds its settings wrong.
+absl::Status TryTiers(const Config& config, Cache& cache);
 
 }  // namespace kvloft

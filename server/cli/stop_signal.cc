@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 
@@ -10,6 +11,9 @@
 
 namespace kvloft {
 namespace {
+
+constexpr absl::Duration kTimeToLetGo = absl::Seconds(1);
+constexpr absl::Duration kLookWhileStopping = absl::Milliseconds(100);
 
 sigset_t StopSignals() {
   sigset_t signals;
@@ -38,7 +42,8 @@ void StopSignal::Watch(absl::Duration limit) {
   const SteadyClock clock;
   absl::Time deadline = absl::InfiniteFuture();
   while (clock.Now() < deadline) {
-    const timespec wait = absl::ToTimespec(std::min(deadline - clock.Now(), absl::Hours(1)));
+    if (work_done_) deadline = std::min(deadline, clock.Now() + kTimeToLetGo);
+    const timespec wait = absl::ToTimespec(received_ > 0 ? kLookWhileStopping : absl::Hours(1));
     const int signal = sigtimedwait(&signals, nullptr, &wait);
     if (closing_) return;
     if (signal < 0) continue;

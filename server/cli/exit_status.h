@@ -1,0 +1,11 @@
+// How a command's outcome reaches the user.
+#pragma once
+
+#include "absl/status/status.h"
+
+namespace kvloft {
+
+// Prints an error, and returns 0, 1 for a failure, or 2 for bad usage or configuration.
+int ExitStatus(const absl::Status& status);
+
+}  // namespace kvloft
