@@ -8,6 +8,7 @@
 #include "server/cache/events.h"
 #include "server/cache/leases.h"
 #include "server/cache/loads.h"
+#include "server/cache/peering.h"
 #include "server/cache/stores.h"
 
 namespace kvloft {
@@ -67,6 +68,19 @@ struct Cache::Parts {
                                                              uint32_t start, Bytes chunks) {
     KVLOFT_ASSIGN_OR_RETURN(auto space, FindPlainNamespace(id, tenant));
     return EngineBlocks::Inline(std::move(space), start, chunks, hierarchy.workers);
+  }
+
+  absl::StatusOr<LookupResult> Lookup(const LookupParams& params, absl::Time began) {
+    std::shared_ptr<Attachment> owner;
+    if (params.attachment) {
+      KVLOFT_ASSIGN_OR_RETURN(owner, FindAttachment(*params.attachment, params.tenant));
+    }
+    KVLOFT_ASSIGN_OR_RETURN(const auto space, FindNamespace(params.namespace_id, params.tenant));
+    if (owner != nullptr && params.prefill) owner->NotePrefill(*params.prefill);
+    absl::StatusOr<LookupResult> result = leases.Lookup(space, owner, params);
+    if (!result.ok() && owner != nullptr) owner->NoteError(result.status());
+    lookup_latency.Record(hierarchy.clock.Now() - began);
+    return result;
   }
 
   Hierarchy hierarchy;
@@ -147,19 +161,23 @@ absl::Status Cache::UnregisterMemory(AttachmentId attachment, MemoryId memory,
   return absl::OkStatus();
 }
 
+void Cache::Lookup(LookupParams params, LookupDone done) {
+  Hierarchy& hierarchy = parts_->hierarchy;
+  if (std::ranges::count(hierarchy.reaches, Reach::kPeers) == 0) return done(Lookup(params));
+  const absl::Time began = hierarchy.clock.Now();
+  const auto space = parts_->FindNamespace(params.namespace_id, params.tenant);
+  // The lookup itself says what is wrong.
+  if (!space.ok() || !CheckKeys(params.keys, params.start).ok()) return done(Lookup(params));
+  const Chain chain(*space, absl::MakeConstSpan(params.keys).first(params.end()));
+  const uint32_t start = params.start;
+  AskPeers(hierarchy, chain, start,
+           [this, began, params = std::move(params), done = std::move(done)]() mutable {
+             done(parts_->Lookup(params, began));
+           });
+}
+
 absl::StatusOr<LookupResult> Cache::Lookup(const LookupParams& params) {
-  const absl::Time began = parts_->hierarchy.clock.Now();
-  std::shared_ptr<Attachment> owner;
-  if (params.attachment) {
-    KVLOFT_ASSIGN_OR_RETURN(owner, parts_->FindAttachment(*params.attachment, params.tenant));
-  }
-  KVLOFT_ASSIGN_OR_RETURN(const auto space,
-                          parts_->FindNamespace(params.namespace_id, params.tenant));
-  if (owner != nullptr && params.prefill) owner->NotePrefill(*params.prefill);
-  absl::StatusOr<LookupResult> result = parts_->leases.Lookup(space, owner, params);
-  if (!result.ok() && owner != nullptr) owner->NoteError(result.status());
-  parts_->lookup_latency.Record(parts_->hierarchy.clock.Now() - began);
-  return result;
+  return parts_->Lookup(params, parts_->hierarchy.clock.Now());
 }
 
 void Cache::Release(LeaseId lease, absl::string_view tenant) {
@@ -252,6 +270,15 @@ std::shared_ptr<const PurgeLedger> Cache::Purges() const {
 
 void Cache::LearnPurges(const PurgeLedger& purges) { parts_->hierarchy.retention.Learn(purges); }
 
+std::optional<Origin> Cache::FindToLend(const ChunkId& id) {
+  return kvloft::FindToLend(parts_->hierarchy, id);
+}
+
+void Cache::Lend(const ChunkInfo& chunk, Bytes pages, std::shared_ptr<const void> owner,
+                 Tier::ReadDone done) {
+  kvloft::Lend(parts_->hierarchy, chunk, pages, std::move(owner), std::move(done));
+}
+
 absl::StatusOr<std::unique_ptr<EventStream>> Cache::WatchEvents(const WatchParams& params) {
   KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
   std::shared_ptr<const Namespace> only;
@@ -275,6 +302,7 @@ std::vector<std::optional<absl::Status>> Cache::ProbeTiers(absl::AnyInvocable<bo
     while (!guard.FirstProbeOutcome() && !give_up()) absl::SleepFor(kProbePoll);
     outcomes.push_back(guard.FirstProbeOutcome());
   }
+  parts_->hierarchy.retention.Tick();  // With the purges that they have heard of.
   return outcomes;
 }
 

@@ -65,6 +65,9 @@ class Cache {
                                 std::shared_ptr<void> kept = nullptr,
                                 absl::string_view tenant = "");
 
+  // Answers at once, unless it has to ask peers.
+  void Lookup(LookupParams params, LookupDone done);
+  // Asks no peers.
   absl::StatusOr<LookupResult> Lookup(const LookupParams& params);
   void Release(LeaseId lease, absl::string_view tenant = "");
   void Load(LoadParams params, TransferDone done);
@@ -95,6 +98,11 @@ class Cache {
   // For other daemons: the purges that this one knows of, and those that they know of.
   std::shared_ptr<const PurgeLedger> Purges() const;
   void LearnPurges(const PurgeLedger& purges);
+
+  // For other daemons, whatever the tenant. See peering.h.
+  std::optional<Origin> FindToLend(const ChunkId& id);
+  void Lend(const ChunkInfo& chunk, Bytes pages, std::shared_ptr<const void> owner,
+            Tier::ReadDone done);
 
   // Every change after the call is in the stream.
   absl::StatusOr<std::unique_ptr<EventStream>> WatchEvents(const WatchParams& params);

@@ -103,6 +103,7 @@ absl::StatusOr<std::vector<ChunkEvent>> Events::Locate(const Namespace& space,
   }
   std::vector<ChunkChange> held;
   for (Level level = kPoolLevel; level < hierarchy_.end_level(); ++level) {
+    if (level != kPoolLevel && hierarchy_.reach(level) == Reach::kPeers) continue;
     for (uint32_t group = 0; group < space.groups(); ++group) {
       for (const Key& key : keys) {
         const ChunkId id{space.space_id(group), key};

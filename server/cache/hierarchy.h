@@ -66,6 +66,7 @@ struct Hierarchy {
     for (size_t i = 0; i < tiers.size(); ++i) {
       guards.emplace_back(*tiers[i], configs.empty() ? TierConfig() : configs[i],
                           pool.memory().size(), clock);
+      reaches.push_back(tiers[i]->State().reach);
       admissions.emplace_back(*tiers[i], i + 1, guards.back().config(), above_bytes, clock);
       above_bytes = std::max(above_bytes, tiers[i]->State().capacity_bytes);
     }
@@ -73,6 +74,7 @@ struct Hierarchy {
 
   Level end_level() const { return counters.size(); }
   Tier& tier(Level level) const { return *tiers[level - 1]; }
+  Reach reach(Level level) const { return reaches[level - 1]; }
   // A tier is read and written through its guard.
   TierGuard& guard(Level level) { return guards[level - 1]; }
   const TierGuard& guard(Level level) const { return guards[level - 1]; }
@@ -80,6 +82,15 @@ struct Hierarchy {
   // The first secondary tier from `level` on that holds the chunk and may be read, or end_level().
   Level FindBelowPool(const ChunkId& id, Level level = 1) const {
     while (level < end_level() && !(guard(level).readable() && tier(level).Contains(id))) ++level;
+    return level;
+  }
+
+  // The same without peers, who may drop a chunk at any time and tell nobody.
+  Level FindKeeper(const ChunkId& id) const {
+    Level level = FindBelowPool(id);
+    while (level < end_level() && reach(level) == Reach::kPeers) {
+      level = FindBelowPool(id, level + 1);
+    }
     return level;
   }
 
@@ -97,6 +108,7 @@ struct Hierarchy {
 
   Pool& pool;
   const std::vector<Tier*> tiers;
+  std::vector<Reach> reaches;  // Of each of them.
   Workers& workers;
   const Clock& clock;
 

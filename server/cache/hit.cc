@@ -31,7 +31,8 @@ void LeaveRoomToStream(Hierarchy& hierarchy, const Chain& chain, std::vector<Fou
   }
   if (!streams || size_bytes <= hierarchy.pool.memory().size() / 2) return;
   for (FoundChunk& found : chunks) {
-    if (FoundChunk below; found.pin && HoldBelowPool(hierarchy, chain.ids()[found.index], below)) {
+    if (FoundChunk below; found.pin && HoldBelowPool(hierarchy, chain.ids()[found.index], below) &&
+                          hierarchy.reach(below.level) != Reach::kPeers) {
       found.hold = std::move(below.hold);
       found.pin = {};
     }

@@ -18,8 +18,7 @@ Miss WhyGone(const Hierarchy& hierarchy, const Chain& chain, uint32_t position) 
   for (const ChunkId& id : chain.ids().subspan(chain.Index(position, 0), chain.space().groups())) {
     if (const std::optional<Miss> ending = hierarchy.endings.Of(id)) return *ending;
     if (hierarchy.retention.has_tenants() &&
-        (hierarchy.pool.arena().Contains(id) ||
-         hierarchy.FindBelowPool(id) < hierarchy.end_level())) {
+        (hierarchy.pool.arena().Contains(id) || hierarchy.FindKeeper(id) < hierarchy.end_level())) {
       return Miss::kOverQuota;
     }
   }
@@ -69,8 +68,7 @@ absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespac
     return InvalidArgument("a lease lasts at most ", absl::FormatDuration(kMaxLifetime));
   }
   const uint32_t start = params.start;
-  const uint32_t limit =
-      std::clamp<uint32_t>(params.limit > 0 ? params.limit : kMaxKeys, start, params.keys.size());
+  const uint32_t limit = params.end();
   Chain chain(space, absl::MakeConstSpan(params.keys).first(limit),
               hierarchy_.retention.Stamp(space->tenant_tag(), space->name_tag()));
   Hit hit = FindHit(hierarchy_, chain, start, params.prefill);

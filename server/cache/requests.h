@@ -2,6 +2,7 @@
 // comes from the caller's identity, never from a request.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -41,6 +42,11 @@ struct NamespaceSpec {
 };
 
 struct LookupParams {
+  // Where a hit ends at the latest. `start` must lie within the keys.
+  uint32_t end() const {
+    return std::clamp<size_t>(limit > 0 ? limit : keys.size(), start, keys.size());
+  }
+
   // Without one, nothing but a release or its expiry ends an unused lease.
   std::optional<AttachmentId> attachment;
   NamespaceId namespace_id;
@@ -59,6 +65,9 @@ struct LookupResult {
   std::optional<LeaseId> lease;
   uint32_t reach = 0;
 };
+
+// Runs exactly once, on any thread (the caller's too) with no lock held. It must not wait.
+using LookupDone = absl::AnyInvocable<void(absl::StatusOr<LookupResult>)>;
 
 // Which blocks of which memory a load or a store is about.
 struct TransferParams {

@@ -84,7 +84,7 @@ Reservation::Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chai
 // Pins go head first, with the allocations, so a head may evict its own tail and not the reverse.
 bool Reservation::KeepIfHeld(const ChunkId& id, bool offered) {
   const bool wanted = offered && hierarchy_.read_costs.TakeWantedInPool(id);
-  if (!wanted && hierarchy_.FindBelowPool(id) < hierarchy_.end_level()) return true;
+  if (!wanted && hierarchy_.FindKeeper(id) < hierarchy_.end_level()) return true;
   Pin pin = hierarchy_.pool.arena().Keep(id);
   if (!pin) return hierarchy_.pool.arena().Contains(id);
   only_copies_.push_back(std::move(pin));

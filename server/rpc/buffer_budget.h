@@ -24,7 +24,7 @@ class BufferBudget {
   using Buffer = std::unique_ptr<std::byte[], Return>;
 
   explicit BufferBudget(uint64_t limit_bytes)
-      : bytes_(limit_bytes, "bytes in the buffers of Put and Get calls", "try again") {}
+      : bytes_(limit_bytes, "bytes in the buffers of streams", "try again") {}
 
   // Waits for room. ResourceExhausted if `give_up`, which is asked now and then, says so first.
   absl::StatusOr<Buffer> Take(absl::string_view tenant, uint64_t size_bytes,

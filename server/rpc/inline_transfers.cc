@@ -36,10 +36,11 @@ absl::StatusOr<BufferBudget::Buffer> TakeBuffer(BufferBudget& budget, const std:
                      [&] { return clock.Now() > deadline || time_left() <= absl::ZeroDuration(); });
 }
 
-absl::StatusOr<TransferResult> Await(absl::FunctionRef<void(TransferDone)> start) {
-  std::promise<absl::StatusOr<TransferResult>> promise;
-  std::future<absl::StatusOr<TransferResult>> future = promise.get_future();
-  start([promise = std::move(promise)](absl::StatusOr<TransferResult> result) mutable {
+template <typename Result = TransferResult, typename Start>
+absl::StatusOr<Result> Await(Start start) {
+  std::promise<absl::StatusOr<Result>> promise;
+  std::future<absl::StatusOr<Result>> future = promise.get_future();
+  start([promise = std::move(promise)](absl::StatusOr<Result> result) mutable {
     promise.set_value(std::move(result));
   });
   return future.get();
@@ -184,7 +185,9 @@ absl::Status InlineTransfers::Get(const std::string& tenant, const v1::GetReques
   KVLOFT_ASSIGN_OR_RETURN(params.keys, UnpackKeys(request.keys()));
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t chunk_bytes,
                           cache_.InlineChunkBytes(params.namespace_id, tenant));
-  KVLOFT_ASSIGN_OR_RETURN(const LookupResult hit, cache_.Lookup(params));
+  KVLOFT_ASSIGN_OR_RETURN(const LookupResult hit, Await<LookupResult>([&](LookupDone done) {
+                            cache_.Lookup(params, std::move(done));
+                          }));
   if (!hit.lease) return absl::OkStatus();
   const absl::Cleanup release = [&] { cache_.Release(*hit.lease, tenant); };
 

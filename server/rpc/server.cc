@@ -21,6 +21,7 @@
 #include "server/rpc/acceptor.h"
 #include "server/rpc/connections.h"
 #include "server/rpc/descriptor_service.h"
+#include "server/rpc/peer_service.h"
 #include "server/rpc/services.h"
 #include "server/rpc/tcp_listener.h"
 #include "server/rpc/tls_credentials.h"
@@ -107,6 +108,7 @@ struct RpcServer::Parts {
   DescriptorService descriptor_service;
   CacheService cache_service;
   AdminService admin_service;
+  PeerService peer_service{cache, doorkeeper};
   std::optional<CallQueue> queue;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> grpc_door;
   std::unique_ptr<grpc::Server> server;
@@ -149,6 +151,7 @@ absl::Status RpcServer::Parts::StartGrpc() {
   if (!access.tenants.empty()) builder.SetOption(std::make_unique<WithoutReflection>());
   builder.RegisterService(&cache_service);
   builder.RegisterService(&admin_service);
+  builder.RegisterService(&peer_service);
   grpc_door = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, tcp_credentials);
   std::unique_ptr<grpc::ServerCompletionQueue> completions = builder.AddCompletionQueue();
@@ -158,6 +161,7 @@ absl::Status RpcServer::Parts::StartGrpc() {
 
   cache_service.ServeOn(*queue);
   admin_service.ServeOn(*queue);
+  peer_service.ServeOn(*queue);
   for (const char* name : {v1::Cache::service_full_name(), v1::Admin::service_full_name()}) {
     server->GetHealthCheckService()->SetServingStatus(name, true);
   }

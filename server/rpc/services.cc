@@ -89,18 +89,6 @@ absl::StatusOr<v1::OpenNamespaceResponse> Answer(Cache& cache, const Caller& cal
   return response;
 }
 
-absl::StatusOr<v1::LookupResponse> Answer(Cache& cache, const Caller& caller,
-                                          const v1::LookupRequest& request) {
-  KVLOFT_ASSIGN_OR_RETURN(LookupParams params, ReadLookup(request));
-  params.tenant = caller.tenant;
-  KVLOFT_ASSIGN_OR_RETURN(const LookupResult hit, cache.Lookup(params));
-  v1::LookupResponse response;
-  response.set_count(hit.count);
-  response.set_reach(hit.reach);
-  if (hit.lease) response.set_lease(std::string(hit.lease->view()));
-  return response;
-}
-
 absl::StatusOr<v1::ReleaseResponse> Answer(Cache& cache, const Caller& caller,
                                            const v1::ReleaseRequest& request) {
   // A miss has an empty lease, and a client need not tell it from a hit to release it.
@@ -132,6 +120,20 @@ void StartUnregistration(Cache& cache, const UnregisterCall::Ptr& call) {
   answer->call = call;
   answer->status = cache.UnregisterMemory(*attachment, MemoryId{call->request().memory()}, answer,
                                           call->caller().tenant);
+}
+
+void StartLookup(Cache& cache, const LookupCall::Ptr& call) {
+  absl::StatusOr<LookupParams> params = ReadLookup(call->request());
+  if (!params.ok()) return call->Finish(params.status());
+  params->tenant = call->caller().tenant;
+  cache.Lookup(*std::move(params), [call](const absl::StatusOr<LookupResult>& hit) {
+    if (!hit.ok()) return call->Finish(hit.status());
+    v1::LookupResponse response;
+    response.set_count(hit->count);
+    response.set_reach(hit->reach);
+    if (hit->lease) response.set_lease(std::string(hit->lease->view()));
+    call->Finish(response);
+  });
 }
 
 void StartLoad(Cache& cache, const LoadCall::Ptr& call) {
@@ -185,7 +187,8 @@ void CacheService::ServeOn(CallQueue& queue) {
   OpenCall::Serve(queue, this, &CacheService::RequestOpenNamespace, answer);
   UnregisterCall::Serve(queue, this, &CacheService::RequestUnregisterMemory,
                         [this](const auto& call) { StartUnregistration(cache_, call); });
-  LookupCall::Serve(queue, this, &CacheService::RequestLookup, answer);
+  LookupCall::Serve(queue, this, &CacheService::RequestLookup,
+                    [this](const auto& call) { StartLookup(cache_, call); });
   ReleaseCall::Serve(queue, this, &CacheService::RequestRelease, answer);
   LoadCall::Serve(queue, this, &CacheService::RequestLoad,
                   [this](const auto& call) { StartLoad(cache_, call); });

@@ -1,5 +1,6 @@
 // Every kind of secondary tier.
 #include "server/tiers/disk/disk_type.h"
+#include "server/tiers/peer/peer_type.h"
 #include "server/tiers/tier_type.h"
 
 namespace kvloft {
@@ -7,6 +8,7 @@ namespace kvloft {
 absl::Span<const TierType> TierTypes() {
   static const auto* const types = new std::vector<TierType>{
       DiskType(),
+      PeerType(),
   };
   return *types;
 }
