@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "bench/generate.h"
+#include "bench/play.h"
 #include "bench/replay.h"
 #include "bench/report.h"
 #include "bench/simulate.h"
@@ -24,6 +25,7 @@ constexpr char kExamples[] = R"(Examples:
   kvloft-bench generate --output chat.jsonl
   kvloft-bench replay --trace chat.jsonl --chunk-bytes 1MiB
   kvloft-bench simulate --trace chat.jsonl --chunks 200 --policy lru
+  kvloft-bench play --trace chat.jsonl --server http://127.0.0.1:8000
   kvloft-bench transfer --disk-path /mnt/nvme0
 
 Exit status: 0 success, 1 failure or a wrong chunk, 2 bad usage or a bad trace.)";
@@ -34,6 +36,7 @@ struct Arguments {
   uint64_t last_requests = std::numeric_limits<uint64_t>::max();
   ReplayOptions replay{.address = DefaultClientAddress()};
   SimulateOptions simulate;
+  PlayOptions play;
   std::string output;
   Workload workload;
   TransferOptions transfer{.threads = std::min(UsableCores(), 16)};
@@ -128,6 +131,41 @@ void AddSimulateOptions(CLI::App& command, Arguments& arguments) {
   command.add_flag("--json", arguments.json, "Print one line of JSON");
 }
 
+template <typename Field>
+void AddFraction(CLI::App& command, const std::string& flag, const std::string& help, Field& field,
+                 double high) {
+  AddValue(command, flag, "X", help, [&field, high](const std::string& text) {
+    constexpr double kLow = 0.001;
+    double value = 0;
+    if (!absl::SimpleAtod(text, &value) || !(value >= kLow && value <= high)) {
+      return InvalidArgument("'", text, "' is no number from ", kLow, " to ", high);
+    }
+    field = value;
+    return absl::OkStatus();
+  });
+}
+
+void AddPlayOptions(CLI::App& command, Arguments& arguments) {
+  PlayOptions& options = arguments.play;
+  AddText(command, "--trace", "FILE", "Requests in Mooncake's JSON Lines format", arguments.trace);
+  AddText(command, "--server", "URL", "Such as http://127.0.0.1:8000", options.server);
+  AddText(command, "--served-model", "NAME", "Which of its models (default: the first)",
+          options.served_model);
+  AddFraction(command, "--load", "The pace, as a share of the service rate (default: 0.65)",
+              options.load, 10);
+  AddFraction(command, "--service-rate", "In requests a second (default: measured first)",
+              options.service_rate, 1e6);
+  AddNumber(command, "--sample", "Requests on which that is measured", options.sample_requests, 1,
+            1'000'000);
+  AddNumber(command, "--sample-concurrency", "How many of them at a time",
+            options.sample_concurrency, 1, 256);
+  AddNumber(command, "--max-output-tokens", "Cuts the answers short", options.max_output_tokens, 1,
+            1'000'000);
+  AddNumber(command, "--seed", "Repeats the tokens of an earlier run (default: new ones)",
+            options.seed, 1, 1'000'000);
+  command.add_flag("--json", arguments.json, "Print one line of JSON");
+}
+
 void AddGenerateOptions(CLI::App& command, Arguments& arguments) {
   Workload& workload = arguments.workload;
   AddText(command, "--output", "FILE", "In place of standard output", arguments.output);
@@ -179,6 +217,17 @@ absl::Status RunSimulate(const Arguments& arguments) {
   return absl::OkStatus();
 }
 
+absl::Status RunPlay(const Arguments& arguments) {
+  if (arguments.trace.empty() || arguments.play.server.empty()) {
+    return InvalidArgument("play needs --trace FILE and --server URL");
+  }
+  KVLOFT_ASSIGN_OR_RETURN(const std::vector<TraceRequest> trace, ReadTrace(arguments.trace));
+  KVLOFT_ASSIGN_OR_RETURN(const PlayResult result, Play(trace, arguments.play));
+  std::cout << (arguments.json ? Json(result) : Table(result)) << std::flush;
+  for (const std::string& warning : result.warnings) std::cerr << "warning: " << warning << "\n";
+  return absl::OkStatus();
+}
+
 absl::Status RunGenerate(const Arguments& arguments) {
   if (arguments.output.empty()) {
     GenerateTrace(arguments.workload, std::cout);
@@ -205,11 +254,13 @@ absl::Status Run(int argc, char** argv) {
   CLI::App& replay = *app.add_subcommand("replay", "Play a trace through a running daemon");
   CLI::App& simulate =
       *app.add_subcommand("simulate", "Play a trace through an eviction policy alone");
+  CLI::App& play = *app.add_subcommand("play", "Play a trace against an OpenAI-compatible server");
   CLI::App& generate = *app.add_subcommand("generate", "Write a trace of multi-turn conversations");
   CLI::App& transfer =
       *app.add_subcommand("transfer", "Start a daemon and compare its bandwidth with the limits");
   AddReplayOptions(replay, arguments);
   AddSimulateOptions(simulate, arguments);
+  AddPlayOptions(play, arguments);
   AddGenerateOptions(generate, arguments);
   AddTransferOptions(transfer, arguments);
   app.footer(kExamples);  // Subcommands would inherit it if it were set before them.
@@ -225,6 +276,7 @@ absl::Status Run(int argc, char** argv) {
   }
   if (replay.parsed()) return RunReplay(arguments);
   if (simulate.parsed()) return RunSimulate(arguments);
+  if (play.parsed()) return RunPlay(arguments);
   if (generate.parsed()) return RunGenerate(arguments);
   if (transfer.parsed()) return RunTransfer(arguments);
   std::cerr << app.help();

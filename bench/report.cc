@@ -120,6 +120,31 @@ std::string Json(const SimulateResult& result) {
                {"policy", NameOf(result.options.policy)}});
 }
 
+std::string Table(const PlayResult& result) {
+  return absl::StrFormat(
+      "%d requests with %d input tokens, at %.3g a second; the service rate is %.3g\n\n"
+      "hit rate             %s\n"
+      "time to first token  %.3f s on average, %.3f s at p50, %.3f s at p99\n"
+      "of that, queued      %.0f%%\n",
+      result.requests, result.input_tokens, result.rate, result.service_rate,
+      result.hit_rate ? absl::StrFormat("%.2f%%", 100 * *result.hit_rate) : "unknown",
+      result.mean_ttft_seconds, result.p50_ttft_seconds, result.p99_ttft_seconds,
+      100 * result.queued_share);
+}
+
+std::string Json(const PlayResult& result) {
+  return Line({{"requests", result.requests},
+               {"input_tokens", result.input_tokens},
+               {"service_rate", result.service_rate},
+               {"rate", result.rate},
+               {"hit_rate", result.hit_rate ? Value(*result.hit_rate) : Value()},
+               {"mean_ttft_seconds", result.mean_ttft_seconds},
+               {"p50_ttft_seconds", result.p50_ttft_seconds},
+               {"p99_ttft_seconds", result.p99_ttft_seconds},
+               {"queued_share", result.queued_share},
+               {"warnings", result.warnings}});
+}
+
 std::string Table(const TransferResult& result) {
   const TransferOptions& options = result.options;
   std::string text = absl::StrFormat(

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "bench/play.h"
 #include "bench/replay.h"
 #include "bench/simulate.h"
 #include "bench/transfer.h"
@@ -13,6 +14,8 @@ std::string Table(const ReplayResult& result);
 std::string Json(const ReplayResult& result);
 std::string Table(const SimulateResult& result);
 std::string Json(const SimulateResult& result);
+std::string Table(const PlayResult& result);
+std::string Json(const PlayResult& result);
 std::string Table(const TransferResult& result);
 std::string Json(const TransferResult& result);
 

@@ -43,4 +43,21 @@ struct DrainArguments {
 };
 absl::Status RunDrain(const DrainArguments& arguments);
 
+struct PlanArguments {
+  std::vector<Setting> settings;
+  bool json = false;
+};
+std::vector<KeyHelp> PlanKeys();
+absl::Status RunPlan(const PlanArguments& arguments);
+
+struct DoctorArguments {
+  std::string address;
+  absl::Duration timeout = absl::Seconds(10);
+  ConfigArguments config;
+  bool json = false;
+  bool gpu = false;
+  std::string size = "256MiB";
+};
+absl::Status RunDoctor(const DoctorArguments& arguments);
+
 }  // namespace kvloft

@@ -1,24 +1,21 @@
-#include "server/cli/doctor.h"
-
-#include <linux/io_uring.h>
-#include <sys/statvfs.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include <CLI/CLI.hpp>
-#include <cstring>
+// `kvloft doctor`: checks this machine and a running daemon, or with --gpu tries each GPU.
+#include <algorithm>
+#include <array>
 #include <iostream>
-#include <memory>
 #include <nlohmann/json.hpp>
 #include <string>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "common/address.h"
 #include "common/cuda_driver.h"
+#include "common/scratch_file.h"
 #include "common/size.h"
 #include "common/status.h"
-#include "common/unique_fd.h"
+#include "server/cli/commands.h"
 #include "server/cli/doctor_daemon.h"
+#include "server/cli/doctor_finding.h"
 #include "server/cli/doctor_gpu.h"
 
 namespace kvloft {
@@ -26,55 +23,53 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kFailure = 1;
-constexpr int kBadUsage = 2;
-
-struct DoctorOptions {
-  bool gpu = false;
-  bool json = false;
-  std::string size = "256MiB";
-  std::string memory_path = "/dev/shm";
-};
+// In the order of Severity.
+constexpr std::array kSeverityNames = {"ok", "warning", "problem"};
 
 void PrintJson(const Json& json) {
   std::cout << json.dump(2, ' ', false, Json::error_handler_t::replace) << "\n";
 }
 
-std::string DescribeRoom(const std::string& path) {
-  struct statvfs room{};
-  if (statvfs(path.c_str(), &room) != 0) return absl::StrCat(path, ": ", std::strerror(errno));
-  return absl::StrCat(path, " has ", FormatSize(room.f_bavail * room.f_frsize), " free");
-}
-
-std::string DescribeIoUring() {
-  io_uring_params params{};
-  const UniqueFd ring(static_cast<int>(syscall(SYS_io_uring_setup, 1, &params)));
-  if (ring.valid()) return "available";
-  return absl::StrCat("not available (", std::strerror(errno), "); disk tiers will use threads");
-}
-
-std::string DescribeCuda() {
-  const absl::StatusOr<const CudaDriver*> driver = CudaDriver::Load();
-  if (!driver.ok()) return std::string(driver.status().message());
-  const auto name = [](std::string* out, const CudaDevice& device) { out->append(device.name); };
-  return absl::StrCat("driver for CUDA ", FormatCudaVersion((*driver)->version), " with ",
-                      absl::StrJoin((*driver)->devices, ", ", name));
-}
-
-int DescribeMachine(const DoctorOptions& options) {
-  const Json facts = {{"pool", DescribeRoom(options.memory_path)},
-                      {"io_uring", DescribeIoUring()},
-                      {"cuda", DescribeCuda()}};
-  if (options.json) {
-    PrintJson(facts);
-    return 0;
+std::vector<Finding> CheckDaemon(const DoctorArguments& arguments) {
+  const absl::StatusOr<client::Client> daemon =
+      client::Client::Connect(arguments.address, {.timeout = arguments.timeout});
+  // The node is often checked before there is one.
+  if (absl::IsUnavailable(daemon.status()) && arguments.address == DefaultSocketAddress()) {
+    return {{"daemon", Severity::kWarning, "none answers at " + arguments.address,
+             "start `kvloft serve`, or name the daemon with --address"}};
   }
-  for (const auto& fact : facts.items()) {
-    std::cout << absl::StrFormat("%-10s%s\n", fact.key(), fact.value().get<std::string>());
+  const absl::StatusOr<std::string> status = daemon.ok() ? daemon->StatusJson() : daemon.status();
+  absl::StatusOr<std::vector<Finding>> findings = status.ok() ? Diagnose(*status) : status.status();
+  if (findings.ok()) return *std::move(findings);
+  return {{"daemon", Severity::kProblem, std::string(findings.status().message()),
+           "check --address and the credentials, and see the daemon's log"}};
+}
+
+void PrintFinding(Finding finding) {
+  // Clients choose the names in it.
+  std::ranges::replace_if(finding.text, absl::ascii_iscntrl, '?');
+  std::cout << absl::StrFormat("%-8s %s: %s\n",
+                               kSeverityNames[static_cast<size_t>(finding.severity)], finding.check,
+                               finding.text);
+  if (!finding.fix.empty()) std::cout << absl::StrFormat("%-8s fix: %s\n", "", finding.fix);
+}
+
+absl::Status CheckAll(const DoctorArguments& arguments, const Config& config) {
+  std::vector<Finding> findings = CheckNode(config, arguments.timeout);
+  for (Finding& finding : CheckDaemon(arguments)) findings.push_back(std::move(finding));
+  const auto problems = std::ranges::count(findings, Severity::kProblem, &Finding::severity);
+  Json report = {{"ok", problems == 0}};
+  for (const Finding& finding : findings) {
+    if (!arguments.json) PrintFinding(finding);
+    report["findings"].push_back(
+        {{"check", finding.check},
+         {"severity", kSeverityNames[static_cast<size_t>(finding.severity)]},
+         {"text", finding.text},
+         {"fix", finding.fix}});
   }
-  std::cout << "\nNo data was moved. `kvloft doctor --gpu` tests each GPU, and `kvloft serve "
-               "--check` a configuration.\n";
-  return 0;
+  if (arguments.json) PrintJson(report);
+  if (problems == 0) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat("problems found: ", problems));
 }
 
 Json BandwidthJson(const Bandwidth& bandwidth) {
@@ -130,18 +125,18 @@ absl::Status WithCause(const absl::Status& status, const client::Client& client)
   return {status.code(), absl::StrCat(status.message(), ": ", text)};
 }
 
-absl::Status TryEachGpu(const DoctorOptions& options, uint64_t size_bytes, Json& report) {
+absl::Status TryEachGpu(const std::string& pool_folder, uint64_t size_bytes, bool json,
+                        Json& report) {
   KVLOFT_ASSIGN_OR_RETURN(const CudaDriver* driver, CudaDriver::Load());
   report["cuda_version"] = FormatCudaVersion(driver->version);
   // Each round evicts an earlier one, and never has to wait for that.
-  KVLOFT_ASSIGN_OR_RETURN(const auto daemon,
-                          TrialDaemon::Start(options.memory_path, 2 * size_bytes));
+  KVLOFT_ASSIGN_OR_RETURN(const auto daemon, TrialDaemon::Start(pool_folder, 2 * size_bytes));
   std::vector<std::string> failures;
   for (const CudaDevice& device : driver->devices) {
     absl::StatusOr<GpuTrial> trial = TryGpu(*driver, device, daemon->client(), size_bytes);
     if (absl::IsAborted(trial.status())) trial = WithCause(trial.status(), daemon->client());
     report["gpus"].push_back(TrialJson(device, trial));
-    if (!options.json) PrintTrial(device, trial);
+    if (!json) PrintTrial(device, trial);
     if (!trial.ok()) {
       failures.push_back(absl::StrCat(FormatGpuUuid(device.uuid), ": ", trial.status().message()));
     }
@@ -152,43 +147,27 @@ absl::Status TryEachGpu(const DoctorOptions& options, uint64_t size_bytes, Json&
       absl::StrCat(absl::StrJoin(failures, "\n"), "\nThe daemon's log:\n", daemon->Log()));
 }
 
-int CheckGpus(const DoctorOptions& options) {
-  const absl::StatusOr<uint64_t> size = ParseSize(options.size);
+absl::Status CheckGpus(const DoctorArguments& arguments, const Config& config) {
+  const absl::StatusOr<uint64_t> size = ParseSize(arguments.size);
   if (!size.ok() || *size < kTrialChunkBytes || *size > 64 * kGiB) {
-    std::cerr << "kvloft: --size is \"" << options.size << "\"; give a size from 2MiB to 64GiB\n";
-    return kBadUsage;
+    return InvalidArgument("--size is \"", arguments.size, "\"; give a size from 2MiB to 64GiB");
   }
   const uint64_t size_bytes = *size - *size % kTrialChunkBytes;
   Json report = {{"ok", false}, {"transfer_bytes", size_bytes}, {"gpus", Json::array()}};
-  const absl::Status status = TryEachGpu(options, size_bytes, report);
+  const absl::Status status =
+      TryEachGpu(NearestExisting(config.memory_path), size_bytes, arguments.json, report);
   report["ok"] = status.ok();
-  if (!status.ok()) {
-    report["error"] = std::string(status.message());
-    std::cerr << "kvloft: " << status.message() << "\n";
-  }
-  if (options.json) PrintJson(report);
-  return status.ok() ? 0 : kFailure;
+  if (!status.ok()) report["error"] = std::string(status.message());
+  if (arguments.json) PrintJson(report);
+  // Whatever its cause, a failed trial is no bad usage.
+  return status.ok() ? status : absl::InternalError(status.message());
 }
 
 }  // namespace
 
-void AddDoctorCommand(CLI::App& app, std::function<int()>& run) {
-  const auto options = std::make_shared<DoctorOptions>();
-  CLI::App* doctor = app.add_subcommand("doctor", "Check what this machine offers the daemon");
-  CLI::Option* gpu = doctor->add_flag(
-      "--gpu", options->gpu,
-      "Start a daemon, send data through it and back on each GPU, and report the bandwidth");
-  doctor->add_flag("--json", options->json, "Print JSON");
-  doctor->add_option("--size", options->size, "How much each transfer moves; the pool is twice it")
-      ->type_name("SIZE")
-      ->capture_default_str()
-      ->needs(gpu);
-  doctor->add_option("--memory-path", options->memory_path, "An existing folder on tmpfs")
-      ->type_name("FOLDER")
-      ->capture_default_str();
-  doctor->callback([options, &run] {
-    run = [options] { return options->gpu ? CheckGpus(*options) : DescribeMachine(*options); };
-  });
+absl::Status RunDoctor(const DoctorArguments& arguments) {
+  KVLOFT_ASSIGN_OR_RETURN(const Config config, ReadConfig(arguments.config));
+  return arguments.gpu ? CheckGpus(arguments, config) : CheckAll(arguments, config);
 }
 
 }  // namespace kvloft

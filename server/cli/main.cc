@@ -8,7 +8,6 @@
 #include "common/address.h"
 #include "common/status.h"
 #include "server/cli/commands.h"
-#include "server/cli/doctor.h"
 #include "server/config/config.h"
 #include "server/config/suggestion.h"
 
@@ -22,6 +21,8 @@ constexpr char kExamples[] = R"(Examples:
   kvloft serve                 Start with a memory pool that fits this machine
   kvloft status --watch        Follow hits, occupancy and drops
   kvloft drain                 Wait until what is stored has reached every tier
+  kvloft plan --help           Find out whether offloading will pay
+  kvloft doctor                Check this machine, and explain a low hit rate
   kvloft serve --help          See a subcommand's options
 
 Exit status: 0 success, 1 failure, 2 bad usage or configuration.)";
@@ -31,6 +32,11 @@ Examples:
   kvloft serve --memory 64GiB --tier type=disk,path=/mnt/nvme0/kvloft,size=7TB
   kvloft serve --tier type=disk,path=/mnt/nvme0/kvloft,path=/mnt/nvme1/kvloft
   kvloft serve --config /etc/kvloft/kvloft.yaml --check)";
+
+constexpr char kPlanExamples[] = R"(Examples:
+  kvloft plan --model Qwen/Qwen3-32B --tp 2
+  kvloft plan --model Qwen/Qwen3-32B --tp 2 --gpu-kv 35GiB --server http://127.0.0.1:8000 \
+      --users 32 --context 48k --tier type=disk,path=/mnt/nvme0/kvloft,size=7TB --html plan.html)";
 
 int ExitStatus(const absl::Status& status) {
   if (status.ok()) return 0;
@@ -145,6 +151,43 @@ std::pair<CLI::App*, std::shared_ptr<Arguments>> AddClientCommand(
   return {command, arguments};
 }
 
+void AddPlanCommand(CLI::App& app, Run& run) {
+  CLI::App* plan = app.add_subcommand("plan", "Predict whether offloading will pay, and on what");
+  for (const KeyHelp& key : PlanKeys()) AddFlagOfSchema(*plan, key);
+  plan->add_flag("--json")->description("Print JSON in place of tables");
+  plan->footer(kPlanExamples);
+  plan->callback([plan, &run] {
+    PlanArguments arguments{.json = plan->count("--json") > 0};
+    for (const KeyHelp& key : PlanKeys()) {
+      const std::vector<std::string>& values = plan->get_option("--" + key.name)->results();
+      if (!values.empty()) arguments.settings.push_back({.key = key.name, .values = values});
+    }
+    run = [arguments] { return ExitStatus(RunPlan(arguments)); };
+  });
+}
+
+void AddDoctorCommand(CLI::App& app, Run& run) {
+  const auto [doctor, arguments] = AddClientCommand(
+      app, "doctor", "Check this machine, and explain a daemon's low hit rate", RunDoctor, run);
+  doctor->add_flag("--json", arguments->json, "Print JSON");
+  doctor->add_option("--config")
+      ->description("The daemon's settings, to check")
+      ->option_text("FILE");
+  AddFlagOfSchema(*doctor, {"memory", "SIZE", "As for 'kvloft serve'"});
+  AddFlagOfSchema(*doctor, {"memory-path", "FOLDER", "As for 'kvloft serve'"});
+  AddFlagOfSchema(*doctor, {"tier", "KEY=VALUE,...", "As for 'kvloft serve'; may repeat"});
+  CLI::Option* gpu = doctor->add_flag(
+      "--gpu", arguments->gpu,
+      "Start a daemon, send data through it and back on each GPU, and report the bandwidth");
+  doctor
+      ->add_option("--size", arguments->size, "How much each transfer moves; the pool is twice it")
+      ->type_name("SIZE")
+      ->capture_default_str()
+      ->needs(gpu);
+  doctor->parse_complete_callback(
+      [command = doctor, all = arguments] { all->config = ConfigArgumentsOf(*command); });
+}
+
 void AddCommands(CLI::App& app, Run& run) {
   AddServeCommand(app, run);
   const auto [status, arguments] = AddClientCommand(
@@ -152,6 +195,7 @@ void AddCommands(CLI::App& app, Run& run) {
   status->add_flag("--json", arguments->json, "Print one line of JSON");
   status->add_flag("--watch", arguments->watch, "Repeat every second, until interrupted");
   AddClientCommand(app, "drain", "Wait until what is stored has reached every tier", RunDrain, run);
+  AddPlanCommand(app, run);
   AddDoctorCommand(app, run);
 }
 

@@ -22,6 +22,7 @@ def test_help_lists_the_subcommands():
         "serve",
         "status",
         "drain",
+        "plan",
         "doctor",
     ]
 

@@ -15,9 +15,10 @@ FOLDER = Path(__file__).parent
 
 def has_gpu():
     doctor = subprocess.run(
-        [BIN_DIR / "kvloft", "doctor", "--json"], capture_output=True, check=True
+        [BIN_DIR / "kvloft", "doctor", "--json"], capture_output=True, check=False
     )
-    return json.loads(doctor.stdout)["cuda"].startswith("driver for CUDA")
+    findings = json.loads(doctor.stdout)["findings"]
+    return any(each["check"] == "driver" and each["severity"] == "ok" for each in findings)
 
 
 def run(script, on_stand_in):

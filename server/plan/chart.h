@@ -1,0 +1,46 @@
+// Line charts as HTML with inline SVG. The page's style sheet gives the colours.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/strings/string_view.h"
+
+namespace kvloft::plan {
+
+struct Tick {
+  double value = 0;
+  std::string label;
+};
+
+// It runs from its first tick to its last.
+struct Axis {
+  std::string title;
+  std::vector<Tick> ticks;
+  bool logarithmic = false;
+};
+
+struct Line {
+  struct Point {
+    double x = 0;
+    double y = 0;
+  };
+
+  std::string name;
+  std::vector<Point> points;
+  bool reference = false;  // What the other lines are compared with.
+};
+
+struct Chart {
+  std::string caption;
+  Axis x;
+  Axis y;
+  std::vector<Line> lines;
+};
+
+std::string ChartHtml(const Chart& chart);
+
+// For text and for attribute values.
+std::string EscapeHtml(absl::string_view text);
+
+}  // namespace kvloft::plan
