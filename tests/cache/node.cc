@@ -276,8 +276,12 @@ LoadParams Rank::LoadOf(const LookupResult& hit, uint32_t start) {
 }
 
 LookupParams Rank::LookupOf(absl::Span<const Key> keys, uint32_t start) const {
-  return {attachment, namespace_id, {keys.begin(), keys.end()}, start, 0, ranks_, "",
-          {},         spec.tenant};
+  return {.attachment = attachment,
+          .namespace_id = namespace_id,
+          .keys = {keys.begin(), keys.end()},
+          .start = start,
+          .readers = ranks_,
+          .tenant = spec.tenant};
 }
 
 Pending Rank::Track(const TransferParams& transfer, TransferDone& done) {
