@@ -332,6 +332,19 @@ TEST(Lease, ARequestThatIsReleasedManyTimesIsMissedOnce) {
   EXPECT_EQ(node.Stats().missed_tokens["not_loaded"], 4 * kChunkTokens);
 }
 
+TEST(Load, AChunkThatWasDiscardedAsDamagedIsNotTakenForEvictedLater) {
+  Node node(16, {16});
+  StoreToDisk(node, 1, 2);
+  node.RestartWithEmptyPool();
+  FlipBit(node, 1, 0);
+  Rank engine(node);
+  ASSERT_EQ(engine.Restore(Prompt(1, 2)), 0U);
+  ASSERT_TRUE(Eventually([&] { return node.Quiet(); }));
+  ASSERT_EQ(engine.Restore(Prompt(1, 2)), 0U);
+  EXPECT_EQ(node.Stats().missed_tokens.at("damaged"), 4 * kChunkTokens);
+  EXPECT_EQ(node.Stats().missed_tokens.at("evicted"), 0U);
+}
+
 TEST(Lease, APartThatWasLoadedAndThenEvictedIsNotTakenForDamaged) {
   Node node(4);
   Rank engine(node);
