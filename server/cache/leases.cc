@@ -25,6 +25,13 @@ Miss WhyGone(const Hierarchy& hierarchy, const Chain& chain, uint32_t position) 
   return Miss::kEvicted;
 }
 
+void CountRequest(const Namespace& space, uint32_t start, uint32_t limit) {
+  RequestCounters& requests = space.requests();
+  ++requests.lookups;
+  if (limit == 0) ++requests.short_lookups;
+  requests.engine_tokens += uint64_t{start} * space.spec().chunk_tokens;
+}
+
 // Counts the request's misses.
 Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, uint32_t start, const Hit& hit) {
   const Traffic::Request request = hierarchy.traffic.NoteLookup(chain, start, hit);
@@ -92,6 +99,7 @@ absl::StatusOr<LookupResult> Leases::Lookup(const std::shared_ptr<const Namespac
   if (!hit.probes.empty()) promoter_.Prefetch(std::move(hit.probes));
   if (prefetch) return result;
 
+  if (!earlier.seen) CountRequest(*space, start, limit);
   const uint64_t counted = earlier.counted_chunks;
   CountLookup(hierarchy_, *space, std::max<uint64_t>(limit - start, counted) - counted);
   if (!result.lease) return result;

@@ -141,7 +141,9 @@ std::vector<NamespaceStats> Namespaces::Stats() const {
   stats.reserve(spaces.size());
   for (const auto& space : spaces) {
     const TokenCounters& tokens = space->tokens();
-    stats.push_back({space->id(), space->spec(), tokens.lookup, tokens.hit, tokens.missed.Read()});
+    const RequestCounters& requests = space->requests();
+    stats.push_back({space->id(), space->spec(), tokens.lookup, tokens.hit, tokens.missed.Read(),
+                     requests.lookups, requests.short_lookups, requests.engine_tokens});
   }
   std::ranges::sort(stats, {},
                     [](const NamespaceStats& s) { return std::tie(s.spec.name, s.id.bytes); });

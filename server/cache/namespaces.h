@@ -1,6 +1,7 @@
 // The namespaces that clients have opened. Any thread may call it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -17,6 +18,13 @@ namespace kvloft {
 
 inline constexpr size_t kMaxKeys = 131072;
 
+// See NamespaceStats.
+struct RequestCounters {
+  std::atomic<uint64_t> lookups = 0;
+  std::atomic<uint64_t> short_lookups = 0;
+  std::atomic<uint64_t> engine_tokens = 0;
+};
+
 class Namespace {
  public:
   explicit Namespace(NamespaceSpec spec);
@@ -30,6 +38,7 @@ class Namespace {
   // Whether every leading part of a hit is a hit too, and is one run of bytes.
   bool plain() const { return groups() == 1 && spec_.groups[0].window_chunks == 0; }
   TokenCounters& tokens() const { return tokens_; }
+  RequestCounters& requests() const { return requests_; }
 
   // Its origin has only the tags.
   ChunkInfo Chunk(uint32_t group, uint32_t position, const Key& key) const {
@@ -45,6 +54,7 @@ class Namespace {
   const Origin unstamped_;
   std::vector<SpaceId> spaces_;
   mutable TokenCounters tokens_;
+  mutable RequestCounters requests_;
 };
 
 // The chunks of a prompt in every group, head first: that of position p and group g is at

@@ -76,6 +76,9 @@ struct NamespaceStats {
   uint64_t lookup_tokens = 0;
   uint64_t hit_tokens = 0;
   CountByReason missed_tokens;
+  uint64_t lookups = 0;        // Once for each request.
+  uint64_t short_lookups = 0;  // Those without one whole chunk.
+  uint64_t engine_tokens = 0;  // What the engines held already.
 };
 
 struct CacheStats {

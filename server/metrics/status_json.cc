@@ -81,6 +81,9 @@ Json NamespaceJson(const NamespaceStats& space) {
       {"lookup_tokens", space.lookup_tokens},
       {"hit_tokens", space.hit_tokens},
       {"missed_tokens", space.missed_tokens},
+      {"lookups", space.lookups},
+      {"short_lookups", space.short_lookups},
+      {"engine_tokens", space.engine_tokens},
   };
 }
 

@@ -13,6 +13,7 @@ from kvloft import _arguments
 from kvloft._attachment import CLEANUP_TIMEOUT_S, Attachment
 from kvloft._connection import Connection
 from kvloft._errors import Cancelled, InvalidArgument, LoadClaimed, Unavailable
+from kvloft._keys import KEY_BYTES
 from kvloft._memory import Blocks, Memory, check_memory
 from kvloft._namespace import Namespace
 from kvloft._pending import Pending
@@ -152,6 +153,8 @@ class Lookup(Pending[Hit]):
         self._request = request
         if request.limit <= request.start:
             self._end(Hit(connection, None, namespace, Lease(b"", request.start, request.start)))
+            if request.readers:
+                _EmptyLookup(connection, namespace, request)
         else:
             self._start()
 
@@ -185,3 +188,18 @@ class Lookup(Pending[Hit]):
         hit = Hit(self._connection, attachment, self._namespace, lease, response.reach)
         if not self._end(hit):
             hit.release(wait=False)
+
+
+class _EmptyLookup(Lookup):
+    """Can find nothing, so nobody waits for it. The daemon counts it, for `kvloft doctor`."""
+
+    def __init__(
+        self, connection: Connection, namespace: Namespace, request: pb.LookupRequest
+    ) -> None:
+        Pending.__init__(self, connection, connection.timeout_s)
+        self._namespace = namespace
+        # Without the request's id: should it arrive late, it would end a later lookup's lease.
+        self._request = pb.LookupRequest(
+            keys=request.keys[: request.start * KEY_BYTES], start=request.start, readers=1
+        )
+        self._start()
