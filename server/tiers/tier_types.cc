@@ -1,5 +1,6 @@
 // Every kind of secondary tier.
 #include "server/tiers/disk/disk_type.h"
+#include "server/tiers/fs/fs_type.h"
 #include "server/tiers/peer/peer_type.h"
 #include "server/tiers/tier_type.h"
 
@@ -8,6 +9,7 @@ namespace kvloft {
 absl::Span<const TierType> TierTypes() {
   static const auto* const types = new std::vector<TierType>{
       DiskType(),
+      FsType(),
       PeerType(),
   };
   return *types;
