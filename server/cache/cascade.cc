@@ -5,9 +5,8 @@
 namespace kvloft {
 namespace {
 
-// Writes under way pin their chunks, so they are also kept to an eighth of the pool.
-constexpr uint64_t kWritingBytes = 64 * kMiB;
-constexpr size_t kWritingChunks = 256;
+// Writes under way pin their chunks, so they are kept to this part of the pool.
+constexpr uint64_t kWritingShareOfPool = 8;
 constexpr uint64_t kMaxChainedIds = uint64_t{1} << 21;
 
 }  // namespace
@@ -30,7 +29,10 @@ Cascade::Cascade(Hierarchy& hierarchy, Level level)
       tier_(hierarchy.tier(level)),
       guard_(hierarchy.guard(level)),
       counters_(hierarchy.counters[level]),
-      tier_bytes_(tier_.State().capacity_bytes) {}
+      tier_bytes_(tier_.State().capacity_bytes),
+      window_bytes_(std::min<uint64_t>(tier_.State().window_bytes,
+                                       hierarchy.pool.memory().size() / kWritingShareOfPool)),
+      window_chunks_(tier_.State().window_chunks) {}
 
 void Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request, Ticket ticket) {
   if (guard_.config().read_only) return;
@@ -89,9 +91,7 @@ uint64_t Cascade::MeasureBacklogBytes() {
 }
 
 void Cascade::Pump() {
-  const uint64_t limit_bytes =
-      std::min<uint64_t>(kWritingBytes, hierarchy_.pool.memory().size() / 8);
-  while (!jobs_.empty() && writing_chunks_ < kWritingChunks && writing_bytes_ < limit_bytes) {
+  while (!jobs_.empty() && writing_chunks_ < window_chunks_ && writing_bytes_ < window_bytes_) {
     const std::shared_ptr<Job> job = jobs_.front();
     if (job->chain_bytes == 0 && !Begin(*job)) return;
     const ChunkInfo chunk = job->chain->At(job->unwritten.back());

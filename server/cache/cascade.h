@@ -46,6 +46,8 @@ class Cascade {
   TierGuard& guard_;
   TierCounters& counters_;
   const uint64_t tier_bytes_;
+  const uint64_t window_bytes_;
+  const uint64_t window_chunks_;
   ReasonCounts<CascadeDrop> dropped_;
 
   mutable Mutex mutex_;

@@ -8,10 +8,6 @@
 namespace kvloft {
 namespace {
 
-// How much one load asks of the promoter at a time: enough to keep several drives busy.
-constexpr uint64_t kFetchWindowBytes = 64 * kMiB;
-constexpr size_t kFetchWindowChunks = 256;
-
 absl::Span<const FoundChunk> ChunksBetween(const Lease& lease, uint32_t start, uint32_t end) {
   const absl::Span<const FoundChunk> chunks = lease.chunks();
   const auto first_at = [&](uint32_t position) {
@@ -133,14 +129,13 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   }
 
   void Gather() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const uint64_t window_bytes =
-        std::min<uint64_t>(kFetchWindowBytes, hierarchy_.pool.memory().size() / 4);
     for (; next_ < end_; ++next_) {
+      const auto [window_bytes, window_chunks] = loads_.promoter_.WindowOf(chunks_[next_].level);
       // Reads must not pause while a burst of arrivals waits to be copied.
       const bool reads = chunks_[next_].level != kPoolLevel;
       const uint64_t ready_limit_bytes =
           std::max(blocks_->memory().batch_bytes(), reads ? window_bytes : 0);
-      if (ready_bytes_ >= ready_limit_bytes || fetching_chunks_ == kFetchWindowChunks ||
+      if (ready_bytes_ >= ready_limit_bytes || fetching_chunks_ >= window_chunks ||
           (fetching_chunks_ > 1 && fetching_bytes_ >= window_bytes)) {
         return;
       }

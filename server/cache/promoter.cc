@@ -45,16 +45,21 @@ bool Promoter::Lane::TakesReadAhead() const {
 }
 
 Promoter::Promoter(Hierarchy& hierarchy) : hierarchy_(hierarchy), lanes_(hierarchy.end_level()) {
-  for (Level level = 1; level < hierarchy.end_level(); ++level) {
-    const TierState state = hierarchy.tier(level).State();
+  for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
+    const TierState state =
+        level == kPoolLevel ? hierarchy.pool.State() : hierarchy.tier(level).State();
+    // A distant tier hides its latency only if much of a prefix is asked for at once.
+    const uint64_t share_bytes =
+        hierarchy.pool.memory().size() / (state.reach == Reach::kShared ? 2 : 4);
+    const uint64_t reading_bytes = std::min(kWindowsPerLane * state.window_bytes, share_bytes);
     lanes_[level] = {.window_bytes = state.window_bytes,
                      .window_chunks = state.window_chunks,
-                     .max_reading_bytes = std::min<uint64_t>(kWindowsPerLane * state.window_bytes,
-                                                             hierarchy.pool.memory().size() / 4)};
-    hierarchy.read_costs.SetLimits(
-        level, {.window_bytes = std::min(state.window_bytes, lanes_[level].max_reading_bytes),
-                .window_chunks = state.window_chunks,
-                .reading_bytes = lanes_[level].max_reading_bytes});
+                     .max_reading_bytes = reading_bytes};
+    const Window& window = windows_.emplace_back(
+        Window{std::min(state.window_bytes, share_bytes), state.window_chunks});
+    hierarchy.read_costs.SetLimits(level, {.window_bytes = window.size_bytes,
+                                           .window_chunks = window.chunks,
+                                           .reading_bytes = reading_bytes});
   }
 }
 

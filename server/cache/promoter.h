@@ -41,6 +41,13 @@ class Promoter {
 
   explicit Promoter(Hierarchy& hierarchy);
 
+  // How much one load asks for at a time, of chunks that were found at a level.
+  struct Window {
+    uint64_t size_bytes;
+    uint64_t chunks;
+  };
+  Window WindowOf(Level level) const { return windows_[level]; }
+
   // The waiter must let go of what arrives without waiting for more to arrive.
   void Fetch(const ChunkInfo& chunk, std::weak_ptr<Waiter> waiter, size_t tag);
   // Null if it has no room for more.
@@ -95,6 +102,7 @@ class Promoter {
   void Finish(const PromotionPtr& promotion, bool arrived);
 
   Hierarchy& hierarchy_;
+  std::vector<Window> windows_;  // By level, and never changed.
   Mutex mutex_;
   absl::flat_hash_map<ChunkId, PromotionPtr> promotions_ ABSL_GUARDED_BY(mutex_);
   std::vector<Lane> lanes_ ABSL_GUARDED_BY(mutex_);  // By level. The pool's is unused.
