@@ -94,7 +94,10 @@ class Loan : public std::enable_shared_from_this<Loan> {
   void Verify(Level level, const absl::StatusOr<Label>& label) {
     TierCounters& counters = hierarchy_.counters[level];
     if (label.ok()) counters.read_bytes += chunk_.size_bytes;
-    if (label.ok() && label->checksum == Checksum(chunk_, {pages_})) return done_(*label);
+    if (label.ok() && label->checksum == Checksum(chunk_, {pages_})) {
+      hierarchy_.admissions[level - 1].NoteLent(chunk_.size_bytes);
+      return done_(*label);
+    }
     // The read may yet land in the pages, so they can take no other.
     if (absl::IsDeadlineExceeded(label.status())) return done_(absl::NotFoundError(""));
     if (label.ok() || absl::IsDataLoss(label.status())) {

@@ -76,6 +76,11 @@ void TierAdmission::Tick() {
   read_by_others_bytes_ = read_bytes;
 }
 
+void TierAdmission::NoteLent(uint64_t size_bytes) {
+  MutexLock lock(mutex_);
+  admission_.NoteReadElsewhere(size_bytes);
+}
+
 AdmissionState TierAdmission::State() const {
   MutexLock lock(mutex_);
   return admission_.State(clock_.Now());

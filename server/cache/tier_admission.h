@@ -26,6 +26,8 @@ class TierAdmission {
   // `indexes` are those of the chain's chunks that the tier lacks, tail first.
   Admission::Verdict Judge(const Chain& chain, absl::Span<const size_t> indexes, uint32_t request,
                            bool promised);
+  // A peer has read so much from the tier.
+  void NoteLent(uint64_t size_bytes);
   // Now and then asks a shared tier what other daemons have read.
   void Tick();
 
