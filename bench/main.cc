@@ -15,6 +15,7 @@
 #include "bench/simulate.h"
 #include "bench/transfer.h"
 #include "common/address.h"
+#include "common/credential_flags.h"
 #include "common/status.h"
 #include "common/workers.h"
 
@@ -99,6 +100,7 @@ void AddReplayOptions(CLI::App& command, Arguments& arguments) {
   ReplayOptions& options = arguments.replay;
   AddText(command, "--trace", "FILE", "Requests in Mooncake's JSON Lines format", arguments.trace);
   AddText(command, "--address", "ADDRESS", "unix://PATH or HOST:PORT", options.address);
+  AddCredentialFlags(command);
   AddChunkBytes(command, options.chunk_bytes);
   AddNumber(command, "--concurrency", "Requests at a time", options.concurrency, 1, 256);
   AddNumber(command, "--last", "Play only the last N requests", arguments.last_requests, 1,

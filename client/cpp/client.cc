@@ -291,8 +291,12 @@ absl::StatusOr<Client> Client::Connect(absl::string_view address, const ConnectO
   }
   KVLOFT_ASSIGN_OR_RETURN(Address parsed, ParseAddress(address.empty() ? DefaultClientAddress()
                                                                        : std::string(address)));
+  ConnectOptions filled = options;
+  filled.credentials = WithEnvironment(options.credentials);
+  if (parsed.is_unix()) filled.credentials = {.token_file = filled.credentials.token_file};
+  KVLOFT_RETURN_IF_ERROR(CheckCredentials(filled.credentials));
   Client client;
-  client.connection_ = std::make_shared<Connection>(std::move(parsed), options);
+  client.connection_ = std::make_shared<Connection>(std::move(parsed), std::move(filled));
   // The cheapest call that proves a daemon is there: releasing a lease that nobody holds.
   v1::ReleaseRequest probe;
   probe.set_lease(std::string(LeaseId{}.view()));

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "common/credentials.h"
 
 namespace kvloft::client {
 
@@ -22,6 +23,8 @@ struct ConnectOptions {
   std::string version;
   uint32_t rank = 0;
   uint32_t ranks = 1;
+  // An empty field comes from the environment.
+  Credentials credentials;
 };
 
 // Layers that share a chunk size and a need.

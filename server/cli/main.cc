@@ -6,6 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "common/address.h"
+#include "common/credential_flags.h"
 #include "common/status.h"
 #include "server/cli/commands.h"
 #include "server/config/config.h"
@@ -147,6 +148,7 @@ std::pair<CLI::App*, std::shared_ptr<Arguments>> AddClientCommand(
           [arguments](const std::string& text) { arguments->timeout = ReadTimeout(text); },
           "How long to wait (default: " + absl::FormatDuration(arguments->timeout) + ")")
       ->option_text("DURATION");
+  AddCredentialFlags(*command);
   command->callback([=, &run] { run = [=] { return ExitStatus(action(*arguments)); }; });
   return {command, arguments};
 }

@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/size.h"
+#include "server/access/caller.h"
 
 namespace kvloft {
 namespace {
@@ -125,12 +126,24 @@ std::string Tiers(const Json& status) {
   return table.Text();
 }
 
+std::string Tenant(const Json& item) {
+  const std::string tenant = Printable(item.value("tenant", ""));
+  return tenant == kDefaultTenant ? "" : tenant;
+}
+
+std::string Scope(const Json& status) {
+  if (!status.contains("only_tenant")) return "";
+  return absl::StrCat("As tenant ", Text(status, "only_tenant"),
+                      " sees it: the counts of the tiers need the admin right.\n");
+}
+
 std::string Engines(const Json& status) {
   Table table({"ENGINE", "VERSION", "RANK", "COPY PATH", "REGISTERED"});
   for (const Json& engine : status.at("engines")) {
     table.AddRow({OrDash(Text(engine, "engine")), OrDash(Text(engine, "version")),
                   Count(engine, "rank") + " of " + Count(engine, "ranks"),
                   OrDash(Text(engine, "copy_path")), Size(engine, "registered_bytes")});
+    table.AddNote("tenant", Tenant(engine));
     table.AddNote("staged because", Printable(engine.value("copy_path_reason", "")));
     table.AddNote("last error", Text(engine, "last_error"));
   }
@@ -146,7 +159,7 @@ std::string Namespaces(const Json& status) {
                   Count(space, "chunk_tokens") + " tokens, " + absl::StrJoin(sizes, " + "),
                   Count(space, "lookup_tokens"), Count(space, "hit_tokens"),
                   Share(Number(space, "hit_tokens"), Number(space, "lookup_tokens"))});
-    table.AddNote("tenant", Text(space, "tenant"));
+    table.AddNote("tenant", Tenant(space));
     table.AddNote("fingerprint", Pairs(space.at("fingerprint")));
     table.AddNote("missed tokens", Pairs(space.at("missed_tokens")));
   }
@@ -158,7 +171,7 @@ std::string Namespaces(const Json& status) {
 absl::StatusOr<std::string> StatusTable(const std::string& status_json) {
   try {
     const Json status = Json::parse(status_json);
-    return Summary(status) + Tiers(status) + Engines(status) + Namespaces(status);
+    return Scope(status) + Summary(status) + Tiers(status) + Engines(status) + Namespaces(status);
   } catch (const Json::exception& error) {
     return absl::FailedPreconditionError(
         absl::StrCat("cannot read the daemon's status, which may be of another version (",

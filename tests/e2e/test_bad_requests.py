@@ -86,6 +86,7 @@ BAD_CALLS = [
     ("OpenNamespace", {"groups": [pb.Group(chunk_bytes=4 * KIB - 1)]}, INVALID, "4095"),
     ("OpenNamespace", {"groups": [pb.Group(chunk_bytes=256 * MIB + 1)]}, INVALID, "256 MiB"),
     ("OpenNamespace", {"fingerprint": {"field": "x" * 64 * KIB}}, INVALID, "fingerprint"),
+    ("OpenNamespace", {"fingerprint": {str(n): "" for n in range(1025)}}, INVALID, "1024 fields"),
     ("UnregisterMemory", {"attachment": UNKNOWN_ID}, NOT_FOUND, "attachment"),
     ("Lookup", {"attachment": b""}, INVALID, "attachment is 0 bytes"),
     ("Lookup", {"attachment": UNKNOWN_ID}, NOT_FOUND, "attachment"),
@@ -195,14 +196,14 @@ def test_a_malformed_packet_is_named(session, packet, cause):
     assert cause in response.message
 
 
-def test_the_limits_of_the_protocol_fit_in_a_message_and_more_is_refused(session):
+def test_the_most_keys_and_millions_of_blocks_fit_in_a_message_and_more_is_refused(session):
     keys = b"".join(oracle.chain("longest", 131_072))
-    groups = [pb.Blocks(ids=[2**31 - 1] * 131_072)] * 64
+    groups = [pb.Blocks(ids=[2**31 - 1] * 131_072)] * 16
     assert session.call("Lookup", changed(session.lookup_request(), keys=keys)).count == 0
     with wire.refused(INVALID, "group"):
         session.call("Store", changed(session.store_request(), keys=keys, groups=groups))
     with wire.refused(EXHAUSTED, "larger than max"):
-        session.call("Lookup", pb.LookupRequest(keys=bytes(65 * MIB)))
+        session.call("Lookup", pb.LookupRequest(keys=bytes(17 * MIB)))
 
 
 def test_bytes_that_are_not_the_protocol_end_only_their_own_call(shared_daemon, session):

@@ -27,13 +27,31 @@ def refused(code, cause):
     assert (error.code(), cause in error.details()) == (code, True), error
 
 
+class _Bearer(
+    grpc.UnaryUnaryClientInterceptor,
+    grpc.UnaryStreamClientInterceptor,
+    grpc.StreamUnaryClientInterceptor,
+    grpc.StreamStreamClientInterceptor,
+):
+    def __init__(self, token):
+        self._metadata = [("authorization", f"Bearer {token}")]
+
+    def _intercept(self, go_on, details, request):
+        return go_on(details._replace(metadata=self._metadata), request)
+
+    intercept_unary_unary = intercept_unary_stream = _intercept
+    intercept_stream_unary = intercept_stream_stream = _intercept
+
+
 class Wire:
     """One connection, which ends with the `with` block."""
 
-    def __init__(self, address, options=()):
-        self.address = address
+    def __init__(self, address, options=(), token=""):
+        self.address, self._token = address, token
         private = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
         self.channel = grpc.insecure_channel(address, [*private, *options])
+        if token:
+            self.channel = grpc.intercept_channel(self.channel, _Bearer(token))
         self.stubs = {
             method.name: self._stub(method)
             for service in pb.DESCRIPTOR.services_by_name.values()
@@ -81,10 +99,14 @@ class Wire:
 
     def open_fence(self, attachment):
         call = pb.DescriptorRequest.OpenFence(attachment=attachment)
-        return self.exchange(pb.DescriptorRequest(open_fence=call).SerializeToString())
+        return self.exchange(
+            pb.DescriptorRequest(open_fence=call, token=self._token).SerializeToString()
+        )
 
     def register(self, request, fds):
-        packet = pb.DescriptorRequest(register_memory=request).SerializeToString()
+        packet = pb.DescriptorRequest(
+            register_memory=request, token=self._token
+        ).SerializeToString()
         return self.exchange(packet, fds)[0]
 
     def __enter__(self):
@@ -97,8 +119,8 @@ class Wire:
 class Session(Wire):
     """An attachment with its fence page and SLOTS registered chunks. Its requests are all valid."""
 
-    def __init__(self, address):
-        super().__init__(address)
+    def __init__(self, address, token=""):
+        super().__init__(address, token=token)
         self.attachment = self.attach().attachment
         self.namespace_id = self.open()
         self.keys = oracle.chain("session", SLOTS)

@@ -1,7 +1,6 @@
 #include "client/cpp/internal/channel.h"
 
 #include <fcntl.h>
-#include <grpcpp/create_channel.h>
 #include <grpcpp/create_channel_posix.h>
 #include <pthread.h>
 #include <sys/socket.h>
@@ -16,6 +15,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/memory/memory.h"
 #include "client/cpp/internal/watchdog.h"
+#include "common/grpc_credentials.h"
 #include "common/mutex.h"
 #include "common/size.h"
 #include "common/status.h"
@@ -48,7 +48,9 @@ grpc::ChannelArguments CommonArguments() {
   return arguments;
 }
 
-std::shared_ptr<grpc::Channel> TcpChannel(const std::string& target, absl::Duration timeout) {
+absl::StatusOr<std::shared_ptr<grpc::Channel>> TcpChannel(const std::string& target,
+                                                          const Credentials& credentials,
+                                                          absl::Duration timeout) {
   grpc::ChannelArguments arguments = CommonArguments();
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // An http_proxy in the environment is meant for the internet, not for the cache.
@@ -58,7 +60,7 @@ std::shared_ptr<grpc::Channel> TcpChannel(const std::string& target, absl::Durat
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, absl::ToInt64Milliseconds(absl::Hours(2)));
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS,
                    std::clamp<int64_t>(absl::ToInt64Milliseconds(timeout), 1, INT_MAX));
-  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+  return OpenTcpChannel(target, credentials, arguments);
 }
 
 absl::StatusOr<UniqueFd> ConnectUnix(const std::string& path) {
@@ -191,11 +193,16 @@ Poller::~Poller() {
 
 struct Channel::Link {
   Link(Poller::Queue& queue, const std::shared_ptr<grpc::Channel>& channel,
-       std::shared_ptr<const UniqueFd> socket)
-      : queue(queue), cache(channel), admin(channel), socket(std::move(socket)) {}
+       std::shared_ptr<const UniqueFd> socket, const std::string& token_file)
+      : queue(queue),
+        cache(channel),
+        admin(channel),
+        socket(std::move(socket)),
+        tokens(token_file) {}
 
   // Keep the result until the call has ended.
-  Watchdog::Watch Limit(grpc::ClientContext& context, Deadline deadline) const {
+  Watchdog::Watch Prepare(grpc::ClientContext& context, Deadline deadline) {
+    AddToken(tokens, context);
     context.set_deadline(After(deadline.left()));
     return {queue.watchdog, socket, deadline};
   }
@@ -206,7 +213,7 @@ struct Channel::Link {
                                                              Response*),
                                 const Request& request, Deadline deadline) {
     grpc::ClientContext context;
-    const Watchdog::Watch watch = Limit(context, deadline);
+    const Watchdog::Watch watch = Prepare(context, deadline);
     Response response;
     KVLOFT_RETURN_IF_ERROR(FromGrpc((stub.*method)(&context, request, &response)));
     return response;
@@ -218,6 +225,7 @@ struct Channel::Link {
                    const Request& request, Deadline deadline, OnAnswer on_answer) {
     const auto call = std::make_shared<UnaryOperation<Response>>();
     call->on_answer = std::move(on_answer);
+    AddToken(tokens, call->context);
     call->context.set_deadline(After(deadline.left()));
     call->watch.emplace(queue.watchdog, socket, deadline);
     if (queue.Add(call)) {
@@ -232,9 +240,11 @@ struct Channel::Link {
   CacheStub cache;
   v1::Admin::Stub admin;
   const std::shared_ptr<const UniqueFd> socket;  // Null for TCP.
+  TokenSource tokens;
 };
 
 absl::StatusOr<std::unique_ptr<Channel>> Channel::Open(Poller& poller, const Address& address,
+                                                       const Credentials& credentials,
                                                        absl::Duration timeout) {
   std::shared_ptr<grpc::Channel> channel;
   std::shared_ptr<const UniqueFd> socket;
@@ -245,13 +255,16 @@ absl::StatusOr<std::unique_ptr<Channel>> Channel::Open(Poller& poller, const Add
     channel = grpc::CreateCustomInsecureChannelFromFd(address.target, for_grpc, CommonArguments());
     socket = std::make_shared<UniqueFd>(std::move(fd));
   } else {
-    channel = TcpChannel(address.target, timeout);
+    KVLOFT_ASSIGN_OR_RETURN(channel, TcpChannel(address.target, credentials, timeout));
   }
-  return absl::WrapUnique(new Channel(std::make_unique<Link>(*poller.queue_, channel, socket)));
+  return absl::WrapUnique(
+      new Channel(std::make_unique<Link>(*poller.queue_, channel, socket, credentials.token_file)));
 }
 
 Channel::Channel(std::unique_ptr<Link> link) : link_(std::move(link)) {}
 Channel::~Channel() = default;
+
+std::string Channel::Token() { return link_->tokens.Current(); }
 
 absl::StatusOr<v1::OpenNamespaceResponse> Channel::Call(const v1::OpenNamespaceRequest& request,
                                                         Deadline deadline) {
@@ -292,7 +305,7 @@ absl::StatusOr<v1::PutResponse> Channel::Put(v1::PutRequest first,
                                              absl::Span<const std::string> chunks,
                                              Deadline deadline) {
   grpc::ClientContext context;
-  const Watchdog::Watch watch = link_->Limit(context, deadline);
+  const Watchdog::Watch watch = link_->Prepare(context, deadline);
   v1::PutResponse response;
   const auto writer = link_->cache.Put(&context, &response);
   v1::PutRequest message = std::move(first);
@@ -316,7 +329,7 @@ absl::StatusOr<v1::PutResponse> Channel::Put(v1::PutRequest first,
 absl::Status Channel::Get(const v1::GetRequest& request, Deadline deadline,
                           absl::FunctionRef<void(absl::string_view)> on_data) {
   grpc::ClientContext context;
-  const Watchdog::Watch watch = link_->Limit(context, deadline);
+  const Watchdog::Watch watch = link_->Prepare(context, deadline);
   const auto reader = link_->cache.Get(&context, request);
   v1::GetResponse message;
   while (reader->Read(&message)) on_data(message.data());
@@ -327,6 +340,7 @@ CancelCall Channel::Attach(const v1::AttachRequest& request,
                            absl::AnyInvocable<void(absl::StatusOr<v1::AttachResponse>)> on_event) {
   const auto call = std::make_shared<AttachOperation>();
   call->on_event = std::move(on_event);
+  AddToken(link_->tokens, call->context);
   call->watch.emplace(link_->queue.watchdog, link_->socket, Deadline(absl::InfiniteDuration()));
   if (link_->queue.Add(call)) {
     call->reader =

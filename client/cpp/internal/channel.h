@@ -11,6 +11,7 @@
 #include "absl/types/span.h"
 #include "client/cpp/internal/deadline.h"
 #include "common/address.h"
+#include "common/credentials.h"
 #include "kvloft/v1/kvloft.pb.h"
 
 namespace kvloft::client::internal {
@@ -44,8 +45,12 @@ class Channel {
  public:
   // Never waits. A connection that takes no bytes for `timeout` counts as failed.
   static absl::StatusOr<std::unique_ptr<Channel>> Open(Poller& poller, const Address& address,
+                                                       const Credentials& credentials,
                                                        absl::Duration timeout);
   ~Channel();
+
+  // What each call carries, or empty.
+  std::string Token();
 
   absl::StatusOr<v1::OpenNamespaceResponse> Call(const v1::OpenNamespaceRequest&, Deadline);
   absl::StatusOr<v1::RegisterMemoryResponse> Call(const v1::RegisterMemoryRequest&, Deadline);

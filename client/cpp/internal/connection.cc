@@ -16,7 +16,8 @@ absl::StatusOr<std::shared_ptr<Session>> Connection::session() {
   MutexLock lock(mutex_);
   if (session_ == nullptr || session_->ended()) {
     session_ = nullptr;
-    absl::StatusOr<std::unique_ptr<Channel>> channel = Channel::Open(poller_, address_, timeout());
+    absl::StatusOr<std::unique_ptr<Channel>> channel =
+        Channel::Open(poller_, address_, options_.credentials, timeout());
     if (!channel.ok()) return Explain(channel.status());
     session_ = std::make_shared<Session>(*std::move(channel), address_, options_);
   }
@@ -58,9 +59,9 @@ absl::Status Connection::Explain(const absl::Status& error) const {
     if (const size_t last = cause.rfind(": "); last != absl::string_view::npos) {
       if (cause.find("last error") != absl::string_view::npos) cause.remove_prefix(last + 2);
     }
-    return absl::UnavailableError(
-        absl::StrCat("cannot reach the daemon at ", address_.target, " (", cause,
-                     "); check the address and that `kvloft serve` runs"));
+    return absl::UnavailableError(absl::StrCat(
+        "cannot reach the daemon at ", address_.target, " (", cause, "); check the address",
+        address_.is_unix() ? "" : ", the TLS settings", " and that `kvloft serve` runs"));
   }
   if (absl::IsDeadlineExceeded(error)) {
     return absl::DeadlineExceededError(

@@ -1,5 +1,7 @@
 #include "client/cpp/internal/session.h"
 
+#include <poll.h>
+
 #include <utility>
 
 #include "common/status.h"
@@ -9,6 +11,7 @@ namespace {
 
 // As many as the daemon keeps.
 constexpr size_t kMaxOpenNamespaces = 1024;
+constexpr int kRefusalWaitMs = 100;
 
 struct DescriptorAnswer {
   uint64_t memory = 0;
@@ -23,11 +26,15 @@ absl::StatusOr<Packet> Exchange(const Address& address, v1::DescriptorRequest re
                           ConnectForPackets(address.descriptor_socket_path(), timeout));
   const absl::Span<const int> first = descriptors.subspan(0, kMaxPacketDescriptors);
   request.set_more_descriptors(descriptors.size() - first.size());
-  KVLOFT_RETURN_IF_ERROR(SendPacket(socket.get(), request.SerializeAsString(), first));
-  for (size_t at = first.size(); at < descriptors.size(); at += kMaxPacketDescriptors) {
-    KVLOFT_RETURN_IF_ERROR(
-        SendPacket(socket.get(), "+", descriptors.subspan(at, kMaxPacketDescriptors)));
+  absl::Status sent = SendPacket(socket.get(), request.SerializeAsString(), first);
+  for (size_t at = first.size(); sent.ok() && at < descriptors.size();
+       at += kMaxPacketDescriptors) {
+    sent = SendPacket(socket.get(), "+", descriptors.subspan(at, kMaxPacketDescriptors));
   }
+  // A daemon that refuses the request stops reading, and its answer says why.
+  pollfd ended{.fd = socket.get(), .events = POLLIN};
+  const int wait_ms = absl::IsUnavailable(sent) && !deadline.passed() ? kRefusalWaitMs : 0;
+  if (!sent.ok() && poll(&ended, 1, wait_ms) <= 0) return sent;
   return ReceivePacket(socket.get());
 }
 
@@ -103,6 +110,7 @@ absl::StatusOr<std::shared_ptr<Fence>> Session::OpenFence(Deadline deadline) {
     if (fence_ != nullptr) return fence_;
   }
   v1::DescriptorRequest request;
+  request.set_token(channel_->Token());
   KVLOFT_ASSIGN_OR_RETURN(*request.mutable_open_fence()->mutable_attachment(), Attach(deadline));
   KVLOFT_ASSIGN_OR_RETURN(DescriptorAnswer answer,
                           CallWithDescriptors(address_, request, {}, deadline));
@@ -141,6 +149,7 @@ absl::StatusOr<uint64_t> Session::Register(const v1::RegisterMemoryRequest& requ
     return response.memory();
   }
   v1::DescriptorRequest packet;
+  packet.set_token(channel_->Token());
   *packet.mutable_register_memory() = request;
   KVLOFT_ASSIGN_OR_RETURN(const DescriptorAnswer answer,
                           CallWithDescriptors(address_, packet, descriptors, deadline));

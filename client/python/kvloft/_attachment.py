@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from kvloft import _cuda
 from kvloft._address import Address
+from kvloft._credentials import Credentials
 from kvloft._errors import Error, InvalidArgument, ResourceExhausted
 from kvloft._fence import FencePage
 from kvloft._namespace import Namespace
@@ -49,10 +50,12 @@ def holding(lock: threading.Lock, address: Address, deadline: float) -> Iterator
 class Attachment:
     """Any thread may call it. `namespaces` and `memories` may be read without waiting."""
 
-    def __init__(self, address: Address, request: pb.AttachRequest, deadline: float) -> None:
+    def __init__(
+        self, address: Address, credentials: Credentials, request: pb.AttachRequest, deadline: float
+    ) -> None:
         address.check_access()
         self.address = address
-        self.channel = Channel(address)
+        self.channel = Channel(address, credentials)
         self.namespaces: dict[Namespace, bytes] = {}
         self.memories: dict[Registration, int] = {}
         self.fence: FencePage | None = None  # Set before the first entry of `memories`.
@@ -114,7 +117,7 @@ class Attachment:
             with _cuda.exported(registration.allocations) as exported:
                 if fds := registration.fds or exported:
                     packet = pb.DescriptorRequest(register_memory=request)
-                    response, _ = call_with_descriptors(self.address, packet, fds, deadline)
+                    response, _ = call_with_descriptors(self.channel, packet, fds, deadline)
                 else:
                     response = self.channel.call("RegisterMemory", request, deadline)
             self.memories[registration] = response.memory
@@ -125,7 +128,7 @@ class Attachment:
         request = pb.DescriptorRequest(
             open_fence=pb.DescriptorRequest.OpenFence(attachment=self.id)
         )
-        _, fds = call_with_descriptors(self.address, request, [], deadline)
+        _, fds = call_with_descriptors(self.channel, request, [], deadline)
         if len(fds) == 2:
             return FencePage(*fds)
         for fd in fds:

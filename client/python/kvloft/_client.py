@@ -11,6 +11,7 @@ from kvloft._address import parse_address
 from kvloft._attachment import Attachment
 from kvloft._cache import Cache
 from kvloft._connection import Connection
+from kvloft._credentials import Credentials, Path
 from kvloft._errors import InvalidArgument
 from kvloft._namespace import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, Group, Namespace
 from kvloft._version import VERSION
@@ -26,9 +27,17 @@ def connect(
     version: str = VERSION,
     rank: int = 0,
     ranks: int = 1,
+    token_file: Path | None = None,
+    tls_ca: Path | None = None,
+    tls_cert: Path | None = None,
+    tls_key: Path | None = None,
+    tls_server_name: str | None = None,
 ) -> Client:
     """Attaches to the daemon at unix://PATH or HOST:PORT; by default $KVLOFT_ADDRESS, or else the
-    default socket. `timeout` bounds each call, in seconds. The rest is shown by `kvloft status`.
+    default socket. `timeout` bounds each call, in seconds. `kvloft status` shows the next four.
+
+    The last five default to $KVLOFT_TOKEN_FILE, $KVLOFT_TLS_CA and so on. `tls_ca` turns TLS on for
+    HOST:PORT.
     """
     ranks = _arguments.integer("ranks", ranks, low=1)
     hello = pb.AttachRequest(
@@ -37,7 +46,9 @@ def connect(
         rank=_arguments.integer("rank", rank, high=ranks - 1),
         ranks=ranks,
     )
-    connection = Connection(parse_address(address), _arguments.seconds("timeout", timeout), hello)
+    credentials = Credentials(token_file, tls_ca, tls_cert, tls_key, tls_server_name)
+    timeout = _arguments.seconds("timeout", timeout)
+    connection = Connection(parse_address(address), credentials, timeout, hello)
     try:
         connection.call(lambda attachment, deadline: None)
     except BaseException:
@@ -97,7 +108,7 @@ class Client:
         )
 
     def status(self) -> dict[str, Any]:
-        """What `kvloft status --json` prints."""
+        """What `kvloft status --json` prints: without the admin right, this tenant's part."""
         response = self._connection.call(
             lambda attachment, deadline: attachment.channel.call(
                 "Status", pb.StatusRequest(), deadline
@@ -106,7 +117,7 @@ class Client:
         return dict(json.loads(response.json))
 
     def watch(self, *, list_held: bool = False) -> Watch:
-        """`Cache.watch` for every namespace."""
+        """`Cache.watch` for every namespace of this tenant, or with the admin right of all."""
         return Watch(self._connection, None, list_held)
 
     def close(self) -> None:

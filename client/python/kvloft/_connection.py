@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from kvloft._address import Address
 from kvloft._attachment import Attachment, holding
+from kvloft._credentials import Credentials
 from kvloft._errors import Cancelled, Disconnected, Error, Forgotten, InvalidArgument
 from kvloft.v1 import kvloft_pb2 as pb
 
@@ -47,7 +48,9 @@ class Lane:
 
 
 class Connection:
-    def __init__(self, address: Address, timeout_s: float, hello: pb.AttachRequest) -> None:
+    def __init__(
+        self, address: Address, credentials: Credentials, timeout_s: float, hello: pb.AttachRequest
+    ) -> None:
         self.address = address
         self.timeout_s = timeout_s
         # Freeing something waits for a daemon that works, but not for a frozen one.
@@ -56,6 +59,7 @@ class Connection:
         self.background = Lane("kvloft-client")  # Reconnects, and cleans up after finalizers.
         self.events = Lane("kvloft-events")  # Waits for CUDA events.
         self.call_permits = threading.Semaphore(_MAX_UNANSWERED_CALLS)
+        self._credentials = credentials
         self._hello = hello
         self._pid = os.getpid()
         self._attaching = threading.Lock()
@@ -83,7 +87,9 @@ class Connection:
                 self._check_open()
                 if self._attachment is not None:
                     self._attachment.close()
-                attachment = self._attachment = Attachment(self.address, self._hello, deadline)
+                attachment = self._attachment = Attachment(
+                    self.address, self._credentials, self._hello, deadline
+                )
         if self.closed:
             attachment.close()
         self._check_open()

@@ -16,6 +16,7 @@ import grpc
 
 from kvloft import _errors
 from kvloft._address import Address
+from kvloft._credentials import Credentials
 from kvloft.v1 import kvloft_pb2 as pb
 
 T = TypeVar("T")
@@ -54,8 +55,9 @@ def timed_out(address: Address) -> _errors.Unavailable:
 
 
 def _unreachable(address: Address, cause: object) -> _errors.Disconnected:
+    tls = "" if address.socket_path else " Do both sides have the same TLS settings?"
     return _errors.Disconnected(
-        f"cannot reach the daemon at {address.text}; is `kvloft serve` running? ({cause})"
+        f"cannot reach the daemon at {address.text}; is `kvloft serve` running?{tls} ({cause})"
     )
 
 
@@ -70,6 +72,14 @@ def _error(address: Address, code: grpc.StatusCode, message: str) -> _errors.Err
     return _errors.Error(f"{code.name}: {message}")
 
 
+def _open(address: Address, credentials: Credentials) -> grpc.Channel:
+    if address.socket_path or (tls := credentials.tls()) is None:
+        return grpc.insecure_channel(address.grpc_target, _CHANNEL_OPTIONS)
+    name = credentials.server_name
+    named = [("grpc.ssl_target_name_override", name)] if name else []
+    return grpc.secure_channel(address.grpc_target, tls, [*_CHANNEL_OPTIONS, *named])
+
+
 class Channel:
     """One connection. It is never used again once it breaks, so nothing waits for a backoff.
 
@@ -77,9 +87,10 @@ class Channel:
     deadline and even if it is cancelled. So every wait here runs on our own clock.
     """
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, credentials: Credentials) -> None:
         self.address = address
-        self._channel = grpc.insecure_channel(address.grpc_target, _CHANNEL_OPTIONS)
+        self.credentials = credentials
+        self._channel = _open(address, credentials)
         # From the descriptors, because generated stubs demand the grpcio that wrote them.
         self.methods: dict[str, Any] = {
             method.name: self._stub(service.full_name, method)
@@ -88,13 +99,22 @@ class Channel:
         }
 
     def _stub(self, service: str, method: Any) -> Any:
+        """A function that starts the call, and returns its future or its stream."""
         sends = "stream" if method.client_streaming else "unary"
         receives = "stream" if method.server_streaming else "unary"
-        return getattr(self._channel, f"{sends}_{receives}")(
+        stub = getattr(self._channel, f"{sends}_{receives}")(
             f"/{service}/{method.name}",
             request_serializer=getattr(pb, method.input_type.name).SerializeToString,
             response_deserializer=getattr(pb, method.output_type.name).FromString,
         )
+        start = stub if method.server_streaming else stub.future
+        token = self.credentials.token
+
+        def with_token(request: object, timeout: float | None = None) -> Any:
+            header = [("authorization", f"Bearer {current}")] if (current := token()) else None
+            return start(request, timeout=timeout, metadata=header)
+
+        return with_token
 
     def call(self, method: str, request: object, deadline: float) -> Any:
         call = self.start(method, request, deadline)
@@ -132,7 +152,7 @@ class Channel:
     def start(self, method: str, request: object, deadline: float) -> Any:
         """Returns a gRPC future. Without a callback, dropping it cancels the call."""
         with self.translating_errors():
-            return self.methods[method].future(request, timeout=remaining_s(deadline))
+            return self.methods[method](request, timeout=remaining_s(deadline))
 
     def error_of(self, call: Any) -> _errors.Error:
         return _error(self.address, call.code(), call.details() or "")
@@ -155,15 +175,17 @@ class Channel:
 
 
 def call_with_descriptors(
-    address: Address, request: pb.DescriptorRequest, fds: Sequence[int], deadline: float
+    channel: Channel, request: pb.DescriptorRequest, fds: Sequence[int], deadline: float
 ) -> tuple[pb.DescriptorResponse, list[int]]:
     """The caller owns the descriptors that come back."""
+    address = channel.address
     if not address.socket_path:
         raise _errors.PermissionDenied(
             f"only clients on a Unix socket can register memory, and {address.text} is TCP; "
             "connect to unix://PATH, or use put and get"
         )
     request.more_descriptors = len(fds[_MAX_PACKET_DESCRIPTORS:])
+    request.token = channel.credentials.token()
     packet = request.SerializeToString()
     if len(packet) > _MAX_PACKET_BYTES or len(fds) > _MAX_DESCRIPTORS:
         raise _errors.InvalidArgument(
@@ -199,7 +221,10 @@ def _exchange(
         for first in range(0, len(fds) or 1, _MAX_PACKET_DESCRIPTORS):
             some = array.array("i", fds[first : first + _MAX_PACKET_DESCRIPTORS])
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, some)] if some else []
-            peer.sendmsg([b"+" if first else packet], rights, socket.MSG_NOSIGNAL)
+            try:
+                peer.sendmsg([b"+" if first else packet], rights, socket.MSG_NOSIGNAL)
+            except BrokenPipeError:
+                break  # The daemon has refused it, and its answer says why.
             peer.settimeout(remaining_s(deadline))
         data, controls, _, _ = peer.recvmsg(
             _MAX_PACKET_BYTES, socket.CMSG_SPACE(2 * received.itemsize), socket.MSG_CMSG_CLOEXEC

@@ -101,6 +101,7 @@ class Link:
         client = self._client = self._client or kvloft.connect(
             self._settings.address,
             self._settings.timeout_seconds,
+            token_file=self._settings.token_file,
             engine="sglang",
             version=sglang.__version__,
             rank=self._rank,

@@ -31,6 +31,7 @@ _SGLANG_KEYS = (
 @dataclass(frozen=True)
 class Settings:
     address: str | None = None
+    token_file: str | None = None
     namespace: str = ""
     weights_id: str = ""
     timeout_seconds: float = 10.0

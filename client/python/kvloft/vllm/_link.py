@@ -126,6 +126,7 @@ class Link:
         self._client = self._client or kvloft.connect(
             self._settings.address,
             self._settings.timeout_seconds,
+            token_file=self._settings.token_file,
             engine=f"vllm {self._side}",
             version=vllm.__version__,
             rank=self._rank[0],

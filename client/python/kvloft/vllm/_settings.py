@@ -18,6 +18,7 @@ Restore = Literal["auto", "always", "never"]
 @dataclass(frozen=True)
 class Settings:
     address: str | None = None
+    token_file: str | None = None
     namespace: str = ""
     weights_id: str = ""
     chunk_tokens: int | None = None
