@@ -12,6 +12,7 @@
 #include "bench/play.h"
 #include "bench/replay.h"
 #include "bench/report.h"
+#include "bench/restart.h"
 #include "bench/simulate.h"
 #include "bench/transfer.h"
 #include "common/address.h"
@@ -28,6 +29,7 @@ constexpr char kExamples[] = R"(Examples:
   kvloft-bench simulate --trace chat.jsonl --chunks 200 --policy lru
   kvloft-bench play --trace chat.jsonl --server http://127.0.0.1:8000
   kvloft-bench transfer --disk-path /mnt/nvme0
+  kvloft-bench restart --chunks 1000000
 
 Exit status: 0 success, 1 failure or a wrong chunk, 2 bad usage or a bad trace.)";
 
@@ -40,6 +42,7 @@ struct Arguments {
   PlayOptions play;
   std::string output;
   Workload workload;
+  RestartOptions restart{.threads = std::min(UsableCores(), 16)};
   TransferOptions transfer{.threads = std::min(UsableCores(), 16)};
 };
 
@@ -193,6 +196,15 @@ void AddTransferOptions(CLI::App& command, Arguments& arguments) {
   command.add_flag("--json", arguments.json, "Print one line of JSON");
 }
 
+void AddRestartOptions(CLI::App& command, Arguments& arguments) {
+  RestartOptions& options = arguments.restart;
+  AddNumber(command, "--chunks", "In the pool and on disk", options.chunks, 1, 100'000'000);
+  AddNumber(command, "--rounds", "Restarts of each kind", options.rounds, 1, 1000);
+  AddText(command, "--memory-path", "FOLDER", "On tmpfs; takes 4 KiB a chunk", options.memory_path);
+  AddText(command, "--disk-path", "FOLDER", "On a drive; takes as much", options.disk_path);
+  command.add_flag("--json", arguments.json, "Print one line of JSON");
+}
+
 absl::Status RunReplay(const Arguments& arguments) {
   if (arguments.trace.empty()) {
     return InvalidArgument("replay needs --trace FILE; `kvloft-bench generate` writes one");
@@ -248,6 +260,12 @@ absl::Status RunTransfer(const Arguments& arguments) {
   return absl::OkStatus();
 }
 
+absl::Status RunRestart(const Arguments& arguments) {
+  KVLOFT_ASSIGN_OR_RETURN(const RestartResult result, MeasureRestarts(arguments.restart));
+  std::cout << (arguments.json ? Json(result) : Table(result));
+  return absl::OkStatus();
+}
+
 absl::Status Run(int argc, char** argv) {
   CLI::App app("kvloft-bench: measures a kvloft daemon and checks its bytes", "kvloft-bench");
   app.set_version_flag("--version", "kvloft-bench " KVLOFT_VERSION, "Print the version and exit");
@@ -260,11 +278,14 @@ absl::Status Run(int argc, char** argv) {
   CLI::App& generate = *app.add_subcommand("generate", "Write a trace of multi-turn conversations");
   CLI::App& transfer =
       *app.add_subcommand("transfer", "Start a daemon and compare its bandwidth with the limits");
+  CLI::App& restart =
+      *app.add_subcommand("restart", "Fill a daemon, kill it, and time its first hit");
   AddReplayOptions(replay, arguments);
   AddSimulateOptions(simulate, arguments);
   AddPlayOptions(play, arguments);
   AddGenerateOptions(generate, arguments);
   AddTransferOptions(transfer, arguments);
+  AddRestartOptions(restart, arguments);
   app.footer(kExamples);  // Subcommands would inherit it if it were set before them.
   try {
     app.parse(argc, argv);
@@ -281,6 +302,7 @@ absl::Status Run(int argc, char** argv) {
   if (play.parsed()) return RunPlay(arguments);
   if (generate.parsed()) return RunGenerate(arguments);
   if (transfer.parsed()) return RunTransfer(arguments);
+  if (restart.parsed()) return RunRestart(arguments);
   std::cerr << app.help();
   return InvalidArgument("name a subcommand");
 }

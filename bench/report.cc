@@ -103,6 +103,26 @@ std::string Json(const ReplayResult& result) {
                {"tiers", tiers}});
 }
 
+std::string Table(const RestartResult& result) {
+  const auto row = [](const char* name, const std::vector<double>& series) {
+    const Spread seconds = SpreadOf(series);
+    return absl::StrFormat("%-40s %.2f s (%.2f-%.2f)\n", name, seconds.median, seconds.min,
+                           seconds.max);
+  };
+  return absl::StrFormat(
+      "From the start of a daemon with %d chunks to its first hit. Medians of %d restarts,\n"
+      "with the range in brackets.\n\n%s%s",
+      result.chunks, result.after_kill.size(),
+      row("after kill -9, with a full pool and disk", result.after_kill),
+      row("after a reboot, with a full disk", result.after_reboot));
+}
+
+std::string Json(const RestartResult& result) {
+  return Line({{"chunks", result.chunks},
+               {"after_kill_seconds", SeriesJson(result.after_kill)},
+               {"after_reboot_seconds", SeriesJson(result.after_reboot)}});
+}
+
 std::string Table(const SimulateResult& result) {
   return absl::StrFormat(
       "%d requests with %d input tokens, on one tier of %d chunks with the policy %s\n\n"

@@ -5,6 +5,7 @@
 
 #include "bench/play.h"
 #include "bench/replay.h"
+#include "bench/restart.h"
 #include "bench/simulate.h"
 #include "bench/transfer.h"
 
@@ -12,6 +13,8 @@ namespace kvloft::bench {
 
 std::string Table(const ReplayResult& result);
 std::string Json(const ReplayResult& result);
+std::string Table(const RestartResult& result);
+std::string Json(const RestartResult& result);
 std::string Table(const SimulateResult& result);
 std::string Json(const SimulateResult& result);
 std::string Table(const PlayResult& result);

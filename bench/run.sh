@@ -1,6 +1,18 @@
 #!/usr/bin/env bash
-# Prints kvloft's bandwidth beside the hardware's. Takes the options of `kvloft-bench transfer`.
+# Prints kvloft's bandwidth beside the hardware's, and then its time to restart. With options, which
+# are those of `kvloft-bench transfer`, it prints the bandwidth alone.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-exec "${KVLOFT_BIN_DIR:-$root/build/bin}/kvloft-bench" transfer "$@"
+bench=${KVLOFT_BIN_DIR:-$root/build/bin}/kvloft-bench
+if (($# > 0)); then exec "$bench" transfer "$@"; fi
+
+"$bench" transfer
+for chunks in 100000 1000000; do
+  echo
+  if (($(df --output=avail -k /dev/shm | tail -1) < chunks * 5)); then
+    echo "No restart with $chunks chunks: it needs $((chunks * 5 / 1024)) MiB free in /dev/shm."
+  else
+    "$bench" restart --chunks "$chunks"
+  fi
+done

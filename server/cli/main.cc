@@ -9,6 +9,8 @@
 #include "common/credential_flags.h"
 #include "common/status.h"
 #include "server/cli/commands.h"
+#include "server/cli/exit_status.h"
+#include "server/cli/fsck.h"
 #include "server/config/config.h"
 #include "server/config/suggestion.h"
 
@@ -34,16 +36,17 @@ Examples:
   kvloft serve --tier type=disk,path=/mnt/nvme0/kvloft,path=/mnt/nvme1/kvloft
   kvloft serve --config /etc/kvloft/kvloft.yaml --check)";
 
+constexpr char kFsckExamples[] = R"(Examples:
+  kvloft fsck /mnt/nvme0/kvloft
+  kvloft fsck --config /etc/kvloft/kvloft.yaml --json
+
+It changes nothing, and may run beside the daemon.
+Exit status: 0 all is intact, 1 damage or a failure, 2 bad usage or not a tier of this version.)";
+
 constexpr char kPlanExamples[] = R"(Examples:
   kvloft plan --model Qwen/Qwen3-32B --tp 2
   kvloft plan --model Qwen/Qwen3-32B --tp 2 --gpu-kv 35GiB --server http://127.0.0.1:8000 \
       --users 32 --context 48k --tier type=disk,path=/mnt/nvme0/kvloft,size=7TB --html plan.html)";
-
-int ExitStatus(const absl::Status& status) {
-  if (status.ok()) return 0;
-  std::cerr << "kvloft: " << status.message() << "\n";
-  return absl::IsInvalidArgument(status) ? 2 : 1;
-}
 
 std::string KeyLines(const std::vector<KeyHelp>& keys) {
   std::string lines;
@@ -153,6 +156,22 @@ std::pair<CLI::App*, std::shared_ptr<Arguments>> AddClientCommand(
   return {command, arguments};
 }
 
+void AddFsckCommand(CLI::App& app, Run& run) {
+  CLI::App* fsck =
+      app.add_subcommand("fsck", "Verify every stored chunk, and name what is damaged");
+  const auto arguments = std::make_shared<FsckArguments>();
+  fsck->add_option("FOLDER", arguments->folders, "The path of a tier or of the pool; may repeat");
+  AddFlagOfSchema(*fsck, {"tier", "KEY=VALUE,...", "As for 'kvloft serve'; may repeat"});
+  AddFlagOfSchema(*fsck, {"memory-path", "FOLDER", "As for 'kvloft serve'"});
+  fsck->add_option("--config")->description("Check its pool and its tiers")->option_text("FILE");
+  fsck->add_flag("--json", arguments->json, "Print one line of JSON");
+  fsck->footer(kFsckExamples);
+  fsck->callback([fsck, arguments, &run] {
+    arguments->config = ConfigArgumentsOf(*fsck);
+    run = [arguments] { return ExitStatus(RunFsck(*arguments)); };
+  });
+}
+
 void AddPlanCommand(CLI::App& app, Run& run) {
   CLI::App* plan = app.add_subcommand("plan", "Predict whether offloading will pay, and on what");
   for (const KeyHelp& key : PlanKeys()) AddFlagOfSchema(*plan, key);
@@ -197,6 +216,7 @@ void AddCommands(CLI::App& app, Run& run) {
   status->add_flag("--json", arguments->json, "Print one line of JSON");
   status->add_flag("--watch", arguments->watch, "Repeat every second, until interrupted");
   AddClientCommand(app, "drain", "Wait until what is stored has reached every tier", RunDrain, run);
+  AddFsckCommand(app, run);
   AddPlanCommand(app, run);
   AddDoctorCommand(app, run);
 }

@@ -93,6 +93,16 @@ void Gate::Open() {
   for (auto& work : held) work(failing);
 }
 
+void Gate::Release(size_t index) {
+  absl::AnyInvocable<void(bool)> work;
+  {
+    MutexLock lock(mutex_);
+    work = std::move(held_.at(index));
+    held_.erase(held_.begin() + index);
+  }
+  work(failing);
+}
+
 size_t Gate::held() const {
   MutexLock lock(mutex_);
   return held_.size();

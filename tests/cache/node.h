@@ -35,6 +35,8 @@ class Gate {
   void Pass(absl::AnyInvocable<void(bool)> work);
   void Close();
   void Open();
+  // Lets one through, counted from the first that is held.
+  void Release(size_t index);
   size_t held() const;
 
   std::atomic<bool> failing = false;

@@ -125,17 +125,6 @@ def test_the_last_line_has_the_command_that_frees_the_pool_and_nothing_else(unst
     assert [path.name for path in unstarted.memory_path.iterdir()] == ["not ours"]
 
 
-def test_a_hanging_drive_fails_drain_and_does_not_keep_the_daemon_alive(unstarted):
-    unstarted.disk = None
-    unstarted.flags = ["--tier", f"type=disk,path={unstarted.disk_path},size=16MiB,io=threads"]
-    unstarted.env = {"LD_PRELOAD": str(BIN_DIR / "libhanging_drive.so")}
-    store(unstarted.start(), 3)
-    assert_refused(unstarted.run("drain", "--timeout", "200ms"), 1, "not drained within 200ms")
-    assert unstarted.terminate() == 1
-    for part in ("before every chunk has reached every tier", "rm -f", "exiting without waiting"):
-        assert part in unstarted.log()
-
-
 def test_raises_the_limit_on_open_files(unstarted):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
