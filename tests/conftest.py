@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 
+import minio as minio_server
 import pytest
 from daemon import Daemon
 
@@ -42,3 +43,11 @@ def daemon(start_daemon):
 def client(daemon):
     with kvloft.connect(daemon.address, timeout=20) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def minio():
+    if minio_server.PROGRAM is None:
+        pytest.skip(minio_server.MISSING)
+    with minio_server.Minio() as server:
+        yield server

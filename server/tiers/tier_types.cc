@@ -2,6 +2,7 @@
 #include "server/tiers/disk/disk_type.h"
 #include "server/tiers/fs/fs_type.h"
 #include "server/tiers/peer/peer_type.h"
+#include "server/tiers/s3/s3_type.h"
 #include "server/tiers/tier_type.h"
 
 namespace kvloft {
@@ -10,6 +11,7 @@ absl::Span<const TierType> TierTypes() {
   static const auto* const types = new std::vector<TierType>{
       DiskType(),
       FsType(),
+      S3Type(),
       PeerType(),
   };
   return *types;

@@ -197,7 +197,9 @@ def test_malformed_and_oversized_requests_are_refused_and_others_are_served(star
                 caller.call(method, **fields)
         with pytest.raises(grpc.RpcError):
             caller.call("Greet", purges=b"no ledger" * 100)
-        assert [list(each.found) for each in caller.call("Read", chunks=wanted(CHUNK_BYTES))] == [[]]
+        assert [list(each.found) for each in caller.call("Read", chunks=wanted(CHUNK_BYTES))] == [
+            []
+        ]
     assert load(start_borrower(start_daemon, lender.tcp_address)) == len(KEYS)
 
 

@@ -195,7 +195,7 @@ class Exchange {
       case CURLE_PEER_FAILED_VERIFICATION:
       case CURLE_SSL_CACERT_BADFILE:
         return absl::PermissionDeniedError(absl::StrCat(
-            text, "; check endpoint, and set ca to the PEM file of the server's authority"));
+            text, "; check endpoint, and set tls-ca to the PEM file of the server's authority"));
       default:
         return absl::UnavailableError(text);
     }

@@ -1,0 +1,94 @@
+#include "server/tiers/s3/s3_type.h"
+
+#include <utility>
+
+#include "common/status.h"
+#include "server/tiers/s3/replies.h"
+#include "server/tiers/s3/s3_store.h"
+#include "server/tiers/shared/shared_tier.h"
+#include "server/tiers/tier.h"
+
+namespace kvloft {
+namespace {
+
+// Each poll is a request that AWS charges for.
+constexpr absl::Duration kPoll = absl::Seconds(1);
+
+absl::StatusOr<S3Options> ReadOptions(const TierConfig& config) {
+  S3Options options{.region = config.Text("region").value_or(""),
+                    .ca_file = config.Text("tls-ca").value_or(""),
+                    .profile = config.Text("profile").value_or(""),
+                    .timeout = config.timeout};
+  absl::StatusOr<S3Url> url = S3Url::Parse(config.Text("url").value_or(""));
+  if (!url.ok()) return WithContext("url", url.status());
+  options.url = *std::move(url);
+  if (const std::optional<std::string> text = config.Text("endpoint")) {
+    absl::StatusOr<Endpoint> endpoint = Endpoint::Parse(*text);
+    if (!endpoint.ok()) return WithContext("endpoint", endpoint.status());
+    options.endpoint = *std::move(endpoint);
+  }
+  if (!options.region.empty() && !IsWord(options.region)) {
+    return InvalidArgument("region: write it like eu-west-1");
+  }
+  if (config.Text("addressing") == "path") options.addressing = Addressing::kPath;
+  if (config.Text("addressing") == "virtual") options.addressing = Addressing::kVirtualHost;
+  return options;
+}
+
+absl::Status Validate(const TierConfig& config) {
+  KVLOFT_RETURN_IF_ERROR(ReadOptions(config).status());
+  if (config.size_bytes) return absl::OkStatus();
+  return InvalidArgument("size is missing; a bucket never fills, so say how much it may hold");
+}
+
+absl::StatusOr<S3Store> OpenStore(const TierConfig& config) {
+  KVLOFT_ASSIGN_OR_RETURN(S3Options options, ReadOptions(config));
+  return OpenS3Store(std::move(options));
+}
+
+absl::StatusOr<std::unique_ptr<Tier>> Open(const TierConfig& config) {
+  KVLOFT_ASSIGN_OR_RETURN(S3Store store, OpenStore(config));
+  return OpenSharedTier(std::move(store.objects), config, std::move(store.detail), kPoll);
+}
+
+absl::Status Inspect(const TierConfig& config, Inspection& inspection) {
+  KVLOFT_ASSIGN_OR_RETURN(const S3Store store, OpenStore(config));
+  return InspectSharedTier(*store.objects, inspection);
+}
+
+}  // namespace
+
+TierType S3Type() {
+  return {
+      .name = "s3",
+      .summary = "a bucket that many daemons share, on AWS S3, Ceph's gateway, MinIO or the like",
+      .keys = {{.name = "url",
+                .value = "s3://BUCKET/PREFIX",
+                .meaning = "The bucket must exist",
+                .if_missing = "name the bucket, such as url=s3://bucket/kvloft"},
+               {.name = "endpoint",
+                .value = "URL",
+                .meaning = "http[s]://HOST[:PORT] (default: $AWS_ENDPOINT_URL, or else AWS)"},
+               {.name = "region",
+                .value = "REGION",
+                .meaning = "(default: $AWS_REGION, the profile's, or else us-east-1)"},
+               {.name = "addressing",
+                .kind = TierKey::Kind::kChoice,
+                .value = "auto|path|virtual",
+                .meaning = "auto puts the bucket in the host name only on AWS (default: auto)"},
+               {.name = "tls-ca",
+                .value = "FILE",
+                .meaning = "The authorities to trust (default: $AWS_CA_BUNDLE, or the system's)"},
+               {.name = "profile",
+                .value = "NAME",
+                .meaning = "Take credentials from this profile of ~/.aws, not from the variables"},
+               PollKey(kPoll)},
+      .size_meaning = "For all daemons together (required)",
+      .timeout = absl::Seconds(10),
+      .validate = Validate,
+      .open = Open,
+      .inspect = Inspect,
+  };
+}
+
+}  // namespace kvloft
