@@ -337,6 +337,14 @@ absl::Status Client::Drain(std::optional<absl::Duration> timeout) const {
   return Call(*connection_, v1::DrainRequest(), deadline).status();
 }
 
+absl::Status Client::Purge(const PurgeScope& scope, std::optional<absl::Duration> timeout) const {
+  v1::PurgeRequest request;
+  request.set_namespace_name(scope.namespace_name);
+  request.set_tenant(scope.tenant);
+  request.set_all(scope.all);
+  return Call(*connection_, request, Deadline(timeout.value_or(connection_->timeout()))).status();
+}
+
 absl::StatusOr<std::string> Client::StatusJson() const {
   KVLOFT_ASSIGN_OR_RETURN(const v1::StatusResponse response,
                           Call(*connection_, v1::StatusRequest(), connection_->NewDeadline()));

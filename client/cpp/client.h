@@ -141,6 +141,9 @@ class Client {
   // Returns when the cascades under way have ended. `timeout` replaces the client's, and may be
   // infinite.
   absl::Status Drain(std::optional<absl::Duration> timeout = std::nullopt) const;
+  // Returns when the chunks are erased from every tier, for good. Aborted if a tier could not do
+  // that in time: they are not served all the same, and the daemon keeps trying.
+  absl::Status Purge(const PurgeScope& scope, std::optional<absl::Duration> timeout = std::nullopt) const;
   // What `kvloft status --json` prints.
   absl::StatusOr<std::string> StatusJson() const;
 

@@ -150,4 +150,12 @@ struct StoreOptions {
   absl::Duration keep;
 };
 
+// Either `all`, or one or both of the others.
+struct PurgeScope {
+  // Every namespace of this name, whatever its fingerprint.
+  std::string namespace_name;
+  std::string tenant;
+  bool all = false;
+};
+
 }  // namespace kvloft::client

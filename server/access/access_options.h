@@ -7,6 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "absl/time/time.h"
+#include "server/tiers/retention_config.h"
+
 namespace kvloft {
 
 struct TenantOptions {
@@ -19,6 +22,8 @@ struct TenantOptions {
   // See Caller.
   bool admin = false;
   bool peer = false;
+  std::optional<absl::Duration> ttl;
+  std::vector<Quota> quotas;
 };
 
 struct SocketAccess {

@@ -357,7 +357,7 @@ CacheStats Cache::Stats() const {
   for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
     stats.tiers[level].curve = hierarchy.traffic.Curve(level);
     stats.tiers[level].kept_bytes = hierarchy.keeps.KeptBytes(level);
-    stats.tiers[level].tenants = hierarchy.retention.UsageByTenant(level, stats.tiers[level].state);
+    hierarchy.retention.Report(level, stats.tiers[level]);
   }
   return stats;
 }

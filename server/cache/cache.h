@@ -92,7 +92,7 @@ class Cache {
   bool Drain(absl::AnyInvocable<bool()> give_up);
 
   // Ends the scope's chunks, leases and transfers at once, and waits until every tier has erased
-  // the bytes, has failed to, or `give_up` says so. Unavailable names the tiers that have not,
+  // the bytes, has failed to, or `give_up` says so. Aborted names the tiers that have not,
   // which go on trying. Not for an RPC thread that others share.
   absl::Status Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up);
   // For other daemons: the purges that this one knows of, and those that they know of.

@@ -114,17 +114,19 @@ bool Retention::HoldsUpPurge(absl::Time began) const {
   return pool.running && pool.done < scrubs_->latest && clock_.Now() - began > kStoreGrace;
 }
 
-std::vector<TenantUsage> Retention::UsageByTenant(size_t level, const TierState& state) const {
-  std::vector<TenantUsage> usage;
+void Retention::Report(size_t level, TierStats& stats) const {
+  const TierState& state = stats.state;
   for (const std::string& name : tenant_names_) {
     const NameTag tag = TagOf(name);
     const auto used = state.used_bytes_by_tenant.find(tag);
     const double share = targets_[level].rules.Of(tag).share;
-    usage.push_back(
+    stats.tenants.push_back(
         {name, used != state.used_bytes_by_tenant.end() ? used->second : 0,
          static_cast<uint64_t>(std::round(share * static_cast<double>(state.capacity_bytes)))});
   }
-  return usage;
+  if (purges()->empty()) return;
+  MutexLock lock(scrubs_->mutex);
+  stats.purge_pending = scrubs_->levels[level].done < scrubs_->latest;
 }
 
 uint64_t Retention::Purge(PurgeScope scope) {
@@ -162,10 +164,10 @@ absl::Status Retention::Outcome(uint64_t purge) const {
                                       : " has not finished"));
   }
   if (faults.empty()) return absl::OkStatus();
-  return absl::UnavailableError(
+  return absl::AbortedError(
       absl::StrCat("the chunks are no longer served, but not yet erased everywhere (",
                    absl::StrJoin(faults, "; "),
-                   "); the daemon keeps trying, so purge again to see whether it has succeeded"));
+                   "); the daemon keeps trying, and 'kvloft status' shows when it has succeeded"));
 }
 
 void Retention::Tick() {

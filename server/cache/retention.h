@@ -40,8 +40,8 @@ class Retention {
   // Whether a store that began then and waits for its client has kept a purge waiting long enough.
   bool HoldsUpPurge(absl::Time began) const;
   bool has_tenants() const { return !tenant_names_.empty(); }
-  // Of the configured tenants, which bounds the list. Level 0 is the pool.
-  std::vector<TenantUsage> UsageByTenant(size_t level, const TierState& state) const;
+  // Adds to what the tier has said of itself. Level 0 is the pool.
+  void Report(size_t level, TierStats& stats) const;
 
   // No tier serves the scope's chunks once it returns. The number is for Await.
   uint64_t Purge(PurgeScope scope);

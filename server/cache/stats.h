@@ -53,6 +53,7 @@ struct TierStats {
   // What this tier alone would hit at other sizes. Capacities are in bytes.
   std::vector<CurvePoint> curve;
   std::vector<TenantUsage> tenants;
+  bool purge_pending = false;  // It may still have bytes of purged chunks.
   GuardStats guard;
   uint64_t kept_bytes = 0;  // At the wish of their stores.
   // The pool has none of these three.

@@ -60,4 +60,13 @@ struct DoctorArguments {
 };
 absl::Status RunDoctor(const DoctorArguments& arguments);
 
+struct PurgeArguments {
+  std::string address;
+  absl::Duration timeout = absl::Minutes(2);
+  std::optional<std::string> name;
+  std::optional<std::string> tenant;
+  bool all = false;
+};
+absl::Status RunPurge(const PurgeArguments& arguments);
+
 }  // namespace kvloft

@@ -209,6 +209,15 @@ void AddDoctorCommand(CLI::App& app, Run& run) {
       [command = doctor, all = arguments] { all->config = ConfigArgumentsOf(*command); });
 }
 
+void AddPurgeCommand(CLI::App& app, Run& run) {
+  const auto [purge, arguments] =
+      AddClientCommand(app, "purge", "Erase chunks from every tier, for good", RunPurge, run);
+  purge->add_option("--namespace", arguments->name, "Those of this name, whatever the fingerprint")
+      ->option_text("NAME")->check(RefuseOptionAsValue);
+  purge->add_option("--tenant", arguments->tenant, "Those of this tenant")->option_text("NAME")->check(RefuseOptionAsValue);
+  purge->add_flag("--all", arguments->all, "Those of every namespace and tenant");
+}
+
 void AddCommands(CLI::App& app, Run& run) {
   AddServeCommand(app, run);
   const auto [status, arguments] = AddClientCommand(
@@ -218,6 +227,7 @@ void AddCommands(CLI::App& app, Run& run) {
   AddClientCommand(app, "drain", "Wait until what is stored has reached every tier", RunDrain, run);
   AddFsckCommand(app, run);
   AddPlanCommand(app, run);
+  AddPurgeCommand(app, run);
   AddDoctorCommand(app, run);
 }
 

@@ -21,6 +21,7 @@
 #include "server/cli/exit_status.h"
 #include "server/cli/startup.h"
 #include "server/cli/stop_signal.h"
+#include "server/config/retention_schema.h"
 #include "server/metrics/status_json.h"
 #include "server/rpc/server.h"
 #include "server/transfer/cuda/cuda_ipc.h"
@@ -111,7 +112,7 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   const SteadyClock clock;
   CudaIpc cuda(pool->memory());
   Workers workers("kvloft-copy", config.threads);
-  Cache cache(*pool, tiers, workers, clock, {.tiers = config.tiers});
+  Cache cache(*pool, tiers, workers, clock, {.tiers = config.tiers, .retention = RetentionOf(config)});
   const std::jthread ticker([&cache, &cuda](const std::stop_token& token) {
     for (; !token.stop_requested(); absl::SleepFor(Cache::kTickInterval)) {
       cache.Tick();

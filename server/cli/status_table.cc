@@ -104,6 +104,17 @@ std::string Curve(const Json& tier) {
   return absl::StrJoin(points, ", ");
 }
 
+std::string Tenants(const Json& tier) {
+  Cells tenants;
+  for (const Json& tenant : tier.at("tenants")) {
+    if (Number(tenant, "used_bytes") == 0) continue;
+    const bool capped = tenant.at("quota_bytes") != tier.at("capacity_bytes");
+    tenants.push_back(absl::StrCat(Text(tenant, "name"), " ", Size(tenant, "used_bytes"),
+                                   capped ? " of " + Size(tenant, "quota_bytes") : ""));
+  }
+  return absl::StrJoin(tenants, ", ");
+}
+
 std::string Tiers(const Json& status) {
   Table table({"TIER", "HEALTH", "USED", "CAPACITY", "FULL", "CHUNKS", "HIT TOKENS", "READ",
                "WRITTEN", "BACKLOG"});
@@ -115,6 +126,9 @@ std::string Tiers(const Json& status) {
                   Size(tier, "written_bytes"), Size(tier, "backlog_bytes")});
     table.AddNote(tier.at("read_only") == true ? "read-only at" : "at", Text(tier, "detail"));
     if (Number(status, "lookup_tokens") > 0) table.AddNote("alone it would hit", Curve(tier));
+    table.AddNote("tenants", Tenants(tier));
+    table.AddNote("ended chunks", Pairs({{"purged", tier.at("purged_chunks")}, {"expired", tier.at("expired_chunks")}}));
+    if (tier.at("purge_pending") == true) table.AddNote("purge", "not yet erased here");
     table.AddNote("dropped chunks", Pairs(tier.at("dropped_chunks")));
     table.AddNote("errors", Pairs({{"checksum_failures", tier.at("checksum_failures")},
                                    {"io_errors", tier.at("io_errors")},

@@ -16,6 +16,7 @@
 #include "common/status.h"
 #include "server/access/caller.h"
 #include "server/access/loopback.h"
+#include "server/config/retention_schema.h"
 #include "server/config/values.h"
 
 namespace kvloft {
@@ -98,6 +99,14 @@ std::vector<Rule<TenantOptions>> TenantRules() {
         "Other daemons, which may read every tenant's chunks (default: false)"},
        [](const std::string& value, size_t, TenantOptions& tenant) {
          return Assign(ReadSwitch(value), tenant.peer);
+       }},
+      {{"quota", "[TIER:]N%|SIZE", "The most that it may fill of every tier, or of one; may repeat", true},
+       [](const std::string& value, size_t, TenantOptions& tenant) {
+         return Assign(ReadQuota(value), tenant.quotas.emplace_back());
+       }},
+      {{"ttl", "DURATION|off", "For its chunks (default: the daemon's)"},
+       [](const std::string& value, size_t, TenantOptions& tenant) {
+         return Assign(ReadTtl(value), tenant.ttl);
        }},
   };
 }
@@ -225,6 +234,10 @@ std::vector<Setting> SettingsOf(const TenantOptions& tenant) {
   std::vector<Setting> settings = IdentityOf(tenant);
   if (tenant.admin) Add(settings, "admin", "true");
   if (tenant.peer) Add(settings, "peer", "true");
+  std::vector<std::string> quotas(tenant.quotas.size());
+  std::ranges::transform(tenant.quotas, quotas.begin(), FormatQuota);
+  Add(settings, "quota", quotas);
+  if (tenant.ttl) Add(settings, "ttl", FormatTtl(*tenant.ttl));
   return settings;
 }
 

@@ -8,6 +8,7 @@
 #include "common/status.h"
 #include "common/workers.h"
 #include "server/config/access_schema.h"
+#include "server/config/retention_schema.h"
 #include "server/config/schema.h"
 #include "server/config/tier_schema.h"
 #include "server/config/values.h"
@@ -65,6 +66,7 @@ absl::StatusOr<Config> MakeConfig(const Settings& file, const Settings& flags) {
   }
   KVLOFT_ASSIGN_OR_RETURN(config.access.tenants, ReadTenants(ListOf("tenants", file, flags)));
   KVLOFT_RETURN_IF_ERROR(CheckAccess(config.access, config.listen));
+  KVLOFT_RETURN_IF_ERROR(CheckQuotas(config));
   return config;
 }
 
@@ -76,6 +78,7 @@ std::string FormatConfig(const Config& config) {
   root["memory-path"] = config.memory_path;
   root["policy"] = NameOf(config.policy);
   root["threads"] = config.threads;
+  if (config.ttl != absl::InfiniteDuration()) root["ttl"] = FormatTtl(config.ttl);
   for (const TierConfig& tier : config.tiers) root["tiers"].push_back(ItemNode(SettingsOf(tier)));
   for (const Setting& setting : SettingsOf(config.access)) root[setting.key] = setting.values[0];
   for (const TenantOptions& tenant : config.access.tenants) {

@@ -26,6 +26,7 @@ struct Config {
   std::string memory_path;
   Policy policy = Policy::kAdaptive;  // Of the pool, and copied to each tier.
   int threads = 1;
+  absl::Duration ttl = absl::InfiniteDuration();
   std::vector<TierConfig> tiers;
   AccessOptions access;
 };

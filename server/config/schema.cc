@@ -5,6 +5,7 @@
 
 #include "common/status.h"
 #include "server/config/access_schema.h"
+#include "server/config/retention_schema.h"
 #include "server/config/rules.h"
 #include "server/config/values.h"
 
@@ -55,6 +56,10 @@ std::vector<Rule<Config>> DaemonRules() {
       {{"threads", "N", "Threads that copy and checksum (default: the usable cores, at most 16)"},
        [](const std::string& value, size_t, Config& config) {
          return Assign(ReadThreads(value), config.threads);
+       }},
+      {{"ttl", "DURATION|off", "Erases a chunk this long after it was stored, such as 24h (default: off)"},
+       [](const std::string& value, size_t, Config& config) {
+         return Assign(ReadTtl(value), config.ttl);
        }},
   };
   std::ranges::copy(AccessRules(), std::back_inserter(rules));

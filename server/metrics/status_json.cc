@@ -17,6 +17,10 @@ Json TierJson(const TierStats& tier) {
     curve.push_back(
         {{"scale", point.scale}, {"capacity_bytes", point.capacity}, {"hit_rate", point.hit_rate}});
   }
+  Json tenants = Json::array();
+  for (const TenantUsage& usage : tier.tenants) {
+    tenants.push_back({{"name", usage.tenant}, {"used_bytes", usage.used_bytes}, {"quota_bytes", usage.quota_bytes}});
+  }
   return {
       {"name", tier.state.name},
       {"type", tier.state.type},
@@ -28,6 +32,10 @@ Json TierJson(const TierStats& tier) {
       {"backlog_bytes", tier.backlog_bytes},
       {"chunks", tier.state.chunks},
       {"evicted_chunks", tier.state.evicted_chunks},
+      {"purged_chunks", tier.state.purged_chunks},
+      {"expired_chunks", tier.state.expired_chunks},
+      {"purge_pending", tier.purge_pending},
+      {"tenants", tenants},
       {"hit_tokens", tier.hit_tokens},
       {"read_bytes", tier.read_bytes},
       {"written_bytes", tier.written_bytes},

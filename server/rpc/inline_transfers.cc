@@ -54,6 +54,7 @@ struct Heading {
   uint32_t start = 0;
   absl::Duration keep;
   uint64_t chunk_bytes = 0;
+  Generation generation;
 };
 
 absl::StatusOr<Heading> ReadHeading(Cache& cache, const std::string& tenant,
@@ -63,6 +64,7 @@ absl::StatusOr<Heading> ReadHeading(Cache& cache, const std::string& tenant,
   KVLOFT_ASSIGN_OR_RETURN(chain.namespace_id, ReadNamespaceId(first.namespace_id()));
   KVLOFT_ASSIGN_OR_RETURN(chain.keys, UnpackKeys(first.keys()));
   KVLOFT_ASSIGN_OR_RETURN(chain.chunk_bytes, cache.InlineChunkBytes(chain.namespace_id, tenant));
+  KVLOFT_ASSIGN_OR_RETURN(chain.generation, cache.InlineGeneration(chain.namespace_id, tenant));
   KVLOFT_RETURN_IF_ERROR(CheckKeys(chain.keys, chain.start));
   return chain;
 }
@@ -128,7 +130,7 @@ class Upload {
     KVLOFT_ASSIGN_OR_RETURN(TransferResult stored, Await([&](TransferDone done) {
                               cache_.StoreInline(chain_.namespace_id, chain_.keys,
                                                  chain_.start + offered_chunks_, batch,
-                                                 std::move(done), chain_.tenant, chain_.keep);
+                                                 std::move(done), chain_.tenant, chain_.keep, chain_.generation);
                             }));
     // Batches after a short one are still offered, so that each is kept or counted as dropped.
     if (result_.count == offered_chunks_) {

@@ -1,5 +1,6 @@
 #include "server/rpc/services.h"
 
+#include <algorithm>
 #include <chrono>
 #include <memory>
 #include <optional>
@@ -8,6 +9,7 @@
 #include "common/size.h"
 #include "common/status.h"
 #include "server/rpc/messages.h"
+#include "server/rpc/purge.h"
 
 namespace kvloft {
 namespace {
@@ -291,6 +293,16 @@ grpc::Status AdminService::Drain(grpc::ServerContext* context, const v1::DrainRe
   if (!stream.ok()) return ToGrpc(stream.status());
   if (cache_.Drain([context] { return context->IsCancelled(); })) return grpc::Status::OK;
   return {grpc::StatusCode::UNAVAILABLE, "the call ended before the tiers had caught up"};
+}
+
+grpc::Status AdminService::Purge(grpc::ServerContext* context, const v1::PurgeRequest* request, v1::PurgeResponse* /*response*/) {
+  const absl::StatusOr<Doorkeeper::Stream> stream = doorkeeper_.AdmitStream(*context);
+  if (!stream.ok()) return ToGrpc(stream.status());
+  // Early enough for the client to learn which tier has not finished.
+  const absl::Duration margin = std::min(UntilDeadline(*context) / 4, absl::Seconds(1));
+  return ToGrpc(ServePurge(cache_, stream->caller, *request, [context, margin] {
+    return UntilDeadlineOrCancel(*context) <= margin;
+  }));
 }
 
 }  // namespace kvloft

@@ -184,7 +184,7 @@ TEST(Purge, NamesATierThatCannotEraseAndKeepsTrying) {
   node.Drain();
   const std::string in_the_way = node.FileOf(1, "kvloft.purges.new");
   fs::create_directory(in_the_way);
-  EXPECT_TRUE(Fails(Purge(node), absl::StatusCode::kUnavailable, "tier disk: cannot create"));
+  EXPECT_TRUE(Fails(Purge(node), absl::StatusCode::kAborted, "tier disk: cannot create"));
   EXPECT_EQ(secret.Get(Prompt(1, 4)), 0U);
   fs::remove(in_the_way);
   node.clock.Advance(absl::Seconds(5));

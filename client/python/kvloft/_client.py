@@ -107,6 +107,31 @@ class Client:
             None if timeout is None else _arguments.seconds("timeout", timeout),
         )
 
+    def purge(
+        self,
+        *,
+        namespace: str | None = None,
+        tenant: str | None = None,
+        everything: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        """Erases, from every tier and for good, the chunks of a namespace's name or of a tenant.
+
+        Raises `Error` if a tier could not do that in time. The chunks are not served all the same,
+        and the daemon keeps trying.
+        """
+        if "" in (namespace, tenant):
+            raise InvalidArgument("namespace or tenant is empty; give a name, or leave it out")
+        request = pb.PurgeRequest(
+            namespace_name="" if namespace is None else _arguments.text("namespace", namespace),
+            tenant="" if tenant is None else _arguments.text("tenant", tenant),
+            all=everything is True,
+        )
+        self._connection.call(
+            lambda attachment, deadline: attachment.channel.call("Purge", request, deadline),
+            None if timeout is None else _arguments.seconds("timeout", timeout),
+        )
+
     def status(self) -> dict[str, Any]:
         """What `kvloft status --json` prints: without the admin right, this tenant's part."""
         response = self._connection.call(

@@ -1,0 +1,22 @@
+#include "client/cpp/client.h"
+#include "common/status.h"
+#include "server/cli/commands.h"
+
+namespace kvloft {
+
+absl::Status RunPurge(const PurgeArguments& arguments) {
+  if (arguments.name == "" || arguments.tenant == "") {
+    return InvalidArgument("the name after --namespace or --tenant is empty; see 'kvloft status'");
+  }
+  if (arguments.all == (arguments.name || arguments.tenant)) {
+    return InvalidArgument("say what to purge: --namespace NAME, --tenant NAME or both, or else --all");
+  }
+  KVLOFT_ASSIGN_OR_RETURN(
+      const client::Client daemon,
+      client::Client::Connect(arguments.address, {.timeout = arguments.timeout}));
+  return daemon.Purge({.namespace_name = arguments.name.value_or(""),
+                       .tenant = arguments.tenant.value_or(""),
+                       .all = arguments.all});
+}
+
+}  // namespace kvloft
