@@ -143,7 +143,8 @@ class Client {
   absl::Status Drain(std::optional<absl::Duration> timeout = std::nullopt) const;
   // Returns when the chunks are erased from every tier, for good. Aborted if a tier could not do
   // that in time: they are not served all the same, and the daemon keeps trying.
-  absl::Status Purge(const PurgeScope& scope, std::optional<absl::Duration> timeout = std::nullopt) const;
+  absl::Status Purge(const PurgeScope& scope,
+                     std::optional<absl::Duration> timeout = std::nullopt) const;
   // What `kvloft status --json` prints.
   absl::StatusOr<std::string> StatusJson() const;
 

@@ -213,8 +213,11 @@ void AddPurgeCommand(CLI::App& app, Run& run) {
   const auto [purge, arguments] =
       AddClientCommand(app, "purge", "Erase chunks from every tier, for good", RunPurge, run);
   purge->add_option("--namespace", arguments->name, "Those of this name, whatever the fingerprint")
-      ->option_text("NAME")->check(RefuseOptionAsValue);
-  purge->add_option("--tenant", arguments->tenant, "Those of this tenant")->option_text("NAME")->check(RefuseOptionAsValue);
+      ->option_text("NAME")
+      ->check(RefuseOptionAsValue);
+  purge->add_option("--tenant", arguments->tenant, "Those of this tenant")
+      ->option_text("NAME")
+      ->check(RefuseOptionAsValue);
   purge->add_flag("--all", arguments->all, "Those of every namespace and tenant");
 }
 

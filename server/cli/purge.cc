@@ -9,7 +9,8 @@ absl::Status RunPurge(const PurgeArguments& arguments) {
     return InvalidArgument("the name after --namespace or --tenant is empty; see 'kvloft status'");
   }
   if (arguments.all == (arguments.name || arguments.tenant)) {
-    return InvalidArgument("say what to purge: --namespace NAME, --tenant NAME or both, or else --all");
+    return InvalidArgument(
+        "say what to purge: --namespace NAME, --tenant NAME or both, or else --all");
   }
   KVLOFT_ASSIGN_OR_RETURN(
       const client::Client daemon,

@@ -112,7 +112,8 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   const SteadyClock clock;
   CudaIpc cuda(pool->memory());
   Workers workers("kvloft-copy", config.threads);
-  Cache cache(*pool, tiers, workers, clock, {.tiers = config.tiers, .retention = RetentionOf(config)});
+  Cache cache(*pool, tiers, workers, clock,
+              {.tiers = config.tiers, .retention = RetentionOf(config)});
   const std::jthread ticker([&cache, &cuda](const std::stop_token& token) {
     for (; !token.stop_requested(); absl::SleepFor(Cache::kTickInterval)) {
       cache.Tick();

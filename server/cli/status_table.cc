@@ -127,7 +127,8 @@ std::string Tiers(const Json& status) {
     table.AddNote(tier.at("read_only") == true ? "read-only at" : "at", Text(tier, "detail"));
     if (Number(status, "lookup_tokens") > 0) table.AddNote("alone it would hit", Curve(tier));
     table.AddNote("tenants", Tenants(tier));
-    table.AddNote("ended chunks", Pairs({{"purged", tier.at("purged_chunks")}, {"expired", tier.at("expired_chunks")}}));
+    table.AddNote("ended chunks", Pairs({{"purged", tier.at("purged_chunks")},
+                                         {"expired", tier.at("expired_chunks")}}));
     if (tier.at("purge_pending") == true) table.AddNote("purge", "not yet erased here");
     table.AddNote("dropped chunks", Pairs(tier.at("dropped_chunks")));
     table.AddNote("errors", Pairs({{"checksum_failures", tier.at("checksum_failures")},

@@ -100,7 +100,8 @@ std::vector<Rule<TenantOptions>> TenantRules() {
        [](const std::string& value, size_t, TenantOptions& tenant) {
          return Assign(ReadSwitch(value), tenant.peer);
        }},
-      {{"quota", "[TIER:]N%|SIZE", "The most that it may fill of every tier, or of one; may repeat", true},
+      {{"quota", "[TIER:]N%|SIZE", "The most that it may fill of every tier, or of one; may repeat",
+        true},
        [](const std::string& value, size_t, TenantOptions& tenant) {
          return Assign(ReadQuota(value), tenant.quotas.emplace_back());
        }},

@@ -57,7 +57,8 @@ std::vector<Rule<Config>> DaemonRules() {
        [](const std::string& value, size_t, Config& config) {
          return Assign(ReadThreads(value), config.threads);
        }},
-      {{"ttl", "DURATION|off", "Erases a chunk this long after it was stored, such as 24h (default: off)"},
+      {{"ttl", "DURATION|off",
+        "Erases a chunk this long after it was stored, such as 24h (default: off)"},
        [](const std::string& value, size_t, Config& config) {
          return Assign(ReadTtl(value), config.ttl);
        }},

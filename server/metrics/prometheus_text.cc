@@ -115,8 +115,10 @@ void AddRetention(const TierStats& tier, Families& out) {
   const TierState& state = tier.state;
   out.SetLabels({{"tier", state.name}});
   out.Counter("kvloft_tier_purged_chunks_total", "Chunks that a purge ended.", state.purged_chunks);
-  out.Counter("kvloft_tier_expired_chunks_total", "Chunks that the TTL ended.", state.expired_chunks);
-  out.Gauge("kvloft_tier_purge_pending", "1 until the tier has erased what was purged.", tier.purge_pending ? 1 : 0);
+  out.Counter("kvloft_tier_expired_chunks_total", "Chunks that the TTL ended.",
+              state.expired_chunks);
+  out.Gauge("kvloft_tier_purge_pending", "1 until the tier has erased what was purged.",
+            tier.purge_pending ? 1 : 0);
   for (const TenantUsage& usage : tier.tenants) {
     out.SetLabels({{"tier", state.name}, {"tenant", usage.tenant}});
     out.Gauge("kvloft_tenant_used_bytes", "Room that the tenant's chunks take.", usage.used_bytes);

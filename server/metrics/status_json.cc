@@ -19,7 +19,9 @@ Json TierJson(const TierStats& tier) {
   }
   Json tenants = Json::array();
   for (const TenantUsage& usage : tier.tenants) {
-    tenants.push_back({{"name", usage.tenant}, {"used_bytes", usage.used_bytes}, {"quota_bytes", usage.quota_bytes}});
+    tenants.push_back({{"name", usage.tenant},
+                       {"used_bytes", usage.used_bytes},
+                       {"quota_bytes", usage.quota_bytes}});
   }
   return {
       {"name", tier.state.name},

@@ -127,11 +127,11 @@ class Upload {
 
   absl::Status StoreBatch() {
     const Bytes batch(buffer_.get(), std::exchange(filled_bytes_, 0));
-    KVLOFT_ASSIGN_OR_RETURN(TransferResult stored, Await([&](TransferDone done) {
-                              cache_.StoreInline(chain_.namespace_id, chain_.keys,
-                                                 chain_.start + offered_chunks_, batch,
-                                                 std::move(done), chain_.tenant, chain_.keep, chain_.generation);
-                            }));
+    KVLOFT_ASSIGN_OR_RETURN(
+        TransferResult stored, Await([&](TransferDone done) {
+          cache_.StoreInline(chain_.namespace_id, chain_.keys, chain_.start + offered_chunks_,
+                             batch, std::move(done), chain_.tenant, chain_.keep, chain_.generation);
+        }));
     // Batches after a short one are still offered, so that each is kept or counted as dropped.
     if (result_.count == offered_chunks_) {
       result_ = {result_.count + stored.count, std::move(stored.reason)};

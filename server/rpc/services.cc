@@ -295,7 +295,8 @@ grpc::Status AdminService::Drain(grpc::ServerContext* context, const v1::DrainRe
   return {grpc::StatusCode::UNAVAILABLE, "the call ended before the tiers had caught up"};
 }
 
-grpc::Status AdminService::Purge(grpc::ServerContext* context, const v1::PurgeRequest* request, v1::PurgeResponse* /*response*/) {
+grpc::Status AdminService::Purge(grpc::ServerContext* context, const v1::PurgeRequest* request,
+                                 v1::PurgeResponse* /*response*/) {
   const absl::StatusOr<Doorkeeper::Stream> stream = doorkeeper_.AdmitStream(*context);
   if (!stream.ok()) return ToGrpc(stream.status());
   // Early enough for the client to learn which tier has not finished.

@@ -74,7 +74,8 @@ class AdminService final : public QueuedAdminService {
 
   grpc::Status Drain(grpc::ServerContext* context, const v1::DrainRequest* request,
                      v1::DrainResponse* response) override;
-  grpc::Status Purge(grpc::ServerContext* context, const v1::PurgeRequest* request, v1::PurgeResponse* response) override;
+  grpc::Status Purge(grpc::ServerContext* context, const v1::PurgeRequest* request,
+                     v1::PurgeResponse* response) override;
 
  private:
   Cache& cache_;

@@ -84,6 +84,19 @@ TEST_F(ArenaTest, ChunksOnProbationDisplaceAtMostHalfOfTheOthers) {
   EXPECT_THAT(Held(), ElementsAre(2, 3, 18, 19));
 }
 
+TEST(Arena, TheFirstChunkOfASecondSizeEvictsLittleAndTheSlackComesByAndBy) {
+  Arena arena(10'000, {}, [](uint32_t /*slot*/) {});
+  int number = 0;
+  const auto add = [&](uint32_t pages) {
+    ASSERT_TRUE(arena.Publish(arena.Allocate(TestChunk(number++, pages * kPageBytes))));
+  };
+  while (number < 10'000) add(1);
+  add(2);
+  EXPECT_EQ(arena.Usage().evicted_chunks, 4U);
+  while (number < 11'000) add(2);
+  EXPECT_EQ(arena.Usage().used_bytes, 9'500 * kPageBytes);
+}
+
 TEST(Arena, MixedSizesNeverShareAPageAndStayWellFilled) {
   constexpr uint64_t kPages = 4000;
   Arena arena(kPages, {}, [](uint32_t /*slot*/) {});

@@ -122,8 +122,8 @@ TEST(Events, LocateNamesEachTierThatHoldsAKeyAndCountsNothing) {
 
 TEST(ChangeLog, AReaderThatFellBehindIsToldSoAndOthersGoOn) {
   ChangeLog log;
-  uint64_t slow = Must(log.Join());
-  uint64_t just_in_time = Must(log.Join()) + 1;
+  uint64_t slow = log.Join();
+  uint64_t just_in_time = log.Join() + 1;
   for (uint32_t level = 0; level <= ChangeLog::kCapacity; ++level) log.Append({.level = level});
   std::vector<ChunkChange> changes;
   EXPECT_TRUE(Fails(log.Read(slow, 1, changes), absl::StatusCode::kDataLoss, "watch again"));

@@ -152,7 +152,11 @@ def test_a_purge_must_say_what_it_is_for(daemon, client):
     secret = put_secret(client)
     for arguments in ([], ["--all", "--tenant", "a"], ["--namespace", ""], ["--tenant", "--all"]):
         assert daemon.run("purge", *arguments).returncode == 2, arguments
-    for options in ({}, {"everything": True, "tenant": "a"}, {"namespace": "", "tenant": "default"}):
+    for options in (
+        {},
+        {"everything": True, "tenant": "a"},
+        {"namespace": "", "tenant": "default"},
+    ):
         with pytest.raises(kvloft.InvalidArgument):
             client.purge(**options)
     assert len(secret.get(KEYS)) == 8

@@ -301,7 +301,8 @@ absl::StatusOr<v1::DrainResponse> Channel::Call(const v1::DrainRequest& request,
   return link_->Call(link_->admin, &v1::Admin::Stub::Drain, request, deadline);
 }
 
-absl::StatusOr<v1::PurgeResponse> Channel::Call(const v1::PurgeRequest& request, Deadline deadline) {
+absl::StatusOr<v1::PurgeResponse> Channel::Call(const v1::PurgeRequest& request,
+                                                Deadline deadline) {
   return link_->Call(link_->admin, &v1::Admin::Stub::Purge, request, deadline);
 }
 
