@@ -115,6 +115,22 @@ std::string Tenants(const Json& tier) {
   return absl::StrJoin(tenants, ", ");
 }
 
+std::string ReadSpeed(const Json& tier) {
+  const double latency = tier.at("read_latency_seconds").get<double>();
+  if (latency == 0) return "";
+  return absl::StrFormat("%.1f ms each, %s/s, %s queued", 1000 * latency,
+                         Size(tier, "read_bytes_per_second"), Size(tier, "read_queue_bytes"));
+}
+
+std::string Prefill(const Json& prefill) {
+  if (prefill.is_null()) return "";
+  return absl::StrFormat(
+      "%.3f ms a token, %.3f ms more for every 1,000 before it, %.0f%% busy, %d waiting",
+      1e3 * prefill.at("seconds_per_token").get<double>(),
+      1e6 * prefill.at("seconds_per_token_pair").get<double>(),
+      100 * prefill.at("busy_share").get<double>(), Number(prefill, "waiting_requests"));
+}
+
 std::string Tiers(const Json& status) {
   Table table({"TIER", "HEALTH", "USED", "CAPACITY", "FULL", "CHUNKS", "HIT TOKENS", "READ",
                "WRITTEN", "BACKLOG"});
@@ -130,6 +146,12 @@ std::string Tiers(const Json& status) {
     table.AddNote("ended chunks", Pairs({{"purged", tier.at("purged_chunks")},
                                          {"expired", tier.at("expired_chunks")}}));
     if (tier.at("purge_pending") == true) table.AddNote("purge", "not yet erased here");
+    table.AddNote("reads", ReadSpeed(tier));
+    if (Number(tier, "kept_bytes") > 0) table.AddNote("kept on request", Size(tier, "kept_bytes"));
+    if (Number(tier, "unread_namespaces") > 0) {
+      table.AddNote("unread, so only sampled",
+                    Count(tier, "unread_namespaces") + " of the namespaces");
+    }
     table.AddNote("dropped chunks", Pairs(tier.at("dropped_chunks")));
     table.AddNote("errors", Pairs({{"checksum_failures", tier.at("checksum_failures")},
                                    {"io_errors", tier.at("io_errors")},
@@ -160,6 +182,7 @@ std::string Engines(const Json& status) {
                   OrDash(Text(engine, "copy_path")), Size(engine, "registered_bytes")});
     table.AddNote("tenant", Tenant(engine));
     table.AddNote("staged because", Printable(engine.value("copy_path_reason", "")));
+    table.AddNote("prefill", Prefill(engine.at("prefill")));
     table.AddNote("last error", Text(engine, "last_error"));
   }
   return table.Text();

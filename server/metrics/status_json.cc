@@ -52,7 +52,21 @@ Json TierJson(const TierStats& tier) {
       {"queued_calls", tier.guard.queued_calls},
       {"stuck_bytes", tier.guard.stuck_bytes},
       {"last_error", tier.state.last_error},
+      {"read_latency_seconds", absl::ToDoubleSeconds(tier.read_speed.latency)},
+      {"read_bytes_per_second", tier.read_speed.bytes_per_second},
+      {"read_queue_bytes", tier.read_speed.queued_bytes},
+      {"unread_namespaces", tier.unread_namespaces},
+      {"write_allowance_bytes",
+       tier.write_allowance_bytes ? Json(*tier.write_allowance_bytes) : Json()},
+      {"kept_bytes", tier.kept_bytes},
   };
+}
+
+Json PrefillJson(const PrefillCost& prefill) {
+  return {{"seconds_per_token", prefill.seconds_per_token},
+          {"seconds_per_token_pair", prefill.seconds_per_token_pair},
+          {"waiting_requests", prefill.waiting_requests},
+          {"busy_share", prefill.busy_share}};
 }
 
 Json EngineJson(const EngineStats& engine) {
@@ -66,6 +80,7 @@ Json EngineJson(const EngineStats& engine) {
       {"registered_bytes", engine.registered_bytes},
       {"last_error", engine.last_error},
       {"copy_path_reason", engine.copy_path_reason},
+      {"prefill", engine.prefill ? PrefillJson(*engine.prefill) : Json()},
   };
 }
 

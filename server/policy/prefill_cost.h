@@ -16,7 +16,7 @@ struct PrefillCost {
   double seconds_per_token_pair = 0;
   // Other requests that wait for their prefill.
   uint32_t waiting_requests = 0;
-  // How much of its recent time the engine has spent on prefill, from 0 to 1.
+  // How likely a new request is to find the engine busy with prefill, from 0 to 1.
   double busy_share = 0;
 };
 

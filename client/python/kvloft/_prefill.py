@@ -21,7 +21,7 @@ class PrefillCost:
     waiting_requests: int = 0
     """How many other requests wait for their prefill."""
     busy_share: float = 0.0
-    """How much of its recent time the engine has spent on prefill, from 0 to 1."""
+    """How likely a new request is to find the engine busy with prefill, from 0 to 1."""
 
 
 def prefill_message(prefill: PrefillCost | None) -> pb.PrefillCost | None:

@@ -23,6 +23,7 @@ _FULL_WEIGHT_TOKENS = 2048
 _LEAST_SPREAD_TOKENS = 256  # Between early and late positions, for a slope to mean anything.
 _DECODE_WEIGHT = 0.05
 _BUSY_MEMORY_S = 10.0
+_ARRIVAL_WEIGHT = 1 / 16
 
 
 class _Sample(NamedTuple):
@@ -55,6 +56,13 @@ class PrefillMeter:
         self._samples: collections.deque[_Sample] = collections.deque(maxlen=_SAMPLES)
         self._line: tuple[float, float] | None = None
         self._busy_share, self._busy_time = 0.0, clock()
+        self._found_busy_share, self._last_stretch_end = 0.0, -math.inf
+
+    def arrived(self, seconds_ago: float, others_wait: bool) -> None:
+        """Of each new request. The scheduler hears of it only between steps."""
+        in_stretch = self._clock() - seconds_ago < self._last_stretch_end
+        found_busy = others_wait or in_stretch or self._stretch is not None
+        self._found_busy_share += (found_busy - self._found_busy_share) * _ARRIVAL_WEIGHT
 
     def planned(self, computes: bool, prefills: Iterable[tuple[int, int]] = ()) -> None:
         """`prefills` are the first position and the length of each piece of a prompt."""
@@ -82,6 +90,7 @@ class PrefillMeter:
                 self._update_busy_share(now)
                 self._add_sample(stretch, now - stretch.began)
                 self._stretch = _Stretch(now) if goes_on else None
+                self._last_stretch_end = now
         elif computes:
             took_s = now - max(planned, self._last_end)
             self._decode_s += (took_s - self._decode_s) * _DECODE_WEIGHT
@@ -93,7 +102,9 @@ class PrefillMeter:
             return None
         self._update_busy_share(self._clock())
         waiting_requests += self._stretch is not None
-        return PrefillCost(*self._line, waiting_requests, min(self._busy_share, 1.0))
+        # One client that sends a request after each answer keeps it busy, and never waits.
+        busy_share = min(self._busy_share, self._found_busy_share)
+        return PrefillCost(*self._line, waiting_requests, busy_share)
 
     def _update_busy_share(self, now: float) -> None:
         kept = math.exp((self._busy_time - now) / _BUSY_MEMORY_S)

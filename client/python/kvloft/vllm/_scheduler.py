@@ -116,6 +116,8 @@ class SchedulerSide:
             adapter = request.lora_request and self._adapters.identify(request.lora_request)
             name, hints = str(next(self._names)), read_hints(request, self._settings.restore)
             self._requests[request.request_id] = _Request(request, name, adapter, hints)
+            others_wait = self._queue.others(request.request_id) > 0
+            self._meter.arrived(time.time() - request.arrival_time, others_wait)
             self._queue.add(request.request_id)
 
     def finish(self, request: Any) -> None:
