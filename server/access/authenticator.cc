@@ -5,11 +5,13 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_join.h"
+#include "absl/strings/escaping.h"
 #include "common/status.h"
 
 namespace kvloft {
 namespace {
+
+constexpr size_t kMaxQuotedBytes = 256;
 
 template <typename Values>
 bool Overlap(const Values& some, const Values& others) {
@@ -62,7 +64,8 @@ absl::StatusOr<const TenantOptions*> Authenticator::TenantOf(const Evidence& evi
   for (const TenantOptions& tenant : tenants_) {
     if (Overlap(tenant.certificate_names, evidence.certificate_names)) return &tenant;
   }
-  return Unauthenticated("the certificate for ", absl::StrJoin(evidence.certificate_names, ", "),
+  return Unauthenticated("the certificate for ",
+                         absl::CHexEscape(evidence.certificate_names[0].substr(0, kMaxQuotedBytes)),
                          " is no tenant's; add that name to a tenant, or send a token");
 }
 

@@ -1,10 +1,14 @@
 #include "server/rpc/doorkeeper.h"
 
 #include <grpcpp/security/auth_context.h>
+#include <grpcpp/server.h>
 #include <grpcpp/version_info.h>
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <string>
 
 #include "absl/strings/match.h"
@@ -12,6 +16,7 @@
 #include "absl/strings/strip.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "server/rpc/call_queue.h"
 
 namespace kvloft {
 namespace {
@@ -24,6 +29,22 @@ static_assert(GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR <= 51,
 constexpr uint64_t kMaxMessageBytes = 512 * kMiB;
 constexpr absl::string_view kBearer = "Bearer ";
 
+std::atomic<Doorkeeper*> on_duty = nullptr;
+thread_local std::optional<absl::StatusOr<Doorkeeper::Stream>> stream_of_thread;
+
+// Sees every call that keeps a thread, also reflection and a call whose message is malformed.
+class AroundHandlers final : public grpc::Server::GlobalCallbacks {
+ public:
+  void PreSynchronousRequest(grpc::ServerContext* context) override {
+    const absl::Status admitted = on_duty.load()->AdmitStream(*context).status();
+    // An ordinary answer would keep the thread for as long as the client does not read it.
+    if (!admitted.ok()) Interrupt(*context, admitted);
+  }
+  void PostSynchronousRequest(grpc::ServerContext* /*context*/) override {
+    stream_of_thread.reset();
+  }
+};
+
 }  // namespace
 
 Doorkeeper::Doorkeeper(const Authenticator& authenticator, const Connections& connections)
@@ -31,7 +52,11 @@ Doorkeeper::Doorkeeper(const Authenticator& authenticator, const Connections& co
       connections_(connections),
       streams_(kMaxStreams, "streams at once", "wait for a Put, Get, Drain or Purge to end"),
       message_bytes_(kMaxMessageBytes, "bytes in the messages of unfinished calls",
-                     "read the answers to earlier calls") {}
+                     "read the answers to earlier calls") {
+  on_duty = this;
+  static std::once_flag once;
+  std::call_once(once, [] { grpc::Server::SetGlobalCallbacks(new AroundHandlers); });
+}
 
 absl::StatusOr<Caller> Doorkeeper::Identify(const grpc::ServerContext& context) const {
   Evidence evidence;
@@ -53,10 +78,14 @@ absl::StatusOr<Caller> Doorkeeper::Identify(const grpc::ServerContext& context) 
 }
 
 absl::StatusOr<Doorkeeper::Stream> Doorkeeper::AdmitStream(const grpc::ServerContext& context) {
-  Stream stream;
-  KVLOFT_ASSIGN_OR_RETURN(stream.caller, Identify(context));
-  KVLOFT_ASSIGN_OR_RETURN(stream.place, streams_.Take(stream.caller.tenant));
-  return stream;
+  const auto admit = [&]() -> absl::StatusOr<Stream> {
+    Stream stream;
+    KVLOFT_ASSIGN_OR_RETURN(stream.caller, Identify(context));
+    KVLOFT_ASSIGN_OR_RETURN(stream.place, streams_.Take(stream.caller.tenant));
+    return stream;
+  };
+  if (!stream_of_thread) stream_of_thread = admit();
+  return *stream_of_thread;
 }
 
 absl::StatusOr<Shares::Claim> Doorkeeper::AdmitMessage(const Caller& caller,

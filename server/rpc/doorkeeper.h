@@ -26,10 +26,12 @@ class Doorkeeper {
     Shares::Claim place;
   };
 
+  // A process has one at a time, from before its server is built until that is gone.
   Doorkeeper(const Authenticator& authenticator, const Connections& connections);
 
   absl::StatusOr<Caller> Identify(const grpc::ServerContext& context) const;
-  // Keep the result for as long as the thread.
+  // For the thread that serves the call. It was decided before the handler began, and the place is
+  // kept until gRPC has sent the answer.
   absl::StatusOr<Stream> AdmitStream(const grpc::ServerContext& context);
   // Keep the result for as long as the message.
   absl::StatusOr<Shares::Claim> AdmitMessage(const Caller& caller,

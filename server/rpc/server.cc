@@ -34,21 +34,12 @@ namespace {
 constexpr int kMaxRequestBytes = 16 << 20;
 // Of messages that have not arrived whole. Beyond it, gRPC cancels calls until they fit.
 constexpr size_t kMaxGrpcBytes = size_t{512} << 20;
-// Each stream of every tenant takes one, and so does a refusal or a reflection call.
+// Each stream of every tenant takes one, and for a moment so does a refusal.
 constexpr int kMaxGrpcThreads = 2 * Doorkeeper::kMaxStreams + 64;
 constexpr int kMaxCallsOfConnection = 8192;
 constexpr int kHandshakeTimeoutMs = 20000;
 // Several, so that the first use of a GPU does not hold up other engines.
 constexpr int kRegistrationThreads = 8;
-
-// It cannot ask who calls, so any number of anybody's calls would each keep a thread.
-class WithoutReflection final : public grpc::ServerBuilderOption {
-  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
-  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
-    std::erase_if(*plugins,
-                  [](const auto& each) { return each->name() == "proto_server_reflection"; });
-  }
-};
 
 std::jthread EverySecond(std::function<void()> task) {
   return std::jthread([task = std::move(task)](const std::stop_token& stop) {
@@ -148,7 +139,6 @@ absl::Status RpcServer::Parts::StartGrpc() {
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder);
-  if (!access.tenants.empty()) builder.SetOption(std::make_unique<WithoutReflection>());
   builder.RegisterService(&cache_service);
   builder.RegisterService(&admin_service);
   builder.RegisterService(&peer_service);

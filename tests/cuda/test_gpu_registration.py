@@ -47,5 +47,9 @@ def test_virtual_memory_comes_back_exactly_and_is_freed_by_a_sleep():
     assert "sleep freed the memory" in run("vmm_round_trip.py", not has_gpu())
 
 
+def test_memory_that_one_tenant_has_registered_is_refused_to_another():
+    assert "only for its tenant" in run("foreign_handle.py", not has_gpu())
+
+
 def test_a_failed_gpu_fails_the_health_check_and_turns_the_client_to_staging():
     assert "served again" in run("sticky_error.py", on_stand_in=True)

@@ -1,7 +1,10 @@
 """gRPC by hand over a Unix socket, for what no library does: half a message, or never reading."""
 
 import collections
+import fcntl
 import socket
+import sys
+import termios
 
 import wire
 
@@ -19,9 +22,8 @@ def framed(message, announced_bytes=None):
 class Http2:
     """It reads only when it may not send. The daemon may send `window_bytes` on each stream."""
 
-    def __init__(self, path, window_bytes, token=""):
+    def __init__(self, path, window_bytes):
         self.reset = set()
-        self._token = token
         self._last_stream = -1
         self._initial_bytes, self._frame_bytes = _DEFAULT_WINDOW_BYTES, 16384
         self._credit_bytes = collections.Counter()  # By stream, beyond its initial window.
@@ -40,7 +42,6 @@ class Http2:
         stream = self._last_stream = self._last_stream + 2
         headers = {":method": "POST", ":scheme": "http", ":path": f"/kvloft.v1.{method}"}
         headers |= {":authority": "x", "te": "trailers", "content-type": "application/grpc"}
-        headers |= {"authorization": f"Bearer {self._token}"} if self._token else {}
         block = "".join(
             f"\0{len(name):c}{name}{len(text):c}{text}" for name, text in headers.items()
         )
@@ -59,6 +60,9 @@ class Http2:
             part, rest = rest[:size_bytes], rest[size_bytes:]
             self._send(_DATA, _END_STREAM if end and not rest else 0, stream, part)
             self._credit_bytes.subtract({0: size_bytes, stream: size_bytes})
+
+    def unread_bytes(self):
+        return int.from_bytes(fcntl.ioctl(self._socket, termios.FIONREAD, bytes(4)), sys.byteorder)
 
     def _send(self, kind, flags, stream, payload=b""):
         head = len(payload).to_bytes(3, "big") + bytes([kind, flags]) + stream.to_bytes(4, "big")

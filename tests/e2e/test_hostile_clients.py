@@ -265,6 +265,29 @@ def test_calls_whose_answers_are_never_read_take_bounded_memory(daemon, bystande
         assert bystander()
 
 
+def long_get(daemon):
+    """A request whose answer is longer than a socket holds."""
+    keys = chain("long", 128)
+    with kvloft.connect(daemon.address, timeout=20) as client, wire.Wire(daemon.address) as raw:
+        assert oracle.store(client.open("model", CHUNK_BYTES), keys) == len(keys)
+        return framed(
+            pb.GetRequest(namespace_id=raw.open(), keys=b"".join(keys)).SerializeToString()
+        )
+
+
+def test_streams_whose_ends_are_never_read_keep_only_their_tenants_threads(daemon, bystander):
+    def refusal():
+        return raw.stubs["Drain"].future(pb.DrainRequest(), timeout=wire.TIMEOUT_S).details()
+
+    with wire.Wire(daemon.address) as raw, Http2(daemon.socket_path, LARGEST_WINDOW_BYTES) as deaf:
+        deaf.call("Cache/Get", long_get(daemon))
+        wait_until(lambda: deaf.unread_bytes() > 64 * KIB, "the socket to fill")
+        for _ in range(500):
+            deaf.call("Cache/Get", framed(b"\xff"))
+        wait_until(lambda: "limit of 128 streams" in (refusal() or ""), "the tenant's limit")
+        assert bystander()
+
+
 def test_clients_that_stall_lose_what_they_hold_and_an_idle_one_does_not(daemon, bystander):
     """All at once, because each takes the limit of 30 s."""
     done = threading.Event()
@@ -288,11 +311,7 @@ def test_clients_that_stall_lose_what_they_hold_and_an_idle_one_does_not(daemon,
         client = stack.enter_context(kvloft.connect(daemon.address, timeout=20))
         idle = stack.enter_context(wire.Session(daemon.address))
         raw = stack.enter_context(wire.Wire(daemon.address))
-        keys = chain("long", 128)
-        assert oracle.store(client.open("model", CHUNK_BYTES), keys) == len(keys)
-        get = framed(
-            pb.GetRequest(namespace_id=raw.open(), keys=b"".join(keys)).SerializeToString()
-        )
+        get = long_get(daemon)
 
         puts = [raw.stubs["Put"].future(trickle(data)) for data in (b"", b"1")]
         # One is stopped by flow control, and one by its full socket.

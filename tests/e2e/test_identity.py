@@ -138,7 +138,7 @@ def test_every_call_needs_a_token_and_no_output_shows_one(start_daemon, tmp_path
     assert token_of(bad) not in outputs
 
 
-def test_with_tenants_health_is_open_and_reflection_is_off(start_daemon, tmp_path):
+def test_with_tenants_health_is_open_and_reflection_is_not(start_daemon, tmp_path):
     daemon = start_daemon("--tenant", f"name=a,token-file={token_file(tmp_path, 'a')}", tcp=True)
     with wire.Wire(daemon.tcp_address) as raw:
         check = raw.channel.unary_unary("/grpc.health.v1.Health/Check")
@@ -146,7 +146,7 @@ def test_with_tenants_health_is_open_and_reflection_is_off(start_daemon, tmp_pat
         reflect = raw.channel.stream_stream(
             "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
         )
-        with wire.refused(grpc.StatusCode.UNIMPLEMENTED, ""):
+        with wire.refused(UNAUTHENTICATED, "token"):
             next(reflect(iter([b""]), timeout=wire.TIMEOUT_S))
 
 
