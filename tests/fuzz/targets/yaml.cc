@@ -1,0 +1,23 @@
+// The file of `kvloft serve --config`.
+
+#include "tests/fuzz/settings_check.h"
+
+namespace kvloft::fuzz {
+namespace {
+
+bool Run(absl::string_view input) {
+  const absl::StatusOr<Settings> file = ParseYamlSettings(std::string(input), "kvloft.yaml");
+  return file.ok() ? CheckSettings(*file, {}) : Refused(file.status());
+}
+
+std::vector<std::string> Seeds() {
+  return {"listen: [unix:///run/a.sock, '127.0.0.1:7464']\nmetrics: off\nmemory: 64GiB\n",
+          "policy: arc\ntiers:\n  - type: disk\n    paths: [/mnt/a, /mnt/b]\n    size: &s 7TB\n"
+          "  - {type: disk, path: /c, size: *s, read_only: true}\n",
+          "---\nthreads: 2\ntier: type=disk,path=/mnt/a\n"};
+}
+
+const bool registered = Register({"yaml", Run, Seeds});
+
+}  // namespace
+}  // namespace kvloft::fuzz

@@ -1,0 +1,131 @@
+// The calls through which the code under test reaches threads, clocks, chance and storage. These
+// definitions take precedence over the shared libraries', so that code runs here unchanged.
+
+#undef _FORTIFY_SOURCE
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <ctime>
+
+#include "absl/time/clock.h"
+#include "tests/simulation/machine/dice.h"
+#include "tests/simulation/machine/scheduler.h"
+#include "tests/simulation/machine/storage.h"
+
+namespace sim = kvloft::simulation;
+
+namespace {
+
+// The states of a mutex, in the word that glibc uses for the same purpose.
+enum : int { kFree, kHeld, kAwaited };
+
+absl::Duration Reading(clockid_t clock) {
+  const bool wall = clock == CLOCK_REALTIME || clock == CLOCK_REALTIME_COARSE;
+  return wall ? sim::WallTime() - absl::UnixEpoch() : sim::Uptime();
+}
+
+int WaitOn(pthread_cond_t* condition, pthread_mutex_t* mutex, absl::Duration deadline) {
+  pthread_mutex_unlock(mutex);
+  const bool woken = sim::Wait(condition, deadline);
+  pthread_mutex_lock(mutex);
+  return woken ? 0 : ETIMEDOUT;
+}
+
+}  // namespace
+
+// The library's own reads the processor's cycle counter.
+absl::Time absl::Now() { return sim::WallTime(); }
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): glibc's names are reserved.
+extern "C" {
+
+int pthread_create(pthread_t* thread, const pthread_attr_t* /*attributes*/, void* (*body)(void*),
+                   void* argument) noexcept {
+  *thread = sim::StartThread([body, argument] { body(argument); });
+  return 0;
+}
+
+int pthread_join(pthread_t thread, void** /*result*/) {
+  sim::JoinThread(thread);
+  return 0;
+}
+
+int pthread_detach(pthread_t /*thread*/) noexcept { return 0; }
+int pthread_setname_np(pthread_t /*thread*/, const char* /*name*/) noexcept { return 0; }
+
+int pthread_mutex_lock(pthread_mutex_t* mutex) noexcept {
+  sim::Step();
+  int& state = mutex->__data.__lock;
+  while (state != kFree) {
+    state = kAwaited;
+    sim::Wait(mutex);
+  }
+  state = kHeld;
+  return 0;
+}
+
+int pthread_mutex_unlock(pthread_mutex_t* mutex) noexcept {
+  int& state = mutex->__data.__lock;
+  if (state == kAwaited) sim::WakeAll(mutex);
+  state = kFree;
+  return 0;
+}
+
+int pthread_cond_wait(pthread_cond_t* condition, pthread_mutex_t* mutex) {
+  return WaitOn(condition, mutex, absl::InfiniteDuration());
+}
+
+int pthread_cond_clockwait(pthread_cond_t* condition, pthread_mutex_t* mutex, clockid_t clock,
+                           const timespec* until) {
+  return WaitOn(condition, mutex,
+                sim::Uptime() + absl::DurationFromTimespec(*until) - Reading(clock));
+}
+
+int pthread_cond_signal(pthread_cond_t* condition) noexcept {
+  sim::WakeOne(condition);
+  return 0;
+}
+
+int pthread_cond_broadcast(pthread_cond_t* condition) noexcept {
+  sim::WakeAll(condition);
+  return 0;
+}
+
+int clock_gettime(clockid_t clock, timespec* now) noexcept {
+  *now = absl::ToTimespec(Reading(clock));
+  return 0;
+}
+
+int nanosleep(const timespec* duration, timespec* /*left*/) {
+  sim::Sleep(absl::DurationFromTimespec(*duration));
+  return 0;
+}
+
+ssize_t getrandom(void* buffer, size_t size_bytes, unsigned /*flags*/) {
+  for (size_t i = 0; i < size_bytes; ++i) static_cast<char*>(buffer)[i] = sim::dice.Roll();
+  return size_bytes;
+}
+
+ssize_t pread(int fd, void* buffer, size_t size_bytes, off_t offset_bytes) {
+  return sim::ReadFile(fd, {static_cast<char*>(buffer), size_bytes}, offset_bytes);
+}
+
+ssize_t pwrite(int fd, const void* buffer, size_t size_bytes, off_t offset_bytes) {
+  return sim::WriteFile(fd, {static_cast<const char*>(buffer), size_bytes}, offset_bytes);
+}
+
+int ftruncate(int fd, off_t size_bytes) noexcept { return sim::ResizeFile(fd, size_bytes); }
+
+int fallocate(int fd, int mode, off_t offset_bytes, off_t size_bytes) {
+  return sim::AllocateFile(fd, mode, offset_bytes, size_bytes);
+}
+
+int fsync(int fd) { return sim::SyncFile(fd); }
+int fdatasync(int fd) { return sim::SyncFile(fd); }
+
+}  // extern "C"
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,60 @@
+// What the seeds of a run have exercised, so that a run which proves nothing fails.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+namespace kvloft::simulation {
+
+enum Count : uint8_t {
+  kSeeds,
+  kSteps,
+  kStores,
+  kAskedChunks,
+  kLoadedChunks,
+  kPromisedChunks,
+  kCancels,
+  kTrespasses,
+  kPurges,
+  kClockJumps,
+  kKills,
+  kPowerLosses,
+  kDriveErrors,
+  kChecksumFailures,
+  kEvictions,
+  kExpiries,
+  kCounts,
+};
+
+inline constexpr std::array<const char*, kCounts> kCountNames = {
+    "seeds",
+    "steps of threads",
+    "stores",
+    "chunks looked up",
+    "chunks loaded and checked",
+    "chunks that had to be found",
+    "transfers cancelled",
+    "uses of another tenant's lease",
+    "purges completed",
+    "clock jumps",
+    "kills",
+    "power losses",
+    "I/O errors",
+    "checksum failures",
+    "chunks evicted",
+    "chunks expired",
+};
+
+// In memory that all processes of the run share.
+struct Tally {
+  std::array<std::atomic<uint64_t>, kCounts> counts;
+  // Of each seed's last roll of the dice. Two runs that differ anywhere differ here.
+  std::atomic<uint64_t> digest;
+};
+
+inline Tally* tally = nullptr;
+
+inline void Note(Count count, uint64_t times = 1) { tally->counts[count] += times; }
+
+}  // namespace kvloft::simulation
