@@ -18,7 +18,7 @@ absl::StatusOr<Address> UnixAddress(absl::string_view path) {
   std::error_code error;
   Address address;
   address.socket_path = std::filesystem::absolute(std::string(path), error).string();
-  if (error || path.empty() || absl::EndsWith(path, "/")) {
+  if (error || path.empty() || absl::EndsWith(path, "/") || absl::StrContains(path, '\0')) {
     return InvalidArgument("'unix://", path,
                            "' names no socket file; write it like unix:///run/kvloft/kvloft.sock");
   }

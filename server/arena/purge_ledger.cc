@@ -107,6 +107,7 @@ void PurgeLedger::Add(PurgeScope scope, uint64_t run) {
     ++era_;
     scope = {};  // Of two daemons that begin this era, each must purge what the other stored in it.
   }
+  while (counts_[key()] == UINT32_MAX) ++run;  // Only another daemon's list can bring that.
   ++counts_[key()];
   Settle();
 }

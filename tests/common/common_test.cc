@@ -58,6 +58,7 @@ TEST(Address, TellsUnixFromTcpAndRefusesTheRest) {
     EXPECT_TRUE(Fails(ParseAddress(text), kInvalid, text));
   }
   EXPECT_TRUE(Fails(ParseAddress("unix:///" + std::string(110, 'a')), kInvalid, "too long"));
+  EXPECT_TRUE(Fails(ParseAddress(std::string("unix:///a\0b", 11)), kInvalid, "no socket file"));
 }
 
 TEST(Packets, CarryDescriptorsAndReportAClosedPeer) {

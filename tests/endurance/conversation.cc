@@ -73,7 +73,8 @@ absl::Status Engine::CheckLoaded(const Conversation& conversation, uint32_t chun
 }
 
 void Engine::Scribble() const {
-  for (uint32_t i = 0; i < buffer_.slots(); ++i) std::memset(buffer_[i].data(), 0, buffer_[i].size());
+  for (uint32_t i = 0; i < buffer_.slots(); ++i)
+    std::memset(buffer_[i].data(), 0, buffer_[i].size());
 }
 
 absl::StatusOr<uint32_t> Engine::Restore(const Conversation& conversation) const {
@@ -87,7 +88,8 @@ absl::StatusOr<uint32_t> Engine::Restore(const Conversation& conversation) const
 absl::StatusOr<uint32_t> Engine::Get(const Conversation& conversation) const {
   KVLOFT_ASSIGN_OR_RETURN(const std::vector<std::string> chunks, cache_.Get(conversation.Keys()));
   for (uint32_t i = 0; i < chunks.size(); ++i) {
-    if (chunks[i].size() != buffer_[0].size()) return absl::DataLossError("a chunk of another size");
+    if (chunks[i].size() != buffer_[0].size())
+      return absl::DataLossError("a chunk of another size");
     KVLOFT_RETURN_IF_ERROR(Check(conversation, i, chunks[i].data(), chunks[i].size()));
   }
   return chunks.size();

@@ -38,8 +38,9 @@ class Series {
         random_(seed),
         daemon_({.memory = "2MiB", .disk = roomy ? "1GiB" : "6MiB"}) {
     for (int i = 0; i < kEngines; ++i) {
-      engines_.push_back({Must(Engine::Connect(daemon_.address(), i % 2 ? 16384 : 40000, kMaxChunks)),
-                          std::mt19937(random_())});
+      engines_.push_back(
+          {Must(Engine::Connect(daemon_.address(), i % 2 ? 16384 : 40000, kMaxChunks)),
+           std::mt19937(random_())});
     }
   }
 

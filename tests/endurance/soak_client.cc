@@ -22,8 +22,8 @@ constexpr size_t kFloodLeases = 16;
 
 absl::Status Converse(const Engine& engine, uint64_t number) {
   const Conversation conversation{number, static_cast<uint32_t>(4 + number % 9)};
-  KVLOFT_ASSIGN_OR_RETURN(const uint32_t arrived,
-                          number % 8 == 0 ? engine.Get(conversation) : engine.Restore(conversation));
+  KVLOFT_ASSIGN_OR_RETURN(const uint32_t arrived, number % 8 == 0 ? engine.Get(conversation)
+                                                                  : engine.Restore(conversation));
   if (arrived == conversation.chunks) return absl::OkStatus();
   return engine.Store(conversation, arrived).Wait().status();
 }

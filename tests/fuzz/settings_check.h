@@ -20,8 +20,9 @@ inline bool CheckSettings(const Settings& file, const Settings& flags) {
           "a valid configuration is complete");
   const std::string printed = FormatConfig(*config);
   const Settings reread = Required(ParseYamlSettings(printed, "printed"), "--check prints YAML");
-  Require(FormatConfig(Required(MakeConfig(reread, {}), "--check prints valid settings")) == printed,
-          "--check prints settings that mean the same", printed);
+  Require(
+      FormatConfig(Required(MakeConfig(reread, {}), "--check prints valid settings")) == printed,
+      "--check prints settings that mean the same", printed);
   return true;
 }
 

@@ -52,8 +52,8 @@ absl::Status Daemon::OpenTiers(const World& world) {
                               .policy = world.policy};
     KVLOFT_ASSIGN_OR_RETURN(tiers_.emplace_back(), OpenDiskTier(options));
   }
-  KVLOFT_ASSIGN_OR_RETURN(pool_,
-                          Pool::Open({kPoolFolder, world.pool_pages * kPageBytes, world.policy}, {}));
+  KVLOFT_ASSIGN_OR_RETURN(
+      pool_, Pool::Open({kPoolFolder, world.pool_pages * kPageBytes, world.policy}, {}));
   return absl::OkStatus();
 }
 

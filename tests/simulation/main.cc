@@ -66,7 +66,8 @@ bool PlaySeeds(uint64_t first, uint64_t seeds, uint64_t jobs) {
     if (status == 0) continue;
     passed = false;
     if (WIFSIGNALED(status)) std::fprintf(stderr, "violation: %s\n", strsignal(WTERMSIG(status)));
-    std::fprintf(stderr, "Seed %" PRIu64 " fails. Run with that number alone to replay it.\n", seed);
+    std::fprintf(stderr, "Seed %" PRIu64 " fails. Run with that number alone to replay it.\n",
+                 seed);
   }
   return passed;
 }

@@ -22,8 +22,8 @@ bool IsMarked(uint64_t word) { return word >> 48 == kMark; }
 Version VersionOf(uint64_t word) { return word >> 32; }
 
 std::string Describe(const ChunkName& chunk) {
-  return absl::StrCat("key ", chunk.key, " of group ", chunk.group, " of ", chunk.space.model_name(),
-                      " of ", chunk.space.tenant_name());
+  return absl::StrCat("key ", chunk.key, " of group ", chunk.group, " of ",
+                      chunk.space.model_name(), " of ", chunk.space.tenant_name());
 }
 
 }  // namespace
@@ -48,7 +48,8 @@ void Fill(const ChunkName& chunk, Version version, absl::Span<uint64_t> words) {
 }
 
 bool Scope::Covers(const Space& space) const {
-  return tenant.value_or(space.tenant) == space.tenant && model.value_or(space.model) == space.model;
+  return tenant.value_or(space.tenant) == space.tenant &&
+         model.value_or(space.model) == space.model;
 }
 
 Moment Model::Now() { return {++order_, WallTime(), clock_jumps_}; }

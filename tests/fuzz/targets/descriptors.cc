@@ -82,18 +82,20 @@ Packet Call(Daemon& daemon, const std::string& request, absl::Span<const int> de
 
 // Has the daemon read the last block, which faults if a region reaches too far.
 void StoreFrom(Daemon& daemon, AttachmentId attachment, MemoryId memory, const v1::Layout& layout) {
-  const UniqueFd file = Required(daemon.cache.OpenFence(attachment, kDefaultTenant), "it has a fence");
+  const UniqueFd file =
+      Required(daemon.cache.OpenFence(attachment, kDefaultTenant), "it has a fence");
   const FencePage fence(Required(Mapping::OfFile(file.get(), FencePage::kSizeBytes), "it maps"));
   fence.slot(0).Begin(1);
   const int32_t last = std::min<uint32_t>(layout.block_count() - 1, INT32_MAX);
   std::promise<void> done;
-  daemon.cache.Store({.transfer = {.attachment = attachment,
-                                   .memory = memory,
-                                   .blocks = {std::vector(std::max(layout.blocks_per_chunk(), 1U), last)},
-                                   .fence_generation = 1,
-                                   .tenant = kDefaultTenant},
-                      .keys = {Key::Random()}},
-                     [&done](const absl::StatusOr<TransferResult>& /*result*/) { done.set_value(); });
+  daemon.cache.Store(
+      {.transfer = {.attachment = attachment,
+                    .memory = memory,
+                    .blocks = {std::vector(std::max(layout.blocks_per_chunk(), 1U), last)},
+                    .fence_generation = 1,
+                    .tenant = kDefaultTenant},
+       .keys = {Key::Random()}},
+      [&done](const absl::StatusOr<TransferResult>& /*result*/) { done.set_value(); });
   done.get_future().wait();
   daemon.copiers.WaitUntilIdle();
 }

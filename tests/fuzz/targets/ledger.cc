@@ -15,7 +15,8 @@ std::string WithCheck(absl::string_view body) {
 
 PurgeLedger Example() {
   PurgeLedger ledger;
-  for (const PurgeScope scope : {PurgeScope{}, {1, 0}, {0, 2}, {1, 2}, {1, 2}}) ledger.Add(scope, 7);
+  for (const PurgeScope scope : {PurgeScope{}, {1, 0}, {0, 2}, {1, 2}, {1, 2}})
+    ledger.Add(scope, 7);
   return ledger;
 }
 
@@ -56,7 +57,8 @@ std::vector<std::string> Seeds() {
   std::vector<std::string> seeds = {PurgeLedger().Serialize(), Example().Serialize()};
   for (std::string& seed : seeds) seed.resize(seed.size() - sizeof(uint64_t));
   // One more purge once made this count wrap around to 0, and the list unreadable.
-  seeds.push_back(seeds.back().substr(0, seeds.back().size() - sizeof(uint32_t)) + Packed(UINT32_MAX));
+  seeds.push_back(seeds.back().substr(0, seeds.back().size() - sizeof(uint32_t)) +
+                  Packed(UINT32_MAX));
   return seeds;
 }
 

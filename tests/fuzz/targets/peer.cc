@@ -69,9 +69,9 @@ std::string LabelOf(size_t index) {
 }
 
 std::vector<std::string> Seeds() {
-  return {Packed(Message{}),
-          Packed(Message{2, 2 * sizeof(Label), 30}, 0U, 2U) + LabelOf(0) + LabelOf(2) +
-              std::string(30, 'x') + Packed(Message{0, 0, 34}) + std::string(34, 'x')};
+  return {Packed(Message{}), Packed(Message{2, 2 * sizeof(Label), 30}, 0U, 2U) + LabelOf(0) +
+                                 LabelOf(2) + std::string(30, 'x') + Packed(Message{0, 0, 34}) +
+                                 std::string(34, 'x')};
 }
 
 const bool registered = Register({"peer", Run, Seeds});

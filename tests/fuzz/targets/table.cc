@@ -42,18 +42,21 @@ std::string TableOf(const Start& start, absl::string_view records) {
 // Each page of the data begins with its number.
 void Fill(const ArenaFiles& files, uint64_t data_pages, const std::string& table) {
   RequireOk(Resize(files.table.get(), table.size()), "the table can be made");
-  RequireOk(WriteAt(files.table.get(), 0, {reinterpret_cast<const std::byte*>(table.data()), table.size()}),
+  RequireOk(WriteAt(files.table.get(), 0,
+                    {reinterpret_cast<const std::byte*>(table.data()), table.size()}),
             "the table can be written");
   RequireOk(Resize(files.data.get(), data_pages * kPageBytes), "the data can be made");
   for (uint64_t page = 0; page < data_pages; ++page) {
-    RequireOk(WriteAt(files.data.get(), page * kPageBytes, BytesOf(page)), "the data can be written");
+    RequireOk(WriteAt(files.data.get(), page * kPageBytes, BytesOf(page)),
+              "the data can be written");
   }
 }
 
 std::string TableIn(const ArenaFiles& files) {
   std::string table(Required(FileSize(files.table.get()), "the table has a size"), '\0');
-  RequireOk(ReadAt(files.table.get(), 0, {reinterpret_cast<std::byte*>(table.data()), table.size()}),
-            "the table can be read");
+  RequireOk(
+      ReadAt(files.table.get(), 0, {reinterpret_cast<std::byte*>(table.data()), table.size()}),
+      "the table can be read");
   return table;
 }
 
@@ -108,7 +111,8 @@ std::set<std::string> RecordsOf(const Recovered& recovered) {
 
 void CheckArena(Recovered recovered, uint64_t capacity_pages) {
   Arena arena(capacity_pages, std::move(recovered), [](uint32_t /*slot*/) {});
-  const Pin all = arena.Allocate({.size_bytes = static_cast<uint32_t>(capacity_pages * kPageBytes)});
+  const Pin all =
+      arena.Allocate({.size_bytes = static_cast<uint32_t>(capacity_pages * kPageBytes)});
   Require(all && arena.Usage().chunks == 0, "every recovered chunk can be evicted");
 }
 
@@ -152,7 +156,8 @@ std::string RecordsFor(char key, uint32_t size_bytes, const std::vector<Extent>&
 std::vector<std::string> Seeds() {
   const TableHeader header = TableHeader::ForVersion(kTableVersion);
   const std::string records = RecordsFor(1, 4096, {{7, 1}}) + Packed(Record{}) +
-                              RecordsFor(2, 13000, {{8, 3}, {2, 1}}) + RecordsFor(3, 8192, {{4, 2}});
+                              RecordsFor(2, 13000, {{8, 3}, {2, 1}}) +
+                              RecordsFor(3, 8192, {{4, 2}});
   return {Packed(Start{12, 12, header}) + records, Packed(Start{12, 20, header}) + records,
           Packed(Start{12, 6, header}) + records};
 }

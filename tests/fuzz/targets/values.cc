@@ -44,9 +44,9 @@ bool CheckAddress(const std::string& text) {
   const absl::StatusOr<Address> address = ParseAddress(text);
   Require(!Accepted(ReadListenAddress(text)) || address.ok(), "a client can name any listener");
   if (!Accepted(address)) return false;
-  Require(Required(ParseAddress(address->target), "a target is an address").target ==
-              address->target,
-          "a target stands for itself");
+  Require(
+      Required(ParseAddress(address->target), "a target is an address").target == address->target,
+      "a target stands for itself");
   if (!address->is_unix()) return true;
   Require(address->socket_path.starts_with('/'), "a socket's path is absolute");
   Require(address->socket_path.find('\0') == std::string::npos, "the kernel sees the whole path");
@@ -73,8 +73,8 @@ bool Run(absl::string_view input) {
 }
 
 std::vector<std::string> Seeds() {
-  return {"64GiB", "64 Gi",  "1.5tb",          "64e9",       "68719476736",
-          "250ms", "1h30m",  "127.0.0.1:7464", "[::1]:7464", "unix:///run/kvloft/kvloft.sock",
+  return {"64GiB", "64 Gi",   "1.5tb",          "64e9",       "68719476736",
+          "250ms", "1h30m",   "127.0.0.1:7464", "[::1]:7464", "unix:///run/kvloft/kvloft.sock",
           "7d",    "unix:~/a"};
 }
 
