@@ -1,0 +1,170 @@
+"""Measuring storage and prefill, and playing a trace against a server."""
+
+import contextlib
+import http.server
+import json
+import os
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from daemon import BIN_DIR, free_port, wait_until
+from planner import plan, play, run, write_trace
+
+QUICK = ["--probe-size", "36MiB", "--probe-time", "100ms"]
+
+
+class Engine(http.server.ThreadingHTTPServer):
+    """Computes one prompt at a time, and keeps every prefix of 16 tokens."""
+
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.seconds_per_token, self.reports_hits, self.key = 0, True, None
+        self.prompts, self.arrivals = [], []
+        self._prefixes, self._lock = set(), threading.Lock()
+
+    def prefill(self, prompt):
+        self.arrivals.append(time.monotonic())
+        with self._lock:
+            prefixes = [tuple(prompt[:end]) for end in range(16, len(prompt) + 1, 16)]
+            cached = 16 * sum(prefix in self._prefixes for prefix in prefixes)
+            time.sleep((len(prompt) - cached) * self.seconds_per_token)
+            self._prefixes.update(prefixes)
+            self.prompts.append((len(prompt), cached))
+        return cached
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, text):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def do_GET(self):
+        if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
+            return self.reply(401, '{"error": "Unauthorized"}')
+        return self.reply(200, json.dumps({"data": [{"id": "m", "max_model_len": 2049}]}))
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if len(request["prompt"]) == 13:
+            return self.reply(400, '{"error": "unlucky"}')
+        details = {"cached_tokens": self.server.prefill(request["prompt"])}
+        usage = {"prompt_tokens_details": details if self.server.reports_hits else None}
+        events = [{"choices": [{"text": "a"}]}, {"choices": [], "usage": usage}]
+        return self.reply(200, "".join(f"data: {json.dumps(each)}\n\n" for each in events))
+
+
+@pytest.fixture
+def engine():
+    with Engine() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def trace(tmp_path):
+    """Of 3,500 tokens, 1,536 of which come twice."""
+    return write_trace(tmp_path / "t", [([1], 0), ([1, 2], 404), ([1, 2, 3], 0), ([], 24)])
+
+
+def test_a_folder_is_measured_and_left_as_it_was(qwen):
+    (disk,) = plan(qwen, "--tier", f"type=disk,path={qwen}/new/kvloft", *QUICK)["tiers"][1:]
+    assert disk["source"] == "measured"
+    assert 0 < disk["p50_seconds"] <= disk["p99_seconds"]
+    assert disk["read_bytes_per_second"] > 0
+    assert os.listdir(qwen) == ["config.json"]
+
+
+def scratch_flags(pid, folder):
+    flags = []
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(fd).startswith(f"{folder}/"):
+                flags.append(int(Path(f"/proc/{pid}/fdinfo/{fd.name}").read_text().split()[3], 8))
+    return flags
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_probe_leaves_nothing(qwen, tmp_path, how):
+    folder = tmp_path / "drive"
+    folder.mkdir()
+    command = [BIN_DIR / "kvloft", "plan", "--model", qwen, "--tier", f"type=disk,path={folder}"]
+    with subprocess.Popen([*command, "--probe-size", "36MiB", "--probe-time", "60s"]) as probe:
+        try:
+            wait_until(
+                lambda: [f & os.O_DIRECT for f in scratch_flags(probe.pid, folder)]
+                == [os.O_DIRECT] * 16,
+                "16 files with direct I/O",
+            )
+        finally:
+            probe.send_signal(how)
+    assert os.listdir(folder) == []
+
+
+def test_prefill_is_measured_on_prompts_that_no_cache_has(qwen, engine):
+    engine.seconds_per_token = 2e-5
+    points = plan(qwen, "--server", engine.url + "/v1/")["prefill"]
+    assert [point["tokens"] for point in points] == [16, 512, 1024, 2048]
+    assert all(p["source"] == "measured" and p["seconds"] > 2e-5 * p["tokens"] for p in points)
+    assert {cached for _, cached in engine.prompts} == {0}
+
+
+def test_a_server_that_refuses_is_quoted(qwen, engine, tmp_path):
+    def error(*flags, env=None):
+        return run("kvloft", "plan", "--model", qwen, *flags, env=env).stderr
+
+    assert "check that the server runs" in error("--server", f"127.0.0.1:{free_port()}")
+    assert "lists no model named x" in error("--server", engine.url, "--served-model", "x")
+    for tokens, message in [(13, "answered 400: .*unlucky"), (3000, "the server takes 2049")]:
+        path = write_trace(tmp_path / "t", [([7] * (tokens // 512), tokens % 512)])
+        with pytest.raises(AssertionError, match=message):
+            play(path, engine.url)
+    engine.key = "secret"
+    assert "$KVLOFT_SERVER_API_KEY" in error("--server", engine.url)
+    assert error("--server", engine.url, env={"KVLOFT_SERVER_API_KEY": "secret"}) == ""
+
+
+def test_a_trace_is_played_with_its_prefixes_at_a_share_of_the_service_rate(engine, trace):
+    engine.seconds_per_token = 5e-5
+    played = play(trace, engine.url, "--load", 0.5)
+    assert played["service_rate"] < 4 / (1964 * 5e-5)
+    assert played["rate"] == pytest.approx(played["service_rate"] / 2)
+    assert sorted(length for length, _ in engine.prompts[4:]) == [24, 512, 1428, 1536]
+    assert played["hit_rate"] == pytest.approx(1536 / 3500)
+    assert engine.arrivals[-1] - engine.arrivals[3] > 3 / played["rate"]
+
+
+def warnings(played):
+    return [warning.partition(":")[0] for warning in played["warnings"]]
+
+
+def test_queueing_is_warned_of(engine, tmp_path):
+    engine.seconds_per_token = 1e-4
+    many = write_trace(tmp_path / "many", [([number], 0) for number in range(12)])
+    assert "queueing" in warnings(play(many, engine.url, "--service-rate", 1000))
+    one = write_trace(tmp_path / "one", [([1], 0)])
+    assert warnings(play(one, engine.url, "--service-rate", 1000)) == []
+
+
+def test_a_warm_cache_is_warned_of(engine, trace):
+    flags = ["--service-rate", 10, "--seed", 1]
+    assert "warm cache" not in warnings(play(trace, engine.url, *flags))
+    assert "warm cache" in warnings(play(trace, engine.url, *flags))
+
+
+def test_a_hit_rate_that_the_server_keeps_to_itself_is_unknown(engine, trace):
+    engine.reports_hits = False
+    played = play(trace, engine.url, "--service-rate", 100)
+    assert played["hit_rate"] is None
+    assert "--enable-prompt-tokens-details" in played["warnings"][-1]
