@@ -8,9 +8,16 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-KVLOFT = Path(os.environ.get("KVLOFT_BIN_DIR") or Path(__file__).parents[1] / "build/bin") / "kvloft"
+KVLOFT = (
+    Path(os.environ.get("KVLOFT_BIN_DIR") or Path(__file__).parents[1] / "build/bin") / "kvloft"
+)
 # Llama 3.1 70B, whose block has 5 MiB.
-MODEL = {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
+MODEL = {
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
 FIO = """fio --name=probe --direct=1 --rw=randrw --rwmixread=75 --bs=5M --size=40M --numjobs=16
     --iodepth=1 --ioengine=psync --time_based --group_reporting --unlink=1 --output-format=json"""
 FIGURES = {"read GB/s": 1e9, "p50 ms": 1e-3, "p99 ms": 1e-3}
@@ -22,7 +29,14 @@ def output(*command: object) -> str:
 
 
 def probe(folder: Path, seconds: int) -> list[float]:
-    flags = ["--tier", f"type=disk,path={folder}", "--probe-size", "640MiB", "--probe-time", seconds]
+    flags = [
+        "--tier",
+        f"type=disk,path={folder}",
+        "--probe-size",
+        "640MiB",
+        "--probe-time",
+        seconds,
+    ]
     tier = json.loads(output(KVLOFT, "plan", "--json", "--model", folder, *flags))["tiers"][1]
     return [tier["read_bytes_per_second"], tier["p50_seconds"], tier["p99_seconds"]]
 

@@ -28,7 +28,9 @@ def plan(model, *arguments, env=None):
 
 
 def play(trace, url, *arguments):
-    return _json(run("kvloft-bench", "play", "--json", "--trace", trace, "--server", url, *arguments))
+    return _json(
+        run("kvloft-bench", "play", "--json", "--trace", trace, "--server", url, *arguments)
+    )
 
 
 def write_model(folder, config):

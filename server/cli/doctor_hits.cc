@@ -134,8 +134,10 @@ std::vector<std::string> Differences(const Json& space, const Json& other) {
   return differences;
 }
 
-// Compares each namespace that misses with the most alike of the same name.
-void CheckFingerprints(const Json& spaces, Findings& findings) {
+// Compares each namespace that misses with the most alike of the same name. Returns the names
+// that have changed.
+std::set<std::string> CheckFingerprints(const Json& spaces, Findings& findings) {
+  std::set<std::string> names;
   std::set<std::string> texts;
   for (const Json& space : spaces) {
     if (HitRate(space) >= kLowHitRate) continue;
@@ -149,6 +151,7 @@ void CheckFingerprints(const Json& spaces, Findings& findings) {
       if (fewest.empty() || differences.size() < fewest.size()) fewest = differences;
     }
     if (fewest.empty()) continue;
+    names.insert(Text(space, "name"));
     texts.insert(absl::StrCat(Text(space, "name"), ": the fingerprint changed in ",
                               absl::StrJoin(fewest, ", "),
                               ", and chunks are not shared across that"));
@@ -158,6 +161,7 @@ void CheckFingerprints(const Json& spaces, Findings& findings) {
                         "if the change was not meant, start every engine with the same setting; if "
                         "it was, hits return as the cache fills again"});
   }
+  return names;
 }
 
 Finding TierTooSmall(const std::string& lead, const Json& tiers) {
@@ -185,7 +189,7 @@ Finding TierTooSmall(const std::string& lead, const Json& tiers) {
 }
 
 // Causes that lie in the requests, and not in the daemon.
-void CheckRequests(const Json& space, Findings& findings) {
+void CheckRequests(const Json& space, bool fingerprint_changed, Findings& findings) {
   const std::string name = Text(space, "name");
   const double lookups = Number(space, "lookups");
   const double held = Number(space, "engine_tokens");
@@ -207,7 +211,7 @@ void CheckRequests(const Json& space, Findings& findings) {
                       Percent(held / (held + looked_up)), " of all tokens)"),
          "nothing is wrong: hits begin when the GPU overflows or the engine restarts, and `kvloft "
          "plan` shows at what load; a benchmark needs more users or longer prompts"});
-  } else if (fresh > 1 - kNotableShare) {
+  } else if (fresh > 1 - kNotableShare && !fingerprint_changed) {
     findings.push_back(
         {"new_prompts", kWarning,
          absl::StrCat(name, ": ", Percent(fresh), " of the tokens looked up had never been stored"),
@@ -238,10 +242,10 @@ Findings DiagnoseStatus(const Json& status) {
                        Number(status, "lookup_tokens"))}};
   CheckEngines(status.at("engines"), findings);
   CheckTiers(status.at("tiers"), findings);
-  CheckFingerprints(status.at("namespaces"), findings);
+  const std::set<std::string> changed = CheckFingerprints(status.at("namespaces"), findings);
   for (const Json& space : status.at("namespaces")) {
     CheckMisses(space, status.at("tiers"), findings);
-    CheckRequests(space, findings);
+    CheckRequests(space, changed.contains(Text(space, "name")), findings);
   }
   return findings;
 }

@@ -9,6 +9,7 @@
 #include "common/status.h"
 #include "server/cli/commands.h"
 #include "server/cli/plan_options.h"
+#include "server/cli/plan_probe.h"
 #include "server/config/values.h"
 #include "server/plan/model_file.h"
 #include "server/plan/report.h"
@@ -46,16 +47,16 @@ absl::Status MeasureTiers(const PlanOptions& options, Plan& plan) {
   for (size_t i = 0; i < plan.deployment.tiers.size(); ++i) {
     plan::Candidate& tier = plan.deployment.tiers[i];
     if (!tier.measured) continue;
-    const std::vector<std::string>& folders = options.tier_folders[i];
+    const TierConfig& config = options.tier_configs[i];
     const absl::StatusOr<plan::StorageSpeed> speed =
-        plan::ProbeFolders(folders, kv.block_tokens * kv.bytes_per_token, options.probe);
+        ProbeTier(config, kv.block_tokens * kv.bytes_per_token, options.probe);
     if (!speed.ok()) {
       return {speed.status().code(),
-              absl::StrCat("cannot measure ", absl::StrJoin(folders, " and "), ": ",
-                           speed.status().message(), "; or give the tier a bandwidth=SPEED")};
+              absl::StrCat("cannot measure ", TierLabel(i, *config.type), ": ",
+                           speed.status().message(), "; with bandwidth=SPEED it is not measured")};
     }
     tier.speed = *speed;
-    for (const std::string& folder : folders) {
+    for (const std::string& folder : config.Texts("path")) {
       if (NearestExisting(folder) == folder) continue;
       plan.notes.push_back(
           absl::StrCat(folder, " does not exist, so ", NearestExisting(folder), " was measured."));

@@ -231,15 +231,12 @@ absl::Status JudgeTiers(bool needs_sizes, Draft& draft) {
       return InvalidArgument(label, " stores nothing, so it cannot be planned; leave it out");
     }
     if (needs_sizes && !tier.size_bytes) return InvalidArgument(label, ": size is missing; add it");
-    if (candidates[i].measured && tier.Texts("path").empty()) {
-      return InvalidArgument(label, ": only folders can be measured; add its bandwidth=SPEED");
-    }
     candidates[i].name = tier.name;
     candidates[i].shared = tier.type->name != "disk";
     candidates[i].size_bytes = tier.size_bytes.value_or(0);
     candidates[i].yaml = YamlOf(draft.tiers[i], tier);
-    draft.tier_folders.push_back(tier.Texts("path"));
   }
+  draft.tier_configs = config.tiers;
   return absl::OkStatus();
 }
 

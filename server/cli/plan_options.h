@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "server/config/settings.h"
 #include "server/plan/inputs.h"
+#include "server/tiers/tier_config.h"
 
 namespace kvloft {
 
@@ -16,7 +17,7 @@ struct PlanOptions {
   plan::EngineSetup engine;
   // Without the KV size, the prefill curve and the speeds that are still to be measured.
   plan::Deployment deployment;
-  std::vector<std::vector<std::string>> tier_folders;  // One list for each candidate.
+  std::vector<TierConfig> tier_configs;  // One for each candidate.
   plan::ProbeOptions probe;
 
   std::vector<plan::PrefillPoint> prefill;

@@ -58,7 +58,8 @@ absl::Status ApplyKeys(const std::vector<KeyHelp>& keys, const std::vector<Setti
       return At(setting.where, At(owner.label, status));
     };
     const std::string name = CanonicalKey(setting.key);
-    const auto key = std::ranges::find(keys, name, &KeyHelp::name);
+    const auto key =
+        std::ranges::find(keys, name, [](const KeyHelp& each) { return CanonicalKey(each.name); });
     if (key == keys.end()) return located(UnknownKey(setting.key, keys, owner));
     const auto [first, is_new] = first_seen.emplace(name, setting.where);
     if (!is_new || (setting.from_text && !key->repeats && setting.values.size() > 1)) {

@@ -3,12 +3,14 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
-#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "common/mapping.h"
 #include "common/size.h"
 
 namespace kvloft::plan {
@@ -26,9 +28,25 @@ struct ProbeOptions {
   absl::Duration time = absl::Seconds(10);
 };
 
-// The jobs are shared out over the folders, or their nearest parents that exist. Their files have
-// no names, so they go with the process however it ends.
-absl::StatusOr<StorageSpeed> ProbeFolders(const std::vector<std::string>& folders,
+// The blocks of one job, which are removed with it. One thread at a time.
+class Scratch {
+ public:
+  virtual ~Scratch() = default;
+
+  virtual absl::Status Write(uint64_t block, ConstBytes bytes) = 0;
+  virtual absl::Status Read(uint64_t block, Bytes bytes) = 0;
+  // Comes once every block has been written.
+  virtual absl::Status Settle() { return absl::OkStatus(); }
+};
+
+// A file without a name, which goes with the process however that ends. It lies in the folder, or
+// in its nearest parent that exists.
+absl::StatusOr<std::unique_ptr<Scratch>> ScratchInFolder(const std::string& folder);
+
+using OpenScratch = absl::FunctionRef<absl::StatusOr<std::unique_ptr<Scratch>>(size_t job)>;
+
+// `name` is for the progress bar.
+absl::StatusOr<StorageSpeed> ProbeStorage(const std::string& name, OpenScratch open,
                                           uint64_t block_bytes, const ProbeOptions& options);
 
 }  // namespace kvloft::plan

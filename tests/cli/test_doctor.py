@@ -8,6 +8,7 @@ import sys
 import pytest
 from command_line import run
 from daemon import BIN_DIR, ROOT, free_port, wait_until
+from minio import without_aws_settings
 
 import kvloft
 
@@ -90,7 +91,9 @@ def test_cuda_ipc_failed(start_daemon):
         "PYTHONPATH": ":".join(map(str, paths)),
     }
     command = [sys.executable, "-c", GPU_ENGINE, daemon.address]
-    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as engine:
+    with subprocess.Popen(
+        command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as engine:
         assert engine.stdout.readline() == b"refused\n"
         assert list(causes(daemon)) == ["cuda_ipc_failed"]
 
@@ -185,9 +188,10 @@ def test_each_tier_is_tried_and_left_as_it_was(node, tmp_path):
     assert os.listdir(tmp_path) == ["file"]
 
 
-def test_a_bucket_that_does_not_answer_is_a_problem(daemon):
+def test_a_bucket_that_does_not_answer_is_a_problem(daemon, tmp_path):
     tier = f"type=s3,url=s3://bucket/kv,endpoint=http://127.0.0.1:{free_port()},size=1GiB"
-    env = os.environ | {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "secret"}
+    env = os.environ | without_aws_settings(tmp_path)
+    env |= {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "secret"}
     result = run("doctor", "--json", "--address", daemon.address, "--tier", tier, env=env)
     (found,) = [each for each in findings(result) if each["check"] == "tier"]
     assert (found["severity"], "tier 1 (s3)" in found["text"]) == ("problem", True)

@@ -15,7 +15,9 @@ FOLDER = Path(__file__).parent
 
 def has_gpu():
     doctor = subprocess.run(
-        [BIN_DIR / "kvloft", "doctor", "--json"], capture_output=True, check=False
+        [BIN_DIR / "kvloft", "doctor", "--json", "--address", f"unix://{FOLDER}/no-daemon"],
+        capture_output=True,
+        check=False,
     )
     findings = json.loads(doctor.stdout)["findings"]
     return any(each["check"] == "driver" and each["severity"] == "ok" for each in findings)

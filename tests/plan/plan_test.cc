@@ -45,13 +45,12 @@ std::vector<TraceRequest> Conversations() {
 }
 
 TEST(Simulation, TheLongestRunsHitNearlyWhatShortOnesDo) {
-  const Deployment deployment{.kv = {.bytes_per_token = kKiB,
-                                     .full_bytes_per_token = kKiB,
-                                     .rank_bytes_per_token = kKiB},
-                              .prefill = {.linear_seconds = 1},
-                              .gpu_kv_bytes = kGiB,
-                              .memory_bytes = 2 * kGiB,
-                              .policy = Policy::kLru};
+  const Deployment deployment{
+      .kv = {.bytes_per_token = kKiB, .full_bytes_per_token = kKiB, .rank_bytes_per_token = kKiB},
+      .prefill = {.linear_seconds = 1},
+      .gpu_kv_bytes = kGiB,
+      .memory_bytes = 2 * kGiB,
+      .policy = Policy::kLru};
   const std::vector<TraceRequest> trace = Conversations();
   double tokens = 0;
   for (const TraceRequest& request : trace) tokens += request.input_tokens;

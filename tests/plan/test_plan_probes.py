@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 from daemon import BIN_DIR, free_port, wait_until
-from planner import plan, play, run, write_trace
+from model_shapes import MODELS
+from planner import plan, play, run, write_model, write_trace
 
 QUICK = ["--probe-size", "36MiB", "--probe-time", "100ms"]
 
@@ -103,13 +104,31 @@ def test_an_interrupted_probe_leaves_nothing(qwen, tmp_path, how):
     with subprocess.Popen([*command, "--probe-size", "36MiB", "--probe-time", "60s"]) as probe:
         try:
             wait_until(
-                lambda: [f & os.O_DIRECT for f in scratch_flags(probe.pid, folder)]
-                == [os.O_DIRECT] * 16,
+                lambda: (
+                    [f & os.O_DIRECT for f in scratch_flags(probe.pid, folder)]
+                    == [os.O_DIRECT] * 16
+                ),
                 "16 files with direct I/O",
             )
         finally:
             probe.send_signal(how)
     assert os.listdir(folder) == []
+
+
+def test_a_bucket_is_measured_and_left_empty_even_if_interrupted(tmp_path, minio):
+    bucket = minio.new_bucket()
+    model = write_model(tmp_path, MODELS["qwen3-8b"] | {"num_hidden_layers": 1})
+    flags = ["--tier", f"type=s3,url=s3://{bucket}/kv,endpoint={minio.endpoint},size=1GB"]
+    flags += ["--probe-size", "2MiB", "--probe-time"]
+    s3 = plan(model, *flags, "100ms", env=minio.env)["tiers"][1]
+    assert (s3["source"], s3["p99_seconds"] > 0, minio.sizes(bucket)) == ("measured", True, {})
+    command = [BIN_DIR / "kvloft", "plan", "--model", model, *flags, "60s"]
+    with subprocess.Popen(command, env=os.environ | minio.env) as probe:
+        try:
+            wait_until(lambda: minio.sizes(bucket), "scratch objects")
+        finally:
+            probe.terminate()
+    assert (probe.returncode, minio.sizes(bucket)) == (1, {})
 
 
 def test_prefill_is_measured_on_prompts_that_no_cache_has(qwen, engine):

@@ -9,6 +9,7 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -21,6 +22,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import ModelRegistry
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
@@ -97,8 +99,17 @@ def summary(layers):
     return result
 
 
-def main(cases, output):
+def prepare():
     transformers.AutoConfig.register(NasConfig.model_type, NasConfig)
+    # Qwen's language model imports these, and they import torchvision.
+    for module in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
+        sys.modules[f"transformers.models.{module}"] = mock.MagicMock()
+    # No kernel runs, so it does not matter whether this CPU has one for FP8.
+    CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda *_: True)
+
+
+def main(cases, output):
+    prepare()
     results = []
     with tempfile.TemporaryDirectory() as folder:
         for name, ranks, kv_dtype in json.loads(cases):

@@ -79,4 +79,6 @@ def test_a_run_is_as_predicted_with_and_without_kvloft(start_daemon, tmp_path, r
     assert runs[1]["hit_rate"] > runs[0]["hit_rate"] + 0.1, "the workload must need kvloft"
     for predicted, measured in pairs:
         assert predicted["hit_rate"] == pytest.approx(measured["hit_rate"], abs=0.03)
-        assert predicted["mean_ttft_seconds"] == pytest.approx(measured["mean_ttft_seconds"], rel=0.2)
+        assert predicted["mean_ttft_seconds"] == pytest.approx(
+            measured["mean_ttft_seconds"], rel=0.2
+        )

@@ -41,22 +41,22 @@ absl::Status Validate(const TierConfig& config) {
   return InvalidArgument("size is missing; a bucket never fills, so say how much it may hold");
 }
 
-absl::StatusOr<S3Store> OpenStore(const TierConfig& config) {
-  KVLOFT_ASSIGN_OR_RETURN(S3Options options, ReadOptions(config));
-  return OpenS3Store(std::move(options));
-}
-
 absl::StatusOr<std::unique_ptr<Tier>> Open(const TierConfig& config) {
-  KVLOFT_ASSIGN_OR_RETURN(S3Store store, OpenStore(config));
+  KVLOFT_ASSIGN_OR_RETURN(S3Store store, OpenBucket(config));
   return OpenSharedTier(std::move(store.objects), config, std::move(store.detail), kPoll);
 }
 
 absl::Status Inspect(const TierConfig& config, Inspection& inspection) {
-  KVLOFT_ASSIGN_OR_RETURN(const S3Store store, OpenStore(config));
+  KVLOFT_ASSIGN_OR_RETURN(const S3Store store, OpenBucket(config));
   return InspectSharedTier(*store.objects, inspection);
 }
 
 }  // namespace
+
+absl::StatusOr<S3Store> OpenBucket(const TierConfig& config) {
+  KVLOFT_ASSIGN_OR_RETURN(S3Options options, ReadOptions(config));
+  return OpenS3Store(std::move(options));
+}
 
 TierType S3Type() {
   return {

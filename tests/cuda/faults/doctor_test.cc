@@ -77,8 +77,9 @@ TEST_F(Doctor, RefusesASizeWithoutSense) {
 }
 
 TEST_F(Doctor, WithoutTheFlagDescribesTheMachineAndOpensNoHandle) {
-  EXPECT_THAT(Run(0, {}), testing::AllOf(HasSubstr(pools_.path() + " has"), HasSubstr("io_uring"),
-                                         HasSubstr("driver for CUDA 13.0")));
+  EXPECT_THAT(Run(1, {"--address", "unix://" + pools_ / "no-daemon"}),
+              testing::AllOf(HasSubstr(pools_.path() + " has"), HasSubstr("io_uring"),
+                             HasSubstr("driver for CUDA 13.0")));
   EXPECT_EQ(counts().handle_opens, 0);
 }
 
