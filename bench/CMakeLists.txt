@@ -12,3 +12,9 @@ add_executable(kvloft-bench main.cc)
 target_link_libraries(kvloft-bench PRIVATE kvloft_bench CLI11::CLI11)
 # Neither runs for long, and optimising their libraries takes longer than all the rest.
 set_source_files_properties(main.cc report.cc PROPERTIES COMPILE_OPTIONS -O0)
+
+add_library(slow_storage MODULE slow_storage/slow_storage.cc)
+target_include_directories(slow_storage PRIVATE ${PROJECT_SOURCE_DIR})
+set_target_properties(slow_storage PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+add_dependencies(kvloft-bench slow_storage)

@@ -75,6 +75,33 @@ absl::StatusOr<absl::Duration> ParseFio(const std::string& output, uint64_t size
   return absl::UnknownError("fio reported no bandwidth: " + output.substr(0, 200));
 }
 
+// `files` are the options that say what it reads.
+absl::StatusOr<absl::Duration> RunFio(const std::vector<std::string>& files, bool has_uring,
+                                      uint64_t size_bytes, uint64_t piece_bytes, uint32_t depth) {
+  std::vector<std::string> command = {"fio",
+                                      "--readonly",
+                                      "--output-format=terse",
+                                      "--terse-version=3",
+                                      "--name=read",
+                                      "--thread",
+                                      "--rw=read",
+                                      "--direct=1",
+                                      "--invalidate=0",
+                                      has_uring ? "--ioengine=io_uring" : "--ioengine=libaio",
+                                      "--time_based",
+                                      "--ramp_time=250ms",
+                                      "--runtime=250ms",
+                                      absl::StrCat("--bs=", piece_bytes),
+                                      absl::StrCat("--iodepth=", depth)};
+  command.insert(command.end(), files.begin(), files.end());
+  KVLOFT_ASSIGN_OR_RETURN(const std::unique_ptr<ChildProcess> fio,
+                          ChildProcess::Start(std::move(command)));
+  const int exit_status = fio->Wait();
+  if (exit_status == ChildProcess::kCannotRun) return absl::NotFoundError("fio is not installed");
+  if (exit_status != 0) return absl::UnknownError("fio failed: " + fio->Output().substr(0, 200));
+  return ParseFio(fio->Output(), size_bytes);
+}
+
 }  // namespace
 
 absl::StatusOr<Mapping> MapLikeThePool(const std::string& folder, uint64_t size_bytes) {
@@ -166,19 +193,18 @@ absl::StatusOr<absl::Duration> BareFile::TimeUring(uint64_t offset_bytes, Bytes 
 
 absl::StatusOr<absl::Duration> BareFile::TimeFio(uint64_t size_bytes, uint64_t span_bytes,
                                                  uint64_t piece_bytes, uint32_t depth) {
-  KVLOFT_ASSIGN_OR_RETURN(
-      const std::unique_ptr<ChildProcess> fio,
-      ChildProcess::Start({"fio", "--readonly", "--output-format=terse", "--terse-version=3",
-                           "--name=read", "--thread", "--rw=read", "--direct=1", "--invalidate=0",
-                           has_uring() ? "--ioengine=io_uring" : "--ioengine=libaio",
-                           absl::StrCat("--filename=/proc/", getpid(), "/fd/", fd_.get()),
-                           absl::StrCat("--size=", span_bytes), "--time_based", "--ramp_time=250ms",
-                           "--runtime=250ms", absl::StrCat("--bs=", piece_bytes),
-                           absl::StrCat("--iodepth=", depth)}));
-  const int exit_status = fio->Wait();
-  if (exit_status == ChildProcess::kCannotRun) return absl::NotFoundError("fio is not installed");
-  if (exit_status != 0) return absl::UnknownError("fio failed: " + fio->Output().substr(0, 200));
-  return ParseFio(fio->Output(), size_bytes);
+  return RunFio({absl::StrCat("--filename=/proc/", getpid(), "/fd/", fd_.get()),
+                 absl::StrCat("--size=", span_bytes)},
+                has_uring(), size_bytes, piece_bytes, depth);
+}
+
+absl::StatusOr<absl::Duration> TimeFioOnFolder(const std::string& folder, uint64_t size_bytes,
+                                               uint64_t piece_bytes, uint32_t depth) {
+  io_uring ring{};
+  const bool has_uring = io_uring_queue_init(1, &ring, 0) == 0;
+  if (has_uring) io_uring_queue_exit(&ring);
+  return RunFio({"--opendir=" + folder, "--file_service_type=sequential"}, has_uring, size_bytes,
+                piece_bytes, depth);
 }
 
 }  // namespace kvloft::bench

@@ -56,6 +56,23 @@ absl::StatusOr<Comparison> Compare(const Contest& contest, uint64_t size_bytes, 
   return result;
 }
 
+absl::StatusOr<uint32_t> Fastest(const std::string& label, const std::vector<uint32_t>& choices,
+                                 absl::FunctionRef<absl::StatusOr<absl::Duration>(uint32_t)> time) {
+  constexpr uint32_t kPasses = 5;
+  std::vector<std::vector<double>> seconds(choices.size());
+  ProgressBar progress(label, kPasses);
+  for (uint32_t pass = 0; pass < kPasses; ++pass) {
+    progress.Show(pass);
+    for (size_t i = 0; i < choices.size(); ++i) {
+      KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
+      KVLOFT_ASSIGN_OR_RETURN(const absl::Duration taken, time(choices[i]));
+      seconds[i].push_back(absl::ToDoubleSeconds(taken));
+    }
+  }
+  const auto median = [](const std::vector<double>& series) { return SpreadOf(series).median; };
+  return choices[std::ranges::min_element(seconds, {}, median) - seconds.begin()];
+}
+
 void CatchInterrupts() {
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
     std::signal(number, [](int) { interrupted = true; });

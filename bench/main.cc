@@ -13,6 +13,7 @@
 #include "bench/replay.h"
 #include "bench/report.h"
 #include "bench/restart.h"
+#include "bench/shared.h"
 #include "bench/simulate.h"
 #include "bench/transfer.h"
 #include "common/address.h"
@@ -43,6 +44,7 @@ struct Arguments {
   std::string output;
   Workload workload;
   RestartOptions restart{.threads = std::min(UsableCores(), 16)};
+  SharedOptions shared{.threads = std::min(UsableCores(), 16)};
   TransferOptions transfer{.threads = std::min(UsableCores(), 16)};
 };
 
@@ -205,6 +207,24 @@ void AddRestartOptions(CLI::App& command, Arguments& arguments) {
   command.add_flag("--json", arguments.json, "Print one line of JSON");
 }
 
+void AddSharedOptions(CLI::App& command, Arguments& arguments) {
+  SharedOptions& options = arguments.shared;
+  AddText(command, "--path", "FOLDER", "On the file system to measure; takes 5 times --size",
+          options.path);
+  AddChunkBytes(command, options.chunk_bytes);
+  AddValue(command, "--size", "SIZE", "Of the prefix (default: 1 GiB)",
+           [&options](const std::string& text) {
+             KVLOFT_ASSIGN_OR_RETURN(options.size_bytes, ParseSize(text));
+             return absl::OkStatus();
+           });
+  AddNumber(command, "--rounds", "Pairs of timings", options.rounds, 1, 10'000);
+  AddNumber(command, "--delay-ms", "To add to every storage call", options.delay_ms, 1, 10'000);
+  AddNumber(command, "--join-chunks", "Of 4 KiB, in the tier that a new daemon joins",
+            options.join_chunks, 0, 16'000'000);
+  AddText(command, "--memory-path", "FOLDER", "On tmpfs; takes twice --size", options.memory_path);
+  command.add_flag("--json", arguments.json, "Print one line of JSON");
+}
+
 absl::Status RunReplay(const Arguments& arguments) {
   if (arguments.trace.empty()) {
     return InvalidArgument("replay needs --trace FILE; `kvloft-bench generate` writes one");
@@ -266,6 +286,12 @@ absl::Status RunRestart(const Arguments& arguments) {
   return absl::OkStatus();
 }
 
+absl::Status RunShared(const Arguments& arguments) {
+  KVLOFT_ASSIGN_OR_RETURN(const SharedResult result, MeasureSharing(arguments.shared));
+  std::cout << (arguments.json ? Json(result) : Table(result));
+  return absl::OkStatus();
+}
+
 absl::Status Run(int argc, char** argv) {
   CLI::App app("kvloft-bench: measures a kvloft daemon and checks its bytes", "kvloft-bench");
   app.set_version_flag("--version", "kvloft-bench " KVLOFT_VERSION, "Print the version and exit");
@@ -280,12 +306,15 @@ absl::Status Run(int argc, char** argv) {
       *app.add_subcommand("transfer", "Start a daemon and compare its bandwidth with the limits");
   CLI::App& restart =
       *app.add_subcommand("restart", "Fill a daemon, kill it, and time its first hit");
+  CLI::App& shared =
+      *app.add_subcommand("shared", "Measure a shared tier: bandwidth, latency and joining");
   AddReplayOptions(replay, arguments);
   AddSimulateOptions(simulate, arguments);
   AddPlayOptions(play, arguments);
   AddGenerateOptions(generate, arguments);
   AddTransferOptions(transfer, arguments);
   AddRestartOptions(restart, arguments);
+  AddSharedOptions(shared, arguments);
   app.footer(kExamples);  // Subcommands would inherit it if it were set before them.
   try {
     app.parse(argc, argv);
@@ -303,6 +332,7 @@ absl::Status Run(int argc, char** argv) {
   if (generate.parsed()) return RunGenerate(arguments);
   if (transfer.parsed()) return RunTransfer(arguments);
   if (restart.parsed()) return RunRestart(arguments);
+  if (shared.parsed()) return RunShared(arguments);
   std::cerr << app.help();
   return InvalidArgument("name a subcommand");
 }

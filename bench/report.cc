@@ -39,6 +39,33 @@ Value SeriesJson(const std::vector<double>& series) {
   return value;
 }
 
+std::string ComparisonRows(const std::vector<Comparison>& rows) {
+  std::string text;
+  constexpr char kRow[] = "%-10s %11s  %-13s %11s  %-16s  %s\n";
+  absl::StrAppendFormat(&text, kRow, "", "kvloft", "baseline", "", "ratio", "control");
+  for (const Comparison& row : rows) {
+    absl::StrAppendFormat(&text, kRow, row.name, Bandwidth(SpreadOf(row.ours).median),
+                          row.baseline_name, Bandwidth(SpreadOf(row.baseline).median),
+                          Ratio(SpreadOfRatios(row.ours, row.baseline)),
+                          Ratio(SpreadOfRatios(row.control, row.baseline)));
+    if (row.fio.empty()) continue;
+    absl::StrAppendFormat(&text, kRow, "", "", "fio", Bandwidth(SpreadOf(row.fio).median),
+                          Ratio(SpreadOfRatios(row.ours, row.fio)), "-");
+  }
+  return text;
+}
+
+Value ComparisonJson(const Comparison& row) {
+  return {{"name", row.name},
+          {"baseline", row.baseline_name},
+          {"ratio", SpreadJson(SpreadOfRatios(row.ours, row.baseline))},
+          {"control_ratio", SpreadJson(SpreadOfRatios(row.control, row.baseline))},
+          {"kvloft_bytes_per_second", SeriesJson(row.ours)},
+          {"baseline_bytes_per_second", SeriesJson(row.baseline)},
+          {"control_bytes_per_second", SeriesJson(row.control)},
+          {"fio_bytes_per_second", SeriesJson(row.fio)}};
+}
+
 }  // namespace
 
 std::string Table(const ReplayResult& result) {
@@ -123,6 +150,43 @@ std::string Json(const RestartResult& result) {
                {"after_reboot_seconds", SeriesJson(result.after_reboot)}});
 }
 
+std::string Table(const SharedResult& result) {
+  const SharedOptions& options = result.options;
+  std::string text = absl::StrFormat(
+      "A prefix of %s in chunks of %s from a shared tier. Medians of %d interleaved pairs,\n"
+      "with the quartiles in brackets. The control is the baseline against itself.\n\n%s\n"
+      "With %d ms added to every storage call, it took %s such delays longer.\n",
+      FormatSize(options.size_bytes), FormatSize(options.chunk_bytes), options.rounds,
+      ComparisonRows({result.load}), options.delay_ms, Ratio(SpreadOf(result.extra_delays)));
+  if (const std::optional<Join>& join = result.join) {
+    absl::StrAppendFormat(
+        &text,
+        "A new daemon served after %.2f s, and had indexed %d chunks after %.2f s, "
+        "in %.0f bytes each.\n",
+        absl::ToDoubleSeconds(join->serving), join->chunks, absl::ToDoubleSeconds(join->indexed),
+        join->bytes_per_chunk);
+  }
+  for (const std::string& note : result.notes) absl::StrAppend(&text, note, "\n");
+  return text;
+}
+
+std::string Json(const SharedResult& result) {
+  Value join = nullptr;
+  if (result.join) {
+    join = {{"chunks", result.join->chunks},
+            {"serving_seconds", absl::ToDoubleSeconds(result.join->serving)},
+            {"indexed_seconds", absl::ToDoubleSeconds(result.join->indexed)},
+            {"bytes_per_chunk", result.join->bytes_per_chunk}};
+  }
+  return Line({{"chunk_bytes", result.options.chunk_bytes},
+               {"size_bytes", result.options.size_bytes},
+               {"load", ComparisonJson(result.load)},
+               {"delay_ms", result.options.delay_ms},
+               {"extra_delays", SeriesJson(result.extra_delays)},
+               {"join", join},
+               {"notes", result.notes}});
+}
+
 std::string Table(const SimulateResult& result) {
   return absl::StrFormat(
       "%d requests with %d input tokens, on one tier of %d chunks with the policy %s\n\n"
@@ -172,17 +236,7 @@ std::string Table(const TransferResult& result) {
       "with the quartiles in brackets. The control is the baseline against itself.\n\n",
       FormatSize(*options.size_bytes), FormatSize(options.chunk_bytes), options.threads,
       options.rounds);
-  constexpr char kRow[] = "%-10s %11s  %-13s %11s  %-16s  %s\n";
-  absl::StrAppendFormat(&text, kRow, "", "kvloft", "baseline", "", "ratio", "control");
-  for (const Comparison& row : result.comparisons) {
-    absl::StrAppendFormat(&text, kRow, row.name, Bandwidth(SpreadOf(row.ours).median),
-                          row.baseline_name, Bandwidth(SpreadOf(row.baseline).median),
-                          Ratio(SpreadOfRatios(row.ours, row.baseline)),
-                          Ratio(SpreadOfRatios(row.control, row.baseline)));
-    if (row.fio.empty()) continue;
-    absl::StrAppendFormat(&text, kRow, "", "", "fio", Bandwidth(SpreadOf(row.fio).median),
-                          Ratio(SpreadOfRatios(row.ours, row.fio)), "-");
-  }
+  text += ComparisonRows(result.comparisons);
   text += "\nEvery byte was checked, and the daemon's counters confirmed each load's tier.\n";
   for (const std::string& note : result.notes) absl::StrAppend(&text, note, "\n");
   return text;
@@ -190,16 +244,7 @@ std::string Table(const TransferResult& result) {
 
 std::string Json(const TransferResult& result) {
   Value comparisons = Value::array();
-  for (const Comparison& row : result.comparisons) {
-    comparisons.push_back({{"name", row.name},
-                           {"baseline", row.baseline_name},
-                           {"ratio", SpreadJson(SpreadOfRatios(row.ours, row.baseline))},
-                           {"control_ratio", SpreadJson(SpreadOfRatios(row.control, row.baseline))},
-                           {"kvloft_bytes_per_second", SeriesJson(row.ours)},
-                           {"baseline_bytes_per_second", SeriesJson(row.baseline)},
-                           {"control_bytes_per_second", SeriesJson(row.control)},
-                           {"fio_bytes_per_second", SeriesJson(row.fio)}});
-  }
+  for (const Comparison& row : result.comparisons) comparisons.push_back(ComparisonJson(row));
   return Line({{"chunk_bytes", result.options.chunk_bytes},
                {"size_bytes", *result.options.size_bytes},
                {"threads", result.options.threads},

@@ -6,6 +6,7 @@
 #include "bench/play.h"
 #include "bench/replay.h"
 #include "bench/restart.h"
+#include "bench/shared.h"
 #include "bench/simulate.h"
 #include "bench/transfer.h"
 
@@ -15,6 +16,8 @@ std::string Table(const ReplayResult& result);
 std::string Json(const ReplayResult& result);
 std::string Table(const RestartResult& result);
 std::string Json(const RestartResult& result);
+std::string Table(const SharedResult& result);
+std::string Json(const SharedResult& result);
 std::string Table(const SimulateResult& result);
 std::string Json(const SimulateResult& result);
 std::string Table(const PlayResult& result);

@@ -63,7 +63,7 @@ absl::StatusOr<double> TimeRestart(ScratchDaemon& daemon, uint32_t chunks, size_
   const std::vector<Key> keys = ChunkSets{kChunkBytes, 1}.Keys(0);
   KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
   daemon.Kill();
-  if (tier == Rig::kDisk) KVLOFT_RETURN_IF_ERROR(daemon.LoseMemory());
+  if (tier == Rig::kBelowPool) KVLOFT_RETURN_IF_ERROR(daemon.LoseMemory());
 
   const Stopwatch watch;
   KVLOFT_RETURN_IF_ERROR(daemon.Run());
@@ -94,7 +94,7 @@ absl::StatusOr<RestartResult> MeasureRestarts(const RestartOptions& options) {
                                                 .threads = options.threads}));
   KVLOFT_RETURN_IF_ERROR(Fill(*daemon, options.chunks));
   RestartResult result{.chunks = options.chunks};
-  for (const size_t tier : {Rig::kPool, Rig::kDisk}) {
+  for (const size_t tier : {Rig::kPool, Rig::kBelowPool}) {
     std::vector<double>& series = tier == Rig::kPool ? result.after_kill : result.after_reboot;
     for (uint32_t round = 0; round < options.rounds; ++round) {
       KVLOFT_ASSIGN_OR_RETURN(series.emplace_back(), TimeRestart(*daemon, options.chunks, tier));

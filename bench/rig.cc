@@ -114,7 +114,7 @@ absl::StatusOr<absl::Duration> Rig::TimeLoad(uint32_t set, size_t tier) const {
   KVLOFT_RETURN_IF_ERROR(sets_.Check(set, buffer()));
   KVLOFT_ASSIGN_OR_RETURN(const std::vector<TierCounters> after, ReadTierCounters(client_));
   KVLOFT_RETURN_IF_ERROR(CheckOrigin(before[tier], after[tier], sets_));
-  if (tier == kDisk && drive_before &&
+  if (tier == kBelowPool && after[tier].type == "disk" && drive_before &&
       daemon_->BytesReadFromDrives() < *drive_before + sets_.size_bytes()) {
     return absl::UnknownError(
         "the timing is void: the kernel saw fewer bytes come from a drive than were loaded; choose "

@@ -31,11 +31,12 @@ void Erase(Bytes bytes);
 class Rig {
  public:
   static constexpr size_t kPool = 0;
-  static constexpr size_t kDisk = 1;
+  static constexpr size_t kBelowPool = 1;
 
   static absl::StatusOr<Rig> Start(const ScratchOptions& options, const ChunkSets& sets);
 
   const ScratchDaemon& daemon() const { return *daemon_; }
+  const client::Client& client() const { return client_; }
   Bytes buffer() const { return {buffer_[0].data(), sets_.size_bytes()}; }
   // Whether TimeLoad can check that a load from disk passed the page cache by.
   bool counts_drive_reads() const { return daemon_->BytesReadFromDrives().has_value(); }

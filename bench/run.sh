@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Prints kvloft's bandwidth beside the hardware's, and then its time to restart. With options, which
-# are those of `kvloft-bench transfer`, it prints the bandwidth alone.
+# Prints kvloft's bandwidth beside the hardware's, its time to restart, and a shared tier's figures.
+# With options, which are those of `kvloft-bench transfer`, it prints the bandwidth alone.
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -16,3 +16,9 @@ for chunks in 100000 1000000; do
     "$bench" restart --chunks "$chunks"
   fi
 done
+echo
+if (($(df --output=avail -k /dev/shm | tail -1) < 3 << 20)); then
+  echo "No shared tier: it needs 3 GiB free in /dev/shm."
+else
+  "$bench" shared
+fi

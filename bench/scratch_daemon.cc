@@ -45,6 +45,12 @@ absl::StatusOr<std::unique_ptr<ScratchDaemon>> ScratchDaemon::Start(const Scratc
     daemon->command_.push_back(absl::StrCat("--tier=type=disk,admit=all,timeout=1m,path=",
                                             daemon->disk_folder_, ",size=", options.disk_bytes));
   }
+  std::vector<std::string>& command = daemon->command_;
+  if (!options.tier.empty()) command.push_back("--tier=" + options.tier);
+  if (!options.environment.empty()) {
+    command.insert(command.begin(), options.environment.begin(), options.environment.end());
+    command.insert(command.begin(), "env");
+  }
   KVLOFT_RETURN_IF_ERROR(daemon->Run());
   return daemon;
 }
@@ -89,6 +95,15 @@ std::optional<uint64_t> ScratchDaemon::BytesReadFromDrives() const {
     if (name == "read_bytes:") return value;
   }
   return std::nullopt;
+}
+
+uint64_t ScratchDaemon::PrivateBytes() const {
+  std::ifstream pages(absl::StrCat("/proc/", process_->pid(), "/statm"));
+  uint64_t mapped = 0;
+  uint64_t resident = 0;
+  uint64_t shared = 0;
+  pages >> mapped >> resident >> shared;
+  return (resident - shared) * getpagesize();
 }
 
 }  // namespace kvloft::bench

@@ -21,6 +21,10 @@ struct ScratchOptions {
   // 0 for no disk tier.
   uint64_t disk_bytes = 0;
   int threads = 0;
+  // The text of one more --tier, if any.
+  std::string tier;
+  // NAME=VALUE, beside this process's own.
+  std::vector<std::string> environment;
 };
 
 class ScratchDaemon {
@@ -41,6 +45,8 @@ class ScratchDaemon {
   std::string disk_file() const { return disk_folder_ + "/kvloft.data"; }
   // What the kernel has fetched from drives for it. Nothing where the kernel does not count that.
   std::optional<uint64_t> BytesReadFromDrives() const;
+  // Its resident memory that no file backs, so without the pool.
+  uint64_t PrivateBytes() const;
 
  private:
   ScratchDaemon() = default;

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/functional/function_ref.h"
 #include "bench/baselines.h"
 #include "bench/rig.h"
 #include "common/status.h"
@@ -47,24 +46,6 @@ absl::StatusOr<ChunkSets> ChooseSets(const TransferOptions& options) {
                            "; lower --size or --chunk-bytes, or choose another --memory-path");
   }
   return ChunkSets{options.chunk_bytes, static_cast<uint32_t>(chunks)};
-}
-
-// The choice with the least median time.
-absl::StatusOr<uint32_t> Fastest(const std::string& label, const std::vector<uint32_t>& choices,
-                                 absl::FunctionRef<absl::StatusOr<absl::Duration>(uint32_t)> time) {
-  constexpr uint32_t kPasses = 5;
-  std::vector<std::vector<double>> seconds(choices.size());
-  ProgressBar progress(label, kPasses);
-  for (uint32_t pass = 0; pass < kPasses; ++pass) {
-    progress.Show(pass);
-    for (size_t i = 0; i < choices.size(); ++i) {
-      KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
-      KVLOFT_ASSIGN_OR_RETURN(const absl::Duration taken, time(choices[i]));
-      seconds[i].push_back(absl::ToDoubleSeconds(taken));
-    }
-  }
-  const auto median = [](const std::vector<double>& series) { return SpreadOf(series).median; };
-  return choices[std::ranges::min_element(seconds, {}, median) - seconds.begin()];
 }
 
 class Measurement {
@@ -126,7 +107,7 @@ class Measurement {
         const uint32_t depth,
         Fastest("choosing the depth", {4, 8, 16, 32, BareFile::kMaxDepth},
                 [&](uint32_t tried) { return TimeBareRead(*file, part, tried); }));
-    KVLOFT_ASSIGN_OR_RETURN(const std::string tier, rig.Describe(Rig::kDisk));
+    KVLOFT_ASSIGN_OR_RETURN(const std::string tier, rig.Describe(Rig::kBelowPool));
     Note("The disk tier: ", tier, ".");
     Note("The bare read ran at depth ", depth, ", into quarter ", part + 1,
          " of the pool: the fastest of those tried.");
@@ -135,7 +116,7 @@ class Measurement {
 
     uint32_t loads = 0;
     Contest contest{"disk load", file->has_uring() ? "io_uring read" : "pread",
-                    [&] { return rig.TimeLoad(loads++ % kCycleSets, Rig::kDisk); },
+                    [&] { return rig.TimeLoad(loads++ % kCycleSets, Rig::kBelowPool); },
                     [&] { return TimeBareRead(*file, part, depth); },
                     [&] {
                       return file->TimeFio(sets_.size_bytes(), kCycleSets * sets_.size_bytes(),

@@ -13,6 +13,7 @@ declare -A APT_PACKAGES=(
   [fuzz]="clang-19 libclang-rt-19-dev"
   [lint]="clang-format-19 clang-tidy-22 shellcheck ca-certificates python3-venv"
   [bench]="fio"
+  [fuse]="fuse3"
 )
 
 say() { echo "==> $*" >&2; }
@@ -118,4 +119,25 @@ install_minio() {
   rm -rf "$build/minio"
   micromamba create --yes --quiet --prefix "$build/minio" --channel conda-forge minio-server ||
     die "micromamba could not install minio-server; put a minio on PATH"
+}
+
+# unpack_packages NAME PACKAGE...: puts them, and whatever they need that is not installed, into
+# build/NAME. Installing them would start services.
+unpack_packages() {
+  local folder=$build/$1 needed package
+  [[ ! -e $folder/complete ]] || return 0
+  command -v apt-get >/dev/null || die "this needs apt-get, for Debian 12's ${*:2}"
+  say "Unpacking ${*:2}"
+  update_apt_lists
+  rm -rf "$folder"
+  mkdir -p "$folder"
+  mapfile -t needed < <(apt-get --simulate install --no-install-recommends "${@:2}" |
+    awk '$1 == "Inst" { print $2 }')
+  (cd "$folder" && apt-get -qq download "${@:2}" "${needed[@]}" 2>/dev/null) ||
+    die "apt-get could not download ${*:2}"
+  for package in "$folder"/*.deb; do
+    dpkg-deb --extract "$package" "$folder"
+    rm "$package"
+  done
+  touch "$folder/complete"
 }
