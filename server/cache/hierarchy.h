@@ -60,8 +60,8 @@ struct Hierarchy {
         counters(tiers.size() + 1),
         traffic(pool, tiers),
         read_costs(tiers.size() + 1, clock),
-        keeps(pool, tiers, clock),
-        retention(pool, tiers, clock, retention_config, std::move(wall_clock)) {
+        retention(pool, tiers, clock, retention_config, std::move(wall_clock)),
+        keeps(pool, tiers, retention, clock) {
     uint64_t above_bytes = pool.memory().size();
     for (size_t i = 0; i < tiers.size(); ++i) {
       guards.emplace_back(*tiers[i], configs.empty() ? TierConfig() : configs[i],
@@ -115,9 +115,9 @@ struct Hierarchy {
   std::vector<TierCounters> counters;  // By level.
   Traffic traffic;
   ReadCosts read_costs;
-  Keeps keeps;
   std::deque<TierAdmission> admissions;  // In the order of `tiers`.
   Retention retention;
+  Keeps keeps;
   Endings endings;
   TokenCounters tokens;
   ReasonCounts<StoreDrop> dropped_stores;

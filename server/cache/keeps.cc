@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "server/cache/engine_blocks.h"
+#include "server/cache/retention.h"
 
 namespace kvloft {
 namespace {
@@ -12,17 +13,20 @@ constexpr absl::Duration kLongestKeep = absl::Hours(1);
 // These two are for one tenant. All together get less than twice as much.
 constexpr uint64_t kTierPerShare = 8;
 constexpr uint64_t kMaxWishes = uint64_t{1} << 16;
+constexpr double kLeastShare = 1e-6;
 constexpr size_t kRenewalsPerTick = 1024;
 
 }  // namespace
 
-Keeps::Room::Room(uint64_t capacity_bytes)
-    : limit_bytes(capacity_bytes / kTierPerShare), shares(limit_bytes, "kept bytes", "wait") {}
+Keeps::Room::Room(const TierState& tier)
+    : limit_bytes(tier.capacity_bytes / kTierPerShare),
+      holds_packs(tier.reach == Reach::kShared),
+      shares(limit_bytes, "kept bytes", "wait") {}
 
-Keeps::Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Clock& clock)
-    : pool_(pool), tiers_(tiers), clock_(clock), places_(kMaxWishes, "kept chunks", "wait") {
-  rooms_.emplace_back(pool.memory().size());
-  for (const Tier* tier : tiers) rooms_.emplace_back(tier->State().capacity_bytes);
+Keeps::Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Retention& retention, const Clock& clock)
+    : pool_(pool), tiers_(tiers), retention_(retention), clock_(clock), places_(kMaxWishes, "kept chunks", "wait") {
+  rooms_.emplace_back(pool.State());
+  for (const Tier* tier : tiers) rooms_.emplace_back(tier->State());
 }
 
 void Keeps::Add(const Chain& chain, const EngineBlocks& blocks, absl::Duration time) {
@@ -50,9 +54,10 @@ bool Keeps::WouldKeep(uint32_t level, const ChunkId& id, uint64_t size_bytes) co
   if (!any_) return false;
   MutexLock lock(mutex_);
   const auto found = wishes_.find(id);
+  if (found == wishes_.end()) return false;
+  const Wish& wish = found->second;
   const Room& room = rooms_[level];
-  return found != wishes_.end() &&
-         room.shares.HeldBy(found->second.tenant) + size_bytes <= room.limit_bytes;
+  return room.shares.HeldBy(wish.tenant) + Charge(level, wish, size_bytes) <= room.limit_bytes;
 }
 
 void Keeps::Tick() {
@@ -81,6 +86,12 @@ uint64_t Keeps::KeptBytes(uint32_t level) const {
   return rooms_[level].kept_bytes;
 }
 
+// A tenant with a quota keeps the same part of that as others do of the tier.
+uint64_t Keeps::Charge(uint32_t level, const Wish& wish, uint64_t size_bytes) const {
+  const double share = std::max(retention_.ShareOf(level, TagOf(wish.tenant)), kLeastShare);
+  return static_cast<uint64_t>(static_cast<double>(size_bytes) / share);
+}
+
 bool Keeps::Held(const ChunkId& id) const {
   return pool_.arena().Contains(id) ||
          std::ranges::any_of(tiers_, [&](const Tier* tier) { return tier->Contains(id); });
@@ -106,10 +117,12 @@ void Keeps::Take(uint32_t level, const ChunkId& id, Wish& wish) {
   std::unique_ptr<Hold> hold = level == kPoolLevel ? nullptr : tiers_[level - 1]->Keep(id);
   if (!pin && hold == nullptr) return LetGo(level, wish);
   if (copy.room == nullptr) {
-    absl::StatusOr<Shares::Claim> room = rooms_[level].shares.Take(wish.tenant, wish.size_bytes);
-    if (!room.ok()) return;
-    copy.room = *std::move(room);
-    rooms_[level].kept_bytes += wish.size_bytes;
+    Room& room = rooms_[level];
+    if (room.holds_packs && tiers_[level - 1]->State().pinned_bytes > 2 * room.limit_bytes) return;
+    auto claim = room.shares.Take(wish.tenant, Charge(level, wish, wish.size_bytes));
+    if (!claim.ok()) return;
+    copy.room = *std::move(claim);
+    room.kept_bytes += wish.size_bytes;
   }
   copy.pin = std::move(pin);
   copy.hold = std::move(hold);

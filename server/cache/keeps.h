@@ -23,11 +23,12 @@ namespace kvloft {
 
 class Chain;
 class EngineBlocks;
+class Retention;
 
 // Levels are those of the Hierarchy.
 class Keeps {
  public:
-  Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Clock& clock);
+  Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Retention& retention, const Clock& clock);
 
   // Of the chain's chunks that are held or that the blocks bring, head first.
   void Add(const Chain& chain, const EngineBlocks& blocks, absl::Duration time);
@@ -53,13 +54,15 @@ class Keeps {
     std::vector<Copy> copies;  // By level.
   };
   struct Room {
-    explicit Room(uint64_t capacity_bytes);
+    explicit Room(const TierState& tier);
 
     const uint64_t limit_bytes;
+    const bool holds_packs;  // Whole, for one chunk of theirs.
     Shares shares;
     uint64_t kept_bytes = 0;
   };
 
+  uint64_t Charge(uint32_t level, const Wish& wish, uint64_t size_bytes) const;
   bool Held(const ChunkId& id) const;
   Wish* WishFor(const ChunkInfo& chunk, const std::string& tenant)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -68,6 +71,7 @@ class Keeps {
 
   Pool& pool_;
   const std::vector<Tier*> tiers_;
+  const Retention& retention_;
   const Clock& clock_;
   Shares places_;
 
