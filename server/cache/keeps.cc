@@ -23,8 +23,13 @@ Keeps::Room::Room(const TierState& tier)
       holds_packs(tier.reach == Reach::kShared),
       shares(limit_bytes, "kept bytes", "wait") {}
 
-Keeps::Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Retention& retention, const Clock& clock)
-    : pool_(pool), tiers_(tiers), retention_(retention), clock_(clock), places_(kMaxWishes, "kept chunks", "wait") {
+Keeps::Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Retention& retention,
+             const Clock& clock)
+    : pool_(pool),
+      tiers_(tiers),
+      retention_(retention),
+      clock_(clock),
+      places_(kMaxWishes, "kept chunks", "wait") {
   rooms_.emplace_back(pool.State());
   for (const Tier* tier : tiers) rooms_.emplace_back(tier->State());
 }

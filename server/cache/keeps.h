@@ -28,7 +28,8 @@ class Retention;
 // Levels are those of the Hierarchy.
 class Keeps {
  public:
-  Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Retention& retention, const Clock& clock);
+  Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Retention& retention,
+        const Clock& clock);
 
   // Of the chain's chunks that are held or that the blocks bring, head first.
   void Add(const Chain& chain, const EngineBlocks& blocks, absl::Duration time);

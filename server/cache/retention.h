@@ -40,7 +40,9 @@ class Retention {
   // Whether a store that began then and waits for its client has kept a purge waiting long enough.
   bool HoldsUpPurge(absl::Time began) const;
   bool has_tenants() const { return !tenant_names_.empty(); }
-  double ShareOf(size_t level, NameTag tenant) const { return targets_[level].rules.Of(tenant).share; }
+  double ShareOf(size_t level, NameTag tenant) const {
+    return targets_[level].rules.Of(tenant).share;
+  }
   // Adds to what the tier has said of itself. Level 0 is the pool.
   void Report(size_t level, TierStats& stats) const;
 

@@ -1,0 +1,140 @@
+// Which prompts a tier is sent. Chunks have one byte here.
+
+#include "server/policy/admission.h"
+
+#include <gmock/gmock.h>
+
+#include <optional>
+#include <vector>
+
+#include "tests/policy/workloads.h"
+
+namespace kvloft {
+namespace {
+
+using Chunks = std::vector<Admission::Chunk>;
+
+constexpr absl::Time kStart = absl::UnixEpoch();
+constexpr uint64_t kLength = 10;
+
+Chunks Prompt(uint64_t name, size_t length = kLength) {
+  Chunks chunks;
+  for (const SimulatedChunk& chunk : ChunksOf(ChainOf(name, length))) {
+    chunks.push_back({chunk.hash, 1, chunk.position});
+  }
+  return chunks;
+}
+
+class AdmissionTest : public testing::Test {
+ protected:
+  // New prompts that are looked up, missed and stored. Returns how many were written.
+  int Junk(int prompts, uint64_t scope = 0, bool looks_up = true) {
+    int written = 0;
+    for (int i = 0; i < prompts; ++i) {
+      const Chunks chunks = Prompt(++last_);
+      if (looks_up) admission_.NoteLookup({.scope = scope, .new_request = true, .others = chunks});
+      const size_t admitted = admission_.Judge({scope, last_, chunks}, kStart).admitted;
+      EXPECT_THAT(admitted, testing::AnyOf(0U, kLength));
+      written += admitted > 0;
+    }
+    return written;
+  }
+
+  // Returns a prompt that was declined, whose request is `last_`.
+  Chunks Declined() {
+    while (Junk(1) > 0) {
+    }
+    return Prompt(last_);
+  }
+
+  Admission admission_{{.capacity_bytes = 20'000, .above_bytes = 2'000}, kStart};
+  uint32_t last_ = 0;
+};
+
+TEST_F(AdmissionTest, WritesEverythingUntilThePoolHasTurnedOverTwiceAndThenASample) {
+  EXPECT_EQ(Junk(400), 400);
+  EXPECT_NEAR(Junk(3200), 100, 3);
+  EXPECT_EQ(admission_.State(kStart).reduced_scopes, 1U);
+}
+
+TEST_F(AdmissionTest, AFewLargePromptsProveNothing) {
+  for (uint32_t request = 1; request < 200; ++request) {
+    EXPECT_EQ(admission_.Judge({0, request, Prompt(request, 500)}, kStart).admitted, 500U);
+  }
+}
+
+TEST_F(AdmissionTest, WhoeverOnlyStoresMayFillTheTier) {
+  EXPECT_EQ(Junk(2400, 0, false), 2400);
+  EXPECT_LT(Junk(1000, 0, false), 40);
+}
+
+TEST_F(AdmissionTest, OneScopesJunkLeavesAnothersWritesAlone) {
+  Junk(1000, 1);
+  EXPECT_EQ(Junk(300, 2), 300);
+  EXPECT_LT(Junk(300, 1), 15);
+}
+
+TEST_F(AdmissionTest, ADeclinedPromptThatComesBackPaysFor64OthersOnce) {
+  const Chunks declined = Declined();
+  admission_.NoteLookup({.others = declined});
+  EXPECT_EQ(Junk(64), 64);
+  admission_.NoteLookup({.others = declined});
+  EXPECT_LT(Junk(64), 4);
+}
+
+TEST_F(AdmissionTest, ReadsKeepItWritingButNotThoseOfOnePopularPrefix) {
+  for (int round = 0; round < 40; ++round) {
+    ASSERT_EQ(Junk(50), 50);
+    admission_.NoteLookup({.here = Prompt(last_)});
+  }
+  const Chunks popular = Prompt(last_);
+  int written = 0;
+  for (int round = 0; round < 40; ++round) {
+    written = Junk(50);
+    admission_.NoteLookup({.here = popular});
+  }
+  EXPECT_LT(written, 4);
+}
+
+TEST_F(AdmissionTest, WhatThePoolServesAgainIsWrittenAndOpensNothingElse) {
+  const Chunks declined = Declined();
+  const uint32_t request = last_;
+  admission_.NoteLookup({.above = absl::MakeConstSpan(declined).first(6)});
+  const Admission::Verdict verdict = admission_.Judge({0, request, declined}, kStart);
+  EXPECT_EQ(verdict.admitted, 6U);
+  EXPECT_EQ(verdict.unread, 0U) << "the rest has been counted before";
+  EXPECT_LT(Junk(64), 4);
+}
+
+TEST_F(AdmissionTest, ReadsByOtherDaemonsCount) {
+  Declined();
+  admission_.NoteReadElsewhere(kLength);
+  EXPECT_EQ(Junk(64), 64);
+}
+
+TEST(WriteBudget, SpendsADaysBytesInADayHoweverOftenItRestarts) {
+  for (const int seconds_between_restarts : {1'000'000, 3600}) {
+    std::optional<WriteBudget> budget;
+    uint64_t spent_bytes = 0;
+    for (int second = 0; second < 86400; ++second) {
+      const absl::Time now = kStart + absl::Seconds(second);
+      if (second % seconds_between_restarts == 0) budget.emplace(1'000'000, now);
+      spent_bytes += budget->Spend(second + 1, 100, now) ? 100 : 0;
+    }
+    EXPECT_NEAR(spent_bytes, 1'010'000, 10'000);
+  }
+}
+
+TEST(WriteBudget, SavesUpSixHoursAndFinishesAPromptThatItHasBegun) {
+  WriteBudget budget(2400, kStart);
+  const absl::Time now = kStart + absl::Hours(100);
+  EXPECT_EQ(budget.AllowanceBytes(now), 600);
+  EXPECT_TRUE(budget.Spend(1, 700, now));
+  EXPECT_FALSE(budget.Spend(2, 1, now));
+  EXPECT_TRUE(budget.Spend(1, 700, now));
+  EXPECT_FALSE(budget.Spend(1, 1700, now)) << "it would owe more than a day";
+  EXPECT_TRUE(budget.Spend(2, 1, now + absl::Hours(9)));
+}
+
+}  // namespace
+}  // namespace kvloft
