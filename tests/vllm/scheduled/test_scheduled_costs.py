@@ -157,6 +157,20 @@ def test_the_head_of_the_queue_is_promoted_while_it_waits(start_engine, daemon):
     assert [turn.starts for turn in waiting] == [[HIT_TOKENS]] * 3
 
 
+def test_a_router_prefetches_a_prompt_as_the_manual_shows(start_engine, daemon, client):
+    engine = start_engine()
+    (prompt,) = leave_on_disk(engine, daemon, 1)
+    before = daemon.tier("disk")
+    (space,) = client.status()["namespaces"]
+    groups = [kvloft.Group(**group) for group in space["groups"]]
+    shape = {"chunk_tokens": space["chunk_tokens"], "fingerprint": space["fingerprint"]}
+    cache = client.open(space["name"], groups=groups, **shape)
+    chunks = daemon.tier("memory")["chunks"] + cache.prefetch(cache.keys(prompt)).wait().count
+    wait_until(lambda: daemon.tier("memory")["chunks"] == chunks, "the promotion")
+    assert engine.loaded(prompt) == HIT_TOKENS
+    assert daemon.tier("disk")["hit_tokens"] == before["hit_tokens"]
+
+
 def test_what_the_engine_holds_itself_is_not_prefetched(start_engine, monkeypatch):
     engine, prompt, asked = start_engine(max_num_seqs=1), new_prompt(), []
     engine.ask(prompt[:200])
