@@ -15,6 +15,8 @@ namespace {
 // For the transfers that still pin pages with purged bytes in them.
 constexpr absl::Duration kPatience = absl::Seconds(30);
 constexpr absl::Duration kPause = absl::Milliseconds(2);
+// Between two steps. The arena's lock is not fair, so lookups might otherwise wait for them all.
+constexpr absl::Duration kBreath = absl::Microseconds(20);
 
 }  // namespace
 
@@ -52,7 +54,7 @@ absl::Status Scrubber::Run() {
   if (*rules->purges != *stored_) status = WritePurges(files_, *rules->purges);
   if (status.ok()) stored_ = rules->purges;
   if (purging || arena_.MayHoldExpired()) {
-    for (ListCursor cursor = 0; cursor;) cursor = arena_.WithdrawDead(*cursor);
+    for (ListCursor cursor = 0; (cursor = arena_.WithdrawDead(*cursor));) absl::SleepFor(kBreath);
   }
   arena_.OweResidue(purging);
   unsynced_ = unsynced_ || purging;

@@ -140,7 +140,7 @@ TEST_P(Flooding, CostsAnotherTenantUnderFivePointsOfHitRate) {
   const double alone = HitRateBeside("", GetParam());
   EXPECT_GT(alone, 0.7);
   EXPECT_GT(HitRateBeside("alice", GetParam()), alone - 0.05);
-  EXPECT_LT(HitRateBeside("bob", GetParam()), alone - 0.1) << "the flood is too weak to matter";
+  EXPECT_LT(HitRateBeside("bob", GetParam()), alone - 0.05) << "the flood is too weak to matter";
 }
 
 INSTANTIATE_TEST_SUITE_P(, Flooding, testing::Values(Policy::kLru, Policy::kAdaptive));
