@@ -12,7 +12,7 @@ import peers
 import pytest
 import wire
 from daemon import wait_until
-from oracle import MIB, chain
+from oracle import MIB
 from test_peers import CHUNK_BYTES, KEYS, held, load, opened, start_borrower, store
 
 HASTY = "lookup-timeout=1s,timeout=1s"
@@ -38,28 +38,36 @@ def test_a_hung_peer_hides_no_other_is_left_out_and_returns(start_daemon):
     wait_until(lambda: load(borrower, name="hung") == len(KEYS), "the peer to be used again")
 
 
-def test_lookups_that_wait_for_a_hung_peer_hold_up_no_hit_and_no_shutdown(start_daemon):
+def test_lookups_that_wait_for_a_hung_peer_hold_up_no_hit(start_daemon):
     hung, healthy = start_daemon(tcp=True), start_daemon(tcp=True)
     forever = "lookup-timeout=10m,timeout=10m"
     borrower = start_borrower(start_daemon, hung.tcp_address, healthy.tcp_address, keys=forever)
     store(borrower, name="local")
     store(healthy)
-    store(hung, name="hung", keys=chain("hung", 600))
-    with opened(borrower, "hung") as cache, wire.Session(borrower.address) as session:
-        hit = cache.lookup(chain("hung", 600))  # More than is read ahead.
-        hung.freeze()
-        buffer = cache.host_buffer(hit.count)
-        reading = hit.load(buffer, range(hit.count))
+    hung.freeze()
+    with wire.Session(borrower.address) as session:
         # More than there are RPC threads.
         misses = [session.stubs["Lookup"].future(session.lookup_request()) for _ in range(32)]
-
         assert load(borrower, name="local") == len(KEYS)
+        assert load(borrower) == len(KEYS)
+        assert not any(miss.done() for miss in misses)
+        hung.thaw()
+        assert [miss.result(20).count for miss in misses] == [0] * 32
+
+
+def test_a_read_from_a_hung_peer_holds_up_no_shutdown(start_daemon):
+    lender = start_daemon(tcp=True)
+    store(lender)
+    ended = threading.Event()
+    with peers.Relay(lender.tcp_address) as relay:
+        relay.edits["Read"] = lambda answer: ended.wait(60) and answer
+        borrower = start_borrower(start_daemon, relay.address, keys="lookup-timeout=5s,timeout=10m")
         assert held(borrower) == len(KEYS)
-        assert not reading.done() and not any(miss.done() for miss in misses)
-        began = time.monotonic()
-        assert borrower.terminate() == 0
-        assert time.monotonic() - began < 8
-        borrower.start()
+        wait_until(lambda: relay.reads, "the read-ahead to begin")
+        status = borrower.terminate()
+        ended.set()
+    assert status == 0
+    assert "still busy" not in borrower.log()
 
 
 def test_a_peer_that_greets_but_does_not_answer_is_given_a_rest(start_daemon):

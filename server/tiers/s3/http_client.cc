@@ -1,6 +1,7 @@
 #include "server/tiers/s3/http_client.h"
 
 #include <curl/curl.h>
+#include <openssl/crypto.h>
 
 #include <algorithm>
 #include <array>
@@ -24,6 +25,10 @@ constexpr size_t kMaxIdleConnections = 256;
 constexpr uint64_t kMaxHeaderBytes = 64 * kKiB;
 // A server that trickles is given up too.
 constexpr uint64_t kLeastBytesPerSecond = 64 * kKiB;
+
+// A call that hangs outlasts main, so OpenSSL must not free its state at exit. It heeds this only
+// before its first use.
+[[maybe_unused]] const int kOpenSslStays = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
 
 // Walks over spans as if they were one.
 template <typename Span>
@@ -237,7 +242,6 @@ std::string Endpoint::Url() const { return absl::StrCat(tls ? "https://" : "http
 void HttpClient::Close::operator()(void* handle) const { curl_easy_cleanup(handle); }
 
 HttpClient::HttpClient(std::string ca_file) : ca_file_(std::move(ca_file)) {
-  // Never undone, because a call that hangs may outlast main.
   [[maybe_unused]] static const CURLcode kStarted = curl_global_init(CURL_GLOBAL_DEFAULT);
 }
 
