@@ -211,6 +211,9 @@ void AddSharedOptions(CLI::App& command, Arguments& arguments) {
   SharedOptions& options = arguments.shared;
   AddText(command, "--path", "FOLDER", "On the file system to measure; takes 5 times --size",
           options.path);
+  AddText(command, "--url", "s3://BUCKET/PREFIX", "Measure a bucket in place of --path",
+          options.url);
+  AddText(command, "--endpoint", "URL", "Of that bucket's server", options.endpoint);
   AddChunkBytes(command, options.chunk_bytes);
   AddValue(command, "--size", "SIZE", "Of the prefix (default: 1 GiB)",
            [&options](const std::string& text) {

@@ -2,7 +2,6 @@
 
 import itertools
 import struct
-import subprocess
 import threading
 import time
 
@@ -13,6 +12,7 @@ import pytest
 import wire
 from daemon import wait_until
 from oracle import MIB
+from tenants import Authority, token_file, token_of
 from test_peers import CHUNK_BYTES, KEYS, held, load, opened, start_borrower, store
 
 HASTY = "lookup-timeout=1s,timeout=1s"
@@ -214,8 +214,7 @@ def test_malformed_and_oversized_requests_are_refused_and_others_are_served(star
 def test_only_a_tenant_with_the_peer_right_may_ask_and_tenants_stay_apart(start_daemon, tmp_path):
     tenants, tokens = [], {}
     for name, right in {"a": "", "b": ",admin=true", "daemons": ",peer=true"}.items():
-        tokens[name] = tmp_path / name
-        tokens[name].write_text(f"token-of-{name}-" + "0123456789abcdef" * 2)
+        tokens[name] = token_file(tmp_path, name)
         tenants += ["--tenant", f"name={name},token-file={tokens[name]}{right}"]
     keys = f"{peers.PATIENT},token-file={tokens['daemons']}"
     lender, borrower = peers.start_mesh(start_daemon, 2, *tenants, keys=keys)
@@ -225,8 +224,8 @@ def test_only_a_tenant_with_the_peer_right_may_ask_and_tenants_stay_apart(start_
     assert load(borrower, token_file=tokens["a"]) == len(KEYS)
     for token, code in [
         (None, grpc.StatusCode.UNAUTHENTICATED),
-        (tokens["a"].read_text(), grpc.StatusCode.PERMISSION_DENIED),
-        (tokens["b"].read_text(), grpc.StatusCode.PERMISSION_DENIED),
+        (token_of(tokens["a"]), grpc.StatusCode.PERMISSION_DENIED),
+        (token_of(tokens["b"]), grpc.StatusCode.PERMISSION_DENIED),
     ]:
         with peers.Caller(lender.peer_address, token) as caller:
             for method in ("Greet", "Find", "Read"):
@@ -236,20 +235,14 @@ def test_only_a_tenant_with_the_peer_right_may_ask_and_tenants_stay_apart(start_
     stranger = start_daemon(*peers.tier(lender.peer_address, keys=f"token-file={tokens['a']}"))
     wait_until(lambda: "peer=true" in stranger.tier("peer")["last_error"], "the refusal")
     assert not stranger.tier("peer")["healthy"]
-    assert "token-of-" not in stranger.log() + str(stranger.status())
+    assert token_of(tokens["a"]) not in stranger.log() + str(stranger.status())
 
 
 def test_peers_know_each_other_by_their_certificates(start_daemon, tmp_path):
-    def certify(name):
-        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-        command += f" -subj /CN={name} -addext subjectAltName=DNS:localhost"
-        command += f" -keyout {name}.key -out {name}.crt"
-        subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
-        return tmp_path / f"{name}.crt", tmp_path / f"{name}.key"
-
-    (cert, key), (other_cert, other_key) = certify("ours"), certify("other")
+    ours, other = Authority(tmp_path, "ours"), Authority(tmp_path, "other")
+    cert, key = ours.issue("daemon", "DNS:localhost")
     lender = start_daemon(
-        *("--tls-cert", str(cert), "--tls-key", str(key), "--tls-client-ca", str(cert)),
+        *("--tls-cert", str(cert), "--tls-key", str(key), "--tls-client-ca", str(ours.cert)),
         *("--tenant", "name=daemons,certificate=localhost,peer=true"),
         tcp=True,
     )
@@ -260,8 +253,9 @@ def test_peers_know_each_other_by_their_certificates(start_daemon, tmp_path):
         keys = f"{peers.PATIENT},tls-ca={ca},tls-cert={own_cert},tls-key={own_key}"
         return start_daemon(*peers.tier(address, keys=keys))
 
-    for refused in (borrower(cert, other_cert, other_key), borrower(other_cert, cert, key)):
+    forged = other.issue("daemon", "DNS:localhost")
+    for refused in (borrower(ours.cert, *forged), borrower(other.cert, cert, key)):
         assert held(refused) == 0
         refused.kill()
-    trusted = borrower(cert, cert, key)
+    trusted = borrower(ours.cert, cert, key)
     wait_until(lambda: load(trusted) == len(KEYS), "a hit over TLS")

@@ -1,7 +1,7 @@
 """The peer tier: daemons read each other's pools and disks."""
 
 import contextlib
-import ctypes.util
+import pathlib
 import time
 
 import engines
@@ -146,7 +146,7 @@ def test_what_a_peer_has_evicted_is_a_miss_at_the_next_lookup(start_daemon):
 
 
 def test_a_dns_name_is_followed_as_daemons_come_and_go(start_daemon, tmp_path):
-    library = ctypes.util.find_library("nss_wrapper")
+    library = next(pathlib.Path("/usr/lib").glob("*/libnss_wrapper.so"), None)
     if library is None:
         pytest.skip("libnss-wrapper, which gives the daemon a hosts file, is not installed")
     hosts, port = tmp_path / "hosts", free_port()
@@ -157,7 +157,7 @@ def test_a_dns_name_is_followed_as_daemons_come_and_go(start_daemon, tmp_path):
 
     def start(*numbers):
         listen = [word for n in numbers for word in ("--listen", f"127.0.0.{n}:{port}")]
-        env = {"LD_PRELOAD": library, "NSS_WRAPPER_HOSTS": str(hosts)}
+        env = {"LD_PRELOAD": str(library), "NSS_WRAPPER_HOSTS": str(hosts)}
         return start_daemon(*listen, *peers.tier(f"peers.test:{port}"), env=env)
 
     publish(1)
