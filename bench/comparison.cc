@@ -57,11 +57,11 @@ absl::StatusOr<Comparison> Compare(const Contest& contest, uint64_t size_bytes, 
 }
 
 absl::StatusOr<uint32_t> Fastest(const std::string& label, const std::vector<uint32_t>& choices,
+ uint32_t passes,
                                  absl::FunctionRef<absl::StatusOr<absl::Duration>(uint32_t)> time) {
-  constexpr uint32_t kPasses = 5;
   std::vector<std::vector<double>> seconds(choices.size());
-  ProgressBar progress(label, kPasses);
-  for (uint32_t pass = 0; pass < kPasses; ++pass) {
+  ProgressBar progress(label, passes);
+  for (uint32_t pass = 0; pass < passes; ++pass) {
     progress.Show(pass);
     for (size_t i = 0; i < choices.size(); ++i) {
       KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
