@@ -57,7 +57,7 @@ absl::StatusOr<Comparison> Compare(const Contest& contest, uint64_t size_bytes, 
 }
 
 absl::StatusOr<uint32_t> Fastest(const std::string& label, const std::vector<uint32_t>& choices,
- uint32_t passes,
+                                 uint32_t passes,
                                  absl::FunctionRef<absl::StatusOr<absl::Duration>(uint32_t)> time) {
   std::vector<std::vector<double>> seconds(choices.size());
   ProgressBar progress(label, passes);

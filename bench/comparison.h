@@ -52,7 +52,7 @@ absl::StatusOr<Comparison> Compare(const Contest& contest, uint64_t size_bytes, 
 
 // The choice with the least median time over `passes`.
 absl::StatusOr<uint32_t> Fastest(const std::string& label, const std::vector<uint32_t>& choices,
- uint32_t passes,
+                                 uint32_t passes,
                                  absl::FunctionRef<absl::StatusOr<absl::Duration>(uint32_t)> time);
 
 // Makes SIGINT, SIGTERM and SIGHUP set a flag in place of ending the process, so that it cleans up.

@@ -100,10 +100,10 @@ class Measurement {
     KVLOFT_ASSIGN_OR_RETURN(pool_, MapExisting(rig.daemon().pool_file()));
     constexpr uint32_t kFirstDepth = 16;
     constexpr uint32_t kPasses = 5;
-    KVLOFT_ASSIGN_OR_RETURN(const uint32_t part,
-                            Fastest("choosing the pages", {0, 1, 2, 3}, kPasses, [&](uint32_t tried) {
-                              return TimeBareRead(*file, tried, kFirstDepth);
-                            }));
+    KVLOFT_ASSIGN_OR_RETURN(
+        const uint32_t part,
+        Fastest("choosing the pages", {0, 1, 2, 3}, kPasses,
+                [&](uint32_t tried) { return TimeBareRead(*file, tried, kFirstDepth); }));
     KVLOFT_ASSIGN_OR_RETURN(
         const uint32_t depth,
         Fastest("choosing the depth", {4, 8, 16, 32, BareFile::kMaxDepth}, kPasses,
