@@ -1,5 +1,6 @@
 #include "server/rpc/server.h"
 
+#include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
@@ -135,6 +136,8 @@ absl::Status RpcServer::Parts::Listen(const Address& address) {
 }
 
 absl::Status RpcServer::Parts::StartGrpc() {
+  // Never undone: after a write to a full socket, gRPC takes up to 10 s to shut its library down.
+  grpc_init();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;

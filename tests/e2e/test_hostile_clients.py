@@ -28,6 +28,8 @@ from tenants import token_file, token_of
 
 EXHAUSTED = grpc.StatusCode.RESOURCE_EXHAUSTED
 KEYS = chain("bystander", 8)
+# The limits on whole and on partial messages together. Each flood sends 1,500 MiB.
+MAX_GROWTH_BYTES = 1024 * MIB
 
 
 @pytest.fixture
@@ -63,14 +65,14 @@ def peak_bytes(daemon):
 
 
 @contextlib.contextmanager
-def growing_less_than(daemon, limit_bytes):
+def staying_bounded(daemon):
     before_bytes = peak_bytes(daemon)
     yield
     grown_bytes = peak_bytes(daemon) - before_bytes
     print(f"the daemon's peak memory grew by {grown_bytes // MIB} MiB")
     # A sanitizer keeps freed memory, and adds its own.
     sanitized = re.search(r"lib[at]san", Path(f"/proc/{daemon.pid}/maps").read_text())
-    assert sanitized or grown_bytes < limit_bytes
+    assert sanitized or grown_bytes < MAX_GROWTH_BYTES
 
 
 @contextlib.contextmanager
@@ -242,8 +244,8 @@ def test_connections_beyond_the_limit_are_closed_and_others_get_through(daemon):
 
 def test_messages_that_never_end_take_bounded_memory(daemon, bystander):
     most = framed(bytes(15 * MIB), announced_bytes=16 * MIB)
-    with growing_less_than(daemon, 768 * MIB), Http2(daemon.socket_path, 0) as flood:
-        for _ in range(80):
+    with staying_bounded(daemon), Http2(daemon.socket_path, 0) as flood:
+        for _ in range(100):
             flood.call("Cache/Lookup", most, end=False)
         assert flood.reset
         assert bystander()
@@ -257,8 +259,8 @@ def test_calls_whose_answers_are_never_read_take_bounded_memory(daemon, bystande
         )
 
     request = large(15 * MIB)
-    with growing_less_than(daemon, 768 * MIB), Http2(daemon.socket_path, 0) as flood:
-        for _ in range(80):
+    with staying_bounded(daemon), Http2(daemon.socket_path, 0) as flood:
+        for _ in range(100):
             flood.call("Cache/Release", framed(request.SerializeToString()))
         with wire.Wire(daemon.address) as raw, wire.refused(EXHAUSTED, "of unfinished calls"):
             raw.call("Release", request)
