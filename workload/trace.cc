@@ -1,6 +1,7 @@
 #include "workload/trace.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <filesystem>
 #include <fstream>
@@ -37,7 +38,7 @@ class LineReader {
     big_endian_ = first == 0xFE;
   }
 
-  // False at the end. A line of more than kMaxLineBytes is cut one byte after them.
+  // False at the end. A line of more than kMaxLineBytes is cut soon after them.
   bool Next(std::string& line) {
     line.clear();
     int unit = NextUnit();
@@ -45,6 +46,7 @@ class LineReader {
     if (unit == EOF) return false;
     for (; unit != EOF && unit != '\n' && unit != '\r'; unit = NextUnit()) {
       line.push_back(static_cast<char>(utf16_ && unit > 0x7F ? '?' : unit));
+      if (!utf16_) AppendUpToLineEnd(line);
       if (line.size() > kMaxLineBytes) break;
     }
     after_return_ = unit == '\r';
@@ -57,6 +59,13 @@ class LineReader {
   uint64_t bytes_read() const { return bytes_read_; }
 
  private:
+  void AppendUpToLineEnd(std::string& line) {
+    absl::string_view part = unread_.substr(0, unread_.find('\n'));
+    part = part.substr(0, part.find('\r'));
+    line.append(part.data(), part.size());
+    unread_.remove_prefix(part.size());
+  }
+
   int NextByte() {
     if (unread_.empty()) {
       input_.read(buffer_.data(), static_cast<std::streamsize>(buffer_.size()));
@@ -135,13 +144,57 @@ absl::StatusOr<uint64_t> Tokens(const Json& object, const char* field) {
                          kMaxChunks * kTraceChunkTokens);
 }
 
+// The ids are nearly all of a trace, and the JSON library takes several times as long over them.
+// So where a line's only array is a list of plain numbers under that name, they are read here, and
+// `rest` is the line without them. Otherwise nothing is.
+std::optional<std::vector<uint64_t>> TakePlainIds(absl::string_view line, std::string& rest) {
+  const size_t open = line.find('[');
+  const size_t close = line.find(']');
+  if (close == absl::string_view::npos || open > close ||
+      line.find('[', close) != absl::string_view::npos ||
+      !absl::EndsWith(absl::StripTrailingAsciiWhitespace(line.substr(0, open)), R"("hash_ids":)")) {
+    return std::nullopt;
+  }
+  std::vector<uint64_t> ids;
+  for (const char *next = &line[open], *end = &line[close]; next != end;) {
+    if (!ids.empty() && *next != ',') return std::nullopt;
+    next += next[1] == ' ' ? 2 : 1;
+    const std::from_chars_result read = std::from_chars(next, end, ids.emplace_back());
+    if (read.ec != std::errc()) return std::nullopt;
+    next = read.ptr;
+  }
+  rest = absl::StrCat(line.substr(0, open + 1), line.substr(close));
+  return ids;
+}
+
+absl::StatusOr<std::vector<uint64_t>> Ids(const Json& values) {
+  if (!values.is_array()) {
+    return InvalidArgument("hash_ids is ", Describe(values), "; it must be an array like [0, 1, 2]");
+  }
+  std::vector<uint64_t> ids;
+  for (const Json& value : values) {
+    const std::optional<uint64_t> id = WholeNumber(value);
+    if (!id) {
+      return InvalidArgument("hash_ids has ", Describe(value), "; an id is a 64-bit whole number");
+    }
+    ids.push_back(*id);
+  }
+  return ids;
+}
+
 absl::StatusOr<TraceRequest> ParseRequest(absl::string_view line) {
   if (line.size() > kMaxLineBytes) {
     return InvalidArgument("the line is longer than ", FormatSize(kMaxLineBytes),
                            "; write one request a line");
   }
   if (absl::StartsWith(line, "\x1F?")) return InvalidArgument("it is gzipped; unpack it first");
-  KVLOFT_ASSIGN_OR_RETURN(const Json object, ParseObject(line));
+  std::string rest;
+  std::optional<std::vector<uint64_t>> ids = TakePlainIds(line, rest);
+  Json object = ids ? Json::parse(rest, nullptr, false) : Json();
+  if (!object.contains("hash_ids") || !object["hash_ids"].is_array()) {
+    ids.reset();
+    KVLOFT_ASSIGN_OR_RETURN(object, ParseObject(line));
+  }
   for (const char* field : {"input_length", "hash_ids"}) {
     if (object.contains(field)) continue;
     return InvalidArgument(field, " is missing; a request looks like ", kExample);
@@ -151,27 +204,18 @@ absl::StatusOr<TraceRequest> ParseRequest(absl::string_view line) {
   if (object.contains("output_length") && !object["output_length"].is_null()) {
     KVLOFT_ASSIGN_OR_RETURN(request.output_tokens, Tokens(object, "output_length"));
   }
-  const Json& ids = object["hash_ids"];
-  if (!ids.is_array()) {
-    return InvalidArgument("hash_ids is ", Describe(ids), "; it must be an array like [0, 1, 2]");
-  }
-  request.chunk_ids.reserve(ids.size());
-  for (const Json& value : ids) {
-    const std::optional<uint64_t> id = WholeNumber(value);
-    if (!id) {
-      return InvalidArgument("hash_ids has ", Describe(value), "; an id is a 64-bit whole number");
-    }
-    request.chunk_ids.push_back(*id);
+  if (!ids) {
+    KVLOFT_ASSIGN_OR_RETURN(ids, Ids(object["hash_ids"]));
   }
   // Ids for blocks of another size would give a hit rate that means nothing.
   const uint64_t whole_chunks = request.input_tokens / kTraceChunkTokens;
-  if (ids.size() != whole_chunks && ids.size() != whole_chunks + 1) {
-    return InvalidArgument("hash_ids has ", ids.size(), " ids, but an input_length of ",
+  if (ids->size() != whole_chunks && ids->size() != whole_chunks + 1) {
+    return InvalidArgument("hash_ids has ", ids->size(), " ids, but an input_length of ",
                            request.input_tokens, " needs ",
                            (request.input_tokens + kTraceChunkTokens - 1) / kTraceChunkTokens,
                            ", one for every ", kTraceChunkTokens, " tokens");
   }
-  request.chunk_ids.resize(whole_chunks);
+  request.chunk_ids.assign(ids->data(), ids->data() + whole_chunks);
   return request;
 }
 

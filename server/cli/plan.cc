@@ -13,6 +13,7 @@
 #include "server/config/values.h"
 #include "server/plan/model_file.h"
 #include "server/plan/report.h"
+#include "server/plan/simulation.h"
 
 namespace kvloft {
 namespace {
@@ -91,6 +92,9 @@ void NoteWeakInputs(const std::vector<Setting>& given, uint64_t longest_tokens, 
     plan.notes.push_back(absl::StrCat("Prefill is known up to ", known,
                                       " tokens, and extrapolated to ", longest_tokens, "."));
   }
+  if (plan.prediction->requests > plan::kCurveRequests) {
+    plan.notes.push_back(absl::StrCat("The capacity table is of the first ", plan::kCurveRequests, " requests."));
+  }
   const uint64_t longest_bytes = plan.deployment.kv.RestoredBytes(longest_tokens);
   if (static_cast<double>(longest_bytes) > plan.deployment.GpuBytes()) {
     plan.notes.push_back(
@@ -131,7 +135,7 @@ absl::Status RunPlan(const PlanArguments& arguments) {
   KVLOFT_ASSIGN_OR_RETURN(const std::vector<TraceRequest> trace, ReadWorkload(options));
   const uint64_t longest_tokens =
       trace.empty() ? kDefaultLongestTokens
-                    : std::ranges::max(trace, {}, &TraceRequest::input_tokens).input_tokens;
+                    : std::ranges::max_element(trace, {}, &TraceRequest::input_tokens)->input_tokens;
   KVLOFT_RETURN_IF_ERROR(FindPrefill(options, longest_tokens, plan));
   KVLOFT_RETURN_IF_ERROR(MeasureTiers(options, plan));
   if (!trace.empty()) {

@@ -168,17 +168,20 @@ Prediction Predict(const Deployment& deployment, absl::Span<const TraceRequest> 
   const std::vector<Reuse> reuse = FindReuse(trace);
   double tokens = 0;
   double seen_tokens = 0;
+  double curve_tokens = 0;
   double distinct_bytes = 0;
   for (size_t i = 0; i < trace.size(); ++i) {
     const uint64_t input = trace[i].input_tokens;
     const uint64_t seen = std::min(uint64_t{reuse[i].chunks} * kTraceChunkTokens, input);
     tokens += input;
     seen_tokens += seen;
+    if (i >= kCurveRequests) continue;
+    curve_tokens += input;
     if (seen < input) distinct_bytes += deployment.kv.RestoredBytes(input - seen);
   }
   // Runs are rounded to the nearest, so the largest tier is given some room to spare.
   const SimulationOptions options{
-      .capacities_bytes = CurveCapacities(deployment, 1.1 * distinct_bytes), .show_progress = true};
+      .capacities_bytes = CurveCapacities(deployment, 1.1 * distinct_bytes + kMiB), .show_progress = true};
   const Simulation simulation = Simulate(deployment, trace, reuse, options);
 
   Prediction prediction{.requests = trace.size(),
@@ -196,7 +199,7 @@ Prediction Predict(const Deployment& deployment, absl::Span<const TraceRequest> 
 
   for (size_t i = 0; i < kCurvePoints; ++i) {
     prediction.capacity_curve.push_back(
-        {options.capacities_bytes[i], simulation.hit_tokens_by_capacity[i] / tokens});
+        {options.capacities_bytes[i], simulation.hit_tokens_by_capacity[i] / std::max(curve_tokens, 1.0)});
   }
   const double enough = prediction.capacity_curve.back().hit_rate - 0.01;
   prediction.enough_bytes = std::ranges::find_if(prediction.capacity_curve, [&](const auto& point) {

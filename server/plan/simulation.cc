@@ -14,13 +14,14 @@ namespace {
 
 // Cuts prompts into runs of tokens, each of which a tier holds or lacks as a whole. Runs grow with
 // their position, so a prompt takes few of them and the relative error is the same at any length.
-// A prompt has a run if it has the run's middle, which makes sizes right on average.
+// A prompt has a run if it has the run's middle, which makes sizes right on average. The
+// last run ends with the longest prompt, so prompts of one length are exact.
 class Grid {
  public:
   // There are 2^`bits` runs in each doubling of the position.
   Grid(uint64_t least_tokens, int bits, uint64_t longest_tokens) {
-    for (uint64_t end = 0; end <= longest_tokens;) {
-      const uint64_t tokens = std::max(least_tokens, std::bit_floor(end) >> bits);
+    for (uint64_t end = 0; end < longest_tokens;) {
+      const uint64_t tokens = std::min(std::max(least_tokens, std::bit_floor(end) >> bits), longest_tokens - end);
       middles_.push_back(end + tokens / 2);
       begins_.push_back(end += tokens);
     }
@@ -44,7 +45,7 @@ uint64_t KeyedTokens(const TraceRequest& request) {
 
 // The finest that cuts the trace into no more than `max_runs`.
 Grid ChooseGrid(absl::Span<const TraceRequest> trace, uint64_t max_runs) {
-  const uint64_t longest = std::ranges::max(trace, {}, &TraceRequest::input_tokens).input_tokens;
+  const uint64_t longest = KeyedTokens(*std::ranges::max_element(trace, {}, KeyedTokens));
   const auto fits = [&](const Grid& grid) {
     uint64_t runs = 0;
     for (const TraceRequest& request : trace) runs += grid.RunsIn(KeyedTokens(request)) + 1;
@@ -92,6 +93,7 @@ class Simulator {
 
   void Play(uint64_t number, const TraceRequest& request, const Reuse& reuse) {
     Replica& replica = replicas_[ChainHash(number, 0) % replicas_.size()];
+    if (number >= kCurveRequests) replica.curve.clear();
     Cut(request, reuse);
     Look(replica);
     Store(number, request, replica);

@@ -11,6 +11,9 @@
 
 namespace kvloft::plan {
 
+// The capacities take more time than all the rest, so a longer trace does without them.
+inline constexpr size_t kCurveRequests = 100'000;
+
 // Sums over all requests.
 struct Outcome {
   uint64_t gpu_tokens = 0;
@@ -26,14 +29,15 @@ struct Outcome {
 struct Simulation {
   // No offload, memory, and then memory with each candidate.
   std::vector<Outcome> scenarios;
-  // What the GPU and one tier of each of the capacities hit together.
+  // What the GPU and one tier of each of the capacities hit together, of the first
+  // kCurveRequests.
   std::vector<uint64_t> hit_tokens_by_capacity;
 };
 
 struct SimulationOptions {
   std::vector<uint64_t> capacities_bytes;
-  // Bounds time and memory. A larger trace is followed in longer runs of tokens.
-  uint64_t max_steps = 150'000'000;
+  // To keep within it, a larger trace is followed in longer runs of tokens, up to a point.
+  uint64_t max_steps = 15'000'000;
   bool show_progress = false;
 };
 

@@ -39,6 +39,7 @@ TEST(TraceTest, ReadsATraceHoweverItWasSaved) {
            "\xEF\xBB\xBF\r\n \t\n  " + first + " \n\n" + kSecond + "\n\n",
            Utf16(plain, false),
            Utf16(plain, true),
+           first + "\n" + R"({"x": {"hash_ids": [3]}, "hash_ids": [ 7 ], "input_length": 512})",
            first + "\n" + R"({"hash_ids": [7], "x": {"hash_ids": null}, "input_length": 512})",
            first + "\n{\"user\": \"Ren\xE9\", \"input_length\": 512.0, \"hash_ids\": [\"7\"]}",
        }) {
@@ -54,6 +55,9 @@ TEST(TraceTest, ABadLineIsNamedWithItsCause) {
            {"[1, 2]", "the line is an array"},
            {"\x1F\x8B\x08", "it is gzipped"},
            {R"({"input_length": 512})", "hash_ids is missing"},
+           {R"({"input_length": 512, "x": {"hash_ids": [1]}})", "hash_ids is missing"},
+           {R"({"input_length": 1024, "hash_ids": [1 2]})", "not JSON"},
+           {R"({"input_length": 512, "hash_ids": [1,]})", "not JSON"},
            {R"({"hash_ids": [1]})", "input_length is missing"},
            {R"({"input_length": -5, "hash_ids": []})", "input_length is -5"},
            {R"({"input_length": 512.5, "hash_ids": [1]})", "input_length is 512.5"},
