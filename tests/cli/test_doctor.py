@@ -8,9 +8,9 @@ import sys
 import pytest
 from command_line import run
 from daemon import BIN_DIR, ROOT, free_port, wait_until
-from minio import without_aws_settings
 
 import kvloft
+from minio import without_aws_settings
 
 CHUNK_BYTES, CHUNK_TOKENS = 64 << 10, 16
 CHUNK = bytes(CHUNK_BYTES)

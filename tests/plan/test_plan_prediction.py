@@ -2,6 +2,7 @@
 
 import html.parser
 import json
+import shlex
 
 import pytest
 from model_shapes import MODELS
@@ -13,10 +14,10 @@ TOKEN_BYTES = 144 << 10
 CHUNK_BYTES = 512 * TOKEN_BYTES
 
 # docs/planning.md says where each of these comes from.
-STUDY = """--users 8 --turns 11 --gpu-kv 19GB --memory 8GB --memory-bandwidth 20GB/s --policy lru
+STUDY = shlex.split("""--users 8 --turns 11 --gpu-kv 19GB --memory 8GB --memory-bandwidth 20GB/s --policy lru
     --tier type=fs,name=nfs,size=200GB,bandwidth=3.55GB/s --restore-overhead 0.12s
-    --prefill 25024=2.923s,29161=3.564s""".split()
-BUSY = "--users 8 --context 32k --gpu-kv 19GB --prefill 8k=0.8s,32k=4s".split()
+    --prefill 25024=2.923s,29161=3.564s""")
+BUSY = shlex.split("--users 8 --context 32k --gpu-kv 19GB --prefill 8k=0.8s,32k=4s")
 
 
 def scenarios(planned):
@@ -113,7 +114,7 @@ def test_a_tier_hits_what_a_real_daemon_hits(start_daemon, qwen, tmp_path, polic
 def test_the_daemon_serves_the_recommended_configuration(start_daemon, tmp_path):
     tiny = write_model(tmp_path, MODELS["qwen3-8b"] | {"num_hidden_layers": 1})
     folder, config = tmp_path / 'a "b": #c', tmp_path / "kvloft.yaml"
-    flags = "--users 8 --context 1k --gpu-kv 8MiB --memory 4MiB --prefill 1k=1s".split()
+    flags = shlex.split("--users 8 --context 1k --gpu-kv 8MiB --memory 4MiB --prefill 1k=1s")
     tier = f"type=disk,path={folder},size=64MiB,bandwidth=1GB/s,p50=1ms"
     plan(tiny, *flags, "--tier", tier, "--write-config", config)
     assert "memory: 4MiB" in run("kvloft", "serve", "--check", "--config", config).stdout

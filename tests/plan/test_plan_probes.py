@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from daemon import BIN_DIR, free_port, wait_until
+
 from model_shapes import MODELS
 from planner import plan, play, run, write_model, write_trace
 

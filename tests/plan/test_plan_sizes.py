@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+
 from model_shapes import MODELS
 from planner import plan, run, write_model
 

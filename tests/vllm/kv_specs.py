@@ -14,8 +14,6 @@ from unittest import mock
 import torch
 import transformers
 from daemon import free_port
-from model_shapes import MODELS
-from planner import write_model
 from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
@@ -26,6 +24,8 @@ from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
+from model_shapes import MODELS
+from planner import write_model
 
 # A vision tower keeps no KV, and vLLM cannot build one without torchvision.
 LANGUAGE_MODELS = {"gemma3": "Gemma3ForCausalLM", "qwen3_5_moe": "Qwen3_5MoeForCausalLM"}

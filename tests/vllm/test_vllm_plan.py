@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 from daemon import ROOT
+from vllm_server import BLOCK_TOKENS, MODEL, VllmServer
+
 from model_shapes import MODELS
 from planner import plan, play, write_model, write_trace
-from vllm_server import BLOCK_TOKENS, MODEL, VllmServer
 
 CASES = [(name, 1, "auto") for name in MODELS] + [
     ("llama-70b", 4, "fp8"),
