@@ -169,7 +169,8 @@ std::optional<std::vector<uint64_t>> TakePlainIds(absl::string_view line, std::s
 
 absl::StatusOr<std::vector<uint64_t>> Ids(const Json& values) {
   if (!values.is_array()) {
-    return InvalidArgument("hash_ids is ", Describe(values), "; it must be an array like [0, 1, 2]");
+    return InvalidArgument("hash_ids is ", Describe(values),
+                           "; it must be an array like [0, 1, 2]");
   }
   std::vector<uint64_t> ids;
   for (const Json& value : values) {

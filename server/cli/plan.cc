@@ -93,7 +93,8 @@ void NoteWeakInputs(const std::vector<Setting>& given, uint64_t longest_tokens, 
                                       " tokens, and extrapolated to ", longest_tokens, "."));
   }
   if (plan.prediction->requests > plan::kCurveRequests) {
-    plan.notes.push_back(absl::StrCat("The capacity table is of the first ", plan::kCurveRequests, " requests."));
+    plan.notes.push_back(
+        absl::StrCat("The capacity table is of the first ", plan::kCurveRequests, " requests."));
   }
   const uint64_t longest_bytes = plan.deployment.kv.RestoredBytes(longest_tokens);
   if (static_cast<double>(longest_bytes) > plan.deployment.GpuBytes()) {
@@ -134,8 +135,9 @@ absl::Status RunPlan(const PlanArguments& arguments) {
   KVLOFT_RETURN_IF_ERROR(SizeModel(options, plan));
   KVLOFT_ASSIGN_OR_RETURN(const std::vector<TraceRequest> trace, ReadWorkload(options));
   const uint64_t longest_tokens =
-      trace.empty() ? kDefaultLongestTokens
-                    : std::ranges::max_element(trace, {}, &TraceRequest::input_tokens)->input_tokens;
+      trace.empty()
+          ? kDefaultLongestTokens
+          : std::ranges::max_element(trace, {}, &TraceRequest::input_tokens)->input_tokens;
   KVLOFT_RETURN_IF_ERROR(FindPrefill(options, longest_tokens, plan));
   KVLOFT_RETURN_IF_ERROR(MeasureTiers(options, plan));
   if (!trace.empty()) {

@@ -181,7 +181,8 @@ Prediction Predict(const Deployment& deployment, absl::Span<const TraceRequest> 
   }
   // Runs are rounded to the nearest, so the largest tier is given some room to spare.
   const SimulationOptions options{
-      .capacities_bytes = CurveCapacities(deployment, 1.1 * distinct_bytes + kMiB), .show_progress = true};
+      .capacities_bytes = CurveCapacities(deployment, 1.1 * distinct_bytes + kMiB),
+      .show_progress = true};
   const Simulation simulation = Simulate(deployment, trace, reuse, options);
 
   Prediction prediction{.requests = trace.size(),
@@ -199,7 +200,8 @@ Prediction Predict(const Deployment& deployment, absl::Span<const TraceRequest> 
 
   for (size_t i = 0; i < kCurvePoints; ++i) {
     prediction.capacity_curve.push_back(
-        {options.capacities_bytes[i], simulation.hit_tokens_by_capacity[i] / std::max(curve_tokens, 1.0)});
+        {options.capacities_bytes[i],
+         simulation.hit_tokens_by_capacity[i] / std::max(curve_tokens, 1.0)});
   }
   const double enough = prediction.capacity_curve.back().hit_rate - 0.01;
   prediction.enough_bytes = std::ranges::find_if(prediction.capacity_curve, [&](const auto& point) {

@@ -21,7 +21,8 @@ class Grid {
   // There are 2^`bits` runs in each doubling of the position.
   Grid(uint64_t least_tokens, int bits, uint64_t longest_tokens) {
     for (uint64_t end = 0; end < longest_tokens;) {
-      const uint64_t tokens = std::min(std::max(least_tokens, std::bit_floor(end) >> bits), longest_tokens - end);
+      const uint64_t tokens =
+          std::min(std::max(least_tokens, std::bit_floor(end) >> bits), longest_tokens - end);
       middles_.push_back(end + tokens / 2);
       begins_.push_back(end += tokens);
     }
