@@ -133,6 +133,10 @@ class HangingOrFailing:
                 keys = chain(f"in memory {number}", 8)
                 assert oracle.store(cache, keys) == oracle.load(cache, keys) == len(keys)
             assert not stuck.done()
+            memory, *_, tier = daemon.status()["tiers"]
+            assert memory["pinned_bytes"] <= 8 * MIB * 3 // 8
+            assert tier["backlog_bytes"] <= 8 * MIB
+            assert tier["dropped_chunks"]["backlog"] > 0
             assert "not drained" in daemon.run("drain", "--timeout", "200ms").stderr
             began = time.monotonic()
             assert daemon.terminate() == 0
