@@ -11,6 +11,11 @@ namespace {
 constexpr size_t kMostKept = 10'000;
 constexpr size_t kMostPrinted = 20;
 
+std::string HowMuchIs(uint64_t items) {
+  if (items == 0) return "nothing is";
+  return absl::StrCat(items, items == 1 ? " item is" : " items are");
+}
+
 }  // namespace
 
 void Inspector::Expect(uint64_t size_bytes) {
@@ -45,13 +50,9 @@ Findings Inspector::Finish(absl::Status status) {
 
 std::string FindingsText(const Findings& findings) {
   if (!findings.status.ok() && findings.intact_chunks + findings.damaged == 0) return "";
-  std::string text = absl::StrCat(
-      findings.name, ": ", findings.intact_chunks, " chunks (", FormatSize(findings.intact_bytes),
-      ") are intact, and ", findings.damaged == 0 ? "nothing" : absl::StrCat(findings.damaged),
-      findings.damaged == 1  ? " item is"
-      : findings.damaged > 1 ? " items are"
-                             : " is",
-      " damaged\n");
+  std::string text = absl::StrCat(findings.name, ": ", findings.intact_chunks, " chunks (",
+                                  FormatSize(findings.intact_bytes), ") are intact, and ",
+                                  HowMuchIs(findings.damaged), " damaged\n");
   for (const auto& [file, what] : absl::MakeSpan(findings.damage).subspan(0, kMostPrinted)) {
     absl::StrAppend(&text, "  ", file, ": ", what, "\n");
   }

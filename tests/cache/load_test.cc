@@ -273,6 +273,7 @@ TEST(Load, EndsEvenWhenLeasesFillThePool) {
 TEST(Load, AFloodOfPromotionsAllEndAndLeaveTheHotPrefixInThePool) {
   Node node(32, {1024});
   for (int conversation = 0; conversation < 12; ++conversation) StoreToDisk(node, conversation, 48);
+  StoreToDisk(node, 98, 16);  // The colder half of the pool, which no lookup below warms up.
   StoreToDisk(node, 99, 16);
   std::deque<Rank> engines;
   std::vector<Pending> loads;

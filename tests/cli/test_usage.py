@@ -22,6 +22,8 @@ def test_help_lists_the_subcommands():
         "serve",
         "status",
         "drain",
+        "fsck",
+        "purge",
         "plan",
         "doctor",
     ]
@@ -47,7 +49,7 @@ def test_help_lists_the_subcommands():
         ("serve --check --listen 7464", "--listen: '7464' is not an address"),
         ("serve --check --metrics on", "--metrics: 'on' is not HOST:PORT"),
         ("serve --check --tier disk", "--tier: 'disk' in 'disk' is not KEY=VALUE"),
-        ("serve --check --tier type=fs,path=/a", "tier 1: type: 'fs' is not available"),
+        ("serve --check --tier type=tape,path=/a", "tier 1: type: 'tape' is not available"),
         ("serve --check --tier type=disk,paht=/a", "tier 1 (disk): unknown key 'paht'; did you"),
         ("serve --check --config /nonexistent.yaml", "--config: cannot read '/nonexistent.yaml'"),
         ("serve --check --config ''", "--config: cannot read ''"),

@@ -60,7 +60,10 @@ Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Pol
   // An idle drive is renewed one look after the loss, by when `rm -r` has removed the folder too.
   watch_.emplace([this] {
     if (!gone_ && !files_.Gone()) return;
-    scribe_.Post([this] { gone_ ? RenewIfGone().IgnoreError() : void(ForgetIfGone()); });
+    scribe_.Post([this] {
+      if (gone_) return RenewIfGone().IgnoreError();
+      ForgetIfGone();
+    });
     AwaitScribe();
   });
 }
