@@ -45,10 +45,10 @@ uint64_t OutputTokens(const TraceRequest& request, const PlayOptions& options) {
   return std::clamp<uint64_t>(request.output_tokens, 1, options.max_output_tokens);
 }
 
-class Run {
+class Playback {
  public:
-  Run(const CompletionServer& server, absl::Span<const TraceRequest> trace,
-      const PlayOptions& options, const char* label)
+  Playback(const CompletionServer& server, absl::Span<const TraceRequest> trace,
+           const PlayOptions& options, const char* label)
       : server_(server),
         trace_(trace),
         options_(options),
@@ -125,7 +125,7 @@ absl::StatusOr<double> MeasureServiceRate(const CompletionServer& server,
                                           const PlayOptions& options) {
   trace = trace.subspan(0, options.sample_requests);
   const Stopwatch sampling;
-  KVLOFT_RETURN_IF_ERROR(Run(server, trace, options, "Measuring the service rate")
+  KVLOFT_RETURN_IF_ERROR(Playback(server, trace, options, "Measuring the service rate")
                              .Send(FreshSeed(), absl::ZeroDuration(), options.sample_concurrency)
                              .status());
   return static_cast<double>(trace.size()) / absl::ToDoubleSeconds(sampling.elapsed());
@@ -192,7 +192,7 @@ absl::StatusOr<PlayResult> Play(absl::Span<const TraceRequest> trace, const Play
                                                    : MeasureServiceRate(server, trace, options));
   result.rate = options.load * result.service_rate;
   KVLOFT_ASSIGN_OR_RETURN(const std::vector<Answer> answers,
-                          Run(server, trace, options, "Playing")
+                          Playback(server, trace, options, "Playing")
                               .Send(options.seed > 0 ? options.seed : FreshSeed(),
                                     absl::Seconds(1 / result.rate), kMaxInFlight));
   AddTimes(answers, result);

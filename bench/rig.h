@@ -13,6 +13,8 @@
 
 namespace kvloft::bench {
 
+inline constexpr uint64_t kMaxChunks = 131072;  // The protocol's limit on the keys of a call.
+
 // The keys and the bytes of each set.
 struct ChunkSets {
   uint64_t chunk_bytes = 0;

@@ -15,7 +15,6 @@ namespace kvloft::bench {
 namespace {
 
 constexpr uint64_t kDefaultSizeBytes = 256 * kMiB;
-constexpr uint64_t kMaxChunks = 131072;  // The protocol's limit on the keys of a call.
 constexpr uint32_t kPoolSets = 4;
 // More than the pool holds, so that loading them in a cycle never finds one there.
 constexpr uint32_t kCycleSets = kPoolSets + 1;

@@ -13,7 +13,7 @@ namespace kvloft {
 namespace {
 
 constexpr uint32_t kVersion = 1;
-constexpr std::array<char, 8> kMagic = {'K', 'V', 'L', 'O', 'F', 'T', 'P', 'L'};
+constexpr std::array<char, 8> kLedgerMagic = {'K', 'V', 'L', 'O', 'F', 'T', 'P', 'L'};
 // Two eras, and as much again that other daemons added to them meanwhile.
 constexpr size_t kMaxEntries = 4 * PurgeLedger::kEntriesPerEra;
 // Far more than are ever begun. It keeps the era from wrapping around.
@@ -21,7 +21,7 @@ constexpr uint32_t kMaxEra = UINT32_MAX / 2;
 
 // The entries follow, and then a check of all that lies before it.
 struct StoredHeader {
-  std::array<char, 8> magic = kMagic;
+  std::array<char, 8> magic = kLedgerMagic;
   uint32_t version = kVersion;
   uint32_t era = 0;
 };
@@ -67,7 +67,7 @@ absl::StatusOr<PurgeLedger> PurgeLedger::Parse(absl::string_view stored) {
   stored.remove_prefix(body.size());
   if (Consume<uint64_t>(stored) != XXH3_64bits(body.data(), body.size())) return damaged;
   const auto header = Consume<StoredHeader>(body);
-  if (header.magic != kMagic) return damaged;
+  if (header.magic != kLedgerMagic) return damaged;
   if (header.version != kVersion) {
     return InvalidArgument("the list of purges has format version ", header.version,
                            " and this kvloft reads version ", kVersion, "; upgrade kvloft");

@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kMaxAttachments = 1024;
 constexpr size_t kMaxRegistrations = 256;
 constexpr uint64_t kMaxPieces = uint64_t{1} << 22;
-constexpr size_t kMaxTextBytes = 512;
+constexpr size_t kMaxShownBytes = 512;
 
 absl::Status UnknownAttachment() { return absl::NotFoundError("unknown attachment; attach again"); }
 absl::Status UnknownMemory() { return absl::NotFoundError("unknown memory; register it again"); }
@@ -102,7 +102,7 @@ absl::Status Attachment::BeginTransfer() {
 
 void Attachment::NoteError(const absl::Status& error) {
   MutexLock lock(mutex_);
-  last_error_ = std::string(error.message().substr(0, kMaxTextBytes));
+  last_error_ = std::string(error.message().substr(0, kMaxShownBytes));
 }
 
 void Attachment::NotePrefill(const PrefillCost& prefill) {
@@ -132,8 +132,8 @@ Attachments::Attachments()
       pieces_(kMaxPieces, "pieces in all layouts", "unregister some memory") {}
 
 absl::StatusOr<AttachmentId> Attachments::Add(EngineInfo engine) {
-  if (engine.engine.size() + engine.version.size() > kMaxTextBytes) {
-    return InvalidArgument("engine and version take more than ", kMaxTextBytes, " bytes");
+  if (engine.engine.size() + engine.version.size() > kMaxShownBytes) {
+    return InvalidArgument("engine and version take more than ", kMaxShownBytes, " bytes");
   }
   engine.ranks = std::max(engine.ranks, 1U);
   const AttachmentId id = AttachmentId::Random();

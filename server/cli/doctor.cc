@@ -21,13 +21,13 @@
 namespace kvloft {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
 // In the order of Severity.
 constexpr std::array kSeverityNames = {"ok", "warning", "problem"};
 
-void PrintJson(const Json& json) {
-  std::cout << json.dump(2, ' ', false, Json::error_handler_t::replace) << "\n";
+void PrintJson(const OrderedJson& json) {
+  std::cout << json.dump(2, ' ', false, OrderedJson::error_handler_t::replace) << "\n";
 }
 
 std::vector<Finding> CheckDaemon(const DoctorArguments& arguments) {
@@ -58,7 +58,7 @@ absl::Status CheckAll(const DoctorArguments& arguments, const Config& config) {
   std::vector<Finding> findings = CheckNode(config, arguments.timeout);
   for (Finding& finding : CheckDaemon(arguments)) findings.push_back(std::move(finding));
   const auto problems = std::ranges::count(findings, Severity::kProblem, &Finding::severity);
-  Json report = {{"ok", problems == 0}};
+  OrderedJson report = {{"ok", problems == 0}};
   for (const Finding& finding : findings) {
     if (!arguments.json) PrintFinding(finding);
     report["findings"].push_back(
@@ -72,20 +72,21 @@ absl::Status CheckAll(const DoctorArguments& arguments, const Config& config) {
   return absl::FailedPreconditionError(absl::StrCat("problems found: ", problems));
 }
 
-Json BandwidthJson(const Bandwidth& bandwidth) {
+OrderedJson BandwidthJson(const Bandwidth& bandwidth) {
   return {{"to_gpu_bytes_per_second", bandwidth.to_gpu_bytes_per_second},
           {"from_gpu_bytes_per_second", bandwidth.from_gpu_bytes_per_second}};
 }
 
-Json TrialJson(const CudaDevice& device, const absl::StatusOr<GpuTrial>& trial) {
-  Json json = {{"name", device.name}, {"uuid", FormatGpuUuid(device.uuid)}, {"ok", trial.ok()}};
+OrderedJson TrialJson(const CudaDevice& device, const absl::StatusOr<GpuTrial>& trial) {
+  OrderedJson json = {
+      {"name", device.name}, {"uuid", FormatGpuUuid(device.uuid)}, {"ok", trial.ok()}};
   if (!trial.ok()) {
     json["error"] = std::string(trial.status().message());
     return json;
   }
   json["pinned_copy"] = BandwidthJson(trial->pinned_copy);
   for (const LayoutTrial& layout : trial->layouts) {
-    Json& entry = json["layouts"][layout.name] = BandwidthJson(layout.bandwidth);
+    OrderedJson& entry = json["layouts"][layout.name] = BandwidthJson(layout.bandwidth);
     entry["piece_bytes"] = layout.piece_bytes;
     entry["checked_bytes"] = layout.checked_bytes;
   }
@@ -118,15 +119,15 @@ void PrintTrial(const CudaDevice& device, const absl::StatusOr<GpuTrial>& trial)
 
 // A transfer that falls short says only that a copy failed. The daemon's status has the cause.
 absl::Status WithCause(const absl::Status& status, const client::Client& client) {
-  const Json daemon = Json::parse(client.StatusJson().value_or(""), nullptr, false);
-  const Json::json_pointer cause("/engines/0/last_error");
+  const OrderedJson daemon = OrderedJson::parse(client.StatusJson().value_or(""), nullptr, false);
+  const OrderedJson::json_pointer cause("/engines/0/last_error");
   const std::string text = daemon.is_object() ? daemon.value(cause, "") : "";
   if (text.empty()) return status;
   return {status.code(), absl::StrCat(status.message(), ": ", text)};
 }
 
 absl::Status TryEachGpu(const std::string& pool_folder, uint64_t size_bytes, bool json,
-                        Json& report) {
+                        OrderedJson& report) {
   KVLOFT_ASSIGN_OR_RETURN(const CudaDriver* driver, CudaDriver::Load());
   report["cuda_version"] = FormatCudaVersion(driver->version);
   // Each round evicts an earlier one, and never has to wait for that.
@@ -153,7 +154,8 @@ absl::Status CheckGpus(const DoctorArguments& arguments, const Config& config) {
     return InvalidArgument("--size is \"", arguments.size, "\"; give a size from 2MiB to 64GiB");
   }
   const uint64_t size_bytes = *size - *size % kTrialChunkBytes;
-  Json report = {{"ok", false}, {"transfer_bytes", size_bytes}, {"gpus", Json::array()}};
+  OrderedJson report = {
+      {"ok", false}, {"transfer_bytes", size_bytes}, {"gpus", OrderedJson::array()}};
   const absl::Status status =
       TryEachGpu(NearestExisting(config.memory_path), size_bytes, arguments.json, report);
   report["ok"] = status.ok();

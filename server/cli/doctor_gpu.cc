@@ -28,7 +28,7 @@ struct Shape {
 };
 constexpr std::array kShapes = {Shape{"cross-layer", 1}, Shape{"per-layer", 32}};
 
-class Stopwatch {
+class CopyTimer {
  public:
   absl::Status Time(absl::FunctionRef<absl::Status()> work) {
     const SteadyClock clock;
@@ -65,8 +65,8 @@ class Trial {
   }
 
   absl::StatusOr<Bandwidth> CopyDirectly() {
-    Stopwatch to_gpu;
-    Stopwatch from_gpu;
+    CopyTimer to_gpu;
+    CopyTimer from_gpu;
     for (int round = 0; round < kRounds; ++round) {
       KVLOFT_RETURN_IF_ERROR(to_gpu.Time([&] { return gpu_.Write(host_); }));
       KVLOFT_RETURN_IF_ERROR(from_gpu.Time([&] { return gpu_.Read(host_); }));
@@ -78,8 +78,8 @@ class Trial {
     KVLOFT_ASSIGN_OR_RETURN(const client::Cache cache, client.Open("doctor", kTrialChunkBytes, 64));
     KVLOFT_ASSIGN_OR_RETURN(const client::Memory memory, Register(cache, shape));
     const absl::Cleanup unregister = [&] { memory.Unregister().IgnoreError(); };
-    Stopwatch loads;
-    Stopwatch stores;
+    CopyTimer loads;
+    CopyTimer stores;
     std::vector<Key> keys(host_.size() / kTrialChunkBytes);
     for (int round = 0; round < kRounds; ++round) {
       std::ranges::generate(keys, Key::Random);

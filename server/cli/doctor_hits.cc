@@ -54,16 +54,17 @@ constexpr std::array<Reason, 10> kReasons = {{
      "see the engine's log, and its last_error in `kvloft status`"},
 }};
 
-double Number(const Json& object, const char* key) { return object.value(key, 0.0); }
-std::string Text(const Json& object, const char* key) { return object.value(key, ""); }
+double NumberOrZero(const Json& object, const char* key) { return object.value(key, 0.0); }
+std::string TextOrEmpty(const Json& object, const char* key) { return object.value(key, ""); }
 std::string Percent(double share) { return absl::StrFormat("%.0f%%", 100 * share); }
 
 double HitRate(const Json& counts) {
-  return Number(counts, "hit_tokens") / std::max(Number(counts, "lookup_tokens"), 1.0);
+  return NumberOrZero(counts, "hit_tokens") / std::max(NumberOrZero(counts, "lookup_tokens"), 1.0);
 }
 
 double MissedShare(const Json& space, const char* reason) {
-  return Number(space.at("missed_tokens"), reason) / std::max(Number(space, "lookup_tokens"), 1.0);
+  return NumberOrZero(space.at("missed_tokens"), reason) /
+         std::max(NumberOrZero(space, "lookup_tokens"), 1.0);
 }
 
 void CheckEngines(const Json& engines, Findings& findings) {
@@ -73,9 +74,10 @@ void CheckEngines(const Json& engines, Findings& findings) {
                         "daemon's socket as its address, and look for \"kvloft\" in its log"});
   }
   for (const Json& engine : engines) {
-    const std::string who = absl::StrCat(Text(engine, "engine"), " rank ", Number(engine, "rank"));
-    const std::string path = Text(engine, "copy_path");
-    const std::string error = Text(engine, "last_error");
+    const std::string who =
+        absl::StrCat(TextOrEmpty(engine, "engine"), " rank ", NumberOrZero(engine, "rank"));
+    const std::string path = TextOrEmpty(engine, "copy_path");
+    const std::string error = TextOrEmpty(engine, "last_error");
     const bool about_gpu = absl::StrContains(error, "CUDA") || absl::StrContains(error, "GPU") ||
                            absl::StrContains(error, "NVIDIA");
     if (about_gpu && (path.empty() || path == "staged")) {
@@ -95,14 +97,15 @@ void CheckEngines(const Json& engines, Findings& findings) {
 
 void CheckTiers(const Json& tiers, Findings& findings) {
   for (const Json& tier : tiers) {
-    const std::string name = "tier " + Text(tier, "name");
+    const std::string name = "tier " + TextOrEmpty(tier, "name");
     if (!tier.value("healthy", true)) {
       findings.push_back({"tier_unhealthy", kProblem,
-                          absl::StrCat(name, " is unhealthy: ", Text(tier, "last_error")),
+                          absl::StrCat(name, " is unhealthy: ", TextOrEmpty(tier, "last_error")),
                           "repair its drive, mount or server; the daemon takes it back by itself"});
     }
-    const double dropped = Number(tier.at("dropped_chunks"), "backlog");
-    if (dropped > kNotableShare * (Number(tier, "chunks") + Number(tier, "evicted_chunks"))) {
+    const double dropped = NumberOrZero(tier.at("dropped_chunks"), "backlog");
+    if (dropped >
+        kNotableShare * (NumberOrZero(tier, "chunks") + NumberOrZero(tier, "evicted_chunks"))) {
       findings.push_back({"tier_too_slow", kWarning,
                           absl::StrFormat("%s lost %.0f chunks that left the pool before it could "
                                           "write them",
@@ -151,8 +154,8 @@ std::set<std::string> CheckFingerprints(const Json& spaces, Findings& findings) 
       if (fewest.empty() || differences.size() < fewest.size()) fewest = differences;
     }
     if (fewest.empty()) continue;
-    names.insert(Text(space, "name"));
-    texts.insert(absl::StrCat(Text(space, "name"), ": the fingerprint changed in ",
+    names.insert(TextOrEmpty(space, "name"));
+    texts.insert(absl::StrCat(TextOrEmpty(space, "name"), ": the fingerprint changed in ",
                               absl::StrJoin(fewest, ", "),
                               ", and chunks are not shared across that"));
   }
@@ -167,7 +170,7 @@ std::set<std::string> CheckFingerprints(const Json& spaces, Findings& findings) 
 Finding TierTooSmall(const std::string& lead, const Json& tiers) {
   const Json& largest =
       *std::max_element(tiers.begin(), tiers.end(), [](const Json& a, const Json& b) {
-        return Number(a, "capacity_bytes") < Number(b, "capacity_bytes");
+        return NumberOrZero(a, "capacity_bytes") < NumberOrZero(b, "capacity_bytes");
       });
   const auto size = [](const Json& object) {
     return FormatSize(object.at("capacity_bytes").get<uint64_t>());
@@ -175,32 +178,34 @@ Finding TierTooSmall(const std::string& lead, const Json& tiers) {
   std::string fix = "enlarge it, or add a larger tier";
   const Json& curve = largest.at("hit_rate_curve");
   for (const Json& point : curve) {
-    const double rate = Number(point, "hit_rate");
-    if (Number(point, "scale") <= 1 || rate == 0 || rate < 0.9 * Number(curve.back(), "hit_rate")) {
+    const double rate = NumberOrZero(point, "hit_rate");
+    if (NumberOrZero(point, "scale") <= 1 || rate == 0 ||
+        rate < 0.9 * NumberOrZero(curve.back(), "hit_rate")) {
       continue;
     }
     absl::StrAppend(&fix, "; at ", size(point), " it would hit about ", Percent(rate));
     break;
   }
   return {"tier_too_small", kProblem,
-          absl::StrCat(lead, "had been stored and were evicted, so tier ", Text(largest, "name"),
-                       " (", size(largest), ") is too small"),
+          absl::StrCat(lead, "had been stored and were evicted, so tier ",
+                       TextOrEmpty(largest, "name"), " (", size(largest), ") is too small"),
           fix};
 }
 
 // Causes that lie in the requests, and not in the daemon.
 void CheckRequests(const Json& space, bool fingerprint_changed, Findings& findings) {
-  const std::string name = Text(space, "name");
-  const double lookups = Number(space, "lookups");
-  const double held = Number(space, "engine_tokens");
-  const double looked_up = Number(space, "lookup_tokens");
+  const std::string name = TextOrEmpty(space, "name");
+  const double lookups = NumberOrZero(space, "lookups");
+  const double held = NumberOrZero(space, "engine_tokens");
+  const double looked_up = NumberOrZero(space, "lookup_tokens");
   const double fresh = MissedShare(space, "never_seen");
   const bool wants_nothing_old = looked_up == 0 || fresh > 1 - kNotableShare;
-  if (2 * Number(space, "short_lookups") > lookups) {
+  if (2 * NumberOrZero(space, "short_lookups") > lookups) {
     findings.push_back(
         {"short_prompts", kWarning,
-         absl::StrCat(name, ": ", Percent(Number(space, "short_lookups") / lookups),
-                      " of the prompts are shorter than a chunk of ", Number(space, "chunk_tokens"),
+         absl::StrCat(name, ": ", Percent(NumberOrZero(space, "short_lookups") / lookups),
+                      " of the prompts are shorter than a chunk of ",
+                      NumberOrZero(space, "chunk_tokens"),
                       " tokens, and only whole chunks are kept"),
          "lower the connector's chunk_tokens; prompts this short may be quicker to compute "
          "anyway"});
@@ -222,7 +227,8 @@ void CheckRequests(const Json& space, bool fingerprint_changed, Findings& findin
 
 void CheckMisses(const Json& space, const Json& tiers, Findings& findings) {
   const auto lead = [&](double share) {
-    return absl::StrCat(Text(space, "name"), ": ", Percent(share), " of the tokens looked up ");
+    return absl::StrCat(TextOrEmpty(space, "name"), ": ", Percent(share),
+                        " of the tokens looked up ");
   };
   if (const double share = MissedShare(space, "evicted"); share >= kNotableShare) {
     findings.push_back(TierTooSmall(lead(share), tiers));
@@ -238,14 +244,14 @@ Findings DiagnoseStatus(const Json& status) {
   Findings findings = {
       {"daemon", kOk,
        absl::StrFormat("version %s has hit %s of the %.0f tokens looked up since its start",
-                       Text(status, "version"), Percent(HitRate(status)),
-                       Number(status, "lookup_tokens"))}};
+                       TextOrEmpty(status, "version"), Percent(HitRate(status)),
+                       NumberOrZero(status, "lookup_tokens"))}};
   CheckEngines(status.at("engines"), findings);
   CheckTiers(status.at("tiers"), findings);
   const std::set<std::string> changed = CheckFingerprints(status.at("namespaces"), findings);
   for (const Json& space : status.at("namespaces")) {
     CheckMisses(space, status.at("tiers"), findings);
-    CheckRequests(space, changed.contains(Text(space, "name")), findings);
+    CheckRequests(space, changed.contains(TextOrEmpty(space, "name")), findings);
   }
   return findings;
 }

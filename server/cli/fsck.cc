@@ -29,7 +29,7 @@ absl::StatusOr<TierConfig> TierInFolder(const std::string& written) {
   return InvalidArgument(folder, " holds nothing of kvloft's; name the path of a tier or the pool");
 }
 
-Findings InspectPool(const std::string& folder, bool named) {
+TierCheck InspectPool(const std::string& folder, bool named) {
   Inspector inspector("memory", "memory");
   // No pool outlasts a reboot.
   if (std::error_code error; !named && !std::filesystem::exists(folder, error) && !error) {
@@ -39,7 +39,7 @@ Findings InspectPool(const std::string& folder, bool named) {
   return inspector.Finish(InspectArena(folder, inspector));
 }
 
-Findings InspectTier(TierConfig tier) {
+TierCheck InspectTier(TierConfig tier) {
   tier.read_only = true;
   Inspector inspector(tier.name, tier.type->name);
   if (tier.type->inspect != nullptr) return inspector.Finish(tier.type->inspect(tier, inspector));
@@ -47,10 +47,10 @@ Findings InspectTier(TierConfig tier) {
   return inspector.Finish(absl::OkStatus());
 }
 
-absl::Status Verdict(const std::vector<Findings>& tiers) {
+absl::Status Outcome(const std::vector<TierCheck>& tiers) {
   absl::Status failure;
   std::string causes;
-  for (const Findings& tier : tiers) {
+  for (const TierCheck& tier : tiers) {
     if (tier.status.ok()) continue;
     failure.Update(tier.status);
     // A folder stands for its tier, and its errors name it already.
@@ -58,7 +58,7 @@ absl::Status Verdict(const std::vector<Findings>& tiers) {
     absl::StrAppend(&causes, causes.empty() ? "" : "\n", At(label, tier.status).message());
   }
   if (!failure.ok()) return {failure.code(), causes};
-  if (std::ranges::all_of(tiers, [](const Findings& tier) { return tier.damaged == 0; })) {
+  if (std::ranges::all_of(tiers, [](const TierCheck& tier) { return tier.damaged == 0; })) {
     return absl::OkStatus();
   }
   return absl::DataLossError(
@@ -78,15 +78,15 @@ absl::Status RunFsck(const FsckArguments& arguments) {
   if (!with_pool && config.tiers.empty()) {
     return InvalidArgument("name what to check: a folder, --tier, --memory-path or --config");
   }
-  std::vector<Findings> findings;
-  const auto add = [&](Findings found) {
+  std::vector<TierCheck> findings;
+  const auto add = [&](TierCheck found) {
     if (!arguments.json) std::cout << FindingsText(found) << std::flush;
     findings.push_back(std::move(found));
   };
   if (with_pool) add(InspectPool(config.memory_path, pool_named));
   for (const TierConfig& tier : config.tiers) add(InspectTier(tier));
   if (arguments.json) std::cout << FindingsJson(findings) << std::flush;
-  return Verdict(findings);
+  return Outcome(findings);
 }
 
 }  // namespace kvloft

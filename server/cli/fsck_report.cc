@@ -41,14 +41,14 @@ void Inspector::Note(const std::string& text) {
   if (findings_.notes.size() < kMostKept) findings_.notes.push_back(text);
 }
 
-Findings Inspector::Finish(absl::Status status) {
+TierCheck Inspector::Finish(absl::Status status) {
   MutexLock lock(mutex_);
   progress_.reset();
   findings_.status = std::move(status);
   return std::move(findings_);
 }
 
-std::string FindingsText(const Findings& findings) {
+std::string FindingsText(const TierCheck& findings) {
   if (!findings.status.ok() && findings.intact_chunks + findings.damaged == 0) return "";
   std::string text = absl::StrCat(findings.name, ": ", findings.intact_chunks, " chunks (",
                                   FormatSize(findings.intact_bytes), ") are intact, and ",
@@ -65,11 +65,11 @@ std::string FindingsText(const Findings& findings) {
   return text;
 }
 
-std::string FindingsJson(const std::vector<Findings>& tiers) {
+std::string FindingsJson(const std::vector<TierCheck>& tiers) {
   using Json = nlohmann::ordered_json;
   Json list = Json::array();
   bool intact = true;
-  for (const Findings& tier : tiers) {
+  for (const TierCheck& tier : tiers) {
     Json damage = Json::array();
     for (const auto& [file, what] : tier.damage) damage.push_back({{"file", file}, {"what", what}});
     list.push_back({{"name", tier.name},

@@ -14,7 +14,7 @@
 
 namespace kvloft {
 
-struct Findings {
+struct TierCheck {
   struct Damage {
     std::string file;
     std::string what;
@@ -40,17 +40,17 @@ class Inspector final : public Inspection {
   void Damaged(const std::string& file, const std::string& what) override;
   void Note(const std::string& text) override;
 
-  Findings Finish(absl::Status status);
+  TierCheck Finish(absl::Status status);
 
  private:
   Mutex mutex_;
-  Findings findings_ ABSL_GUARDED_BY(mutex_);
+  TierCheck findings_ ABSL_GUARDED_BY(mutex_);
   uint64_t expected_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<ProgressBar> progress_ ABSL_GUARDED_BY(mutex_);
 };
 
-std::string FindingsText(const Findings& findings);
+std::string FindingsText(const TierCheck& findings);
 // One line.
-std::string FindingsJson(const std::vector<Findings>& tiers);
+std::string FindingsJson(const std::vector<TierCheck>& tiers);
 
 }  // namespace kvloft

@@ -45,7 +45,7 @@ absl::StatusOr<double> ReadSeconds(const std::string& text) {
   return absl::ToDoubleSeconds(time);
 }
 
-absl::StatusOr<double> ReadSpeed(const std::string& text) {
+absl::StatusOr<double> ReadBandwidth(const std::string& text) {
   const absl::StatusOr<uint64_t> each_second = ParseSize(absl::StripSuffix(text, "/s"));
   // Networks are rated in bits, which a size would read as bytes.
   if (each_second.ok() && *each_second >= kMiB && !text.ends_with("Gb/s") &&
@@ -80,7 +80,7 @@ std::vector<Rule<plan::StorageSpeed>> SpeedRules() {
   using Speed = plan::StorageSpeed;
   return {{{"bandwidth"},
            [](const std::string& text, size_t, Speed& speed) {
-             return Assign(ReadSpeed(text), speed.read_bytes_per_second);
+             return Assign(ReadBandwidth(text), speed.read_bytes_per_second);
            }},
           {{"p50"},
            [](const std::string& text, size_t, Speed& speed) {
@@ -147,7 +147,7 @@ std::vector<Rule<Draft>> PlanRules() {
       {{"memory", "SIZE", "Of the memory pool (default: 64GiB)"},
        Into(ReadCapacity, KVLOFT_FIELD(deployment.memory_bytes))},
       {{"memory-bandwidth", "SPEED", "From the pool to a replica's GPUs (default: 20GB/s)"},
-       Into(ReadSpeed, KVLOFT_FIELD(deployment.memory_bytes_per_second))},
+       Into(ReadBandwidth, KVLOFT_FIELD(deployment.memory_bytes_per_second))},
       {{"restore-overhead", "DURATION", "Of each request that loads anything (default: 20ms)"},
        Into(ReadSeconds, KVLOFT_FIELD(deployment.restore_overhead_seconds))},
       {{"policy", "adaptive|lru|arc", "What is evicted first (default: adaptive)"},

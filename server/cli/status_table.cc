@@ -115,7 +115,7 @@ std::string Tenants(const Json& tier) {
   return absl::StrJoin(tenants, ", ");
 }
 
-std::string ReadSpeed(const Json& tier) {
+std::string ReadSpeedText(const Json& tier) {
   const double latency = tier.at("read_latency_seconds").get<double>();
   if (latency == 0) return "";
   return absl::StrFormat("%.1f ms each, %s/s, %s queued", 1000 * latency,
@@ -146,7 +146,7 @@ std::string Tiers(const Json& status) {
     table.AddNote("ended chunks", Pairs({{"purged", tier.at("purged_chunks")},
                                          {"expired", tier.at("expired_chunks")}}));
     if (tier.at("purge_pending") == true) table.AddNote("purge", "not yet erased here");
-    table.AddNote("reads", ReadSpeed(tier));
+    table.AddNote("reads", ReadSpeedText(tier));
     if (Number(tier, "kept_bytes") > 0) table.AddNote("kept on request", Size(tier, "kept_bytes"));
     if (Number(tier, "unread_namespaces") > 0) {
       table.AddNote("unread, so only sampled",

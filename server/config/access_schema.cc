@@ -23,7 +23,7 @@ namespace kvloft {
 namespace {
 
 constexpr size_t kMaxTenants = 1024;
-constexpr size_t kMaxNameLength = 64;
+constexpr size_t kMaxTenantNameLength = 64;
 
 absl::StatusOr<std::string> ReadFilePath(const std::string& text) {
   std::error_code error;
@@ -57,8 +57,8 @@ absl::StatusOr<gid_t> ReadGroup(const std::string& text) {
 
 absl::StatusOr<std::string> ReadTenantName(const std::string& text) {
   const auto plain = [](char c) { return absl::ascii_isalnum(c) || absl::StrContains("-_.", c); };
-  if (text.size() <= kMaxNameLength && std::ranges::all_of(text, plain)) return text;
-  return InvalidArgument("'", text, "' cannot name a tenant; use at most ", kMaxNameLength,
+  if (text.size() <= kMaxTenantNameLength && std::ranges::all_of(text, plain)) return text;
+  return InvalidArgument("'", text, "' cannot name a tenant; use at most ", kMaxTenantNameLength,
                          " letters, digits, '-', '_' and '.'");
 }
 

@@ -111,7 +111,7 @@ std::vector<TierRule> RulesOf(const TierType& type) {
   return rules;
 }
 
-std::string WhereItBelongs(const std::string& key) {
+std::string WhereTierKeyBelongs(const std::string& key) {
   for (const TierType& type : TierTypes()) {
     if (HasKey(TierKeys(type), key)) {
       return absl::StrCat("it is a setting of type=", type.name, ", so remove it here");
@@ -152,7 +152,8 @@ absl::StatusOr<TierConfig> ReadTier(const ItemSettings& written, size_t index, P
                   .policy = policy};
   const std::string label = TierLabel(index, *type);
   KVLOFT_RETURN_IF_ERROR(ApplyRules(RulesOf(*type), written.settings,
-                                    {.label = label, .where_it_belongs = WhereItBelongs}, tier));
+                                    {.label = label, .where_it_belongs = WhereTierKeyBelongs},
+                                    tier));
   for (const TierKey& key : type->keys) {
     if (key.if_missing.empty() || tier.values.contains(key.name)) continue;
     return At(written.where,

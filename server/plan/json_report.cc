@@ -6,16 +6,16 @@
 namespace kvloft::plan {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
 template <typename Number>
-Json OrNull(const std::optional<Number>& number) {
-  return number ? Json(*number) : Json();
+OrderedJson OrNull(const std::optional<Number>& number) {
+  return number ? OrderedJson(*number) : OrderedJson();
 }
 
-Json SizeJson(const Plan& plan) {
+OrderedJson SizeJson(const Plan& plan) {
   const KvSize& kv = plan.deployment.kv;
-  Json windows = Json::array();
+  OrderedJson windows = OrderedJson::array();
   for (const auto& [tokens, each] : kv.bytes_per_token_by_window) {
     windows.push_back({{"tokens", tokens}, {"bytes_per_token", each}});
   }
@@ -31,18 +31,18 @@ Json SizeJson(const Plan& plan) {
           {"state_bytes", kv.state_bytes}};
 }
 
-Json TierJson(const std::string& name, uint64_t size_bytes, const StorageSpeed& speed,
-              const char* source) {
+OrderedJson TierJson(const std::string& name, uint64_t size_bytes, const StorageSpeed& speed,
+                     const char* source) {
   return {{"name", name},
           {"source", source},
-          {"size_bytes", size_bytes > 0 ? Json(size_bytes) : Json()},
+          {"size_bytes", size_bytes > 0 ? OrderedJson(size_bytes) : OrderedJson()},
           {"read_bytes_per_second", speed.read_bytes_per_second},
           {"write_bytes_per_second", OrNull(speed.write_bytes_per_second)},
           {"p50_seconds", OrNull(speed.p50_seconds)},
           {"p99_seconds", OrNull(speed.p99_seconds)}};
 }
 
-void AddPrefill(const Plan& plan, Json& json) {
+void AddPrefill(const Plan& plan, OrderedJson& json) {
   for (const PrefillPoint& point : plan.prefill) {
     json["prefill"].push_back({{"source", plan.prefill_measured ? kMeasured : kGiven},
                                {"tokens", point.tokens},
@@ -56,7 +56,7 @@ void AddPrefill(const Plan& plan, Json& json) {
   }
 }
 
-void AddPrediction(const Plan& plan, Json& json) {
+void AddPrediction(const Plan& plan, OrderedJson& json) {
   const Prediction& prediction = *plan.prediction;
   json["workload"] = {{"source", kGiven},
                       {"requests", prediction.requests},
@@ -89,14 +89,14 @@ void AddPrediction(const Plan& plan, Json& json) {
   json["recommendation"] = {{"offload", offload},
                             {"scenario", prediction.scenarios[prediction.recommended].name},
                             {"text", Recommendation(plan)},
-                            {"config", offload ? Json(DaemonConfig(plan)) : Json()}};
+                            {"config", offload ? OrderedJson(DaemonConfig(plan)) : OrderedJson()}};
 }
 
 }  // namespace
 
 std::string JsonReport(const Plan& plan) {
   const Deployment& deployment = plan.deployment;
-  Json json = SizeJson(plan);
+  OrderedJson json = SizeJson(plan);
   json["tiers"].push_back(
       TierJson("memory", deployment.memory_bytes, {deployment.memory_bytes_per_second}, kGiven));
   for (const Candidate& tier : deployment.tiers) {
@@ -106,7 +106,7 @@ std::string JsonReport(const Plan& plan) {
   if (!plan.prefill.empty()) AddPrefill(plan, json);
   if (plan.prediction) AddPrediction(plan, json);
   json["notes"] = plan.notes;
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  return json.dump(2, ' ', false, OrderedJson::error_handler_t::replace) + "\n";
 }
 
 }  // namespace kvloft::plan

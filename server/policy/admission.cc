@@ -12,7 +12,7 @@ constexpr uint32_t kPromptsPerSample = 32;
 // Fewer prompts or lookups than this prove nothing.
 constexpr uint64_t kLeastRequests = 256;
 constexpr size_t kMaxScopes = 4096;
-constexpr uint64_t kHistoryPerChunk = 4;
+constexpr uint64_t kRememberedPerChunk = 4;
 
 // What the history says of a key, as bits.
 constexpr uint32_t kOffered = 1;
@@ -37,7 +37,7 @@ Admission::Admission(const AdmissionOptions& options, absl::Time now) : options_
 
 Admission::Verdict Admission::Judge(const Offer& offer, absl::Time now) {
   if (offer.chunks.empty()) return {};
-  history_.Allow(options_.capacity_bytes / offer.chunks[0].size_bytes * kHistoryPerChunk);
+  history_.Allow(options_.capacity_bytes / offer.chunks[0].size_bytes * kRememberedPerChunk);
   Scope& scope = ScopeOf(offer.scope);
   scope.prompts += offer.request != scope.last_request;
   scope.last_request = offer.request;

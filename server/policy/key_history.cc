@@ -5,7 +5,7 @@
 namespace kvloft {
 namespace {
 
-uint32_t TagOf(uint64_t hash) { return hash >> 32; }
+uint32_t SlotTagOf(uint64_t hash) { return hash >> 32; }
 
 }  // namespace
 
@@ -16,8 +16,8 @@ void KeyHistory::Allow(uint64_t keys) {
 uint32_t KeyHistory::Get(uint64_t hash) const {
   const std::vector<Bucket>& buckets = shards_[hash % kShards].buckets;
   if (buckets.empty()) return 0;
-  for (const Entry& entry : buckets[TagOf(hash) & (buckets.size() - 1)]) {
-    if (entry.tag == TagOf(hash)) return entry.value;
+  for (const Entry& entry : buckets[SlotTagOf(hash) & (buckets.size() - 1)]) {
+    if (entry.tag == SlotTagOf(hash)) return entry.value;
   }
   return 0;
 }
@@ -27,13 +27,13 @@ void KeyHistory::Set(uint64_t hash, uint32_t value) {
   // Buckets begin to overflow well before the shard is full.
   const size_t room = shard.buckets.size() * kWays;
   if (shard.keys >= room / 4 && room * kShards < allowed_keys_) Grow(shard);
-  Bucket& bucket = shard.buckets[TagOf(hash) & (shard.buckets.size() - 1)];
+  Bucket& bucket = shard.buckets[SlotTagOf(hash) & (shard.buckets.size() - 1)];
   const auto replaced = std::find_if(bucket.begin(), bucket.end() - 1, [&](const Entry& entry) {
-    return entry.tag == TagOf(hash) || entry.value == 0;
+    return entry.tag == SlotTagOf(hash) || entry.value == 0;
   });
   shard.keys += replaced->value == 0;
   std::move_backward(bucket.begin(), replaced, replaced + 1);
-  bucket.front() = {TagOf(hash), value};
+  bucket.front() = {SlotTagOf(hash), value};
 }
 
 void KeyHistory::Grow(Shard& shard) {

@@ -16,7 +16,7 @@ using GreetCall = UnaryCall<v1::GreetRequest, v1::GreetResponse>;
 using FindCall = UnaryCall<v1::FindRequest, v1::FindResponse>;
 
 // A tenant's share of it holds one of the largest chunks.
-constexpr uint64_t kBudgetBytes = 640 * kMiB;
+constexpr uint64_t kLendingBytes = 640 * kMiB;
 
 absl::StatusOr<v1::FindResponse> FindChunks(Cache& cache, const FindCall& call) {
   KVLOFT_RETURN_IF_ERROR(RequirePeer(call.caller()));
@@ -126,7 +126,7 @@ class Batch : public std::enable_shared_from_this<Batch> {
 PeerService::PeerService(Cache& cache, Doorkeeper& doorkeeper)
     : cache_(cache),
       doorkeeper_(doorkeeper),
-      buffers_(std::make_shared<BufferBudget>(kBudgetBytes)) {}
+      buffers_(std::make_shared<BufferBudget>(kLendingBytes)) {}
 
 void PeerService::ServeOn(CallQueue& queue) {
   FindCall::Serve(queue, this, &PeerService::RequestFind,

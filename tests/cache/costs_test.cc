@@ -13,10 +13,6 @@ using absl::Seconds;
 // 16 ms a chunk.
 constexpr PrefillCost kPrefill{.seconds_per_token = 0.001};
 
-uint64_t MissedChunks(const Node& node, const std::string& reason) {
-  return node.Stats().missed_tokens.at(reason) / kChunkTokens;
-}
-
 uint64_t WrittenChunks(const Node& node) { return node.TierAt(1).written_bytes / kChunkBytes; }
 
 // Conversations 0 to 3 have 20 chunks on the disk alone, whose reads have taken 100 ms.

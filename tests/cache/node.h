@@ -89,6 +89,10 @@ class Node {
   std::vector<std::unique_ptr<Tier>> tiers_;
 };
 
+inline uint64_t MissedChunks(const Node& node, const std::string& reason) {
+  return node.Stats().missed_tokens.at(reason) / kChunkTokens;
+}
+
 NamespaceSpec PlainModel(const std::string& name = "model", uint64_t chunk_bytes = kChunkBytes);
 
 // The first `length` keys of a conversation.

@@ -5,10 +5,6 @@
 namespace kvloft {
 namespace {
 
-uint64_t MissedChunks(const Node& node, const std::string& reason) {
-  return node.Stats().missed_tokens.at(reason) / kChunkTokens;
-}
-
 TEST(Misses, AnAbsentChunkIsCountedByWhatBecameOfItsStore) {
   Node node(4);
   Rank engine(node);

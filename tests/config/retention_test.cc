@@ -6,20 +6,20 @@
 namespace kvloft {
 namespace {
 
-absl::StatusOr<Config> FromYaml(const std::string& text) {
+absl::StatusOr<Config> FromFile(const std::string& text) {
   KVLOFT_ASSIGN_OR_RETURN(const Settings file, ParseYamlSettings(text, "k.yaml"));
   return MakeConfig(file, {});
 }
 
 TEST(RetentionConfig, TakesTtlsAndQuotasAndPrintsThemAsItReadsThem) {
-  const Config written = Must(FromYaml(R"(
+  const Config written = Must(FromFile(R"(
 ttl: 7d
 tiers: [{type: disk, path: /srv/a}]
 tenants:
   - {name: alice, user: 1001, quota: [12.5%, "memory:8Gi", "disk: 50 %"], ttl: Off}
   - {name: bob, user: 1002, quota: 1TB}
 )"));
-  const RetentionConfig config = RetentionOf(Must(FromYaml(FormatConfig(written))));
+  const RetentionConfig config = RetentionOf(Must(FromFile(FormatConfig(written))));
   EXPECT_EQ(config.ttl, absl::Hours(7 * 24));
   ASSERT_EQ(config.tenants.size(), 3U);
   using testing::FieldsAre;
@@ -29,7 +29,7 @@ tenants:
   EXPECT_EQ(config.tenants[0].ttl, absl::InfiniteDuration());
   EXPECT_EQ(config.tenants[1].ttl, std::nullopt);
   EXPECT_EQ(config.tenants[2].name, "default");
-  EXPECT_THAT(RetentionOf(Must(FromYaml(""))).tenants, testing::IsEmpty());
+  EXPECT_THAT(RetentionOf(Must(FromFile(""))).tenants, testing::IsEmpty());
 }
 
 TEST(RetentionConfig, RefusesValuesWithoutSense) {
@@ -43,7 +43,7 @@ TEST(RetentionConfig, RefusesValuesWithoutSense) {
            {"ttl: 500ms", "at least 2s"},
            {"ttl: soon", "or off"},
        }) {
-    EXPECT_TRUE(Fails(FromYaml("tenants: [{name: a, user: 1001, " + keys + "}]"),
+    EXPECT_TRUE(Fails(FromFile("tenants: [{name: a, user: 1001, " + keys + "}]"),
                       absl::StatusCode::kInvalidArgument, cause));
   }
 }

@@ -56,9 +56,9 @@ std::vector<Request> RequestsOf(const Serving& serving) {
   return requests;
 }
 
-class Simulation {
+class SimulatedEngine {
  public:
-  Simulation(const Serving& serving, Restore restore)
+  SimulatedEngine(const Serving& serving, Restore restore)
       : serving_(serving), restore_(restore), requests_(RequestsOf(serving)) {}
 
   double Run() {
@@ -172,7 +172,7 @@ class Simulation {
 }  // namespace
 
 absl::Duration MeanTtft(const Serving& serving, Restore restore) {
-  return absl::Seconds(Simulation(serving, restore).Run());
+  return absl::Seconds(SimulatedEngine(serving, restore).Run());
 }
 
 }  // namespace kvloft
