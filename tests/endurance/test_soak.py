@@ -44,15 +44,14 @@ SLACK = {"memory_kib": 4096, "descriptors": 8, "threads": 4}
 class Node:
     """A daemon with the tenants `steady` and `flood`, each with a quota of half of each tier."""
 
-    def __init__(self, start_daemon, folder, memory, disk):
+    def __init__(self, start_daemon, folder, *flags, memory, disk=None):
         self.tokens = {name: folder / name for name in ("steady", "flood", "admin")}
         for path in self.tokens.values():
             path.touch(mode=0o600)
             path.write_text(secrets.token_hex(32))
-        flags = []
         for name, path in self.tokens.items():
             rule = "admin=true" if name == "admin" else "quota=50%"
-            flags += ["--tenant", f"name={name},token-file={path},{rule}"]
+            flags += ("--tenant", f"name={name},token-file={path},{rule}")
         self.daemon = start_daemon(*flags, memory=memory, disk=disk)
 
     def connect(self, tenant):
@@ -146,7 +145,7 @@ def medians(samples):
 def test_the_daemon_stays_flat_while_clients_come_and_go(start_daemon, tmp_path):
     node = Node(start_daemon, tmp_path, memory="8MiB", disk="32MiB")
     with node.connect("admin") as admin:
-        admin.status()
+        idle_status = admin.status()
         idle = node.resources()
         with contextlib.closing(Crowd(node)) as crowd:
             samples, hit_rates = soak(node, admin, crowd)
@@ -155,13 +154,13 @@ def test_the_daemon_stays_flat_while_clients_come_and_go(start_daemon, tmp_path)
             print(f"{phase:9} hit rate {hit_rates[phase]:.1%} {json.dumps(medians(taken))}")
         print(f"The flood looked up {tokens_of(admin, 'flood')[1] // 16} chunks")
 
-        def all_is_given_back():
-            status = admin.status()
-            held = [status[key] for key in ("attachments", "leases", "transfers_in_flight")]
-            # The first fence opens a descriptor that stays.
-            return not any(held) and node.resources()["descriptors"] <= idle["descriptors"] + 1
-
-        wait_until(all_is_given_back, "attachments, leases and descriptors to go")
+        for key in ("attachments", "leases", "transfers_in_flight"):
+            wait_until(lambda key=key: admin.status()[key] == idle_status[key], f"the {key} to go")
+        # The first fence opens a descriptor that stays.
+        wait_until(
+            lambda: node.resources()["descriptors"] <= idle["descriptors"] + 1,
+            "the descriptors to close",
+        )
         print(f"Idle at last: {json.dumps(node.resources())}")
         assert tokens_of(admin, "steady")[0] > 0
 
@@ -201,8 +200,9 @@ def hit_rate_beside(node, flooder):
 def test_a_flood_costs_another_tenant_under_5_points_and_its_own_tenant_far_more(
     start_daemon, tmp_path
 ):
+    # The default policy resists a flood by itself, and would hide what the quotas do.
     alone, beside_another, beside_its_own = (
-        hit_rate_beside(Node(start_daemon, tmp_path, memory="2MiB", disk=None), flooder)
+        hit_rate_beside(Node(start_daemon, tmp_path, "--policy=lru", memory="2MiB"), flooder)
         for flooder in (None, "flood", "steady")
     )
     print(f"alone {alone:.1%}, beside another {beside_another:.1%}, own {beside_its_own:.1%}")

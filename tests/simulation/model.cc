@@ -136,14 +136,14 @@ void Model::CheckServed(const ChunkName& chunk, absl::Span<const uint64_t> words
   Note(kLoadedChunks);
 }
 
-void Model::CheckErased(const std::string& path, bool on_drive) const {
+void Model::CheckErased(const std::string& path) const {
   // A flipped bit may turn one word into another store's, but not two in a row.
   Scan(path, [&](absl::Span<const uint64_t> words) {
     for (size_t i = 0; i + 1 < words.size(); i += 16) {
       if (!IsMarked(words[i]) || words[i + 1] != words[i] + 1) continue;
       const Version version = VersionOf(words[i]);
       if (version >= stores_.size() || stores_[version].purged == kNotYet) continue;
-      if (on_drive && stores_[version].may_linger) continue;
+      if (stores_[version].may_linger) continue;
       Violation("purged bytes are left in ", path, ", of store ", version);
     }
   });

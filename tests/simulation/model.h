@@ -67,7 +67,7 @@ class Model {
   // Bytes or records may have been lost or changed, on any tier.
   void NoteDamage();
   // A drive's records may name pages that hold another chunk's bytes. A purge does not read the
-  // chunks that it keeps, so it may leave those bytes there.
+  // chunks that it keeps, so it may leave those bytes there, and a read bring them to the pool.
   void NoteStaleRecords();
   void NoteEndOfProcess();
   bool damaged() const { return damaged_; }
@@ -90,7 +90,7 @@ class Model {
   void CheckServed(const ChunkName& chunk, absl::Span<const uint64_t> words, const Moment& lookup,
                    const Moment& load) const;
   // The file must hold nothing that a purge has covered.
-  void CheckErased(const std::string& path, bool on_drive) const;
+  void CheckErased(const std::string& path) const;
 
   std::array<absl::Duration, kTenants> ttl = {absl::InfiniteDuration(), absl::InfiniteDuration()};
 

@@ -30,7 +30,7 @@ std::vector<std::string> FoldersOf(const World& world) {
 
 void CheckErased(const World& world) {
   for (const std::string& folder : FoldersOf(world)) {
-    world.model.CheckErased(folder + "/kvloft.data", folder != kPoolFolder);
+    world.model.CheckErased(folder + "/kvloft.data");
   }
 }
 
@@ -72,7 +72,7 @@ class Run {
     SetDriveFaults({});
     if (dice.OneIn(4)) return Stop();  // With its cascades under way.
     Settle();
-    if (!world_.drives_fail) held_ = Held();
+    if (!world_.drives_fail && !damaged_a_file_) held_ = Held();
     if (dice.OneIn(2)) KillWithin(100);
     Stop();
   }
@@ -112,6 +112,7 @@ class Run {
       CheckBounds(cache().Stats());
       if (choice > 7) KillWithin(dice.Pick({10, 300}));
     } else if (!world_.roomy) {
+      damaged_a_file_ = true;
       DamageAFile(world_, true);
     }
   }
@@ -198,6 +199,7 @@ class Run {
   World& world_;
   std::optional<std::set<ChunkName>>& held_;
   std::unique_ptr<Daemon> daemon_;
+  bool damaged_a_file_ = false;
 };
 
 // Whether any tier has shrunk.

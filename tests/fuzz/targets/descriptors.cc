@@ -2,6 +2,7 @@
 // answered, only sound memory is accepted, and no descriptor stays open.
 
 #include <fcntl.h>
+#include <google/protobuf/stubs/logging.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 
@@ -182,6 +183,7 @@ std::vector<std::string> Seeds() {
 }
 
 bool Run(absl::string_view input) {
+  static const google::protobuf::LogSilencer silencer;
   static Daemon daemon;
   // The first fence opens a descriptor that stays.
   static const size_t open = (Attached(daemon, Seeds().front()), OpenDescriptors());
