@@ -69,6 +69,7 @@ class Series {
         tally_.drained_chunks += promised.chunks;
         if (roomy_) player.drained_before.push_back(promised);
       }
+      player.undrained.clear();  // A drain covers only the stores of its own daemon.
       player.lease.reset();
     }
     ++tally_.rounds;

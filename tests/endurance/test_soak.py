@@ -23,18 +23,18 @@ import kvloft
 LONG = "KVLOFT_SOAK_SECONDS" in os.environ
 SECONDS = float(os.environ.get("KVLOFT_SOAK_SECONDS", 12))
 CLIENTS, REQUESTS_PER_SECOND, LIFETIME_S = (64, 2, 60) if LONG else (8, 30, 3)
-FLOODS_PER_SECOND = 5
 # Together they take 25 MiB, and the steady tenant's half of the disk is 16 MiB.
 CONVERSATIONS = 400
 CHUNK_BYTES = 8192
 
-# In fractions of the soak: how long each phase lasts, and whether there is a flood.
+# Each phase's fraction of the soak, and the flood's prompts a second. The warm-up fills the
+# policy's histories of keys, which grow to their bound over the first 100,000 or so.
 PHASES = {
-    "warm-up": (0.2, True),
-    "recovery": (0.1, False),
-    "alone": (0.3, False),
-    "onset": (0.05, True),
-    "flooded": (0.35, True),
+    "warm-up": (0.2, 25),
+    "recovery": (0.1, 0),
+    "alone": (0.3, 0),
+    "onset": (0.05, 5),
+    "flooded": (0.35, 5),
 }
 # Flat means that the median of the last tenth exceeds that of the first tenth after the warm-up by
 # no more than this.
@@ -84,7 +84,7 @@ class Crowd:
         self.flood = None
         self.counts = collections.Counter()
 
-    def tend(self, flooding):
+    def tend(self, floods_per_second):
         for process, death in list(self.deaths.items()):
             if time.monotonic() > death or process.poll() is not None:
                 self.end(process)
@@ -96,9 +96,9 @@ class Crowd:
                 "steady", lifetime_s * (2 if killed else 1), REQUESTS_PER_SECOND, CONVERSATIONS
             )
             self.deaths[process] = time.monotonic() + (lifetime_s if killed else 10 * SECONDS)
-        if flooding and self.flood is None:
-            self.flood = self.spawn("flood", 2 * SECONDS, FLOODS_PER_SECOND, 0)
-        elif not flooding and self.flood is not None:
+        if floods_per_second and self.flood is None:
+            self.flood = self.spawn("flood", 2 * SECONDS, floods_per_second, 0)
+        elif not floods_per_second and self.flood is not None:
             self.end(self.flood)
             self.flood = None
 
@@ -124,14 +124,14 @@ def tokens_of(admin, tenant):
 def soak(node, admin, crowd):
     """Returns the samples of each phase, and the steady tenant's hit rate in each."""
     samples, hit_rates = {}, {}
-    crowd.tend(flooding=True)
+    crowd.tend(0)
     wait_until(lambda: admin.status()["attachments"] >= CLIENTS, "the clients", timeout_s=120)
-    for phase, (fraction, flooding) in PHASES.items():
+    for phase, (fraction, floods_per_second) in PHASES.items():
         hits_before, lookups_before = tokens_of(admin, "steady")
         end = time.monotonic() + fraction * SECONDS
         while phase not in samples or time.monotonic() < end:
             samples.setdefault(phase, []).append(node.resources())
-            crowd.tend(flooding)
+            crowd.tend(floods_per_second)
             time.sleep(min(0.25, SECONDS / 200))
         hits, lookups = tokens_of(admin, "steady")
         hit_rates[phase] = (hits - hits_before) / max(lookups - lookups_before, 1)
@@ -164,6 +164,8 @@ def test_the_daemon_stays_flat_while_clients_come_and_go(start_daemon, tmp_path)
         print(f"Idle at last: {json.dumps(node.resources())}")
         assert tokens_of(admin, "steady")[0] > 0
 
+    memory_kib = [sample["memory_kib"] for taken in samples.values() for sample in taken]
+    print("Memory in KiB, through the soak:", *memory_kib[:: len(memory_kib) // 20 + 1])
     first = medians(samples["recovery"])
     last = medians(samples["flooded"][-len(samples["recovery"]) :])
     print(f"First tenth: {json.dumps(first)}\nLast tenth:  {json.dumps(last)}")
