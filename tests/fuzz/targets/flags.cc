@@ -26,15 +26,16 @@ bool Run(absl::string_view input) {
 }
 
 std::vector<std::string> Seeds() {
-  return {"listen unix:///run/a.sock\nmetrics off\nmemory 64GiB\npolicy lru\nthreads 4",
-          "memory-path /dev/shm/a\ntier type=disk,path=/mnt/a,path=/mnt/b,size=7TB,io=threads",
-          "tier type=disk,path=/a,name=one,timeout=2s\ntier type=disk,path=/b,read_only=true",
-          "tier type=fs,path=/mnt/fs,size=3TiB,poll=250ms,admit=all,write-budget=1TB",
-          "tier type=s3,url=s3://bucket/a,endpoint=http://127.0.0.1:9000,size=1TB,region=r,profile=p",
-          "tier type=peer,address=peers:7464,address=[::1]:1,lookup-timeout=5ms,token-file=/t",
-          "ttl 24h\ntenant name=a,user=1000,group=7,quota=25%,quota=memory:8GiB,ttl=1h,admin=true",
-          "listen 0.0.0.0:7464\ntls-cert /c\ntls-key /k\ntls-client-ca /a\nsocket-mode 600\n"
-          "tenant name=b,certificate=b.example,token-file=/t,peer=true"};
+  return {
+      "listen unix:///run/a.sock\nmetrics off\nmemory 64GiB\npolicy lru\nthreads 4",
+      "memory-path /dev/shm/a\ntier type=disk,path=/mnt/a,path=/mnt/b,size=7TB,io=threads",
+      "tier type=disk,path=/a,name=one,timeout=2s\ntier type=disk,path=/b,read_only=true",
+      "tier type=fs,path=/mnt/fs,size=3TiB,poll=250ms,admit=all,write-budget=1TB",
+      "tier type=s3,url=s3://bucket/a,endpoint=http://127.0.0.1:9000,size=1TB,region=r,profile=p",
+      "tier type=peer,address=peers:7464,address=[::1]:1,lookup-timeout=5ms,token-file=/t",
+      "ttl 24h\ntenant name=a,user=1000,group=7,quota=25%,quota=memory:8GiB,ttl=1h,admin=true",
+      "listen 0.0.0.0:7464\ntls-cert /c\ntls-key /k\ntls-client-ca /a\nsocket-mode 600\n"
+      "tenant name=b,certificate=b.example,token-file=/t,peer=true"};
 }
 
 const bool registered = Register({"flags", Run, Seeds});

@@ -117,7 +117,8 @@ void CheckArena(Recovered recovered, uint64_t capacity_pages) {
 }
 
 bool Run(absl::string_view input) {
-  static const ArenaFiles files = Required(ArenaFiles::Open(ScratchFolder() + "/table"), "the files open");
+  static const ArenaFiles files =
+      Required(ArenaFiles::Open(ScratchFolder() + "/table"), "the files open");
   const auto start = Take<Start>(input);
   const uint64_t data_pages = start.data_pages % kMaxPages;
   const uint64_t capacity_pages = std::max<uint64_t>(start.capacity_pages % kMaxPages, 1);
