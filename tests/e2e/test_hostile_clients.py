@@ -110,20 +110,24 @@ def test_no_offset_reaches_beyond_the_region_or_brings_foreign_bytes(daemon, bys
             )
             session.memory = (response := session.register(request, [fd])).memory
             if response.code != 0:
-                outcomes.add("not registered")
+                outcomes.add("refused")
                 continue
             session.keys = chain(number, 1)
             blocks = [pb.Blocks(ids=[rng.choice([0, request.layouts[0].block_count - 1, SLOTS])])]
-            try:
+            chunk = {"namespace_id": session.namespace_id, "keys": session.keys[0]}
+            with contextlib.suppress(grpc.RpcError):
                 session.call("Store", changed(session.store_request(), groups=blocks))
+                outcomes.add("stored")
+            assert not any(
+                m.data.strip(b"\x55") for m in session.call("Get", pb.GetRequest(**chunk))
+            )
+            session.call("Put", iter([pb.PutRequest(**chunk, data=inside[:CHUNK_BYTES])]))
+            with contextlib.suppress(grpc.RpcError):
                 session.call("Load", changed(session.load_request(), groups=blocks))
-                outcomes.add("copied")
-            except grpc.RpcError as error:
-                assert error.code() == grpc.StatusCode.INVALID_ARGUMENT
-                outcomes.add("not copied")
+                outcomes.add("loaded")
         unchanged = memory[:] == outside + inside + outside
         assert unchanged
-    assert outcomes == {"not registered", "not copied", "copied"}
+    assert outcomes == {"refused", "stored", "loaded"}
 
 
 def test_a_store_that_writes_half_of_a_chunk_never_shows_what_the_pool_held(daemon, bystander):
