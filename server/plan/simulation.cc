@@ -44,18 +44,26 @@ uint64_t KeyedTokens(const TraceRequest& request) {
   return std::min(request.input_tokens, request.chunk_ids.size() * kTraceChunkTokens);
 }
 
-// The finest that cuts the trace into no more than `max_runs`.
-Grid ChooseGrid(absl::Span<const TraceRequest> trace, uint64_t max_runs) {
+// The finest that keeps within the steps. The coarsest of all is put off for longer.
+Grid ChooseGrid(const Deployment& deployment, absl::Span<const TraceRequest> trace,
+                const SimulationOptions& options) {
   const uint64_t longest = KeyedTokens(*std::ranges::max_element(trace, {}, KeyedTokens));
-  const auto fits = [&](const Grid& grid) {
-    uint64_t runs = 0;
-    for (const TraceRequest& request : trace) runs += grid.RunsIn(KeyedTokens(request)) + 1;
-    return runs <= max_runs;
+  const auto steps_of = [&](const Grid& grid) {
+    uint64_t steps = 0;
+    for (size_t i = 0; i < trace.size(); ++i) {
+      // A run takes a step in the forecaster, the GPU, the pool and every other tier.
+      steps += (grid.RunsIn(KeyedTokens(trace[i])) + 1) *
+               (3 + deployment.tiers.size() +
+                (i < kCurveRequests ? options.capacities_bytes.size() : 0));
+    }
+    return steps;
   };
-  if (Grid grid(64, 6, longest); fits(grid)) return grid;
-  for (int bits = 6;; --bits) {
-    if (Grid grid(kTraceChunkTokens, bits, longest); bits == 1 || fits(grid)) return grid;
+  if (Grid grid(64, 6, longest); steps_of(grid) <= options.max_steps) return grid;
+  for (int bits = 6; bits > 0; --bits) {
+    Grid grid(kTraceChunkTokens, bits, longest);
+    if (steps_of(grid) <= options.max_steps * (bits == 1 ? 4 : 1)) return grid;
   }
+  return {kTraceChunkTokens, 0, longest};
 }
 
 // Tiers count in KiB.
@@ -234,9 +242,7 @@ class Simulator {
 
 Simulation Simulate(const Deployment& deployment, absl::Span<const TraceRequest> trace,
                     absl::Span<const Reuse> reuse, const SimulationOptions& options) {
-  // A run takes a step in the forecaster, the GPU, the pool and every other tier.
-  const uint64_t steps = 3 + deployment.tiers.size() + options.capacities_bytes.size();
-  Simulator simulator(deployment, options, ChooseGrid(trace, options.max_steps / steps));
+  Simulator simulator(deployment, options, ChooseGrid(deployment, trace, options));
   uint64_t largest_bytes = deployment.memory_bytes;
   for (const Candidate& tier : deployment.tiers) {
     largest_bytes = std::max(largest_bytes, tier.size_bytes);
