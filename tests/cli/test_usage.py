@@ -23,8 +23,8 @@ def test_help_lists_the_subcommands():
         "status",
         "drain",
         "fsck",
-        "purge",
         "plan",
+        "purge",
         "doctor",
     ]
 
