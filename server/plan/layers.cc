@@ -250,7 +250,8 @@ State Mamba2State(Fields& text) {
 }
 
 Layer RecurrentLayer(Fields& text) {
-  State state = text.Find("linear_num_value_heads") ? GatedDeltaState(text) : Mamba2State(text);
+  const bool mamba = text.OptionalCount({"mamba_n_heads", "mamba_num_heads"}).has_value();
+  State state = mamba ? Mamba2State(text) : GatedDeltaState(text);
   state.float32 = text.Text({"mamba_ssm_cache_dtype", "mamba_ssm_dtype"}) == "float32";
   return {.state = state};
 }

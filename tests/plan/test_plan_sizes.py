@@ -70,6 +70,7 @@ def test_only_a_quantised_cache_changes_the_dtype(tmp_path, change, element_byte
         (QWEN | {"layer_types": ["full_attention"]}, "", "layer_types must be a list"),
         (QWEN | {"layer_types": ["psychic"] * 36}, "", 'layer_types[0] is "psychic"'),
         (QWEN | {"layer_types": ["sliding_attention"] * 36}, "", "sliding_window is missing"),
+        (MODELS["linear-attention"] | {"linear_num_value_heads": None}, "", "linear_num_value"),
         (QWEN | {"swa_head_dim": 64}, "", "swa_head_dim is a field"),
         (QWEN | {"attn_layer_period": 8}, "", "attn_layer_period is a field"),
         (QWEN | {"mamba_d_state": 16}, "", "mamba_d_state is a field"),
