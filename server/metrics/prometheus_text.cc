@@ -105,10 +105,8 @@ void AddCosts(const TierStats& tier, Families& out) {
             tier.unread_namespaces);
   out.Gauge("kvloft_tier_kept_bytes", "Chunks that are kept because their stores asked for it.",
             tier.kept_bytes);
-  if (tier.write_allowance_bytes) {
-    out.Real("kvloft_tier_write_allowance_bytes", "What is left of the write budget for now.",
-             *tier.write_allowance_bytes);
-  }
+  out.Real("kvloft_tier_write_allowance_bytes", "What is left of the write budget for now.",
+           tier.write_allowance_bytes.value_or(std::numeric_limits<double>::infinity()));
 }
 
 void AddRetention(const TierStats& tier, Families& out) {
