@@ -203,7 +203,7 @@ absl::StatusOr<absl::Duration> TimeFioOnFolder(const std::string& folder, uint64
   io_uring ring{};
   const bool has_uring = io_uring_queue_init(1, &ring, 0) == 0;
   if (has_uring) io_uring_queue_exit(&ring);
-  return RunFio({"--opendir=" + folder, "--file_service_type=sequential"}, has_uring, size_bytes,
+  return RunFio({"--opendir=" + folder, "--file_service_type=roundrobin:8"}, has_uring, size_bytes,
                 piece_bytes, depth);
 }
 

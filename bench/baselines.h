@@ -54,7 +54,8 @@ class BareFile {
   std::unique_ptr<io_uring> ring_;
 };
 
-// As BareFile::TimeFio, over the files under `folder`, one after another.
+// As BareFile::TimeFio, over the files under `folder`. They stay open, because fio lets its
+// queue run empty to close one.
 absl::StatusOr<absl::Duration> TimeFioOnFolder(const std::string& folder, uint64_t size_bytes,
                                                uint64_t piece_bytes, uint32_t depth);
 
