@@ -16,7 +16,7 @@ from daemon import BIN_DIR, ROOT, http_get
 @pytest.fixture
 def used(start_daemon):
     """A daemon that has delivered 5 chunks from disk and 3 from memory, and has missed 2."""
-    daemon = start_daemon(disk="16MiB")
+    daemon = start_daemon("--tenant", "name=default", disk="16MiB")
     store(daemon, 5)
     assert daemon.run("drain").returncode == 0
     daemon.kill()

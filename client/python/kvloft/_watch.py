@@ -27,7 +27,7 @@ class ChunkEvent:
     """Chunks of one group that entered, or left, one tier."""
 
     kind: str
-    """If it is not "stored", they left: "evicted", "purged", "expired", or "discarded" if damaged."""
+    """If it is not "stored", they left: "evicted", "purged", "expired" or "discarded"."""
     keys: tuple[bytes, ...]
     tier: str
     """Its name in `status`."""
