@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/escaping.h"
+#include "absl/strings/ascii.h"
 #include "common/grpc_credentials.h"
 #include "common/log.h"
 #include "common/status.h"
@@ -30,7 +30,8 @@ static_assert(kMaxMessageBytes > kMaxPieceBytes + kMaxReadChunks * 64 &&
 // No code of a peer's may pass for one that means something to the cache, such as NotFound.
 absl::Status FromGrpc(const grpc::Status& status) {
   constexpr size_t kMaxTextBytes = 300;
-  const std::string text = absl::CHexEscape(status.error_message().substr(0, kMaxTextBytes));
+  std::string text = status.error_message().substr(0, kMaxTextBytes);
+  std::ranges::replace_if(text, [](char c) { return !absl::ascii_isprint(c); }, '?');
   switch (status.error_code()) {
     case grpc::StatusCode::OK:
       return absl::OkStatus();

@@ -103,6 +103,8 @@ class Bucket final : public ObjectStore {
     return absl::IsNotFound(status) ? absl::OkStatus() : status;
   }
 
+  size_t parallel_reads() const override { return options_.parallel_reads; }
+
  private:
   struct Attempt {
     absl::StatusOr<HttpReply> reply;  // Only a success.

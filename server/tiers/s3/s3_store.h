@@ -33,6 +33,8 @@ struct S3Options {
   std::optional<Addressing> addressing;
   std::string ca_file;
   std::string profile;
+  // More would save round trips, but they cost a server more for each byte.
+  size_t parallel_reads = 48;
   // How long it may be that no byte moves. A read is tried again after half of it.
   absl::Duration timeout = absl::Seconds(10);
 };

@@ -13,6 +13,7 @@ namespace {
 
 // Each poll is a request that AWS charges for.
 constexpr absl::Duration kPoll = absl::Seconds(1);
+constexpr int kMaxParallelReads = 256;
 
 absl::StatusOr<S3Options> ReadOptions(const TierConfig& config) {
   S3Options options{.region = config.Text("region").value_or(""),
@@ -29,6 +30,12 @@ absl::StatusOr<S3Options> ReadOptions(const TierConfig& config) {
   }
   if (!options.region.empty() && !IsWord(options.region)) {
     return InvalidArgument("region: write it like eu-west-1");
+  }
+  if (const std::optional<int> count = config.Count("parallel-reads")) {
+    if (*count > kMaxParallelReads) {
+      return InvalidArgument("parallel-reads: it is at most ", kMaxParallelReads);
+    }
+    options.parallel_reads = *count;
   }
   if (config.Text("addressing") == "path") options.addressing = Addressing::kPath;
   if (config.Text("addressing") == "virtual") options.addressing = Addressing::kVirtualHost;
@@ -82,6 +89,10 @@ TierType S3Type() {
                {.name = "profile",
                 .value = "NAME",
                 .meaning = "Take credentials from this profile of ~/.aws, not from the variables"},
+               {.name = "parallel-reads",
+                .kind = TierKey::Kind::kCount,
+                .value = "N",
+                .meaning = "Ranges of 8 MiB that are read at once (default: 48)"},
                PollKey(kPoll)},
       .size_meaning = "For all daemons together (required)",
       .timeout = absl::Seconds(10),
