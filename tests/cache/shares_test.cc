@@ -66,6 +66,7 @@ TEST(Shares, ATenantWithEveryWaitingStoreLeavesOthersTheirs) {
   for (int id = 0; id < 4096; ++id) ASSERT_TRUE(first_slice(greedy, id).ok());
   EXPECT_TRUE(Fails(first_slice(greedy, 4096), kExhausted, "limit of 4096 stores"));
   EXPECT_TRUE(first_slice(other, 0).ok());
+  for (const Rank* rank : {&greedy, &other}) node.cache->Detach(rank->attachment);
 }
 
 }  // namespace
