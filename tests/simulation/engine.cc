@@ -87,7 +87,7 @@ void Engine::Act() {
   } else if (choice == 9) {
     Trespass();
   } else if (const std::optional<Hit> hit = Lookup(prompt, inline_bytes ? 1 : rank_count_)) {
-    Dawdle();
+    dice.OneIn(8) ? Sleep(absl::Milliseconds(10)) : Dawdle();
     if (choice == 10) return;  // The lease is left to expire, or to end with the engine.
     if (choice == 11) return cache_.Release(hit->lease, spec_.tenant);
     if (inline_bytes) return Get(*hit);
@@ -139,7 +139,9 @@ uint32_t Engine::Store(const Prompt& prompt) {
   for (uint32_t rank = 0; rank < senders; ++rank) {
     const TransferResult result = Must(answers_[rank].Await());
     Trace("store ", version, " holds ", result.count, " ", result.reason);
-    count = std::min(count, result.count);
+    // One that is given up sends nothing on to the tiers, not even what the pool held already.
+    const bool given_up = result.reason == "cancelled" || result.reason == "copy_failed";
+    count = given_up ? 0 : std::min(count, result.count);
   }
   for (Rank& rank : ranks_) rank.Reuse();
   return prompt.start + count;
@@ -240,10 +242,16 @@ void Engine::CheckLoaded(const Hit& hit, uint32_t count, const Moment& load) {
     const uint32_t window = spec_.groups[group].window_chunks;
     const uint32_t needed = window == 0 ? count : std::min(window, count);
     for (uint32_t position = end - needed; position < end; ++position) {
-      for (const Rank& rank : ranks_) rank.Take(group, position, Chunk(group));
-      model_.CheckServed(NameAt(hit.prompt, group, position), Chunk(group), hit.moment, load);
+      // Each rank's load is one of its own, and may meet another copy of the chunk.
+      const ChunkName name = NameAt(hit.prompt, group, position);
+      for (const Rank& rank : ranks_) {
+        Fill(name, VersionOf(rank.FirstWord(group, position)), Chunk(group));
+        rank.Take(group, position, Chunk(group));
+        model_.CheckServed(name, Chunk(group), hit.moment, load);
+      }
     }
   }
+  Note(kLoadedChunks, count);
 }
 
 // A lease keeps its chunks, so a load falls short only for a cause that the model knows of.
@@ -278,6 +286,7 @@ void Engine::Get(const Hit& hit) {
                     answers_[0].Callback(), spec_.tenant);
   const TransferResult result = Must(answers_[0].Await());
   CheckComplete(hit, result);
+  Note(kLoadedChunks, result.count);
   for (uint32_t i = 0; i < result.count; ++i) {
     model_.CheckServed(NameAt(hit.prompt, 0, hit.prompt.start + i), words.subspan(i * size, size),
                        hit.moment, load);

@@ -19,7 +19,6 @@ uint64_t FirstWord(const ChunkName& chunk, Version version) {
 }
 
 bool IsMarked(uint64_t word) { return word >> 48 == kMark; }
-Version VersionOf(uint64_t word) { return word >> 32; }
 
 std::string Describe(const ChunkName& chunk) {
   return absl::StrCat("key ", chunk.key, " of group ", chunk.group, " of ",
@@ -41,6 +40,8 @@ std::vector<Key> KeysOf(uint32_t conversation, uint32_t chunks) {
   }
   return keys;
 }
+
+Version VersionOf(uint64_t word) { return word >> 32; }
 
 void Fill(const ChunkName& chunk, Version version, absl::Span<uint64_t> words) {
   uint64_t next = FirstWord(chunk, version);
@@ -133,7 +134,6 @@ void Model::CheckServed(const ChunkName& chunk, absl::Span<const uint64_t> words
       lookup.wall - store.stamped_by >= ttl[chunk.space.tenant]) {
     Violation("an expired chunk was served: ", Describe(chunk), ", of store ", version);
   }
-  Note(kLoadedChunks);
 }
 
 void Model::CheckErased(const std::string& path) const {

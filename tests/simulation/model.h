@@ -45,6 +45,7 @@ std::vector<Key> KeysOf(uint32_t conversation, uint32_t chunks = kMaxChunks);
 
 // Each store writes bytes of its own, and each word says which store and place it belongs to.
 using Version = uint16_t;
+Version VersionOf(uint64_t word);
 void Fill(const ChunkName& chunk, Version version, absl::Span<uint64_t> words);
 
 struct Scope {

@@ -42,6 +42,7 @@ class Rank {
   // Between the rank's blocks and its share of a whole chunk.
   void Put(uint32_t group, uint32_t position, absl::Span<const uint64_t> chunk);
   void Take(uint32_t group, uint32_t position, absl::Span<uint64_t> chunk) const;
+  uint64_t FirstWord(uint32_t group, uint32_t position) const { return *Block(group, position, 0); }
   // What an engine does with blocks that are its own again.
   void Reuse();
   bool OnlyReused() const;
