@@ -69,6 +69,8 @@ absl::Status Scrubber::EraseResidue(bool purging) {
   for (absl::Duration waited; waited < kPatience;) {
     if (stopping_) return absl::CancelledError("the daemon is stopping");
     const std::vector<PageRange> ranges = arena_.BorrowResidue();
+    // Or a crash would leave records of zeroed pages, which would count as damage.
+    if (!ranges.empty() && owner_.clear_records) owner_.clear_records();
     absl::Status status;
     for (const PageRange& range : ranges) status.Update(owner_.zero(range));
     arena_.ReturnResidue(ranges, status.ok());

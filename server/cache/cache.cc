@@ -246,9 +246,12 @@ void Cache::StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, 
 
 bool Cache::Drain(absl::AnyInvocable<bool()> give_up) {
   Tickets& undrained = parts_->stores.undrained();
-  const uint64_t mark = undrained.Mark();
-  while (!undrained.WaitFor(mark, kTickInterval)) {
-    if (give_up()) return false;
+  // Twice, since a later store of the same chain may have queued an earlier one's chunks first.
+  for (int round = 0; round < 2; ++round) {
+    const uint64_t mark = undrained.Mark();
+    while (!undrained.WaitFor(mark, kTickInterval)) {
+      if (give_up()) return false;
+    }
   }
   return true;
 }

@@ -52,7 +52,7 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
     {
       MutexLock lock(mutex_);
       if (!part_deadline_) {
-        if (finished_) return absl::NotFoundError("the store has ended");
+        if (finished_ || failure_) return absl::NotFoundError("the store has ended");
         return InvalidArgument("the store is being copied; send a part once the last is answered");
       }
       part_deadline_.reset();
