@@ -4,11 +4,11 @@ import contextlib
 import os
 import signal
 
-import minio as minio_server
 import pytest
 from daemon import Daemon
 
 import kvloft
+import minio as minio_server
 
 # The run.sh in each of these folders names it, and runs it with an interpreter that has the engine.
 collect_ignore = [

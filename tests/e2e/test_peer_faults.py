@@ -7,13 +7,14 @@ import time
 
 import grpc
 import oracle
-import peers
 import pytest
 import wire
 from daemon import wait_until
 from oracle import MIB
-from tenants import Authority, token_file, token_of
 from test_peers import CHUNK_BYTES, KEYS, held, load, opened, start_borrower, store
+
+import peers
+from tenants import Authority, token_file, token_of
 
 HASTY = "lookup-timeout=1s,timeout=1s"
 

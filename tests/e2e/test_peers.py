@@ -6,12 +6,12 @@ import time
 
 import engines
 import oracle
-import peers
 import pytest
 from daemon import free_port, wait_until
 from oracle import CHUNK_TOKENS, KIB, MIB, chain
 
 import kvloft
+import peers
 
 CHUNK_BYTES = 64 * KIB + 100
 KEYS = chain("prompt", 24)

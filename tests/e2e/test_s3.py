@@ -8,14 +8,14 @@ import subprocess
 import threading
 import urllib.parse
 
-import minio as minio_server
 import oracle
 import pytest
 from daemon import Daemon, free_port, http_get, wait_until
-from minio import ACCESS_KEY, SECRET_KEY, Minio
 from oracle import KIB, chain
 
 import kvloft
+import minio as minio_server
+from minio import ACCESS_KEY, SECRET_KEY, Minio
 
 KEYS = chain("prompt", 8)
 
@@ -98,6 +98,7 @@ def test_listings_are_read_past_their_first_page(start_daemon, minio):
 
 
 def test_a_mistake_is_named_at_start_up_without_a_secret(minio, no_keys):
+    with_password = minio.endpoint.replace("//", "//me:hunter2@")
     bucket = minio.new_bucket()
     for flags, env, words in [
         (tier(minio, "absent"), minio.env, "there is no bucket 'absent'"),
@@ -107,7 +108,7 @@ def test_a_mistake_is_named_at_start_up_without_a_secret(minio, no_keys):
         (tier(minio, bucket), minio.env | {"AWS_ACCESS_KEY_ID": "hunter2"}, "InvalidAccessKeyId"),
         (tier(minio, bucket), minio.env | {"AWS_SESSION_TOKEN": "hunter2"}, "refuses the cred"),
         (tier(minio, bucket), minio.env | {"AWS_SESSION_TOKEN": "hunter2\nx"}, "control character"),
-        (tier(minio, bucket, endpoint="http://me:hunter2@127.0.0.1:1"), minio.env, "endpoint: "),
+        (tier(minio, bucket, endpoint=with_password), minio.env, "endpoint: "),
         (tier(minio, bucket, url="s3://me:hunter2@bucket"), minio.env, "url: "),
         (tier(minio, bucket, secret_key="hunter2"), minio.env, "secret-key"),
     ]:
