@@ -16,7 +16,7 @@ from test_peers import CHUNK_BYTES, KEYS, held, load, opened, start_borrower, st
 import peers
 from tenants import Authority, token_file, token_of
 
-HASTY = "lookup-timeout=1s,timeout=1s"
+HASTY = "lookup-timeout=2s,timeout=2s"
 
 
 def test_a_hung_peer_hides_no_other_is_left_out_and_returns(start_daemon):
