@@ -84,7 +84,6 @@ class Model {
 
   // The chunk was on a tier that evicts nothing at `moment`, so every later lookup must find it.
   void Promise(const ChunkName& chunk, const Moment& moment);
-  void ForgetPromises() { promised_.clear(); }
   bool Promised(const ChunkName& chunk) const { return promised_.contains(chunk); }
 
   // The chunk's words must be those of one store of it that was live at the lookup and the load.

@@ -286,7 +286,8 @@ void PlayWorld() {
     }
     world.model.NoteEndOfProcess();
     if (world.drives_fail) world.model.NoteStaleRecords();
-    if (shrunk && !run.started) world.model.ForgetPromises();  // Shrinking writes the table anew.
+    // Shrinking overwrites the chunks that it drops, and then writes the table anew.
+    if (shrunk && !run.started) world.model.NoteDamage();
     if (!MeddleWhileDown(world, shrunk)) held.reset();
   }
 }
