@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "server/config/suggestion.h"
 
@@ -53,7 +54,9 @@ absl::Status ApplyKeys(const std::vector<KeyHelp>& keys, const std::vector<Setti
                        const SettingsOwner& owner,
                        absl::FunctionRef<absl::Status(size_t, const std::string&, size_t)> apply) {
   std::map<std::string, std::string> first_seen;
-  for (const Setting& setting : settings) {
+  for (Setting setting : settings) {
+    // A file loses the space around a value, so a flag does too.
+    for (std::string& value : setting.values) absl::StripAsciiWhitespace(&value);
     const auto located = [&](const absl::Status& status) {
       return At(setting.where, At(owner.label, status));
     };

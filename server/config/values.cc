@@ -71,6 +71,7 @@ absl::StatusOr<std::string> ReadFolder(const std::string& text) {
   path = std::filesystem::absolute(path, error).string();
   if (error) return InvalidArgument("'", text, "': ", error.message(), "; write the full path");
   while (path.size() > 1 && path.ends_with('/')) path.pop_back();
+  if (path.ends_with(' ')) return InvalidArgument("'", text, "' ends in a space; remove it");
   return path;
 }
 

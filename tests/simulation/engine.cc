@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "tests/simulation/machine/dice.h"
 #include "tests/simulation/machine/report.h"
 #include "tests/simulation/machine/scheduler.h"
@@ -21,7 +22,7 @@ Bytes BytesOfWords(absl::Span<uint64_t> words) {
 }  // namespace
 
 std::set<ChunkName> Locate(Cache& cache, const World& world, const Space& space,
-                           absl::string_view tier) {
+                           absl::string_view tiers) {
   const NamespaceId id = Must(cache.OpenNamespace(world.SpecOf(space)));
   std::vector<Key> keys;
   for (uint32_t conversation = 0; conversation < kConversations; ++conversation) {
@@ -29,7 +30,7 @@ std::set<ChunkName> Locate(Cache& cache, const World& world, const Space& space,
   }
   std::set<ChunkName> held;
   for (const ChunkEvent& event : Must(cache.Locate(id, keys, space.tenant_name()))) {
-    if (!tier.empty() && event.tier != tier) continue;
+    if (!absl::StartsWith(event.tier, tiers)) continue;
     for (const Key& key : event.keys) {
       const uint32_t index = std::ranges::find(keys, key) - keys.begin();
       held.insert({space, event.name->group, KeyNumber(index / kMaxChunks, index % kMaxChunks)});
@@ -170,10 +171,11 @@ void Engine::StoreAndDrain(const Prompt& prompt) {
   if (!world_.roomy || model_.damaged()) return;
   const std::set<ChunkName> on_disk = Locate(cache_, world_, space_, "disk0");
   for (const ChunkName& chunk : on_disk) model_.Promise(chunk, began);
+  const std::set<ChunkName> on_any_disk = Locate(cache_, world_, space_, "disk");
   // The pool may evict a chunk before it is written.
   const bool evicted = cache_.Stats().tiers.front().state.evicted_chunks > 0;
   if (!evicted && !model_.damaged() && !model_.MayHaveEnded(space_, began)) {
-    CheckDrained(stored, on_disk);
+    CheckDrained(stored, on_any_disk);
   }
 }
 

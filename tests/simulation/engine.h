@@ -13,9 +13,9 @@
 
 namespace kvloft::simulation {
 
-// The chunks of the space that the cache says it holds: on the tier of that name, or on any.
+// The chunks of the space that the cache says it holds, on the tiers whose names begin so.
 std::set<ChunkName> Locate(Cache& cache, const World& world, const Space& space,
-                           absl::string_view tier = "");
+                           absl::string_view tiers = "");
 
 class Engine {
  public:

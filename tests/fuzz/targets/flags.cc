@@ -28,6 +28,7 @@ bool Run(absl::string_view input) {
 std::vector<std::string> Seeds() {
   return {
       "listen unix:///run/a.sock\nmetrics off\nmemory 64GiB\npolicy lru\nthreads 4",
+      "memory-path /dev/shm/with a space after it ",
       "memory-path /dev/shm/a\ntier type=disk,path=/mnt/a,path=/mnt/b,size=7TB,io=threads",
       "tier type=disk,path=/a,name=one,timeout=2s\ntier type=disk,path=/b,read_only=true",
       "tier type=fs,path=/mnt/fs,size=3TiB,poll=250ms,admit=all,write-budget=1TB",
