@@ -122,7 +122,9 @@ class Recovery {
     const auto add = [&](PageRange range) {
       placement.extents.push_back({range.first, static_cast<uint32_t>(range.count), next_slot++});
     };
-    for (const Extent& extent : std::exchange(placement.extents, {})) {
+    const auto former = placement.extents;
+    placement.extents.clear();
+    for (const Extent& extent : former) {
       const PageRange inside = Inside(extent);
       if (inside.count > 0) add(inside);
       uint64_t from_page = inside.end();
