@@ -176,6 +176,7 @@ absl::Status ArenaFiles::Renew() const {
     KVLOFT_ASSIGN_OR_RETURN(const UniqueFd opened, OpenPath(folder, O_RDONLY | O_DIRECTORY));
     KVLOFT_RETURN_IF_ERROR(Lock(opened.get(), LOCK_EX, folder));
     KVLOFT_RETURN_IF_ERROR(CheckOursOrEmpty(folder));
+    KVLOFT_RETURN_IF_ERROR(CheckVersion(*this));  // A folder that is refused must not stay locked.
     KVLOFT_RETURN_IF_ERROR(Rebind(lock, opened));
   }
   KVLOFT_RETURN_IF_ERROR(CheckVersion(*this));

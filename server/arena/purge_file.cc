@@ -37,6 +37,11 @@ absl::StatusOr<PurgeLedger> ReadPurges(const ArenaFiles& files) {
 }
 
 absl::Status WritePurges(const ArenaFiles& files, const PurgeLedger& purges) {
+  // The path may lead to somebody else's ledger now, or to none that a restart would read.
+  if (files.Gone()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the files in ", files.folder, " were removed, replaced or unmounted"));
+  }
   const std::string path = PathOf(files);
   const std::string draft = path + ".new";
   const UniqueFd file(
