@@ -11,6 +11,10 @@ namespace {
 // Enough to show whether reads queue up. A probe also ends at half a window, or with one chunk.
 constexpr size_t kProbeChunks = 8;
 
+// Or idle leases would make everybody's hits seem too slow for as long as they last.
+constexpr absl::Duration kExpectedFor = absl::Seconds(5);
+constexpr absl::Duration kDropInterval = absl::Seconds(1);
+
 // How often a chunk was too slow, as the history has it. There, 0 is taken.
 constexpr uint32_t kNever = 1;
 constexpr uint32_t kOnce = 2;
@@ -43,6 +47,17 @@ void ReadCosts::Source::Dequeue(uint64_t hash, bool was_read) {
   queue.erase(entry);
 }
 
+void ReadCosts::Source::DropIdle(absl::Time now) {
+  if (now < next_drop) return;
+  next_drop = now + kDropInterval;
+  for (auto next = queue.begin(); next != queue.end();) {
+    const auto entry = next++;
+    if (entry->second.reading || now < entry->second.expected_until) continue;
+    queued_bytes -= entry->second.size_bytes;
+    queue.erase(entry);
+  }
+}
+
 ReadSpeed ReadCosts::Source::Speed(absl::Time now) const {
   ReadSpeed speed = meter.Speed(now);
   speed.queued_bytes = queued_bytes;
@@ -73,6 +88,7 @@ void ReadCosts::Shorten(const Chain& chain, uint32_t start, absl::Span<const uin
   std::vector<ChunkToRead> chunks;
   std::vector<TierToRead> tiers;
   MutexLock lock(mutex_);
+  for (Source& source : sources_) source.DropIdle(clock_.Now());
   for (const FoundChunk& found : hit.chunks) {
     if (found.level == kPoolLevel) continue;
     const ChunkInfo chunk = chain.At(found.index);
@@ -114,12 +130,15 @@ std::shared_ptr<const void> ReadCosts::Expect(const Chain& chain, const Hit& hit
   const auto in_pool = [](const FoundChunk& found) { return found.level == kPoolLevel; };
   if (std::ranges::all_of(hit.chunks, in_pool)) return nullptr;
   std::vector<std::pair<Level, uint64_t>> expected;
+  const absl::Time until = clock_.Now() + kExpectedFor;
   {
     MutexLock lock(mutex_);
     for (const FoundChunk& found : hit.chunks) {
       if (in_pool(found)) continue;
       const ChunkInfo chunk = chain.At(found.index);
-      ++sources_[found.level].Enqueue(chunk).expected;
+      Queued& queued = sources_[found.level].Enqueue(chunk);
+      ++queued.expected;
+      queued.expected_until = until;
       expected.emplace_back(found.level, StableHash(chunk.id));
     }
   }

@@ -39,7 +39,8 @@ class ReadCosts {
   // chunk that any of the boundaries needs.
   void Shorten(const Chain& chain, uint32_t start, absl::Span<const uint32_t> boundaries,
                const PrefillCost& prefill, Hit& hit);
-  // The hit's chunks are in their tiers' queues until they are read, or the result is let go of.
+  // The hit's chunks are in their tiers' queues until they are read, or the result is let go of,
+  // or they have gone unread for so long that their lease seems idle.
   std::shared_ptr<const void> Expect(const Chain& chain, const Hit& hit);
 
   // Once for each request. A chunk that two have computed afresh is worth a copy in the pool,
@@ -54,16 +55,19 @@ class ReadCosts {
     uint32_t size_bytes = 0;
     uint32_t expected = 0;  // By so many leases.
     bool reading = false;
+    absl::Time expected_until = absl::InfinitePast();
   };
   struct Source {
     Queued& Enqueue(const ChunkInfo& chunk);
     void Dequeue(uint64_t hash, bool was_read);
+    void DropIdle(absl::Time now);
     ReadSpeed Speed(absl::Time now) const;
 
     Limits limits;
     ReadMeter meter;
     absl::flat_hash_map<uint64_t, Queued> queue;  // By the hash of the id.
     uint64_t queued_bytes = 0;
+    absl::Time next_drop = absl::InfinitePast();
   };
 
   void AddProbe(uint32_t level, const Chain& chain, Hit& hit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
