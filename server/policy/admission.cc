@@ -23,6 +23,11 @@ constexpr uint32_t kCredited = 8;  // Once is all, or one popular prefix would p
 // Spread evenly over the requests, and with no period that traffic is likely to have.
 bool IsSample(uint32_t request) { return request * 0x9E3779B9U < UINT32_MAX / kPromptsPerSample; }
 
+// Each tenant numbers its own requests.
+uint64_t PromptOf(const Admission::Offer& offer) {
+  return offer.scope * 0x9E3779B97F4A7C15U + offer.request;
+}
+
 uint64_t BytesOf(absl::Span<const Admission::Chunk> chunks) {
   uint64_t size_bytes = 0;
   for (const Admission::Chunk& chunk : chunks) size_bytes += chunk.size_bytes;
@@ -44,7 +49,7 @@ Admission::Verdict Admission::Judge(const Offer& offer, absl::Time now) {
   const size_t deserving = Deserving(scope, offer);
   Verdict verdict{.admitted = deserving};
   if (budget_ && deserving > 0 &&
-      !budget_->Spend(offer.request, BytesOf(offer.chunks.first(deserving)), now)) {
+      !budget_->Spend(PromptOf(offer), BytesOf(offer.chunks.first(deserving)), now)) {
     verdict.admitted = 0;
   }
   for (size_t i = 0; i < offer.chunks.size(); ++i) {
@@ -84,7 +89,12 @@ void Admission::NoteLookup(const Lookup& lookup) {
 }
 
 void Admission::NoteReadElsewhere(uint64_t size_bytes) {
-  for (auto& [id, scope] : scopes_) Credit(scope, static_cast<double>(size_bytes));
+  // Idle scopes end up with all the credit that they may have, and then take no part.
+  const double least_debt_bytes = -static_cast<double>(options_.capacity_bytes);
+  double takers = 0;
+  for (const auto& [id, scope] : scopes_) takers += scope.debt_bytes > least_debt_bytes ? 1 : 0;
+  if (takers == 0) return;
+  for (auto& [id, scope] : scopes_) Credit(scope, static_cast<double>(size_bytes) / takers);
 }
 
 AdmissionState Admission::State(absl::Time now) const {

@@ -65,7 +65,7 @@ class Admission {
   Verdict Judge(const Offer& offer, absl::Time now);
   // A chunk counts once, however often it is looked up.
   void NoteLookup(const Lookup& lookup);
-  // Other daemons have read so much of what this one wrote, in whichever scope.
+  // Other daemons have read so much of what this one wrote, in whichever scope. All share it.
   void NoteReadElsewhere(uint64_t size_bytes);
 
   AdmissionState State(absl::Time now) const;

@@ -17,7 +17,7 @@ WriteBudget::WriteBudget(uint64_t bytes_per_day, absl::Time now)
       allowance_bytes_(bytes_per_day_ * Days(kAtStart)),
       as_of_(now) {}
 
-bool WriteBudget::Spend(uint32_t request, uint64_t size_bytes, absl::Time now) {
+bool WriteBudget::Spend(uint64_t request, uint64_t size_bytes, absl::Time now) {
   const double allowance_bytes = AllowanceBytes(now);
   const double left_bytes = allowance_bytes - static_cast<double>(size_bytes);
   const bool begun = std::ranges::find(begun_, request) != begun_.end();

@@ -18,7 +18,7 @@ class WriteBudget {
   WriteBudget(uint64_t bytes_per_day, absl::Time now);
 
   // All of it or nothing. `request` is not 0, and is the same for the stores of one prompt.
-  bool Spend(uint32_t request, uint64_t size_bytes, absl::Time now);
+  bool Spend(uint64_t request, uint64_t size_bytes, absl::Time now);
   // Negative while it is overdrawn.
   double AllowanceBytes(absl::Time now) const;
 
@@ -26,7 +26,7 @@ class WriteBudget {
   const double bytes_per_day_;
   double allowance_bytes_;
   absl::Time as_of_;
-  std::array<uint32_t, 64> begun_{};  // The latest requests that it has paid for.
+  std::array<uint64_t, 64> begun_{};  // The latest requests that it has paid for.
   size_t next_begun_ = 0;
 };
 

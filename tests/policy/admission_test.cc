@@ -112,6 +112,21 @@ TEST_F(AdmissionTest, ReadsByOtherDaemonsCount) {
   EXPECT_EQ(Junk(64), 64);
 }
 
+TEST_F(AdmissionTest, ScopesShareWhatOtherDaemonsRead) {
+  Junk(1000, 1);
+  Junk(1000, 2);
+  admission_.NoteReadElsewhere(kLength);
+  EXPECT_EQ(Junk(32, 1), 32);
+  EXPECT_LT(Junk(32, 1), 4);
+}
+
+TEST(WriteBudget, APromptOfAnotherScopeWithTheSameNumberHasNotBegun) {
+  Admission admission({.budget_bytes_per_day = 1440, .capacity_bytes = 20'000}, kStart);
+  EXPECT_EQ(admission.Judge({1, 7, Prompt(1)}, kStart).admitted, kLength);
+  EXPECT_EQ(admission.Judge({2, 7, Prompt(2)}, kStart).admitted, 0U);
+  EXPECT_EQ(admission.Judge({1, 7, Prompt(3)}, kStart).admitted, kLength);
+}
+
 TEST(WriteBudget, SpendsADaysBytesInADayHoweverOftenItRestarts) {
   for (const int seconds_between_restarts : {1'000'000, 3600}) {
     std::optional<WriteBudget> budget;
