@@ -35,7 +35,7 @@ Keeps::Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Retention& reten
 }
 
 void Keeps::Add(const Chain& chain, const EngineBlocks& blocks, absl::Duration time) {
-  if (time <= absl::ZeroDuration()) return;
+  if (time <= absl::ZeroDuration() || !Live(chain.stamp())) return;
   const absl::Time until = clock_.Now() + std::min(time, kLongestKeep);
   MutexLock lock(mutex_);
   any_ = true;
@@ -44,7 +44,8 @@ void Keeps::Add(const Chain& chain, const EngineBlocks& blocks, absl::Duration t
     if (!blocks.Has(chunk.position, chain.GroupAt(index)) && !Held(chunk.id)) continue;
     Wish* const wish = WishFor(chunk, chain.space().spec().tenant);
     if (wish == nullptr) return;
-    wish->until = std::max(wish->until, until);
+    wish->until = Live(wish->stamp) ? std::max(wish->until, until) : until;
+    wish->stamp = chain.stamp();
     for (Level level = 0; level < rooms_.size(); ++level) Take(level, chunk.id, *wish);
   }
 }
@@ -73,6 +74,7 @@ void Keeps::Tick() {
     const auto found = wishes_.find(turns_.front());
     turns_.pop_front();
     auto& [id, wish] = *found;
+    if (!Live(wish.stamp)) wish.until = now;
     for (Level level = 0; level < rooms_.size(); ++level) {
       if (now >= wish.until) LetGo(level, wish);
       if (wish.copies[level].room != nullptr) Take(level, id, wish);
@@ -97,6 +99,8 @@ uint64_t Keeps::Charge(uint32_t level, const Wish& wish, uint64_t size_bytes) co
   return static_cast<uint64_t>(static_cast<double>(size_bytes) / share);
 }
 
+bool Keeps::Live(const Origin& stamp) const { return retention_.Judge(stamp) == Verdict::kLive; }
+
 bool Keeps::Held(const ChunkId& id) const {
   return pool_.arena().Contains(id) ||
          std::ranges::any_of(tiers_, [&](const Tier* tier) { return tier->Contains(id); });
@@ -109,6 +113,7 @@ Keeps::Wish* Keeps::WishFor(const ChunkInfo& chunk, const std::string& tenant) {
   if (!place.ok()) return nullptr;
   turns_.push_back(chunk.id);
   return &(wishes_[chunk.id] = {.until = absl::InfinitePast(),
+                                .stamp = {},
                                 .size_bytes = chunk.size_bytes,
                                 .tenant = tenant,
                                 .place = *std::move(place),

@@ -49,6 +49,7 @@ class Keeps {
   };
   struct Wish {
     absl::Time until;
+    Origin stamp;  // Of the latest store that asked.
     uint32_t size_bytes = 0;
     std::string tenant;
     Shares::Claim place;
@@ -64,6 +65,7 @@ class Keeps {
   };
 
   uint64_t Charge(uint32_t level, const Wish& wish, uint64_t size_bytes) const;
+  bool Live(const Origin& stamp) const;
   bool Held(const ChunkId& id) const;
   Wish* WishFor(const ChunkInfo& chunk, const std::string& tenant)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
