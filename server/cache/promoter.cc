@@ -15,6 +15,8 @@ constexpr size_t kMaxQueuedReadAheads = 256;
 }  // namespace
 
 struct Promoter::Promotion {
+  static constexpr uint32_t kMaxRereads = 2;
+
   struct Waiting {
     std::weak_ptr<Waiter> waiter;
     size_t tag;
@@ -29,6 +31,7 @@ struct Promoter::Promotion {
   std::vector<Waiting> waiters;  // Under the promoter's lock.
   // The rest belongs to the one step that is running.
   Miss failure = Miss::kEvicted;
+  uint32_t rereads = 0;      // Of a tier whose copy was damaged.
   Level level = kPoolLevel;  // The tier that is being read, if one is.
   std::shared_ptr<Resident> resident;
   // Owns the same pages without counting as lent, for a read that hangs to keep.
@@ -275,6 +278,8 @@ void Promoter::VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<La
     ++counters.checksum_failures;
     promotion->failure = Miss::kDamaged;
     hierarchy_.tier(promotion->level).Discard(chunk.id);
+    // The tier may have another copy, as a shared one does once somebody has stored it again.
+    if (promotion->rereads++ < Promotion::kMaxRereads) return TryFrom(promotion, promotion->level);
   } else if (absl::IsDeadlineExceeded(label.status())) {
     promotion->failure = Miss::kTierDown;
   } else if (!absl::IsNotFound(label.status())) {
@@ -282,7 +287,7 @@ void Promoter::VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<La
     promotion->failure = Miss::kIoError;
     hierarchy_.suspects.Add(chunk.id);  // The error may pass, so it stays until a store offers it.
   }
-  TryNextTier(promotion);
+  TryFrom(promotion, promotion->level + 1);
 }
 
 // The bytes are right, but may have been purged or have expired during the read.
@@ -295,7 +300,7 @@ void Promoter::Accept(const PromotionPtr& promotion, const Label& label) {
   if (verdict != Verdict::kLive) {
     for (const Bytes& span : promotion->resident->pages) std::memset(span.data(), 0, span.size());
     promotion->failure = verdict == Verdict::kExpired ? Miss::kExpired : Miss::kPurged;
-    return TryNextTier(promotion);
+    return TryFrom(promotion, promotion->level + 1);
   }
   if (const Pin& pin = promotion->resident->pin) {
     pin.Inherit(label.origin);
@@ -307,12 +312,11 @@ void Promoter::Accept(const PromotionPtr& promotion, const Label& label) {
 }
 
 // With other pages, because a read that was given up may yet land in these.
-void Promoter::TryNextTier(const PromotionPtr& promotion) {
+void Promoter::TryFrom(const PromotionPtr& promotion, Level level) {
   promotion->resident = nullptr;
   MutexLock lock(mutex_);
-  const Level failed = promotion->level;
   EndRead(*promotion);
-  Enqueue(promotion, failed + 1);
+  Enqueue(promotion, level);
   Pump();
 }
 

@@ -98,7 +98,7 @@ class Promoter {
   void Read(const PromotionPtr& promotion);
   void VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<Label>& label);
   void Accept(const PromotionPtr& promotion, const Label& label);
-  void TryNextTier(const PromotionPtr& promotion);
+  void TryFrom(const PromotionPtr& promotion, Level level);
   void Finish(const PromotionPtr& promotion, bool arrived);
 
   Hierarchy& hierarchy_;
