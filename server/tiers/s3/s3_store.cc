@@ -184,7 +184,8 @@ class Bucket final : public ObjectStore {
                      "'; create it, or correct url");
     }
     if (reply.status == 404 && !operation.key.empty() && operation.method != "PUT") {
-      return refusal(kNotFound);
+      // A gateway that restarts says 404 too, and a pack that is taken for gone gets deleted.
+      return refusal(code == "NoSuchKey" ? kNotFound : kUnavailable);
     }
     if (reply.status == 416) return refusal(kDataLoss, ": ", operation.key, " ends too soon");
     const std::string& region = IsWord(reply.bucket_region) ? reply.bucket_region : error.region;

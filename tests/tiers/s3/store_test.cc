@@ -154,6 +154,11 @@ TEST_F(S3StoreTest, SaysWhatARefusalMeansAndNeverQuotesTheServer) {
   }
 }
 
+TEST_F(S3StoreTest, AGatewaysOwn404DoesNotMeanThatTheObjectHasGone) {
+  const Answer lost = kReply(404, "no route");
+  EXPECT_EQ(Get(Open({lost, lost, lost, lost, lost})).status().code(), kUnavailable);
+}
+
 TEST_F(S3StoreTest, RefusesAnswersWithoutBounds) {
   std::string headers;
   while (headers.size() < 70 * kKiB) headers += "x-filler: 1\r\n";
