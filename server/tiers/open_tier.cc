@@ -1,11 +1,13 @@
 #include "server/tiers/open_tier.h"
 
 #include <atomic>
+#include <thread>
 #include <utility>
 
 #include "common/hang_watch.h"
 #include "common/mutex.h"
 #include "common/workers.h"
+#include "server/tiers/shared/shared_tier.h"
 #include "server/tiers/tier_type.h"
 
 namespace kvloft {
@@ -18,6 +20,7 @@ struct Opening {
   void End(absl::StatusOr<std::unique_ptr<Tier>> opened) {
     MutexLock lock(mutex);
     result = std::move(opened);
+    under_way = false;
     if (!result.ok()) return;
     if (rules != nullptr) (*result)->SetRules(rules);
     if (observer) (*result)->Observe(observer);
@@ -29,8 +32,15 @@ struct Opening {
     return result.ok() ? absl::OkStatus() : absl::UnavailableError(result.status().message());
   }
 
+  // True if the last attempt has failed, and the caller is to make the next.
+  bool BeginAgain() {
+    MutexLock lock(mutex);
+    return !result.ok() && !std::exchange(under_way, true);
+  }
+
   std::atomic<Tier*> tier = nullptr;
   Mutex mutex;
+  bool under_way ABSL_GUARDED_BY(mutex) = true;
   absl::StatusOr<std::unique_ptr<Tier>> result ABSL_GUARDED_BY(mutex) =
       absl::UnavailableError("its storage has hung since start-up");
   // What the tier is to be told once it is there.
@@ -38,15 +48,25 @@ struct Opening {
   Observer observer ABSL_GUARDED_BY(mutex);
 };
 
-class LateTier final : public Tier {
- public:
-  LateTier(const TierConfig& config, std::shared_ptr<Opening> opening)
-      : unopened_{.name = config.name,
+// The cache asks for the reach and the windows only once, so they are those of the tier to come.
+TierState UnopenedState(const TierConfig& config) {
+  TierState state{.name = config.name,
                   .type = config.type->name,
                   .detail = "storage that does not answer",
                   .healthy = false,
-                  .capacity_bytes = config.size_bytes.value_or(0)},
-        opening_(std::move(opening)) {}
+                  .capacity_bytes = config.size_bytes.value_or(0)};
+  if (config.type->shared) {
+    state.reach = Reach::kShared;
+    state.window_bytes = kSharedWindowBytes;
+    state.window_chunks = kSharedWindowChunks;
+  }
+  return state;
+}
+
+class LateTier final : public Tier {
+ public:
+  LateTier(const TierConfig& config, std::shared_ptr<Opening> opening)
+      : config_(config), unopened_(UnopenedState(config)), opening_(std::move(opening)) {}
 
   bool Contains(const ChunkId& id) const override {
     return tier() != nullptr && tier()->Contains(id);
@@ -100,7 +120,14 @@ class LateTier final : public Tier {
 
   void Probe(ProbeDone done) override {
     const absl::Status status = opening_->status();
-    status.ok() ? tier()->Probe(std::move(done)) : done(status);
+    if (status.ok()) return tier()->Probe(std::move(done));
+    if (opening_->BeginAgain()) {
+      // Detached, because it may hang. A later probe finds the outcome.
+      std::thread([opening = opening_, config = config_] {
+        opening->End(config.type->open(config));
+      }).detach();
+    }
+    done(status);
   }
 
   TierState State() const override { return tier() != nullptr ? tier()->State() : unopened_; }
@@ -115,6 +142,7 @@ class LateTier final : public Tier {
     });
   }
 
+  const TierConfig config_;
   const TierState unopened_;
   const std::shared_ptr<Opening> opening_;
   Workers refusals_{"kvloft-late", 1};
@@ -124,12 +152,12 @@ class LateTier final : public Tier {
 
 absl::StatusOr<std::unique_ptr<Tier>> OpenTier(const TierConfig& config) {
   auto opening = std::make_shared<Opening>();
-  if (!RunUnlessItHangs([opening, config] { opening->End(config.type->open(config)); },
-                        kPatience)) {
-    return std::make_unique<LateTier>(config, std::move(opening));
+  if (RunUnlessItHangs([opening, config] { opening->End(config.type->open(config)); }, kPatience)) {
+    MutexLock lock(opening->mutex);
+    const bool may_return = config.type->shared && absl::IsUnavailable(opening->result.status());
+    if (!may_return) return std::move(opening->result);
   }
-  MutexLock lock(opening->mutex);
-  return std::move(opening->result);
+  return std::make_unique<LateTier>(config, std::move(opening));
 }
 
 }  // namespace kvloft

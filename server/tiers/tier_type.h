@@ -59,6 +59,8 @@ struct TierType {
   absl::Status (*inspect)(const TierConfig& config, Inspection& inspection) = nullptr;
   // For `kvloft fsck FOLDER`: whether that is the `path` of such a tier. May be null.
   bool (*recognise)(const std::string& folder) = nullptr;
+  // Whether `open` ends in OpenSharedTier.
+  bool shared = false;
 };
 
 absl::Span<const TierType> TierTypes();

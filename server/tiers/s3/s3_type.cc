@@ -99,6 +99,7 @@ TierType S3Type() {
       .validate = Validate,
       .open = Open,
       .inspect = Inspect,
+      .shared = true,
   };
 }
 
