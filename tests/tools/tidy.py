@@ -28,8 +28,16 @@ class Unit:
     """An entry of compile_commands.json. `arguments` name no output file."""
 
     source: Path
+    members: tuple[Path, ...]  # The project's sources that it compiles.
     directory: Path
     arguments: tuple[str, ...]
+
+
+def members_of(source: Path) -> list[Path]:
+    """What a unity file includes, or else the source itself."""
+    if source.parent.name != "Unity":
+        return [source]
+    return [Path(name) for name in re.findall(r'#include "(.*)"', source.read_text())]
 
 
 def read_units(root: Path, build: Path) -> list[Unit]:
@@ -37,12 +45,13 @@ def read_units(root: Path, build: Path) -> list[Unit]:
     units = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"])
-        if source.is_relative_to(root) and not source.is_relative_to(build):
+        members = members_of(source)
+        if members[0].is_relative_to(root) and not members[0].is_relative_to(build):
             arguments = shlex.split(entry["command"])
             output = arguments.index("-o")
             del arguments[output : output + 2]
-            units[source] = Unit(source, Path(entry["directory"]), tuple(arguments))
-    return sorted(units.values(), key=lambda unit: -unit.source.stat().st_size)
+            units[source] = Unit(source, tuple(members), Path(entry["directory"]), tuple(arguments))
+    return sorted(units.values(), key=lambda unit: -sum(m.stat().st_size for m in unit.members))
 
 
 def output_of(*command: str | Path, cwd: Path | None = None) -> str:
@@ -51,7 +60,8 @@ def output_of(*command: str | Path, cwd: Path | None = None) -> str:
 
 @functools.cache
 def content_hash(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    """Without the checkout's path, which a unity file has in it."""
+    return hashlib.sha256(path.read_bytes().replace(bytes(Path.cwd()), b"")).hexdigest()
 
 
 def inputs_of(unit: Unit) -> list[Path]:
@@ -101,7 +111,11 @@ def main() -> int:
     arguments = parser.parse_args()
     root, build, cache = Path.cwd(), arguments.build.resolve(), open_cache()
     wanted = [path.resolve() for path in arguments.only] or [root]
-    units = [u for u in read_units(root, build) if any(map(u.source.is_relative_to, wanted))]
+    units = [
+        u
+        for u in read_units(root, build)
+        if any(m.is_relative_to(w) for m in u.members for w in wanted)
+    ]
     if not units:
         parser.error("no source matches; run this from the root of the checkout")
 
@@ -113,7 +127,7 @@ def main() -> int:
                 outcome, findings = future.result()
                 outcomes.append(outcome)
                 if outcome != "cached":
-                    name = futures[future].source.relative_to(root)
+                    name = os.path.relpath(os.path.commonpath(futures[future].members), root)
                     print(f"[{len(outcomes)}/{len(units)}] {outcome} {name}\n{findings}", end="")
                     sys.stdout.flush()
         finally:
