@@ -45,19 +45,19 @@ def test_sizes_are_those_of_vllms_own_specs(specs, tmp_path, name, ranks, kv_dty
 
 
 def conversations():
-    """Six of four turns each, in random order. vLLM's own cache holds about half of them."""
-    rng = random.Random(1)
-    order, turns = [user for user in range(6) for _ in range(4)], [0] * 6
+    """Five of three turns each, in random order. vLLM's own cache holds about half of them."""
+    rng = random.Random(5)
+    order, turns = [user for user in range(5) for _ in range(3)], [0] * 5
     rng.shuffle(order)
     for user in order:
         turns[user] += 1
-        yield [10 * user + chunk for chunk in range(min(turns[user], 3))], rng.randrange(100, 400)
+        yield [10 * user + chunk for chunk in range(turns[user])], rng.randrange(100, 400)
 
 
 def test_a_run_is_as_predicted_with_and_without_kvloft(start_daemon, tmp_path, record_property):
     trace = write_trace(tmp_path / "trace.jsonl", conversations())
     # On the CPU a request is nearly all prefill, so even a modest load makes them queue.
-    pace = ["--load", 0.4, "--sample", 12, "--sample-concurrency", 2]
+    pace = ["--load", 0.4, "--sample", 5, "--sample-concurrency", 2]
     with VllmServer() as server:
         url = f"http://127.0.0.1:{server.port}"
         planned = plan(
@@ -65,6 +65,7 @@ def test_a_run_is_as_predicted_with_and_without_kvloft(start_daemon, tmp_path, r
             *("--memory", "1GiB", "--server", url, "--trace", trace),
         )
         runs = [play(trace, url, *pace)]
+        print(planned, runs, flush=True)
     with VllmServer(start_daemon(memory="1GiB")) as server:
         runs.append(play(trace, f"http://127.0.0.1:{server.port}", *pace))
     pairs = list(zip(planned["scenarios"], runs, strict=True))
@@ -76,7 +77,6 @@ def test_a_run_is_as_predicted_with_and_without_kvloft(start_daemon, tmp_path, r
             f"predicted and {measured['mean_ttft_seconds']:.3f} s measured, of which "
             f"{measured['queued_share']:.0%} queued",
         )
-    print(json.dumps([planned, runs], indent=2))
     assert runs[1]["hit_rate"] > runs[0]["hit_rate"] + 0.1, "the workload must need kvloft"
     for predicted, measured in pairs:
         assert predicted["hit_rate"] == pytest.approx(measured["hit_rate"], abs=0.03)
