@@ -45,9 +45,9 @@ def test_sizes_are_those_of_vllms_own_specs(specs, tmp_path, name, ranks, kv_dty
 
 
 def conversations():
-    """Five of three turns each, in random order. vLLM's own cache holds about half of them."""
+    """Six of three turns each, in random order. vLLM's own cache holds about half of them."""
     rng = random.Random(5)
-    order, turns = [user for user in range(5) for _ in range(3)], [0] * 5
+    order, turns = [user for user in range(6) for _ in range(3)], [0] * 6
     rng.shuffle(order)
     for user in order:
         turns[user] += 1
