@@ -125,7 +125,7 @@ class ScratchBucket final : public SharedStorage {
     for (size_t i = 0; i < names.size() && size_bytes > 0; ++i) {
       const std::string& name = names[packs_taken_++ % names.size()];
       if (const std::optional<PackName> pack = PackName::Parse(name)) {
-        downloads.push_back({root + EncodePath(options_.url.prefix + name),
+        downloads.push_back({absl::StrCat(root, EncodePath(options_.url.prefix + name)),
                              std::min(size_bytes, pack->data_bytes())});
         size_bytes -= downloads.back().size_bytes;
       }

@@ -25,7 +25,7 @@ bool IsPinned(const Ranked& entry) { return static_cast<const ArenaEntry&>(entry
 void TakeInOrder(const std::vector<PageRange>& ranges, FreeSpace& space) {
   for (size_t i = 0; i < ranges.size();) {
     PageRange run = ranges[i];
-    while (++i < ranges.size() && ranges[i].first == run.end()) run.count += ranges[i].count;
+    for (++i; i < ranges.size() && ranges[i].first == run.end(); ++i) run.count += ranges[i].count;
     space.Take(run);
   }
 }

@@ -61,7 +61,7 @@ void AddTo(Generation& sum, uint32_t purges, uint32_t digest) {
 }  // namespace
 
 absl::StatusOr<PurgeLedger> PurgeLedger::Parse(absl::string_view stored) {
-  const absl::Status damaged = absl::DataLossError("the list of purges is damaged");
+  absl::Status damaged = absl::DataLossError("the list of purges is damaged");
   if (stored.size() < sizeof(StoredHeader) + sizeof(uint64_t)) return damaged;
   absl::string_view body = stored.substr(0, stored.size() - sizeof(uint64_t));
   stored.remove_prefix(body.size());

@@ -135,7 +135,7 @@ std::vector<PageRange> RangesOf(const std::vector<Placement>& chunks) {
 
 absl::StatusOr<bool> CheckTableHeader(int table_fd) {
   TableHeader header;
-  const absl::Status read = ReadAt(table_fd, 0, BytesOf(header));
+  absl::Status read = ReadAt(table_fd, 0, BytesOf(header));
   if (!read.ok() && !absl::IsDataLoss(read)) return read;
   if (!header.Intact()) return false;
   if (header.version == kTableVersion) return true;

@@ -99,6 +99,7 @@ void ReadCosts::Shorten(const Chain& chain, uint32_t start, absl::Span<const uin
                       .queued = sources_[found.level].queue.contains(StableHash(chunk.id))});
   }
   if (chunks.empty()) return;
+  tiers.reserve(sources_.size());
   for (const Source& source : sources_) {
     tiers.push_back({WithinLimit(source.Speed(clock_.Now()), source.limits.reading_bytes),
                      source.limits.window_bytes, source.limits.window_chunks});

@@ -209,7 +209,8 @@ void Retention::StartScrubs() {
   for (size_t level = 0; level < targets_.size(); ++level) {
     const std::optional<uint64_t> purge = BeginScrub(level, now);
     if (!purge) continue;
-    auto done = [scrubs = scrubs_, name = targets_[level].name, level, purge](absl::Status status) {
+    auto done = [scrubs = scrubs_, name = targets_[level].name, level,
+                 purge](const absl::Status& status) {
       if (scrubs->End(level, *purge, status)) {
         LogWarning("tier ", name, " cannot erase purged or expired chunks: ", status.message());
       }

@@ -17,7 +17,8 @@ struct Shares::Books {
   void GiveBack(const std::string& party, uint64_t amount) {
     MutexLock lock(mutex);
     total -= amount;
-    if ((held[party] -= amount) == 0) held.erase(party);
+    held[party] -= amount;
+    if (held[party] == 0) held.erase(party);
   }
 
   Mutex mutex;

@@ -121,7 +121,9 @@ void TierGuard::GiveUpIfOverdue(Calls<Done>& calls, absl::Duration passed, absl:
   absl::Status overdue;
   {
     MutexLock lock(mutex_);
-    if (calls.awaited.empty() || (calls.oldest_waited += passed) < timeout) return;
+    if (calls.awaited.empty()) return;
+    calls.oldest_waited += passed;
+    if (calls.oldest_waited < timeout) return;
     calls.oldest_waited = absl::ZeroDuration();
     given_up.swap(calls.awaited);
     timeouts_ += given_up.size();
@@ -154,7 +156,8 @@ void TierGuard::ProbeIfDue(absl::Duration passed) {
     if (probe_waited_) {
       const absl::Duration timeout = kTimeoutsPerProbe * config_.timeout;
       const bool was_overdue = *probe_waited_ >= timeout;
-      if ((*probe_waited_ += passed) < timeout || was_overdue) return;
+      *probe_waited_ += passed;
+      if (*probe_waited_ < timeout || was_overdue) return;
       ++timeouts_;
       Open(reads_.open, Overdue("probe", timeout));
       return Open(writes_.open, last_error_);

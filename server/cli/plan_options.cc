@@ -119,7 +119,7 @@ Apply Into(Read read, Field field) {
     return Assign(read(text), field(draft));
   };
 }
-#define KVLOFT_FIELD(member) [](Draft& draft) -> auto& { return draft.member; }
+#define KVLOFT_FIELD(member) ([](Draft& draft) -> auto& { return draft.member; })
 
 auto UpTo(uint64_t most) {
   return [most](const std::string& text) { return ReadNumber(text, most); };

@@ -32,7 +32,7 @@ absl::Status CheckQuota(const Quota& quota, const TenantOptions& tenant,
 
 absl::StatusOr<absl::Duration> ReadTtl(const std::string& text) {
   if (absl::EqualsIgnoreCase(text, "off")) return absl::InfiniteDuration();
-  const absl::StatusOr<absl::Duration> ttl = ReadDuration(text);
+  absl::StatusOr<absl::Duration> ttl = ReadDuration(text);
   if (ttl.ok() && *ttl >= kShortestTtl) return ttl;
   return InvalidArgument("'", text, "' is no time of at least ", absl::FormatDuration(kShortestTtl),
                          "; write it like 30m, 24h or 7d, or off");

@@ -41,7 +41,7 @@ absl::StatusOr<fs::path> FindSnapshot(const std::string& id) {
     return InvalidArgument("'", id, "' is no file or folder, and no model in ", HubCache().string(),
                            "; give the path of its config.json");
   }
-  const fs::path first = *snapshots;
+  fs::path first = *snapshots;
   if (snapshots.increment(error) == fs::directory_iterator()) return first;
   return InvalidArgument("'", id, "' has several revisions in ", first.parent_path().string(),
                          "; give the folder of one");

@@ -55,7 +55,8 @@ uint64_t MedianDistance(std::vector<Reuse> reuse) {
   for (const Reuse& each : reuse) total += each.chunks;
   uint64_t passed = 0;
   for (const Reuse& each : reuse) {
-    if (2 * (passed += each.chunks) > total) return each.distance;
+    passed += each.chunks;
+    if (2 * passed > total) return each.distance;
   }
   return 0;
 }

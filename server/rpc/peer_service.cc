@@ -53,7 +53,7 @@ class Batch : public std::enable_shared_from_this<Batch> {
         return InvalidArgument("ask for one chunk, or for up to ", FormatSize(kMaxReadBytes));
       }
     }
-    const auto batch = std::make_shared<Batch>();
+    auto batch = std::make_shared<Batch>();
     batch->chunks_ = *std::move(chunks);
     batch->budget_ = std::move(budget);
     KVLOFT_ASSIGN_OR_RETURN(batch->buffer_,

@@ -62,17 +62,21 @@ TEST(StatusJsonTest, HasTheDaemonItsTiersItsEnginesAndItsNamespaces) {
            R"("missed_tokens":{"evicted":6},"tiers":[{"name":"memory","type":"memory")",
            R"({"name":"nvme","type":"disk","detail":"/mnt/a","healthy":false,)"
            R"("capacity_bytes":7000000000001,"used_bytes":11,"pinned_bytes":12,"backlog_bytes":20,)"
-           R"("chunks":13,"evicted_chunks":14,"hit_tokens":15,"read_bytes":16,"written_bytes":17,)"
+           R"("chunks":13,"evicted_chunks":14,"purged_chunks":0,"expired_chunks":0,)"
+           R"("purge_pending":false,"tenants":[],)"
+           R"("hit_tokens":15,"read_bytes":16,"written_bytes":17,)"
            R"("checksum_failures":18,"io_errors":19,"dropped_chunks":{"backlog":21,"full":0},)"
            R"("hit_rate_curve":[{"scale":0.5,"capacity_bytes":26,"hit_rate":0.25}])",
            R"("read_only":true,"breaker":"open","breaker_trips":41,"timeouts":42,)"
            R"("queued_calls":43,"stuck_bytes":44,"last_error":"no answer")",
            R"("engines":[{"tenant":"","engine":"vllm",)"
            R"("version":"0.1","rank":7,"ranks":8,"copy_path":"cuda",)"
-           R"("registered_bytes":9,"last_error":"bad layout","copy_path_reason":"why"}])",
+           R"("registered_bytes":9,"last_error":"bad layout","copy_path_reason":"why",)"
+           R"("prefill":null}])",
            R"("name":"llama","fingerprint":{"dtype":"bf16"},"chunk_tokens":256,)"
            R"("groups":[{"chunk_bytes":4096,"window_chunks":22}],"lookup_tokens":23,)"
-           R"("hit_tokens":24,"missed_tokens":{"evicted":25}}])",
+           R"("hit_tokens":24,"missed_tokens":{"evicted":25},)"
+           R"("lookups":0,"short_lookups":0,"engine_tokens":0}])",
        }) {
     EXPECT_THAT(json, HasSubstr(part));
   }
