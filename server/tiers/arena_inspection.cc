@@ -49,7 +49,7 @@ class ArenaInspector {
 
  private:
   absl::Status CheckPurges() {
-    const absl::Status status = ReadPurges(files_).status();
+    absl::Status status = ReadPurges(files_).status();
     if (!absl::IsDataLoss(status)) return status;
     inspection_.Damaged(absl::StrCat(files_.folder, "/", kPurgeFileName),
                         "it is damaged, so the next start erases every chunk in the folder");
@@ -64,7 +64,8 @@ class ArenaInspector {
     uint64_t cached_bytes = kMostCachedBytes;
     for (const Placement& placement : chunks) {
       // So the bytes come from the drive, and do not crowd out what others have cached.
-      if ((cached_bytes += placement.chunk.size_bytes) > kMostCachedBytes) {
+      cached_bytes += placement.chunk.size_bytes;
+      if (cached_bytes > kMostCachedBytes) {
         posix_fadvise(files_.data.get(), 0, 0, POSIX_FADV_DONTNEED);
         cached_bytes = 0;
       }

@@ -28,7 +28,7 @@ using ::testing::StartsWith;
 using Answer = ScriptedServer::Answer;
 using enum absl::StatusCode;
 
-const auto kReply = [](auto... parts) { return ScriptedServer::Reply(parts...); };
+const auto kReply = [](const auto&... parts) { return ScriptedServer::Reply(parts...); };
 
 // As AWS does, it quotes the request's token.
 Answer Refusal(int status, const std::string& code, const std::string& headers = "") {
@@ -65,7 +65,7 @@ class S3StoreTest : public ::testing::Test {
   // Reads six bytes from offset 10 into two spans.
   absl::StatusOr<std::string> Get(ObjectStore& store) {
     std::string memory(8, '.');
-    const absl::Status status =
+    absl::Status status =
         store.Get("name", 10, {SpanOf(memory).subspan(0, 2), SpanOf(memory).subspan(3, 4)});
     EXPECT_EQ(std::string({memory[2], memory[7]}), "..");
     if (!status.ok()) return status;
