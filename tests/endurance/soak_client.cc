@@ -34,9 +34,10 @@ absl::Status Flood(const Engine& engine, uint64_t number, std::deque<client::Hit
   KVLOFT_RETURN_IF_ERROR(engine.Store(conversation).Wait().status());
   KVLOFT_RETURN_IF_ERROR(engine.Restore(conversation).status());
   absl::StatusOr<client::Hit> hit = engine.cache().Lookup(conversation.Keys());
-  if (hit.ok()) leases.push_back(*std::move(hit));
+  if (!hit.ok()) return hit.status();
+  leases.push_back(*std::move(hit));
   if (leases.size() > kFloodLeases) leases.pop_front();
-  return hit.status();
+  return absl::OkStatus();
 }
 
 absl::Status Run(const std::string& address, uint64_t seed, absl::Duration lifetime, double rate,

@@ -35,8 +35,8 @@ std::vector<std::string> Seeds() {
       "tier type=s3,url=s3://bucket/a,endpoint=http://127.0.0.1:9000,size=1TB,region=r,profile=p",
       "tier type=peer,address=peers:7464,address=[::1]:1,lookup-timeout=5ms,token-file=/t",
       "ttl 24h\ntenant name=a,user=1000,group=7,quota=25%,quota=memory:8GiB,ttl=1h,admin=true",
-      "listen 0.0.0.0:7464\ntls-cert /c\ntls-key /k\ntls-client-ca /a\nsocket-mode 600\n"
-      "tenant name=b,certificate=b.example,token-file=/t,peer=true"};
+      ("listen 0.0.0.0:7464\ntls-cert /c\ntls-key /k\ntls-client-ca /a\nsocket-mode 600\n"
+       "tenant name=b,certificate=b.example,token-file=/t,peer=true")};
 }
 
 const bool registered = Register({"flags", Run, Seeds});

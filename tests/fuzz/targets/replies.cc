@@ -72,19 +72,18 @@ bool Run(absl::string_view input) {
 }
 
 std::vector<std::string> Seeds() {
-  return {
-      "<?xml version=\"1.0\"?><ListBucketResult><IsTruncated>true</IsTruncated>"
-      "<NextContinuationToken>a&amp;b</NextContinuationToken><EncodingType>url</EncodingType>"
-      "<Contents><Key>kv%2Fpacks/a+b</Key></Contents><Contents><Key>other</Key></Contents>"
-      "</ListBucketResult>",
-      "<Error> <Code>PermanentRedirect</Code> <Region>eu-west-1</Region> </Error>",
-      "<ErrorResponse> <Error><Code>ExpiredToken</Code></Error> </ErrorResponse>",
-      "<AssumeRoleWithWebIdentityResponse> <AssumeRoleWithWebIdentityResult><Credentials>"
-      "<AccessKeyId>id</AccessKeyId><SecretAccessKey>secret</SecretAccessKey>"
-      "<SessionToken>token</SessionToken><Expiration>2030-01-01T00:00:00Z</Expiration>"
-      "</Credentials></AssumeRoleWithWebIdentityResult></AssumeRoleWithWebIdentityResponse>",
-      "[profile other]\nregion = a\n; note\n[default]\naws_access_key_id = id\ns3 =\n  x = y\n",
-      "# The new one\n0123456789abcdef0123456789abcdef\n\n"};
+  return {("<?xml version=\"1.0\"?><ListBucketResult><IsTruncated>true</IsTruncated>"
+           "<NextContinuationToken>a&amp;b</NextContinuationToken><EncodingType>url</EncodingType>"
+           "<Contents><Key>kv%2Fpacks/a+b</Key></Contents><Contents><Key>other</Key></Contents>"
+           "</ListBucketResult>"),
+          "<Error> <Code>PermanentRedirect</Code> <Region>eu-west-1</Region> </Error>",
+          "<ErrorResponse> <Error><Code>ExpiredToken</Code></Error> </ErrorResponse>",
+          ("<AssumeRoleWithWebIdentityResponse> <AssumeRoleWithWebIdentityResult><Credentials>"
+           "<AccessKeyId>id</AccessKeyId><SecretAccessKey>secret</SecretAccessKey>"
+           "<SessionToken>token</SessionToken><Expiration>2030-01-01T00:00:00Z</Expiration>"
+           "</Credentials></AssumeRoleWithWebIdentityResult></AssumeRoleWithWebIdentityResponse>"),
+          "[profile other]\nregion = a\n; note\n[default]\naws_access_key_id = id\ns3 =\n  x = y\n",
+          "# The new one\n0123456789abcdef0123456789abcdef\n\n"};
 }
 
 const bool registered = Register({"replies", Run, Seeds});

@@ -12,7 +12,7 @@
 
 // Abseil seeds its hashes with this address, which is fixed in an executable that is not
 // position-independent.
-const void* const absl::hash_internal::MixingHashState::kSeed = &kSeed;
+const void* const absl::hash_internal::MixingHashState::kSeed = static_cast<const void*>(&kSeed);
 
 namespace kvloft::simulation {
 namespace {
