@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -20,6 +23,8 @@ BIN_DIR = Path(os.environ.get("KVLOFT_BIN_DIR") or ROOT / "build" / "bin")
 
 T = TypeVar("T")
 
+_PORTS = itertools.cycle(random.SystemRandom().sample(range(10000, 32768), 4096))
+
 
 def wait_until(condition: Callable[[], T], what: str = "the condition", timeout_s: float = 20) -> T:
     """Polls until `condition` returns something true, and returns that."""
@@ -32,9 +37,12 @@ def wait_until(condition: Callable[[], T], what: str = "the condition", timeout_
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Below the kernel's own range, where any outgoing connection might take it meanwhile."""
+    while True:
+        port = next(_PORTS)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def http_get(url: str) -> str:
