@@ -11,6 +11,8 @@
 namespace kvloft::simulation {
 namespace {
 
+constexpr absl::Duration kSliceTimeout = absl::Seconds(30);
+
 void Dawdle() {
   if (dice.OneIn(2)) Sleep(absl::Microseconds(dice.Below(dice.Pick({30, 300, 3000}))));
 }
@@ -117,10 +119,13 @@ uint32_t Engine::Store(const Prompt& prompt) {
                      .slices = rank_count_,
                      .store_id = absl::StrCat(version),
                      .stage = in_parts ? StoreStage::kOpening : StoreStage::kWhole};
+  const absl::Duration began = Uptime();
   for (uint32_t rank = 0; rank < senders; ++rank) {
+    const bool late = Uptime() - began >= kSliceTimeout;
+    if (late) model_.NoteStoreRenewed(version);
     params.transfer = ranks_[rank].Lend(prompt.start, prompt.end);
     cache_.Store(params, answers_[rank].Callback());
-    if (rank == 0) model_.NoteStoreBegun(version);
+    if (rank == 0 || late) model_.NoteStoreBegun(version);
     Dawdle();
   }
   if (in_parts && Must(answers_[0].Await()).awaits_part) {

@@ -88,6 +88,8 @@ void Model::NoteStoreBegun(Version version) {
   store.stamped_by = LatestWallTime();
 }
 
+void Model::NoteStoreRenewed(Version version) { stores_[version] = {stores_[version].space}; }
+
 size_t Model::BeginPurge(const Scope& scope) {
   std::erase_if(promised_, [&](const ChunkName& chunk) { return scope.Covers(chunk.space); });
   purges_.push_back({scope, ++order_});

@@ -76,6 +76,8 @@ class Model {
   Version BeginStore(const Space& space);
   // The cache has been called, so a purge that begins now must cover the store.
   void NoteStoreBegun(Version version);
+  // To the cache, a slice that comes after its store has timed out begins another.
+  void NoteStoreRenewed(Version version);
   size_t BeginPurge(const Scope& scope);
   void EndPurge(size_t purge, bool succeeded);
 

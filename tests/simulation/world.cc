@@ -52,6 +52,11 @@ void JumpClock(World& world) {
   Trace(kind == 0 ? "suspended for " : "the wall clock is set by ", kind == 1 ? "-" : "",
         absl::FormatDuration(step));
   world.model.NoteClockJump();
+  // Each counts for 250 ms towards a tier's deadline, so two during one call open its breaker.
+  if (kind == 0 && ThisThread() != 0 && ++world.suspensions > 1) {
+    world.drives_fail = true;
+    world.model.NoteDamage();
+  }
   kind == 0 ? Suspend(step) : StepWallClock(kind == 1 ? -step : step);
 }
 
@@ -269,6 +274,7 @@ void PlayWorld() {
   bool shrunk = false;
   for (uint64_t runs = dice.Between(2, 4); runs > 0; --runs) {
     world.latest_lease = {};
+    world.suspensions = 0;
     world.drives_fail = !world.disks.empty() && dice.OneIn(world.roomy ? 12 : 4);
     if (world.drives_fail) world.model.NoteDamage();
     SetDriveFaults(world.drives_fail ? DriveFaults{dice.Pick<uint64_t>({0, 8, 40}),

@@ -38,6 +38,7 @@ struct World {
 
   // These are for the present run.
   bool drives_fail = false;
+  uint8_t suspensions = 0;
   std::array<std::optional<LeaseId>, kTenants> latest_lease;
 
   Model model;
