@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <ctime>
 #include <filesystem>
 #include <fstream>
 
@@ -46,6 +47,7 @@ absl::StatusOr<std::unique_ptr<ScratchDaemon>> ScratchDaemon::Start(const Scratc
                                             daemon->disk_folder_, ",size=", options.disk_bytes));
   }
   std::vector<std::string>& command = daemon->command_;
+  command.insert(command.end(), options.flags.begin(), options.flags.end());
   if (!options.tier.empty()) command.push_back("--tier=" + options.tier);
   if (!options.environment.empty()) {
     command.insert(command.begin(), options.environment.begin(), options.environment.end());
@@ -88,13 +90,20 @@ absl::Status ScratchDaemon::Run() {
   return absl::UnavailableError("the daemon did not start:\n" + process_->Output());
 }
 
-std::optional<uint64_t> ScratchDaemon::BytesReadFromDrives() const {
+std::optional<uint64_t> ScratchDaemon::IoCounter(const std::string& label) const {
   std::ifstream counters(absl::StrCat("/proc/", process_->pid(), "/io"));
   std::string name;
   for (uint64_t value = 0; counters >> name >> value;) {
-    if (name == "read_bytes:") return value;
+    if (name == label) return value;
   }
   return std::nullopt;
+}
+
+absl::Duration ScratchDaemon::CpuTime() const {
+  clockid_t clock{};
+  timespec time{};
+  if (clock_getcpuclockid(process_->pid(), &clock) == 0) clock_gettime(clock, &time);
+  return absl::DurationFromTimespec(time);
 }
 
 uint64_t ScratchDaemon::PrivateBytes() const {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "bench/child_process.h"
 
 namespace kvloft::bench {
@@ -25,6 +26,8 @@ struct ScratchOptions {
   std::string tier;
   // NAME=VALUE, beside this process's own.
   std::vector<std::string> environment;
+  // Further ones for `kvloft serve`.
+  std::vector<std::string> flags;
 };
 
 class ScratchDaemon {
@@ -43,14 +46,18 @@ class ScratchDaemon {
   // The files that hold the chunks.
   std::string pool_file() const { return pool_folder_ + "/kvloft.data"; }
   std::string disk_file() const { return disk_folder_ + "/kvloft.data"; }
-  // What the kernel has fetched from drives for it. Nothing where the kernel does not count that.
-  std::optional<uint64_t> BytesReadFromDrives() const;
+  // What the kernel has moved for it. Nothing where the kernel does not count that.
+  std::optional<uint64_t> BytesReadFromDrives() const { return IoCounter("read_bytes:"); }
+  std::optional<uint64_t> BytesWrittenToDrives() const { return IoCounter("write_bytes:"); }
+  // Of all its threads, in the kernel too.
+  absl::Duration CpuTime() const;
   // Its resident memory that no file backs, so without the pool.
   uint64_t PrivateBytes() const;
 
  private:
   ScratchDaemon() = default;
   absl::StatusOr<std::string> MakeFolder(const std::string& parent);
+  std::optional<uint64_t> IoCounter(const std::string& label) const;
 
   std::vector<std::string> command_;
   std::vector<std::string> folders_;
