@@ -9,8 +9,9 @@ namespace {
 
 using Stage = ArenaEntry::Stage;
 
-// With chunks of several sizes, an arena that is kept quite full fragments without bound.
-constexpr uint64_t kMixedSizesFreePercent = 5;
+// With chunks of several sizes, an arena that is kept quite full fragments without bound. It
+// also has no choice of zone: the only hole is that of the last victim.
+constexpr uint64_t kSlackPercent = 5;
 // An arena that lacks that slack, or a tenant that is above a lowered quota, gets there by and by:
 // one allocation evicts at most so many times its own size.
 constexpr uint64_t kMostEvictedPerPage = 2;
@@ -41,7 +42,7 @@ void Pin::Inherit(const Origin& origin) const {
   entry_->placement.chunk.origin = origin;
 }
 
-Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot, Policy policy)
+Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot, Policy policy, const std::vector<uint64_t>& zone_ends)
     : capacity_pages_(capacity_pages),
       policy_(policy),
       damaged_at_start_(recovered.damaged),
@@ -49,7 +50,7 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
       retire_slot_(std::move(retire_slot)),
       rules_(std::make_shared<Rules>(Rules{.purges = found_purges_})),
       occupants_(capacity_pages, policy),
-      space_(capacity_pages),
+      space_(capacity_pages, zone_ends),
       residue_(capacity_pages) {
   for (auto& shard : index_) shard.reserve(recovered.chunks.size() / index_.kCount);
   published_chunks_ = recovered.chunks.size();
@@ -141,7 +142,7 @@ void Arena::Touch(absl::Span<const ChunkId> chain, const Use& use, Standing stan
   }
 }
 
-Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing, Refusal* refusal) {
+Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing, Refusal* refusal, std::optional<uint32_t> zone) {
   const auto refuse = [refusal](Refusal reason) {
     if (refusal != nullptr) *refusal = reason;
     return Pin();
@@ -156,12 +157,13 @@ Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing, Refusal* refusal)
   auto* entry =
       new ArenaEntry{.placement = {.chunk = chunk, .sequence = next_sequence_++}, .pins = 1};
   Rank(*entry);
+  if (zone && space_.zones() > 1) zones_matter_ = true;
   if (!MakeRoom(occupant, pages, standing)) {
     occupant.ranking->Remove(*entry);
     delete entry;
     return refuse(Refusal::kFull);
   }
-  GiveSpace(*entry, standing);
+  GiveSpace(*entry, standing, zone);
   return {this, entry};
 }
 
@@ -268,7 +270,7 @@ void Arena::Rank(ArenaEntry& entry) {
 
 bool Arena::MakeRoom(Occupant& asker, uint64_t pages, Standing standing) {
   const bool mixed = entries_by_pages_.size() > (entries_by_pages_.contains(pages) ? 1 : 0);
-  const uint64_t slack = mixed ? capacity_pages_ * kMixedSizesFreePercent / 100 : 0;
+  const uint64_t slack = mixed || zones_matter_ ? capacity_pages_ * kSlackPercent / 100 : 0;
   const uint64_t most_free = FreePages() + kMostEvictedPerPage * pages;
   const uint64_t wanted = std::min({pages + slack, capacity_pages_ - pinned_pages_, most_free});
   while (asker.pages + pages > asker.quota_pages && FreePages() < most_free) {
@@ -301,8 +303,8 @@ bool Arena::EvictOne(Occupant& occupant, bool on_probation) {
   return true;
 }
 
-void Arena::GiveSpace(ArenaEntry& entry, Standing standing) {
-  for (const PageRange& range : space_.Allocate(entry.size)) {
+void Arena::GiveSpace(ArenaEntry& entry, Standing standing, std::optional<uint32_t> zone) {
+  for (const PageRange& range : space_.Allocate(entry.size, zone)) {
     entry.placement.extents.push_back(
         {range.first, static_cast<uint32_t>(range.count), TakeSlot()});
     if (residue_.Owes(range)) SetTainted(entry, true);

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -88,8 +89,9 @@ class Arena {
   // before it writes to any space allocated later.
   using RetireSlot = std::function<void(uint32_t slot)>;
 
+  // `zone_ends` are those of FreeSpace.
   Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot,
-        Policy policy = Policy::kAdaptive);
+        Policy policy = Policy::kAdaptive, const std::vector<uint64_t>& zone_ends = {});
   // No Pin may be left.
   ~Arena();
 
@@ -112,9 +114,10 @@ class Arena {
   void Touch(absl::Span<const ChunkId> chain, const Use& use,
              Standing standing = Standing::kOnProbation);
 
-  // Evicts what it must. An empty Pin if it cannot, and then `refusal` says why.
+  // Evicts what it must. An empty Pin if it cannot, and then `refusal` says why. `zone` is a
+  // wish for where the chunk lies, and has no say in what is evicted.
   Pin Allocate(const ChunkInfo& chunk, Standing standing = Standing::kProven,
-               Refusal* refusal = nullptr);
+               Refusal* refusal = nullptr, std::optional<uint32_t> zone = std::nullopt);
   // All of its pages must have been written. False if the id has been published meanwhile, or the
   // chunk is no longer live. The space is then freed with the Pin.
   bool Publish(const Pin& pin);
@@ -171,7 +174,7 @@ class Arena {
   bool OverProbationShare(Occupant& asker, uint64_t pages, Standing standing)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool EvictOne(Occupant& occupant, bool on_probation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void GiveSpace(ArenaEntry& entry, Standing standing) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void GiveSpace(ArenaEntry& entry, Standing standing, std::optional<uint32_t> zone) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint32_t TakeSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndProbation(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AddToListing(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -200,6 +203,7 @@ class Arena {
   Observer observer_ ABSL_GUARDED_BY(mutex_);
   Occupants occupants_ ABSL_GUARDED_BY(mutex_);
   FreeSpace space_ ABSL_GUARDED_BY(mutex_);
+  bool zones_matter_ ABSL_GUARDED_BY(mutex_) = false;  // Since one of several was wished for.
   Residue residue_ ABSL_GUARDED_BY(mutex_);
   uint64_t borrowed_pages_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t tainted_entries_ ABSL_GUARDED_BY(mutex_) = 0;

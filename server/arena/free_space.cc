@@ -3,8 +3,23 @@
 #include <algorithm>
 
 namespace kvloft {
+namespace {
 
-FreeSpace::FreeSpace(uint64_t pages) { AddHole({0, pages}); }
+PageRange CommonPages(PageRange a, PageRange b) {
+  const uint64_t first = std::max(a.first, b.first);
+  return {first, std::max(std::min(a.end(), b.end()), first) - first};
+}
+
+}  // namespace
+
+FreeSpace::FreeSpace(uint64_t pages, const std::vector<uint64_t>& zone_ends) {
+  for (uint64_t first = 0; const uint64_t end : zone_ends) {
+    zones_.push_back({{first, end - first}});
+    first = end;
+  }
+  if (zones_.empty()) zones_.push_back({{0, pages}});
+  AddHole({0, pages});
+}
 
 std::vector<PageRange> FreeSpace::Holes() const {
   std::vector<PageRange> holes;
@@ -13,15 +28,14 @@ std::vector<PageRange> FreeSpace::Holes() const {
   return holes;
 }
 
-absl::InlinedVector<PageRange, 1> FreeSpace::Allocate(uint64_t pages) {
+absl::InlinedVector<PageRange, 1> FreeSpace::Allocate(uint64_t pages,
+                                                      std::optional<uint32_t> zone) {
+  const size_t first_zone = zone ? *zone : turn_++;
   absl::InlinedVector<PageRange, 1> ranges;
   while (pages > 0) {
-    auto best = by_count_then_first_.lower_bound({pages, 0});
-    if (best == by_count_then_first_.end()) --best;
-    const PageRange hole{best->second, best->first};
+    const PageRange hole = BestFit(pages, first_zone);
     const PageRange taken{hole.first, std::min(hole.count, pages)};
-    RemoveHole(hole);
-    AddHole({taken.end(), hole.count - taken.count});
+    Take(taken);
     ranges.push_back(taken);
     pages -= taken.count;
   }
@@ -68,16 +82,37 @@ void FreeSpace::Free(PageRange range) {
   AddHole(range);
 }
 
+// The largest hole, if none has that many pages.
+PageRange FreeSpace::BestFit(uint64_t pages, size_t first_zone) const {
+  PageRange largest;
+  for (size_t i = 0; i < zones_.size(); ++i) {
+    const auto& holes = zones_[(first_zone + i) % zones_.size()].by_count_then_first;
+    if (const auto best = holes.lower_bound({pages, 0}); best != holes.end()) {
+      return {best->second, best->first};
+    }
+    if (!holes.empty() && holes.rbegin()->first > largest.count) {
+      largest = {holes.rbegin()->second, holes.rbegin()->first};
+    }
+  }
+  return largest;
+}
+
 void FreeSpace::AddHole(PageRange hole) {
   if (hole.count == 0) return;
   count_by_first_.emplace(hole.first, hole.count);
-  by_count_then_first_.emplace(hole.count, hole.first);
+  for (Zone& zone : zones_) {
+    const PageRange part = CommonPages(hole, zone.pages);
+    if (part.count > 0) zone.by_count_then_first.emplace(part.count, part.first);
+  }
   free_pages_ += hole.count;
 }
 
 void FreeSpace::RemoveHole(PageRange hole) {
   count_by_first_.erase(hole.first);
-  by_count_then_first_.erase({hole.count, hole.first});
+  for (Zone& zone : zones_) {
+    const PageRange part = CommonPages(hole, zone.pages);
+    zone.by_count_then_first.erase({part.count, part.first});
+  }
   free_pages_ -= hole.count;
 }
 
