@@ -42,7 +42,8 @@ void Pin::Inherit(const Origin& origin) const {
   entry_->placement.chunk.origin = origin;
 }
 
-Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot, Policy policy, const std::vector<uint64_t>& zone_ends)
+Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot, Policy policy,
+             const std::vector<uint64_t>& zone_ends)
     : capacity_pages_(capacity_pages),
       policy_(policy),
       damaged_at_start_(recovered.damaged),
@@ -142,7 +143,8 @@ void Arena::Touch(absl::Span<const ChunkId> chain, const Use& use, Standing stan
   }
 }
 
-Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing, Refusal* refusal, std::optional<uint32_t> zone) {
+Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing, Refusal* refusal,
+                    std::optional<uint32_t> zone) {
   const auto refuse = [refusal](Refusal reason) {
     if (refusal != nullptr) *refusal = reason;
     return Pin();

@@ -174,7 +174,8 @@ class Arena {
   bool OverProbationShare(Occupant& asker, uint64_t pages, Standing standing)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool EvictOne(Occupant& occupant, bool on_probation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void GiveSpace(ArenaEntry& entry, Standing standing, std::optional<uint32_t> zone) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void GiveSpace(ArenaEntry& entry, Standing standing, std::optional<uint32_t> zone)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint32_t TakeSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndProbation(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AddToListing(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -10,6 +10,23 @@ namespace kvloft {
 namespace {
 
 constexpr size_t kBatchRanges = 65536;
+// Bounds the pins of a rank with a very small share.
+constexpr uint64_t kMaxBatchScale = 8;
+
+// A DMA batch must be long in the bytes that this rank moves, which may be an eighth of the
+// chunks'.
+uint64_t BatchBytesOf(const Registration& registration) {
+  const EngineMemory& memory = *registration.memory;
+  if (!memory.copies_by_dma()) return memory.batch_bytes();
+  uint64_t part_bytes = 0;
+  uint64_t share_bytes = 0;
+  for (const Layout& layout : *registration.layouts) {
+    part_bytes += layout.part_bytes();
+    share_bytes += layout.share_bytes();
+  }
+  return memory.batch_bytes() *
+         std::min(part_bytes / std::max<uint64_t>(share_bytes, 1), kMaxBatchScale);
+}
 
 }  // namespace
 
@@ -55,7 +72,10 @@ absl::StatusOr<std::unique_ptr<EngineBlocks>> EngineBlocks::Inline(
 
 EngineBlocks::EngineBlocks(std::shared_ptr<const Registration> registration, uint32_t start,
                            std::vector<std::vector<int32_t>> blocks)
-    : registration_(std::move(registration)), start_(start), blocks_(std::move(blocks)) {}
+    : registration_(std::move(registration)),
+      start_(start),
+      blocks_(std::move(blocks)),
+      batch_bytes_(BatchBytesOf(*registration_)) {}
 
 EngineBlocks::~EngineBlocks() {
   if (attachment_ != nullptr) attachment_->EndTransfer();
@@ -100,13 +120,17 @@ bool EngineBlocks::HasAny(uint32_t position, uint32_t group) const {
 }
 
 bool EngineBlocks::Full(const Batch& batch) const {
-  return batch.chunk_bytes >= memory().batch_bytes() || batch.ranges.size() >= kBatchRanges;
+  return batch.chunk_bytes >= batch_bytes_ || batch.ranges.size() >= kBatchRanges;
 }
 
 void EngineBlocks::Plan(Direction direction, const ChunkInfo& chunk, uint32_t group,
                         absl::Span<const Bytes> pages, Batch& batch) const {
-  (*registration_->layouts)[group].Plan(direction, BlocksOf(chunk.position, group), pages,
-                                        batch.ranges);
+  const Layout& layout = (*registration_->layouts)[group];
+  if (memory().copies_by_dma()) {
+    layout.PlanRows(direction, BlocksOf(chunk.position, group), pages, batch.ranges);
+  } else {
+    layout.Plan(direction, BlocksOf(chunk.position, group), pages, batch.ranges);
+  }
   batch.chunk_bytes += chunk.size_bytes;
 }
 

@@ -14,7 +14,7 @@ namespace kvloft {
 struct Batch {
   uint64_t CopyBytes() const {
     uint64_t size_bytes = 0;
-    for (const CopyRange& range : ranges) size_bytes += range.size_bytes;
+    for (const CopyRange& range : ranges) size_bytes += range.rows * range.size_bytes;
     return size_bytes;
   }
 
@@ -46,6 +46,8 @@ class EngineBlocks {
   bool Has(uint32_t position, uint32_t group) const;
   // The same for at least one block. The chunk must lie from start() to end().
   bool HasAny(uint32_t position, uint32_t group) const;
+  // Of the whole chunks that fill a batch.
+  uint64_t batch_bytes() const { return batch_bytes_; }
   bool Full(const Batch& batch) const;
   void Plan(Direction direction, const ChunkInfo& chunk, uint32_t group,
             absl::Span<const Bytes> pages, Batch& batch) const;
@@ -66,6 +68,7 @@ class EngineBlocks {
   const std::shared_ptr<const Registration> registration_;
   const uint32_t start_;
   const std::vector<std::vector<int32_t>> blocks_;
+  const uint64_t batch_bytes_;
   uint32_t count_ = 0;
   std::shared_ptr<Attachment> attachment_;
   FenceSlot* fence_ = nullptr;

@@ -133,8 +133,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       const auto [window_bytes, window_chunks] = loads_.promoter_.WindowOf(chunks_[next_].level);
       // Reads must not pause while a burst of arrivals waits to be copied.
       const bool reads = chunks_[next_].level != kPoolLevel;
-      const uint64_t ready_limit_bytes =
-          std::max(blocks_->memory().batch_bytes(), reads ? window_bytes : 0);
+      const uint64_t ready_limit_bytes = std::max(blocks_->batch_bytes(), reads ? window_bytes : 0);
       if (ready_bytes_ >= ready_limit_bytes || fetching_chunks_ >= window_chunks ||
           (fetching_chunks_ > 1 && fetching_bytes_ >= window_bytes)) {
         return;

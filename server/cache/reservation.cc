@@ -52,10 +52,11 @@ void SealOnWorkers(Hierarchy& hierarchy, const std::shared_ptr<Sealing>& sealing
 }  // namespace
 
 Reservation::Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain,
-                         const EngineBlocks& blocks)
+                         const EngineBlocks& blocks, uint32_t slices)
     : hierarchy_(hierarchy),
       chain_(std::move(chain)),
       start_(blocks.start()),
+      socket_(blocks.memory().SocketForStore(slices)),
       began_(hierarchy_.clock.Now()),
       use_(hierarchy_.traffic.NoteStore(*chain_, blocks)) {
   hierarchy_.Touch(chain_->ids(), use_, Standing::kProven);
@@ -97,7 +98,7 @@ std::optional<StoreDrop> Reservation::TakeRoom(size_t index) {
   chunk.origin = chain_->stamp();
   if (chunk.size_bytes > arena.capacity_bytes()) return StoreDrop::kTooLarge;
   Refusal refusal{};
-  Pin pin = arena.Allocate(chunk, Standing::kProven, &refusal);
+  Pin pin = arena.Allocate(chunk, Standing::kProven, &refusal, socket_);
   if (!pin) return DropFor(refusal);
   rooms_.push_back({index, std::move(pin)});
   return std::nullopt;

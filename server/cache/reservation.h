@@ -23,7 +23,8 @@ class Reservation {
 
   // Skips the chunks that some tier holds, and takes room for the others, head first, until the
   // pool has no more. What finds none is counted as dropped.
-  Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, const EngineBlocks& blocks);
+  Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, const EngineBlocks& blocks,
+              uint32_t slices);
 
   const Chain& chain() const { return *chain_; }
   absl::Span<Room> rooms() { return absl::MakeSpan(rooms_); }
@@ -50,6 +51,7 @@ class Reservation {
   Hierarchy& hierarchy_;
   const std::shared_ptr<const Chain> chain_;
   const uint32_t start_;
+  const std::optional<uint32_t> socket_;
   const absl::Time began_;
   const Use use_;
   std::vector<Room> rooms_;

@@ -35,7 +35,7 @@ absl::StatusOr<std::shared_ptr<Reservation>> Store::Join(const Chain& chain,
   }
   // Only now, so that a wrong request evicts nothing.
   if (joined_.size() == 1) {
-    reservation_ = std::make_shared<Reservation>(hierarchy_, chain_, blocks);
+    reservation_ = std::make_shared<Reservation>(hierarchy_, chain_, blocks, slices_);
     result_ = reservation_->result();
   }
   if (reservation_ != nullptr && blocks.attachment() != nullptr) {

@@ -39,7 +39,14 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
     return {blocks.attachment()->number(), blocks.generation()};
   }
 
-  // On a worker thread.
+  // Whether Run only queues copies, so that a GPU need not wait behind the workers' other tasks.
+  bool StartsAtOnce() const {
+    return blocks_->memory().copies_by_dma() && !rooms_.empty() &&
+           std::ranges::all_of(
+               rooms_, [this](const auto& room) { return hierarchy_.pool.IsBacked(room.pin); });
+  }
+
+  // On a worker thread, unless it StartsAtOnce.
   void Run() {
     const bool backed = std::ranges::all_of(
         rooms_, [this](const auto& room) { return hierarchy_.pool.Back(room.pin).ok(); });
@@ -232,9 +239,13 @@ absl::Status Stores::Start(std::unique_ptr<EngineBlocks> blocks, const StorePara
   KVLOFT_ASSIGN_OR_RETURN(Joined joined, Join(params, *blocks, std::max(slices, 1U), store_id));
   if (joined.reservation) hierarchy_.keeps.Add(joined.reservation->chain(), *blocks, params.keep);
   if (params.stage == StoreStage::kWhole) {
-    hierarchy_.workers.Post(
-        [slice = std::make_shared<Slice>(*this, std::move(joined), std::move(blocks), false,
-                                         std::move(done))] { slice->Run(); });
+    auto slice = std::make_shared<Slice>(*this, std::move(joined), std::move(blocks), false,
+                                         std::move(done));
+    if (slice->StartsAtOnce()) {
+      slice->Run();
+    } else {
+      hierarchy_.workers.Post([slice = std::move(slice)] { slice->Run(); });
+    }
     return absl::OkStatus();
   }
   MutexLock lock(mutex_);

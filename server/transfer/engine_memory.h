@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -23,8 +24,20 @@ struct CopyRange {
   // Nearly always inside the pool. When leases fill the pool, a load passes through ordinary
   // pageable memory instead.
   std::byte* host;
-  uint64_t size_bytes;
+  uint64_t size_bytes;  // Of one row.
+  // Several only for memory that copies_by_dma(). No pitch is then less than a row.
+  uint64_t rows = 1;
+  uint64_t region_pitch_bytes = 0;
+  uint64_t host_pitch_bytes = 0;
 };
+
+// How many of `rows` rows lie whole within `room_bytes` from the start of the first.
+constexpr uint64_t RowsWithin(uint64_t room_bytes, uint64_t rows, uint64_t row_bytes,
+                              uint64_t pitch_bytes) {
+  if (room_bytes < row_bytes) return 0;
+  if (room_bytes - row_bytes >= (rows - 1) * pitch_bytes) return rows;
+  return (room_bytes - row_bytes) / pitch_bytes + 1;
+}
 
 class EngineMemory {
  public:
@@ -42,6 +55,10 @@ class EngineMemory {
   virtual absl::string_view copy_path_reason() const { return ""; }
   // Whether Done runs on the core that made the copy, while the bytes are still in its cache.
   virtual bool copies_on_cpu() const = 0;
+  // Whether each range and each Copy costs so much more than its bytes that both should be large.
+  virtual bool copies_by_dma() const { return false; }
+  // The socket on which the chunks of a store should lie, if this rank is the first of `slices`.
+  virtual std::optional<uint32_t> SocketForStore(uint32_t /*slices*/) const { return std::nullopt; }
   // How many bytes to hand to one Copy, and how many Copy calls of one transfer to keep under way.
   virtual uint64_t batch_bytes() const = 0;
   virtual int batches_in_flight() const = 0;

@@ -13,7 +13,8 @@ constexpr uint64_t kMaxRangesPerChunk = uint64_t{1} << 20;
 void Append(std::vector<CopyRange>& ranges, const CopyRange& range) {
   if (!ranges.empty()) {
     CopyRange& last = ranges.back();
-    if (last.region == range.region && last.host + last.size_bytes == range.host &&
+    if (last.rows == 1 && last.region == range.region &&
+        last.host + last.size_bytes == range.host &&
         last.region_offset_bytes + last.size_bytes == range.region_offset_bytes) {
       last.size_bytes += range.size_bytes;
       return;
@@ -21,6 +22,32 @@ void Append(std::vector<CopyRange>& ranges, const CopyRange& range) {
   }
   ranges.push_back(range);
 }
+
+// Finds offsets in the spans of a chunk. They must ascend, so one pass serves them all.
+class ChunkCursor {
+ public:
+  explicit ChunkCursor(absl::Span<const Bytes> chunk) : span_(chunk.begin()) {}
+
+  // Up to the end of their span.
+  Bytes BytesFrom(uint64_t in_chunk) {
+    while (in_chunk >= span_offset_bytes_ + span_->size()) span_offset_bytes_ += (span_++)->size();
+    return span_->subspan(in_chunk - span_offset_bytes_);
+  }
+
+  // Appends the copy of adjacent bytes, cut where spans end.
+  void Cut(uint32_t region, uint64_t in_region, uint64_t in_chunk, uint64_t size_bytes,
+           std::vector<CopyRange>& ranges) {
+    for (uint64_t at = 0; at < size_bytes;) {
+      const Bytes host = BytesFrom(in_chunk + at).subspan(0, size_bytes - at);
+      Append(ranges, {region, in_region + at, host.data(), host.size()});
+      at += host.size();
+    }
+  }
+
+ private:
+  const Bytes* span_;
+  uint64_t span_offset_bytes_ = 0;
+};
 
 }  // namespace
 
@@ -43,6 +70,10 @@ absl::StatusOr<Layout> Layout::Create(const LayoutSpec& spec, uint64_t chunk_byt
   if (layout.runs_.size() * spec.blocks_per_chunk > kMaxRangesPerChunk) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "a chunk falls into more than ", kMaxRangesPerChunk, " pieces; use smaller chunks"));
+  }
+  for (const Run& run : layout.runs_) {
+    layout.share_bytes_ += run.size_bytes;
+    if (layout.rows_.empty() || !layout.rows_.back().Extend(run)) layout.rows_.push_back({run});
   }
   return layout;
 }
@@ -107,6 +138,23 @@ absl::Status Layout::SortAndMerge() {
   return absl::OkStatus();
 }
 
+bool Layout::Rows::Extend(const Run& run) {
+  const uint64_t last_offset_bytes = first.offset_bytes + (count - 1) * region_pitch_bytes;
+  const uint64_t last_part_offset_bytes = first.part_offset_bytes + (count - 1) * part_pitch_bytes;
+  if (run.region != first.region || run.size_bytes != first.size_bytes ||
+      run.block_stride_bytes != first.block_stride_bytes || run.load_only != first.load_only ||
+      run.offset_bytes < last_offset_bytes + first.size_bytes) {
+    return false;
+  }
+  const uint64_t region_step = run.offset_bytes - last_offset_bytes;
+  const uint64_t part_step = run.part_offset_bytes - last_part_offset_bytes;
+  if (count > 1 && (region_step != region_pitch_bytes || part_step != part_pitch_bytes)) {
+    return false;
+  }
+  *this = {first, count + 1, region_step, part_step};
+  return true;
+}
+
 absl::Status Layout::CheckTiling(absl::Span<const Layout* const> slices) {
   std::vector<std::pair<uint64_t, uint64_t>> stretches;
   for (const Layout* slice : slices) {
@@ -136,22 +184,38 @@ absl::Status Layout::CheckTiling(absl::Span<const Layout* const> slices) {
 
 void Layout::Plan(Direction direction, absl::Span<const int32_t> blocks,
                   absl::Span<const Bytes> chunk, std::vector<CopyRange>& ranges) const {
-  // Runs ascend in the chunk, so one pass over its spans serves them all.
-  auto span = chunk.begin();
-  uint64_t span_offset_bytes = 0;
+  ChunkCursor cursor(chunk);
   for (size_t index = 0; index < blocks.size(); ++index) {
     if (blocks[index] < 0) continue;
     for (const Run& run : runs_) {
       if (run.load_only && direction == Direction::kFromEngine) continue;
+      cursor.Cut(run.region, run.offset_bytes + blocks[index] * run.block_stride_bytes,
+                 index * part_bytes_ + run.part_offset_bytes, run.size_bytes, ranges);
+    }
+  }
+}
+
+void Layout::PlanRows(Direction direction, absl::Span<const int32_t> blocks,
+                      absl::Span<const Bytes> chunk, std::vector<CopyRange>& ranges) const {
+  ChunkCursor cursor(chunk);
+  for (size_t index = 0; index < blocks.size(); ++index) {
+    if (blocks[index] < 0) continue;
+    for (const auto& [run, count, region_pitch_bytes, part_pitch_bytes] : rows_) {
+      if (run.load_only && direction == Direction::kFromEngine) continue;
       uint64_t in_chunk = index * part_bytes_ + run.part_offset_bytes;
       uint64_t in_region = run.offset_bytes + blocks[index] * run.block_stride_bytes;
-      for (uint64_t left_bytes = run.size_bytes; left_bytes > 0;) {
-        while (in_chunk >= span_offset_bytes + span->size()) span_offset_bytes += (span++)->size();
-        const Bytes host = span->subspan(in_chunk - span_offset_bytes, left_bytes);
-        Append(ranges, {run.region, in_region, host.data(), host.size()});
-        in_chunk += host.size();
-        in_region += host.size();
-        left_bytes -= host.size();
+      for (uint64_t left = count, rows = 0; left > 0; left -= rows) {
+        const Bytes host = cursor.BytesFrom(in_chunk);
+        rows =
+            std::max<uint64_t>(RowsWithin(host.size(), left, run.size_bytes, part_pitch_bytes), 1);
+        if (rows == 1) {
+          cursor.Cut(run.region, in_region, in_chunk, run.size_bytes, ranges);
+        } else {
+          ranges.push_back({run.region, in_region, host.data(), run.size_bytes, rows,
+                            region_pitch_bytes, part_pitch_bytes});
+        }
+        in_chunk += rows * part_pitch_bytes;
+        in_region += rows * region_pitch_bytes;
       }
     }
   }

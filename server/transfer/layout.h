@@ -43,11 +43,17 @@ class Layout {
 
   uint32_t blocks_per_chunk() const { return blocks_per_chunk_; }
   uint32_t block_count() const { return block_count_; }
+  // A block's bytes in the chunk, and how many of them this rank has.
+  uint64_t part_bytes() const { return part_bytes_; }
+  uint64_t share_bytes() const { return share_bytes_; }
 
   // Appends the copies for one chunk, which lies in `chunk`, merging those that are adjacent on
   // both sides. `blocks` has blocks_per_chunk() ids below block_count(); negative ones are skipped.
   void Plan(Direction direction, absl::Span<const int32_t> blocks, absl::Span<const Bytes> chunk,
             std::vector<CopyRange>& ranges) const;
+  // The same bytes, with a block's evenly spaced pieces, such as its layers, as rows of one range.
+  void PlanRows(Direction direction, absl::Span<const int32_t> blocks,
+                absl::Span<const Bytes> chunk, std::vector<CopyRange>& ranges) const;
 
  private:
   struct Run {
@@ -58,6 +64,16 @@ class Layout {
     uint32_t region;
     bool load_only;
   };
+  // Neighbours in runs_ that differ only in their offsets, and by even steps.
+  struct Rows {
+    Run first;
+    uint64_t count = 1;
+    uint64_t region_pitch_bytes = 0;
+    uint64_t part_pitch_bytes = 0;
+
+    // False, with nothing changed, unless `run` is the next row.
+    bool Extend(const Run& run);
+  };
 
   Layout() = default;
   absl::Status AddPiece(const PieceSpec& piece, absl::Span<const uint64_t> region_sizes);
@@ -66,7 +82,9 @@ class Layout {
   uint32_t blocks_per_chunk_ = 0;
   uint32_t block_count_ = 0;
   uint64_t part_bytes_ = 0;
-  std::vector<Run> runs_;  // In the order of the chunk, and never overlapping there.
+  uint64_t share_bytes_ = 0;
+  std::vector<Run> runs_;   // In the order of the chunk, and never overlapping there.
+  std::vector<Rows> rows_;  // The same bytes in the same order.
 };
 
 }  // namespace kvloft
