@@ -1,19 +1,18 @@
 // A fixed set of threads that run tasks in the order given. Any thread may post.
 #pragma once
 
-#include <deque>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
-#include "absl/functional/any_invocable.h"
-#include "common/mutex.h"
+#include "common/task_queue.h"
 
 namespace kvloft {
 
 class Workers {
  public:
-  using Task = absl::AnyInvocable<void()>;
+  using Task = TaskQueue::Task;
 
   // `name` shows in top and gdb, and is at most 15 characters long.
   Workers(const std::string& name, int threads);
@@ -21,20 +20,13 @@ class Workers {
   ~Workers();
 
   // Never runs `task` on the caller's stack. Callers bound how much they post.
-  void Post(Task task);
+  void Post(Task task) { queue_.Push(std::move(task)); }
   // Returns when no task is queued or running. Not for a task to call.
-  void WaitUntilIdle();
+  void WaitUntilIdle() { queue_.WaitUntilIdle(); }
   int threads() const { return static_cast<int>(threads_.size()); }
 
  private:
-  void Run();
-
-  Mutex mutex_;
-  CondVar posted_;
-  CondVar idle_;
-  std::deque<Task> tasks_ ABSL_GUARDED_BY(mutex_);
-  int running_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  TaskQueue queue_;
   std::vector<std::thread> threads_;
 };
 
