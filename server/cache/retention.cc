@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "common/id.h"
 #include "common/log.h"
+#include "common/random_bits.h"
 #include "server/cache/calendar.h"
 #include "server/tiers/pool.h"
 
@@ -47,12 +46,6 @@ Rules RulesFor(const TierState& tier, const RetentionConfig& config,
   return rules;
 }
 
-uint64_t RandomRun() {
-  uint64_t run = 0;
-  std::memcpy(&run, RandomIdBytes().data(), sizeof run);
-  return run;
-}
-
 }  // namespace
 
 Retention::Retention(Pool& pool, const std::vector<Tier*>& tiers, const Clock& clock,
@@ -60,7 +53,7 @@ Retention::Retention(Pool& pool, const std::vector<Tier*>& tiers, const Clock& c
     : pool_(pool),
       tiers_(tiers),
       clock_(clock),
-      run_(RandomRun()),
+      run_(RandomBits()),
       calendar_(std::make_shared<Calendar>(std::move(wall))),
       sweep_interval_(SweepInterval(config)),
       found_(tiers.size()) {
