@@ -10,7 +10,6 @@
 #include <cstring>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/memory/memory.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
@@ -18,6 +17,7 @@
 #include "common/file_io.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "common/workers.h"
 #include "workload/stopwatch.h"
 
 namespace kvloft::bench {
@@ -37,23 +37,14 @@ absl::Status NoRoom(const std::string& folder, uint64_t size_bytes) {
   return absl::ResourceExhaustedError(absl::StrCat(error.message(), "; lower --size"));
 }
 
-// Each worker takes the next piece until none is left.
-absl::Duration TimePieces(uint64_t size_bytes, uint64_t piece_bytes, Workers& workers,
-                          absl::FunctionRef<void(uint64_t at, uint64_t size_bytes)> handle) {
-  std::atomic<uint64_t> next = 0;
-  const Stopwatch watch;
-  for (int i = 0; i < workers.threads(); ++i) {
-    workers.Post([&] {
-      for (uint64_t at = 0; (at = next.fetch_add(piece_bytes)) < size_bytes;) {
-        handle(at, std::min(piece_bytes, size_bytes - at));
-      }
-    });
-  }
-  workers.WaitUntilIdle();
-  return watch.elapsed();
+// The memory of the piece that begins `at` bytes into the move.
+Bytes PieceAt(const BareFile::Move& move, uint64_t at) {
+  const uint64_t pieces = move.memory.size() / move.piece_bytes;
+  return move.memory.subspan(at / move.piece_bytes % pieces * move.piece_bytes,
+                             std::min(move.piece_bytes, move.size_bytes - at));
 }
 
-// Waits for a read to end. Returns its size, or a negative errno.
+// Waits for a piece to end. Returns its size, or a negative errno.
 int Reap(io_uring& ring) {
   io_uring_cqe* done = nullptr;
   if (const int error = io_uring_wait_cqe(&ring, &done); error != 0) return error;
@@ -117,14 +108,6 @@ absl::StatusOr<Mapping> MapLikeThePool(const std::string& folder, uint64_t size_
   return mapping;
 }
 
-absl::Duration TimeMemcpy(ConstBytes from, Bytes to, uint64_t piece_bytes, Workers& workers) {
-  // A few large pieces would leave threads idle.
-  piece_bytes = std::min(piece_bytes, to.size() / workers.threads());
-  return TimePieces(to.size(), piece_bytes, workers, [&](uint64_t at, uint64_t size_bytes) {
-    std::memcpy(to.data() + at, from.data() + at, size_bytes);
-  });
-}
-
 absl::StatusOr<Mapping> MapExisting(const std::string& path) {
   const UniqueFd fd(open(path.c_str(), O_RDWR | O_CLOEXEC));
   if (!fd.valid()) return ErrnoError("cannot open ", path);
@@ -137,7 +120,7 @@ absl::StatusOr<Mapping> MapExisting(const std::string& path) {
 }
 
 absl::StatusOr<std::unique_ptr<BareFile>> BareFile::Open(const std::string& path) {
-  UniqueFd fd(open(path.c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC));
+  UniqueFd fd(open(path.c_str(), O_RDWR | O_DIRECT | O_CLOEXEC));
   if (!fd.valid() && errno == EINVAL) {
     return absl::UnimplementedError("its file system does not allow O_DIRECT");
   }
@@ -153,42 +136,48 @@ BareFile::~BareFile() {
   if (has_uring()) io_uring_queue_exit(ring_.get());
 }
 
-absl::StatusOr<absl::Duration> BareFile::TimeRead(uint64_t offset_bytes, Bytes to,
-                                                  uint64_t piece_bytes, uint32_t depth) {
-  if (has_uring()) return TimeUring(offset_bytes, to, piece_bytes, depth);
-  Workers readers("bench-read", static_cast<int>(depth));
-  std::atomic<uint64_t> read_bytes = 0;
-  const absl::Duration time =
-      TimePieces(to.size(), piece_bytes, readers, [&](uint64_t at, uint64_t size_bytes) {
-        read_bytes += pread(fd_.get(), to.data() + at, size_bytes, offset_bytes + at);
-      });
-  if (read_bytes != to.size()) return absl::DataLossError("cannot read the baseline's file");
-  return time;
+absl::StatusOr<absl::Duration> BareFile::Time(const Move& move) {
+  const Stopwatch watch;
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t moved_bytes,
+                          has_uring() ? MoveByUring(move) : MoveByThreads(move));
+  if (moved_bytes != move.size_bytes) return absl::DataLossError("bare I/O came back short");
+  return watch.elapsed();
 }
 
-absl::StatusOr<absl::Duration> BareFile::TimeUring(uint64_t offset_bytes, Bytes to,
-                                                   uint64_t piece_bytes, uint32_t depth) {
-  const Stopwatch watch;
-  uint64_t read_bytes = 0;
+absl::StatusOr<uint64_t> BareFile::MoveByUring(const Move& move) {
+  uint64_t moved_bytes = 0;
   uint32_t in_flight = 0;
-  for (uint64_t at = 0; at < to.size() || in_flight > 0;) {
+  for (uint64_t at = 0; at < move.size_bytes || in_flight > 0;) {
     int result = 0;
-    if (at < to.size() && in_flight < depth) {
-      // Submitted one by one, so that the drive starts while the next read's pages are pinned.
-      io_uring_prep_read(io_uring_get_sqe(ring_.get()), fd_.get(), to.data() + at,
-                         std::min(piece_bytes, to.size() - at), offset_bytes + at);
+    if (at < move.size_bytes && in_flight < move.depth) {
+      // Submitted one by one, so that the drive starts while the next piece's pages are pinned.
+      const Bytes piece = PieceAt(move, at);
+      io_uring_prep_rw(move.write ? IORING_OP_WRITE : IORING_OP_READ, io_uring_get_sqe(ring_.get()),
+                       fd_.get(), piece.data(), piece.size(), move.offset_bytes + at);
       result = io_uring_submit(ring_.get());
-      at += piece_bytes;
+      at += move.piece_bytes;
       ++in_flight;
     } else {
       result = Reap(*ring_);
-      read_bytes += std::max(result, 0);
+      moved_bytes += std::max(result, 0);
       --in_flight;
     }
-    if (result < 0) return absl::UnknownError(absl::StrCat("a bare read: ", strerror(-result)));
+    if (result < 0) return absl::UnknownError(absl::StrCat("bare I/O: ", strerror(-result)));
   }
-  if (read_bytes != to.size()) return absl::DataLossError("a bare read came back short");
-  return watch.elapsed();
+  return moved_bytes;
+}
+
+uint64_t BareFile::MoveByThreads(const Move& move) const {
+  std::atomic<uint64_t> moved_bytes = 0;
+  Workers threads("bench-io", static_cast<int>(move.depth));
+  for (uint64_t at = 0; at < move.size_bytes; at += move.piece_bytes) {
+    threads.Post([&, piece = PieceAt(move, at), offset_bytes = move.offset_bytes + at] {
+      moved_bytes += move.write ? pwrite(fd_.get(), piece.data(), piece.size(), offset_bytes)
+                                : pread(fd_.get(), piece.data(), piece.size(), offset_bytes);
+    });
+  }
+  threads.WaitUntilIdle();
+  return moved_bytes;
 }
 
 absl::StatusOr<absl::Duration> BareFile::TimeFio(uint64_t size_bytes, uint64_t span_bytes,

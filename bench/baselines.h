@@ -1,5 +1,4 @@
-// What the hardware does without kvloft: a copy between two mappings, and a read of a file. Each
-// call returns the time that it took.
+// What the hardware does without kvloft: reads and writes of a file, and memory for them to use.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +9,6 @@
 #include "absl/time/time.h"
 #include "common/mapping.h"
 #include "common/unique_fd.h"
-#include "common/workers.h"
 
 struct io_uring;
 
@@ -20,13 +18,10 @@ namespace kvloft::bench {
 // pages where the kernel gives them.
 absl::StatusOr<Mapping> MapLikeThePool(const std::string& folder, uint64_t size_bytes);
 
-// One memcpy for each piece, on all of the workers.
-absl::Duration TimeMemcpy(ConstBytes from, Bytes to, uint64_t piece_bytes, Workers& workers);
-
 // Maps an existing file whole, with its pages faulted in.
 absl::StatusOr<Mapping> MapExisting(const std::string& path);
 
-// A file that is read with O_DIRECT. Every size and offset is a multiple of 4 KiB.
+// A file that is read and written with O_DIRECT. Every size and offset is a multiple of 4 KiB.
 class BareFile {
  public:
   static constexpr uint32_t kMaxDepth = 64;
@@ -34,12 +29,18 @@ class BareFile {
   static absl::StatusOr<std::unique_ptr<BareFile>> Open(const std::string& path);
   ~BareFile();
 
-  // False where the kernel forbids io_uring, and reads are one pread on each of `depth` threads.
+  // False where the kernel forbids io_uring, and each of `depth` threads makes one call at a time.
   bool has_uring() const { return ring_ != nullptr; }
 
-  // Keeps `depth` reads of a piece each in flight.
-  absl::StatusOr<absl::Duration> TimeRead(uint64_t offset_bytes, Bytes to, uint64_t piece_bytes,
-                                          uint32_t depth);
+  struct Move {
+    bool write = false;
+    uint64_t offset_bytes = 0;
+    uint64_t size_bytes = 0;
+    Bytes memory;  // If it is the smaller, it is gone through several times.
+    uint64_t piece_bytes = 0;
+    uint32_t depth = 0;  // How many pieces are in flight.
+  };
+  absl::StatusOr<absl::Duration> Time(const Move& move);
   // What fio needs for `size_bytes`, at its rate over the file's first `span_bytes`. That is
   // measured after a ramp, in which it faults its own buffers in.
   absl::StatusOr<absl::Duration> TimeFio(uint64_t size_bytes, uint64_t span_bytes,
@@ -47,8 +48,9 @@ class BareFile {
 
  private:
   explicit BareFile(UniqueFd fd);
-  absl::StatusOr<absl::Duration> TimeUring(uint64_t offset_bytes, Bytes to, uint64_t piece_bytes,
-                                           uint32_t depth);
+  // Both return how many bytes moved.
+  absl::StatusOr<uint64_t> MoveByUring(const Move& move);
+  uint64_t MoveByThreads(const Move& move) const;
 
   const UniqueFd fd_;
   std::unique_ptr<io_uring> ring_;

@@ -18,24 +18,29 @@ std::atomic<bool> interrupted = false;
 
 }  // namespace
 
-Spread SpreadOf(std::vector<double> values) {
+double Quantile(std::vector<double> values, double share) {
   std::ranges::sort(values);
-  const auto quantile = [&](double share) {
-    const double place = share * (values.size() - 1);
-    const auto below = static_cast<size_t>(place);
-    return std::lerp(values[below], values[std::min(below + 1, values.size() - 1)], place - below);
-  };
-  return {values.front(), quantile(0.25), quantile(0.5), quantile(0.75), values.back()};
+  const double place = share * (values.size() - 1);
+  const auto below = static_cast<size_t>(place);
+  return std::lerp(values[below], values[std::min(below + 1, values.size() - 1)], place - below);
+}
+
+Spread SpreadOf(const std::vector<double>& values) {
+  return {Quantile(values, 0), Quantile(values, 0.25), Quantile(values, 0.5),
+          Quantile(values, 0.75), Quantile(values, 1)};
 }
 
 Spread SpreadOfRatios(const std::vector<double>& above, const std::vector<double>& below) {
   std::vector<double> ratios(above.size());
   std::ranges::transform(above, below, ratios.begin(), std::divides<>());
-  return SpreadOf(std::move(ratios));
+  return SpreadOf(ratios);
 }
 
-absl::StatusOr<Comparison> Compare(const Contest& contest, uint64_t size_bytes, uint32_t rounds) {
-  Comparison result{.name = contest.name, .baseline_name = contest.baseline_name};
+absl::StatusOr<Comparison> Compare(const Contest& contest, std::optional<uint64_t> size_bytes,
+                                   uint32_t rounds) {
+  Comparison result{.name = contest.name,
+                    .unit = size_bytes ? "B/s" : "s",
+                    .baseline_name = contest.baseline_name};
   using Entry = std::pair<const Trial*, std::vector<double>*>;
   std::array order = {Entry{&contest.fio, &result.fio}, Entry{&contest.ours, &result.ours},
                       Entry{&contest.baseline, &result.baseline},
@@ -48,7 +53,9 @@ absl::StatusOr<Comparison> Compare(const Contest& contest, uint64_t size_bytes, 
       KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
       const absl::StatusOr<absl::Duration> time = (*trial)();
       if (!time.ok()) return WithContext(contest.name, time.status());
-      if (round > 0) series->push_back(BytesPerSecond(size_bytes, *time));
+      if (round == 0) continue;
+      series->push_back(size_bytes ? BytesPerSecond(*size_bytes, *time)
+                                   : absl::ToDoubleSeconds(*time));
     }
     // The baseline stays next to both of its partners, which change sides.
     std::swap(order[1], order[3]);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,19 +25,27 @@ struct Spread {
 };
 
 // `values` must not be empty.
-Spread SpreadOf(std::vector<double> values);
+double Quantile(std::vector<double> values, double share);
+Spread SpreadOf(const std::vector<double>& values);
 // Of the pairs that ran in the same round.
 Spread SpreadOfRatios(const std::vector<double>& above, const std::vector<double>& below);
 
-// Each series has the bytes a second of every round.
+// One row of the benchmark's table. Each series has a value for every round.
 struct Comparison {
   std::string name;
+  std::string case_name;
+  std::string unit = "B/s";
+  std::vector<double> ours;  // Empty if it could not be measured, and `note` says why.
+  // The other series may be empty.
   std::string baseline_name;
-  std::vector<double> ours;
   std::vector<double> baseline;
   // The baseline once more. Its ratio to the baseline is the noise.
   std::vector<double> control;
-  std::vector<double> fio;  // May be empty.
+  std::vector<double> fio;
+  // The target: for the median ratio or, without a baseline, the median of ours.
+  std::optional<double> at_least;
+  std::optional<double> at_most;
+  std::string note;
 };
 
 struct Contest {
@@ -47,8 +56,10 @@ struct Contest {
   Trial fio;  // May be null.
 };
 
-// One round before the `rounds` is not counted. Cancelled after an interrupt.
-absl::StatusOr<Comparison> Compare(const Contest& contest, uint64_t size_bytes, uint32_t rounds);
+// One round before the `rounds` is not counted. Cancelled after an interrupt. The series are in
+// bytes a second or, without `size_bytes`, in seconds.
+absl::StatusOr<Comparison> Compare(const Contest& contest, std::optional<uint64_t> size_bytes,
+                                   uint32_t rounds);
 
 // The choice with the least median time over `passes`.
 absl::StatusOr<uint32_t> Fastest(const std::string& label, const std::vector<uint32_t>& choices,

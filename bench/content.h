@@ -3,12 +3,15 @@
 // a + i * (b | 1), so no word equals another of the chunk.
 #pragma once
 
+#include <cstdint>
+
 #include "common/id.h"
 #include "common/mapping.h"
 
 namespace kvloft::bench {
 
-void FillContent(const Key& key, Bytes chunk);
-bool HasContent(const Key& key, ConstBytes chunk);
+// `part` begins at `offset_bytes` in the chunk, which is a multiple of 8.
+void FillContent(const Key& key, Bytes part, uint64_t offset_bytes = 0);
+bool HasContent(const Key& key, ConstBytes part, uint64_t offset_bytes = 0);
 
 }  // namespace kvloft::bench

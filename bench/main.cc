@@ -8,6 +8,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "bench/contend.h"
 #include "bench/generate.h"
 #include "bench/play.h"
 #include "bench/replay.h"
@@ -45,7 +46,8 @@ struct Arguments {
   Workload workload;
   RestartOptions restart{.threads = std::min(UsableCores(), 16)};
   SharedOptions shared{.threads = std::min(UsableCores(), 16)};
-  TransferOptions transfer{.threads = std::min(UsableCores(), 16)};
+  TransferOptions transfer{.machine = {.threads = std::min(UsableCores(), 16)}};
+  ContendOptions contend{.machine = transfer.machine};
 };
 
 // `read` takes the value, or says what is wrong with it.
@@ -181,21 +183,40 @@ void AddGenerateOptions(CLI::App& command, Arguments& arguments) {
   AddNumber(command, "--turns", "Of each conversation", workload.turns, 1, 1000);
 }
 
-void AddTransferOptions(CLI::App& command, Arguments& arguments) {
-  TransferOptions& options = arguments.transfer;
-  AddChunkBytes(command, options.chunk_bytes);
-  AddValue(command, "--size", "SIZE", "Of one timed move (default: 256 MiB, or what fits)",
-           [&options](const std::string& text) {
-             KVLOFT_ASSIGN_OR_RETURN(options.size_bytes, ParseSize(text));
+void AddSize(CLI::App& command, const std::string& flag, const std::string& help,
+             uint64_t& size_bytes) {
+  AddValue(command, flag, "SIZE", absl::StrCat(help, " (default: ", FormatSize(size_bytes), ")"),
+           [&size_bytes](const std::string& text) {
+             KVLOFT_ASSIGN_OR_RETURN(size_bytes, ParseSize(text));
              return absl::OkStatus();
            });
+}
+
+void AddMachineOptions(CLI::App& command, Machine& machine) {
+  AddNumber(command, "--threads", "Of the daemon and of memcpy", machine.threads, 1, 256);
+  AddText(command, "--memory-path", "FOLDER", "On tmpfs", machine.memory_path);
+  AddText(command, "--disk-path", "FOLDER", "On the drive to measure", machine.disk_path);
+}
+
+void AddTransferOptions(CLI::App& command, Arguments& arguments) {
+  TransferOptions& options = arguments.transfer;
+  AddSize(command, "--size", "Of a move to or from the pool, and of a cascade", options.size_bytes);
+  AddSize(command, "--prefix", "Of a large load", options.prefix_bytes);
   AddNumber(command, "--rounds", "Pairs of timings", options.rounds, 1, 10'000);
-  AddNumber(command, "--threads", "Of the daemon and of memcpy", options.threads, 1, 256);
-  AddText(command, "--memory-path", "FOLDER", "On tmpfs; takes 5 times --size",
-          options.memory_path);
-  AddText(command, "--disk-path", "FOLDER", "On the drive to measure; takes 16 times --size",
-          options.disk_path);
+  command.add_option("--only", options.only, "Measure only these parts")
+      ->option_text(absl::StrJoin(TransferParts(), ","))
+      ->delimiter(',')
+      ->check(CLI::IsMember(TransferParts()));
+  AddMachineOptions(command, options.machine);
   command.add_flag("--json", arguments.json, "Print one line of JSON");
+}
+
+void AddContendOptions(CLI::App& command, ContendOptions& options) {
+  AddNumber(command, "--layers", "Of the model", options.layers, 1, 1024);
+  AddSize(command, "--block-bytes", "Of one layer of a block", options.block_bytes);
+  AddNumber(command, "--blocks-per-chunk", "How many", options.blocks_per_chunk, 1, 1024);
+  AddNumber(command, "--chunks", "Of one move", options.chunks, 1, kMaxChunks);
+  AddMachineOptions(command, options.machine);
 }
 
 void AddRestartOptions(CLI::App& command, Arguments& arguments) {
@@ -278,7 +299,7 @@ absl::Status RunGenerate(const Arguments& arguments) {
 }
 
 absl::Status RunTransfer(const Arguments& arguments) {
-  KVLOFT_ASSIGN_OR_RETURN(const TransferResult result, MeasureTransfers(arguments.transfer));
+  KVLOFT_ASSIGN_OR_RETURN(const auto result, MeasureTransfers(arguments.transfer));
   std::cout << (arguments.json ? Json(result) : Table(result));
   return absl::OkStatus();
 }
@@ -307,6 +328,8 @@ absl::Status Run(int argc, char** argv) {
   CLI::App& generate = *app.add_subcommand("generate", "Write a trace of multi-turn conversations");
   CLI::App& transfer =
       *app.add_subcommand("transfer", "Start a daemon and compare its bandwidth with the limits");
+  CLI::App& contend = *app.add_subcommand("contend", "Make one move for each line of input");
+  contend.group("");  // For `./dev bench` alone.
   CLI::App& restart =
       *app.add_subcommand("restart", "Fill a daemon, kill it, and time its first hit");
   CLI::App& shared =
@@ -316,6 +339,7 @@ absl::Status Run(int argc, char** argv) {
   AddPlayOptions(play, arguments);
   AddGenerateOptions(generate, arguments);
   AddTransferOptions(transfer, arguments);
+  AddContendOptions(contend, arguments.contend);
   AddRestartOptions(restart, arguments);
   AddSharedOptions(shared, arguments);
   app.footer(kExamples);  // Subcommands would inherit it if it were set before them.
@@ -334,6 +358,7 @@ absl::Status Run(int argc, char** argv) {
   if (play.parsed()) return RunPlay(arguments);
   if (generate.parsed()) return RunGenerate(arguments);
   if (transfer.parsed()) return RunTransfer(arguments);
+  if (contend.parsed()) return Contend(arguments.contend, std::cin, std::cout);
   if (restart.parsed()) return RunRestart(arguments);
   if (shared.parsed()) return RunShared(arguments);
   std::cerr << app.help();

@@ -1,9 +1,11 @@
 #include "bench/report.h"
 
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "common/size.h"
 #include "workload/stopwatch.h"
 
 namespace kvloft::bench {
@@ -39,18 +41,39 @@ Value SeriesJson(const std::vector<double>& series) {
   return value;
 }
 
+std::string Median(const std::vector<double>& series, const std::string& unit) {
+  if (series.empty()) return "-";
+  const double median = SpreadOf(series).median;
+  if (unit == "B/s") return Bandwidth(median);
+  if (unit == "B") return FormatSize(static_cast<uint64_t>(median));
+  if (unit == "s") return absl::StrFormat("%.3f ms", median * 1e3);
+  return absl::StrFormat("%.4g %s", median, unit);
+}
+
+std::string RatioOf(const std::vector<double>& above, const std::vector<double>& below) {
+  return above.empty() || below.empty() ? "-" : Ratio(SpreadOfRatios(above, below));
+}
+
+std::string Target(const Comparison& row) {
+  if (row.at_least) return absl::StrCat(">= ", *row.at_least);
+  return row.at_most ? absl::StrCat("<= ", *row.at_most) : "";
+}
+
 std::string ComparisonRows(const std::vector<Comparison>& rows) {
   std::string text;
-  constexpr char kRow[] = "%-10s %11s  %-13s %11s  %-16s  %s\n";
-  absl::StrAppendFormat(&text, kRow, "", "kvloft", "baseline", "", "ratio", "control");
+  constexpr char kRow[] = "  %-31s %14s  %-15s %11s  %-16s  %-16s  %s\n";
+  absl::StrAppendFormat(&text, kRow, "", "kvloft", "baseline", "", "ratio", "control", "target");
+  std::string heading;
   for (const Comparison& row : rows) {
-    absl::StrAppendFormat(&text, kRow, row.name, Bandwidth(SpreadOf(row.ours).median),
-                          row.baseline_name, Bandwidth(SpreadOf(row.baseline).median),
-                          Ratio(SpreadOfRatios(row.ours, row.baseline)),
-                          Ratio(SpreadOfRatios(row.control, row.baseline)));
-    if (row.fio.empty()) continue;
-    absl::StrAppendFormat(&text, kRow, "", "", "fio", Bandwidth(SpreadOf(row.fio).median),
-                          Ratio(SpreadOfRatios(row.ours, row.fio)), "-");
+    if (std::exchange(heading, row.name) != row.name) absl::StrAppend(&text, row.name, "\n");
+    absl::StrAppendFormat(&text, kRow, row.case_name, Median(row.ours, row.unit), row.baseline_name,
+                          Median(row.baseline, row.unit), RatioOf(row.ours, row.baseline),
+                          RatioOf(row.control, row.baseline), Target(row));
+    if (!row.fio.empty()) {
+      absl::StrAppendFormat(&text, kRow, "", "", "fio", Median(row.fio, row.unit),
+                            RatioOf(row.ours, row.fio), "-", "");
+    }
+    if (!row.note.empty()) absl::StrAppend(&text, "    (", row.note, ")\n");
   }
   return text;
 }
@@ -229,28 +252,28 @@ std::string Json(const PlayResult& result) {
                {"warnings", result.warnings}});
 }
 
-std::string Table(const TransferResult& result) {
-  const TransferOptions& options = result.options;
-  std::string text = absl::StrFormat(
-      "Moves of %s in chunks of %s on %d threads. Medians of %d interleaved pairs,\n"
-      "with the quartiles in brackets. The control is the baseline against itself.\n\n",
-      FormatSize(*options.size_bytes), FormatSize(options.chunk_bytes), options.threads,
-      options.rounds);
-  text += ComparisonRows(result.comparisons);
-  text += "\nEvery byte was checked, and the daemon's counters confirmed each load's tier.\n";
-  for (const std::string& note : result.notes) absl::StrAppend(&text, note, "\n");
-  return text;
+std::string Table(const std::vector<Comparison>& rows) {
+  return "Medians of interleaved rounds, with the quartiles in brackets. The control is the\n"
+         "baseline against itself.\n\n" +
+         ComparisonRows(rows);
 }
 
-std::string Json(const TransferResult& result) {
-  Value comparisons = Value::array();
-  for (const Comparison& row : result.comparisons) comparisons.push_back(ComparisonJson(row));
-  return Line({{"chunk_bytes", result.options.chunk_bytes},
-               {"size_bytes", *result.options.size_bytes},
-               {"threads", result.options.threads},
-               {"rounds", result.options.rounds},
-               {"comparisons", comparisons},
-               {"notes", result.notes}});
+std::string Json(const std::vector<Comparison>& rows) {
+  Value list = Value::array();
+  for (const Comparison& row : rows) {
+    list.push_back({{"name", row.name},
+                    {"case", row.case_name},
+                    {"unit", row.unit},
+                    {"ours", row.ours},
+                    {"baseline_name", row.baseline_name},
+                    {"baseline", row.baseline},
+                    {"control", row.control},
+                    {"beside", row.fio.empty() ? Value() : Value{{"fio", row.fio}}},
+                    {"at_least", row.at_least ? Value(*row.at_least) : Value()},
+                    {"at_most", row.at_most ? Value(*row.at_most) : Value()},
+                    {"note", row.note}});
+  }
+  return Line(list);
 }
 
 }  // namespace kvloft::bench

@@ -2,13 +2,14 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
+#include "bench/comparison.h"
 #include "bench/play.h"
 #include "bench/replay.h"
 #include "bench/restart.h"
 #include "bench/shared.h"
 #include "bench/simulate.h"
-#include "bench/transfer.h"
 
 namespace kvloft::bench {
 
@@ -22,7 +23,8 @@ std::string Table(const SimulateResult& result);
 std::string Json(const SimulateResult& result);
 std::string Table(const PlayResult& result);
 std::string Json(const PlayResult& result);
-std::string Table(const TransferResult& result);
-std::string Json(const TransferResult& result);
+// The JSON is what `./dev bench` merges into its table.
+std::string Table(const std::vector<Comparison>& rows);
+std::string Json(const std::vector<Comparison>& rows);
 
 }  // namespace kvloft::bench

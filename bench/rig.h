@@ -1,5 +1,5 @@
-// A scratch daemon and one engine's buffer, between which numbered sets of chunks move. A set fills
-// the buffer.
+// A scratch daemon and one engine, between which numbered sets of chunks move. A set fills the
+// engine's memory.
 #pragma once
 
 #include <cstdint>
@@ -7,28 +7,13 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "bench/engine.h"
 #include "bench/scratch_daemon.h"
-#include "client/cpp/client.h"
+#include "bench/tier_counters.h"
 
 namespace kvloft::bench {
-
-inline constexpr uint64_t kMaxChunks = 131072;  // The protocol's limit on the keys of a call.
-
-// The keys and the bytes of each set.
-struct ChunkSets {
-  uint64_t chunk_bytes = 0;
-  uint32_t chunks = 0;
-
-  uint64_t size_bytes() const { return chunk_bytes * chunks; }
-  std::vector<Key> Keys(uint32_t set) const;
-  void Fill(uint32_t set, Bytes bytes) const;
-  // DataLoss unless `bytes` are the set's.
-  absl::Status Check(uint32_t set, ConstBytes bytes) const;
-};
-
-// Before a move into `bytes`, so that what was there cannot pass a check.
-void Erase(Bytes bytes);
 
 class Rig {
  public:
@@ -38,28 +23,32 @@ class Rig {
   static absl::StatusOr<Rig> Start(const ScratchOptions& options, const ChunkSets& sets);
 
   const ScratchDaemon& daemon() const { return *daemon_; }
-  const client::Client& client() const { return client_; }
-  Bytes buffer() const { return {buffer_[0].data(), sets_.size_bytes()}; }
-  // Whether TimeLoad can check that a load from disk passed the page cache by.
-  bool counts_drive_reads() const { return daemon_->BytesReadFromDrives().has_value(); }
-  // How the daemon says it reaches `tier`.
-  absl::StatusOr<std::string> Describe(size_t tier) const;
+  const Engine& engine() const { return engine_; }
+  const client::Client& client() const { return engine_.client(); }
+  PagedMemory& memory() const { return *engine_.memory(); }
+  const ChunkSets& sets() const { return memory().sets(); }
+  absl::StatusOr<TierCounters> Counters(size_t tier) const;
 
   // The time until the store is acknowledged. It returns after the daemon's background work too,
-  // and fails unless every chunk was taken.
-  absl::StatusOr<absl::Duration> TimeStore(uint32_t set) const;
+  // and fails unless every chunk was taken. `cpu` gets the daemon's time for all of it.
+  absl::StatusOr<absl::Duration> TimeStore(uint32_t set, absl::Duration* cpu = nullptr) const;
   // The time of the lookup and the load. Fails unless every byte is right and came from `tier`.
-  absl::StatusOr<absl::Duration> TimeLoad(uint32_t set, size_t tier) const;
+  absl::StatusOr<absl::Duration> TimeLoad(uint32_t set, size_t tier,
+                                          absl::Duration* cpu = nullptr) const;
+
+  struct Loaded {
+    uint64_t chunks = 0;
+    uint64_t size_bytes = 0;
+  };
+  // Runs `load`, and fails unless all that it has loaded came from `tier` and no page cache.
+  absl::Status ExpectFrom(size_t tier, absl::FunctionRef<absl::StatusOr<Loaded>()> load) const;
 
  private:
-  Rig(std::unique_ptr<ScratchDaemon> daemon, client::Client client, client::Cache cache,
-      client::HostBuffer buffer, const ChunkSets& sets);
+  Rig(std::unique_ptr<ScratchDaemon> daemon, Engine engine)
+      : daemon_(std::move(daemon)), engine_(std::move(engine)) {}
 
   std::unique_ptr<ScratchDaemon> daemon_;
-  client::Client client_;
-  client::Cache cache_;
-  client::HostBuffer buffer_;
-  ChunkSets sets_;
+  Engine engine_;
 };
 
 }  // namespace kvloft::bench

@@ -17,6 +17,8 @@ absl::StatusOr<std::vector<TierCounters>> ReadTierCounters(const client::Client&
                        .detail = tier.value("detail", ""),
                        .hit_tokens = tier.at("hit_tokens"),
                        .read_bytes = tier.at("read_bytes"),
+                       .written_bytes = tier.at("written_bytes"),
+                       .backlog_bytes = tier.value("backlog_bytes", uint64_t{0}),
                        .chunks = tier.at("chunks")});
     }
   } catch (const nlohmann::json::exception& error) {

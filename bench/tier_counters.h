@@ -16,6 +16,8 @@ struct TierCounters {
   std::string detail;
   uint64_t hit_tokens = 0;
   uint64_t read_bytes = 0;
+  uint64_t written_bytes = 0;
+  uint64_t backlog_bytes = 0;
   uint64_t chunks = 0;
 };
 

@@ -1,37 +1,31 @@
-// `kvloft-bench transfer`: the daemon's bandwidth beside the hardware's. docs/benchmarks.md gives
+// `kvloft-bench transfer`: the data path beside the hardware's limits. docs/performance.md gives
 // the method.
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "bench/comparison.h"
+#include "bench/trials.h"
 #include "common/size.h"
 
 namespace kvloft::bench {
 
 struct TransferOptions {
-  uint64_t chunk_bytes = 2 * kMiB;
-  // Of one timed move. Without it, 256 MiB or what fits into `memory_path`.
-  std::optional<uint64_t> size_bytes;
-  uint32_t rounds = 21;
-  // Of the daemon's copies and of memcpy's alike.
-  int threads = 1;
-  std::string memory_path = "/dev/shm";
-  std::string disk_path = "/var/tmp";
+  Machine machine;
+  // Of one move to or from the pool, and of one cascade. Both are rounded down to whole chunks.
+  uint64_t size_bytes = 320 * kMiB;
+  // Of a load from disk, and of the large one that others must pass.
+  uint64_t prefix_bytes = 2 * kGiB;
+  uint32_t rounds = 15;
+  // Some of TransferParts(), or none for all.
+  std::vector<std::string> only;
 };
 
-struct TransferResult {
-  // With its size filled in.
-  TransferOptions options;
-  std::vector<Comparison> comparisons;
-  // How the drive was read, and what could not be measured and why.
-  std::vector<std::string> notes;
-};
+std::vector<std::string> TransferParts();
 
-absl::StatusOr<TransferResult> MeasureTransfers(const TransferOptions& options);
+absl::StatusOr<std::vector<Comparison>> MeasureTransfers(const TransferOptions& options);
 
 }  // namespace kvloft::bench

@@ -10,7 +10,7 @@
 #include "common/file_io.h"
 #include "common/size.h"
 #include "common/status.h"
-#include "server/transfer/streaming_copy.h"
+#include "common/streaming_copy.h"
 
 namespace kvloft {
 namespace {

@@ -133,6 +133,7 @@ TEST(ContentTest, NoticesAChangeToAnyByteAShiftAndAnotherKey) {
     byte ^= std::byte{0x10};
   }
   EXPECT_FALSE(HasContent(key, ConstBytes(chunk).subspan(8)));
+  EXPECT_TRUE(HasContent(key, ConstBytes(chunk).subspan(8), 8));
   EXPECT_FALSE(HasContent(Key::Digest("b"), chunk));
 }
 

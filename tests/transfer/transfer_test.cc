@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "common/file_io.h"
+#include "common/streaming_copy.h"
 #include "server/transfer/host_memory.h"
 #include "server/transfer/layout.h"
-#include "server/transfer/streaming_copy.h"
 #include "tests/support/chunks.h"
 #include "tests/support/testing.h"
 

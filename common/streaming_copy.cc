@@ -1,4 +1,4 @@
-#include "server/transfer/streaming_copy.h"
+#include "common/streaming_copy.h"
 
 #include <cstdint>
 #include <cstring>

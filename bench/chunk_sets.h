@@ -1,0 +1,41 @@
+// Numbered sets of chunks of one shape: their keys, and their bytes when laid end to end.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "common/id.h"
+#include "common/mapping.h"
+
+namespace kvloft::bench {
+
+inline constexpr uint64_t kMaxChunks = 131072;  // The protocol's limit on the keys of a call.
+
+// A chain of keys, and where an engine keeps its chunks: the first in `slot`, the others after it.
+struct Prefix {
+  Prefix Part(uint32_t first, uint32_t chunks) const {
+    return {{keys.begin() + first, keys.begin() + first + chunks}, slot + first};
+  }
+
+  std::vector<Key> keys;
+  uint32_t slot = 0;
+};
+
+struct ChunkSets {
+  uint64_t chunk_bytes = 0;
+  uint32_t chunks = 0;
+  // An engine keeps each layer of each block of a chunk in another place.
+  uint32_t layers = 1;
+  uint32_t blocks_per_chunk = 1;
+
+  uint64_t size_bytes() const { return chunk_bytes * chunks; }
+  uint64_t piece_bytes() const { return chunk_bytes / blocks_per_chunk / layers; }
+  // The same shape, with as many chunks as fit into `limit_bytes`.
+  ChunkSets Within(uint64_t limit_bytes) const;
+
+  std::vector<Key> Keys(uint32_t set) const;
+  Prefix Whole(uint32_t set) const { return {Keys(set)}; }
+  void Fill(uint32_t set, Bytes bytes) const;
+};
+
+}  // namespace kvloft::bench

@@ -1,0 +1,245 @@
+#include "bench/crowds.h"
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "common/status.h"
+#include "workload/progress.h"
+#include "workload/stopwatch.h"
+
+namespace kvloft::bench {
+namespace {
+
+constexpr uint32_t kClients = 64;
+
+// Loads one chunk after another, each as a prompt of its own, while `go_on` says so, and once at
+// least. Returns the seconds of each.
+absl::StatusOr<std::vector<double>> LoadSingly(const Engine& engine, const Prefix& chunks,
+                                               absl::FunctionRef<bool()> go_on) {
+  std::vector<double> seconds;
+  do {
+    KVLOFT_ASSIGN_OR_RETURN(const absl::Duration time,
+                            engine.TimeLookupAndLoad(chunks.Part(seconds.size(), 1)));
+    seconds.push_back(absl::ToDoubleSeconds(time));
+  } while (seconds.size() < chunks.keys.size() && go_on());
+  return seconds;
+}
+
+// The small loads take a third of set 0 each time. Promoted chunks get half of the pool and the set
+// is larger than that, so none is found there again.
+class Saturation {
+ public:
+  Saturation(const Rig& rig, uint32_t loads) : rig_(rig), loads_(loads) {}
+
+  absl::StatusOr<absl::Duration> TimeP99(bool saturated) {
+    const Prefix chunks = rig_.sets().Whole(0).Part(trials_++ % 3 * loads_, loads_);
+    if (saturated) {
+      KVLOFT_RETURN_IF_ERROR(rig_.engine().TimeStore(rig_.sets().Whole(++newest_)).status());
+    }
+    rig_.memory().Erase(chunks);
+    std::vector<double> seconds;
+    KVLOFT_RETURN_IF_ERROR(rig_.ExpectFrom(Rig::kBelowPool, [&]() -> absl::StatusOr<Rig::Loaded> {
+      KVLOFT_ASSIGN_OR_RETURN(const TierCounters before, rig_.Counters(Rig::kBelowPool));
+      const Stopwatch watch;
+      KVLOFT_ASSIGN_OR_RETURN(seconds, LoadSingly(rig_.engine(), chunks, [] { return true; }));
+      KVLOFT_ASSIGN_OR_RETURN(const TierCounters after, rig_.Counters(Rig::kBelowPool));
+      if (saturated) {
+        ran_dry_ += after.backlog_bytes == 0;
+        write_rates_.push_back(
+            BytesPerSecond(after.written_bytes - before.written_bytes, watch.elapsed()));
+      }
+      return Rig::Loaded{loads_, loads_ * rig_.sets().chunk_bytes};
+    }));
+    KVLOFT_RETURN_IF_ERROR(rig_.memory().Check(chunks));
+    KVLOFT_RETURN_IF_ERROR(rig_.client().Drain());
+    return absl::Seconds(Quantile(seconds, 0.99));
+  }
+
+  std::string Note() const {
+    return absl::StrFormat(
+        "%d loads of one chunk a round, while the cascade wrote %.2f GB/s%s", loads_,
+        Quantile(write_rates_, 0.5) / 1e9,
+        ran_dry_ == 0 ? "" : absl::StrFormat("; its backlog ran out in %d rounds", ran_dry_));
+  }
+
+ private:
+  const Rig& rig_;
+  const uint32_t loads_;
+  uint32_t trials_ = 0;
+  uint32_t newest_ = 1;
+  uint32_t ran_dry_ = 0;
+  std::vector<double> write_rates_;
+};
+
+// One large load, and a second engine's small ones for as long as it lasts. Adds a round to `row`.
+absl::Status Overtake(const Rig& rig, const Prefix& large, const Engine& other, const Prefix& small,
+                      size_t tier, Comparison& row) {
+  std::vector<double> seconds;
+  absl::StatusOr<absl::Duration> large_time;
+  rig.memory().Erase(large);
+  other.memory()->Erase(small);
+  KVLOFT_RETURN_IF_ERROR(rig.ExpectFrom(tier, [&]() -> absl::StatusOr<Rig::Loaded> {
+    std::atomic<bool> loading = true;
+    const std::jthread loader([&] {
+      large_time = rig.engine().TimeLookupAndLoad(large);
+      loading = false;
+    });
+    const auto pause = [&] {
+      absl::SleepFor(absl::Milliseconds(2));
+      return loading.load();
+    };
+    pause();
+    KVLOFT_ASSIGN_OR_RETURN(seconds, LoadSingly(other, small, pause));
+    return Rig::Loaded{large.keys.size() + seconds.size(), rig.sets().size_bytes()};
+  }));
+  KVLOFT_RETURN_IF_ERROR(large_time.status());
+  KVLOFT_RETURN_IF_ERROR(rig.memory().Check(large));
+  KVLOFT_RETURN_IF_ERROR(other.memory()->Check(small.Part(0, seconds.size())));
+  row.ours.push_back(Quantile(seconds, 0.99));
+  row.baseline.push_back(absl::ToDoubleSeconds(*large_time));
+  return absl::OkStatus();
+}
+
+// Round r uses the large set `large_sets[r % n]`, and the small one that is kSmallSets above it.
+constexpr uint32_t kSmallSets = 100;
+
+absl::StatusOr<Comparison> CompareBehind(const Rig& rig, const Engine& other,
+                                         const std::vector<uint32_t>& large_sets, size_t tier,
+                                         uint32_t rounds) {
+  Comparison row{
+      .name = absl::StrCat("small load behind a large one, ", tier == Rig::kPool ? "pool" : "disk"),
+      .unit = "s",
+      .baseline_name = "the large load",
+      .at_most = 0.1};
+  Comparison left_out;
+  ProgressBar progress(row.name, rounds + 1);
+  for (uint32_t round = 0; round <= rounds; ++round) {
+    progress.Show(round);
+    KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
+    const uint32_t set = large_sets[round % large_sets.size()];
+    const Prefix small = other.memory()->sets().Whole(kSmallSets + set);
+    KVLOFT_RETURN_IF_ERROR(
+        Overtake(rig, rig.sets().Whole(set), other, small, tier, round == 0 ? left_out : row));
+  }
+  return row;
+}
+
+// The first `count` engines load a set between them, in kClients prompts.
+absl::StatusOr<absl::Duration> TimeClients(const Rig& rig, const std::vector<Engine>& engines,
+                                           uint32_t count, Workers& threads) {
+  const Prefix all = rig.sets().Whole(0);
+  const uint32_t chunks = rig.sets().chunks / kClients;
+  std::vector<absl::Status> statuses(count);
+  rig.memory().Erase(all);
+  const Stopwatch watch;
+  for (uint32_t client = 0; client < count; ++client) {
+    threads.Post([&, client] {
+      for (uint32_t prompt = client; prompt < kClients; prompt += count) {
+        statuses[client].Update(
+            engines[client].TimeLookupAndLoad(all.Part(prompt * chunks, chunks)).status());
+      }
+    });
+  }
+  threads.WaitUntilIdle();
+  const absl::Duration time = watch.elapsed();
+  for (const absl::Status& status : statuses) KVLOFT_RETURN_IF_ERROR(status);
+  KVLOFT_RETURN_IF_ERROR(rig.memory().Check(all));
+  return time;
+}
+
+}  // namespace
+
+Comparisons MeasureSaturated(const TransferOptions& options, const ChunkSets& small) {
+  const ChunkSets sets = small.Within(options.prefix_bytes / 2);
+  const uint32_t loads = sets.chunks * 2 / 9;
+  if (loads == 0) return absl::UnimplementedError("there is no room for a backlog; raise --prefix");
+  const uint64_t pool_bytes = sets.size_bytes();
+  KVLOFT_ASSIGN_OR_RETURN(const Rig rig,
+                          StartRig(options.machine, sets, pool_bytes, 4 * pool_bytes));
+  KVLOFT_RETURN_IF_ERROR(StoreThrough(rig, 0, 3 * loads, pool_bytes));
+  KVLOFT_RETURN_IF_ERROR(StoreThrough(rig, 1, sets.chunks, pool_bytes));
+  Saturation saturation(rig, loads);
+  KVLOFT_ASSIGN_OR_RETURN(
+      Comparison row,
+      Compare({"p99 of disk loads, cascade saturated", "an idle tier",
+               [&] { return saturation.TimeP99(true); }, [&] { return saturation.TimeP99(false); }},
+              std::nullopt, options.rounds));
+  row.at_most = 2;
+  row.note = saturation.Note();
+  return std::vector{row};
+}
+
+Comparisons MeasureBehind(const TransferOptions& options, const ChunkSets& large, ChunkSets small) {
+  small = small.Within(std::max(large.size_bytes() / 16, small.chunk_bytes));
+  const uint64_t pool_bytes = large.size_bytes() + 2 * small.size_bytes();
+  KVLOFT_ASSIGN_OR_RETURN(const Rig rig,
+                          StartRig(options.machine, large, pool_bytes, 7 * pool_bytes / 2));
+  KVLOFT_ASSIGN_OR_RETURN(auto memory, PagedMemory::Create(small, options.machine.threads));
+  KVLOFT_ASSIGN_OR_RETURN(const Engine other, Engine::Attach(rig.daemon().address(), memory));
+  // The last of them stays in the pool.
+  for (uint32_t set = 0; set < 3; ++set) {
+    KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
+    KVLOFT_RETURN_IF_ERROR(rig.TimeStore(set).status());
+    const Prefix chunks = small.Whole(kSmallSets + set);
+    memory->Fill(chunks);
+    KVLOFT_RETURN_IF_ERROR(other.TimeStore(chunks).status());
+    KVLOFT_RETURN_IF_ERROR(rig.client().Drain());
+  }
+  KVLOFT_ASSIGN_OR_RETURN(Comparison pool,
+                          CompareBehind(rig, other, {2}, Rig::kPool, options.rounds));
+  KVLOFT_ASSIGN_OR_RETURN(Comparison disk,
+                          CompareBehind(rig, other, {0, 1}, Rig::kBelowPool, options.rounds));
+  pool.note = disk.note = "the p99 of loads of " + FormatSize(small.chunk_bytes);
+  return std::vector{pool, disk};
+}
+
+Comparisons MeasureClients(const TransferOptions& options, const ChunkSets& large) {
+  ChunkSets sets = large;
+  sets.chunks -= sets.chunks % kClients;
+  if (sets.chunks == 0) return absl::UnimplementedError("a client needs a chunk; raise --prefix");
+  KVLOFT_ASSIGN_OR_RETURN(const Rig rig, StartRig(options.machine, sets, sets.size_bytes(), 0));
+  KVLOFT_RETURN_IF_ERROR(rig.TimeStore(0).status());
+  std::vector<Engine> engines;
+  while (engines.size() < kClients) {
+    KVLOFT_ASSIGN_OR_RETURN(Engine engine,
+                            Engine::Attach(rig.daemon().address(), rig.engine().memory()));
+    engines.push_back(std::move(engine));
+  }
+  Workers threads("bench-client", kClients);
+  const auto time = [&](uint32_t count) { return TimeClients(rig, engines, count, threads); };
+  KVLOFT_ASSIGN_OR_RETURN(const uint32_t best,
+                          Fastest("choosing the clients", {1, 2, 4, 16}, 3, time));
+  KVLOFT_ASSIGN_OR_RETURN(Comparison row,
+                          Compare({"64 clients", "the best number", [&] { return time(kClients); },
+                                   [&] { return time(best); }},
+                                  sets.size_bytes(), options.rounds));
+  row.at_least = 0.9;
+  row.note = absl::StrCat("of 1, 2, 4 and 16 clients the fastest was ", best);
+  return std::vector{row};
+}
+
+Comparisons MeasureIdle(const TransferOptions& options, const ChunkSets& small) {
+  const ChunkSets sets = small.Within(options.size_bytes);
+  KVLOFT_ASSIGN_OR_RETURN(
+      const Rig rig, StartRig(options.machine, sets, sets.size_bytes(), 2 * sets.size_bytes()));
+  KVLOFT_RETURN_IF_ERROR(rig.TimeStore(0).status());
+  KVLOFT_RETURN_IF_ERROR(rig.TimeLoad(0, Rig::kPool).status());
+  Comparison row{.name = "idle",
+                 .unit = "cores",
+                 .at_most = 0.005,
+                 .note = "with a disk tier and an engine attached"};
+  while (row.ours.size() < std::min(options.rounds, 5U)) {
+    KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
+    const Stopwatch watch;
+    const absl::Duration before = rig.daemon().CpuTime();
+    absl::SleepFor(absl::Seconds(1));
+    row.ours.push_back(absl::FDivDuration(rig.daemon().CpuTime() - before, watch.elapsed()));
+  }
+  return std::vector{row};
+}
+
+}  // namespace kvloft::bench

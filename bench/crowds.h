@@ -1,0 +1,19 @@
+// The rows of `kvloft-bench transfer` in which a daemon has other work than the move that is timed,
+// or none at all. `large` are sets of the prefix's size, and `small` of the chunks of small loads.
+#pragma once
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "bench/transfer.h"
+
+namespace kvloft::bench {
+
+using Comparisons = absl::StatusOr<std::vector<Comparison>>;
+
+Comparisons MeasureSaturated(const TransferOptions& options, const ChunkSets& small);
+Comparisons MeasureBehind(const TransferOptions& options, const ChunkSets& large, ChunkSets small);
+Comparisons MeasureClients(const TransferOptions& options, const ChunkSets& large);
+Comparisons MeasureIdle(const TransferOptions& options, const ChunkSets& small);
+
+}  // namespace kvloft::bench

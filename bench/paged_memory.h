@@ -1,0 +1,51 @@
+// KV memory as an engine has it, with room for one set: a tensor for each layer, whose blocks are
+// handed out in a shuffled order. Its calls use every core, so one thread at a time may make them.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "bench/chunk_sets.h"
+#include "client/cpp/client.h"
+#include "common/unique_fd.h"
+#include "common/workers.h"
+
+namespace kvloft::bench {
+
+class PagedMemory {
+ public:
+  static absl::StatusOr<std::shared_ptr<PagedMemory>> Create(const ChunkSets& sets, int threads);
+
+  const ChunkSets& sets() const { return sets_; }
+  absl::StatusOr<client::Memory> RegisterWith(const client::Cache& cache) const;
+  client::Blocks BlocksOf(const Prefix& prefix) const;
+
+  void Fill(const Prefix& prefix);
+  // Before a load, so that what was there cannot pass the check.
+  void Erase(const Prefix& prefix);
+  // DataLoss unless every byte is the prefix's.
+  absl::Status Check(const Prefix& prefix);
+
+  // One memcpy for each piece, from or to `chunks`, which lie end to end.
+  absl::Duration TimeScatter(ConstBytes chunks);
+  absl::Duration TimeGather(Bytes chunks);
+
+ private:
+  // `offset_bytes` is where the piece would lie if the chunks from the first slot on were whole.
+  using Visit = absl::FunctionRef<void(uint64_t offset_bytes, Bytes piece)>;
+
+  PagedMemory(const ChunkSets& sets, UniqueFd file, Mapping mapping, int threads);
+  absl::Duration VisitPieces(uint32_t slot, size_t chunks, Visit visit);
+
+  const ChunkSets sets_;
+  const UniqueFd file_;
+  const Mapping mapping_;
+  std::vector<int32_t> block_ids_;
+  Workers workers_;
+};
+
+}  // namespace kvloft::bench

@@ -1,0 +1,132 @@
+// The data path's moves, each beside what the hardware needs for it without kvloft. A call makes
+// one move, checks it outside the timing, and returns its time. They may come in any order.
+//
+// Start is Unimplemented if the folders are not fit for the moves.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "bench/baselines.h"
+#include "bench/rig.h"
+
+namespace kvloft::bench {
+
+struct Machine {
+  // Of the daemon's copies and of memcpy's alike.
+  int threads = 1;
+  std::string memory_path = "/dev/shm";
+  std::string disk_path = "/var/tmp";
+};
+
+// InvalidArgument unless both folders exist.
+absl::Status CheckFolders(const Machine& machine);
+
+// With a disk tier unless `disk_bytes` is 0, and the whole pool faulted in.
+absl::StatusOr<Rig> StartRig(const Machine& machine, const ChunkSets& sets, uint64_t pool_bytes,
+                             uint64_t disk_bytes);
+
+// A full pool with no tier behind it.
+class PoolTrials {
+ public:
+  static absl::StatusOr<PoolTrials> Start(const Machine& machine, const ChunkSets& sets);
+
+  absl::StatusOr<absl::Duration> Load(absl::Duration* cpu = nullptr);
+  absl::StatusOr<absl::Duration> Store(absl::Duration* cpu = nullptr);
+  absl::StatusOr<absl::Duration> BareLoad();
+  absl::StatusOr<absl::Duration> BareStore();
+  // Of one set that is in memory and in no cache, on one thread.
+  absl::Duration TimeChecksums() const;
+
+ private:
+  PoolTrials(Rig rig, Mapping bare) : rig_(std::move(rig)), bare_(std::move(bare)) {}
+
+  Rig rig_;
+  Mapping bare_;  // What memcpy uses in place of the pool. It holds set 0.
+  uint32_t newest_ = 0;
+};
+
+// Where a file lies on the drive, and how scattered the pages are that it is read into, each change
+// the rate severalfold. So bare I/O uses the daemon's own file and pool. That spoils the chunks
+// that it overwrites, which must not be loaded again.
+class BareDrive {
+ public:
+  // Takes the fastest of several depths.
+  static absl::StatusOr<BareDrive> Open(const Rig& rig, bool write);
+
+  // Of the place in the file that a set would have if the sets lay in order.
+  absl::StatusOr<absl::Duration> Time(uint32_t set) const { return Time(set, size_bytes_, depth_); }
+  absl::StatusOr<absl::Duration> TimeFio(uint32_t sets) const;
+  // DataLoss unless the set ends there.
+  absl::Status CheckPlace(const ChunkSets& sets, uint32_t set) const;
+
+  std::string name() const;
+  uint32_t depth() const { return depth_; }
+
+ private:
+  absl::StatusOr<absl::Duration> Time(uint32_t set, uint64_t size_bytes, uint32_t depth) const;
+
+  std::unique_ptr<BareFile> file_;
+  Mapping pool_;
+  bool write_ = false;
+  uint64_t size_bytes_ = 0;
+  uint32_t depth_ = 0;
+};
+
+// Two sets on disk, which are loaded in turn through a pool that is full of other chunks.
+class ReadTrials {
+ public:
+  static constexpr uint32_t kSets = 2;
+
+  // The pool holds less than two sets.
+  static absl::StatusOr<ReadTrials> Start(const Machine& machine, const ChunkSets& sets,
+                                          uint64_t pool_bytes);
+
+  const BareDrive& drive() const { return drive_; }
+  absl::StatusOr<absl::Duration> Load(absl::Duration* cpu = nullptr);
+  absl::StatusOr<absl::Duration> BareRead() { return drive_.Time(bare_reads_++ % kSets); }
+
+ private:
+  ReadTrials(Rig rig, BareDrive drive) : rig_(std::move(rig)), drive_(std::move(drive)) {}
+
+  Rig rig_;
+  BareDrive drive_;
+  uint32_t loads_ = 0;
+  uint32_t bare_reads_ = 0;
+};
+
+// New sets, which go through a full pool to a full disk tier.
+class WriteTrials {
+ public:
+  struct Written {
+    absl::Duration store;    // Until it was acknowledged.
+    absl::Duration cascade;  // From then until it was on the drive.
+    absl::Duration cascade_cpu;
+    std::optional<uint64_t> drive_bytes;  // As the kernel counts them, if it does.
+  };
+
+  static absl::StatusOr<WriteTrials> Start(const Machine& machine, const ChunkSets& sets);
+
+  const BareDrive& drive() const { return drive_; }
+  absl::StatusOr<Written> Store();
+  absl::StatusOr<absl::Duration> BareWrite();
+  // Stores one more set, and loads it from the drive. Bare writes have spoilt the earlier ones.
+  absl::Status CheckBytes();
+
+ private:
+  WriteTrials(Rig rig, BareDrive drive, uint32_t stored)
+      : rig_(std::move(rig)), drive_(std::move(drive)), stored_(stored) {}
+
+  Rig rig_;
+  BareDrive drive_;
+  uint32_t stored_;
+  uint32_t bare_writes_ = 0;
+};
+
+// Stores a set, in parts if it is larger than the pool, and waits until it is on disk.
+absl::Status StoreThrough(const Rig& rig, uint32_t set, uint32_t chunks, uint64_t pool_bytes);
+
+}  // namespace kvloft::bench
