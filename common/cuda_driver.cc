@@ -111,8 +111,10 @@ absl::Status ResolveFunctions(Resolver find, CudaDriver& cuda) {
   find.Required(cuda.memcpy_2d_async, "cuMemcpy2DAsync", 3020);
   if (cuda.version >= 13000) {
     find.Optional(cuda.memcpy_batch_async_v13, "cuMemcpyBatchAsync", 13000);
+    find.Optional(cuda.memcpy_3d_batch_async_v13, "cuMemcpy3DBatchAsync", 13000);
   } else if (cuda.version >= 12080) {
     find.Optional(cuda.memcpy_batch_async_v12, "cuMemcpyBatchAsync", 12080);
+    find.Optional(cuda.memcpy_3d_batch_async_v12, "cuMemcpy3DBatchAsync", 12080);
   }
   return find.status();
 }
@@ -127,6 +129,10 @@ absl::StatusOr<CudaDevice> Describe(const CudaDriver& cuda, int ordinal) {
       cuda.device_get_name(name.data(), name.size() - 1, found.device), "cuDeviceGetName"));
   std::memcpy(found.uuid.bytes.data(), uuid.bytes, kIdBytes);
   found.name = name.data();
+  if (int node = 0; cuda.device_get_attribute(&node, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID,
+                                              found.device) == CUDA_SUCCESS) {
+    found.numa_node = node;
+  }
   return found;
 }
 

@@ -30,6 +30,7 @@ struct CudaDevice {
   CUdevice device = 0;
   GpuUuid uuid;
   std::string name;
+  int numa_node = -1;  // The host's nearest. Drivers before CUDA 12.2 do not say.
 };
 
 struct CudaDriver {
@@ -81,9 +82,11 @@ struct CudaDriver {
   PFN_cuMemcpyHtoDAsync_v3020 memcpy_htod_async = nullptr;
   PFN_cuMemcpyDtoHAsync_v3020 memcpy_dtoh_async = nullptr;
   PFN_cuMemcpy2DAsync_v3020 memcpy_2d_async = nullptr;
-  // At most one of these is set, and neither before CUDA 12.8.
+  // Those of at most one version are set, and none before CUDA 12.8.
   PFN_cuMemcpyBatchAsync_v12080 memcpy_batch_async_v12 = nullptr;
   PFN_cuMemcpyBatchAsync_v13000 memcpy_batch_async_v13 = nullptr;
+  PFN_cuMemcpy3DBatchAsync_v12080 memcpy_3d_batch_async_v12 = nullptr;
+  PFN_cuMemcpy3DBatchAsync_v13000 memcpy_3d_batch_async_v13 = nullptr;
 };
 
 }  // namespace kvloft

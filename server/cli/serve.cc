@@ -23,6 +23,7 @@
 #include "server/cli/stop_signal.h"
 #include "server/config/retention_schema.h"
 #include "server/metrics/status_json.h"
+#include "server/numa/topology.h"
 #include "server/rpc/server.h"
 #include "server/transfer/cuda/cuda_ipc.h"
 
@@ -42,6 +43,8 @@ void PrepareProcess() {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
+  // hwloc's plugins would load OpenCL, X11 and GPU libraries, for devices that we do not ask about.
+  setenv("HWLOC_PLUGINS_PATH", "/dev/null", /*replace=*/0);
 }
 
 std::string ShellQuoted(const std::string& word) {
@@ -110,7 +113,8 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   std::ranges::transform(owned_tiers, tiers.begin(), &std::unique_ptr<Tier>::get);
 
   const SteadyClock clock;
-  CudaIpc cuda(pool->memory());
+  CudaIpc cuda(
+      pool->memory(), [&pool](Bytes bytes) { return pool->FaultIn(bytes); }, ThisMachine());
   Workers workers("kvloft-copy", config.threads);
   Cache cache(*pool, tiers, workers, clock,
               {.tiers = config.tiers, .retention = RetentionOf(config)});

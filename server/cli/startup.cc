@@ -8,6 +8,7 @@
 #include "common/size.h"
 #include "common/status.h"
 #include "common/unique_fd.h"
+#include "server/numa/topology.h"
 #include "server/tiers/open_tier.h"
 
 namespace kvloft {
@@ -65,8 +66,10 @@ absl::StatusOr<std::vector<std::unique_ptr<Tier>>> OpenTiers(const Config& confi
 }
 
 absl::StatusOr<std::unique_ptr<Pool>> OpenPool(const Config& config) {
-  absl::StatusOr<std::unique_ptr<Pool>> pool = Pool::Open(
-      {.path = config.memory_path, .size_bytes = config.memory_bytes, .policy = config.policy});
+  absl::StatusOr<std::unique_ptr<Pool>> pool = Pool::Open({.path = config.memory_path,
+                                                           .size_bytes = config.memory_bytes,
+                                                           .policy = config.policy,
+                                                           .sockets = ThisMachine()});
   if (!pool.ok()) return WithContext("memory pool (memory, memory-path)", pool.status());
   LogOpened((*pool)->State());
   return pool;

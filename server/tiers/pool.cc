@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <pthread.h>
-#include <sys/mman.h>
 #include <sys/vfs.h>
 
 #include <algorithm>
@@ -19,7 +17,7 @@
 namespace kvloft {
 namespace {
 
-constexpr uint64_t kSlabBytes = 8 * kMiB;
+constexpr uint64_t kSlabPages = PoolPages::kSlabBytes / kPageBytes;
 constexpr uint64_t kTableStepBytes = 2048 * sizeof(Record);
 // What the daemon needs beside its pool.
 constexpr uint64_t kHeadroomBytes = 128 * kMiB;
@@ -31,8 +29,12 @@ uint64_t FileSystemType(const ArenaFiles& files) {
 
 auto SlabsOf(const Extent& extent) {
   const uint64_t last_page = extent.first_page + extent.pages - 1;
-  return std::views::iota(extent.first_page * kPageBytes / kSlabBytes,
-                          last_page * kPageBytes / kSlabBytes + 1);
+  return std::views::iota(extent.first_page / kSlabPages, last_page / kSlabPages + 1);
+}
+
+std::vector<uint64_t> InPages(std::vector<uint64_t> sizes_bytes) {
+  for (uint64_t& size : sizes_bytes) size /= kPageBytes;
+  return sizes_bytes;
 }
 
 // The largest pool that one limit allows, and the words for it.
@@ -111,14 +113,14 @@ absl::StatusOr<std::unique_ptr<Pool>> Pool::Open(const PoolOptions& options,
   KVLOFT_ASSIGN_OR_RETURN(
       Mapping table, Mapping::OfFile(files.table.get(),
                                      std::max(table_bytes, SlotOffset(size_bytes / kPageBytes))));
-  std::unique_ptr<Pool> pool(new Pool(std::move(files), std::move(data), std::move(table),
-                                      std::move(recovered), options.policy));
+  std::unique_ptr<Pool> pool(
+      new Pool(std::move(files), std::move(data), std::move(table), std::move(recovered), options));
   KVLOFT_RETURN_IF_ERROR(pool->OrphanFreeSpace());
   if (!pool->BackTable(table_bytes)) {
     return InvalidArgument("the file system of ", options.path, " is full; free some space");
   }
   if (FileSystemType(pool->files_) == TMPFS_MAGIC) {
-    pool->fault_in_ = std::thread(&Pool::FaultIn, pool.get());
+    pool->pages_.FaultInAllInBackground();
   } else {
     LogWarning(options.path, " is not on tmpfs, so the kernel will write the pool to disk; ",
                "set memory-path to a folder under /dev/shm");
@@ -126,22 +128,15 @@ absl::StatusOr<std::unique_ptr<Pool>> Pool::Open(const PoolOptions& options,
   return pool;
 }
 
-Pool::Pool(ArenaFiles files, Mapping data, Mapping table, Recovered recovered, Policy policy)
+Pool::Pool(ArenaFiles files, Mapping data, Mapping table, Recovered recovered,
+           const PoolOptions& options)
     : files_(std::move(files)),
       data_(std::move(data)),
       table_(std::move(table)),
+      pages_(files_.data.get(), files_.data_path, data_.bytes(), options.sockets),
       arena_(
           data_.size() / kPageBytes, std::move(recovered),
-          [this](uint32_t slot) { ClearSlot(slot); }, policy),
-      slab_backed_((data_.size() + kSlabBytes - 1) / kSlabBytes) {
-  // Both are only advice. Prompts stay out of core dumps.
-  madvise(data_.data(), data_.size(), MADV_HUGEPAGE);
-  madvise(data_.data(), data_.size(), MADV_DONTDUMP);
-}
-
-Pool::~Pool() {
-  closing_ = true;
-  if (fault_in_.joinable()) fault_in_.join();
+          [this](uint32_t slot) { ClearSlot(slot); }, options.policy, InPages(pages_.zone_ends())) {
 }
 
 std::vector<Bytes> Pool::Pages(const Pin& pin) const {
@@ -155,7 +150,8 @@ std::vector<Bytes> Pool::Pages(const Pin& pin) const {
 
 absl::Status Pool::Back(const Pin& pin) {
   for (const Extent& extent : pin.placement().extents) {
-    if (std::ranges::all_of(SlabsOf(extent), [this](size_t slab) { return BackSlab(slab).ok(); }))
+    if (std::ranges::all_of(SlabsOf(extent),
+                            [this](size_t slab) { return pages_.Back(slab).ok(); }))
       continue;
     // The file system is full, but these very pages may be there already.
     KVLOFT_RETURN_IF_ERROR(
@@ -167,7 +163,7 @@ absl::Status Pool::Back(const Pin& pin) {
 bool Pool::IsBacked(const Pin& pin) const {
   return std::ranges::all_of(pin.placement().extents, [this](const Extent& extent) {
     return std::ranges::all_of(SlabsOf(extent),
-                               [this](size_t slab) { return slab_backed_[slab].load(); });
+                               [this](size_t slab) { return pages_.IsBacked(slab); });
   });
 }
 
@@ -191,7 +187,8 @@ void Pool::Seal(const Pin& pin, uint64_t checksum) {
 }
 
 TierState Pool::State() const {
-  TierState state{.name = "memory", .type = "memory", .detail = files_.folder, .healthy = healthy_};
+  TierState state{
+      .name = "memory", .type = "memory", .detail = files_.folder, .healthy = pages_.healthy()};
   state.Add(arena_.Usage());
   return state;
 }
@@ -213,10 +210,9 @@ absl::Status Pool::OrphanFreeSpace() {
 
 // Never by punching: a GPU has pinned the pages, and would go on copying to the former ones.
 absl::Status Pool::Zero(PageRange range) {
-  constexpr uint64_t kSlabPages = kSlabBytes / kPageBytes;
   for (uint64_t first = range.first, end = 0; first < range.end(); first = end) {
     end = std::min(range.end(), (first / kSlabPages + 1) * kSlabPages);
-    if (slab_backed_[first / kSlabPages]) {
+    if (pages_.IsBacked(first / kSlabPages)) {
       std::memset(data_.data() + first * kPageBytes, 0, (end - first) * kPageBytes);
     } else {
       KVLOFT_RETURN_IF_ERROR(OverwritePages(files_.data.get(), {first, end - first}));
@@ -228,18 +224,6 @@ absl::Status Pool::Zero(PageRange range) {
 void Pool::ClearSlot(uint32_t slot) {
   if (SlotOffset(slot) + sizeof(Record) > table_backed_bytes_) return;
   StoreRecord(table_.data() + SlotOffset(slot), Record{});
-}
-
-absl::Status Pool::BackSlab(size_t slab) {
-  if (slab_backed_[slab]) return absl::OkStatus();
-  const Bytes bytes = data_.bytes().subspan(slab * kSlabBytes, kSlabBytes);
-  const absl::Status status = ReserveSpace(files_.data.get(), slab * kSlabBytes, bytes.size());
-  if (healthy_.exchange(status.ok()) && !status.ok()) {
-    LogError(files_.data_path, ": ", status.message(),
-             "; stores are dropped until its file system has room for the whole pool");
-  }
-  if (status.ok()) slab_backed_[slab] = true;
-  return status;
 }
 
 // `size_bytes` ends with a record, as the file always does.
@@ -254,17 +238,6 @@ bool Pool::BackTable(uint64_t size_bytes) {
          !table_backed_bytes_.compare_exchange_weak(backed_bytes, size_bytes)) {
   }
   return true;
-}
-
-void Pool::FaultIn() {
-  pthread_setname_np(pthread_self(), "kvloft-fault-in");
-  for (size_t slab = 0; slab < slab_backed_.size() && !closing_; ++slab) {
-    if (!BackSlab(slab).ok()) return;
-    // Kernels before 5.14 refuse this, and fault each page in on its first use.
-    const Bytes bytes = data_.bytes().subspan(slab * kSlabBytes, kSlabBytes);
-    madvise(bytes.data(), bytes.size(), MADV_POPULATE_WRITE);
-    MoveToHugePages(bytes);
-  }
 }
 
 }  // namespace kvloft

@@ -7,7 +7,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -15,7 +14,9 @@
 #include "server/arena/arena.h"
 #include "server/arena/arena_files.h"
 #include "server/arena/scrubber.h"
+#include "server/numa/sockets.h"
 #include "server/tiers/memory_limits.h"
+#include "server/tiers/pool_pages.h"
 #include "server/tiers/tier.h"
 
 namespace kvloft {
@@ -27,6 +28,8 @@ struct PoolOptions {
   // for.
   std::optional<uint64_t> size_bytes;
   Policy policy = Policy::kAdaptive;
+  // Each gets a zone of the arena.
+  Sockets sockets;
 };
 
 class Pool {
@@ -35,10 +38,11 @@ class Pool {
   // this machine, AlreadyExists if a live daemon has the folder.
   static absl::StatusOr<std::unique_ptr<Pool>> Open(
       const PoolOptions& options, const MemoryLimits& limits = MemoryLimits::Read());
-  ~Pool();
 
   // All of the pool's memory, for a copier to pin. Its pages are faulted in in the background.
   Bytes memory() const { return data_.bytes(); }
+  // For a part of it that is about to be pinned. May wait for the kernel.
+  absl::Status FaultIn(Bytes bytes) { return pages_.FaultIn(bytes); }
   // The files that hold the memory once the daemon has gone.
   std::vector<std::string> files() const { return {files_.data_path, files_.table_path}; }
 
@@ -61,23 +65,19 @@ class Pool {
   TierState State() const;
 
  private:
-  Pool(ArenaFiles files, Mapping data, Mapping table, Recovered recovered, Policy policy);
+  Pool(ArenaFiles files, Mapping data, Mapping table, Recovered recovered,
+       const PoolOptions& options);
   absl::Status OrphanFreeSpace();
   absl::Status Zero(PageRange range);
   void ClearSlot(uint32_t slot);
-  absl::Status BackSlab(size_t slab);
   bool BackTable(uint64_t size_bytes);
-  void FaultIn();
 
   const ArenaFiles files_;
   const Mapping data_;
   const Mapping table_;
+  PoolPages pages_;
   Arena arena_;
-  std::vector<std::atomic<bool>> slab_backed_;
   std::atomic<uint64_t> table_backed_bytes_ = 0;
-  std::atomic<bool> healthy_ = true;
-  std::atomic<bool> closing_ = false;
-  std::thread fault_in_;
   Scrubber scrubber_{arena_, files_, {.zero = [this](PageRange range) { return Zero(range); }}};
 };
 

@@ -1,1 +1,1 @@
-kvloft_library(transfer kvloft_common absl::int128)
+kvloft_library(transfer kvloft_common kvloft_numa absl::int128)

@@ -36,14 +36,14 @@ TEST(CopyPlan, EvenlySpacedRangesBecomeOneStridedCopy) {
   const std::vector<DmaRange> ranges = Rows(32, 4096);
   const CopyPlan plan = PlanCopies(ranges, kNew);
   ASSERT_EQ(CallsFor(ranges, kNew), (Calls{0, 0, 1}));
-  EXPECT_EQ(plan.strided[0].first.device, ranges[0].device);
+  EXPECT_EQ(plan.strided[0].device, ranges[0].device);
   EXPECT_EQ(plan.strided[0].rows, 32);
   EXPECT_EQ(plan.strided[0].device_pitch_bytes, 4096);
   EXPECT_EQ(plan.strided[0].host_pitch_bytes, 1024);
 }
 
 TEST(CopyPlan, FewOrLargeRowsStayInTheBatchIfThereIsOne) {
-  for (const auto& ranges : {Rows(4, 4096), Rows(32, 1 << 20, 128 << 10)}) {
+  for (const auto& ranges : {Rows(4, 4096), Rows(32, 1 << 20, 256 << 10)}) {
     EXPECT_EQ(CallsFor(ranges, kNew), (Calls{ranges.size(), 0, 0}));
     EXPECT_EQ(CallsFor(ranges, kOld), (Calls{0, 0, 1}));
   }

@@ -8,7 +8,8 @@ declare -A APT_PACKAGES=(
   [build]="g++ cmake ninja-build ccache mold pkg-config ca-certificates python3-venv
     protobuf-compiler protobuf-compiler-grpc libprotobuf-dev libgrpc++-dev libabsl-dev liburing-dev
     prometheus-cpp-dev libcivetweb-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev
-    libcli11-dev libspdlog-dev libssl-dev zlib1g-dev libcurl4-openssl-dev libpugixml-dev"
+    libcli11-dev libspdlog-dev libssl-dev zlib1g-dev libcurl4-openssl-dev libpugixml-dev
+    libhwloc-dev"
   [test]="libgtest-dev libgmock-dev libnss-wrapper openssl patch"
   [fuzz]="clang-19 libclang-rt-19-dev"
   [lint]="clang-format-19 clang-tidy-22 shellcheck ca-certificates python3-venv"

@@ -6,6 +6,8 @@
 
 #include "common/file_io.h"
 #include "common/status.h"
+#include "server/numa/binding.h"
+#include "server/numa/drive_node.h"
 #include "server/tiers/disk/drive.h"
 
 namespace kvloft {
@@ -54,6 +56,7 @@ absl::StatusOr<std::unique_ptr<Drive>> OpenDrive(const DiskOptions& options,
   KVLOFT_RETURN_IF_ERROR(files.status());
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, ChooseSize(options, *files));
   Drive::NewDevice new_device = [options, path = files->data_path] {
+    const OnCpus near(options.sockets.CpusNear(NodeOfFile(path)));
     auto device = OpenDevice(path, options.io, options.read_only);
     if (device.ok() && options.wrap_device) device = options.wrap_device(*std::move(device));
     return device;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/numa/sockets.h"
 #include "server/policy/policy.h"
 #include "server/tiers/disk/device.h"
 #include "server/tiers/tier.h"
@@ -25,6 +26,8 @@ struct DiskOptions {
   bool read_only = false;
   IoEngine io = IoEngine::kAuto;
   Policy policy = Policy::kAdaptive;
+  // Each drive's threads run on its socket.
+  Sockets sockets;
   // Lets a test stand between the tier and each drive.
   std::function<std::unique_ptr<Device>(std::unique_ptr<Device>)> wrap_device;
 };

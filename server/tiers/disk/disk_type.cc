@@ -1,6 +1,7 @@
 #include "server/tiers/disk/disk_type.h"
 
 #include "server/arena/arena_files.h"
+#include "server/numa/topology.h"
 #include "server/tiers/arena_inspection.h"
 #include "server/tiers/disk/disk_tier.h"
 
@@ -12,7 +13,8 @@ absl::StatusOr<std::unique_ptr<Tier>> Open(const TierConfig& config) {
                       .paths = config.Texts("path"),
                       .size_bytes = config.size_bytes,
                       .read_only = config.read_only,
-                      .policy = config.policy};
+                      .policy = config.policy,
+                      .sockets = ThisMachine()};
   if (config.Text("io") == "uring") options.io = IoEngine::kUring;
   if (config.Text("io") == "threads") options.io = IoEngine::kThreads;
   return OpenDiskTier(options);

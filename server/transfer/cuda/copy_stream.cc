@@ -12,6 +12,8 @@ namespace {
 
 // Drivers are reported to crash on a batch of tens of thousands of copies.
 constexpr size_t kMaxBatchCopies = 1024;
+// A kernel of ours would be time-sliced against the engine's.
+constexpr unsigned kOnCopyEngines = CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE;
 
 CopyAbilities AbilitiesOf(const CudaContext& context) {
   const CudaDriver& driver = context.driver();
@@ -22,6 +24,38 @@ CopyAbilities AbilitiesOf(const CudaContext& context) {
       context.Attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM) != 0;
   const uint64_t max_pitch_bytes = context.Attribute(CU_DEVICE_ATTRIBUTE_MAX_PITCH);
   return {.batches = has_call && same_addresses, .max_pitch_bytes = max_pitch_bytes};
+}
+
+CUDA_MEMCPY3D_BATCH_OP BatchEntryOf(const DmaRange& range, bool to_engine) {
+  const auto operand = [](CUdeviceptr address, uint64_t pitch_bytes) {
+    return CUmemcpy3DOperand{.type = CU_MEMCPY_OPERAND_TYPE_POINTER,
+                             .op = {.ptr = {.ptr = address, .rowLength = pitch_bytes}}};
+  };
+  const auto device = operand(range.device, range.device_pitch_bytes);
+  const auto host = operand(reinterpret_cast<CUdeviceptr>(range.host), range.host_pitch_bytes);
+  return {.src = to_engine ? host : device,
+          .dst = to_engine ? device : host,
+          .extent = {.width = range.size_bytes, .height = range.rows, .depth = 1},
+          .srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+          .flags = kOnCopyEngines};
+}
+
+CUDA_MEMCPY2D TwoDimensionalCopyOf(const DmaRange& range, bool to_engine) {
+  CUDA_MEMCPY2D rows = to_engine ? CUDA_MEMCPY2D{.srcMemoryType = CU_MEMORYTYPE_HOST,
+                                                 .srcHost = range.host,
+                                                 .srcPitch = range.host_pitch_bytes,
+                                                 .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+                                                 .dstDevice = range.device,
+                                                 .dstPitch = range.device_pitch_bytes}
+                                 : CUDA_MEMCPY2D{.srcMemoryType = CU_MEMORYTYPE_DEVICE,
+                                                 .srcDevice = range.device,
+                                                 .srcPitch = range.device_pitch_bytes,
+                                                 .dstMemoryType = CU_MEMORYTYPE_HOST,
+                                                 .dstHost = range.host,
+                                                 .dstPitch = range.host_pitch_bytes};
+  rows.WidthInBytes = range.size_bytes;
+  rows.Height = range.rows;
+  return rows;
 }
 
 }  // namespace
@@ -42,6 +76,8 @@ CopyStream::CopyStream(CudaContext& context, PinnedPool& pool, Direction directi
       to_engine_(direction == Direction::kToEngine),
       stream_(stream),
       abilities_(AbilitiesOf(context)),
+      strided_batches_(abilities_.batches && (driver_.memcpy_3d_batch_async_v12 != nullptr ||
+                                              driver_.memcpy_3d_batch_async_v13 != nullptr)),
       waiter_(to_engine_ ? "cuda-load-wait" : "cuda-store-wait", 1),
       submitter_(to_engine_ ? "cuda-load" : "cuda-store", 1) {}
 
@@ -56,7 +92,10 @@ void CopyStream::Copy(absl::Span<const DeviceRegion> regions, std::vector<CopyRa
   submitter_.Post([this, regions, ranges = std::move(ranges), done = std::move(done)]() mutable {
     absl::Status status = context_.health();
     status.Update(context_.MakeCurrent());
-    if (status.ok()) status = Submit(PlanCopies(Resolve(regions, ranges), abilities_));
+    const auto stretch_at = [this](const std::byte* host) { return pool_.Prepare(context_, host); };
+    if (status.ok()) {
+      status = Submit(PlanCopies(ResolveRanges(regions, ranges, stretch_at), abilities_));
+    }
     // Part of a batch that failed may be on the stream, so it is waited for like any other.
     waiter_.Post([this, mark = Mark(), status, done = std::move(done)]() mutable {
       status.Update(Wait(mark));
@@ -65,42 +104,16 @@ void CopyStream::Copy(absl::Span<const DeviceRegion> regions, std::vector<CopyRa
   });
 }
 
-// The driver refuses a copy that spans two registrations, so ranges are cut where slabs end. It
-// promises nothing for one that spans two allocations, so they are cut there too.
-std::vector<DmaRange> CopyStream::Resolve(absl::Span<const DeviceRegion> regions,
-                                          absl::Span<const CopyRange> ranges) {
-  std::vector<DmaRange> resolved;
-  resolved.reserve(ranges.size());
-  PinnedPool::Stretch stretch;
-  const auto offset_of = [&stretch](const std::byte* host) {
-    return reinterpret_cast<uintptr_t>(host) - reinterpret_cast<uintptr_t>(stretch.begin);
-  };
-  for (const CopyRange& range : ranges) {
-    const DeviceRegion& region = regions[range.region];
-    for (uint64_t at = 0; at < range.size_bytes; at += resolved.back().size_bytes) {
-      std::byte* host = range.host + at;
-      if (offset_of(host) >= stretch.size_bytes) stretch = pool_.Prepare(context_, host);
-      const CUdeviceptr device = region.begin + range.region_offset_bytes + at;
-      const CUdeviceptr end = *std::ranges::upper_bound(region.allocation_ends, device);
-      resolved.push_back(
-          {.allocation = end,
-           .stretch = stretch.begin,
-           .pinned = stretch.pinned,
-           .device = device,
-           .host = host,
-           .size_bytes = std::min<uint64_t>(
-               {range.size_bytes - at, stretch.size_bytes - offset_of(host), end - device})});
-    }
-  }
-  return resolved;
-}
-
 absl::Status CopyStream::Submit(const CopyPlan& plan) {
   for (size_t first = 0; first < plan.batched.size(); first += kMaxBatchCopies) {
     const auto ranges = absl::MakeSpan(plan.batched).subspan(first, kMaxBatchCopies);
     KVLOFT_RETURN_IF_ERROR(abilities_.batches ? SubmitBatch(ranges) : SubmitEach(ranges));
   }
-  for (const StridedCopy& copy : plan.strided) KVLOFT_RETURN_IF_ERROR(SubmitStrided(copy));
+  for (size_t first = 0; first < plan.strided.size(); first += kMaxBatchCopies) {
+    const auto ranges = absl::MakeSpan(plan.strided).subspan(first, kMaxBatchCopies);
+    KVLOFT_RETURN_IF_ERROR(strided_batches_ ? SubmitStridedBatch(ranges)
+                                            : SubmitEachStrided(ranges));
+  }
   return SubmitEach(plan.single);
 }
 
@@ -115,9 +128,8 @@ absl::Status CopyStream::SubmitBatch(absl::Span<const DmaRange> ranges) {
   }
   CUdeviceptr* to = to_engine_ ? devices.data() : hosts.data();
   CUdeviceptr* from = to_engine_ ? hosts.data() : devices.data();
-  // The flag asks for the copy engines: a kernel of ours would be time-sliced against the engine's.
   CUmemcpyAttributes attributes{.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
-                                .flags = CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE};
+                                .flags = kOnCopyEngines};
   size_t first_index = 0;
   size_t failed_index = 0;
   const CUresult result =
@@ -143,22 +155,32 @@ absl::Status CopyStream::SubmitEach(absl::Span<const DmaRange> ranges) {
   return absl::OkStatus();
 }
 
-absl::Status CopyStream::SubmitStrided(const StridedCopy& copy) {
-  CUDA_MEMCPY2D rows = to_engine_ ? CUDA_MEMCPY2D{.srcMemoryType = CU_MEMORYTYPE_HOST,
-                                                  .srcHost = copy.first.host,
-                                                  .srcPitch = copy.host_pitch_bytes,
-                                                  .dstMemoryType = CU_MEMORYTYPE_DEVICE,
-                                                  .dstDevice = copy.first.device,
-                                                  .dstPitch = copy.device_pitch_bytes}
-                                  : CUDA_MEMCPY2D{.srcMemoryType = CU_MEMORYTYPE_DEVICE,
-                                                  .srcDevice = copy.first.device,
-                                                  .srcPitch = copy.device_pitch_bytes,
-                                                  .dstMemoryType = CU_MEMORYTYPE_HOST,
-                                                  .dstHost = copy.first.host,
-                                                  .dstPitch = copy.host_pitch_bytes};
-  rows.WidthInBytes = copy.first.size_bytes;
-  rows.Height = copy.rows;
-  return context_.Check(driver_.memcpy_2d_async(&rows, stream_), "cuMemcpy2DAsync");
+absl::Status CopyStream::SubmitStridedBatch(absl::Span<const DmaRange> ranges) {
+  std::vector<CUDA_MEMCPY3D_BATCH_OP> copies;
+  copies.reserve(ranges.size());
+  for (const DmaRange& range : ranges) copies.push_back(BatchEntryOf(range, to_engine_));
+  size_t failed_index = 0;
+  const CUresult result =
+      driver_.memcpy_3d_batch_async_v13 != nullptr
+          ? driver_.memcpy_3d_batch_async_v13(copies.size(), copies.data(), 0, stream_)
+          : driver_.memcpy_3d_batch_async_v12(copies.size(), copies.data(), &failed_index, 0,
+                                              stream_);
+  const absl::Status status = context_.Check(result, "cuMemcpy3DBatchAsync");
+  // Its limits on pitches are not documented, unlike those of the older call. Whatever part of the
+  // batch was queued may be copied twice.
+  if (result != CUDA_ERROR_NOT_SUPPORTED && result != CUDA_ERROR_INVALID_VALUE) return status;
+  LogWarning("copying strided ranges one by one, after ", status.message());
+  strided_batches_ = false;
+  return SubmitEachStrided(ranges);
+}
+
+absl::Status CopyStream::SubmitEachStrided(absl::Span<const DmaRange> ranges) {
+  for (const DmaRange& range : ranges) {
+    const CUDA_MEMCPY2D rows = TwoDimensionalCopyOf(range, to_engine_);
+    KVLOFT_RETURN_IF_ERROR(
+        context_.Check(driver_.memcpy_2d_async(&rows, stream_), "cuMemcpy2DAsync"));
+  }
+  return absl::OkStatus();
 }
 
 CUevent CopyStream::Mark() {

@@ -18,13 +18,6 @@
 
 namespace kvloft {
 
-// Where a region lies in the daemon's address space.
-struct DeviceRegion {
-  CUdeviceptr begin = 0;
-  // Where each of the allocations that it lies in ends, in order.
-  std::vector<CUdeviceptr> allocation_ends;
-};
-
 class CopyStream {
  public:
   // `context` is current.
@@ -40,12 +33,11 @@ class CopyStream {
  private:
   CopyStream(CudaContext& context, PinnedPool& pool, Direction direction, CUstream stream);
 
-  std::vector<DmaRange> Resolve(absl::Span<const DeviceRegion> regions,
-                                absl::Span<const CopyRange> ranges);
   absl::Status Submit(const CopyPlan& plan);
   absl::Status SubmitBatch(absl::Span<const DmaRange> ranges);
   absl::Status SubmitEach(absl::Span<const DmaRange> ranges);
-  absl::Status SubmitStrided(const StridedCopy& copy);
+  absl::Status SubmitStridedBatch(absl::Span<const DmaRange> ranges);
+  absl::Status SubmitEachStrided(absl::Span<const DmaRange> ranges);
   // Null if the driver cannot mark this point of the stream.
   CUevent Mark();
   absl::Status Wait(CUevent mark);
@@ -55,7 +47,9 @@ class CopyStream {
   PinnedPool& pool_;
   const bool to_engine_;
   CUstream stream_;
-  CopyAbilities abilities_;  // Belongs to the submitter.
+  // These two belong to the submitter.
+  CopyAbilities abilities_;
+  bool strided_batches_;
   Workers waiter_;
   Workers submitter_;
 };

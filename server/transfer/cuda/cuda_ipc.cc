@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
 #include "common/cuda_driver.h"
 #include "common/mutex.h"
 #include "common/status.h"
+#include "server/numa/binding.h"
 #include "server/transfer/cuda/gpu.h"
 #include "server/transfer/cuda/pinned_pool.h"
 
@@ -78,16 +80,21 @@ absl::StatusOr<const CudaDevice*> FindDevice(const CudaDriver& driver, const Gpu
 
 class CudaIpc::Gpus {
  public:
-  explicit Gpus(Bytes pool) : pool_(pool) {}
+  Gpus(Bytes pool, FaultIn fault_in, Sockets sockets)
+      : pool_(pool), fault_in_(std::move(fault_in)), sockets_(std::move(sockets)) {}
 
   absl::StatusOr<Gpu*> Get(const GpuUuid& uuid) {
     const absl::StatusOr<const CudaDriver*> driver = CudaDriver::Load();
     if (!driver.ok()) return WithContext("the daemon cannot use CUDA", driver.status());
     KVLOFT_ASSIGN_OR_RETURN(const CudaDevice* device, FindDevice(**driver, uuid));
     MutexLock lock(mutex_);
-    if (!pinned_) pinned_.emplace(pool_);
+    if (!pinned_) pinned_.emplace(pool_, fault_in_);
     std::unique_ptr<Gpu>& gpu = gpus_[uuid];
-    if (gpu == nullptr) gpu = std::make_unique<Gpu>(**driver, *device, *pinned_);
+    if (gpu == nullptr) {
+      // Its first thread starts the others, and those of the driver for its context.
+      const OnCpus near(sockets_.CpusNear(device->numa_node));
+      gpu = std::make_unique<Gpu>(**driver, *device, *pinned_, sockets_);
+    }
     return gpu.get();
   }
 
@@ -100,13 +107,16 @@ class CudaIpc::Gpus {
 
  private:
   const Bytes pool_;
+  const FaultIn fault_in_;
+  const Sockets sockets_;
   Mutex mutex_;
   absl::flat_hash_map<GpuUuid, std::unique_ptr<Gpu>> gpus_ ABSL_GUARDED_BY(mutex_);
   // Destroyed first, because unpinning needs the GPUs' contexts.
   std::optional<PinnedPool> pinned_ ABSL_GUARDED_BY(mutex_);
 };
 
-CudaIpc::CudaIpc(Bytes pool) : gpus_(std::make_unique<Gpus>(pool)) {}
+CudaIpc::CudaIpc(Bytes pool, FaultIn fault_in, Sockets sockets)
+    : gpus_(std::make_unique<Gpus>(pool, std::move(fault_in), std::move(sockets))) {}
 
 CudaIpc::~CudaIpc() = default;
 

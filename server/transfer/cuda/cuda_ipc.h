@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -10,6 +11,7 @@
 #include "absl/types/span.h"
 #include "common/mapping.h"
 #include "common/unique_fd.h"
+#include "server/numa/sockets.h"
 #include "server/transfer/engine_memory.h"
 
 namespace kvloft {
@@ -36,9 +38,12 @@ struct VmmAllocations {
 
 class CudaIpc {
  public:
+  // Gives a part of the pool the pages that it is to keep, before they are pinned.
+  using FaultIn = std::function<absl::Status(Bytes)>;
+
   // Does not touch CUDA: the first Map loads the driver, and starts pinning `pool` in the
   // background. `pool` must outlive this object.
-  explicit CudaIpc(Bytes pool);
+  CudaIpc(Bytes pool, FaultIn fault_in, Sockets sockets);
   // Every EngineMemory that Map returned must be gone by now, so destroy the cache first.
   ~CudaIpc();
 

@@ -39,6 +39,13 @@ class Gpu::Memory final : public EngineMemory {
 
   absl::string_view copy_path() const override { return copy_path_; }
   bool copies_on_cpu() const override { return false; }
+  bool copies_by_dma() const override { return true; }
+  std::optional<uint32_t> SocketForStore(uint32_t slices) const override {
+    std::vector<int> gpu_nodes;
+    gpu_nodes.reserve(gpu_.driver_.devices.size());
+    for (const CudaDevice& device : gpu_.driver_.devices) gpu_nodes.push_back(device.numa_node);
+    return gpu_.sockets_.ForStore(gpu_.device_.numa_node, gpu_nodes, slices);
+  }
   // Under a millisecond of a PCIe link: long beside the cost of a submission, and short for a
   // client that waits for a cancelled load.
   uint64_t batch_bytes() const override { return 16 * kMiB; }

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "common/workers.h"
+#include "server/numa/sockets.h"
 #include "server/transfer/cuda/context.h"
 #include "server/transfer/cuda/copy_stream.h"
 #include "server/transfer/cuda/cuda_ipc.h"
@@ -24,8 +25,8 @@ class Gpu {
  public:
   // Creates no context. The first Map that succeeds does, and the context then stays: the pool's
   // registrations would go with it, and an engine that restarts would wait for them again.
-  Gpu(const CudaDriver& driver, const CudaDevice& device, PinnedPool& pool)
-      : driver_(driver), device_(device), pool_(pool) {}
+  Gpu(const CudaDriver& driver, const CudaDevice& device, PinnedPool& pool, const Sockets& sockets)
+      : driver_(driver), device_(device), pool_(pool), sockets_(sockets) {}
   ~Gpu();
 
   // As CudaIpc::Map, for regions on this GPU that have passed the checks that need no driver.
@@ -56,6 +57,7 @@ class Gpu {
   const CudaDriver& driver_;
   const CudaDevice& device_;
   PinnedPool& pool_;
+  const Sockets& sockets_;
   // Set by the mapper before any Memory exists, and constant from then on.
   std::unique_ptr<CudaContext> context_;
   std::unique_ptr<CopyStream> loads_;

@@ -1,36 +1,22 @@
 #include "server/transfer/cuda/pinned_pool.h"
 
-#include <sys/mman.h>
-
-#include <cerrno>
 #include <limits>
+#include <utility>
 
 #include "common/log.h"
 #include "common/status.h"
 
 namespace kvloft {
-namespace {
 
-absl::Status Register(CudaContext& context, Bytes slab) {
-  // Faulting the pages in here keeps that time out of the driver's locks, and turns a full tmpfs
-  // into an error. Kernels before 5.14 answer EINVAL and leave it to the driver.
-  if (madvise(slab.data(), slab.size(), MADV_POPULATE_WRITE) != 0 && errno != EINVAL) {
-    return ErrnoError("faulting in its pages");
-  }
-  return context.Check(
-      context.driver().mem_host_register(slab.data(), slab.size(), CU_MEMHOSTREGISTER_PORTABLE),
-      "cuMemHostRegister");
-}
-
-}  // namespace
-
-PinnedPool::PinnedPool(Bytes pool)
-    : pool_(pool), slab_count_((pool.size() + kSlabBytes - 1) / kSlabBytes), slabs_(slab_count_) {}
+PinnedPool::PinnedPool(Bytes pool, CudaIpc::FaultIn fault_in)
+    : pool_(pool),
+      fault_in_(std::move(fault_in)),
+      slabs_((pool.size() + kSlabBytes - 1) / kSlabBytes) {}
 
 PinnedPool::~PinnedPool() {
   closing_ = true;
   background_.WaitUntilIdle();
-  for (size_t index = 0; index < slab_count_; ++index) {
+  for (size_t index = 0; index < slabs_.size(); ++index) {
     const Slab& slab = slabs_[index];
     if (slab.state == State::kPinned && slab.owner->MakeCurrent().ok()) {
       slab.owner->driver().mem_host_unregister(SlabBytes(index).data());
@@ -41,13 +27,13 @@ PinnedPool::~PinnedPool() {
 void PinnedPool::PinInBackground(CudaContext& context) {
   background_.Post([this, &context] {
     if (!context.MakeCurrent().ok()) return;
-    for (size_t index = 0; index < slab_count_ && !closing_ && context.health().ok(); ++index) {
+    for (size_t index = 0; index < slabs_.size() && !closing_ && context.health().ok(); ++index) {
       Pin(context, index);
     }
   });
 }
 
-PinnedPool::Stretch PinnedPool::Prepare(CudaContext& context, const std::byte* host) {
+HostStretch PinnedPool::Prepare(CudaContext& context, const std::byte* host) {
   const auto address = reinterpret_cast<uintptr_t>(host);
   const auto pool = reinterpret_cast<uintptr_t>(pool_.data());
   if (address < pool) return {host, pool - address};
@@ -59,14 +45,24 @@ PinnedPool::Stretch PinnedPool::Prepare(CudaContext& context, const std::byte* h
   return {slab.data(), slab.size(), Pin(context, index)};
 }
 
+absl::Status PinnedPool::Register(CudaContext& context, Bytes slab) {
+  // This also keeps that time out of the driver's locks, and turns a full tmpfs into an error.
+  KVLOFT_RETURN_IF_ERROR(fault_in_(slab));
+  return context.Check(
+      context.driver().mem_host_register(slab.data(), slab.size(), CU_MEMHOSTREGISTER_PORTABLE),
+      "cuMemHostRegister");
+}
+
 // A slab that failed is not tried again, because a copy may be using it as pageable memory. The
 // exception is a failed context, which copies nothing, and says nothing about the slab.
 bool PinnedPool::Pin(CudaContext& context, size_t index) {
+  if (slabs_[index].state == State::kPinned) return true;
   {
     MutexLock lock(mutex_);
     while (slabs_[index].state == State::kPinning) settled_.Wait(mutex_);
     if (slabs_[index].state != State::kUntried) return slabs_[index].state == State::kPinned;
-    slabs_[index] = {State::kPinning, &context};
+    slabs_[index].owner = &context;
+    slabs_[index].state = State::kPinning;
   }
   const absl::Status status = Register(context, SlabBytes(index));
   State state = State::kPinned;

@@ -12,6 +12,8 @@
 #include "common/size.h"
 #include "common/workers.h"
 #include "server/transfer/cuda/context.h"
+#include "server/transfer/cuda/copy_plan.h"
+#include "server/transfer/cuda/cuda_ipc.h"
 
 namespace kvloft {
 
@@ -20,14 +22,7 @@ class PinnedPool {
   // Small enough that a copy which has to wait for its slab is not held up for long.
   static constexpr uint64_t kSlabBytes = 64 * kMiB;
 
-  // Host memory that one copy may cover: it lies within one registration, or outside them all.
-  struct Stretch {
-    const std::byte* begin = nullptr;
-    uint64_t size_bytes = 0;
-    bool pinned = false;
-  };
-
-  explicit PinnedPool(Bytes pool);
+  PinnedPool(Bytes pool, CudaIpc::FaultIn fault_in);
   // No copy may be under way, and every context that was passed in must still exist.
   ~PinnedPool();
 
@@ -35,23 +30,25 @@ class PinnedPool {
   void PinInBackground(CudaContext& context);
 
   // The stretch that holds `host`, pinned first if it is a slab that can be. `context` is current.
-  Stretch Prepare(CudaContext& context, const std::byte* host);
+  // It takes no lock once the slab is pinned.
+  HostStretch Prepare(CudaContext& context, const std::byte* host);
 
  private:
   enum class State { kUntried, kPinning, kPinned, kPageable };
   struct Slab {
-    State state = State::kUntried;
+    std::atomic<State> state = State::kUntried;
     CudaContext* owner = nullptr;  // A portable registration still ends with its context.
   };
 
   Bytes SlabBytes(size_t index) const { return pool_.subspan(index * kSlabBytes, kSlabBytes); }
+  absl::Status Register(CudaContext& context, Bytes slab);
   bool Pin(CudaContext& context, size_t index);
 
   const Bytes pool_;
-  const size_t slab_count_;
+  const CudaIpc::FaultIn fault_in_;
   Mutex mutex_;
   CondVar settled_;
-  std::vector<Slab> slabs_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Slab> slabs_;  // They change only under the lock.
   std::atomic<bool> warned_ = false;
   std::atomic<bool> closing_ = false;
   Workers background_{"cuda-pin", 1};

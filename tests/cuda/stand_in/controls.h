@@ -14,10 +14,20 @@
 namespace kvloft::stand_in {
 
 inline constexpr int kGpus = 3;
+inline constexpr std::array<int, kGpus> kNumaNodes = {0, 0, 1};
 inline constexpr char kGpuName[] = "kvloft stand-in (no GPU; figures mean nothing)";
 inline constexpr char kControlsVariable[] = "CUDA_STAND_IN_CONTROLS";
 
-enum class Call { kRetain, kHostRegister, kCopy, kBatch, kEventCreate, kEventSynchronize, kCount };
+enum class Call {
+  kRetain,
+  kHostRegister,
+  kCopy,
+  kBatch,
+  kStridedBatch,
+  kEventCreate,
+  kEventSynchronize,
+  kCount
+};
 
 // After `skip` more calls, the next `times` return the CUresult `error`.
 struct Failure {
@@ -34,6 +44,8 @@ struct Settings {
   std::atomic<int> fault;
   // Each copy to a GPU gets a bit wrong.
   std::atomic<bool> corrupt;
+  // Copies are checked and counted, but touch no memory.
+  std::atomic<bool> dry;
   // GPUs reach registered memory at other addresses than the host does, as under WSL.
   std::atomic<bool> host_addresses_differ;
 };
@@ -49,7 +61,9 @@ struct Counts {
   std::atomic<int64_t> batches;
   std::atomic<int64_t> batched_copies;
   std::atomic<int64_t> single_copies;
-  std::atomic<int64_t> strided_copies;
+  std::atomic<int64_t> strided_batches;
+  std::atomic<int64_t> strided_copies;  // In a batch or not.
+  std::atomic<int64_t> copied_bytes;
   std::atomic<int64_t> pageable_copies;
   // Waits that would keep a core busy.
   std::atomic<int64_t> spins;

@@ -35,6 +35,35 @@ bool AttributesAreValid(const CUmemcpyAttributes* attributes, const size_t* firs
   return true;
 }
 
+bool PitchesAreValid(const Copy& copy) {
+  const auto [least, most] = std::minmax(copy.device_pitch_bytes, copy.host_pitch_bytes);
+  return copy.rows > 0 && least >= copy.width_bytes && most <= kMaxPitchBytes;
+}
+
+// The stand-in takes only what is flat, between pointers.
+CUresult Unpack(const CUDA_MEMCPY3D_BATCH_OP& entry, Copy& copy) {
+  if (entry.src.type != CU_MEMCPY_OPERAND_TYPE_POINTER ||
+      entry.dst.type != CU_MEMCPY_OPERAND_TYPE_POINTER || entry.extent.depth > 1) {
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
+  const bool to_device = AllocationAt(entry.dst.op.ptr.ptr) != nullptr;
+  const auto& device = (to_device ? entry.dst : entry.src).op.ptr;
+  const auto& host = (to_device ? entry.src : entry.dst).op.ptr;
+  const uint64_t width_bytes = entry.extent.width;
+  copy = {.to_device = to_device,
+          .device = device.ptr,
+          .host = reinterpret_cast<std::byte*>(host.ptr),
+          .width_bytes = width_bytes,
+          .rows = entry.extent.height,
+          .device_pitch_bytes = device.rowLength == 0 ? width_bytes : device.rowLength,
+          .host_pitch_bytes = host.rowLength == 0 ? width_bytes : host.rowLength};
+  const CUmemcpyAttributes attributes{.srcAccessOrder = entry.srcAccessOrder, .flags = entry.flags};
+  const size_t first = 0;
+  const bool valid = width_bytes > 0 && entry.extent.depth == 1 && PitchesAreValid(copy) &&
+                     AttributesAreValid(&attributes, &first, 1, 1);
+  return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
 }  // namespace
 
 CUresult Run(const Copy& copy) {
@@ -44,6 +73,7 @@ CUresult Run(const Copy& copy) {
     return CUDA_ERROR_ILLEGAL_ADDRESS;
   }
   if (copy.untranslated) return CUDA_ERROR_ILLEGAL_ADDRESS;
+  if (settings().dry) return CUDA_SUCCESS;
   for (uint64_t row = 0; row < copy.rows; ++row) {
     std::byte* host = copy.host + row * copy.host_pitch_bytes;
     std::byte* device = copy.allocation->bytes + (copy.device - copy.allocation->address) +
@@ -81,6 +111,29 @@ CUresult MemcpyBatchV12(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_
   return Enqueue(entry, stream, std::move(copies));
 }
 
+CUresult Memcpy3DBatchV12(size_t count, CUDA_MEMCPY3D_BATCH_OP* entries, size_t* failed_index,
+                          unsigned long long flags, CUstream stream) {
+  Entry entry;
+  *failed_index = SIZE_MAX;
+  if (entry.error) return entry.error;
+  if (stream == nullptr || flags != 0 || count == 0) return CUDA_ERROR_INVALID_VALUE;
+  if (const CUresult error = Injected(Call::kStridedBatch)) return error;
+  std::vector<Copy> copies(count);
+  for (size_t i = 0; i < count; ++i) {
+    Copy& copy = copies[i];
+    CUresult error = Unpack(entries[i], copy);
+    if (!error) error = Locate(entry.context, copy);
+    if (error) {
+      *failed_index = i;
+      return error;
+    }
+    copy.untranslated = copy.registration != nullptr && settings().host_addresses_differ;
+  }
+  ++counts().strided_batches;
+  counts().strided_copies += count;
+  return Enqueue(entry, stream, std::move(copies));
+}
+
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): cuda.h has its own style.
 extern "C" {
 
@@ -100,18 +153,15 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* rows, CUstream stream) {
       (rows->srcXInBytes | rows->srcY | rows->dstXInBytes | rows->dstY) != 0) {
     return CUDA_ERROR_NOT_SUPPORTED;  // By the stand-in.
   }
-  if (std::min(rows->srcPitch, rows->dstPitch) < rows->WidthInBytes ||
-      std::max(rows->srcPitch, rows->dstPitch) > kMaxPitchBytes || rows->Height == 0) {
-    return CUDA_ERROR_INVALID_VALUE;
-  }
-  return Submit({.to_device = to_device,
-                 .device = to_device ? rows->dstDevice : rows->srcDevice,
-                 .host = HostAddress(to_device ? rows->srcHost : rows->dstHost),
-                 .width_bytes = rows->WidthInBytes,
-                 .rows = rows->Height,
-                 .device_pitch_bytes = to_device ? rows->dstPitch : rows->srcPitch,
-                 .host_pitch_bytes = to_device ? rows->srcPitch : rows->dstPitch},
-                stream, counts().strided_copies);
+  Copy copy{.to_device = to_device,
+            .device = to_device ? rows->dstDevice : rows->srcDevice,
+            .host = HostAddress(to_device ? rows->srcHost : rows->dstHost),
+            .width_bytes = rows->WidthInBytes,
+            .rows = rows->Height,
+            .device_pitch_bytes = to_device ? rows->dstPitch : rows->srcPitch,
+            .host_pitch_bytes = to_device ? rows->srcPitch : rows->dstPitch};
+  if (!PitchesAreValid(copy)) return CUDA_ERROR_INVALID_VALUE;
+  return Submit(std::move(copy), stream, counts().strided_copies);
 }
 
 CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count,
@@ -120,6 +170,12 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, s
   size_t failed_index = 0;
   return MemcpyBatchV12(to, from, sizes, count, attributes, firsts, attribute_count, &failed_index,
                         stream);
+}
+
+CUresult cuMemcpy3DBatchAsync(size_t count, CUDA_MEMCPY3D_BATCH_OP* entries,
+                              unsigned long long flags, CUstream stream) {
+  size_t failed_index = 0;
+  return Memcpy3DBatchV12(count, entries, &failed_index, flags, stream);
 }
 
 }  // extern "C"

@@ -118,11 +118,13 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
-  return WithDevice(device, [&](CUctx_st&) {
+  return WithDevice(device, [&](CUctx_st& context) {
     if (attribute == CU_DEVICE_ATTRIBUTE_MAX_PITCH) {
       *value = kMaxPitchBytes;
     } else if (attribute == CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM) {
       *value = settings().host_addresses_differ ? 0 : 1;
+    } else if (attribute == CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID && TheDriver().version >= 12020) {
+      *value = kNumaNodes[context.gpu];
     } else {
       return CUDA_ERROR_INVALID_VALUE;
     }

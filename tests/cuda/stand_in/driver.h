@@ -153,9 +153,11 @@ CUresult Run(const Copy& copy);
 // Returns at once, unless pageable memory is to be written.
 CUresult Enqueue(Entry& entry, CUstream handle, std::vector<Copy> copies);
 
-// cuMemcpyBatchAsync as CUDA 12.8 has it.
+// cuMemcpyBatchAsync and cuMemcpy3DBatchAsync as CUDA 12.8 has them.
 CUresult MemcpyBatchV12(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count,
                         CUmemcpyAttributes* attributes, size_t* firsts, size_t attribute_count,
                         size_t* failed_index, CUstream stream);
+CUresult Memcpy3DBatchV12(size_t count, CUDA_MEMCPY3D_BATCH_OP* entries, size_t* failed_index,
+                          unsigned long long flags, CUstream stream);
 
 }  // namespace kvloft::stand_in

@@ -11,7 +11,7 @@
 namespace kvloft::stand_in {
 namespace {
 
-constexpr uint64_t kGpuBytes = uint64_t{4} << 30;
+constexpr uint64_t kGpuBytes = uint64_t{80} << 30;
 constexpr uint64_t kHandleMagic = 0x6e692d646e617473;
 
 struct Handle {

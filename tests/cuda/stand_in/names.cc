@@ -61,6 +61,10 @@ const std::array kFunctions = {
     KVLOFT_FUNCTION(cuMemcpyBatchAsync, 13000),
     Function{"cuMemcpyBatchAsync", 12080,
              reinterpret_cast<void*>(static_cast<PFN_cuMemcpyBatchAsync_v12080>(MemcpyBatchV12))},
+    KVLOFT_FUNCTION(cuMemcpy3DBatchAsync, 13000),
+    Function{
+        "cuMemcpy3DBatchAsync", 12080,
+        reinterpret_cast<void*>(static_cast<PFN_cuMemcpy3DBatchAsync_v12080>(Memcpy3DBatchV12))},
 };
 
 #define KVLOFT_ERROR(name) std::pair<CUresult, const char*>(name, #name)

@@ -16,6 +16,7 @@ void RunNext(CUstream_st& stream) {
   // A batch promises no order.
   for (const Copy& copy : std::views::reverse(stream.work.front())) {
     if (!sticky) sticky = Run(copy);
+    if (!sticky) counts().copied_bytes += copy.rows * copy.width_bytes;
     if (!sticky && copy.to_device && settings().corrupt) {
       copy.allocation->bytes[copy.device - copy.allocation->address] ^= std::byte{1};
     }

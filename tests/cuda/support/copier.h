@@ -18,6 +18,10 @@ class Copier {
  public:
   static constexpr uint64_t kPoolBytes = 2 * PinnedPool::kSlabBytes + kMiB;
 
+  explicit Copier(
+      Sockets sockets = {}, CudaIpc::FaultIn fault_in = [](Bytes) { return absl::OkStatus(); })
+      : ipc_(Bytes(pool(), kPoolBytes), std::move(fault_in), std::move(sockets)) {}
+
   static CudaIpcRegion Region(const EngineProcess& engine, const CudaDevice& device,
                               uint64_t offset_bytes, uint64_t size_bytes) {
     return {engine.handle(), std::string(device.uuid.view()), offset_bytes, size_bytes};
@@ -46,7 +50,7 @@ class Copier {
 
  private:
   const Mapping memory_ = Must(Mapping::Anonymous(kPoolBytes + 2 * kMiB));
-  CudaIpc ipc_{Bytes(pool(), kPoolBytes)};
+  CudaIpc ipc_;
 };
 
 }  // namespace kvloft
