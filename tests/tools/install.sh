@@ -12,6 +12,8 @@ declare -A APT_PACKAGES=(
     libhwloc-dev"
   [test]="libgtest-dev libgmock-dev libnss-wrapper openssl patch"
   [fuzz]="clang-19 libclang-rt-19-dev"
+  [go]="golang-go golang-google-grpc-dev golang-github-golang-protobuf-1-5-dev protoc-gen-go
+    protoc-gen-go-grpc"
   [lint]="clang-format-19 clang-tidy-22 shellcheck ca-certificates python3-venv"
   [bench]="fio"
   [fuse]="fuse3"

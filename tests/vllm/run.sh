@@ -13,7 +13,7 @@ tests/vllm/install.sh build/vllm
   "$(grep -E '^pytest==' tests/tools/requirements-test.txt)" --editable client/python
 
 status=0
-KVLOFT_TEST_VLLM=1 "$python" -m pytest -o testpaths="tests/vllm tests/python/test_staged_path.py" \
-  -v "$@" || status=1
+need_torch="tests/python/test_staged_path.py tests/examples/test_two_rank_engine.py"
+KVLOFT_TEST_VLLM=1 "$python" -m pytest -o testpaths="tests/vllm $need_torch" -v "$@" || status=1
 if (($# == 0)); then tests/vllm/scheduled/run.sh || status=1; fi
 exit $status
