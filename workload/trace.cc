@@ -263,16 +263,16 @@ std::vector<uint64_t> HashesOf(const TraceRequest& request) {
 std::vector<Reuse> FindReuse(absl::Span<const TraceRequest> trace) {
   ProgressBar progress("Finding shared prefixes", trace.size());
   std::vector<Reuse> found(trace.size());
-  absl::flat_hash_map<uint64_t, uint32_t> first_request;
+  absl::flat_hash_map<uint64_t, uint32_t> last_request;
   for (uint32_t index = 0; index < trace.size(); ++index) {
     const std::vector<uint64_t> hashes = HashesOf(trace[index]);
     auto fresh = std::ranges::partition_point(
-        hashes, [&](uint64_t hash) { return first_request.contains(hash); });
+        hashes, [&](uint64_t hash) { return last_request.contains(hash); });
     if (fresh != hashes.begin()) {
       found[index] = {static_cast<uint32_t>(fresh - hashes.begin()),
-                      index - first_request[*std::prev(fresh)]};
+                      index - std::exchange(last_request[*std::prev(fresh)], index)};
     }
-    for (; fresh != hashes.end(); ++fresh) first_request[*fresh] = index;
+    for (; fresh != hashes.end(); ++fresh) last_request[*fresh] = index;
     progress.Show(index);
   }
   return found;

@@ -42,7 +42,7 @@ constexpr uint64_t ChainHash(uint64_t before, uint64_t next) {
 // What a cache without bounds would find of a request.
 struct Reuse {
   uint32_t chunks = 0;
-  uint32_t distance = 0;  // How many requests ago the last of them first came.
+  uint32_t distance = 0;  // How many requests ago the last of them came, or ended a hit.
 };
 // One for each request.
 std::vector<Reuse> FindReuse(absl::Span<const TraceRequest> trace);

@@ -161,6 +161,13 @@ absl::StatusOr<ArenaFiles> ArenaFiles::Open(const std::string& folder, Access ac
   return files;
 }
 
+absl::Status ArenaFiles::CheckContents(const std::string& folder) {
+  if (!MayExist(folder)) return absl::OkStatus();
+  KVLOFT_RETURN_IF_ERROR(
+      CheckVersion({.folder = folder, .table_path = fs::path(folder) / kTableName}));
+  return CheckOursOrEmpty(folder);
+}
+
 bool ArenaFiles::LieIn(const std::string& folder) {
   return MayExist(fs::path(folder) / kTableName) || MayExist(fs::path(folder) / kDataName);
 }

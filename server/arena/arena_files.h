@@ -20,6 +20,8 @@ struct ArenaFiles {
   // are not ours; all is then left as it was. AlreadyExists if a live process has the lock.
   // DataLoss if one of the two files is missing, and is not to be created.
   static absl::StatusOr<ArenaFiles> Open(const std::string& folder, Access access = Access::kWrite);
+  // What Open would say of the folder's contents. It changes nothing, and takes no lock.
+  static absl::Status CheckContents(const std::string& folder);
   // Whether the folder has one of the two files.
   static bool LieIn(const std::string& folder);
 

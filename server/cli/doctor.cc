@@ -30,12 +30,16 @@ void PrintJson(const OrderedJson& json) {
   std::cout << json.dump(2, ' ', false, OrderedJson::error_handler_t::replace) << "\n";
 }
 
-std::vector<Finding> CheckDaemon(const DoctorArguments& arguments) {
+std::vector<Finding> CheckDaemon(const DoctorArguments& arguments, const Config& config) {
+  const bool named = arguments.address != DefaultSocketAddress();
+  const auto socket = std::ranges::find_if(config.listen, &Address::is_unix);
+  const std::string address =
+      named || socket == config.listen.end() ? arguments.address : socket->target;
   const absl::StatusOr<client::Client> daemon =
-      client::Client::Connect(arguments.address, {.timeout = arguments.timeout});
+      client::Client::Connect(address, {.timeout = arguments.timeout});
   // The node is often checked before there is one.
-  if (absl::IsUnavailable(daemon.status()) && arguments.address == DefaultSocketAddress()) {
-    return {{"daemon", Severity::kWarning, "none answers at " + arguments.address,
+  if (absl::IsUnavailable(daemon.status()) && !named) {
+    return {{"daemon", Severity::kWarning, "none answers at " + address,
              "start `kvloft serve`, or name the daemon with --address"}};
   }
   const absl::StatusOr<std::string> status = daemon.ok() ? daemon->StatusJson() : daemon.status();
@@ -56,7 +60,7 @@ void PrintFinding(Finding finding) {
 
 absl::Status CheckAll(const DoctorArguments& arguments, const Config& config) {
   std::vector<Finding> findings = CheckNode(config, arguments.timeout);
-  for (Finding& finding : CheckDaemon(arguments)) findings.push_back(std::move(finding));
+  for (Finding& finding : CheckDaemon(arguments, config)) findings.push_back(std::move(finding));
   const auto problems = std::ranges::count(findings, Severity::kProblem, &Finding::severity);
   OrderedJson report = {{"ok", problems == 0}};
   for (const Finding& finding : findings) {

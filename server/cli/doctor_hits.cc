@@ -29,7 +29,7 @@ struct Reason {
   const char* meaning;
   const char* fix;
 };
-constexpr std::array<Reason, 10> kReasons = {{
+constexpr std::array<Reason, 14> kReasons = {{
     {"too_slow", "restores_declined",
      "were held, but their restores were declined because the engine computes them sooner",
      "use a faster tier or a larger pool (`kvloft plan` shows the crossover), or set the "
@@ -52,6 +52,13 @@ constexpr std::array<Reason, 10> kReasons = {{
      "run `kvloft doctor --gpu`"},
     {"failed", "stores_failed", "had been in stores that broke off",
      "see the engine's log, and its last_error in `kvloft status`"},
+    {"expired", "expired", "had outlived the TTL", "raise ttl, if your retention rules allow it"},
+    {"purged", "purged", "had been purged",
+     "hits return as the cache fills again; if they do not, find out what keeps purging"},
+    {"over_quota", "over_quota", "were held, but the tenant had leased all that it may",
+     "raise the tenant's quota, or memory"},
+    {"cancelled", "cancelled", "were in loads that the engine gave up",
+     "see the engine's log; if its deadline ended them, raise the connector's timeout_seconds"},
 }};
 
 double NumberOrZero(const Json& object, const char* key) { return object.value(key, 0.0); }

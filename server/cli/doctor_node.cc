@@ -5,9 +5,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <filesystem>
 #include <future>
+#include <map>
 #include <memory>
 #include <thread>
 #include <utility>
@@ -18,6 +20,7 @@
 #include "common/scratch_file.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "server/arena/arena_files.h"
 #include "server/cli/doctor_finding.h"
 #include "server/tiers/memory_limits.h"
 #include "server/tiers/tier.h"
@@ -48,13 +51,30 @@ uint64_t HeldBytes(const std::string& folder) {
 struct FileSystem {
   uint64_t room_bytes = 0;
   bool in_memory = false;
+  dev_t device = 0;
 };
+
+// By file system: how much of its free space the tiers so far are going to take.
+using ClaimedBytes = std::map<dev_t, uint64_t>;
 
 absl::StatusOr<FileSystem> FileSystemOf(const std::string& folder) {
   struct statfs facts{};
-  if (statfs(NearestExisting(folder).c_str(), &facts) != 0) return ErrnoError(folder);
-  return FileSystem{facts.f_bavail * facts.f_bsize + HeldBytes(folder),
-                    facts.f_type == TMPFS_MAGIC};
+  struct stat file{};
+  const std::string existing = NearestExisting(folder);
+  if (statfs(existing.c_str(), &facts) != 0 || stat(existing.c_str(), &file) != 0) {
+    return ErrnoError(folder);
+  }
+  return FileSystem{facts.f_bavail * facts.f_bsize + HeldBytes(folder), facts.f_type == TMPFS_MAGIC,
+                    file.st_dev};
+}
+
+// The messages of the driver and the tiers end with their remedy.
+Finding FromError(const char* check, Severity severity, const absl::Status& error,
+                  const char* usual_fix) {
+  const std::string message(error.message());
+  const size_t split = message.rfind("; ");
+  if (split == std::string::npos) return {check, severity, message, usual_fix};
+  return {check, severity, message.substr(0, split), message.substr(split + 2)};
 }
 
 Finding CheckPoolFits(const char* check, const Config& config, uint64_t room_bytes,
@@ -77,6 +97,9 @@ Finding CheckSharedMemory(const Config& config) {
   if (!usable.ok()) {
     return {"shared_memory", kProblem, std::string(usable.message()),
             "set memory-path to a folder on tmpfs that this user may write"};
+  }
+  if (const absl::Status ours = ArenaFiles::CheckContents(path); !ours.ok()) {
+    return FromError("shared_memory", kProblem, ours, "choose another memory-path");
   }
   Finding room = CheckPoolFits("shared_memory", config, system->room_bytes, path + " has room for",
                                "enlarge it (in Docker, with --shm-size)");
@@ -112,15 +135,6 @@ Finding CheckIoUring() {
       "set the sysctl kernel.io_uring_disabled to 0"};
 }
 
-// The messages of the driver and the tiers end with their remedy.
-Finding FromError(const char* check, Severity severity, const absl::Status& error,
-                  const char* usual_fix) {
-  const std::string message(error.message());
-  const size_t split = message.rfind("; ");
-  if (split == std::string::npos) return {check, severity, message, usual_fix};
-  return {check, severity, message.substr(0, split), message.substr(split + 2)};
-}
-
 void CheckCuda(Findings& findings) {
   const absl::StatusOr<const CudaDriver*> driver = CudaDriver::Load();
   if (!driver.ok()) {
@@ -143,7 +157,7 @@ absl::Status RoundTrip(int fd) {
 }
 
 void CheckFolder(const std::string& label, const std::string& folder, uint64_t size_bytes,
-                 Findings& findings) {
+                 ClaimedBytes& claimed, Findings& findings) {
   const std::string where = absl::StrCat(label, ": ", folder);
   const absl::StatusOr<FileSystem> system = FileSystemOf(folder);
   const absl::StatusOr<UniqueFd> file = OpenScratchFile(folder);
@@ -154,8 +168,14 @@ void CheckFolder(const std::string& label, const std::string& folder, uint64_t s
                         "check the mount, and that the daemon's user may write there"});
     return;
   }
-  const std::string room = absl::StrCat(where, " has room for ", FormatSize(system->room_bytes));
-  findings.push_back(size_bytes <= system->room_bytes
+  uint64_t& claimed_bytes = claimed[system->device];
+  const uint64_t room_bytes = system->room_bytes - std::min(system->room_bytes, claimed_bytes);
+  const std::string room =
+      absl::StrCat(where, " has room for ", FormatSize(room_bytes),
+                   claimed_bytes > 0 ? " beside the other folders on its file system" : "");
+  if (size_bytes <= room_bytes)
+    claimed_bytes += size_bytes - std::min(size_bytes, HeldBytes(folder));
+  findings.push_back(size_bytes <= room_bytes
                          ? Finding{"tier", kOk, room}
                          : Finding{"tier", kProblem,
                                    absl::StrCat(room, ", but is to hold ", FormatSize(size_bytes)),
@@ -177,7 +197,7 @@ absl::Status TryToReach(TierConfig config) {
   return answer->get_future().get();
 }
 
-Findings CheckTier(const std::string& label, const TierConfig& tier) {
+Findings CheckTier(const std::string& label, const TierConfig& tier, ClaimedBytes& claimed) {
   Findings findings;
   const std::vector<std::string> folders = tier.Texts("path");
   if (folders.empty() || tier.read_only) {
@@ -186,20 +206,30 @@ Findings CheckTier(const std::string& label, const TierConfig& tier) {
                          : FromError("tier", kProblem, WithContext(label, reached),
                                      "check its address and credentials")};
   }
+  const bool disk = tier.type->name == "disk";
   for (const std::string& folder : folders) {
+    if (const absl::Status ours = disk ? ArenaFiles::CheckContents(folder) : absl::OkStatus();
+        !ours.ok()) {
+      findings.push_back(
+          FromError("tier", kProblem, WithContext(label, ours), "choose another path"));
+      continue;
+    }
     // What other daemons have put into a shared tier counts towards its size.
-    const uint64_t size_bytes = tier.type->name == "disk" ? tier.size_bytes.value_or(0) : 0;
-    CheckFolder(label, folder, size_bytes / folders.size(), findings);
+    const uint64_t size_bytes = disk ? tier.size_bytes.value_or(0) : 0;
+    CheckFolder(label, folder, size_bytes / folders.size(), claimed, findings);
   }
   return findings;
 }
 
 // A mount may hang for ever, so the thread is left behind.
-Findings CheckTierWithin(absl::Duration timeout, const std::string& label, const TierConfig& tier) {
-  std::packaged_task<Findings()> task([=] { return CheckTier(label, tier); });
+Findings CheckTierWithin(absl::Duration timeout, const std::string& label, const TierConfig& tier,
+                         ClaimedBytes& claimed) {
+  const auto with_tier = std::make_shared<ClaimedBytes>(claimed);
+  std::packaged_task<Findings()> task([=] { return CheckTier(label, tier, *with_tier); });
   std::future<Findings> findings = task.get_future();
   std::thread(std::move(task)).detach();
   if (findings.wait_for(absl::ToChronoNanoseconds(timeout)) == std::future_status::ready) {
+    claimed = *with_tier;
     return findings.get();
   }
   return {{"tier", kProblem,
@@ -215,9 +245,10 @@ std::vector<Finding> CheckNode(const Config& config, absl::Duration timeout) {
   findings.push_back(CheckSharedMemory(config));
   CheckMemoryLimits(config, findings);
   findings.push_back(CheckIoUring());
+  ClaimedBytes claimed;
   for (size_t i = 0; i < config.tiers.size(); ++i) {
     const TierConfig& tier = config.tiers[i];
-    const Findings of_tier = CheckTierWithin(timeout, TierLabel(i, *tier.type), tier);
+    const Findings of_tier = CheckTierWithin(timeout, TierLabel(i, *tier.type), tier, claimed);
     findings.insert(findings.end(), of_tier.begin(), of_tier.end());
   }
   return findings;

@@ -230,6 +230,10 @@ absl::Status JudgeTiers(bool needs_sizes, Draft& draft) {
     if (tier.type->size_meaning.empty()) {
       return InvalidArgument(label, " stores nothing, so it cannot be planned; leave it out");
     }
+    if (needs_sizes && tier.read_only) {
+      return InvalidArgument(label, " is read-only, so the workload would never fill it; ",
+                             "plan it as its writers use it");
+    }
     if (needs_sizes && !tier.size_bytes) return InvalidArgument(label, ": size is missing; add it");
     candidates[i].name = tier.name;
     candidates[i].shared = tier.type->name != "disk";

@@ -29,11 +29,13 @@ constexpr char kNotUnderstood[] = "which the planner does not understand, so it 
 // What Transformers fills in. Multimodal checkpoints in particular leave these out.
 constexpr char kDefaultsByModelType[] = R"({
   "cohere2": {"sliding_window_pattern": 4},
+  "falcon": {"multi_query": true},
   "gemma": {"head_dim": 256},
   "gemma2": {"head_dim": 256, "num_key_value_heads": 4, "sliding_window_pattern": 2},
   "gemma3_text": {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4,
                   "sliding_window": 4096, "sliding_window_pattern": 6},
   "gemma4_text": {"head_dim": 256, "global_head_dim": 512, "sliding_window_pattern": 6},
+  "gpt_bigcode": {"multi_query": true},
   "gpt_oss": {"sliding_window_pattern": 2},
   "llama4_text": {"head_dim": 128, "attention_chunk_size": 8192},
   "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
@@ -155,9 +157,13 @@ std::vector<Kind> KindsByRule(Fields& text, size_t layers) {
 
 std::vector<Kind> ReadKinds(Fields& text) {
   const Json* blocks = text.Find("layers_block_type");
-  const uint64_t layers = blocks != nullptr && !text.Find("num_hidden_layers")
-                              ? blocks->size()
-                              : text.Count({"num_hidden_layers", "n_layer", "num_layers"});
+  uint64_t layers = blocks != nullptr && !text.Find("num_hidden_layers")
+                        ? blocks->size()
+                        : text.Count({"num_hidden_layers", "n_layer", "num_layers"});
+  // Each of its layers has two attentions.
+  if (absl::StartsWith(text.Text({"model_type"}), "longcat_flash")) {
+    layers = 2 * text.Count({"num_layers"});
+  }
   if (layers > kMaxLayers) {
     text.Refuse("num_hidden_layers", absl::StrCat("is more than ", kMaxLayers));
     return {};
@@ -190,6 +196,7 @@ uint64_t KvHeads(Fields& text, uint64_t query_heads) {
       !text.Switch("new_decoder_architecture").value_or(false)) {
     return 1;
   }
+  if (!heads && text.Find("num_key_value_heads") != nullptr) text.Count({"num_key_value_heads"});
   if (query_heads % heads.value_or(1) != 0) {
     text.Refuse("num_key_value_heads", "does not divide num_attention_heads; correct one of them");
   }
@@ -327,6 +334,19 @@ std::vector<Layer> ReadLayers(Fields& text, uint64_t query_heads) {
   return layers;
 }
 
+// Any other quantised cache is a fault.
+bool HasFp8Cache(Fields quantization) {
+  bool fp8 = false;
+  for (const char* name : {"kv_cache_scheme", "kv_cache_quant_algo"}) {
+    const Json* scheme = quantization.Find(name);
+    if (scheme == nullptr) continue;
+    fp8 = *scheme == "FP8" || *scheme == "fp8" ||
+          (scheme->is_object() && scheme->value("num_bits", Json()) == 8);
+    if (!fp8) quantization.Refuse(name, "is not FP8");
+  }
+  return fp8;
+}
+
 // vLLM runs a float32 checkpoint in 16 bits. Quantised weights change nothing by themselves.
 absl::StatusOr<uint64_t> AutoElementBytes(const Json& config) {
   absl::Status fault;
@@ -338,13 +358,9 @@ absl::StatusOr<uint64_t> AutoElementBytes(const Json& config) {
   bool fp8 = false;
   if (const Json* described = root.Find("quantization_config")) {
     Fields quantization = root.Within(*described, "quantization_config");
-    for (const char* name : {"kv_cache_scheme", "kv_cache_quant_algo"}) {
-      const Json* scheme = quantization.Find(name);
-      if (scheme == nullptr) continue;
-      fp8 = *scheme == "FP8" || *scheme == "fp8" ||
-            (scheme->is_object() && scheme->value("num_bits", Json()) == 8);
-      if (!fp8) quantization.Refuse(name, "is not FP8");
-    }
+    const Json* nested = quantization.Find("quantization");  // As ModelOpt writes it.
+    fp8 = HasFp8Cache(quantization) || (nested != nullptr && nested->is_object() &&
+                                        HasFp8Cache(quantization.Within(*nested, "quantization")));
   }
   if (!fault.ok()) return InvalidArgument(fault.message(), "; say what the KV is with --kv-dtype");
   return fp8 ? 1 : 2;
@@ -388,6 +404,13 @@ Json LanguageModel(Json config, std::string& prefix) {
 }
 
 }  // namespace
+
+bool ComparedWithVllm(const std::string& model_type) {
+  constexpr std::array kCompared = {
+      "deepseek_v3",  "gemma2",     "gemma3_text", "gemma4_text",      "llama",     "mistral",
+      "nemotron-nas", "nemotron_h", "qwen3",       "qwen3_5_moe_text", "qwen3_next"};
+  return std::ranges::count(kCompared, model_type) > 0;
+}
 
 absl::StatusOr<Architecture> ReadArchitecture(const std::string& config_json) {
   KVLOFT_ASSIGN_OR_RETURN(const Json config, Parse(config_json));

@@ -40,4 +40,7 @@ struct Architecture {
 // Errors are InvalidArgument, and name the field.
 absl::StatusOr<Architecture> ReadArchitecture(const std::string& config_json);
 
+// Whether the tests hold the sizes of this type of model against vLLM's own.
+bool ComparedWithVllm(const std::string& model_type);
+
 }  // namespace kvloft::plan

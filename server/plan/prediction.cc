@@ -194,10 +194,12 @@ Prediction Predict(const Deployment& deployment, absl::Span<const TraceRequest> 
     prediction.scenarios.push_back(
         ScenarioOf(deployment, prediction.scenarios.size(), outcome, trace.size(), tokens));
   }
-  if (baseline_seconds) Anchor(*baseline_seconds, prediction.scenarios);
+  // Before the anchor: a long queue would hide the very gain that shortens it.
   std::vector<double> seconds(prediction.scenarios.size());
   std::ranges::transform(prediction.scenarios, seconds.begin(), &Scenario::mean_ttft_seconds);
   prediction.recommended = Choose(seconds);
+  prediction.modelled_baseline_seconds = seconds[0];
+  if (baseline_seconds) Anchor(*baseline_seconds, prediction.scenarios);
 
   for (size_t i = 0; i < kCurvePoints; ++i) {
     prediction.capacity_curve.push_back(

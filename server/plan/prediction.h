@@ -57,6 +57,7 @@ struct Prediction {
   // No offload, memory, and then memory with each candidate.
   std::vector<Scenario> scenarios;
   size_t recommended = 0;
+  double modelled_baseline_seconds = 0;  // Without offload, whatever was observed.
   std::vector<CapacityPoint> capacity_curve;
   // The least on the curve that comes within a point of its end.
   uint64_t enough_bytes = 0;

@@ -184,8 +184,9 @@ class Simulator {
     const uint64_t tokens = end - gpu_tokens_;
     const auto size_bytes = static_cast<double>(kv_.RestoredBytes(tokens));
     const double tier_bytes = size_bytes * tier_tokens / tokens;
+    const StorageSpeed speed = tier_tokens > 0 ? candidate->speed : StorageSpeed();
     const double seconds = deployment_.restore_overhead_seconds +
-                           (tier_tokens > 0 ? candidate->speed.p50_seconds.value_or(0) : 0) +
+                           speed.p50_seconds.value_or(speed.p99_seconds.value_or(0)) +
                            tier_bytes / deployment_.BytesPerSecond(candidate) +
                            (size_bytes - tier_bytes) / deployment_.BytesPerSecond(nullptr);
     // What is quicker to compute is not restored, but a head in memory may still be.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -155,6 +156,13 @@ def test_a_tier_too_small(start_daemon):
     assert "at 4 MiB it would hit about 67%" in found["tier_too_small"]["fix"]
 
 
+def test_a_purge_is_named(daemon, cache):
+    assert [ask(cache, prompt(1)) for _ in range(2)] == [0, 8]
+    assert daemon.run("purge", "--all").returncode == 0
+    assert ask(cache, prompt(1)) == 0
+    assert list(causes(daemon)) == ["purged"]
+
+
 @pytest.fixture
 def node(daemon):
     """Takes the daemon's flags, and gives the node's findings by check."""
@@ -186,6 +194,27 @@ def test_each_tier_is_tried_and_left_as_it_was(node, tmp_path):
     assert severities(found["tier"]) == ["ok", "problem", "problem"]
     assert len(found["o_direct"]) == 2
     assert os.listdir(tmp_path) == ["file"]
+
+
+def test_a_folder_that_the_daemon_would_refuse_is_a_problem(node, tmp_path):
+    (tmp_path / "notes.txt").touch()
+    (tier,) = node(f"--tier=type=disk,path={tmp_path}")["tier"]
+    (pool,) = node("--memory-path", str(tmp_path))["shared_memory"]
+    for found in (tier, pool):
+        assert (found["severity"], "is not kvloft's" in found["text"]) == ("problem", True)
+
+
+def test_free_space_is_counted_once(node, tmp_path):
+    size = shutil.disk_usage(tmp_path).free * 2 // 3
+    found = node(*(f"--tier=type=disk,path={tmp_path}/{name},size={size}" for name in "ab"))
+    assert severities(found["tier"]) == ["ok", "problem"]
+
+
+def test_the_daemon_is_looked_for_where_its_configuration_listens(daemon, tmp_path):
+    (tmp_path / "kvloft.yaml").write_text(f"listen: {daemon.address}\n")
+    env = {name: value for name, value in os.environ.items() if name != "KVLOFT_ADDRESS"}
+    found = findings(run("doctor", "--json", "--config", str(tmp_path / "kvloft.yaml"), env=env))
+    assert found[-1]["check"] == "no_engine"
 
 
 def test_a_bucket_that_does_not_answer_is_a_problem(daemon, tmp_path):

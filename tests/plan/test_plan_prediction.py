@@ -67,6 +67,48 @@ def test_the_simplest_that_pays_is_recommended(qwen, memory, bandwidth, chosen):
     assert planned["recommendation"]["scenario"] == chosen
 
 
+def test_a_long_queue_does_not_hide_the_gain(qwen):
+    planned = plan(qwen, *BUSY, "--baseline-ttft", "60s")
+    assert planned["recommendation"]["scenario"] == "memory"
+    assert "Prefill explains only" in " ".join(planned["notes"])
+
+
+def test_a_tier_is_not_recommended_below_its_break_even(qwen):
+    tier = "type=fs,size=1TB,bandwidth=6GB/s,p99=5s"
+    planned = plan(qwen, *BUSY, "--policy", "lru", "--memory", "4GiB", "--tier", tier)
+    assert planned["crossovers"][1]["break_even_tokens"] > 32 << 10
+    assert planned["recommendation"]["scenario"] == "no offload"
+
+
+def test_a_read_only_tier_is_refused(qwen):
+    tier = "type=fs,size=1TB,bandwidth=6GB/s,read-only=true"
+    result = run("kvloft", "plan", "--model", qwen, *BUSY, "--tier", tier)
+    assert (result.returncode, "is read-only" in result.stderr) == (2, True)
+
+
+def test_the_users_of_a_trace_are_the_requests_between_two_uses(qwen, tmp_path):
+    trace = write_trace(tmp_path / "t", [([user, 100 + user], 0) for user in range(8)] * 10)
+    planned = plan(qwen, "--trace", trace, "--gpu-kv", "1GB", "--prefill", "512=1s")
+    assert planned["thresholds"]["users"] == 8
+
+
+def test_weak_inputs_get_a_note(qwen, tmp_path):
+    trace = write_trace(tmp_path / "t", [([1], 500)] * 4)
+    planned = plan(qwen, "--trace", trace, "--gpu-kv", "1GB", "--prefill", "8k=4s,32k=0.8s")
+    notes = " ".join(planned["notes"])
+    assert "49.4% of the trace's tokens" in notes
+    assert "fit no rising curve" in notes
+    assert [note[:21] for note in plan(qwen, *BUSY)["notes"]] == ["Given only by default"]
+
+
+def test_a_configuration_is_left_alone_when_no_daemon_is_recommended(qwen, tmp_path):
+    config = tmp_path / "kvloft.yaml"
+    config.write_text("memory: 1GiB\n")
+    flags = [*STUDY, "--context", "8k", "--write-config", config]
+    assert "was not written" in run("kvloft", "plan", "--model", qwen, *flags).stderr
+    assert config.read_text() == "memory: 1GiB\n"
+
+
 def test_only_a_shared_tier_serves_another_replica(qwen):
     tiers = [f"--tier=type={kind},size=1TB,bandwidth=6GB/s" for kind in ("disk", "fs")]
     found = scenarios(plan(qwen, *BUSY, "--replicas", 8, *tiers))

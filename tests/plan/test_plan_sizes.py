@@ -36,6 +36,29 @@ def test_sizes_are_exact(tmp_path, name, flags, bytes_per_token, block_bytes):
     assert (sized["bytes_per_token"], sized["block_bytes"]) == (bytes_per_token, block_bytes)
 
 
+@pytest.mark.parametrize(
+    ("config", "bytes_per_token"),
+    [
+        ({"model_type": "gpt_bigcode", "n_layer": 40, "n_head": 48, "n_embd": 6144}, 40 * 512),
+        ({"model_type": "falcon", "n_layer": 32, "n_head": 71, "hidden_size": 4544}, 32 * 256),
+        (
+            {"model_type": "longcat_flash", "num_layers": 28, "num_attention_heads": 64}
+            | {"kv_lora_rank": 512, "qk_rope_head_dim": 64},
+            56 * 576 * 2,
+        ),
+    ],
+)
+def test_what_a_type_implies_is_counted_and_flagged(tmp_path, config, bytes_per_token):
+    sized = plan(write_model(tmp_path, config))
+    assert sized["bytes_per_token"] == bytes_per_token
+    assert "has not been compared with vLLM" in sized["notes"][0]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_type_that_is_compared_with_vllm_is_not_flagged(tmp_path, name):
+    assert plan(write_model(tmp_path, MODELS[name]))["notes"] == []
+
+
 def test_windows_and_states_are_told_apart(tmp_path):
     sliding = plan(write_model(tmp_path, MODELS["uneven-heads"]))
     assert sliding["windows"] == [{"tokens": 1024, "bytes_per_token": 800 * KIB}]
@@ -49,6 +72,7 @@ def test_windows_and_states_are_told_apart(tmp_path):
         ({"quantization_config": {"quant_method": "fp8"}}, 2),
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, 2),
         ({"quantization_config": {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}}, 1),
+        ({"quantization_config": {"quantization": {"kv_cache_quant_algo": "FP8"}}}, 1),
         ({"torch_dtype": "float32"}, 2),
         ({"sliding_window": 4096, "time_step_limit": [0.0, math.inf]}, 2),
     ],
@@ -67,6 +91,7 @@ def test_only_a_quantised_cache_changes_the_dtype(tmp_path, change, element_byte
         (QWEN | {"head_dim": -128}, "", "head_dim is -128"),
         (QWEN | {"num_key_value_heads": [8] * 36}, "", "num_key_value_heads is an array"),
         (QWEN | {"num_key_value_heads": 5}, "", "num_key_value_heads does not divide"),
+        (QWEN | {"num_key_value_heads": 0}, "", "num_key_value_heads is missing or 0"),
         (QWEN | {"layer_types": ["full_attention"]}, "", "layer_types must be a list"),
         (QWEN | {"layer_types": ["psychic"] * 36}, "", 'layer_types[0] is "psychic"'),
         (QWEN | {"layer_types": ["sliding_attention"] * 36}, "", "sliding_window is missing"),
