@@ -16,6 +16,8 @@ foreach(folder proto common workload server/policy server/plan server/arena serv
   add_subdirectory(${folder})
 endforeach()
 
+include(cmake/Install.cmake)
+
 if(KVLOFT_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -12,6 +12,7 @@
 #include "bench/engine.h"
 #include "bench/scratch_daemon.h"
 #include "bench/tier_counters.h"
+#include "common/mapping.h"
 
 namespace kvloft::bench {
 

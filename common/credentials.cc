@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -44,6 +45,17 @@ Credentials WithEnvironment(Credentials credentials) {
   Fill(credentials.tls_server_name, "KVLOFT_TLS_SERVER_NAME");
   Fill(credentials.token_file, "KVLOFT_TOKEN_FILE");
   return credentials;
+}
+
+std::string SystemCaFile() {
+  if (access("/etc/ssl/certs/ca-certificates.crt", F_OK) == 0) return "";
+  for (const char* path : {"/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  // Red Hat, Fedora
+                           "/etc/pki/tls/certs/ca-bundle.crt",                   // Their older name
+                           "/etc/ssl/ca-bundle.pem",                             // SUSE
+                           "/etc/ssl/cert.pem"}) {
+    if (access(path, R_OK) == 0) return path;
+  }
+  return "";
 }
 
 absl::Status CheckCredentials(const Credentials& credentials) {

@@ -1,4 +1,4 @@
-// How a caller proves who it is, and checks whom it has reached. grpc_credentials.h applies them.
+// Reads and checks the files of a caller's credentials. grpc_credentials.h applies them.
 #pragma once
 
 #include <string>
@@ -8,28 +8,20 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "common/clock.h"
+#include "common/credential_paths.h"
 #include "common/mutex.h"
 
 namespace kvloft {
-
-// Paths of files, but for the name. Each may be empty. A Unix socket uses only the token.
-struct Credentials {
-  // Turns TLS on: the authorities that may vouch for the daemon, as PEM.
-  std::string tls_ca;
-  // For mutual TLS.
-  std::string tls_cert;
-  std::string tls_key;
-  // The name in the daemon's certificate, if it is not the host in the address.
-  std::string tls_server_name;
-  // Its first token is sent with each call.
-  std::string token_file;
-};
 
 // Fills each empty field from the environment: tls_ca from $KVLOFT_TLS_CA, and so on.
 Credentials WithEnvironment(Credentials credentials);
 
 // InvalidArgument unless the fields fit together and their files can be read.
 absl::Status CheckCredentials(const Credentials& credentials);
+
+// The file of the system's authorities where it is not at Debian's path, which is built into the
+// libcurl of our packages. Otherwise empty.
+std::string SystemCaFile();
 
 // A regular file of at most 1 MiB. Every error is InvalidArgument.
 absl::StatusOr<std::string> ReadCredentialFile(const std::string& path);

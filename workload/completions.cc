@@ -11,6 +11,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "common/credentials.h"
 #include "common/size.h"
 #include "common/status.h"
 #include "workload/stopwatch.h"
@@ -64,6 +65,9 @@ absl::StatusOr<std::string> Call(const std::string& url, const std::string& body
   curl_easy_setopt(curl.get(), CURLOPT_LOW_SPEED_TIME, kSilentSeconds);
   curl_easy_setopt(curl.get(), CURLOPT_WRITEFUNCTION, Receive);
   curl_easy_setopt(curl.get(), CURLOPT_WRITEDATA, &reply);
+  if (const std::string ca_file = SystemCaFile(); !ca_file.empty()) {
+    curl_easy_setopt(curl.get(), CURLOPT_CAINFO, ca_file.c_str());
+  }
   if (!body.empty()) curl_easy_setopt(curl.get(), CURLOPT_POSTFIELDS, body.c_str());
   if (const CURLcode code = curl_easy_perform(curl.get()); code != CURLE_OK) {
     return absl::UnavailableError(

@@ -6,6 +6,7 @@
 
 #include "client/cpp/internal/handles.h"
 #include "common/keys.h"
+#include "common/mapping.h"
 #include "common/size.h"
 #include "common/status.h"
 

@@ -7,6 +7,7 @@
 //   InvalidArgument, PermissionDenied, ResourceExhausted   It refused, and the message says why.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -19,7 +20,10 @@
 #include "client/cpp/options.h"
 #include "client/cpp/transfer.h"
 #include "common/id.h"
-#include "common/mapping.h"
+
+namespace kvloft {
+class Mapping;
+}
 
 namespace kvloft::client {
 
@@ -49,18 +53,18 @@ class Memory {
 class HostBuffer : public Memory {
  public:
   uint32_t slots() const { return slots_; }
-  Bytes chunk(uint32_t slot, size_t group = 0) const {
+  absl::Span<std::byte> chunk(uint32_t slot, size_t group = 0) const {
     const size_t chunk_bytes = groups_[group].size() / slots_;
     return groups_[group].subspan(slot * chunk_bytes, chunk_bytes);
   }
-  Bytes operator[](uint32_t slot) const { return chunk(slot); }
+  absl::Span<std::byte> operator[](uint32_t slot) const { return chunk(slot); }
 
  private:
   friend class Cache;
   explicit HostBuffer(Memory memory) : Memory(std::move(memory)) {}
 
   std::shared_ptr<Mapping> mapping_;
-  std::vector<Bytes> groups_;
+  std::vector<absl::Span<std::byte>> groups_;
   uint32_t slots_ = 0;
 };
 

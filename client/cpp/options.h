@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "common/credentials.h"
+#include "common/credential_paths.h"
 
 namespace kvloft::client {
 

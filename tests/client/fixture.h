@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/cpp/client.h"
+#include "common/mapping.h"
 #include "tests/support/daemon_process.h"
 
 namespace kvloft::client {

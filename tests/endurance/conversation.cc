@@ -3,6 +3,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "common/mapping.h"
 #include "common/status.h"
 
 namespace kvloft {

@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "client/cpp/client.h"
+#include "common/unique_fd.h"
 #include "tests/support/testing.h"
 
 namespace kvloft {

@@ -15,6 +15,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/clock.h"
+#include "common/credentials.h"
 #include "common/status.h"
 
 namespace kvloft {
@@ -241,7 +242,8 @@ std::string Endpoint::Url() const { return absl::StrCat(tls ? "https://" : "http
 
 void HttpClient::Close::operator()(void* handle) const { curl_easy_cleanup(handle); }
 
-HttpClient::HttpClient(std::string ca_file) : ca_file_(std::move(ca_file)) {
+HttpClient::HttpClient(std::string ca_file)
+    : ca_file_(ca_file.empty() ? SystemCaFile() : std::move(ca_file)) {
   [[maybe_unused]] static const CURLcode kStarted = curl_global_init(CURL_GLOBAL_DEFAULT);
 }
 
