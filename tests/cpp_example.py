@@ -12,7 +12,10 @@ def run_cpp_example(prefix, folder, daemon):
     folder.mkdir()
     for name, language in (("CMakeLists.txt", "cmake"), ("main.cc", "cpp")):
         (folder / name).write_text(re.search(rf"```{language}\n(.*?)```", manual, re.S)[1])
-    for arguments in (["-B", "build", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}"], ["--build", "build"]):
+    for arguments in (
+        ["-B", "build", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}"],
+        ["--build", "build"],
+    ):
         subprocess.run(["cmake", *arguments], cwd=folder, check=True, timeout=600)
 
     env = os.environ | {"KVLOFT_ADDRESS": daemon.address}

@@ -9,6 +9,7 @@
 #include "common/credential_flags.h"
 #include "common/status.h"
 #include "server/cli/commands.h"
+#include "server/cli/completion.h"
 #include "server/cli/exit_status.h"
 #include "server/cli/fsck.h"
 #include "server/config/config.h"
@@ -35,6 +36,29 @@ Examples:
   kvloft serve --memory 64GiB --tier type=disk,path=/mnt/nvme0/kvloft,size=7TB
   kvloft serve --tier type=disk,path=/mnt/nvme0/kvloft,path=/mnt/nvme1/kvloft
   kvloft serve --config /etc/kvloft/kvloft.yaml --check)";
+
+constexpr char kStatusExamples[] = R"(Examples:
+  kvloft status --watch
+  kvloft status --address unix:///run/kvloft/kvloft.sock --json)";
+
+constexpr char kDrainExamples[] = R"(Examples:
+  kvloft drain
+  kvloft drain --timeout 20s)";
+
+constexpr char kPurgeExamples[] = R"(Examples:
+  kvloft purge --namespace Qwen/Qwen3-32B
+  kvloft purge --tenant search
+  kvloft purge --all)";
+
+constexpr char kDoctorExamples[] = R"(Examples:
+  kvloft doctor
+  kvloft doctor --config /etc/kvloft/kvloft.yaml
+  kvloft doctor --gpu --size 1GiB)";
+
+constexpr char kCompletionExamples[] = R"(Examples:
+  source <(kvloft completion bash)
+  source <(kvloft completion zsh)
+  kvloft completion fish | source)";
 
 constexpr char kFsckExamples[] = R"(Examples:
   kvloft fsck /mnt/nvme0/kvloft
@@ -160,7 +184,8 @@ void AddFsckCommand(CLI::App& app, Run& run) {
   CLI::App* fsck =
       app.add_subcommand("fsck", "Verify every stored chunk, and name what is damaged");
   const auto arguments = std::make_shared<FsckArguments>();
-  fsck->add_option("FOLDER", arguments->folders, "The path of a tier or of the pool; may repeat");
+  fsck->add_option("FOLDER", arguments->folders, "The path of a tier or of the pool; may repeat")
+      ->type_name("FOLDER");
   AddFlagOfSchema(*fsck, {"tier", "KEY=VALUE,...", "As for 'kvloft serve'; may repeat"});
   AddFlagOfSchema(*fsck, {"memory-path", "FOLDER", "As for 'kvloft serve'"});
   fsck->add_option("--config")->description("Check its pool and its tiers")->option_text("FILE");
@@ -205,6 +230,7 @@ void AddDoctorCommand(CLI::App& app, Run& run) {
       ->type_name("SIZE")
       ->capture_default_str()
       ->needs(gpu);
+  doctor->footer(kDoctorExamples);
   doctor->parse_complete_callback(
       [command = doctor, all = arguments] { all->config = ConfigArgumentsOf(*command); });
 }
@@ -219,19 +245,58 @@ void AddPurgeCommand(CLI::App& app, Run& run) {
       ->option_text("NAME")
       ->check(RefuseOptionAsValue);
   purge->add_flag("--all", arguments->all, "Those of every namespace and tenant");
+  purge->footer(kPurgeExamples);
 }
 
-void AddCommands(CLI::App& app, Run& run) {
-  AddServeCommand(app, run);
+void AddStatusCommand(CLI::App& app, Run& run) {
   const auto [status, arguments] = AddClientCommand(
       app, "status", "Show the tiers, engines and namespaces of a daemon", RunStatus, run);
   status->add_flag("--json", arguments->json, "Print one line of JSON");
   status->add_flag("--watch", arguments->watch, "Repeat every second, until interrupted");
-  AddClientCommand(app, "drain", "Wait until what is stored has reached every tier", RunDrain, run);
+  status->footer(kStatusExamples);
+}
+
+CommandOutline OutlineOf(const CLI::App& command) {
+  CommandOutline outline{.name = command.get_name(), .summary = command.get_description()};
+  for (const CLI::Option* option : command.get_options()) {
+    std::string value = option->get_option_text();
+    if (value.empty() && option->get_items_expected_max() > 0) value = option->get_type_name();
+    if (option->get_positional()) {
+      outline.operand = value;
+    } else {
+      outline.flags.push_back({option->get_single_name(), value, option->get_description()});
+    }
+  }
+  return outline;
+}
+
+absl::Status PrintCompletion(const CLI::App& app, const std::string& shell) {
+  std::vector<CommandOutline> commands;
+  for (const CLI::App* each : app.get_subcommands(nullptr)) commands.push_back(OutlineOf(*each));
+  KVLOFT_ASSIGN_OR_RETURN(const std::string script, CompletionScript(shell, commands));
+  std::cout << script;
+  return absl::OkStatus();
+}
+
+void AddCompletionCommand(CLI::App& app, Run& run) {
+  CLI::App* completion = app.add_subcommand("completion", "Print a shell's completion script");
+  const CLI::Option* shell = completion->add_option("SHELL")->type_name(kShells)->required();
+  completion->footer(kCompletionExamples);
+  completion->callback([&app, shell, &run] {
+    run = [&app, shell] { return ExitStatus(PrintCompletion(app, shell->results().front())); };
+  });
+}
+
+void AddCommands(CLI::App& app, Run& run) {
+  AddServeCommand(app, run);
+  AddStatusCommand(app, run);
+  AddClientCommand(app, "drain", "Wait until what is stored has reached every tier", RunDrain, run)
+      .first->footer(kDrainExamples);
   AddFsckCommand(app, run);
   AddPlanCommand(app, run);
   AddPurgeCommand(app, run);
   AddDoctorCommand(app, run);
+  AddCompletionCommand(app, run);
 }
 
 // Names the first word that the parser could not place.

@@ -26,6 +26,7 @@ def test_help_lists_the_subcommands():
         "plan",
         "purge",
         "doctor",
+        "completion",
     ]
 
 
@@ -56,6 +57,8 @@ def test_help_lists_the_subcommands():
         ("status --jsno", "did you mean '--json'?"),
         ("status --address nowhere", "'nowhere' is not an address"),
         ("drain --timeout soon", "--timeout: 'soon' is no time"),
+        ("completion", "SHELL is required"),
+        ("completion csh", "there is no completion for 'csh'; name one of bash|zsh|fish"),
         ("drain --timeout 0", "--timeout: '0' is no time"),
     ],
 )
