@@ -1,23 +1,25 @@
-# The daemon and its benchmark. The image holds no CUDA library: the daemon loads the driver that
-# the NVIDIA container runtime mounts. docs/configuration.md shows how to run it.
-FROM debian:12-slim AS build
+# The daemon, its benchmark, and the connector for an init container to copy out. The image holds no
+# CUDA library: the daemon loads the driver that the NVIDIA container runtime mounts.
+# docs/installing.md shows how to run it.
+FROM docker.io/library/debian:12-slim AS build
 WORKDIR /src
 COPY . .
-RUN ./dev build && strip --strip-debug build/bin/kvloft build/bin/kvloft-bench
+RUN ./dev package
+RUN mkdir -p /out/usr/local /out/etc/ssl/certs \
+    && tar -xf build/dist/*.tar.gz -C /out/usr/local --strip-components=1 --exclude='*/lib' \
+    && python3 -m zipfile --extract build/dist/kvloft-*.whl /out/usr/local/share/kvloft/python \
+    && cp /etc/ssl/certs/ca-certificates.crt /out/etc/ssl/certs/
 
-FROM debian:12-slim
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends libabsl20220623 libcivetweb1 \
-       libgrpc++1.51 libprometheus-cpp-core1.0 libprotobuf32 libspdlog1.10 libssl3 liburing2 \
-       libxxhash0 libyaml-cpp0.7 libcurl4 libpugixml1v5 ca-certificates \
-    && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin kvloft \
-    && install -d -o kvloft -g kvloft /run/kvloft /var/cache/kvloft
-COPY --from=build /src/build/bin/kvloft /src/build/bin/kvloft-bench /usr/local/bin/
-COPY LICENSE /usr/share/doc/kvloft/LICENSE
+FROM docker.io/library/debian:12-slim
+COPY --from=build /out/ /
+# OpenShift gives a container any user id, with the group 0.
+RUN useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin kvloft \
+    && install -d -o kvloft -g 0 -m 775 /run/kvloft /var/cache/kvloft
+# So that the socket has a place when the root file system is read-only.
+VOLUME /run/kvloft
 
 USER 10001:10001
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV KVLOFT_ADDRESS=unix:///run/kvloft/kvloft.sock NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 9464
 HEALTHCHECK CMD ["kvloft", "status", "--json"]
 ENTRYPOINT ["kvloft"]

@@ -1,14 +1,16 @@
-# An example for a node with one NVMe drive. docs/configuration.md explains each key.
+# The settings of the systemd service. "kvloft serve --help" lists the keys.
 # Validate changes with: kvloft serve --config /etc/kvloft/kvloft.yaml --check
 
 listen: unix:///run/kvloft/kvloft.sock
 metrics: 127.0.0.1:9464
 
-memory: 64GiB
+# Without a size, the pool takes a quarter of the memory there is room for.
+#memory: 64GiB
 memory-path: /dev/shm/kvloft
 
-tiers:
-  - type: disk
-    # Put this on a local NVMe drive. For several drives, write a list with a folder on each.
-    path: /var/cache/kvloft
-    size: 1TB
+# A disk tier belongs on a local NVMe drive, in a folder that the user kvloft may write to. For
+# several drives, write a list with a folder on each.
+#tiers:
+#  - type: disk
+#    path: /var/cache/kvloft
+#    size: 1TB

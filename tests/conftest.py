@@ -10,9 +10,11 @@ from daemon import Daemon
 import kvloft
 import minio as minio_server
 
-# The run.sh in each of these folders names it, and runs it with an interpreter that has the engine.
+# Each of these folders has a ./dev command, which installs what it needs and names it.
 collect_ignore = [
-    engine for engine in ("sglang", "vllm") if not os.environ.get(f"KVLOFT_TEST_{engine.upper()}")
+    name
+    for name in ("packages", "sglang", "vllm")
+    if not os.environ.get(f"KVLOFT_TEST_{name.upper()}")
 ]
 
 

@@ -4,8 +4,9 @@ import re
 import subprocess
 
 import pytest
-from cpp_example import run_cpp_example
 from daemon import BIN_DIR
+
+from cpp_example import run_cpp_example
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,8 @@ declare -A APT_PACKAGES=(
   [lint]="clang-format-19 clang-tidy-22 shellcheck ca-certificates python3-venv"
   [bench]="fio"
   [fuse]="fuse3"
+  [package]="patchelf"
+  [roots]="debootstrap buildah podman crun systemd-container git bash-completion zsh fish"
 )
 
 say() { echo "==> $*" >&2; }
