@@ -2,11 +2,18 @@
 
 #include <iostream>
 
+#include "common/log.h"
+#include "common/log_format.h"
+
 namespace kvloft {
 
 int ExitStatus(const absl::Status& status) {
   if (status.ok()) return 0;
-  std::cerr << "kvloft: " << status.message() << "\n";
+  if (CurrentLogFormat() == LogFormat::kJson) {
+    LogError(status.message());
+  } else {
+    std::cerr << "kvloft: " << status.message() << "\n";
+  }
   return absl::IsInvalidArgument(status) ? 2 : 1;
 }
 

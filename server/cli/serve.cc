@@ -12,6 +12,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "common/log.h"
+#include "common/log_format.h"
 #include "common/size.h"
 #include "common/status.h"
 #include "server/access/keyring.h"
@@ -24,6 +25,7 @@
 #include "server/config/retention_schema.h"
 #include "server/metrics/status_json.h"
 #include "server/numa/topology.h"
+#include "server/rpc/library_logs.h"
 #include "server/rpc/server.h"
 #include "server/transfer/cuda/cuda_ipc.h"
 
@@ -35,6 +37,7 @@ constexpr absl::Duration kDrainLimit = absl::Seconds(8);
 constexpr absl::Duration kStopLimit = absl::Seconds(12);
 
 void PrepareProcess() {
+  AdoptLibraryLogs();
   // A closed pipe and a file size limit become errors of the call that met them.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
@@ -144,6 +147,7 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
 
 absl::Status RunServe(const ServeArguments& arguments) {
   KVLOFT_ASSIGN_OR_RETURN(const Config config, ReadConfig(arguments.config));
+  if (!arguments.check) SetLogFormat(config.log_format);
   KVLOFT_ASSIGN_OR_RETURN(const std::unique_ptr<Keyring> keyring, Keyring::Open(config.access));
   if (!arguments.check) return Serve(config, *keyring);
   std::cout << "# The settings are valid. Folders, free space and ports are checked at start-up.\n"

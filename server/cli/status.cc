@@ -1,19 +1,30 @@
 #include "common/status.h"
 
+#include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <iostream>
+#include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "client/cpp/client.h"
+#include "common/clock.h"
 #include "server/cli/commands.h"
 #include "server/cli/status_table.h"
+#include "server/cli/status_window.h"
 
 namespace kvloft {
 namespace {
 
 constexpr absl::Duration kWatchInterval = absl::Seconds(1);
+constexpr absl::Duration kWatchWindow = absl::Seconds(10);
 constexpr char kClearScreen[] = "\x1b[H\x1b[2J";
+constexpr char kWrapOff[] = "\x1b[?7l";
+constexpr char kWrapOn[] = "\x1b[?7h";
 
 absl::StatusOr<std::string> Report(const client::Client& daemon, bool json) {
   KVLOFT_ASSIGN_OR_RETURN(const std::string status, daemon.StatusJson());
@@ -25,17 +36,36 @@ absl::Status Print(const std::string& text) {
   return std::cout ? absl::OkStatus() : absl::UnavailableError("cannot write to standard output");
 }
 
+absl::StatusOr<std::string> ReportRates(const client::Client& daemon, StatusWindow& window) {
+  KVLOFT_ASSIGN_OR_RETURN(const std::string status, daemon.StatusJson());
+  KVLOFT_ASSIGN_OR_RETURN(const RecentStatus recent, window.Add(status, SteadyClock().Now()));
+  return RatesTable(recent);
+}
+
+// Cuts what does not fit, which would otherwise push the first lines off the screen.
+std::string FitToTerminal(const std::string& text) {
+  winsize size{};
+  if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_row == 0) return text;
+  std::vector<absl::string_view> lines = absl::StrSplit(text, '\n');
+  lines.resize(std::min<size_t>(lines.size(), size.ws_row));
+  return absl::StrCat(kWrapOff, absl::StrJoin(lines, "\n"), kWrapOn);
+}
+
 // Goes on while the daemon is away, because a restart is what people often watch for.
 absl::Status Watch(const client::Client& daemon, bool json) {
   const bool redraw = !json && isatty(STDOUT_FILENO) == 1;
+  StatusWindow window(kWatchWindow);
   for (;; absl::SleepFor(kWatchInterval)) {
-    const absl::StatusOr<std::string> report = Report(daemon, json);
-    if (redraw) KVLOFT_RETURN_IF_ERROR(Print(kClearScreen));
-    if (report.ok()) {
+    const absl::StatusOr<std::string> report =
+        json ? Report(daemon, json) : ReportRates(daemon, window);
+    if (redraw) {
+      KVLOFT_RETURN_IF_ERROR(Print(kClearScreen + FitToTerminal(report.value_or(""))));
+    } else if (report.ok()) {
       KVLOFT_RETURN_IF_ERROR(Print(json ? *report : *report + "\n"));
-    } else {
-      std::cerr << "kvloft: " << report.status().message() << "\n";
     }
+    if (report.ok()) continue;
+    std::cerr << "kvloft: " << report.status().message() << "\n";
+    window.Clear();
   }
 }
 

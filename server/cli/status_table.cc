@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -83,16 +84,18 @@ std::string Pairs(const Json& object) {
   return Printable(absl::StrJoin(pairs, ", "));
 }
 
+std::string Heading(const Json& status) {
+  return absl::StrFormat("kvloft %s   attachments %d   leases %d   transfers in flight %d\n",
+                         Text(status, "version"), Number(status, "attachments"),
+                         Number(status, "leases"), Number(status, "transfers_in_flight"));
+}
+
 std::string Summary(const Json& status) {
   const std::string missed = Pairs(status.at("missed_tokens"));
   const uint64_t looked_up = Number(status, "lookup_tokens");
   const uint64_t hit = Number(status, "hit_tokens");
-  return absl::StrFormat(
-      "kvloft %s   attachments %d   leases %d   transfers in flight %d\n"
-      "hit rate %s (%d of %d tokens)%s\n",
-      Text(status, "version"), Number(status, "attachments"), Number(status, "leases"),
-      Number(status, "transfers_in_flight"), Share(hit, looked_up), hit, looked_up,
-      missed.empty() ? "" : "   missed: " + missed);
+  return absl::StrFormat("hit rate %s (%d of %d tokens)%s\n", Share(hit, looked_up), hit, looked_up,
+                         missed.empty() ? "" : "   missed: " + missed);
 }
 
 std::string Curve(const Json& tier) {
@@ -131,13 +134,28 @@ std::string Prefill(const Json& prefill) {
       100 * prefill.at("busy_share").get<double>(), Number(prefill, "waiting_requests"));
 }
 
+void NoteTrouble(const Json& tier, Table& table) {
+  table.AddNote("dropped chunks", Pairs(tier.at("dropped_chunks")));
+  table.AddNote("errors", Pairs({{"checksum_failures", tier.at("checksum_failures")},
+                                 {"io_errors", tier.at("io_errors")},
+                                 {"timeouts", tier.at("timeouts")},
+                                 {"breaker_trips", tier.at("breaker_trips")}}));
+  if (tier.at("breaker") != "closed") table.AddNote("breaker", Text(tier, "breaker"));
+}
+
+std::string Health(const Json& tier) { return tier.at("healthy").get<bool>() ? "ok" : "FAILING"; }
+
+std::string Fullness(const Json& tier) {
+  return Share(Number(tier, "used_bytes"), Number(tier, "capacity_bytes"));
+}
+
 std::string Tiers(const Json& status) {
   Table table({"TIER", "HEALTH", "USED", "CAPACITY", "FULL", "CHUNKS", "HIT TOKENS", "READ",
                "WRITTEN", "BACKLOG"});
   for (const Json& tier : status.at("tiers")) {
-    table.AddRow({Text(tier, "name"), tier.at("healthy").get<bool>() ? "ok" : "FAILING",
+    table.AddRow({Text(tier, "name"), Health(tier),
                   Size(tier, "used_bytes"), Size(tier, "capacity_bytes"),
-                  Share(Number(tier, "used_bytes"), Number(tier, "capacity_bytes")),
+                  Fullness(tier),
                   Count(tier, "chunks"), Count(tier, "hit_tokens"), Size(tier, "read_bytes"),
                   Size(tier, "written_bytes"), Size(tier, "backlog_bytes")});
     table.AddNote(tier.at("read_only") == true ? "read-only at" : "at", Text(tier, "detail"));
@@ -152,12 +170,7 @@ std::string Tiers(const Json& status) {
       table.AddNote("unread, so only sampled",
                     Count(tier, "unread_namespaces") + " of the namespaces");
     }
-    table.AddNote("dropped chunks", Pairs(tier.at("dropped_chunks")));
-    table.AddNote("errors", Pairs({{"checksum_failures", tier.at("checksum_failures")},
-                                   {"io_errors", tier.at("io_errors")},
-                                   {"timeouts", tier.at("timeouts")},
-                                   {"breaker_trips", tier.at("breaker_trips")}}));
-    if (tier.at("breaker") != "closed") table.AddNote("breaker", Text(tier, "breaker"));
+    NoteTrouble(tier, table);
     table.AddNote("last error", Text(tier, "last_error"));
   }
   return table.Text();
@@ -204,17 +217,107 @@ std::string Namespaces(const Json& status) {
   return table.Text();
 }
 
+// The bound of the bucket in which the 99th percentile lies.
+std::string P99(const Json& status, const Json& durations) {
+  const auto counts = durations.get<std::vector<uint64_t>>();
+  const uint64_t total = std::reduce(counts.begin(), counts.end());
+  if (total == 0) return "-";
+  const Json& bounds = status.at("_duration_bounds_seconds");
+  uint64_t seen = 0;
+  for (size_t i = 0; i < std::min(bounds.size(), counts.size()); ++i) {
+    seen += counts[i];
+    if (100 * seen >= 99 * total) return absl::StrFormat("<%g ms", 1e3 * bounds.at(i).get<double>());
+  }
+  return absl::StrFormat(">%g ms", 1e3 * bounds.at(bounds.size() - 1).get<double>());
+}
+
+// To three digits, so that the columns stay narrow.
+std::string SizeIn(absl::Duration unit, uint64_t size_bytes, absl::Duration span) {
+  if (size_bytes == 0) return "0";
+  double amount = static_cast<double>(size_bytes) * absl::FDivDuration(unit, span);
+  for (const char* prefix : {"", "k", "M", "G"}) {
+    if (amount < 999.5) return absl::StrFormat("%.3g %sB", amount, prefix);
+    amount /= 1000;
+  }
+  return absl::StrFormat("%.1f TB", amount);
+}
+
+std::string RecentSummary(const Json& status, absl::Duration span) {
+  const uint64_t looked_up = Number(status, "lookup_tokens");
+  Cells reasons;
+  for (const auto& [reason, tokens] : status.at("missed_tokens").items()) {
+    if (tokens == 0) continue;
+    reasons.push_back(Printable(reason) + " " + Share(tokens.get<uint64_t>(), looked_up));
+  }
+  return absl::StrFormat(
+      "in the last %.0f s: hit rate %s of %d tokens\n"
+      "missed: %s\n"
+      "p99: lookup %s, load %s, store %s\n",
+      absl::ToDoubleSeconds(span), Share(Number(status, "hit_tokens"), looked_up), looked_up,
+      OrDash(absl::StrJoin(reasons, ", ")), P99(status, status.at("_lookup_durations")),
+      P99(status, status.at("_load_durations")), P99(status, status.at("_store_durations")));
+}
+
+std::string RecentTiers(const Json& status, absl::Duration span) {
+  Table table({"TIER", "HEALTH", "FULL", "HITS", "READ/S", "WRITE/S", "READ P99", "WRITE P99"});
+  for (const Json& tier : status.at("tiers")) {
+    const uint64_t written_bytes = Number(tier, "written_bytes");
+    table.AddRow({Text(tier, "name"), Health(tier), Fullness(tier),
+                  Share(Number(tier, "hit_tokens"), Number(status, "lookup_tokens")),
+                  SizeIn(absl::Seconds(1), Number(tier, "read_bytes"), span),
+                  SizeIn(absl::Seconds(1), written_bytes, span),
+                  P99(status, tier.at("_read_durations")), P99(status, tier.at("_write_durations"))});
+    if (tier.at("type") == "disk" && written_bytes > 0) {
+      table.AddNote("writes a day, at this rate", SizeIn(absl::Hours(24), written_bytes, span));
+    }
+    if (Number(tier, "backlog_bytes") > 0) table.AddNote("backlog", Size(tier, "backlog_bytes"));
+    NoteTrouble(tier, table);
+    if (tier.at("healthy") == false) table.AddNote("last error", Text(tier, "last_error"));
+  }
+  return table.Text();
+}
+
+std::string Curves(const Json& status) {
+  Cells header = {"HITS ALONE"};
+  for (const Json& point : status.at("tiers").at(0).at("hit_rate_curve")) {
+    header.push_back(absl::StrFormat("SIZE x%g", point.at("scale").get<double>()));
+  }
+  Table table(header);
+  for (const Json& tier : status.at("tiers")) {
+    Cells cells = {Text(tier, "name")};
+    for (const Json& point : tier.at("hit_rate_curve")) {
+      cells.push_back(absl::StrFormat("%.1f%%", 100 * point.at("hit_rate").get<double>()));
+    }
+    if (cells.size() > 1 && cells.size() == header.size()) table.AddRow(cells);
+  }
+  return table.Text();
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> StatusTable(const std::string& status_json) {
   try {
     const Json status = Json::parse(status_json);
-    return Scope(status) + Summary(status) + Tiers(status) + Engines(status) + Namespaces(status);
+    return Scope(status) + Heading(status) + Summary(status) + Tiers(status) + Engines(status) +
+           Namespaces(status);
   } catch (const Json::exception& error) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("cannot read the daemon's status, which may be of another version (",
-                     error.what(), "); use --json"));
+    return UnreadableStatus(error.what());
   }
+}
+
+absl::StatusOr<std::string> RatesTable(const RecentStatus& recent) {
+  try {
+    const Json status = Json::parse(recent.json);
+    return Scope(status) + Heading(status) + RecentSummary(status, recent.span) +
+           RecentTiers(status, recent.span) + Curves(status) + Engines(status);
+  } catch (const Json::exception& error) {
+    return UnreadableStatus(error.what());
+  }
+}
+
+absl::Status UnreadableStatus(absl::string_view cause) {
+  return absl::FailedPreconditionError(absl::StrCat(
+      "cannot read the daemon's status, which may be of another version (", cause, "); use --json"));
 }
 
 }  // namespace kvloft

@@ -79,6 +79,7 @@ std::string FormatConfig(const Config& config) {
   root["policy"] = NameOf(config.policy);
   root["threads"] = config.threads;
   if (config.ttl != absl::InfiniteDuration()) root["ttl"] = FormatTtl(config.ttl);
+  root["log-format"] = kLogFormatNames[static_cast<size_t>(config.log_format)];
   for (const TierConfig& tier : config.tiers) root["tiers"].push_back(ItemNode(SettingsOf(tier)));
   for (const Setting& setting : SettingsOf(config.access)) root[setting.key] = setting.values[0];
   for (const TenantOptions& tenant : config.access.tenants) {

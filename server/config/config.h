@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/address.h"
+#include "common/log_format.h"
 #include "server/access/access_options.h"
 #include "server/config/settings.h"
 #include "server/policy/policy.h"
@@ -27,6 +28,7 @@ struct Config {
   Policy policy = Policy::kAdaptive;  // Of the pool, and copied to each tier.
   int threads = 1;
   absl::Duration ttl = absl::InfiniteDuration();
+  LogFormat log_format = LogFormat::kText;
   std::vector<TierConfig> tiers;
   AccessOptions access;
 };

@@ -62,6 +62,13 @@ std::vector<Rule<Config>> DaemonRules() {
        [](const std::string& value, size_t, Config& config) {
          return Assign(ReadTtl(value), config.ttl);
        }},
+      {{"log-format", "text|json", "Of the log on standard error (default: text)"},
+       [](const std::string& value, size_t, Config& config) -> absl::Status {
+         KVLOFT_ASSIGN_OR_RETURN(const size_t choice,
+                                 ReadChoice(value, {kLogFormatNames.begin(), kLogFormatNames.end()}));
+         config.log_format = static_cast<LogFormat>(choice);
+         return absl::OkStatus();
+       }},
   };
   std::ranges::copy(AccessRules(), std::back_inserter(rules));
   return rules;

@@ -4,6 +4,7 @@
 #include <prometheus/text_serializer.h>
 
 #include <algorithm>
+#include <ctime>
 #include <limits>
 
 #include "absl/strings/str_cat.h"
@@ -13,6 +14,8 @@ namespace {
 
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 using prometheus::MetricType;
+
+const std::time_t kStartTime = std::time(nullptr);
 
 // Gathers samples by family, in the order in which the families first appear.
 class Families {
@@ -69,6 +72,7 @@ void AddDaemon(const CacheStats& stats, Families& out) {
   out.SetLabels({{"version", KVLOFT_VERSION}});
   out.Gauge("kvloft_build_info", "Always 1; the label has the version.", 1);
   out.SetLabels({});
+  out.Gauge("kvloft_start_time_seconds", "When the process started, in Unix time.", kStartTime);
   out.Gauge("kvloft_attachments", "Clients that are attached.", stats.engines.size());
   out.Gauge("kvloft_namespaces", "Namespaces that are open.", stats.namespaces.size());
   out.Gauge("kvloft_leases", "Leases that keep a hit from eviction.", stats.leases);
@@ -81,6 +85,14 @@ void AddDaemon(const CacheStats& stats, Families& out) {
   out.Histogram("kvloft_lookup_duration_seconds", "Time to answer a lookup.", stats.lookup_latency);
   out.Histogram("kvloft_load_duration_seconds", "Time to answer a load.", stats.load_latency);
   out.Histogram("kvloft_store_duration_seconds", "Time to answer a store.", stats.store_latency);
+}
+
+void AddCopyPaths(const std::vector<EngineStats>& engines, Families& out) {
+  for (const char* path : {"cuda-ipc", "cuda-vmm", "host", "staged"}) {
+    out.SetLabels({{"copy_path", path}});
+    out.Gauge("kvloft_engine_ranks", "Clients that have registered memory, by how it is copied.",
+              std::ranges::count(engines, path, &EngineStats::copy_path));
+  }
 }
 
 void AddGuard(const GuardStats& guard, Families& out) {
@@ -170,6 +182,7 @@ void AddTier(const TierStats& tier, Families& out) {
 std::string PrometheusText(const CacheStats& stats) {
   Families families;
   AddDaemon(stats, families);
+  AddCopyPaths(stats.engines, families);
   for (const TierStats& tier : stats.tiers) AddTier(tier, families);
   for (const TierStats& tier : stats.tiers) AddRetention(tier, families);
   return families.Text();

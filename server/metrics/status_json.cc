@@ -59,6 +59,8 @@ Json TierJson(const TierStats& tier) {
       {"write_allowance_bytes",
        tier.write_allowance_bytes ? Json(*tier.write_allowance_bytes) : Json()},
       {"kept_bytes", tier.kept_bytes},
+      {"_read_durations", tier.read_latency.counts},
+      {"_write_durations", tier.write_latency.counts},
   };
 }
 
@@ -123,6 +125,11 @@ std::string StatusJson(const CacheStats& stats) {
       {"lookup_tokens", stats.lookup_tokens},
       {"hit_tokens", stats.hit_tokens},
       {"missed_tokens", stats.missed_tokens},
+      // Private, as the underscore says: `kvloft status --watch` takes its percentiles from them.
+      {"_duration_bounds_seconds", kLatencyBoundsSeconds},
+      {"_lookup_durations", stats.lookup_latency.counts},
+      {"_load_durations", stats.load_latency.counts},
+      {"_store_durations", stats.store_latency.counts},
       {"tiers", ArrayOf(stats.tiers, TierJson)},
       {"engines", ArrayOf(stats.engines, EngineJson)},
       {"namespaces", ArrayOf(stats.namespaces, NamespaceJson)},

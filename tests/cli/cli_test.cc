@@ -4,6 +4,7 @@
 #include "server/access/loopback.h"
 #include "server/cli/startup.h"
 #include "server/cli/status_table.h"
+#include "server/cli/status_window.h"
 #include "server/cli/stop_signal.h"
 #include "server/metrics/status_json.h"
 #include "tests/support/testing.h"
@@ -69,9 +70,58 @@ TEST(StatusTableTest, ShowsTroubleAndLeavesOutWhatIsZero) {
   EXPECT_THAT(table, Not(HasSubstr("NAMESPACE")));
 }
 
+// Of a daemon that has done the same work `times` over.
+std::string StatusAfter(uint64_t times) {
+  CacheStats stats = {.lookup_tokens = 100 * times,
+                      .hit_tokens = 75 * times,
+                      .missed_tokens = {{"evicted", 25 * times}, {"failed", 0}},
+                      .tiers = {{.state = {.name = "nvme",
+                                           .type = "disk",
+                                           .healthy = true,
+                                           .capacity_bytes = 4096,
+                                           .used_bytes = 1024},
+                                 .hit_tokens = 50 * times,
+                                 .read_bytes = 3'000'000 * times,
+                                 .written_bytes = 1'000'000 * times,
+                                 .dropped_chunks = {{"backlog", times}},
+                                 .curve = {{0.5, 2048, 0.25}, {1, 4096, 0.5}}}}};
+  stats.load_latency.counts[0] = 98 * times;
+  stats.load_latency.counts[7] = stats.load_latency.counts[9] = times;
+  stats.tiers[0].read_latency.counts.back() = times;
+  return StatusJson(stats);
+}
+
+std::string RatesAt(StatusWindow& window, int64_t second, uint64_t times) {
+  return Must(RatesTable(Must(window.Add(StatusAfter(times), absl::FromUnixSeconds(second)))));
+}
+
+TEST(StatusWindowTest, ShowsTheRatesOfTheLatestSecondsOnly) {
+  StatusWindow window(absl::Seconds(10));
+  EXPECT_THAT(RatesAt(window, 0, 1000), HasSubstr("last 0 s: hit rate - of 0 tokens\n"));
+  RatesAt(window, 5, 5000);
+  RatesAt(window, 10, 5001);
+  const std::string table = RatesAt(window, 15, 5020);
+  EXPECT_THAT(table, HasSubstr("in the last 10 s: hit rate 75.0% of 2000 tokens\n"
+                               "missed: evicted 25.0%\n"
+                               "p99: lookup -, load <5 ms, store -\n"));
+  EXPECT_THAT(table, ContainsRegex("nvme +ok +25.0% +50.0% +6 MB +2 MB +>10000 ms +-\n"));
+  EXPECT_THAT(table, HasSubstr("at this rate: 173 GB\n  dropped chunks: backlog=20\n"));
+  EXPECT_THAT(table, ContainsRegex("SIZE x0.5 +SIZE x1\nnvme +25.0% +50.0%\n"));
+}
+
+TEST(StatusWindowTest, StartsAgainWithTheDaemon) {
+  StatusWindow window(absl::Seconds(10));
+  RatesAt(window, 0, 1);
+  RatesAt(window, 1, 9);
+  EXPECT_THAT(RatesAt(window, 2, 5), HasSubstr("last 0 s: hit rate - of 0 tokens\n"));
+  EXPECT_THAT(RatesAt(window, 3, 6), HasSubstr("last 1 s: hit rate 75.0% of 100 tokens\n"));
+}
+
 TEST(StatusTableTest, AnAnswerOfAnotherShapeIsAnError) {
   for (const char* json : {"", "[]", R"({"tiers": 1})"}) {
     EXPECT_TRUE(Fails(StatusTable(json), absl::StatusCode::kFailedPrecondition, "use --json"));
+    EXPECT_TRUE(Fails(StatusWindow(absl::Seconds(1)).Add(json, absl::UnixEpoch()),
+                      absl::StatusCode::kFailedPrecondition, "use --json"));
   }
 }
 
