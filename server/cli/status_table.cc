@@ -153,11 +153,10 @@ std::string Tiers(const Json& status) {
   Table table({"TIER", "HEALTH", "USED", "CAPACITY", "FULL", "CHUNKS", "HIT TOKENS", "READ",
                "WRITTEN", "BACKLOG"});
   for (const Json& tier : status.at("tiers")) {
-    table.AddRow({Text(tier, "name"), Health(tier),
-                  Size(tier, "used_bytes"), Size(tier, "capacity_bytes"),
-                  Fullness(tier),
-                  Count(tier, "chunks"), Count(tier, "hit_tokens"), Size(tier, "read_bytes"),
-                  Size(tier, "written_bytes"), Size(tier, "backlog_bytes")});
+    table.AddRow({Text(tier, "name"), Health(tier), Size(tier, "used_bytes"),
+                  Size(tier, "capacity_bytes"), Fullness(tier), Count(tier, "chunks"),
+                  Count(tier, "hit_tokens"), Size(tier, "read_bytes"), Size(tier, "written_bytes"),
+                  Size(tier, "backlog_bytes")});
     table.AddNote(tier.at("read_only") == true ? "read-only at" : "at", Text(tier, "detail"));
     if (Number(status, "lookup_tokens") > 0) table.AddNote("alone it would hit", Curve(tier));
     table.AddNote("tenants", Tenants(tier));
@@ -226,7 +225,8 @@ std::string P99(const Json& status, const Json& durations) {
   uint64_t seen = 0;
   for (size_t i = 0; i < std::min(bounds.size(), counts.size()); ++i) {
     seen += counts[i];
-    if (100 * seen >= 99 * total) return absl::StrFormat("<%g ms", 1e3 * bounds.at(i).get<double>());
+    if (100 * seen >= 99 * total)
+      return absl::StrFormat("<%g ms", 1e3 * bounds.at(i).get<double>());
   }
   return absl::StrFormat(">%g ms", 1e3 * bounds.at(bounds.size() - 1).get<double>());
 }
@@ -266,7 +266,8 @@ std::string RecentTiers(const Json& status, absl::Duration span) {
                   Share(Number(tier, "hit_tokens"), Number(status, "lookup_tokens")),
                   SizeIn(absl::Seconds(1), Number(tier, "read_bytes"), span),
                   SizeIn(absl::Seconds(1), written_bytes, span),
-                  P99(status, tier.at("_read_durations")), P99(status, tier.at("_write_durations"))});
+                  P99(status, tier.at("_read_durations")),
+                  P99(status, tier.at("_write_durations"))});
     if (tier.at("type") == "disk" && written_bytes > 0) {
       table.AddNote("writes a day, at this rate", SizeIn(absl::Hours(24), written_bytes, span));
     }
@@ -316,8 +317,9 @@ absl::StatusOr<std::string> RatesTable(const RecentStatus& recent) {
 }
 
 absl::Status UnreadableStatus(absl::string_view cause) {
-  return absl::FailedPreconditionError(absl::StrCat(
-      "cannot read the daemon's status, which may be of another version (", cause, "); use --json"));
+  return absl::FailedPreconditionError(
+      absl::StrCat("cannot read the daemon's status, which may be of another version (", cause,
+                   "); use --json"));
 }
 
 }  // namespace kvloft

@@ -11,12 +11,11 @@
 namespace kvloft {
 namespace {
 
-constexpr std::array kDaemonCounts = {"lookup_tokens",    "hit_tokens",     "missed_tokens",
+constexpr std::array kDaemonCounts = {"lookup_tokens",     "hit_tokens",      "missed_tokens",
                                       "_lookup_durations", "_load_durations", "_store_durations"};
-constexpr std::array kTierCounts = {"hit_tokens",        "read_bytes",     "written_bytes",
-                                    "dropped_chunks",    "_read_durations", "_write_durations",
-                                    "checksum_failures", "io_errors",      "timeouts",
-                                    "breaker_trips"};
+constexpr std::array kTierCounts = {
+    "hit_tokens",       "read_bytes",        "written_bytes", "dropped_chunks", "_read_durations",
+    "_write_durations", "checksum_failures", "io_errors",     "timeouts",       "breaker_trips"};
 
 // Of a count, or of a list or a map of counts. False if one has fallen.
 bool SubtractCounts(nlohmann::json& later, const nlohmann::json& earlier) {

@@ -64,8 +64,8 @@ std::vector<Rule<Config>> DaemonRules() {
        }},
       {{"log-format", "text|json", "Of the log on standard error (default: text)"},
        [](const std::string& value, size_t, Config& config) -> absl::Status {
-         KVLOFT_ASSIGN_OR_RETURN(const size_t choice,
-                                 ReadChoice(value, {kLogFormatNames.begin(), kLogFormatNames.end()}));
+         KVLOFT_ASSIGN_OR_RETURN(const size_t choice, ReadChoice(value, {kLogFormatNames.begin(),
+                                                                         kLogFormatNames.end()}));
          config.log_format = static_cast<LogFormat>(choice);
          return absl::OkStatus();
        }},

@@ -7,6 +7,7 @@ import socket
 
 from command_line import try_to_serve
 from daemon import Daemon, wait_until
+
 from tenants import Authority
 
 

@@ -16,6 +16,7 @@ declare -A APT_PACKAGES=(
     protoc-gen-go-grpc"
   [lint]="clang-format-19 clang-tidy-22 shellcheck ca-certificates python3-venv"
   [bench]="fio"
+  [deploy]="iproute2"
   [fuse]="fuse3"
   [package]="patchelf"
   [roots]="debootstrap buildah podman crun systemd-container git bash-completion zsh fish"
@@ -96,12 +97,12 @@ install_for() {
   for purpose; do install_python_packages "$purpose"; done
 }
 
-# Installing Debian's package would start a Prometheus server, so promtool is only taken out of it.
-install_promtool() {
-  local folder=$build/promtool
-  if command -v promtool >/dev/null || [[ -x $venv/bin/promtool ]]; then return; fi
-  command -v apt-get >/dev/null || die "the tests need promtool, of Prometheus, on PATH"
-  say "Unpacking promtool"
+# Installing Debian's package would start a Prometheus server, so its programs are only taken out.
+install_prometheus() {
+  local folder=$build/prometheus
+  if PATH=$venv/bin:$PATH type -P prometheus promtool >/dev/null; then return; fi
+  command -v apt-get >/dev/null || die "the tests need prometheus and promtool on PATH"
+  say "Unpacking Prometheus"
   rm -rf "$folder"
   mkdir "$folder"
   (
@@ -109,7 +110,7 @@ install_promtool() {
     apt-get -qq download prometheus 2>/dev/null || { update_apt_lists && apt-get -qq download prometheus; }
     dpkg-deb --extract prometheus_*.deb .
   )
-  mv "$folder/usr/bin/promtool" "$venv/bin/"
+  mv "$folder"/usr/bin/{prometheus,promtool} "$venv/bin/"
   rm -r "$folder"
 }
 
@@ -124,6 +125,17 @@ install_minio() {
   rm -rf "$build/minio"
   micromamba create --yes --quiet --prefix "$build/minio" --channel conda-forge minio-server ||
     die "micromamba could not install minio-server; put a minio on PATH"
+}
+
+install_kubernetes() {
+  [[ ! -e $build/kubernetes/complete ]] || return 0
+  command -v micromamba >/dev/null || die "this needs micromamba on PATH, for Kubernetes and Helm"
+  say "Installing Kubernetes, Helm and Compose"
+  rm -rf "$build/kubernetes"
+  micromamba create --yes --quiet --prefix "$build/kubernetes" --channel conda-forge \
+    kubernetes-server=1.34 kubernetes-client=1.34 kubernetes-helm etcd docker-compose bubblewrap ||
+    die "micromamba could not install them"
+  touch "$build/kubernetes/complete"
 }
 
 # unpack_packages NAME PACKAGE...: puts them, and whatever they need that is not installed, into
