@@ -19,6 +19,7 @@
 #include "bench/transfer.h"
 #include "common/address.h"
 #include "common/credential_flags.h"
+#include "common/duration.h"
 #include "common/status.h"
 #include "common/workers.h"
 
@@ -94,13 +95,8 @@ void AddChunkBytes(CLI::App& command, uint64_t& chunk_bytes) {
 }
 
 absl::Status ReadTimeout(const std::string& text, absl::Duration& timeout) {
-  double seconds = 0;
-  const bool bare = absl::SimpleAtod(text, &seconds);
-  if (bare) timeout = absl::Seconds(seconds);
-  if ((bare || absl::ParseDuration(text, &timeout)) && timeout > absl::ZeroDuration()) {
-    return absl::OkStatus();
-  }
-  return InvalidArgument("'", text, "' is no time; write it like 30s or 5m");
+  KVLOFT_ASSIGN_OR_RETURN(timeout, ParseDuration(text));
+  return absl::OkStatus();
 }
 
 void AddReplayOptions(CLI::App& command, Arguments& arguments) {

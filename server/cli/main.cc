@@ -3,10 +3,10 @@
 #include <functional>
 #include <iostream>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "common/address.h"
 #include "common/credential_flags.h"
+#include "common/duration.h"
 #include "common/status.h"
 #include "server/cli/commands.h"
 #include "server/cli/completion.h"
@@ -143,18 +143,10 @@ void AddServeCommand(CLI::App& app, Run& run) {
   });
 }
 
-// "30" is in seconds.
 absl::Duration ReadTimeout(const std::string& text) {
-  absl::Duration timeout;
-  if (double seconds = 0; absl::SimpleAtod(text, &seconds)) {
-    timeout = absl::Seconds(seconds);
-  } else if (!absl::ParseDuration(text, &timeout)) {
-    timeout = absl::ZeroDuration();
-  }
-  if (timeout <= absl::ZeroDuration()) {
-    throw CLI::ValidationError("--timeout", "'" + text + "' is no time; write it like 30s or 5m");
-  }
-  return timeout;
+  const absl::StatusOr<absl::Duration> timeout = ParseDuration(text);
+  if (timeout.ok()) return *timeout;
+  throw CLI::ValidationError("--timeout", std::string(timeout.status().message()));
 }
 
 // A subcommand that calls a running daemon, with the options that all such have.

@@ -5,10 +5,10 @@
 #include <numeric>
 #include <vector>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "common/printable.h"
 #include "common/size.h"
 #include "server/access/caller.h"
 
@@ -17,11 +17,6 @@ namespace {
 
 using Json = nlohmann::json;
 using Cells = std::vector<std::string>;
-
-std::string Printable(std::string text) {
-  std::ranges::replace_if(text, absl::ascii_iscntrl, '?');
-  return text;
-}
 
 // Cells in columns, and under a row the notes that are too long for a cell.
 class Table {

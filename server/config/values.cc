@@ -9,6 +9,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "common/duration.h"
 #include "common/size.h"
 #include "common/status.h"
 
@@ -114,19 +115,7 @@ absl::StatusOr<int> ReadCount(const std::string& text) {
 }
 
 absl::StatusOr<absl::Duration> ReadDuration(const std::string& text) {
-  absl::Duration duration;
-  absl::string_view number = text;
-  const absl::Duration unit =
-      absl::ConsumeSuffix(&number, "d") ? absl::Hours(24) : absl::Seconds(1);
-  if (double count = 0; absl::SimpleAtod(number, &count)) {
-    duration = unit * count;
-  } else if (!absl::ParseDuration(text, &duration)) {
-    duration = absl::ZeroDuration();
-  }
-  if (duration <= absl::ZeroDuration() || duration > kLongestDuration) {
-    return InvalidArgument("'", text, "' is no time; write it like 500ms, 30s, 5m or 7d");
-  }
-  return duration;
+  return ParseDuration(text, kLongestDuration);
 }
 
 absl::StatusOr<bool> ReadSwitch(const std::string& text) {

@@ -1,19 +1,13 @@
 #include <algorithm>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "common/printable.h"
 #include "server/plan/report.h"
 #include "server/plan/tables.h"
 
 namespace kvloft::plan {
 namespace {
-
-// A name from a file must not steer the terminal.
-std::string Printable(std::string text) {
-  std::ranges::replace_if(text, absl::ascii_iscntrl, '?');
-  return text;
-}
 
 std::string Columns(const Table& table) {
   std::vector<int> widths(table.rows[0].size());
