@@ -1,0 +1,1 @@
+"""`./dev bench`. docs/performance.md gives the method."""

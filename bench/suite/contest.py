@@ -1,0 +1,141 @@
+"""kvloft's two clients, the hardware's limit and the peers, in interleaved rounds."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import random
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from suite import processes
+from suite.contender import Contender
+from suite.peers import Peer
+from suite.processes import Failure
+from suite.rows import Row, Spread
+from suite.work import LIMITS, LOOKUP_KEYS, Geometry, Places
+
+CPP_CLIENT, PYTHON_CLIENT = "kvloft in C++", "kvloft in Python"
+
+_LIMIT, _CONTROL = "limit", "control"
+_SHARE_OF_LIMIT = {"pool store": 0.85, "pool load": 0.95}
+# A peer below this share of the limit must be beaten twice over.
+_SLOW_PEER = 0.45
+
+
+@dataclass
+class Timings:
+    seconds: dict[str, list[float]]
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+def interleave(
+    trials: Mapping[str, Callable[[], float]], rounds: int, may_fail: Collection[str]
+) -> Timings:
+    """Each round runs every trial, in a new order. One round before them is not counted."""
+    timings = Timings({name: [] for name in trials})
+    generator = random.Random(1)
+    for _ in range(rounds + 1):
+        for name in generator.sample(list(timings.seconds), len(timings.seconds)):
+            try:
+                timings.seconds[name].append(trials[name]())
+            except Failure as failure:
+                if name not in may_fail:
+                    raise Failure(f"{name}: {failure}") from None
+                timings.failures[name] = str(failure)
+                del timings.seconds[name]
+    for series in timings.seconds.values():
+        del series[0]
+    return timings
+
+
+def rows_of(work: str, case: str, size_bytes: int, timings: Timings) -> Iterator[Row]:
+    """The Python client against the limit, and then against each peer."""
+    is_time = work == "lookup"
+    series = {
+        name: seconds if is_time else [size_bytes / each for each in seconds]
+        for name, seconds in timings.seconds.items()
+    }
+    row = Row(f"{work}, Python", case, "s" if is_time else "B/s", series.pop(PYTHON_CLIENT))
+    yield dataclasses.replace(
+        row,
+        baseline_name=LIMITS[work].removesuffix(" store").removesuffix(" load"),
+        baseline=series.pop(_LIMIT),
+        control=series.pop(_CONTROL),
+        beside={CPP_CLIENT: series.pop(CPP_CLIENT)},
+        at_least=_SHARE_OF_LIMIT.get(work),
+    )
+    for name, values in series.items():
+        share = Spread.of_ratios(timings.seconds[_LIMIT], timings.seconds[name])
+        lead = 2 if share and share.median < _SLOW_PEER else 1
+        at_least, at_most = (None, 1 / lead) if is_time else (lead, None)
+        yield dataclasses.replace(
+            row, baseline_name=name, baseline=values, at_least=at_least, at_most=at_most
+        )
+    for name, reason in timings.failures.items():
+        yield dataclasses.replace(row, baseline_name=name, note=f"{name} did not run: {reason}")
+
+
+class Contest:
+    def __init__(self, peers: Sequence[Peer], places: Places, rounds: int) -> None:
+        self._peers, self._places, self._rounds = peers, places, rounds
+
+    def run(self, cases: Mapping[str, Geometry]) -> list[Row]:
+        rows = [
+            Row("every row", baseline_name=peer.name, note=f"{peer.name} did not run: {reason}")
+            for peer in self._peers
+            if (reason := peer.why_missing())
+        ]
+        with contextlib.ExitStack() as stack:
+            ours = self._in_python(stack, None)
+            peers = {
+                peer: self._in_python(stack, peer) for peer in self._peers if not peer.why_missing()
+            }
+            for index, (case, geometry) in enumerate(cases.items(), 1):
+                with contextlib.closing(self._in_cpp(geometry)) as cpp:
+                    for work in LIMITS:
+                        if work == "lookup" and index < len(cases):
+                            continue  # It does not depend on the geometry.
+                        label = f"{LOOKUP_KEYS} keys" if work == "lookup" else case
+                        print(f"==> {work}: {label}", file=sys.stderr)
+                        timings = self._time(work, geometry, cpp, ours, peers)
+                        rows += rows_of(work, label, geometry.size_bytes, timings)
+        order = [f"{work}, Python" for work in LIMITS] + ["every row"]
+        return sorted(rows, key=lambda row: order.index(row.name))
+
+    def _in_python(self, stack: contextlib.ExitStack, peer: Peer | None) -> Contender:
+        words = [peer.system, "--isolated"] if peer else ["suite.systems.kvloft_client:Kvloft"]
+        command = [peer.python if peer else sys.executable, "-m", "suite.contend", *words]
+        contender = Contender(command, self._places, is_peer=bool(peer))
+        return stack.enter_context(contextlib.closing(contender))
+
+    def _in_cpp(self, geometry: Geometry) -> Contender:
+        fields = dataclasses.asdict(geometry).items()
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in fields]
+        return Contender([processes.BIN_DIR / "kvloft-bench", "contend", *flags], self._places)
+
+    def _time(
+        self,
+        work: str,
+        geometry: Geometry,
+        cpp: Contender,
+        ours: Contender,
+        peers: Mapping[Peer, Contender],
+    ) -> Timings:
+        fields = "".join(f",{value}" for value in dataclasses.astuple(geometry))
+
+        def asking(contender: Contender, what: str) -> Callable[[], float]:
+            return lambda: contender.ask(what if contender is cpp else what + fields)
+
+        limit = asking(ours if work == "lookup" else cpp, LIMITS[work])
+        trials = {_LIMIT: limit, _CONTROL: limit}
+        trials |= {CPP_CLIENT: asking(cpp, work), PYTHON_CLIENT: asking(ours, work)}
+        trials |= {
+            peer.name: asking(each, work) for peer, each in peers.items() if work in peer.works
+        }
+        timings = interleave(trials, self._rounds, may_fail=[peer.name for peer in peers])
+        for peer, contender in peers.items():
+            if peer.name in timings.failures:
+                contender.close()
+        return timings
