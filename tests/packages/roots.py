@@ -30,9 +30,10 @@ class Root:
     def __init__(self, path):
         self.path = Path(path)
 
-    def prefix(self, folder, uid=0):
+    def prefix(self, folder, uid=0, gid=None, writable=("/",)):
         """What goes before a command, for it to run here and see `folder` of this machine."""
-        return [HERE / "enter.sh", self.path, f"{uid}:{uid}", folder]
+        user = f"{uid}:{uid if gid is None else gid}"
+        return [HERE / "enter.sh", self.path, user, folder, " ".join(writable)]
 
     def call(self, *command, uid=0):
         with tempfile.TemporaryDirectory() as home:

@@ -19,7 +19,7 @@ declare -A APT_PACKAGES=(
   [deploy]="iproute2"
   [fuse]="fuse3"
   [package]="patchelf"
-  [roots]="debootstrap buildah podman crun systemd-container git bash-completion zsh fish"
+  [roots]="debootstrap buildah systemd-container git bash-completion zsh fish"
 )
 
 say() { echo "==> $*" >&2; }
