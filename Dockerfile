@@ -8,6 +8,7 @@ RUN ./dev package
 RUN mkdir -p /out/usr/local /out/etc/ssl/certs \
     && tar -xf build/dist/*.tar.gz -C /out/usr/local --strip-components=1 --exclude='*/lib' \
     && python3 -m zipfile --extract build/dist/kvloft-*.whl /out/usr/local/share/kvloft/python \
+    && install deploy/kubernetes/sidecar.sh /out/usr/local/bin/kvloft-sidecar \
     && cp /etc/ssl/certs/ca-certificates.crt /out/etc/ssl/certs/
 
 FROM docker.io/library/debian:12-slim

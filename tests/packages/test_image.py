@@ -99,5 +99,5 @@ def test_it_serves_with_no_argument_in_docker_s_small_shared_memory(image, tmp_p
 def test_it_is_not_root_and_has_no_python_and_no_compiler(image):
     assert image.config["User"] == "10001:10001"
     programs = {path.name for path in image.root.path.glob("usr/**/bin/*")}
-    assert {"kvloft", "kvloft-bench"} <= programs
+    assert {"kvloft", "kvloft-bench", "kvloft-sidecar"} <= programs
     assert not any(name.startswith(("python", "pip", "gcc", "g++")) for name in programs)
