@@ -89,28 +89,6 @@ def test_check_lets_flags_win_and_neither_creates_nor_measures(tmp_path):
     assert run("serve", "--config", config, "--check").stdout == result.stdout
 
 
-def test_the_manual_has_exactly_the_keys_of_the_help():
-    help_text = run("serve", "--help").stdout
-
-    def keys_in(text):
-        return set(re.findall(r"^\| `([a-z-]+)` \|", text, re.M))
-
-    def keys_under(page, heading):
-        manual = (ROOT / "docs" / page).read_text()
-        return keys_in(manual.split(f"\n## {heading}\n")[1].split("\n## ")[0])
-
-    flags = set(re.findall(r"^  --([a-z-]+)", help_text, re.M)) - {"config", "check"}
-    lists = {"tier", "tenant"}
-    assert keys_under("configuration.md", "Keys") == flags - lists | {f"{one}s" for one in lists}
-
-    disk_help = help_text.split("type=disk (")[1].split("\n\n")[0]
-    disk_keys = keys_under("tiers.md", "Keys of every tier") | keys_under("tiers.md", "Disk")
-    assert disk_keys == set(re.findall(r"^  ([a-z-]+)=", disk_help, re.M))
-    # The other types, and tenants, have pages of their own.
-    documented = keys_in("\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md")))
-    assert set(re.findall(r"^  ([a-z-]+)=", help_text, re.M)) <= documented
-
-
 def test_every_example_is_valid():
     manual = (ROOT / "docs/configuration.md").read_text().replace("\\\n", " ")
     unit = (ROOT / "deploy/kvloft.service").read_text()

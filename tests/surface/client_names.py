@@ -96,6 +96,6 @@ def declarations(header):
 
 
 def cpp():
-    headers = [*(ROOT / "client/cpp").glob("*.h"), *ROOT.glob("common/credential_paths.h")]
+    headers = [*(ROOT / "client/cpp").glob("*.h"), ROOT / "common/credential_paths.h"]
     for header in headers:
         yield from declarations(header.read_text())

@@ -144,8 +144,14 @@ def bench_fields(folder):
         yield from fields(play(trace, engine.url, "--service-rate", 1000), "play")
 
 
+def log_fields():
+    with Daemon("--log-format", "json") as daemon:
+        yield from fields(json.loads(daemon.log().splitlines()[0]), "log")
+
+
 def json_fields():
     yield from status_fields()
+    yield from log_fields()
     for source in (operator_fields, planner_fields, bench_fields):
         with tempfile.TemporaryDirectory() as folder:
             yield from source(Path(folder))

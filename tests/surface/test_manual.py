@@ -29,8 +29,11 @@ def row_names(page, heading):
     return set(re.findall(r"^\| `([\w-]+)` \|", section(page, heading), re.M))
 
 
-def test_the_daemon_s_keys():
-    assert row_names("configuration.md", "Keys") == set(program_names.daemon_keys())
+def test_the_daemon_s_keys_and_flags():
+    keys = row_names("configuration.md", "Keys")
+    assert keys == set(program_names.daemon_keys())
+    flags = re.findall(r"^  --([\w-]+)", program_names.help_of("kvloft", "serve"), re.M)
+    assert keys ^ set(flags) == {"check", "config", "tenant", "tenants", "tier", "tiers"}
 
 
 def test_the_keys_of_tenants_and_of_each_type_of_tier():
