@@ -1,6 +1,7 @@
 #include "server/arena/arena.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "server/arena/table_scan.h"
 
@@ -16,10 +17,8 @@ constexpr uint64_t kSlackPercent = 5;
 // one allocation evicts at most so many times its own size.
 constexpr uint64_t kMostEvictedPerPage = 2;
 // Bounds how long a listing holds the lock.
-constexpr uint64_t kSlotsListedAtOnce = 1024;
+constexpr uint64_t kEntriesListedAtOnce = 1024;
 
-// Not the low bits, which choose a chunk's drive.
-uint64_t ShardOf(const ChunkId& id) { return StableHash(id) >> 56; }
 bool IsPinned(const Ranked& entry) { return static_cast<const ArenaEntry&>(entry).pins > 0; }
 
 // Neighbours are taken together, so a full arena takes a single step.
@@ -33,9 +32,7 @@ void TakeInOrder(const std::vector<PageRange>& ranges, FreeSpace& space) {
 
 }  // namespace
 
-Pin::~Pin() {
-  if (entry_ != nullptr) arena_->Unpin(*entry_);
-}
+void Pin::Release() const { arena_->Unpin(*entry_); }
 
 void Pin::Inherit(const Origin& origin) const {
   MutexLock lock(arena_->mutex_);
@@ -53,8 +50,6 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
       occupants_(capacity_pages, policy),
       space_(capacity_pages, zone_ends),
       residue_(capacity_pages) {
-  for (auto& shard : index_) shard.reserve(recovered.chunks.size() / index_.kCount);
-  published_chunks_ = recovered.chunks.size();
   TakeInOrder(RangesOf(recovered.chunks), space_);
   std::vector<bool> slot_taken;
   for (Placement& placement : recovered.chunks) {
@@ -63,25 +58,19 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
       slot_taken[extent.slot] = true;
     }
     next_sequence_ = std::max(next_sequence_, placement.sequence + 1);
-    auto* entry = new ArenaEntry{.placement = std::move(placement),
-                                 .sealed = true,
-                                 .trusted = false,
-                                 .stage = Stage::kPublished};
-    index_.For(ShardOf(entry->placement.chunk.id)).insert(entry);
-    AddToListing(*entry);
-    Rank(*entry);
-    occupants_.Of(*entry).pages += entry->size;
-    ++entries_by_pages_[entry->size];
+    ArenaEntry& entry = index_.Create();
+    entry.placement = std::move(placement);
+    entry.sealed = true;
+    entry.trusted = false;
+    entry.stage = Stage::kPublished;
+    index_.Insert(entry);
+    Rank(entry);
+    occupants_.Of(entry).pages += entry.size;
+    ++entries_by_pages_[entry.size];
   }
   next_slot_ = slot_taken.size();
   for (uint32_t slot = next_slot_; slot-- > 0;) {
     if (!slot_taken[slot]) free_slots_.push_back(slot);
-  }
-}
-
-Arena::~Arena() {
-  for (const auto& shard : index_) {
-    for (const ArenaEntry* entry : shard) delete entry;
   }
 }
 
@@ -104,7 +93,7 @@ std::shared_ptr<const Rules> Arena::rules() const {
 
 bool Arena::Contains(const ChunkId& id) const {
   MutexLock lock(mutex_);
-  const ArenaEntry* entry = EntryOf(id);
+  const ArenaEntry* entry = index_.Find(id);
   return entry != nullptr && rules_->Live(entry->placement.chunk.origin);
 }
 
@@ -117,10 +106,25 @@ Pin Arena::Find(const ChunkId& id) {
 Pin Arena::Keep(const ChunkId& id) {
   MutexLock lock(mutex_);
   ArenaEntry* entry = LiveEntryOf(id);
-  if (entry == nullptr) return {};
-  const bool allowed =
-      entry->pins > 0 || occupants_.MayPin(occupants_.Of(*entry), entry->size, pinned_pages_);
-  return allowed ? NewPin(*entry) : Pin();
+  return entry != nullptr ? NewLastingPin(*entry) : Pin();
+}
+
+std::vector<Pin> Arena::KeepAll(absl::Span<const ChunkId> ids) {
+  std::vector<Pin> pins;
+  pins.reserve(ids.size());
+  std::optional<Origin> live;  // Chunks that were stored together are judged once.
+  MutexLock lock(mutex_);
+  index_.FindEach(ids, [&](ArenaEntry* entry) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    if (entry != nullptr && entry->placement.chunk.origin != live) {
+      if (WithdrawIfDead(*entry)) {
+        entry = nullptr;
+      } else {
+        live = entry->placement.chunk.origin;
+      }
+    }
+    pins.push_back(entry != nullptr ? NewLastingPin(*entry) : Pin());
+  });
+  return pins;
 }
 
 void Arena::NoteLoad(const Pin& pin, uint32_t request) {
@@ -132,15 +136,13 @@ void Arena::NoteLoad(const Pin& pin, uint32_t request) {
 void Arena::Touch(absl::Span<const ChunkId> chain, const Use& use, Standing standing) {
   MutexLock lock(mutex_);
   occupants_.For(use.tenant).ranking->Advance(use);
-  for (auto id = chain.rbegin(); id != chain.rend(); ++id) {
-    ArenaEntry* found = EntryOf(*id);
-    if (found == nullptr) continue;
-    ArenaEntry& entry = *found;
-    Occupant& occupant = occupants_.Of(entry);
-    occupant.ranking->Touch(entry, use, entry.placement.chunk.position);
-    if (standing == Standing::kProven) EndProbation(entry);
-    if (occupant.probation.Contains(entry)) occupant.probation.MarkUsed(entry);
-  }
+  index_.FindEachBackwards(chain, [&](ArenaEntry* entry) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    if (entry == nullptr) return;
+    Occupant& occupant = occupants_.Of(*entry);
+    occupant.ranking->Touch(*entry, use, entry->placement.chunk.position);
+    if (!occupant.probation.Contains(*entry)) return;
+    standing == Standing::kProven ? EndProbation(*entry) : occupant.probation.MarkUsed(*entry);
+  });
 }
 
 Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing, Refusal* refusal,
@@ -155,14 +157,15 @@ Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing, Refusal* refusal,
   if (pages > capacity_pages_ - pinned_pages_) return refuse(Refusal::kFull);
   Occupant& occupant = occupants_.For(chunk.origin.tenant);
   if (!occupants_.MayPin(occupant, pages, pinned_pages_)) return refuse(Refusal::kOverQuota);
-  // Pinned from the start, or the ranking might give it up to make its own room.
-  auto* entry =
-      new ArenaEntry{.placement = {.chunk = chunk, .sequence = next_sequence_++}, .pins = 1};
+  ArenaEntry* entry = &index_.Create();
+  entry->placement.chunk = chunk;
+  entry->placement.sequence = next_sequence_++;
+  entry->pins = 1;  // From the start, or the ranking might give it up to make its own room.
   Rank(*entry);
   if (zone && space_.zones() > 1) zones_matter_ = true;
   if (!MakeRoom(occupant, pages, standing)) {
     occupant.ranking->Remove(*entry);
-    delete entry;
+    index_.Destroy(*entry);
     return refuse(Refusal::kFull);
   }
   GiveSpace(*entry, standing, zone);
@@ -174,16 +177,11 @@ bool Arena::Publish(const Pin& pin) {
   const ChunkInfo& chunk = entry.placement.chunk;
   MutexLock lock(mutex_);
   if (!rules_->Live(chunk.origin)) return false;
-  auto& shard = index_.For(ShardOf(chunk.id));
-  if (const auto [held, is_new] = shard.insert(&entry); !is_new) {
-    if (!WithdrawIfDead(**held)) return false;
-    shard.insert(&entry);
-  }
-  ++published_chunks_;
+  if (LiveEntryOf(chunk.id) != nullptr) return false;
+  index_.Insert(entry);
   entry.stage = Stage::kPublished;
   unpublished_.erase(&entry);
   SetTainted(entry, false);
-  AddToListing(entry);
   NoteExpiry(entry);
   if (observer_) observer_(chunk.id, Change::kStored);
   return true;
@@ -201,13 +199,12 @@ void Arena::Observe(Observer observer) {
 
 ListCursor Arena::List(uint64_t cursor, std::vector<ChunkId>& ids) const {
   MutexLock lock(mutex_);
-  const uint64_t end = std::min<uint64_t>(cursor + kSlotsListedAtOnce, listing_.size());
+  const uint64_t end = std::min<uint64_t>(cursor + kEntriesListedAtOnce, index_.end_number());
   for (; cursor < end; ++cursor) {
-    if (listing_[cursor] == nullptr) continue;
-    const ChunkInfo& chunk = listing_[cursor]->placement.chunk;
-    if (rules_->Live(chunk.origin)) ids.push_back(chunk.id);
+    const ArenaEntry& entry = index_.At(cursor);
+    if (entry.published() && rules_->Live(entry.placement.chunk.origin)) ids.push_back(entry.id());
   }
-  return end < listing_.size() ? ListCursor(end) : std::nullopt;
+  return end < index_.end_number() ? ListCursor(end) : std::nullopt;
 }
 
 std::vector<PageRange> Arena::Holes() const {
@@ -220,7 +217,7 @@ ArenaUsage Arena::Usage() const {
   ArenaUsage usage{.capacity_bytes = capacity_bytes(),
                    .used_bytes = (capacity_pages_ - FreePages()) * kPageBytes,
                    .pinned_bytes = pinned_pages_ * kPageBytes,
-                   .chunks = published_chunks_,
+                   .chunks = index_.size(),
                    .evicted_chunks = evicted_chunks_,
                    .damaged_at_start = damaged_at_start_,
                    .purged_chunks = purged_chunks_,
@@ -231,14 +228,8 @@ ArenaUsage Arena::Usage() const {
   return usage;
 }
 
-ArenaEntry* Arena::EntryOf(const ChunkId& id) const {
-  const auto& shard = index_.For(ShardOf(id));
-  const auto found = shard.find(id);
-  return found != shard.end() ? *found : nullptr;
-}
-
 ArenaEntry* Arena::LiveEntryOf(const ChunkId& id) {
-  ArenaEntry* entry = EntryOf(id);
+  ArenaEntry* entry = index_.Find(id);
   return entry == nullptr || WithdrawIfDead(*entry) ? nullptr : entry;
 }
 
@@ -248,6 +239,12 @@ Pin Arena::NewPin(ArenaEntry& entry) {
     occupants_.Of(entry).pinned_pages += entry.size;
   }
   return {this, &entry};
+}
+
+Pin Arena::NewLastingPin(ArenaEntry& entry) {
+  const bool allowed =
+      entry.pins > 0 || occupants_.MayPin(occupants_.Of(entry), entry.size, pinned_pages_);
+  return allowed ? NewPin(entry) : Pin();
 }
 
 void Arena::Unpin(ArenaEntry& entry) {
@@ -337,12 +334,6 @@ void Arena::EndProbation(ArenaEntry& entry) {
   occupant.probation_pages -= entry.size;
 }
 
-void Arena::AddToListing(ArenaEntry& entry) {
-  const uint32_t slot = entry.placement.extents.front().slot;
-  if (slot >= listing_.size()) listing_.resize(slot + size_t{1});
-  listing_[slot] = &entry;
-}
-
 void Arena::NoteExpiry(const ArenaEntry& entry) {
   const Origin& origin = entry.placement.chunk.origin;
   next_expiry_ = std::min(next_expiry_, absl::FromUnixSeconds(origin.stored_at_seconds) +
@@ -373,9 +364,7 @@ void Arena::Withdraw(ArenaEntry& entry, Change change) {
 }
 
 void Arena::Unpublish(ArenaEntry& entry, Change change) {
-  index_.For(ShardOf(entry.placement.chunk.id)).erase(&entry);
-  --published_chunks_;
-  listing_[entry.placement.extents.front().slot] = nullptr;
+  index_.Erase(entry);
   entry.stage = Stage::kWithdrawn;
   if (observer_) observer_(entry.placement.chunk.id, change);
 }
@@ -392,7 +381,7 @@ void Arena::Destroy(ArenaEntry* entry) {
   SetTainted(*entry, false);
   occupants_.Of(*entry).pages -= entry->size;
   if (--entries_by_pages_[entry->size] == 0) entries_by_pages_.erase(entry->size);
-  delete entry;
+  index_.Destroy(*entry);
 }
 
 }  // namespace kvloft

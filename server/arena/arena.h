@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -18,6 +19,7 @@
 #include "common/mutex.h"
 #include "server/arena/chunk.h"
 #include "server/arena/entry.h"
+#include "server/arena/entry_index.h"
 #include "server/arena/free_space.h"
 #include "server/arena/observer.h"
 #include "server/arena/occupants.h"
@@ -26,7 +28,6 @@
 #include "server/arena/rules.h"
 #include "server/arena/table.h"
 #include "server/arena/usage.h"
-#include "server/policy/shards.h"
 
 namespace kvloft {
 
@@ -42,7 +43,9 @@ class Pin {
     std::swap(entry_, other.entry_);
     return *this;
   }
-  ~Pin();
+  ~Pin() {
+    if (entry_ != nullptr) Release();
+  }
 
   explicit operator bool() const { return entry_ != nullptr; }
   const ChunkInfo& chunk() const { return entry_->placement.chunk; }
@@ -67,6 +70,7 @@ class Pin {
  private:
   friend class Arena;
   Pin(Arena* arena, ArenaEntry* entry) : arena_(arena), entry_(entry) {}
+  void Release() const;
 
   Arena* arena_ = nullptr;
   ArenaEntry* entry_ = nullptr;
@@ -83,6 +87,7 @@ enum class Refusal : uint8_t {
   kNotLive,
 };
 
+// It must outlive its Pins.
 class Arena {
  public:
   // Told, under the arena's lock, of each slot whose record must be cleared. The owner does that
@@ -92,8 +97,6 @@ class Arena {
   // `zone_ends` are those of FreeSpace.
   Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot,
         Policy policy = Policy::kAdaptive, const std::vector<uint64_t>& zone_ends = {});
-  // No Pin may be left.
-  ~Arena();
 
   uint64_t capacity_bytes() const { return capacity_pages_ * kPageBytes; }
   Policy policy() const { return policy_; }
@@ -108,6 +111,8 @@ class Arena {
   Pin Find(const ChunkId& id);
   // For a pin that may last: empty also if the tenant has pinned all that it may.
   Pin Keep(const ChunkId& id);
+  // The same for each id in order, at a fraction of the cost.
+  std::vector<Pin> KeepAll(absl::Span<const ChunkId> ids);
   // The second request that loads a chunk ends its probation. `request` is a number other than 0.
   void NoteLoad(const Pin& pin, uint32_t request);
   // Marks a chain, given head first, as just used. kProven ends its probation.
@@ -152,21 +157,12 @@ class Arena {
  private:
   friend class Pin;
 
-  struct ById {
-    using is_transparent = void;
-    static ChunkId Of(const ChunkId& id) { return id; }
-    static const ChunkId& Of(const ArenaEntry* entry) { return entry->placement.chunk.id; }
-    size_t operator()(const auto& a) const { return absl::HashOf(Of(a)); }
-    bool operator()(const auto& a, const auto& b) const { return Of(a) == Of(b); }
-  };
-
   uint64_t FreePages() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return space_.free_pages() + borrowed_pages_;
   }
-  // Null unless it is published.
-  ArenaEntry* EntryOf(const ChunkId& id) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   ArenaEntry* LiveEntryOf(const ChunkId& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Pin NewPin(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Pin NewLastingPin(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Unpin(ArenaEntry& entry);
   void Rank(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool MakeRoom(Occupant& asker, uint64_t pages, Standing standing)
@@ -178,7 +174,6 @@ class Arena {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint32_t TakeSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndProbation(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void AddToListing(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void NoteExpiry(const ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SetTainted(ArenaEntry& entry, bool tainted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // These two destroy an entry that is not pinned.
@@ -196,11 +191,8 @@ class Arena {
   mutable Mutex mutex_;
   std::shared_ptr<const Rules> rules_ ABSL_GUARDED_BY(mutex_);
   // An entry lives while it is published or pinned.
-  Shards<absl::flat_hash_set<ArenaEntry*, ById, ById>> index_ ABSL_GUARDED_BY(mutex_);
+  EntryIndex index_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<ArenaEntry*> unpublished_ ABSL_GUARDED_BY(mutex_);
-  uint64_t published_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
-  // The published entries again, by their first slot: an order in which a listing can resume.
-  std::vector<ArenaEntry*> listing_ ABSL_GUARDED_BY(mutex_);
   Observer observer_ ABSL_GUARDED_BY(mutex_);
   Occupants occupants_ ABSL_GUARDED_BY(mutex_);
   FreeSpace space_ ABSL_GUARDED_BY(mutex_);
@@ -211,7 +203,7 @@ class Arena {
   // No published chunk expires before this.
   absl::Time next_expiry_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::flat_hash_map<uint64_t, uint64_t> entries_by_pages_ ABSL_GUARDED_BY(mutex_);
-  std::vector<uint32_t> free_slots_ ABSL_GUARDED_BY(mutex_);
+  std::deque<uint32_t> free_slots_ ABSL_GUARDED_BY(mutex_);
   uint32_t next_slot_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t next_sequence_ ABSL_GUARDED_BY(mutex_) = 1;
   uint64_t pinned_pages_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -7,7 +7,7 @@ namespace kvloft {
 namespace {
 
 // These bound how long a step holds the lock, and how much free space it takes out of use.
-constexpr uint64_t kSlotsJudgedAtOnce = 256;
+constexpr uint64_t kEntriesJudgedAtOnce = 256;
 constexpr int kRegionsAtOnce = 256;
 constexpr size_t kRangesAtOnce = 256;
 constexpr uint64_t kBorrowedPartOfArena = 128;
@@ -22,12 +22,12 @@ bool Arena::MayHoldExpired() const {
 ListCursor Arena::WithdrawDead(uint64_t cursor) {
   MutexLock lock(mutex_);
   if (cursor == 0) next_expiry_ = absl::InfiniteFuture();
-  const uint64_t end = std::min<uint64_t>(cursor + kSlotsJudgedAtOnce, listing_.size());
+  const uint64_t end = std::min<uint64_t>(cursor + kEntriesJudgedAtOnce, index_.end_number());
   for (; cursor < end; ++cursor) {
-    ArenaEntry* entry = listing_[cursor];
-    if (entry != nullptr && !WithdrawIfDead(*entry)) NoteExpiry(*entry);
+    ArenaEntry& entry = index_.At(cursor);
+    if (entry.published() && !WithdrawIfDead(entry)) NoteExpiry(entry);
   }
-  return end < listing_.size() ? ListCursor(end) : std::nullopt;
+  return end < index_.end_number() ? ListCursor(end) : std::nullopt;
 }
 
 void Arena::OweResidue(bool under_pins_too) {

@@ -14,6 +14,9 @@ namespace kvloft {
 struct ArenaEntry : Ranked {
   enum class Stage : uint8_t { kFilling, kPublished, kWithdrawn };
 
+  const ChunkId& id() const { return placement.chunk.id; }
+  bool published() const { return stage == Stage::kPublished; }
+
   Placement placement;
   std::atomic<bool> sealed = false;
   std::atomic<bool> trusted = true;
@@ -21,6 +24,7 @@ struct ArenaEntry : Ranked {
   Stage stage = Stage::kFilling;
   // Its pages may hold purged bytes: its own, or a former chunk's that it has yet to overwrite.
   bool tainted = false;
+  uint32_t number = 0;  // In the EntryIndex.
   uint32_t occupant = 0;
   uint32_t pins = 0;
   uint32_t last_request = 0;

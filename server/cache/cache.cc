@@ -8,6 +8,7 @@
 #include "server/cache/events.h"
 #include "server/cache/leases.h"
 #include "server/cache/loads.h"
+#include "server/cache/lookups.h"
 #include "server/cache/peering.h"
 #include "server/cache/stores.h"
 
@@ -70,17 +71,13 @@ struct Cache::Parts {
     return EngineBlocks::Inline(std::move(space), start, chunks, hierarchy.workers);
   }
 
-  absl::StatusOr<LookupResult> Lookup(const LookupParams& params, absl::Time began) {
-    std::shared_ptr<Attachment> owner;
-    if (params.attachment) {
-      KVLOFT_ASSIGN_OR_RETURN(owner, FindAttachment(*params.attachment, params.tenant));
-    }
-    KVLOFT_ASSIGN_OR_RETURN(const auto space, FindNamespace(params.namespace_id, params.tenant));
-    if (owner != nullptr && params.prefill) owner->NotePrefill(*params.prefill);
-    absl::StatusOr<LookupResult> result = leases.Lookup(space, owner, params);
-    if (!result.ok() && owner != nullptr) owner->NoteError(result.status());
-    lookup_latency.Record(hierarchy.clock.Now() - began);
-    return result;
+  void Lookup(LookupParams params, Lookups::Peers peers, LookupDone done) {
+    absl::StatusOr<std::shared_ptr<Attachment>> owner = nullptr;
+    if (params.attachment) owner = FindAttachment(*params.attachment, params.tenant);
+    if (!owner.ok()) return done(owner.status());
+    auto space = FindNamespace(params.namespace_id, params.tenant);
+    if (!space.ok()) return done(space.status());
+    lookups.Start(*std::move(space), *std::move(owner), std::move(params), peers, std::move(done));
   }
 
   Hierarchy hierarchy;
@@ -88,10 +85,10 @@ struct Cache::Parts {
   Events events{hierarchy, namespaces};
   Attachments attachments;
   Promoter promoter{hierarchy};
-  Leases leases{hierarchy, promoter};
+  Leases leases{hierarchy};
+  Lookups lookups{hierarchy, promoter, leases};
   Loads loads{hierarchy, promoter, leases};
   Stores stores{hierarchy};
-  LatencyHistogram lookup_latency;
   std::atomic<bool> stopped = false;
 };
 
@@ -162,29 +159,23 @@ absl::Status Cache::UnregisterMemory(AttachmentId attachment, MemoryId memory,
 }
 
 void Cache::Lookup(LookupParams params, LookupDone done) {
-  Hierarchy& hierarchy = parts_->hierarchy;
-  if (std::ranges::count(hierarchy.reaches, Reach::kPeers) == 0) return done(Lookup(params));
-  const absl::Time began = hierarchy.clock.Now();
-  const auto space = parts_->FindNamespace(params.namespace_id, params.tenant);
-  // The lookup itself says what is wrong.
-  if (!space.ok() || !CheckKeys(params.keys, params.start).ok()) return done(Lookup(params));
-  const Chain chain(*space, absl::MakeConstSpan(params.keys).first(params.end()));
-  const uint32_t start = params.start;
-  AskPeers(hierarchy, chain, start,
-           [this, began, params = std::move(params), done = std::move(done)]() mutable {
-             done(parts_->Lookup(params, began));
-           });
+  parts_->Lookup(std::move(params), Lookups::Peers::kAsk, std::move(done));
 }
 
 absl::StatusOr<LookupResult> Cache::Lookup(const LookupParams& params) {
-  return parts_->Lookup(params, parts_->hierarchy.clock.Now());
+  absl::StatusOr<LookupResult> result;
+  parts_->Lookup(params, Lookups::Peers::kLeaveOut,
+                 [&result](absl::StatusOr<LookupResult> answer) { result = std::move(answer); });
+  return result;
 }
 
 void Cache::Release(LeaseId lease, absl::string_view tenant) {
+  parts_->lookups.CatchUp();
   parts_->leases.Release(lease, tenant);
 }
 
 void Cache::Load(LoadParams params, TransferDone done) {
+  parts_->lookups.CatchUp();
   const AttachmentId attachment = params.transfer.attachment;
   const std::string tenant = params.transfer.tenant;
   auto blocks = parts_->Blocks(std::move(params.transfer));
@@ -200,6 +191,7 @@ void Cache::Load(LoadParams params, TransferDone done) {
 }
 
 void Cache::Store(StoreParams params, TransferDone done) {
+  parts_->lookups.CatchUp();
   const AttachmentId attachment = params.transfer.attachment;
   const std::string tenant = params.transfer.tenant;
   auto blocks = parts_->Blocks(std::move(params.transfer));
@@ -223,6 +215,7 @@ absl::StatusOr<Generation> Cache::InlineGeneration(NamespaceId namespace_id,
 
 void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
                        TransferDone done, absl::string_view tenant) {
+  parts_->lookups.CatchUp();
   std::shared_ptr<Lease> found = parts_->leases.FindForLoad(lease, tenant);
   if (found == nullptr) return done(LeaseEnded());
   auto blocks = parts_->InlineBlocks(found->chain().space().id(), tenant, start, chunks);
@@ -235,6 +228,7 @@ void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Durati
 void Cache::StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, uint32_t start,
                         Bytes chunks, TransferDone done, absl::string_view tenant,
                         absl::Duration keep, std::optional<Generation> generation) {
+  parts_->lookups.CatchUp();
   auto blocks = parts_->InlineBlocks(namespace_id, tenant, start, chunks);
   const absl::Status status =
       blocks.ok()
@@ -334,13 +328,14 @@ void Cache::Stop() {
 }
 
 CacheStats Cache::Stats() const {
+  parts_->lookups.CatchUp();
   const Hierarchy& hierarchy = parts_->hierarchy;
   CacheStats stats{.leases = parts_->leases.size(),
                    .transfers_in_flight = parts_->loads.size() + parts_->stores.size(),
                    .lookup_tokens = hierarchy.tokens.lookup,
                    .hit_tokens = hierarchy.tokens.hit,
                    .missed_tokens = hierarchy.tokens.missed.Read(),
-                   .lookup_latency = parts_->lookup_latency.Read(),
+                   .lookup_latency = parts_->lookups.latency(),
                    .load_latency = parts_->loads.latency(),
                    .store_latency = parts_->stores.latency(),
                    .engines = parts_->attachments.Stats(),

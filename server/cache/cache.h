@@ -65,7 +65,8 @@ class Cache {
                                 std::shared_ptr<void> kept = nullptr,
                                 absl::string_view tenant = "");
 
-  // Answers at once, unless it has to ask peers.
+  // Answers at once, unless it has to ask peers. Some of its work follows the answer, and later
+  // calls find that done.
   void Lookup(LookupParams params, LookupDone done);
   // Asks no peers.
   absl::StatusOr<LookupResult> Lookup(const LookupParams& params);

@@ -12,7 +12,7 @@
 namespace kvloft {
 
 struct FoundChunk {
-  size_t index = 0;  // In the chain.
+  uint32_t index = 0;  // In the chain.
   Level level = kPoolLevel;
   // One of these keeps it from eviction.
   Pin pin;
@@ -28,14 +28,21 @@ struct Hit {
   uint32_t partial_end = 0;
   // How far the groups that need every chunk all got, or `end` if there is no such group.
   uint32_t reach = 0;
+  // False if the pool has every chunk that was found.
+  bool below_pool = false;
   // What an engine that holds everything before the start needs to resume at `end`, head first.
   std::vector<FoundChunk> chunks;
   // A few chunks beyond `end`, to read only so that their tier is measured again.
   std::vector<ChunkInfo> probes;
 };
 
-// Without `prefill`, all that is held is best to restore.
+// The chunks from `start` on, up to the first that only peers or the tiers after them might hold.
+std::vector<FoundChunk> FindHeadBeforePeers(Hierarchy& hierarchy, const Chain& chain,
+                                            uint32_t start);
+
+// Without `prefill`, all that is held is best to restore. It goes on from `head`, which is empty or
+// what FindHeadBeforePeers returned.
 Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start,
-            const std::optional<PrefillCost>& prefill = std::nullopt);
+            const std::optional<PrefillCost>& prefill, std::vector<FoundChunk> head);
 
 }  // namespace kvloft

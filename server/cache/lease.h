@@ -13,27 +13,25 @@
 
 namespace kvloft {
 
-// Each count goes to the namespace and to the daemon's total.
-void CountLookup(Hierarchy& hierarchy, const Namespace& space, uint64_t chunks);
-void CountMiss(Hierarchy& hierarchy, const Namespace& space, Miss reason, uint64_t chunks);
-
 class Lease {
  public:
-  Lease(Hierarchy& hierarchy, Chain chain, uint32_t start, Hit hit, uint32_t readers,
-        std::shared_ptr<ReadAhead> read_ahead);
+  Lease(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, uint32_t start,
+        std::shared_ptr<Hit> hit, uint32_t readers);
   // Counts what was never loaded as missed.
   ~Lease();
 
-  const Chain& chain() const { return chain_; }
+  const Chain& chain() const { return *chain_; }
   uint32_t start() const { return start_; }
-  uint32_t end() const { return end_; }
+  uint32_t end() const { return hit_->end; }
   // Read only their index and level.
-  absl::Span<const FoundChunk> chunks() const { return chunks_; }
+  absl::Span<const FoundChunk> chunks() const { return hit_->chunks; }
 
-  bool purged() const { return hierarchy_.retention.Purged(chain_.stamp()); }
+  bool purged() const { return hierarchy_.retention.Purged(chain_->stamp()); }
   // Whether the chunks at this position are still kept from eviction.
   bool Keeps(uint32_t position);
-  void CancelReadAhead() const;
+  // The read-ahead, which may be null, then ends with the lease at the latest.
+  void Own(std::shared_ptr<ReadAhead> read_ahead);
+  void CancelReadAhead();
   // Another lease of the same request accounts for the tokens that this one leaves unloaded.
   void Supersede();
 
@@ -50,14 +48,13 @@ class Lease {
   };
 
   Hierarchy& hierarchy_;
-  const Chain chain_;
+  const std::shared_ptr<const Chain> chain_;
   const uint32_t start_;
-  const uint32_t end_;
-  const std::shared_ptr<ReadAhead> read_ahead_;
+  const std::shared_ptr<Hit> hit_;  // The pins and holds of its chunks change under the lock.
   const std::shared_ptr<const void> expected_reads_;
-  std::vector<FoundChunk> chunks_;  // Their pins and holds change under the lock.
 
   Mutex mutex_;
+  std::shared_ptr<ReadAhead> read_ahead_ ABSL_GUARDED_BY(mutex_);
   std::vector<Position> positions_ ABSL_GUARDED_BY(mutex_);
   uint32_t unsettled_ ABSL_GUARDED_BY(mutex_);
   bool superseded_ ABSL_GUARDED_BY(mutex_) = false;

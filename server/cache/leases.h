@@ -1,5 +1,5 @@
-// Answers lookups, and keeps their leases until they are loaded, released, replaced or too old. Any
-// thread may call it.
+// Keeps leases until they are loaded, released, replaced or too old, and remembers which request
+// has which. Any thread may call it.
 #pragma once
 
 #include <deque>
@@ -12,17 +12,35 @@
 #include "server/cache/attachments.h"
 #include "server/cache/lease.h"
 #include "server/cache/shares.h"
+#include "server/policy/shards.h"
 
 namespace kvloft {
 
 class Leases {
  public:
-  Leases(Hierarchy& hierarchy, Promoter& promoter);
+  static constexpr absl::Duration kMaxLifetime = absl::Minutes(10);
 
-  // `owner` may be null.
-  absl::StatusOr<LookupResult> Lookup(const std::shared_ptr<const Namespace>& space,
-                                      std::shared_ptr<Attachment> owner,
-                                      const LookupParams& params);
+  // The number of the attachment, and the hash of its request id.
+  using RequestKey = std::pair<uint64_t, size_t>;
+  struct Request {
+    bool seen = false;
+    uint64_t counted_chunks = 0;
+    std::optional<LeaseId> lease;
+    bool counted_unloaded = false;  // One of its leases has ended without a load.
+  };
+  // A request as its earlier lookups left it.
+  struct Earlier {
+    Request request;
+    std::shared_ptr<Lease> lease;  // It has ended, and its chunks are kept until this goes.
+  };
+
+  explicit Leases(Hierarchy& hierarchy);
+
+  // The request has been looked up for so many chunks, and now has this lease or none.
+  Earlier NoteRequest(const RequestKey& key, uint64_t chunks, std::optional<LeaseId> lease);
+  // `owner` may be null, and `lifetime` zero for the default.
+  absl::Status Add(LeaseId id, std::shared_ptr<Lease> lease, std::shared_ptr<Attachment> owner,
+                   std::optional<RequestKey> request, absl::Duration lifetime);
 
   // Null if the lease has ended. A load that has the lease keeps its chunks even if it ends now.
   std::shared_ptr<Lease> FindForLoad(LeaseId id, absl::string_view tenant);
@@ -38,14 +56,6 @@ class Leases {
   size_t HeldBy(absl::string_view tenant) const { return places_.HeldBy(tenant); }
 
  private:
-  // The number of the attachment, and the hash of its request id.
-  using RequestKey = std::pair<uint64_t, size_t>;
-  struct Request {
-    bool seen = false;
-    uint64_t counted_chunks = 0;
-    std::optional<LeaseId> lease;
-    bool counted_unloaded = false;  // One of its leases has ended without a load.
-  };
   struct Entry {
     std::shared_ptr<Lease> lease;
     std::shared_ptr<Attachment> owner;
@@ -56,16 +66,13 @@ class Leases {
     Shares::Claim chunks;
   };
 
-  std::shared_ptr<ReadAhead> StartReadAhead(const Chain& chain, const Hit& hit);
-  Request NoteRequest(const RequestKey& key, uint64_t chunks, std::optional<LeaseId> lease);
-  absl::Status Add(LeaseId id, Entry&& entry);
+  void Forget(const RequestKey& key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Entry* Find(LeaseId id, absl::string_view tenant) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::shared_ptr<Lease> Remove(LeaseId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   template <typename Predicate>
   void EndIf(Predicate ends);
 
   Hierarchy& hierarchy_;
-  Promoter& promoter_;
   Shares places_;
   Shares chunks_;
 
@@ -73,7 +80,7 @@ class Leases {
   absl::flat_hash_map<LeaseId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
   // No lease expires before this.
   absl::Time next_expiry_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
-  absl::flat_hash_map<RequestKey, Request> requests_ ABSL_GUARDED_BY(mutex_);
+  Shards<absl::flat_hash_map<RequestKey, Request>> requests_ ABSL_GUARDED_BY(mutex_);
   std::deque<RequestKey> requests_by_age_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -58,7 +59,7 @@ class Namespace {
 };
 
 // The chunks of a prompt in every group, head first: that of position p and group g is at
-// p * groups + g.
+// p * groups + g. Any thread may call it.
 class Chain {
  public:
   // A store and a lease have a `stamp`, which says when they began.
@@ -68,6 +69,11 @@ class Chain {
   const Namespace& space() const { return *namespace_; }
   const Origin& stamp() const { return stamp_; }
   absl::Span<const ChunkId> ids() const { return ids_; }
+  uint32_t positions() const { return positions_; }
+  // The StableHash of each chunk, and of the first chunk of each position. The first use computes
+  // them.
+  absl::Span<const uint64_t> hashes() const;
+  absl::Span<const uint64_t> position_hashes() const;
   size_t Index(uint32_t position, uint32_t group) const {
     return size_t{position} * namespace_->groups() + group;
   }
@@ -77,9 +83,13 @@ class Chain {
   }
 
  private:
-  std::shared_ptr<const Namespace> namespace_;
-  Origin stamp_;
+  const std::shared_ptr<const Namespace> namespace_;
+  const Origin stamp_;
+  const uint32_t positions_;
   std::vector<ChunkId> ids_;
+  mutable std::once_flag hashed_;
+  mutable std::vector<uint64_t> hashes_;
+  mutable std::vector<uint64_t> position_hashes_;  // Empty with one group.
 };
 
 // Checks the length of a call's chain, and that `start` lies within it.

@@ -6,21 +6,22 @@
 #include <utility>
 #include <vector>
 
+#include "server/cache/read_judgement.h"
+
 namespace kvloft {
 namespace {
 
 // Empty if the chain is a hit without them.
-std::vector<ChunkInfo> LackedBefore(Hierarchy& hierarchy, const Chain& chain, uint32_t start,
+std::vector<ChunkInfo> LackedBefore(Hierarchy& hierarchy, const Chain& chain, size_t first,
                                     Level level) {
-  const size_t end = chain.ids().size() / chain.space().groups();
   std::vector<ChunkInfo> lacked;
   bool needed = false;
-  for (size_t index = chain.Index(start, 0); index < chain.ids().size(); ++index) {
+  for (size_t index = first; index < chain.ids().size(); ++index) {
     const ChunkId& id = chain.ids()[index];
     if (hierarchy.pool.arena().Contains(id) || hierarchy.FindKeeper(id) < level) continue;
     const uint32_t window = chain.space().spec().groups[chain.GroupAt(index)].window_chunks;
     lacked.push_back(chain.At(index));
-    needed = needed || window == 0 || end - lacked.back().position <= window;
+    needed = needed || window == 0 || chain.positions() - lacked.back().position <= window;
   }
   if (!needed) lacked.clear();
   return lacked;
@@ -92,20 +93,13 @@ class Loan : public std::enable_shared_from_this<Loan> {
   }
 
   void Verify(Level level, const absl::StatusOr<Label>& label) {
-    TierCounters& counters = hierarchy_.counters[level];
-    if (label.ok()) counters.read_bytes += chunk_.size_bytes;
-    if (label.ok() && label->checksum == Checksum(chunk_, {pages_})) {
+    const std::optional<Miss> failure = JudgeRead(hierarchy_, level, chunk_, {pages_}, label);
+    if (!failure) {
       hierarchy_.admissions[level - 1].NoteLent(chunk_.size_bytes);
       return done_(*label);
     }
     // The read may yet land in the pages, so they can take no other.
-    if (absl::IsDeadlineExceeded(label.status())) return done_(absl::NotFoundError(""));
-    if (label.ok() || absl::IsDataLoss(label.status())) {
-      ++counters.checksum_failures;
-      hierarchy_.tier(level).Discard(chunk_.id);
-    } else if (!absl::IsNotFound(label.status())) {
-      ++counters.io_errors;
-    }
+    if (failure == Miss::kTierDown) return done_(absl::NotFoundError(""));
     ReadFrom(level + 1);
   }
 
@@ -119,14 +113,14 @@ class Loan : public std::enable_shared_from_this<Loan> {
 
 }  // namespace
 
-void AskPeers(Hierarchy& hierarchy, const Chain& chain, uint32_t start,
+void AskPeers(Hierarchy& hierarchy, const Chain& chain, size_t first,
               absl::AnyInvocable<void()> done) {
   const auto asking = std::make_shared<Asking>();
   asking->ticket = hierarchy.activity.Issue();
   asking->done = std::move(done);
   for (Level level = 1; level < hierarchy.end_level(); ++level) {
     if (hierarchy.reach(level) != Reach::kPeers) continue;
-    const std::vector<ChunkInfo> lacked = LackedBefore(hierarchy, chain, start, level);
+    const std::vector<ChunkInfo> lacked = LackedBefore(hierarchy, chain, first, level);
     if (lacked.empty()) continue;
     hierarchy.tier(level).Ask(lacked, [asking = asking]() mutable { asking = nullptr; });
   }

@@ -12,9 +12,9 @@
 
 namespace kvloft {
 
-// Asks about the chunks from `start` on that no earlier tier holds. Runs `done` at once if the
-// earlier tiers make the whole chain a hit.
-void AskPeers(Hierarchy& hierarchy, const Chain& chain, uint32_t start,
+// Asks about the chunks from index `first` on that no earlier tier holds. Runs `done` at once if the
+// earlier tiers have all of those that a hit of the whole chain needs.
+void AskPeers(Hierarchy& hierarchy, const Chain& chain, size_t first,
               absl::AnyInvocable<void()> done);
 
 // Nothing unless the pool or a local tier holds the chunk.

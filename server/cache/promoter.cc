@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "server/cache/read_judgement.h"
+
 namespace kvloft {
 namespace {
 
@@ -267,27 +269,13 @@ void Promoter::Read(const PromotionPtr& promotion) {
 }
 
 void Promoter::VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<Label>& label) {
-  const ChunkInfo& chunk = promotion->chunk;
-  TierCounters& counters = hierarchy_.counters[promotion->level];
-  if (label.ok()) counters.read_bytes += chunk.size_bytes;
-  if (label.ok() && label->checksum == Checksum(chunk, promotion->resident->pages)) {
-    return Accept(promotion, *label);
-  }
-  // A bad copy must go, or it would go on being found and no store would replace it.
-  if (label.ok() || absl::IsDataLoss(label.status())) {
-    ++counters.checksum_failures;
-    promotion->failure = Miss::kDamaged;
-    hierarchy_.tier(promotion->level).Discard(chunk.id);
-    // The tier may have another copy, as a shared one does once somebody has stored it again.
-    if (promotion->rereads++ < Promotion::kMaxRereads) return TryFrom(promotion, promotion->level);
-  } else if (absl::IsDeadlineExceeded(label.status())) {
-    promotion->failure = Miss::kTierDown;
-  } else if (!absl::IsNotFound(label.status())) {
-    ++counters.io_errors;
-    promotion->failure = Miss::kIoError;
-    hierarchy_.suspects.Add(chunk.id);  // The error may pass, so it stays until a store offers it.
-  }
-  TryFrom(promotion, promotion->level + 1);
+  const std::optional<Miss> failure =
+      JudgeRead(hierarchy_, promotion->level, promotion->chunk, promotion->resident->pages, label);
+  if (!failure) return Accept(promotion, *label);
+  if (failure != Miss::kEvicted) promotion->failure = *failure;
+  // The tier may have another copy, as a shared one does once somebody has stored it again.
+  const bool again = failure == Miss::kDamaged && promotion->rereads++ < Promotion::kMaxRereads;
+  TryFrom(promotion, promotion->level + (again ? 0 : 1));
 }
 
 // The bytes are right, but may have been purged or have expired during the read.

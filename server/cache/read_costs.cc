@@ -31,30 +31,32 @@ ReadSpeed WithinLimit(ReadSpeed speed, uint64_t reading_bytes) {
 
 }  // namespace
 
-ReadCosts::Queued& ReadCosts::Source::Enqueue(const ChunkInfo& chunk) {
-  const auto [entry, is_new] = queue.try_emplace(StableHash(chunk.id), Queued{chunk.size_bytes});
-  if (is_new) queued_bytes += chunk.size_bytes;
+ReadCosts::Queued& ReadCosts::Source::Enqueue(uint64_t hash, uint32_t size_bytes) {
+  const auto [entry, is_new] = queue.For(hash).try_emplace(hash, Queued{size_bytes});
+  if (is_new) queued_bytes += size_bytes;
   return entry->second;
 }
 
 void ReadCosts::Source::Dequeue(uint64_t hash, bool was_read) {
-  const auto entry = queue.find(hash);
-  if (entry == queue.end()) return;
+  auto& shard = queue.For(hash);
+  const auto entry = shard.find(hash);
+  if (entry == shard.end()) return;
   Queued& queued = entry->second;
   if (queued.expected > 0) --queued.expected;
   if (!was_read && (queued.expected > 0 || queued.reading)) return;
   queued_bytes -= queued.size_bytes;
-  queue.erase(entry);
+  shard.erase(entry);
 }
 
 void ReadCosts::Source::DropIdle(absl::Time now) {
   if (now < next_drop) return;
   next_drop = now + kDropInterval;
-  for (auto next = queue.begin(); next != queue.end();) {
-    const auto entry = next++;
-    if (entry->second.reading || now < entry->second.expected_until) continue;
-    queued_bytes -= entry->second.size_bytes;
-    queue.erase(entry);
+  for (auto& shard : queue) {
+    absl::erase_if(shard, [&](const auto& entry) {
+      const bool idle = !entry.second.reading && now >= entry.second.expected_until;
+      if (idle) queued_bytes -= entry.second.size_bytes;
+      return idle;
+    });
   }
 }
 
@@ -71,7 +73,7 @@ void ReadCosts::SetLimits(uint32_t level, const Limits& limits) {
 
 ReadMeter::Read ReadCosts::BeginRead(uint32_t level, const ChunkInfo& chunk) {
   MutexLock lock(mutex_);
-  sources_[level].Enqueue(chunk).reading = true;
+  sources_[level].Enqueue(StableHash(chunk.id), chunk.size_bytes).reading = true;
   return sources_[level].meter.Begin(chunk.size_bytes, clock_.Now());
 }
 
@@ -86,17 +88,20 @@ void ReadCosts::Shorten(const Chain& chain, uint32_t start, absl::Span<const uin
                         const PrefillCost& prefill, Hit& hit) {
   const NamespaceSpec& spec = chain.space().spec();
   std::vector<ChunkToRead> chunks;
+  chunks.reserve(hit.chunks.size());
   std::vector<TierToRead> tiers;
+  const absl::Span<const uint64_t> hashes = chain.hashes();
   MutexLock lock(mutex_);
   for (Source& source : sources_) source.DropIdle(clock_.Now());
   for (const FoundChunk& found : hit.chunks) {
     if (found.level == kPoolLevel) continue;
     const ChunkInfo chunk = chain.At(found.index);
+    const uint64_t hash = hashes[found.index];
     chunks.push_back({.position = chunk.position,
                       .window_chunks = spec.groups[chain.GroupAt(found.index)].window_chunks,
                       .tier = found.level,
                       .size_bytes = chunk.size_bytes,
-                      .queued = sources_[found.level].queue.contains(StableHash(chunk.id))});
+                      .queued = sources_[found.level].queue.For(hash).contains(hash)});
   }
   if (chunks.empty()) return;
   tiers.reserve(sources_.size());
@@ -128,19 +133,20 @@ void ReadCosts::AddProbe(uint32_t level, const Chain& chain, Hit& hit) {
 }
 
 std::shared_ptr<const void> ReadCosts::Expect(const Chain& chain, const Hit& hit) {
-  const auto in_pool = [](const FoundChunk& found) { return found.level == kPoolLevel; };
-  if (std::ranges::all_of(hit.chunks, in_pool)) return nullptr;
+  if (!hit.below_pool) return nullptr;
   std::vector<std::pair<Level, uint64_t>> expected;
+  expected.reserve(hit.chunks.size());
+  const absl::Span<const uint64_t> hashes = chain.hashes();
   const absl::Time until = clock_.Now() + kExpectedFor;
   {
     MutexLock lock(mutex_);
     for (const FoundChunk& found : hit.chunks) {
-      if (in_pool(found)) continue;
-      const ChunkInfo chunk = chain.At(found.index);
-      Queued& queued = sources_[found.level].Enqueue(chunk);
+      if (found.level == kPoolLevel) continue;
+      const uint64_t hash = hashes[found.index];
+      Queued& queued = sources_[found.level].Enqueue(hash, chain.At(found.index).size_bytes);
       ++queued.expected;
       queued.expected_until = until;
-      expected.emplace_back(found.level, StableHash(chunk.id));
+      expected.emplace_back(found.level, hash);
     }
   }
   return {this, [this, expected = std::move(expected)](const void* /*unused*/) {
@@ -154,7 +160,7 @@ void ReadCosts::NoteTooSlow(const Chain& chain, const Hit& hit) {
   any_too_slow_ = true;
   MutexLock lock(mutex_);
   for (size_t index = chain.Index(hit.end, 0); index < chain.Index(hit.held_end, 0); ++index) {
-    const uint64_t hash = StableHash(chain.ids()[index]);
+    const uint64_t hash = chain.hashes()[index];
     too_slow_.Set(hash, too_slow_.Get(hash) >= kOnce ? kTwice : kOnce);
   }
 }

@@ -12,6 +12,7 @@
 #include "common/mutex.h"
 #include "server/policy/key_history.h"
 #include "server/policy/restore_choice.h"
+#include "server/policy/shards.h"
 #include "server/tiers/tier.h"
 
 namespace kvloft {
@@ -58,14 +59,14 @@ class ReadCosts {
     absl::Time expected_until = absl::InfinitePast();
   };
   struct Source {
-    Queued& Enqueue(const ChunkInfo& chunk);
+    Queued& Enqueue(uint64_t hash, uint32_t size_bytes);
     void Dequeue(uint64_t hash, bool was_read);
     void DropIdle(absl::Time now);
     ReadSpeed Speed(absl::Time now) const;
 
     Limits limits;
     ReadMeter meter;
-    absl::flat_hash_map<uint64_t, Queued> queue;  // By the hash of the id.
+    Shards<absl::flat_hash_map<uint64_t, Queued>> queue;  // By the hash of the id.
     uint64_t queued_bytes = 0;
     absl::Time next_drop = absl::InfinitePast();
   };

@@ -19,7 +19,7 @@ uint64_t ScopeOf(const Chain& chain) {
 
 Admission::Chunk ChunkAt(const Chain& chain, size_t index) {
   const ChunkInfo chunk = chain.At(index);
-  return {StableHash(chunk.id), chunk.size_bytes, chunk.position};
+  return {chain.hashes()[index], chunk.size_bytes, chunk.position};
 }
 
 }  // namespace
@@ -43,6 +43,8 @@ void TierAdmission::NoteLookup(const Chain& chain, uint32_t start, const Hit& hi
   std::vector<Admission::Chunk> above;
   std::vector<Admission::Chunk> here;
   std::vector<Admission::Chunk> others;
+  above.reserve(hit.chunks.size());
+  others.reserve(chain.ids().size() - chain.Index(hit.end, 0));
   for (const FoundChunk& found : hit.chunks) {
     auto& list = found.level < level_ ? above : found.level == level_ ? here : others;
     list.push_back(ChunkAt(chain, found.index));

@@ -8,19 +8,6 @@
 namespace kvloft {
 namespace {
 
-// One for each position.
-std::vector<uint64_t> HashesOf(const Chain& chain, uint32_t begin, uint32_t end) {
-  std::vector<uint64_t> hashes(end - begin);
-  for (uint32_t position = begin; position < end; ++position) {
-    hashes[position - begin] = StableHash(chain.ids()[chain.Index(position, 0)]);
-  }
-  return hashes;
-}
-
-std::vector<uint64_t> HashesOf(const Chain& chain) {
-  return HashesOf(chain, 0, chain.ids().size() / chain.space().groups());
-}
-
 // What a position takes: always, and at most.
 struct PositionPages {
   explicit PositionPages(const Chain& chain) {
@@ -35,9 +22,8 @@ struct PositionPages {
 };
 
 std::vector<CurveChunk> DenseChunks(absl::Span<const uint64_t> hashes, PositionPages pages) {
-  std::vector<CurveChunk> chunks;
-  chunks.reserve(hashes.size());
-  for (const uint64_t hash : hashes) chunks.push_back({hash, pages.dense});
+  std::vector<CurveChunk> chunks(hashes.size(), {.size = pages.dense});
+  for (size_t i = 0; i < hashes.size(); ++i) chunks[i].hash = hashes[i];
   return chunks;
 }
 
@@ -61,9 +47,11 @@ Traffic::Traffic(Pool& pool, const std::vector<Tier*>& tiers) {
 
 Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const Hit& hit) {
   const PositionPages pages(chain);
-  const std::vector<uint64_t> hashes = HashesOf(chain);
+  const absl::Span<const uint64_t> hashes = chain.position_hashes();
   std::vector<CurveChunk> chunks = DenseChunks(hashes, pages);
-  for (const FoundChunk& found : hit.chunks) AddIfSparse(chain, found.index, chunks);
+  if (pages.dense < pages.full) {
+    for (const FoundChunk& found : hit.chunks) AddIfSparse(chain, found.index, chunks);
+  }
   Request request;
   Use for_curves;
   {
@@ -73,16 +61,13 @@ Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const H
     request.use.tenant = chain.space().tenant_tag();
     for_curves = ForCurves(request.use);
     // They may be from before a restart.
-    forecaster.SetFate(absl::MakeConstSpan(hashes).subspan(start, hit.held_end - start),
-                       Fate::kStored);
-    Fate gap = Fate::kStored;  // What is behind the first gap may well be held.
+    forecaster.SetFate(hashes.subspan(start, hit.held_end - start), Fate::kStored);
+    request.fates.reserve(hashes.size() - hit.partial_end);
     for (uint32_t position = start; position < hashes.size(); ++position) {
       const Fate fate =
           position < hit.held_end ? Fate::kStored : forecaster.FateOf(hashes[position]);
       chunks[position].stored_before = fate == Fate::kStored;
-      if (position < hit.partial_end) continue;
-      if (position == hit.partial_end) gap = fate;
-      ++request.absent_by_fate[static_cast<size_t>(fate == Fate::kStored ? gap : fate)];
+      if (position >= hit.partial_end) request.fates.push_back(fate);
     }
   }
   MutexLock lock(curves_mutex_);
@@ -95,9 +80,9 @@ Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const H
 
 Use Traffic::NoteStore(const Chain& chain, const EngineBlocks& blocks) {
   const PositionPages pages(chain);
-  const std::vector<uint64_t> hashes = HashesOf(chain);
+  const absl::Span<const uint64_t> hashes = chain.position_hashes();
   std::vector<CurveChunk> chunks =
-      DenseChunks(absl::MakeConstSpan(hashes).first(blocks.end()), pages);
+      DenseChunks(hashes.first(blocks.end()), pages);
   const size_t end = chain.Index(blocks.end(), 0);
   for (size_t index = chain.Index(blocks.start(), 0); index < end; ++index) {
     if (blocks.Has(chain.At(index).position, chain.GroupAt(index))) {
@@ -119,7 +104,7 @@ Use Traffic::NoteStore(const Chain& chain, const EngineBlocks& blocks) {
 
 void Traffic::NoteFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate) {
   if (begin >= end) return;
-  const std::vector<uint64_t> hashes = HashesOf(chain, begin, end);
+  const absl::Span<const uint64_t> hashes = chain.position_hashes().subspan(begin, end - begin);
   MutexLock lock(mutex_);
   ForecasterOf(chain).SetFate(hashes, fate);
 }
@@ -130,7 +115,7 @@ void Traffic::NoteDamaged(const ChunkInfo& chunk) {
 }
 
 Use Traffic::Recall(const Chain& chain) const {
-  const std::vector<uint64_t> hashes = HashesOf(chain);
+  const absl::Span<const uint64_t> hashes = chain.position_hashes();
   MutexLock lock(mutex_);
   const auto found = forecasters_.find(chain.space().tenant_tag());
   Use use = found != forecasters_.end() ? found->second.Recall(hashes) : Use();

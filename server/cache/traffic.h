@@ -2,7 +2,6 @@
 // absent, and what tiers of other sizes would hit. Any thread may call it, under a lock too.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -24,8 +23,8 @@ class Traffic {
  public:
   struct Request {
     Use use;
-    // Of the positions that no group has reached.
-    std::array<uint32_t, kFates> absent_by_fate{};
+    // Of each position that no group has reached.
+    std::vector<Fate> fates;
   };
 
   Traffic(Pool& pool, const std::vector<Tier*>& tiers);

@@ -43,6 +43,7 @@ Admission::Admission(const AdmissionOptions& options, absl::Time now) : options_
 Admission::Verdict Admission::Judge(const Offer& offer, absl::Time now) {
   if (offer.chunks.empty()) return {};
   history_.Allow(options_.capacity_bytes / offer.chunks[0].size_bytes * kRememberedPerChunk);
+  for (const Chunk& chunk : offer.chunks) history_.Prefetch(chunk.hash);
   Scope& scope = ScopeOf(offer.scope);
   scope.prompts += offer.request != scope.last_request;
   scope.last_request = offer.request;
@@ -71,7 +72,11 @@ Admission::Verdict Admission::Judge(const Offer& offer, absl::Time now) {
 void Admission::NoteLookup(const Lookup& lookup) {
   Scope& scope = ScopeOf(lookup.scope);
   scope.lookups += lookup.new_request;
-  for (const Chunk& chunk : scope.has_declined ? lookup.above : absl::Span<const Chunk>()) {
+  const auto above = scope.has_declined ? lookup.above : absl::Span<const Chunk>();
+  for (const absl::Span<const Chunk> chunks : {above, lookup.here, lookup.others}) {
+    for (const Chunk& chunk : chunks) history_.Prefetch(chunk.hash);
+  }
+  for (const Chunk& chunk : above) {
     const uint32_t known = history_.Get(chunk.hash);
     if ((known & kDeclined) != 0) history_.Set(chunk.hash, known | kWanted);
   }

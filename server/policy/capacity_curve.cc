@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace kvloft {
 namespace {
@@ -14,6 +15,12 @@ constexpr uint64_t kLookupsPerHalving = 65536;
 // From 0 to 1, and independent of the bits by which tables find the key.
 double DrawOf(uint64_t hash) {
   return static_cast<double>(hash * 0x9E3779B97F4A7C15 >> 11) * 0x1p-53;
+}
+
+std::vector<uint32_t> AllPositions(const CurveChain& chain) {
+  std::vector<uint32_t> positions(chain.chunks.size());
+  std::iota(positions.begin(), positions.end(), 0);
+  return positions;
 }
 
 }  // namespace
@@ -33,8 +40,9 @@ void CapacityCurve::Lookup(const CurveChain& chain, uint32_t start, uint32_t hit
   // that every request hits happen to be in the sample.
   const auto stored_before =
       static_cast<double>(std::ranges::count(wanted, true, &CurveChunk::stored_before));
+  std::vector<uint32_t> positions = AllPositions(chain);
   for (Model& model : models_) {
-    const double weight = model.Sample(chain);
+    const double weight = model.Sample(chain, positions);
     double hits = stored_before;
     bool hit = true;
     for (const SimulatedChunk& chunk : model.sample) {
@@ -51,8 +59,9 @@ void CapacityCurve::Lookup(const CurveChain& chain, uint32_t start, uint32_t hit
 }
 
 void CapacityCurve::Store(const CurveChain& chain) {
+  std::vector<uint32_t> positions = AllPositions(chain);
   for (Model& model : models_) {
-    model.Sample(chain);
+    model.Sample(chain, positions);
     model.tier.Store(model.sample, chain.use);
   }
 }
@@ -67,13 +76,14 @@ std::vector<CurvePoint> CapacityCurve::Points() const {
   return points;
 }
 
-double CapacityCurve::Model::Sample(const CurveChain& chain) {
+double CapacityCurve::Model::Sample(const CurveChain& chain, std::vector<uint32_t>& positions) {
   const double weight =
       std::max(static_cast<double>(capacity) / kSampledChunks / chain.full_size, 1.0);
+  std::erase_if(positions,
+                [&](uint32_t position) { return DrawOf(chain.chunks[position].hash) * weight >= 1; });
   sample.clear();
-  for (uint32_t position = 0; position < chain.chunks.size(); ++position) {
+  for (const uint32_t position : positions) {
     const CurveChunk& chunk = chain.chunks[position];
-    if (DrawOf(chunk.hash) * weight >= 1) continue;
     // The least size bounds the model when a chain's groups are very sparse.
     const double size = std::max<double>(chunk.size, chain.full_size / 64.0) * weight;
     // Rounded up or down by the hash, so that sizes are right on average.

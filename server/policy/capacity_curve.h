@@ -50,8 +50,9 @@ class CapacityCurve {
     Model(Policy policy, double scale, uint64_t capacity)
         : scale(scale), capacity(capacity), tier(policy, capacity) {}
 
-    // Fills `sample`, and returns how many chunks each stands for.
-    double Sample(const CurveChain& chain);
+    // Fills `sample`, and returns how many chunks each stands for. `positions` holds all that it
+    // may take, and is left with those that it took: a larger model takes no others.
+    double Sample(const CurveChain& chain, std::vector<uint32_t>& positions);
 
     const double scale;
     const uint64_t capacity;
@@ -60,7 +61,7 @@ class CapacityCurve {
     double hit_tokens = 0;
   };
 
-  std::deque<Model> models_;
+  std::deque<Model> models_;  // The smallest first.
   double lookup_tokens_ = 0;
   uint64_t lookups_ = 0;
 };

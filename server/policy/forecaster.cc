@@ -86,9 +86,9 @@ Use Forecaster::Recall(Keys keys) const { return UseOf(MatchOf(keys)); }
 
 void Forecaster::SetFate(Keys keys, Fate fate) {
   for (const uint64_t key : keys) {
-    if (const uint32_t value = history_.Get(key); value != 0) {
-      history_.Set(key, (value & ~kFateMask) | static_cast<uint32_t>(fate));
-    }
+    const uint32_t value = history_.Get(key);
+    const uint32_t wanted = (value & ~kFateMask) | static_cast<uint32_t>(fate);
+    if (value != 0 && value != wanted) history_.Set(key, wanted);
   }
 }
 
@@ -103,6 +103,7 @@ uint32_t Forecaster::WaitNumberOf(uint64_t key) const {
 }
 
 Forecaster::Match Forecaster::MatchOf(Keys keys) const {
+  for (const uint64_t key : keys) history_.Prefetch(key);
   Match match;
   for (uint32_t end = keys.size(); end > 0 && !match.before; --end) {
     const uint32_t number = WaitNumberOf(keys[end - 1]);

@@ -1,25 +1,12 @@
 #include "server/policy/key_history.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace kvloft {
-namespace {
-
-uint32_t SlotTagOf(uint64_t hash) { return hash >> 32; }
-
-}  // namespace
 
 void KeyHistory::Allow(uint64_t keys) {
   allowed_keys_ = std::clamp<uint64_t>(keys, allowed_keys_, kMostKeys);
-}
-
-uint32_t KeyHistory::Get(uint64_t hash) const {
-  const std::vector<Bucket>& buckets = shards_[hash % kShards].buckets;
-  if (buckets.empty()) return 0;
-  for (const Entry& entry : buckets[SlotTagOf(hash) & (buckets.size() - 1)]) {
-    if (entry.tag == SlotTagOf(hash)) return entry.value;
-  }
-  return 0;
 }
 
 void KeyHistory::Set(uint64_t hash, uint32_t value) {
@@ -28,12 +15,13 @@ void KeyHistory::Set(uint64_t hash, uint32_t value) {
   const size_t room = shard.buckets.size() * kWays;
   if (shard.keys >= room / 4 && room * kShards < allowed_keys_) Grow(shard);
   Bucket& bucket = shard.buckets[SlotTagOf(hash) & (shard.buckets.size() - 1)];
-  const auto replaced = std::find_if(bucket.begin(), bucket.end() - 1, [&](const Entry& entry) {
-    return entry.tag == SlotTagOf(hash) || entry.value == 0;
-  });
-  shard.keys += replaced->value == 0;
-  std::move_backward(bucket.begin(), replaced, replaced + 1);
-  bucket.front() = {SlotTagOf(hash), value};
+  // Those before the key's own entry, or else the first empty or the last one, move back.
+  Entry moved{SlotTagOf(hash), value};
+  for (Entry& entry : bucket) {
+    std::swap(entry, moved);
+    if (moved.tag == SlotTagOf(hash) || moved.value == 0) break;
+  }
+  shard.keys += moved.value == 0;
 }
 
 void KeyHistory::Grow(Shard& shard) {

@@ -19,7 +19,16 @@ class KeyHistory {
   void Allow(uint64_t keys);
 
   // 0 for a key that it does not know.
-  uint32_t Get(uint64_t hash) const;
+  uint32_t Get(uint64_t hash) const {
+    // With no branch on what is read, the reads for many keys overlap.
+    uint32_t value = 0;
+    for (const Entry& entry : BucketOf(hash)) {
+      value |= entry.value & -static_cast<uint32_t>(entry.tag == SlotTagOf(hash));
+    }
+    return value;
+  }
+  // Starts to fetch the key's memory. Doing so for all keys of a chain first waits for it only once.
+  void Prefetch(uint64_t hash) const { __builtin_prefetch(&BucketOf(hash)); }
   // `value` is not 0.
   void Set(uint64_t hash, uint32_t value);
 
@@ -32,12 +41,19 @@ class KeyHistory {
     uint32_t tag = 0;
     uint32_t value = 0;
   };
-  using Bucket = std::array<Entry, kWays>;  // The latest first.
+  // One cache line, with the latest key first.
+  struct alignas(kWays * sizeof(Entry)) Bucket : std::array<Entry, kWays> {};
   struct Shard {
     std::vector<Bucket> buckets;
     size_t keys = 0;
   };
 
+  static uint32_t SlotTagOf(uint64_t hash) { return hash >> 32; }
+  const Bucket& BucketOf(uint64_t hash) const {
+    static constexpr Bucket kEmpty{};
+    const std::vector<Bucket>& buckets = shards_[hash % kShards].buckets;
+    return buckets.empty() ? kEmpty : buckets[SlotTagOf(hash) & (buckets.size() - 1)];
+  }
   static void Grow(Shard& shard);
 
   std::vector<Shard> shards_{kShards};

@@ -76,6 +76,10 @@ class LateTier final : public Tier {
     return tier() != nullptr ? tier()->Keep(id) : nullptr;
   }
 
+  std::vector<std::unique_ptr<Hold>> KeepAll(absl::Span<const ChunkId> ids) override {
+    return tier() != nullptr ? tier()->KeepAll(ids) : Tier::KeepAll(ids);
+  }
+
   void Touch(absl::Span<const ChunkId> chain, const Use& use) override {
     if (tier() != nullptr) tier()->Touch(chain, use);
   }

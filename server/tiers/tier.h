@@ -98,6 +98,12 @@ class Tier {
   virtual bool Contains(const ChunkId& id) const = 0;
   // Null if the tier lacks the chunk.
   virtual std::unique_ptr<Hold> Keep(const ChunkId& id) = 0;
+  // The same for each id in order. A tier may have a quicker way.
+  virtual std::vector<std::unique_ptr<Hold>> KeepAll(absl::Span<const ChunkId> ids) {
+    std::vector<std::unique_ptr<Hold>> holds(ids.size());
+    for (size_t i = 0; i < ids.size(); ++i) holds[i] = Keep(ids[i]);
+    return holds;
+  }
   // Marks a chain, given head first, as just used.
   virtual void Touch(absl::Span<const ChunkId> chain, const Use& use) = 0;
 

@@ -93,6 +93,17 @@ class DiskTier final : public Tier {
     return pin ? std::make_unique<PinHold>(std::move(pin)) : nullptr;
   }
 
+  std::vector<std::unique_ptr<Hold>> KeepAll(absl::Span<const ChunkId> ids) override {
+    std::vector<std::unique_ptr<Hold>> holds(ids.size());
+    for (const auto& drive : drives_) {
+      std::vector<Pin> pins = drive->arena().KeepAll(ids);
+      for (size_t i = 0; i < ids.size(); ++i) {
+        if (pins[i]) holds[i] = std::make_unique<PinHold>(std::move(pins[i]));
+      }
+    }
+    return holds;
+  }
+
   void Touch(absl::Span<const ChunkId> chain, const Use& use) override {
     for (const auto& drive : drives_) drive->arena().Touch(chain, use);
   }

@@ -1,0 +1,23 @@
+#include "server/cache/read_judgement.h"
+
+namespace kvloft {
+
+std::optional<Miss> JudgeRead(Hierarchy& hierarchy, Level level, const ChunkInfo& chunk,
+                              absl::Span<const Bytes> pages, const absl::StatusOr<Label>& label) {
+  TierCounters& counters = hierarchy.counters[level];
+  if (label.ok()) counters.read_bytes += chunk.size_bytes;
+  if (label.ok() && label->checksum == Checksum(chunk, pages)) return std::nullopt;
+  // A bad copy must go, or it would go on being found and no store would replace it.
+  if (label.ok() || absl::IsDataLoss(label.status())) {
+    ++counters.checksum_failures;
+    hierarchy.tier(level).Discard(chunk.id);
+    return Miss::kDamaged;
+  }
+  if (absl::IsDeadlineExceeded(label.status())) return Miss::kTierDown;
+  if (absl::IsNotFound(label.status())) return Miss::kEvicted;
+  ++counters.io_errors;
+  hierarchy.suspects.Add(chunk.id);  // The error may pass, so it stays until a store offers it.
+  return Miss::kIoError;
+}
+
+}  // namespace kvloft
