@@ -10,10 +10,12 @@
 #include "absl/strings/str_join.h"
 #include "bench/contend.h"
 #include "bench/generate.h"
+#include "bench/lookup.h"
 #include "bench/play.h"
 #include "bench/replay.h"
 #include "bench/report.h"
 #include "bench/restart.h"
+#include "bench/scale.h"
 #include "bench/shared.h"
 #include "bench/simulate.h"
 #include "bench/transfer.h"
@@ -49,6 +51,8 @@ struct Arguments {
   SharedOptions shared{.threads = std::min(UsableCores(), 16)};
   TransferOptions transfer{.machine = {.threads = std::min(UsableCores(), 16)}};
   ContendOptions contend{.machine = transfer.machine};
+  LookupBenchOptions lookup{.machine = transfer.machine};
+  ScaleOptions scale{.machine = transfer.machine};
 };
 
 // `read` takes the value, or says what is wrong with it.
@@ -215,6 +219,23 @@ void AddContendOptions(CLI::App& command, ContendOptions& options) {
   AddMachineOptions(command, options.machine);
 }
 
+void AddLookupOptions(CLI::App& command, Arguments& arguments) {
+  LookupBenchOptions& options = arguments.lookup;
+  AddNumber(command, "--keys", "Of a long prompt", options.long_keys, 256, kMaxChunks);
+  AddNumber(command, "--rounds", "Pairs of timings", options.rounds, 1, 10'000);
+  AddMachineOptions(command, options.machine);
+  command.add_flag("--json", arguments.json, "Print one line of JSON");
+}
+
+void AddScaleOptions(CLI::App& command, Arguments& arguments) {
+  ScaleOptions& options = arguments.scale;
+  AddNumber(command, "--chunks", "Of 4 KiB, on the larger disk tier", options.chunks,
+            ScaleOptions::kLeastChunks, 100'000'000);
+  AddNumber(command, "--rounds", "Pairs of timings", options.rounds, 1, 10'000);
+  AddMachineOptions(command, options.machine);
+  command.add_flag("--json", arguments.json, "Print one line of JSON");
+}
+
 void AddRestartOptions(CLI::App& command, Arguments& arguments) {
   RestartOptions& options = arguments.restart;
   AddNumber(command, "--chunks", "In the pool and on disk", options.chunks, 1, 100'000'000);
@@ -294,10 +315,9 @@ absl::Status RunGenerate(const Arguments& arguments) {
   return file.flush() ? absl::OkStatus() : ErrnoError("cannot write ", arguments.output);
 }
 
-absl::Status RunTransfer(const Arguments& arguments) {
-  KVLOFT_ASSIGN_OR_RETURN(const auto result, MeasureTransfers(arguments.transfer));
-  std::cout << (arguments.json ? Json(result) : Table(result));
-  return absl::OkStatus();
+absl::Status PrintRows(const absl::StatusOr<std::vector<Comparison>>& rows, bool json) {
+  if (rows.ok()) std::cout << (json ? Json(*rows) : Table(*rows));
+  return rows.status();
 }
 
 absl::Status RunRestart(const Arguments& arguments) {
@@ -326,6 +346,9 @@ absl::Status Run(int argc, char** argv) {
       *app.add_subcommand("transfer", "Start a daemon and compare its bandwidth with the limits");
   CLI::App& contend = *app.add_subcommand("contend", "Make one move for each line of input");
   contend.group("");  // For `./dev bench` alone.
+  CLI::App& lookup = *app.add_subcommand("lookup", "Compare lookups with an empty call");
+  CLI::App& scale =
+      *app.add_subcommand("scale", "Compare a tier of many chunks with one of a tenth as many");
   CLI::App& restart =
       *app.add_subcommand("restart", "Fill a daemon, kill it, and time its first hit");
   CLI::App& shared =
@@ -336,6 +359,8 @@ absl::Status Run(int argc, char** argv) {
   AddGenerateOptions(generate, arguments);
   AddTransferOptions(transfer, arguments);
   AddContendOptions(contend, arguments.contend);
+  AddLookupOptions(lookup, arguments);
+  AddScaleOptions(scale, arguments);
   AddRestartOptions(restart, arguments);
   AddSharedOptions(shared, arguments);
   app.footer(kExamples);  // Subcommands would inherit it if it were set before them.
@@ -353,7 +378,9 @@ absl::Status Run(int argc, char** argv) {
   if (simulate.parsed()) return RunSimulate(arguments);
   if (play.parsed()) return RunPlay(arguments);
   if (generate.parsed()) return RunGenerate(arguments);
-  if (transfer.parsed()) return RunTransfer(arguments);
+  if (transfer.parsed()) return PrintRows(MeasureTransfers(arguments.transfer), arguments.json);
+  if (lookup.parsed()) return PrintRows(MeasureLookups(arguments.lookup), arguments.json);
+  if (scale.parsed()) return PrintRows(MeasureScale(arguments.scale), arguments.json);
   if (contend.parsed()) return Contend(arguments.contend, std::cin, std::cout);
   if (restart.parsed()) return RunRestart(arguments);
   if (shared.parsed()) return RunShared(arguments);

@@ -21,6 +21,7 @@ struct ScratchOptions {
   uint64_t memory_bytes = 0;
   // 0 for no disk tier.
   uint64_t disk_bytes = 0;
+  bool admit_all = true;
   int threads = 0;
   // The text of one more --tier, if any.
   std::string tier;
