@@ -23,7 +23,8 @@ class PromptRig {
   static std::vector<Key> Keys(uint64_t prompt, uint32_t count);
 
   // No prompt may have more than `most_keys`.
-  static absl::StatusOr<PromptRig> Start(const Machine& machine, uint64_t pool_chunks, uint64_t disk_chunks, uint32_t most_keys);
+  static absl::StatusOr<PromptRig> Start(const Machine& machine, uint64_t pool_chunks,
+                                         uint64_t disk_chunks, uint32_t most_keys);
 
   const ScratchDaemon& daemon() const { return *daemon_; }
   const client::Client& client() const { return client_; }
@@ -41,7 +42,8 @@ class PromptRig {
   // Fails unless every byte is right.
   absl::StatusOr<absl::Duration> TimeLoad(const client::Hit& hit, absl::Span<const Key> keys) const;
 
-  // A call with an empty message each way, for which the daemon does nothing. Any thread may make it.
+  // A call with an empty message each way, for which the daemon does nothing. Any thread may make
+  // it.
   absl::StatusOr<absl::Duration> TimeEmptyCall() const;
   // Returns when the daemon has done what follows the answers to lookups.
   absl::Status Settle() const;

@@ -107,7 +107,8 @@ class FullTier {
   uint64_t restores_ = 0;
 };
 
-// In seconds: lookups of a daemon that is being filled, and between them empty calls to an idle one.
+// In seconds: lookups of a daemon that is being filled, and between them empty calls to an idle
+// one.
 struct PauseProbes {
   absl::Status Take(const client::Cache& cache, const PromptRig& idle) {
     const Stopwatch watch;
@@ -123,7 +124,8 @@ struct PauseProbes {
 };
 
 absl::StatusOr<PauseProbes> FillAndProbe(FullTier& tier, const PromptRig& idle) {
-  KVLOFT_ASSIGN_OR_RETURN(const auto client, client::Client::Connect(tier.rig().daemon().address()));
+  KVLOFT_ASSIGN_OR_RETURN(const auto client,
+                          client::Client::Connect(tier.rig().daemon().address()));
   KVLOFT_ASSIGN_OR_RETURN(const auto cache, client.Open("probes", PromptRig::kChunkBytes, 1));
   KVLOFT_RETURN_IF_ERROR(PauseProbes().Take(cache, idle));  // The first also attaches.
   PauseProbes probes;
@@ -142,8 +144,8 @@ absl::StatusOr<PauseProbes> FillAndProbe(FullTier& tier, const PromptRig& idle) 
 }
 
 Comparison PauseRow(std::string case_name, const std::vector<double>& seconds) {
-  const auto long_ones = std::ranges::count_if(
-      seconds, [](double each) { return each > kLongestPauseSeconds; });
+  const auto long_ones =
+      std::ranges::count_if(seconds, [](double each) { return each > kLongestPauseSeconds; });
   return {.name = "longest pause",
           .case_name = std::move(case_name),
           .unit = "s",
@@ -157,9 +159,8 @@ absl::Status AddCallRows(FullTier& large, FullTier& small, uint32_t rounds,
                          std::vector<Comparison>& rows) {
   using Timing = absl::StatusOr<absl::Duration> (FullTier::*)();
   const auto trial = [](FullTier& tier, Timing timing) {
-    return [&tier, timing] {
-      return MedianOf(kScaleCallsPerRound, [&] { return (tier.*timing)(); });
-    };
+    return
+        [&tier, timing] { return MedianOf(kScaleCallsPerRound, [&] { return (tier.*timing)(); }); };
   };
   for (const auto& [what, timing] : {std::pair<const char*, Timing>("a hit", &FullTier::TimeHit),
                                      {"a miss", &FullTier::TimeMiss},

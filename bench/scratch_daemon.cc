@@ -43,8 +43,9 @@ absl::StatusOr<std::unique_ptr<ScratchDaemon>> ScratchDaemon::Start(const Scratc
                       absl::StrCat("--threads=", options.threads)};
   if (options.disk_bytes > 0) {
     KVLOFT_ASSIGN_OR_RETURN(daemon->disk_folder_, daemon->MakeFolder(options.disk_path));
-    daemon->command_.push_back(absl::StrCat("--tier=type=disk,timeout=1m,admit=", options.admit_all ? "all" : "auto", ",path=",
-                                            daemon->disk_folder_, ",size=", options.disk_bytes));
+    daemon->command_.push_back(
+        absl::StrCat("--tier=type=disk,timeout=1m,admit=", options.admit_all ? "all" : "auto",
+                     ",path=", daemon->disk_folder_, ",size=", options.disk_bytes));
   }
   std::vector<std::string>& command = daemon->command_;
   command.insert(command.end(), options.flags.begin(), options.flags.end());

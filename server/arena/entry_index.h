@@ -19,7 +19,11 @@ namespace kvloft {
 
 class EntryIndex {
  public:
+  // Of its hash. Clients choose keys, so they must not know which collide.
+  using Secrets = std::array<uint64_t, 4>;
+
   EntryIndex();
+  explicit EntryIndex(const Secrets& secrets) : secrets_(secrets) {}
 
   // An entry as it is by default, apart from its number.
   ArenaEntry& Create();
@@ -85,8 +89,7 @@ class EntryIndex {
   uint64_t Approach(const ChunkId& id) const;
   ArenaEntry* Guess(uint64_t hash) const;
 
-  // Clients choose keys, so they must not know which collide.
-  std::array<uint64_t, 4> secrets_;
+  Secrets secrets_{};
   std::vector<std::unique_ptr<std::array<ArenaEntry, kSlabEntries>>> slabs_;
   std::deque<uint32_t> free_numbers_;
   uint32_t end_number_ = 0;

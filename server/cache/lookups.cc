@@ -49,11 +49,11 @@ void Lookups::Start(std::shared_ptr<const Namespace> space, std::shared_ptr<Atta
   }
   std::vector<FoundChunk> head = FindHeadBeforePeers(hierarchy_, *chain, lookup.params.start);
   const size_t head_end = chain->Index(lookup.params.start, 0) + head.size();
-  AskPeers(hierarchy_, *chain, head_end,
-           [this, lookup = std::move(lookup), head = std::move(head),
-            done = std::move(done)]() mutable {
-             Answer(std::move(lookup), std::move(head), std::move(done));
-           });
+  AskPeers(
+      hierarchy_, *chain, head_end,
+      [this, lookup = std::move(lookup), head = std::move(head), done = std::move(done)]() mutable {
+        Answer(std::move(lookup), std::move(head), std::move(done));
+      });
 }
 
 void Lookups::CatchUp() {

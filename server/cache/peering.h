@@ -12,8 +12,8 @@
 
 namespace kvloft {
 
-// Asks about the chunks from index `first` on that no earlier tier holds. Runs `done` at once if the
-// earlier tiers have all of those that a hit of the whole chain needs.
+// Asks about the chunks from index `first` on that no earlier tier holds. Runs `done` at once if
+// the earlier tiers have all of those that a hit of the whole chain needs.
 void AskPeers(Hierarchy& hierarchy, const Chain& chain, size_t first,
               absl::AnyInvocable<void()> done);
 

@@ -81,8 +81,7 @@ Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const H
 Use Traffic::NoteStore(const Chain& chain, const EngineBlocks& blocks) {
   const PositionPages pages(chain);
   const absl::Span<const uint64_t> hashes = chain.position_hashes();
-  std::vector<CurveChunk> chunks =
-      DenseChunks(hashes.first(blocks.end()), pages);
+  std::vector<CurveChunk> chunks = DenseChunks(hashes.first(blocks.end()), pages);
   const size_t end = chain.Index(blocks.end(), 0);
   for (size_t index = chain.Index(blocks.start(), 0); index < end; ++index) {
     if (blocks.Has(chain.At(index).position, chain.GroupAt(index))) {

@@ -79,8 +79,9 @@ std::vector<CurvePoint> CapacityCurve::Points() const {
 double CapacityCurve::Model::Sample(const CurveChain& chain, std::vector<uint32_t>& positions) {
   const double weight =
       std::max(static_cast<double>(capacity) / kSampledChunks / chain.full_size, 1.0);
-  std::erase_if(positions,
-                [&](uint32_t position) { return DrawOf(chain.chunks[position].hash) * weight >= 1; });
+  std::erase_if(positions, [&](uint32_t position) {
+    return DrawOf(chain.chunks[position].hash) * weight >= 1;
+  });
   sample.clear();
   for (const uint32_t position : positions) {
     const CurveChunk& chunk = chain.chunks[position];

@@ -27,7 +27,8 @@ class KeyHistory {
     }
     return value;
   }
-  // Starts to fetch the key's memory. Doing so for all keys of a chain first waits for it only once.
+  // Starts to fetch the key's memory. Doing so for all keys of a chain first waits for it only
+  // once.
   void Prefetch(uint64_t hash) const { __builtin_prefetch(&BucketOf(hash)); }
   // `value` is not 0.
   void Set(uint64_t hash, uint32_t value);

@@ -78,6 +78,26 @@ TEST_F(ArenaTest, KeepsAnErasedChunksSpaceUntilItsLastPinIsGone) {
   EXPECT_EQ(arena_.Usage().used_bytes, 0U);
 }
 
+TEST_F(ArenaTest, KeepsAllOfABatchButWhatIsAbsentOrPurged) {
+  for (const int number : {0, 1, 2}) {
+    ChunkInfo chunk = TestChunk(number);
+    chunk.origin = {.tenant = 1, .name = number == 1 ? NameTag{7} : NameTag{5}};
+    ASSERT_TRUE(arena_.Publish(arena_.Allocate(chunk)));
+  }
+  const auto purges = std::make_shared<PurgeLedger>();
+  purges->Add({.tenant = 1, .name = 7}, 1);
+  arena_.SetRules(std::make_shared<Rules>(Rules{.purges = purges}));
+  std::vector<ChunkId> ids;
+  for (const int number : {0, 1, 1, 9, 2, 0}) ids.push_back(TestChunk(number).id);
+  const std::vector<Pin> pins = arena_.KeepAll(ids);
+  std::vector<bool> kept;
+  kept.reserve(pins.size());
+  for (const Pin& pin : pins) kept.push_back(static_cast<bool>(pin));
+  EXPECT_THAT(kept, ElementsAre(true, false, false, false, true, true));
+  EXPECT_EQ(arena_.Usage().pinned_bytes, 2 * kPageBytes);
+  EXPECT_EQ(arena_.Usage().purged_chunks, 1U);
+}
+
 TEST_F(ArenaTest, ChunksOnProbationDisplaceAtMostHalfOfTheOthers) {
   for (const int number : {0, 1, 2, 3}) ASSERT_TRUE(Add(number));
   for (int number = 10; number < 20; ++number) ASSERT_TRUE(Add(number, Standing::kOnProbation));
