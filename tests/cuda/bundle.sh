@@ -38,7 +38,7 @@ copy_python() {
   local protobuf
   protobuf=$(build/venv/bin/python -c 'import google.protobuf as p; print(p.__path__[0])')
   cp -rL "$protobuf" "$bundle/python/google/"
-  cp -r client/python/kvloft tests/daemon.py tests/cuda/*_round_trip.py "$bundle/python/"
+  cp -r client/python/kvloft tests/daemon.py tests/cuda/{*_round_trip,gpu_bench}.py "$bundle/python/"
   find "$bundle/python" -name __pycache__ -prune -exec rm -r {} +
 }
 

@@ -93,6 +93,22 @@ TEST_F(DriverRules, ABatchNeedsAStreamAndAnAccessOrder) {
   EXPECT_EQ(submit(CU_MEMCPY_SRC_ACCESS_ORDER_INVALID, stream_), CUDA_ERROR_INVALID_VALUE);
 }
 
+TEST_F(DriverRules, ABatchTakesRowsWhoseLastEndsWithItsMemory) {
+  if (cuda_.memcpy_3d_batch_async_v13 == nullptr) GTEST_SKIP() << "the driver is older than CUDA 13";
+  ASSERT_EQ(cuda_.mem_host_register(host_.data(), kSizeBytes, 0), CUDA_SUCCESS);
+  const auto rows_at = [](CUdeviceptr begin) {
+    return CUmemcpy3DOperand{.type = CU_MEMCPY_OPERAND_TYPE_POINTER,
+                             .op = {.ptr = {.ptr = begin + kMiB - kKiB, .rowLength = kMiB}}};
+  };
+  CUDA_MEMCPY3D_BATCH_OP rows{.src = rows_at(reinterpret_cast<CUdeviceptr>(host_.data())),
+                              .dst = rows_at(gpu_->address()),
+                              .extent = {kKiB, 4, 1},
+                              .srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM};
+  EXPECT_EQ(cuda_.memcpy_3d_batch_async_v13(1, &rows, 0, stream_), CUDA_SUCCESS);
+  EXPECT_EQ(cuda_.stream_synchronize(stream_), CUDA_SUCCESS);
+  EXPECT_EQ(cuda_.mem_host_unregister(host_.data()), CUDA_SUCCESS);
+}
+
 TEST_F(DriverRules, AnExporterCannotOpenItsOwnHandle) {
   CUdeviceptr address = 0;
   EXPECT_NE(Open(address, gpu_->handle().data()), CUDA_SUCCESS);

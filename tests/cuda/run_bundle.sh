@@ -11,12 +11,14 @@ root=$(cd "$(dirname "$0")" && pwd)
 python=${PYTHON:-python3}
 torch_device=cuda
 size_mib=256
+bench=(--required)
 case "$*" in
   "") ;;
   --stand-in)
     export LD_LIBRARY_PATH=$root/bin/cuda-stand-in${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     torch_device=cpu
     size_mib=16
+    bench=(--device cpu --chunks 1 --rounds 1)
     ;;
   *)
     echo "usage: [OUT=FOLDER] [PYTHON=INTERPRETER] $0 [--stand-in]" >&2
@@ -68,6 +70,7 @@ check cuda_faults_test.log 90 "${logged[@]}" "$root/bin/cuda_faults_test" --gtes
 check python.log 60 "${logged[@]}" "$python" "$root/python/driver_round_trip.py"
 check vmm.log 90 "${logged[@]}" "$python" "$root/python/vmm_round_trip.py"
 check torch.log 90 "${logged[@]}" "$python" "$root/python/torch_round_trip.py" "$torch_device"
+check bench.json 240 "$python" "$root/python/gpu_bench.py" "${bench[@]}"
 
 echo "== summary.txt"
 {

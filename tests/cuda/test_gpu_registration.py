@@ -55,3 +55,19 @@ def test_memory_that_one_tenant_has_registered_is_refused_to_another():
 
 def test_a_failed_gpu_fails_the_health_check_and_turns_the_client_to_staging():
     assert "served again" in run("sticky_error.py", on_stand_in=True)
+
+
+def test_the_gpu_rows_say_why_they_cannot_run():
+    def bench(*flags):
+        return subprocess.run(
+            [sys.executable, FOLDER / "gpu_bench.py", *flags],
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+
+    rows = json.loads(bench().stdout)
+    assert len(rows) == 3
+    assert all(row["ours"] == [] and "NVIDIA driver" in row["note"] for row in rows)
+    assert "cannot run" in bench("--required").stderr

@@ -129,6 +129,7 @@ CopyPlan PlanCopies(absl::Span<const DmaRange> ranges, const CopyAbilities& abil
       AppendEachRow(range, rows_by_allocation[range.allocation]);
     }
   }
+  (abilities.batches ? plan.batched : plan.single).reserve(ranges.size() - plan.strided.size());
   for (const auto& [allocation, rows] : rows_by_allocation) PlanAllocation(rows, abilities, plan);
   return plan;
 }

@@ -143,10 +143,27 @@ TEST_F(GpuCopier, AGpuThatRefusesBatchesIsServedRangeByRange) {
   EXPECT_EQ(counts().single_copies, 1505);
 }
 
+TEST_F(GpuCopier, AGpuThatRefusesStridedBatchesGetsEachStridedCopyByItself) {
+  const auto memory = Map();
+  const CopyRange rows{0, 0, copier_->pool(), kKiB, 32, kKiB, kKiB};
+  EXPECT_OK(Copier::Start(*memory, Direction::kToEngine, {{0, kMiB, copier_->pool(), 8, 32, 8, 8}}).get());
+  EXPECT_EQ(counts().strided_batches, 1);
+  Inject(Call::kStridedBatch, CUDA_ERROR_INVALID_VALUE);
+  EXPECT_OK(Copier::Start(*memory, Direction::kFromEngine, {rows}).get());
+  EXPECT_TRUE(Arrived(32));
+  EXPECT_OK(Copier::Start(*memory, Direction::kFromEngine, {rows}).get());
+  EXPECT_EQ(counts().strided_batches, 1);
+  EXPECT_EQ(counts().strided_copies, 3);
+}
+
 TEST_F(GpuCopier, AGpuWithOtherAddressesForHostMemoryGetsNoBatch) {
   settings().host_addresses_differ = true;
-  EXPECT_OK(StartRead(*Map(), 4).get());
+  const auto memory = Map();
+  EXPECT_OK(StartRead(*memory, 4).get());
   EXPECT_TRUE(Arrived(4));
+  const CopyRange rows{0, 0, copier_->pool(), kKiB, 32, kKiB, kKiB};
+  EXPECT_OK(Copier::Start(*memory, Direction::kFromEngine, {rows}).get());
+  EXPECT_TRUE(Arrived(32));
 }
 
 TEST_F(GpuCopier, AFailedSubmissionIsAnsweredOnlyAfterWhatWasQueuedHasMoved) {

@@ -1,6 +1,8 @@
 // The real daemon on other drivers, and on a GPU that stalls or fails.
 #include "absl/strings/str_cat.h"
+#include "tests/cuda/descriptors/llama.h"
 #include "tests/cuda/support/child.h"
+#include "tests/cuda/support/pattern.h"
 #include "tests/cuda/support/rank.h"
 #include "tests/cuda/support/test_driver.h"
 #include "tests/support/daemon_process.h"
@@ -57,6 +59,7 @@ TEST_P(DriverVersion, AllLayersOfABlockAreOneStridedDescriptor) {
   EXPECT_EQ(counts().handle_opens, 1);
   EXPECT_EQ(counts().strided_copies, 2 * 8 * kBlocksPerChunk);
   EXPECT_EQ(counts().descriptors(), counts().strided_copies);
+  EXPECT_EQ(counts().strided_batches, GetParam() >= 12080 ? 2 : 0);
 }
 
 TEST_P(DriverVersion, LayersInAllocationsOfTheirOwnComeBackExactly) {
@@ -66,6 +69,29 @@ TEST_P(DriverVersion, LayersInAllocationsOfTheirOwnComeBackExactly) {
 
 INSTANTIATE_TEST_SUITE_P(Cuda, DriverVersion, testing::Values(12000, 12080, 13000, 13020),
                          testing::PrintToStringParamName());
+
+TEST_F(GpuDaemon, OneOfEightRanksGetsEachBlockOfLlamaInOneCopyAndSeveralChunksInOneCall) {
+  const DaemonProcess daemon({.memory = "64MiB"});
+  const auto client = Must(client::Client::Connect(daemon.address(), {.timeout = absl::Seconds(60)}));
+  const client::Cache cache = Must(client.Open("llama", llama::kChunkBytes, llama::kChunkTokens));
+  const std::string chunks = Pattern(1, 2 * llama::kChunkBytes);
+  const std::vector<Key> keys = KeysOf(1, 2);
+  ASSERT_EQ(Must(cache.Put(keys, {chunks.substr(0, llama::kChunkBytes), chunks.substr(llama::kChunkBytes)})), 2);
+  const std::vector<int32_t> blocks = {8, 2, 5, 0, 7, 3, 9, 1};
+  for (const llama::Order order : {llama::Order::kBHLNC, llama::Order::kBLHNC, llama::Order::kLBHNC}) {
+    const llama::Engine engine{order, 8, 10};
+    const uint64_t size_bytes = engine.tensor_bytes();
+    Rank rank(cuda_, 0, {{size_bytes}, {{0, 0, size_bytes}}, {engine.LayoutOf(5)}});
+    const client::Memory memory = Must(rank.Register(cache));
+    const int64_t descriptors = counts().descriptors();
+    const int64_t calls = counts().batches + counts().strided_batches;
+    rank.Expect(chunks, blocks);
+    ASSERT_EQ(Must(Must(cache.Lookup(keys)).Load(memory, {blocks}).Wait()), 2);
+    EXPECT_TRUE(rank.HoldsWhatIsExpected());
+    EXPECT_EQ(counts().descriptors() - descriptors, blocks.size());
+    EXPECT_EQ(counts().batches + counts().strided_batches - calls, 1);
+  }
+}
 
 TEST_F(GpuDaemon, WithoutAUsableDriverItRefusesGpusAndServesHostMemory) {
   const Rank rank(cuda_, 0, Shape::CrossLayer());

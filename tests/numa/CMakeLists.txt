@@ -1,0 +1,1 @@
+kvloft_test(numa kvloft_tiers PkgConfig::hwloc)
