@@ -94,7 +94,8 @@ TEST_F(DriverRules, ABatchNeedsAStreamAndAnAccessOrder) {
 }
 
 TEST_F(DriverRules, ABatchTakesRowsWhoseLastEndsWithItsMemory) {
-  if (cuda_.memcpy_3d_batch_async_v13 == nullptr) GTEST_SKIP() << "the driver is older than CUDA 13";
+  if (cuda_.memcpy_3d_batch_async_v13 == nullptr)
+    GTEST_SKIP() << "the driver is older than CUDA 13";
   ASSERT_EQ(cuda_.mem_host_register(host_.data(), kSizeBytes, 0), CUDA_SUCCESS);
   const auto rows_at = [](CUdeviceptr begin) {
     return CUmemcpy3DOperand{.type = CU_MEMCPY_OPERAND_TYPE_POINTER,

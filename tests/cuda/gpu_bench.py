@@ -53,7 +53,7 @@ def reason_not_to_run():
 
 
 def layout_of(rank, ranks, per_layer, blocks):
-    """As the vLLM connector registers BHLNC and LBHNC. The ranks follow each other in one tensor."""
+    """As the vLLM connector registers BHLNC and LBHNC. All ranks share one tensor."""
     share = LAYER_BYTES // ranks
     first = rank * blocks * LAYERS * share
     if per_layer:

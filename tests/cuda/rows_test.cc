@@ -23,15 +23,16 @@ LayoutSpec RandomLayout(std::mt19937& random, uint64_t& part_bytes) {
   part_bytes = 0;
   for (uint64_t offset = 0; spec.pieces.size() < 2;) {
     const uint32_t repeat = 1 + random() % 20;
-    spec.pieces.push_back({.region = random() % 4 == 0 ? 1U : 0U,
-                           .offset_bytes = offset,
-                           .block_stride_bytes = repeat_stride == size ? 300 : size + (random() % 4 == 0),
-                           .size_bytes = size,
-                           .part_offset_bytes = part_bytes,
-                           .repeat = repeat,
-                           .repeat_stride_bytes = repeat_stride,
-                           .part_stride_bytes = part_stride,
-                           .load_only = random() % 4 == 0});
+    spec.pieces.push_back(
+        {.region = random() % 4 == 0 ? 1U : 0U,
+         .offset_bytes = offset,
+         .block_stride_bytes = repeat_stride == size ? 300 : size + (random() % 4 == 0),
+         .size_bytes = size,
+         .part_offset_bytes = part_bytes,
+         .repeat = repeat,
+         .repeat_stride_bytes = repeat_stride,
+         .part_stride_bytes = part_stride,
+         .load_only = random() % 4 == 0});
     offset += repeat * repeat_stride + (random() % 4 == 0);
     part_bytes += repeat * part_stride + (random() % 4 == 0);
   }
@@ -50,7 +51,8 @@ ByteMap BytesOfPlan(const CopyPlan& plan, const CopyAbilities& abilities, const 
       for (uint64_t at = 0; at < range.rows * range.size_bytes; ++at) {
         const uint64_t row = at / range.size_bytes;
         std::byte* host = range.host + row * range.host_pitch_bytes + at % range.size_bytes;
-        const uint64_t device = range.device + row * range.device_pitch_bytes + at % range.size_bytes;
+        const uint64_t device =
+            range.device + row * range.device_pitch_bytes + at % range.size_bytes;
         EXPECT_TRUE(bytes.emplace(host, device).second &&
                     (host - pool) / stretch_bytes == (range.host - pool) / stretch_bytes &&
                     device / allocation_bytes == range.device / allocation_bytes);
@@ -96,7 +98,8 @@ TEST(Rows, MoveTheSameBytesAsPlainRangesWhereverMemoryIsCut) {
       }
     }
     const CopyPlan plan = PlanCopies(ResolveRanges(regions, rows, stretch_at), abilities);
-    EXPECT_TRUE(BytesOfPlan(plan, abilities, pool.data(), stretch_bytes, allocation_bytes) == expected)
+    EXPECT_TRUE(BytesOfPlan(plan, abilities, pool.data(), stretch_bytes, allocation_bytes) ==
+                expected)
         << "round " << round;
     strided += plan.strided.size();
   }
@@ -104,7 +107,11 @@ TEST(Rows, MoveTheSameBytesAsPlainRangesWhereverMemoryIsCut) {
 }
 
 TEST(Rows, AllLayersOfABlockAreOneRangeFromTheStart) {
-  const PieceSpec layers{.block_stride_bytes = 8, .size_bytes = 8, .repeat = 80, .repeat_stride_bytes = 400, .part_stride_bytes = 64};
+  const PieceSpec layers{.block_stride_bytes = 8,
+                         .size_bytes = 8,
+                         .repeat = 80,
+                         .repeat_stride_bytes = 400,
+                         .part_stride_bytes = 64};
   const Layout layout = Must(Layout::Create({1, kBlockCount, {layers}}, 80 * 64, {kRegionBytes}));
   std::vector<std::byte> chunk(80 * 64);
   std::vector<CopyRange> ranges;

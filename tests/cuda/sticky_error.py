@@ -11,7 +11,7 @@ from driver_round_trip import BLOCK_BYTES, Gpu
 import kvloft
 
 CUDA_ERROR_ILLEGAL_ADDRESS = 700
-FAULT_OFFSET_BYTES = 76  # Of Settings::fault in stand_in/controls.h.
+FAULT_OFFSET_BYTES = 0  # Of Settings::fault in stand_in/controls.h.
 
 
 def health(daemon):

@@ -49,7 +49,8 @@ class Machine {
 
 TEST(Sockets, OneSocketOrOneNodeHasNoWishes) {
   for (const char* description :
-       {"pack:1 [numa(memory=1GB)] core:4 pu:2", "pack:1 group:4 [numa(memory=1GB)] pu:2", "[numa(memory=1GB)] pack:2 core:2 pu:1"}) {
+       {"pack:1 [numa(memory=1GB)] core:4 pu:2", "pack:1 group:4 [numa(memory=1GB)] pu:2",
+        "[numa(memory=1GB)] pack:2 core:2 pu:1"}) {
     const Sockets sockets = Machine(description).sockets();
     EXPECT_EQ(sockets.all().size(), 1U) << description;
     EXPECT_THAT(sockets.ZoneEnds(8 * kGiB), IsEmpty());
@@ -98,8 +99,12 @@ TEST(Sockets, ACpusetThatLimitsOnlyCpusStillPutsMemoryBesideEachGpu) {
 }
 
 TEST(Sockets, ADeviceOnAMemorylessNodeGetsTheMemoryOfItsSocket) {
-  const Sockets sockets =
-      Machine(kSubNuma).SetMemory(0, 6 * kGiB).SetMemory(1, 6 * kGiB).SetMemory(2, 0).SetMemory(3, 4 * kGiB).sockets();
+  const Sockets sockets = Machine(kSubNuma)
+                              .SetMemory(0, 6 * kGiB)
+                              .SetMemory(1, 6 * kGiB)
+                              .SetMemory(2, 0)
+                              .SetMemory(3, 4 * kGiB)
+                              .sockets();
   EXPECT_THAT(sockets.all()[1].memory_nodes, ElementsAre(3));
   EXPECT_THAT(sockets.ZoneEnds(8 * kGiB), ElementsAre(6 * kGiB, 8 * kGiB));
   EXPECT_EQ(sockets.ForStore(2, {0, 2}, 1), 1U);
@@ -114,7 +119,8 @@ TEST(Sockets, AMemorylessSocketGetsThreadsButNoZone) {
 }
 
 TEST(Sockets, ASecondKindOfMemoryIsLeftOut) {
-  const Sockets sockets = Machine("pack:2 [numa(memory=1GB indexes=0,2,1,3)] [numa(memory=1GB)] pu:2").sockets();
+  const Sockets sockets =
+      Machine("pack:2 [numa(memory=1GB indexes=0,2,1,3)] [numa(memory=1GB)] pu:2").sockets();
   ASSERT_EQ(sockets.all().size(), 2U);
   EXPECT_THAT(sockets.all()[0].memory_nodes, ElementsAre(0));
   EXPECT_THAT(sockets.all()[1].memory_nodes, ElementsAre(1));

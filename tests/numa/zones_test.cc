@@ -25,7 +25,8 @@ constexpr uint64_t kZoneBytes = Sockets::kZoneStepBytes;
 // Runs `body` on a thread that, like those it starts, is refused `calls` as in a container.
 template <typename Body>
 void WithForbidden(const std::vector<uint32_t>& calls, Body body) {
-  std::vector<sock_filter> filter = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
+  std::vector<sock_filter> filter = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
   for (const uint32_t call : calls) {
     filter.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1));
     filter.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM));
@@ -44,7 +45,8 @@ void WithForbidden(const std::vector<uint32_t>& calls, Body body) {
 // Two sockets that are both the first of this machine.
 Sockets TwoSockets() {
   const Socket first = ThisMachine().all().at(0);
-  const Socket socket{.cpus = {CpusOfThisThread().back()}, .memory_nodes = first.nodes, .memory_bytes = kGiB};
+  const Socket socket{
+      .cpus = {CpusOfThisThread().back()}, .memory_nodes = first.nodes, .memory_bytes = kGiB};
   return Sockets({socket, socket});
 }
 
@@ -165,7 +167,8 @@ TEST(OnCpus, KeepsADrivesThreadsOnItsSocket) {
     const Mapping page = Must(Mapping::Anonymous(kPageBytes));
     std::promise<std::vector<int>> cpus;
     DiskOptions options{.paths = {folder.path()}, .size_bytes = kMiB, .io = io};
-    options.sockets = Sockets({{.cpus = {all.front()}}, {{NodeOfFile(folder.path())}, {all.back()}}});
+    options.sockets =
+        Sockets({{.cpus = {all.front()}}, {{NodeOfFile(folder.path())}, {all.back()}}});
     options.wrap_device = [&](std::unique_ptr<Device> device) {
       device->Submit({.bytes = page.bytes(),
                       .done = [&](const absl::Status&) { cpus.set_value(CpusOfThisThread()); }});

@@ -15,7 +15,7 @@ declare -A APT_PACKAGES=(
   [go]="golang-go golang-google-grpc-dev golang-github-golang-protobuf-1-5-dev protoc-gen-go
     protoc-gen-go-grpc"
   [lint]="clang-format-19 clang-tidy-22 shellcheck ca-certificates python3-venv"
-  [bench]="fio"
+  [bench]="libgtest-dev libgmock-dev fio"
   [deploy]="iproute2"
   [fuse]="fuse3"
   [package]="patchelf"

@@ -56,7 +56,8 @@ absl::StatusOr<std::unique_ptr<Drive>> OpenDrive(const DiskOptions& options,
   KVLOFT_RETURN_IF_ERROR(files.status());
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, ChooseSize(options, *files));
   Drive::NewDevice new_device = [options, path = files->data_path] {
-    const OnCpus near(options.sockets.CpusNear(NodeOfFile(path)));
+    const int node = options.sockets.all().size() > 1 ? NodeOfFile(path) : kUnknownNode;
+    const OnCpus near(options.sockets.CpusNear(node));
     auto device = OpenDevice(path, options.io, options.read_only);
     if (device.ok() && options.wrap_device) device = options.wrap_device(*std::move(device));
     return device;

@@ -63,7 +63,8 @@ stand_in::Controls& LoadStandIn() {
   static const UniqueFd file = Must(CreateSealedMemory("controls", sizeof(stand_in::Controls)));
   static const Mapping mapping = Must(Mapping::OfFile(file.get(), sizeof(stand_in::Controls)));
   const std::filesystem::path bin = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-  setenv(stand_in::kControlsVariable, absl::StrCat("/proc/", getpid(), "/fd/", file.get()).c_str(), 1);
+  setenv(stand_in::kControlsVariable, absl::StrCat("/proc/", getpid(), "/fd/", file.get()).c_str(),
+         1);
   setenv("KVLOFT_BIN_DIR", bin.c_str(), 1);
   setenv("LD_LIBRARY_PATH", (bin / "cuda-stand-in").c_str(), 1);
   unsetenv("CUDA_VISIBLE_DEVICES");
@@ -109,7 +110,8 @@ class CountedLoads {
       if (!Eventually([&] { return controls_.counts.pinned_bytes == kPoolBytes; })) {
         throw std::runtime_error("the daemon did not pin its pool:\n" + daemon_.Log());
       }
-      Load(memory, ScatteredPrefix(load), kPrefixChunks * llama::kChunkBytes / engine.ranks, result);
+      Load(memory, ScatteredPrefix(load), kPrefixChunks * llama::kChunkBytes / engine.ranks,
+           result);
       memory.Unregister().IgnoreError();
     }
     return result;
@@ -156,7 +158,8 @@ Layout DaemonsLayoutOf(const Engine& engine, uint32_t rank) {
                              std::vector<uint64_t>(engine.tensors(), engine.tensor_bytes())));
 }
 
-// From block ids to descriptors, in batches of the daemon's size, over a pool that is never touched.
+// From block ids to descriptors, in batches of the daemon's size, over a pool that is never
+// touched.
 double SecondsToPlan(const Engine& engine, uint32_t round) {
   auto* const pool = reinterpret_cast<std::byte*>(uintptr_t{1} << 40);
   const auto stretch_at = [pool](const std::byte* host) {
@@ -195,7 +198,8 @@ void AddPoolLockRows(std::vector<std::string>& rows) {
     std::vector<ChunkInfo> chunks;
     std::vector<ChunkId> chain;
     for (uint32_t i = 0; i < kPrefixChunks; ++i) {
-      chain.push_back(chunks.emplace_back(TestChunk(round * kPrefixChunks + i, llama::kChunkBytes, i)).id);
+      chain.push_back(
+          chunks.emplace_back(TestChunk(round * kPrefixChunks + i, llama::kChunkBytes, i)).id);
     }
     const double began = CpuSeconds();
     for (const ChunkInfo& chunk : chunks) arena.Publish(arena.Allocate(chunk));
@@ -231,7 +235,8 @@ std::vector<std::string> MeasureRows() {
     rows.push_back(Row("copy descriptor size", which, "B", result.descriptor_bytes,
                        R"("at_least": 262144, )" + on_stand_in));
     rows.push_back(Row("copy planning", which, "s", plans, R"("at_most": 0.002)"));
-    if (engine.ranks == 1 || engine.order == Order::kBHLNC || engine.order == Order::kBLHNC) continue;
+    if (engine.ranks == 1 || engine.order == Order::kBHLNC || engine.order == Order::kBLHNC)
+      continue;
     rows.push_back(Row("CPU per descriptor", which, "s", result.cpu_per_descriptor, on_stand_in));
     rows.push_back(Row("CPU of a GPU load", which, "s/GB", result.cpu_per_gb, on_stand_in));
   }

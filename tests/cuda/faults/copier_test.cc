@@ -146,7 +146,8 @@ TEST_F(GpuCopier, AGpuThatRefusesBatchesIsServedRangeByRange) {
 TEST_F(GpuCopier, AGpuThatRefusesStridedBatchesGetsEachStridedCopyByItself) {
   const auto memory = Map();
   const CopyRange rows{0, 0, copier_->pool(), kKiB, 32, kKiB, kKiB};
-  EXPECT_OK(Copier::Start(*memory, Direction::kToEngine, {{0, kMiB, copier_->pool(), 8, 32, 8, 8}}).get());
+  EXPECT_OK(Copier::Start(*memory, Direction::kToEngine, {{0, kMiB, copier_->pool(), 8, 32, 8, 8}})
+                .get());
   EXPECT_EQ(counts().strided_batches, 1);
   Inject(Call::kStridedBatch, CUDA_ERROR_INVALID_VALUE);
   EXPECT_OK(Copier::Start(*memory, Direction::kFromEngine, {rows}).get());

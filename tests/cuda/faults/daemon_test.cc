@@ -72,13 +72,17 @@ INSTANTIATE_TEST_SUITE_P(Cuda, DriverVersion, testing::Values(12000, 12080, 1300
 
 TEST_F(GpuDaemon, OneOfEightRanksGetsEachBlockOfLlamaInOneCopyAndSeveralChunksInOneCall) {
   const DaemonProcess daemon({.memory = "64MiB"});
-  const auto client = Must(client::Client::Connect(daemon.address(), {.timeout = absl::Seconds(60)}));
+  const auto client =
+      Must(client::Client::Connect(daemon.address(), {.timeout = absl::Seconds(60)}));
   const client::Cache cache = Must(client.Open("llama", llama::kChunkBytes, llama::kChunkTokens));
   const std::string chunks = Pattern(1, 2 * llama::kChunkBytes);
   const std::vector<Key> keys = KeysOf(1, 2);
-  ASSERT_EQ(Must(cache.Put(keys, {chunks.substr(0, llama::kChunkBytes), chunks.substr(llama::kChunkBytes)})), 2);
+  ASSERT_EQ(Must(cache.Put(
+                keys, {chunks.substr(0, llama::kChunkBytes), chunks.substr(llama::kChunkBytes)})),
+            2);
   const std::vector<int32_t> blocks = {8, 2, 5, 0, 7, 3, 9, 1};
-  for (const llama::Order order : {llama::Order::kBHLNC, llama::Order::kBLHNC, llama::Order::kLBHNC}) {
+  for (const llama::Order order :
+       {llama::Order::kBHLNC, llama::Order::kBLHNC, llama::Order::kLBHNC}) {
     const llama::Engine engine{order, 8, 10};
     const uint64_t size_bytes = engine.tensor_bytes();
     Rank rank(cuda_, 0, {{size_bytes}, {{0, 0, size_bytes}}, {engine.LayoutOf(5)}});

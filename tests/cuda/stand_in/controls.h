@@ -37,11 +37,11 @@ struct Failure {
 };
 
 struct Settings {
+  // The next work that a stream runs ends its context with this CUresult. First, for Python tests.
+  std::atomic<int> fault;
   std::array<Failure, static_cast<size_t>(Call::kCount)> failures;
   // Streams take work but run none.
   std::atomic<bool> paused;
-  // The next work that a stream runs ends its context with this CUresult.
-  std::atomic<int> fault;
   // Each copy to a GPU gets a bit wrong.
   std::atomic<bool> corrupt;
   // Copies are checked and counted, but touch no memory.
