@@ -22,7 +22,9 @@ def test_it_runs_the_main_job_in_a_clean_root_and_leaves_nothing(tmp_path):
 def test_its_service_works_under_systemd(tmp_path):
     """Boots the root, whose only job is under_systemd.sh."""
     root = debian_with_systemd_and_python().copy_to(tmp_path / "root")
-    job = f"{root.add(HERE / 'under_systemd.sh')} {root.add(package('*.deb'))}"
+    job = " ".join(
+        map(root.add, (HERE / "under_systemd.sh", package("*.deb"), package("*.tar.gz")))
+    )
     (root.path / "etc/systemd/system/check.service").write_text(
         "[Unit]\nSuccessAction=exit\nFailureAction=exit\n"
         f"[Service]\nType=oneshot\nTimeoutStartSec=600\nExecStart={job}\n"

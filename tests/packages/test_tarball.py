@@ -11,7 +11,7 @@ from daemon import wait_until
 from installed import daemon_in, run_main_job
 from roots import call, old_glibc, package
 
-from minio import ACCESS_KEY, SECRET_KEY, Minio
+from minio import ACCESS_KEY, MISSING, PROGRAM, SECRET_KEY, Minio
 
 needs_micromamba = pytest.mark.skipif(
     not shutil.which("micromamba"), reason="there is no micromamba to install an old glibc with"
@@ -40,7 +40,7 @@ def test_it_runs_the_main_job_on_an_older_glibc(old_root):
 
 
 @needs_micromamba
-@pytest.mark.usefixtures("minio")
+@pytest.mark.skipif(PROGRAM is None, reason=MISSING)
 def test_it_trusts_the_authorities_of_red_hat_and_suse(old_root):
     with Minio(tls=True) as server:
         tier = f"type=s3,url=s3://{server.new_bucket()}/x,endpoint={server.endpoint},size=64MiB"
@@ -76,6 +76,8 @@ def test_every_bundled_library_has_its_licence(tmp_path):
 def test_a_shell_finds_its_completion_and_completes(tmp_path, shell):
     """Types with tabs at a terminal. The kvloft on PATH only notes its arguments."""
     share = unpack(tmp_path / "prefix") / "share"
+    # Or fish would read every manual page in the background.
+    (tmp_path / ".local/share/fish/generated_completions").mkdir(parents=True)
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder.yaml").touch()
     (tmp_path / "settings.yaml").touch()

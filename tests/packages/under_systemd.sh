@@ -1,8 +1,8 @@
 #!/bin/bash
-# under_systemd.sh DEB: the life of the service, in a booted container that may be thrown away.
+# under_systemd.sh DEB TARBALL: the life of the service, in a booted container that is thrown away.
 set -euxo pipefail
 trap '(($? == 0)) || journalctl --unit kvloft --no-pager' EXIT
-deb=$1
+deb=$1 tarball=$2
 
 refute() { if "$@"; then exit 1; fi; }
 main_pid() { systemctl show --property MainPID --value kvloft; }
@@ -61,5 +61,17 @@ refute systemctl restart kvloft
 dpkg --purge kvloft
 for path in /dev/shm/kvloft /etc/kvloft /run/kvloft /var/cache/kvloft; do [[ ! -e $path ]]; done
 [[ ! -L /etc/systemd/system/multi-user.target.wants/kvloft.service ]]
+
+: The same from the tarball, as the manual has it.
+userdel engine
+userdel kvloft
+tar -xf "$tarball" -C /usr/local --strip-components=1
+useradd --system --user-group --shell /usr/sbin/nologin kvloft
+install -D -m 644 /usr/local/share/doc/kvloft/kvloft.yaml /etc/kvloft/kvloft.yaml
+sed -i 's/^#memory: .*/memory: 64MiB/' /etc/kvloft/kvloft.yaml
+systemctl reset-failed
+systemctl enable --now kvloft
+wait_for_daemon
+
 set +x
 echo all is well
