@@ -13,7 +13,7 @@ from pathlib import Path
 from suite import chart, table
 from suite.contest import Contest
 from suite.peers import PEERS, install_peers
-from suite.processes import BIN_DIR, ROOT, Failure, exit_on_signals
+from suite.processes import BIN_DIR, ROOT, Failure, exit_on_signals, scratch_folder
 from suite.rows import Row
 from suite.work import CASES, Places
 
@@ -61,8 +61,9 @@ def _parse_options() -> argparse.Namespace:
 
 def _measure(part: str, options: argparse.Namespace) -> list[Row]:
     if part == _CONTEST:
-        places = Places(options.memory_path, options.disk_path)
-        return Contest(PEERS, places, options.rounds).run(CASES)
+        # A peer that is interrupted may not clean up.
+        with scratch_folder(options.memory_path) as memory, scratch_folder(options.disk_path) as disk:
+            return Contest(PEERS, Places(memory, disk), options.rounds).run(CASES)
     words, names = _COMMANDS[part]
     flags = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in names]
     command = [*map(str, words), *flags]

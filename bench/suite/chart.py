@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape
 
-from suite.contest import CPP_CLIENT, PYTHON_CLIENT
+from suite.contest import CPP_CLIENT, PYTHON_CLIENT, ROW_SUFFIX
 from suite.rows import Row
 
 _COLOURS = {CPP_CLIENT: "#0b4f8a", PYTHON_CLIENT: "#3b97e3"}
@@ -22,9 +22,9 @@ _Panel = dict[str, list[tuple[str, str, float]]]
 def _panels(rows: Sequence[Row]) -> dict[str, _Panel]:
     panels: dict[str, _Panel] = {}
     for row in rows:
-        if row.unit != "B/s" or not row.name.endswith(", Python") or not row.baseline:
+        if row.unit != "B/s" or not row.name.endswith(ROW_SUFFIX) or not row.baseline:
             continue
-        bars = panels.setdefault(row.name.removesuffix(", Python"), {}).setdefault(row.case, [])
+        bars = panels.setdefault(row.name.removesuffix(ROW_SUFFIX), {}).setdefault(row.case, [])
         series = [(row.baseline_name, _LIMIT_COLOUR if row.control else _PEER_COLOUR, row.baseline)]
         if row.control:
             clients = row.beside | {PYTHON_CLIENT: row.ours}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import random
@@ -17,7 +18,9 @@ from suite.rows import Row, Spread
 from suite.work import LIMITS, LOOKUP_KEYS, Geometry, Places
 
 CPP_CLIENT, PYTHON_CLIENT = "kvloft in C++", "kvloft in Python"
+ROW_SUFFIX = ", Python"
 
+_EVERY_ROW = "every row"
 _LIMIT, _CONTROL = "limit", "control"
 _SHARE_OF_LIMIT = {"pool store": 0.85, "pool load": 0.95}
 # A peer below this share of the limit must be beaten twice over.
@@ -31,20 +34,29 @@ class Timings:
 
 
 def interleave(
-    trials: Mapping[str, Callable[[], float]], rounds: int, may_fail: Collection[str]
+    trials: Mapping[str, Callable[[], float]], rounds: int, peers: Collection[str]
 ) -> Timings:
     """Each round runs every trial, in a new order. One round before them is not counted."""
     timings = Timings({name: [] for name in trials})
+
+    def run(name: str) -> None:
+        try:
+            timings.seconds[name].append(trials[name]())
+        except Failure as failure:
+            if name not in peers:
+                raise Failure(f"{name}: {failure}") from None
+            timings.failures[name] = str(failure)
+            del timings.seconds[name]
+
+    for name in trials:
+        if name not in peers:
+            run(name)
+    with concurrent.futures.ThreadPoolExecutor() as threads:  # Peers are slow to start.
+        list(threads.map(run, peers))
     generator = random.Random(1)
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for name in generator.sample(list(timings.seconds), len(timings.seconds)):
-            try:
-                timings.seconds[name].append(trials[name]())
-            except Failure as failure:
-                if name not in may_fail:
-                    raise Failure(f"{name}: {failure}") from None
-                timings.failures[name] = str(failure)
-                del timings.seconds[name]
+            run(name)
     for series in timings.seconds.values():
         del series[0]
     return timings
@@ -57,7 +69,7 @@ def rows_of(work: str, case: str, size_bytes: int, timings: Timings) -> Iterator
         name: seconds if is_time else [size_bytes / each for each in seconds]
         for name, seconds in timings.seconds.items()
     }
-    row = Row(f"{work}, Python", case, "s" if is_time else "B/s", series.pop(PYTHON_CLIENT))
+    row = Row(work + ROW_SUFFIX, case, "s" if is_time else "B/s", series.pop(PYTHON_CLIENT))
     yield dataclasses.replace(
         row,
         baseline_name=LIMITS[work].removesuffix(" store").removesuffix(" load"),
@@ -83,7 +95,7 @@ class Contest:
 
     def run(self, cases: Mapping[str, Geometry]) -> list[Row]:
         rows = [
-            Row("every row", baseline_name=peer.name, note=f"{peer.name} did not run: {reason}")
+            Row(_EVERY_ROW, baseline_name=peer.name, note=f"{peer.name} did not run: {reason}")
             for peer in self._peers
             if (reason := peer.why_missing())
         ]
@@ -101,7 +113,7 @@ class Contest:
                         print(f"==> {work}: {label}", file=sys.stderr)
                         timings = self._time(work, geometry, cpp, ours, peers)
                         rows += rows_of(work, label, geometry.size_bytes, timings)
-        order = [f"{work}, Python" for work in LIMITS] + ["every row"]
+        order = [work + ROW_SUFFIX for work in LIMITS] + [_EVERY_ROW]
         return sorted(rows, key=lambda row: order.index(row.name))
 
     def _in_python(self, stack: contextlib.ExitStack, peer: Peer | None) -> Contender:
@@ -131,11 +143,9 @@ class Contest:
         limit = asking(ours if work == "lookup" else cpp, LIMITS[work])
         trials = {_LIMIT: limit, _CONTROL: limit}
         trials |= {CPP_CLIENT: asking(cpp, work), PYTHON_CLIENT: asking(ours, work)}
-        trials |= {
-            peer.name: asking(each, work) for peer, each in peers.items() if work in peer.works
-        }
-        timings = interleave(trials, self._rounds, may_fail=[peer.name for peer in peers])
-        for peer, contender in peers.items():
-            if peer.name in timings.failures:
-                contender.close()
+        able = {peer.name: each for peer, each in peers.items() if work in peer.works}
+        trials |= {name: asking(each, work) for name, each in able.items()}
+        timings = interleave(trials, self._rounds, able)
+        for name in timings.failures:
+            able[name].close()
         return timings

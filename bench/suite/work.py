@@ -14,8 +14,8 @@ LOOKUP_KEYS = 256
 LIMITS = {
     "pool store": "memcpy store",
     "pool load": "memcpy load",
-    "disk store": "bare write",
     "disk load": "bare read",
+    "disk store": "bare write",
     "lookup": "empty call",
 }
 
