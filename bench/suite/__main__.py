@@ -62,7 +62,10 @@ def _parse_options() -> argparse.Namespace:
 def _measure(part: str, options: argparse.Namespace) -> list[Row]:
     if part == _CONTEST:
         # A peer that is interrupted may not clean up.
-        with scratch_folder(options.memory_path) as memory, scratch_folder(options.disk_path) as disk:
+        with (
+            scratch_folder(options.memory_path) as memory,
+            scratch_folder(options.disk_path) as disk,
+        ):
             return Contest(PEERS, Places(memory, disk), options.rounds).run(CASES)
     words, names = _COMMANDS[part]
     flags = [f"--{name.replace('_', '-')}={getattr(options, name)}" for name in names]
