@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <csignal>
 #include <ctime>
 #include <filesystem>
 #include <iostream>
@@ -37,6 +38,9 @@ constexpr uint32_t kLoads = 8;
 constexpr uint32_t kTimings = 16;
 
 using Series = std::vector<double>;
+
+// Ending by an exception removes the daemon's pool.
+volatile std::sig_atomic_t interrupted = 0;
 
 std::string Row(const std::string& name, const std::string& which, const std::string& unit,
                 const Series& series, const std::string& more_fields) {
@@ -106,6 +110,7 @@ class CountedLoads {
     }
     Result result;
     for (uint32_t load = 0; load < kLoads; ++load) {
+      if (interrupted != 0) throw std::runtime_error("interrupted");
       const auto memory = Must(cache_.Register(regions, {engine.LayoutOf(load % engine.ranks)}));
       if (!Eventually([&] { return controls_.counts.pinned_bytes == kPoolBytes; })) {
         throw std::runtime_error("the daemon did not pin its pool:\n" + daemon_.Log());
@@ -248,6 +253,9 @@ std::vector<std::string> MeasureRows() {
 }  // namespace kvloft
 
 int main() {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    std::signal(number, [](int) { kvloft::interrupted = 1; });
+  }
   try {
     const std::vector<std::string> rows = kvloft::MeasureRows();
     std::cout << "[" << absl::StrJoin(rows, ", ") << "]\n";
