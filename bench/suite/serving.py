@@ -67,7 +67,6 @@ def _lmcache(stack: contextlib.ExitStack, _: Places) -> _Config:
     port = start_lmcache(stack, _LARGE_BYTES, _CHUNK_TOKENS, None)[1]
     return {
         "kv_connector": "LMCacheMPConnector",
-        "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
         "kv_connector_extra_config": {
             "lmcache.mp.host": "tcp://127.0.0.1",
             "lmcache.mp.port": port,
