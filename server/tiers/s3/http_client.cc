@@ -17,6 +17,7 @@
 #include "common/clock.h"
 #include "common/credentials.h"
 #include "common/status.h"
+#include "common/streaming_copy.h"
 
 namespace kvloft {
 namespace {
@@ -181,9 +182,10 @@ class Exchange {
     if (data.size() > into_.left_bytes()) return 0;
     for (size_t at = 0; at < data.size();) {
       const Bytes part = into_.Next(data.size() - at);
-      std::memcpy(part.data(), data.data() + at, part.size());
+      StreamingCopy(part.data(), reinterpret_cast<const std::byte*>(data.data()) + at, part.size());
       at += part.size();
     }
+    FinishStreamingCopies();
     reply_.filled_bytes += data.size();
     return data.size();
   }

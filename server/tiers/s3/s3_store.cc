@@ -104,6 +104,8 @@ class Bucket final : public ObjectStore {
   }
 
   size_t parallel_reads() const override { return options_.parallel_reads; }
+  // A server pays for each request. At 8 MiB that was an eighth of a load's time with MinIO.
+  uint64_t max_read_bytes() const override { return 16 * kMiB; }
 
  private:
   struct Attempt {

@@ -92,7 +92,7 @@ TierType S3Type() {
                {.name = "parallel-reads",
                 .kind = TierKey::Kind::kCount,
                 .value = "N",
-                .meaning = "Ranges of 8 MiB that are read at once (default: 48)"},
+                .meaning = "Ranges of 16 MiB that are read at once (default: 48)"},
                PollKey(kPoll)},
       .size_meaning = "For all daemons together (required)",
       .timeout = absl::Seconds(10),
