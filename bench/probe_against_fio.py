@@ -19,7 +19,8 @@ MODEL = {
     "head_dim": 128,
 }
 FIO = """fio --name=probe --direct=1 --rw=randrw --rwmixread=75 --bs=5M --size=40M --numjobs=16
-    --iodepth=1 --ioengine=psync --time_based --group_reporting --unlink=1 --output-format=json"""
+    --iodepth=1 --ioengine=psync --time_based --group_reporting --unlink=1 --randrepeat=0
+    --output-format=json"""
 FIGURES = {"read GB/s": 1e9, "p50 ms": 1e-3, "p99 ms": 1e-3}
 TOLERANCE = 0.15
 
@@ -51,7 +52,7 @@ def fio(folder: Path, seconds: int) -> list[float]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", default="/var/tmp", help="on the drive; takes 640 MiB")
-    parser.add_argument("--pairs", type=int, default=9)
+    parser.add_argument("--pairs", type=int, default=15)
     parser.add_argument("--seconds", type=int, default=3, help="of each run")
     options = parser.parse_args()
     pairs = []

@@ -153,11 +153,13 @@ absl::StatusOr<StorageSpeed> ProbeStorage(const std::string& name, OpenScratch o
     };
     OnEach(jobs, remove, [] {}).IgnoreError();
   };
+  // With fixed seeds every run would have the same bursts of writes, and so the same error.
+  std::random_device seeds;
   for (size_t i = 0; i < kJobs; ++i) {
     KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<Scratch> scratch, open(i));
     KVLOFT_ASSIGN_OR_RETURN(Mapping buffer, Mapping::Anonymous(block_bytes));
     jobs.emplace_back(std::move(scratch), std::move(buffer),
-                      std::max<uint64_t>(options.size_bytes / kJobs / block_bytes, 1), i);
+                      std::max<uint64_t>(options.size_bytes / kJobs / block_bytes, 1), seeds());
   }
   ProgressBar progress("Timing " + name, 100);
   KVLOFT_RETURN_IF_ERROR(OnEach(
