@@ -67,7 +67,8 @@ class Row:
     @property
     def met(self) -> bool | None:
         """None without a target or a measurement."""
-        if not self.ours or (self.at_least is None and self.at_most is None):
+        measured = self.ours and (self.baseline or not self.baseline_name)
+        if not measured or (self.at_least is None and self.at_most is None):
             return None
         judged = (self.ratio or Spread.of(self.ours)).median
         return (self.at_least is None or judged >= self.at_least) and (

@@ -9,7 +9,7 @@ import itertools
 import os
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from suite.processes import Failure, scratch_folder
@@ -81,14 +81,12 @@ class Rig:
         prompt = self._held[next(self._disk_loads) % (DISK_PROMPTS - 1)]
         self.system.leave_on_disk(prompt)
         _drop_from_page_cache(self._disk)
-        read_bytes = -self._bytes_read_from_drives()
-        seconds = self._time_load(prompt)
-        read_bytes += self._bytes_read_from_drives()
-        if read_bytes < self._geometry.size_bytes:
-            raise Failure(
-                f"only {read_bytes} of {self._geometry.size_bytes} bytes came from a drive"
-            )
-        return seconds
+        with self._reaching_a_drive("read_bytes"):
+            return self._time_load(prompt)
+
+    def time_disk_store(self) -> float:
+        with self._reaching_a_drive("write_bytes"):
+            return self.time_store()
 
     def time_lookup(self) -> float:
         seconds = 0.0
@@ -103,10 +101,20 @@ class Rig:
         if (count := self.system.lookup(prompt)) != self._geometry.chunks:
             raise Failure(f"a lookup found {count} of {self._geometry.chunks} stored chunks")
 
-    def _bytes_read_from_drives(self) -> int:
+    @contextlib.contextmanager
+    def _reaching_a_drive(self, counter: str) -> Iterator[None]:
+        """Fails unless the kernel's count for this process and the server grows by a prompt."""
         pids = {os.getpid(), self.system.server_pid or os.getpid()}
-        lines = [line for pid in pids for line in Path(f"/proc/{pid}/io").read_text().splitlines()]
-        return sum(int(line.split()[1]) for line in lines if line.startswith("read_bytes:"))
+        before = _io_count(pids, counter)
+        yield
+        moved, size_bytes = _io_count(pids, counter) - before, self._geometry.size_bytes
+        if moved < size_bytes:
+            raise Failure(f"only {moved} of {size_bytes} bytes came from a drive or went to one")
+
+
+def _io_count(pids: set[int], counter: str) -> int:
+    lines = [line for pid in pids for line in Path(f"/proc/{pid}/io").read_text().splitlines()]
+    return sum(int(line.split()[1]) for line in lines if line.startswith(counter))
 
 
 def _drop_from_page_cache(folder: Path) -> None:
@@ -137,7 +145,7 @@ class Trials:
         trials: dict[str, tuple[str, Callable[[Rig], float]]] = {
             "pool store": ("pool", Rig.time_store),
             "pool load": ("pool", Rig.time_pool_load),
-            "disk store": ("disk", Rig.time_store),
+            "disk store": ("disk", Rig.time_disk_store),
             "disk load": ("disk", Rig.time_disk_load),
             "lookup": ("lookup", Rig.time_lookup),
             "empty call": ("lookup", lambda rig: rig.system.time_empty_call(CALLS_PER_TIMING)),

@@ -95,9 +95,10 @@ def test_a_load_of_wrong_bytes_gets_no_time(tmp_path, spoil, wrong):
         run_twice(spoiled, "pool load", tmp_path)
 
 
-def test_a_disk_load_that_came_from_memory_gets_no_time(tmp_path):
+@pytest.mark.parametrize("work", ["disk load", "disk store"])
+def test_work_on_disk_that_stayed_in_memory_gets_no_time(tmp_path, work):
     with pytest.raises(Failure, match="bytes came from a drive"):
-        run_twice(InADict, "disk load", tmp_path)
+        run_twice(InADict, work, tmp_path)
 
 
 def test_rounds_run_each_trial_once_in_changing_orders_and_the_first_is_not_counted():
