@@ -48,6 +48,8 @@ def image(tmp_path_factory):
     buildah = ["buildah", "--root", folder / "storage", "--runroot", folder / "run"]
     base = call(*buildah, "from", "scratch").strip()
     call(*buildah, "copy", base, minimal_debian().path, "/")
+    if "LANG" in os.environ:  # It is part of ccache's keys.
+        call(*buildah, "config", f"--env=LANG={os.environ['LANG']}", base)
     call(*buildah, "commit", "--rm", base, BASE)
     build = ["build", "--isolation=chroot", "--pull-never", "--format=docker", "--tag=kvloft"]
     print(call(*buildah, *build, *build_options(), ROOT))
