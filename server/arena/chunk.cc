@@ -2,11 +2,7 @@
 
 #include <algorithm>
 
-#define XXH_STATIC_LINKING_ONLY
-#include <xxhash.h>
-#ifdef KVLOFT_XXH_DISPATCH
-#include <xxh_x86dispatch.h>  // Chooses the vector width at run time.
-#endif
+#include "server/arena/xxh3.h"
 
 namespace kvloft {
 

@@ -28,11 +28,7 @@ Cascade::Cascade(Hierarchy& hierarchy, Level level)
       level_(level),
       tier_(hierarchy.tier(level)),
       guard_(hierarchy.guard(level)),
-      counters_(hierarchy.counters[level]),
-      tier_bytes_(tier_.State().capacity_bytes),
-      window_bytes_(std::min<uint64_t>(tier_.State().window_bytes,
-                                       hierarchy.pool.memory().size() / kWritingShareOfPool)),
-      window_chunks_(tier_.State().window_chunks) {}
+      counters_(hierarchy.counters[level]) {}
 
 void Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request, Ticket ticket) {
   if (guard_.config().read_only) return;
@@ -45,7 +41,9 @@ void Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request, Ticket t
     const Pin pin = hierarchy_.pool.arena().Find(ids[index]);
     if (pin && pin.sealed()) job->unwritten.push_back(index);
   }
+  const TierState state = tier_.State();
   MutexLock lock(mutex_);
+  limits_ = {state.capacity_bytes, state.window_bytes, state.window_chunks};
   // Only what the pool holds can still be written, so this bounds the backlog.
   if (queued_bytes_ > hierarchy_.pool.memory().size() / 2 * 3) DropEvicted();
   const bool overflows = chained_ids_ > kMaxChainedIds;
@@ -90,8 +88,15 @@ uint64_t Cascade::MeasureBacklogBytes() {
   return queued_bytes_;
 }
 
+// A chunk as large as the window has a second beside it, or the tier would pause between the two.
+bool Cascade::TakesWrite() const {
+  return writing_bytes_ < hierarchy_.pool.memory().size() / kWritingShareOfPool &&
+         writing_chunks_ < limits_.window_chunks &&
+         (writing_bytes_ < limits_.window_bytes || writing_chunks_ < 2);
+}
+
 void Cascade::Pump() {
-  while (!jobs_.empty() && writing_chunks_ < window_chunks_ && writing_bytes_ < window_bytes_) {
+  while (!jobs_.empty() && TakesWrite()) {
     const std::shared_ptr<Job> job = jobs_.front();
     if (job->chain_bytes == 0 && !Begin(*job)) return;
     const ChunkInfo chunk = job->chain->At(job->unwritten.back());
@@ -114,7 +119,7 @@ bool Cascade::Begin(Job& job) {
   for (const GroupSpec& group : space.spec().groups) {
     chain_bytes += group.chunk_bytes * (job.chain->ids().size() / space.groups());
   }
-  if (begun_chain_bytes_ > 0 && begun_chain_bytes_ + chain_bytes > tier_bytes_ / 2) return false;
+  if (begun_chain_bytes_ > 0 && begun_chain_bytes_ + chain_bytes > limits_.capacity_bytes / 2) return false;
   job.chain_bytes = chain_bytes;
   begun_chain_bytes_ += chain_bytes;
   return true;

@@ -29,8 +29,15 @@ class Cascade {
 
  private:
   struct Job;
+  // The tier's own, as of the last store: one without a size follows the room that it finds.
+  struct Limits {
+    uint64_t capacity_bytes = 0;
+    uint64_t window_bytes = 0;
+    uint64_t window_chunks = 0;
+  };
 
   void Admit(Job& job);
+  bool TakesWrite() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Pump() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Begin(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Write(const std::shared_ptr<Job>& job, const ChunkInfo& chunk)
@@ -45,12 +52,10 @@ class Cascade {
   Tier& tier_;
   TierGuard& guard_;
   TierCounters& counters_;
-  const uint64_t tier_bytes_;
-  const uint64_t window_bytes_;
-  const uint64_t window_chunks_;
   ReasonCounts<CascadeDrop> dropped_;
 
   mutable Mutex mutex_;
+  Limits limits_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<ChunkId> queued_ ABSL_GUARDED_BY(mutex_);  // With those being written.
   uint64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -147,7 +147,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       } else {
         ++fetching_chunks_;
         fetching_bytes_ += chunk.size_bytes;
-        loads_.promoter_.Fetch(chunk, weak_from_this(), next_);
+        loads_.promoter_.Fetch(chunk, shared_from_this(), next_);
       }
     }
   }

@@ -34,7 +34,8 @@ struct Promoter::Promotion {
   // The rest belongs to the one step that is running.
   Miss failure = Miss::kEvicted;
   uint32_t rereads = 0;      // Of a tier whose copy was damaged.
-  Level level = kPoolLevel;  // The tier that is being read, if one is.
+  Level level = kPoolLevel;  // The tier that was last read.
+  bool reading = false;      // It counts among that lane's reads.
   std::shared_ptr<Resident> resident;
   // Owns the same pages without counting as lent, for a read that hangs to keep.
   TierGuard::PagesOwner pages_owner;
@@ -68,16 +69,16 @@ Promoter::Promoter(Hierarchy& hierarchy) : hierarchy_(hierarchy), lanes_(hierarc
   }
 }
 
-void Promoter::Fetch(const ChunkInfo& chunk, std::weak_ptr<Waiter> waiter, size_t tag) {
+void Promoter::Fetch(const ChunkInfo& chunk, const std::shared_ptr<Waiter>& waiter, size_t tag) {
   MutexLock lock(mutex_);
   if (const auto found = promotions_.find(chunk.id); found != promotions_.end()) {
-    found->second->waiters.push_back({std::move(waiter), tag});
+    found->second->waiters.push_back({waiter, tag});
     return;
   }
   const PromotionPtr promotion = NewPromotion(chunk);
-  promotion->waiters.push_back({std::move(waiter), tag});
+  promotion->waiters.push_back({waiter, tag});
   if (StartFromPool(promotion)) return;
-  Enqueue(promotion, 1);
+  Enqueue(promotion, 1, waiter.get());
   Pump();
 }
 
@@ -102,10 +103,20 @@ Promoter::PromotionPtr Promoter::NewPromotion(const ChunkInfo& chunk) {
              Promotion{.ticket = hierarchy_.activity.Issue(), .chunk = chunk});
 }
 
-// Puts it in the lane of the first tier from `from` on that can deliver it, or ends it.
-void Promoter::Enqueue(const PromotionPtr& promotion, Level from) {
+// Puts it in the lane of the first tier from `from` on that can deliver it, or ends it. Without
+// an `asker` it has waited elsewhere, and is among the next.
+void Promoter::Enqueue(const PromotionPtr& promotion, Level from, Waiter* asker) {
   const Level level = hierarchy_.FindBelowPool(promotion->chunk.id, from);
-  if (level < hierarchy_.end_level()) return lanes_[level].waiting.push_back(promotion);
+  if (level < hierarchy_.end_level()) {
+    uint64_t turn = lanes_[level].turn;
+    if (asker != nullptr) {
+      asker->turns_.resize(hierarchy_.end_level());
+      turn = std::max(turn, asker->turns_[level]);
+      asker->turns_[level] = turn + promotion->chunk.size_bytes;
+    }
+    lanes_[level].waiting.emplace(turn, promotion);
+    return;
+  }
   if (promotion->failure == Miss::kEvicted &&
       hierarchy_.HeldByTierThatIsDown(promotion->chunk.id)) {
     promotion->failure = Miss::kTierDown;
@@ -124,8 +135,8 @@ void Promoter::Pump() {
 // It stops only where the lane has a read or a loan, whose end pumps again.
 void Promoter::PumpLane(Level level) {
   Lane& lane = lanes_[level];
-  for (; !lane.waiting.empty(); lane.waiting.pop_front()) {
-    const PromotionPtr& promotion = lane.waiting.front();
+  for (; !lane.waiting.empty(); lane.turn = lane.waiting.extract(lane.waiting.begin()).key()) {
+    const PromotionPtr& promotion = lane.waiting.begin()->second;
     if (promotion->Abandoned()) {
       promotions_.erase(promotion->chunk.id);
     } else if (StartFromPool(promotion)) {
@@ -219,6 +230,7 @@ void Promoter::BeginRead(Promotion& promotion, Level level, Resident resident,
   ++lanes_[level].reading_chunks;
   const auto owner = std::make_shared<Resident>(std::move(resident));
   promotion.level = level;
+  promotion.reading = true;
   promotion.pages_owner = owner;
   promotion.resident = {owner.get(),
                         [this, owner = owner, size_bytes, &lent_bytes](Resident* /*same*/) mutable {
@@ -230,8 +242,8 @@ void Promoter::BeginRead(Promotion& promotion, Level level, Resident resident,
 }
 
 void Promoter::EndRead(Promotion& promotion) {
-  if (promotion.level == kPoolLevel) return;
-  Lane& lane = lanes_[std::exchange(promotion.level, kPoolLevel)];
+  if (!std::exchange(promotion.reading, false)) return;
+  Lane& lane = lanes_[promotion.level];
   lane.reading_bytes -= promotion.chunk.size_bytes;
   --lane.reading_chunks;
 }
@@ -263,9 +275,18 @@ void Promoter::Read(const PromotionPtr& promotion) {
                                             label.ok());
               hierarchy_.counters[promotion->level].read_latency.Record(hierarchy_.clock.Now() -
                                                                         read.began);
-              hierarchy_.workers.Post(
-                  [this, promotion, label = std::move(label)] { VerifyRead(promotion, label); });
+              hierarchy_.workers.Post([this, promotion, label = std::move(label)] {
+                if (label.ok()) StartNextRead(*promotion);
+                VerifyRead(promotion, label);
+              });
             });
+}
+
+// Before the checksum, or a lane with room for one large chunk would stand still meanwhile.
+void Promoter::StartNextRead(Promotion& ended) {
+  MutexLock lock(mutex_);
+  EndRead(ended);
+  Pump();
 }
 
 void Promoter::VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<Label>& label) {

@@ -3,11 +3,13 @@
 //
 // Requests for one chunk share one read. Loads go before read-ahead, and wait their turn for room
 // in the pool. When leases leave no room at all, a load passes through a little ordinary memory
-// instead, so it always ends. Each tier has a lane of its own, so none waits behind another.
+// instead, so it always ends. Each tier has a lane of its own, so none waits behind another. In a
+// lane the loads take turns, so a small one does not wait for all that large ones have asked for.
 #pragma once
 
 #include <atomic>
 #include <deque>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -37,6 +39,11 @@ class Promoter {
     virtual ~Waiter() = default;
     // On a worker thread with no lock held. `failure` applies if `chunk` is null.
     virtual void Arrived(size_t tag, std::shared_ptr<const Resident> chunk, Miss failure) = 0;
+
+   private:
+    friend class Promoter;
+    // By level: the turn at which what it has asked for ends. Under the promoter's lock.
+    std::vector<uint64_t> turns_;
   };
 
   explicit Promoter(Hierarchy& hierarchy);
@@ -49,7 +56,7 @@ class Promoter {
   Window WindowOf(Level level) const { return windows_[level]; }
 
   // The waiter must let go of what arrives without waiting for more to arrive.
-  void Fetch(const ChunkInfo& chunk, std::weak_ptr<Waiter> waiter, size_t tag);
+  void Fetch(const ChunkInfo& chunk, const std::shared_ptr<Waiter>& waiter, size_t tag);
   // Null if it has no room for more.
   std::shared_ptr<ReadAhead> Prefetch(std::vector<ChunkInfo> chunks);
   // Drops all read-ahead that has not begun.
@@ -71,7 +78,9 @@ class Promoter {
     uint64_t window_chunks = 0;
     // Bounds what a tier that hangs can pin.
     uint64_t max_reading_bytes = 0;
-    std::deque<PromotionPtr> waiting;
+    // By turn, which counts the bytes that one load may have been served.
+    std::multimap<uint64_t, PromotionPtr> waiting;
+    uint64_t turn = 0;  // Of the last to leave the line.
     uint64_t reading_bytes = 0;
     uint64_t reading_chunks = 0;
     // Being read, or arrived and not yet let go of.
@@ -80,7 +89,7 @@ class Promoter {
   };
 
   PromotionPtr NewPromotion(const ChunkInfo& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Enqueue(const PromotionPtr& promotion, Level from) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Enqueue(const PromotionPtr& promotion, Level from, Waiter* asker = nullptr) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Pump() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void PumpLane(Level level) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool PumpReadAhead(QueuedReadAhead& queued) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -96,6 +105,7 @@ class Promoter {
   void VerifyInPool(const PromotionPtr& promotion, Pin pin);
   void ReadIntoOverflow(const PromotionPtr& promotion);
   void Read(const PromotionPtr& promotion);
+  void StartNextRead(Promotion& ended);
   void VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<Label>& label);
   void Accept(const PromotionPtr& promotion, const Label& label);
   void TryFrom(const PromotionPtr& promotion, Level level);

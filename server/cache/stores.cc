@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/status.h"
+#include "server/arena/running_checksums.h"
 
 namespace kvloft {
 namespace {
@@ -149,23 +150,33 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
                     batch);
     }
     ++batches_;
-    blocks_->memory().Copy(Direction::kFromEngine, std::move(batch.ranges),
-                           [self = shared_from_this(), rooms = rooms_.subspan(first, next_ - first),
-                            began = hierarchy_.clock.Now()](const absl::Status& status) {
-                             self->Copied(rooms, began, status);
-                           });
+    const Rooms rooms = rooms_.subspan(first, next_ - first);
+    // The only slice has every byte of its chunks, in order.
+    auto checksums = store_->slices() == 1 ? std::make_unique<RunningChecksums>() : nullptr;
+    RunningChecksums* const running = checksums.get();
+    EngineMemory::Done done = [self = shared_from_this(), rooms, checksums = std::move(checksums),
+                               began = hierarchy_.clock.Now()](const absl::Status& status) {
+      self->Copied(rooms, checksums.get(), began, status);
+    };
+    if (running == nullptr) {
+      return blocks_->memory().Copy(Direction::kFromEngine, std::move(batch.ranges),
+                                    std::move(done));
+    }
+    for (const Reservation::Room& room : rooms) running->Expect(room.pin.chunk());
+    blocks_->memory().CopyAndShow(
+        std::move(batch.ranges), [running](ConstBytes bytes) { running->Add(bytes); },
+        std::move(done));
   }
 
-  void Copied(Rooms rooms, absl::Time began, const absl::Status& status) {
+  void Copied(Rooms rooms, const RunningChecksums* checksums, absl::Time began,
+              const absl::Status& status) {
     if (!status.ok()) {
       blocks_->NoteError(status);
       return Step(1, StoreDrop::kCopyFailed);
     }
     hierarchy_.counters[kPoolLevel].write_latency.Record(hierarchy_.clock.Now() - began);
-    if (store_->slices() == 1 && blocks_->memory().copies_on_cpu()) {
-      for (Reservation::Room& room : rooms) {
-        room.checksum = Checksum(room.pin.chunk(), hierarchy_.pool.Pages(room.pin));
-      }
+    for (size_t i = 0; checksums != nullptr && i < rooms.size(); ++i) {
+      rooms[i].checksum = checksums->Of(i);
     }
     Step(1, std::nullopt);
   }

@@ -42,6 +42,7 @@ constexpr uint64_t RowsWithin(uint64_t room_bytes, uint64_t rows, uint64_t row_b
 class EngineMemory {
  public:
   using Done = absl::AnyInvocable<void(absl::Status)>;
+  using Show = absl::AnyInvocable<void(absl::Span<const std::byte>)>;
 
   // May run on any thread, also inside a Done and on an RPC thread, and never blocks: the mapping
   // is closed elsewhere. No copy is under way by then.
@@ -53,8 +54,6 @@ class EngineMemory {
   // For `kvloft status`: "host", "cuda-ipc", "cuda-vmm", or "staged" with the client's reason.
   virtual absl::string_view copy_path() const = 0;
   virtual absl::string_view copy_path_reason() const { return ""; }
-  // Whether Done runs on the core that made the copy, while the bytes are still in its cache.
-  virtual bool copies_on_cpu() const = 0;
   // Whether each range and each Copy costs so much more than its bytes that both should be large.
   virtual bool copies_by_dma() const { return false; }
   // The socket on which the chunks of a store should lie, if this rank is the first of `slices`.
@@ -68,6 +67,12 @@ class EngineMemory {
   // Only queues the work, so it may be called under a lock. `done` runs on another thread with no
   // lock held, once no byte will move any more, whether or not the copy succeeded.
   virtual void Copy(Direction direction, std::vector<CopyRange> ranges, Done done) = 0;
+  // A Copy from the engine. If the CPU makes it, `show` sees all the bytes on their way, in order
+  // and on one thread at a time, and else none of them.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): an override keeps it.
+  virtual void CopyAndShow(std::vector<CopyRange> ranges, Show /*show*/, Done done) {
+    Copy(Direction::kFromEngine, std::move(ranges), std::move(done));
+  }
 
  protected:
   // For a destructor that leaves the closing to another thread.

@@ -4,13 +4,11 @@
 #include <linux/magic.h>
 #include <sys/vfs.h>
 
-#include <cstring>
 #include <vector>
 
 #include "common/file_io.h"
-#include "common/size.h"
 #include "common/status.h"
-#include "common/streaming_copy.h"
+#include "server/transfer/host_copy.h"
 
 namespace kvloft {
 namespace {
@@ -37,28 +35,32 @@ class HostMemory final : public EngineMemory {
     return staging_reason_.empty() ? "host" : "staged";
   }
   absl::string_view copy_path_reason() const override { return staging_reason_; }
-  bool copies_on_cpu() const override { return true; }
-  // Small enough to be checksummed from the cache, and for a short load to overtake a long one.
-  uint64_t batch_bytes() const override { return 2 * kMiB; }
+  uint64_t batch_bytes() const override { return kHostStepBytes; }
   int batches_in_flight() const override { return workers_.threads() + 1; }
   absl::Span<const uint64_t> region_sizes() const override { return region_sizes_; }
 
   void Copy(Direction direction, std::vector<CopyRange> ranges, Done done) override {
-    workers_.Post([this, direction, ranges = std::move(ranges), done = std::move(done)]() mutable {
-      for (const CopyRange& range : ranges) {
-        std::byte* engine = regions_[range.region].data() + range.region_offset_bytes;
-        if (direction == Direction::kToEngine) {
-          StreamingCopy(engine, range.host, range.size_bytes);
-        } else {
-          std::memcpy(range.host, engine, range.size_bytes);  // The checksum reads it next.
-        }
-      }
-      FinishStreamingCopies();
-      done(absl::OkStatus());
-    });
+    StartHostCopy(workers_, MovesOf(direction, ranges), nullptr, std::move(done));
+  }
+
+  void CopyAndShow(std::vector<CopyRange> ranges, Show show, Done done) override {
+    StartHostCopy(workers_, MovesOf(Direction::kFromEngine, ranges), std::move(show),
+                  std::move(done));
   }
 
  private:
+  std::vector<HostMove> MovesOf(Direction direction, absl::Span<const CopyRange> ranges) const {
+    std::vector<HostMove> moves;
+    moves.reserve(ranges.size());
+    for (const CopyRange& range : ranges) {
+      std::byte* engine = regions_[range.region].data() + range.region_offset_bytes;
+      moves.push_back(direction == Direction::kToEngine
+                          ? HostMove{engine, range.host, range.size_bytes}
+                          : HostMove{range.host, engine, range.size_bytes});
+    }
+    return moves;
+  }
+
   std::vector<Mapping> mappings_;
   const std::vector<Bytes> regions_;
   std::vector<uint64_t> region_sizes_;

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import pty
-import shutil
 import signal
 import subprocess
 from collections import OrderedDict
@@ -258,7 +257,7 @@ def test_progress_shows_on_a_terminal_only(daemon, tmp_path):
         ("replay --trace good.jsonl", 1, "none.sock"),
         ("generate --output none/t.jsonl", 2, "none/t.jsonl"),
         ("transfer --size 1MiB", 2, "--size"),
-        ("transfer --chunk-bytes 5000", 2, "multiple of 4 KiB"),
+        ("transfer --only nothing", 2, "--only"),
         ("transfer --disk-path none", 2, "--disk-path none"),
     ],
 )
@@ -269,45 +268,6 @@ def test_bad_input_gets_its_cause_and_exit_status(tmp_path, arguments, status, c
     result = run(BENCH, *arguments.split(), cwd=tmp_path, env=env)
     assert (result.returncode, result.stdout) == (status, "")
     assert cause in result.stderr
-
-
-def transfer_command(folder, *flags):
-    small = ["--size", "4MiB", "--chunk-bytes", "512KiB", "--disk-path", str(folder)]
-    return [str(ROOT / "bench" / "run.sh"), *small, *flags]
-
-
-def test_transfer_measures_each_path_beside_its_baseline(tmp_path):
-    result = run(*transfer_command(tmp_path, "--rounds", "3", "--json"))
-    assert result.returncode == 0, result.stderr
-    report = json.loads(result.stdout)
-    rows = {row["name"]: row for row in report["comparisons"]}
-    for row in rows.values():
-        ours = row["kvloft_bytes_per_second"]["rounds"]
-        bare = row["baseline_bytes_per_second"]["rounds"]
-        ratios = sorted(a / b for a, b in zip(ours, bare, strict=True))
-        assert row["ratio"]["median"] == pytest.approx(ratios[1])
-    assert list(tmp_path.iterdir()) == []
-    if "No disk figures" in report["notes"][-1]:
-        pytest.skip(report["notes"][-1])
-    assert list(rows) == ["pool load", "pool store", "disk load"]
-    assert bool(rows["disk load"]["fio_bytes_per_second"]) == bool(shutil.which("fio"))
-
-
-def test_transfer_does_not_pass_memory_off_as_a_drive():
-    result = run(*transfer_command("/dev/shm", "--rounds", "1"))
-    assert result.returncode == 0, result.stderr
-    assert "pool load" in result.stdout
-    assert "disk load" not in result.stdout
-    assert "/dev/shm is in memory" in result.stdout
-
-
-def test_an_interrupted_transfer_cleans_up(tmp_path):
-    command = transfer_command(tmp_path, "--rounds", "10000", "--memory-path", str(tmp_path))
-    with started(command) as bench:
-        wait_until(lambda: list(tmp_path.glob("*/*")), "the pool")
-        os.killpg(bench.pid, signal.SIGINT)
-        assert "interrupted" in bench.communicate(timeout=60)[1]
-    assert list(tmp_path.iterdir()) == []
 
 
 def tables(output):

@@ -1,6 +1,7 @@
 // Lookups, leases and loads, with promotion and damaged tiers.
 
 #include <deque>
+#include <deque>
 #include <fstream>
 
 #include "tests/cache/node.h"
@@ -70,6 +71,31 @@ TEST(Load, ConcurrentLoadsShareOneRead) {
   node.gates[0].reads.Open();
   EXPECT_EQ(a.Count() + b.Count(), 8U);
   EXPECT_EQ(node.gates[0].reads.arrivals, 4);
+}
+
+TEST(Load, ASmallOneTakesItsTurnAmongLargeOnes) {
+  constexpr int kLarge = 4;
+  Node node(16, {100});  // The tier is asked for 4 chunks at a time, and so is each load's window.
+  for (int prompt = 0; prompt <= kLarge; ++prompt) StoreToDisk(node, prompt, prompt < kLarge ? 12 : 1);
+  node.RestartWithEmptyPool();
+  Gate& reads = node.gates[0].reads;
+  reads.Close();
+  std::deque<Rank> engines;
+  std::vector<Pending> loads;
+  for (int prompt = 0; prompt <= kLarge; ++prompt) {
+    Rank& engine = engines.emplace_back(node);
+    loads.push_back(engine.Start(engine.LoadOf(engine.Lookup(Prompt(prompt, 12)))));
+  }
+  // It is the 8th: after the 4 under way and one of each other load. In order of arrival, the 17th.
+  for (int read = 0; read < 12; ++read) {
+    ASSERT_TRUE(Eventually([&] { return reads.held() == 4; }));
+    reads.Release(0);
+  }
+  EXPECT_TRUE(Eventually([&] { return loads.back().done(); }));
+  reads.Open();
+  for (int prompt = 0; prompt <= kLarge; ++prompt) {
+    EXPECT_EQ(loads[prompt].Count(), prompt < kLarge ? 12U : 1U);
+  }
 }
 
 TEST(Load, AFailureHalfWayReportsExactlyTheChunksBeforeItAndAStoreMendsIt) {

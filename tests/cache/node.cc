@@ -45,23 +45,30 @@ class GatedMemory final : public EngineMemory {
         memory_(BorrowHostMemory(mapping_->bytes(), workers)) {}
 
   absl::string_view copy_path() const override { return memory_->copy_path(); }
-  bool copies_on_cpu() const override { return true; }
   uint64_t batch_bytes() const override { return 2 * kChunkBytes; }
   int batches_in_flight() const override { return 2; }
   absl::Span<const uint64_t> region_sizes() const override { return memory_->region_sizes(); }
 
   void Copy(Direction direction, std::vector<CopyRange> ranges, Done done) override {
-    gate_->Pass([memory = memory_, direction, ranges = std::move(ranges),
-                 done = std::move(done)](bool fail) mutable {
-      if (fail) ranges.resize(ranges.size() / 2);
-      memory->Copy(direction, std::move(ranges),
-                   [fail, done = std::move(done)](const absl::Status& status) mutable {
-                     done(fail ? absl::InternalError("the GPU fell off the bus") : status);
-                   });
-    });
+    Pass(direction, std::move(ranges), nullptr, std::move(done));
+  }
+  void CopyAndShow(std::vector<CopyRange> ranges, Show show, Done done) override {
+    Pass(Direction::kFromEngine, std::move(ranges), std::move(show), std::move(done));
   }
 
  private:
+  void Pass(Direction direction, std::vector<CopyRange> ranges, Show show, Done done) {
+    gate_->Pass([memory = memory_, direction, ranges = std::move(ranges), show = std::move(show),
+                 done = std::move(done)](bool fail) mutable {
+      if (fail) ranges.resize(ranges.size() / 2);
+      Done ended = [fail, done = std::move(done)](const absl::Status& status) mutable {
+        done(fail ? absl::InternalError("the GPU fell off the bus") : status);
+      };
+      if (show == nullptr) return memory->Copy(direction, std::move(ranges), std::move(ended));
+      memory->CopyAndShow(std::move(ranges), std::move(show), std::move(ended));
+    });
+  }
+
   const std::shared_ptr<Mapping> mapping_;
   const std::shared_ptr<Gate> gate_;
   const std::shared_ptr<EngineMemory> memory_;

@@ -22,7 +22,6 @@ class GpuMemory final : public EngineMemory {
       : bytes_(bytes), size_bytes_(bytes.size()), copier_(copier) {}
 
   absl::string_view copy_path() const override { return "cuda-ipc"; }
-  bool copies_on_cpu() const override { return false; }
   uint64_t batch_bytes() const override { return 2 * kPageBytes; }
   int batches_in_flight() const override { return 2; }
   absl::Span<const uint64_t> region_sizes() const override { return {&size_bytes_, 1}; }

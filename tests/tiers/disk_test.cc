@@ -143,10 +143,10 @@ TEST(IoQueue, ReadsStartAsEarlierOnesEnd) {
   IoQueue queue(64);
   const Mapping memory = Must(Mapping::Anonymous(IoQueue::kReadBytes / 2));
   for (int i = 0; i < 3; ++i) queue.Add({.bytes = memory.bytes()});
-  EXPECT_TRUE(queue.Start() && queue.Start());
-  EXPECT_FALSE(queue.Start());
+  EXPECT_TRUE(queue.Start(absl::UnixEpoch()) && queue.Start(absl::UnixEpoch()));
+  EXPECT_FALSE(queue.Start(absl::UnixEpoch()));
   queue.Finish({.bytes = memory.bytes()});
-  EXPECT_TRUE(queue.Start());
+  EXPECT_TRUE(queue.Start(absl::UnixEpoch()));
 }
 
 TEST(IoQueue, WritesTrickleWhileThereAreReadsAndNeitherStarves) {
@@ -154,13 +154,17 @@ TEST(IoQueue, WritesTrickleWhileThereAreReadsAndNeitherStarves) {
   const Mapping memory = Must(Mapping::Anonymous(kMiB));
   for (int i = 0; i < 20; ++i) queue.Add({.write = true, .bytes = memory.bytes()});
   for (int i = 0; i < 3; ++i) queue.Add({.bytes = memory.bytes()});
+  absl::Time now = absl::UnixEpoch();
   const auto start_all = [&] {
     std::string order;
-    while (const std::optional<IoRequest> request = queue.Start()) order += "rw"[request->write];
+    while (const std::optional<IoRequest> request = queue.Start(now)) order += "rw"[request->write];
     return order;
   };
   EXPECT_EQ(start_all(), "wrrrw");
   for (int i = 0; i < 3; ++i) queue.Finish({.bytes = memory.bytes()});
+  now += IoQueue::kTrickleAfterRead / 2;
+  EXPECT_EQ(start_all(), "");
+  now += IoQueue::kTrickleAfterRead;
   EXPECT_EQ(start_all(), std::string(18, 'w'));
 }
 

@@ -1,9 +1,11 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <future>
 
 #include "common/file_io.h"
 #include "common/streaming_copy.h"
+#include "server/transfer/host_copy.h"
 #include "server/transfer/host_memory.h"
 #include "server/transfer/layout.h"
 #include "tests/support/chunks.h"
@@ -97,6 +99,61 @@ TEST(StreamingCopy, CopiesExactlyItsBytesAtAnyAlignment) {
       ASSERT_TRUE(target == expected) << offset << " " << size;
     }
   }
+}
+
+TEST(StreamingCopy, ShowsWhatItCopiedEvenIfTheSourceChanges) {
+  for (size_t offset = 0; offset < 70; offset += 23) {
+    for (const size_t size : {0, 1, 1023, 1087, 4096, 70001}) {
+      std::vector<std::byte> source = Noise(1, size + 1);
+      std::vector<std::byte> target(offset + size + 1);
+      std::vector<std::byte> expected(offset);
+      StreamingCopy(&target[offset], source.data(), size, [&](ConstBytes bytes) {
+        std::ranges::fill(source, static_cast<std::byte>(expected.size() / 64 + 1));
+        expected.insert(expected.end(), bytes.begin(), bytes.end());
+      });
+      FinishStreamingCopies();
+      expected.emplace_back();
+      ASSERT_TRUE(target == expected) << offset << " " << size;
+    }
+  }
+}
+
+TEST(HostCopy, MovesEveryByteAcrossItsStepsAndShowsThemInOrder) {
+  const std::vector<std::byte> source = Noise(1, 3 * kHostStepBytes + 12345);
+  Workers workers("test", 3);
+  for (const bool shows : {false, true}) {
+    std::vector<std::byte> target(source.size());
+    std::vector<std::byte> shown;
+    std::vector<HostMove> moves;
+    for (size_t at = 0, size = 7; at < source.size(); at += size, size = size * 9 + 1) {
+      moves.push_back({&target[at], &source[at], std::min(size, source.size() - at)});
+    }
+    EngineMemory::Show show = [&](ConstBytes bytes) {
+      shown.insert(shown.end(), bytes.begin(), bytes.end());
+    };
+    std::atomic<int> whole_when_done = 0;
+    StartHostCopy(workers, moves, shows ? std::move(show) : nullptr,
+                  [&](const absl::Status& /*ok*/) { whole_when_done += target == source ? 1 : 9; });
+    workers.WaitUntilIdle();
+    EXPECT_EQ(whole_when_done, 1);
+    EXPECT_TRUE(!shows || shown == source);
+  }
+}
+
+TEST(HostCopy, ASmallOnePassesALargeOne) {
+  const std::vector<std::byte> source(4 * kHostStepBytes);
+  std::vector<std::byte> target(source.size());
+  Workers workers("test", 1);
+  std::promise<void> both_started;
+  workers.Post([started = both_started.get_future()] { started.wait(); });
+  std::vector<size_t> ended;
+  for (const size_t size : {source.size(), size_t{1}}) {
+    StartHostCopy(workers, {{target.data(), source.data(), size}}, nullptr,
+                  [&, size](const absl::Status& /*ok*/) { ended.push_back(size); });
+  }
+  both_started.set_value();
+  workers.WaitUntilIdle();
+  EXPECT_THAT(ended, testing::ElementsAre(1, source.size()));
 }
 
 TEST(HostMemory, RefusesMemoryThatCouldShrinkOrIsSmallerThanClaimed) {

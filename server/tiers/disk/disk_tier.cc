@@ -86,7 +86,7 @@ class DiskTier final : public Tier {
   }
 
   bool Contains(const ChunkId& id) const override {
-    return std::ranges::any_of(drives_, [&](auto& drive) { return drive->arena().Contains(id); });
+    return Holder(id).arena().Contains(id);
   }
 
   std::unique_ptr<Hold> Keep(const ChunkId& id) override {
@@ -147,9 +147,9 @@ class DiskTier final : public Tier {
 
   TierState State() const override {
     TierState state{.name = name_, .type = "disk"};
-    for (const auto& drive : drives_) {
-      drive->AddTo(state);
-    }
+    state.window_bytes *= drives_.size();
+    state.window_chunks *= drives_.size();
+    for (const auto& drive : drives_) drive->AddTo(state);
     return state;
   }
 
@@ -186,12 +186,15 @@ class DiskTier final : public Tier {
     return **drive;
   }
 
-  // Where a chunk lies, which is not its home if the set of drives has changed since.
+  // Where a chunk lies. That is its home, and no other drive's lock is taken, unless the set of
+  // drives has changed since.
   Drive& Holder(const ChunkId& id) const {
-    for (size_t i = 1; i < drives_.size(); ++i) {
-      if (drives_[i]->arena().Contains(id)) return *drives_[i];
-    }
-    return *drives_.front();
+    if (drives_.size() == 1) return *drives_.front();
+    Drive& home = Home(id);
+    if (home.arena().Contains(id)) return home;
+    const auto found =
+        std::ranges::find_if(drives_, [&](auto& drive) { return drive->arena().Contains(id); });
+    return found != drives_.end() ? **found : home;
   }
 
   const std::string name_;

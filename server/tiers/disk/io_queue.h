@@ -1,7 +1,7 @@
 // Decides which of a device's waiting requests may start. Not thread-safe.
 //
-// Reads go first. While there are any, writes only trickle: a read behind 16 writes takes over ten
-// times as long as one behind a single write.
+// Reads go first. While there are any, and for a while after, writes only trickle: a read behind 16
+// writes takes over ten times as long as one behind a single write, and none can be called back.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/time/time.h"
 #include "common/size.h"
 #include "server/tiers/disk/device.h"
 
@@ -20,6 +21,7 @@ class IoQueue {
   // their checksums and copies.
   static constexpr uint64_t kReadBytes = 8 * kMiB;
   static constexpr uint64_t kWriteBytesAlone = 32 * kMiB;
+  static constexpr absl::Duration kTrickleAfterRead = absl::Seconds(1);
   static constexpr uint64_t kWriteBytesBesideReads = 2 * kMiB;
 
   explicit IoQueue(int depth) : depth_(depth) {}
@@ -28,7 +30,8 @@ class IoQueue {
 
   void Add(IoRequest request) { (request.write ? writes_ : reads_).push_back(std::move(request)); }
 
-  std::optional<IoRequest> Start() {
+  std::optional<IoRequest> Start(absl::Time now) {
+    if (started_reads_ > 0 || !reads_.empty()) trickle_until_ = now + kTrickleAfterRead;
     if (started() == depth_) return std::nullopt;
     const bool write_is_starved = !writes_.empty() && started_writes_ == 0;
     if (!reads_.empty() && !write_is_starved && reading_bytes_ < kReadBytes) {
@@ -36,7 +39,7 @@ class IoQueue {
       reading_bytes_ += reads_.front().bytes.size();
       return Pop(reads_);
     }
-    const uint64_t limit_bytes = started_reads_ > 0 ? kWriteBytesBesideReads : kWriteBytesAlone;
+    const uint64_t limit_bytes = now < trickle_until_ ? kWriteBytesBesideReads : kWriteBytesAlone;
     if (writes_.empty() || writing_bytes_ >= limit_bytes) return std::nullopt;
     ++started_writes_;
     writing_bytes_ += writes_.front().bytes.size();
@@ -64,6 +67,7 @@ class IoQueue {
   int started_writes_ = 0;
   uint64_t reading_bytes_ = 0;
   uint64_t writing_bytes_ = 0;
+  absl::Time trickle_until_ = absl::InfinitePast();
 };
 
 }  // namespace kvloft

@@ -1,5 +1,6 @@
 // Blocking I/O on a pool of threads, for where io_uring is forbidden.
 
+#include "common/clock.h"
 #include "common/file_io.h"
 #include "common/mutex.h"
 #include "common/workers.h"
@@ -26,7 +27,7 @@ class ThreadDevice final : public Device {
 
  private:
   void StartWhatMay() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    while (std::optional<IoRequest> request = queue_.Start()) {
+    while (std::optional<IoRequest> request = queue_.Start(SteadyClock().Now())) {
       threads_.Post([this, request = *std::move(request)]() mutable { Run(request); });
     }
   }

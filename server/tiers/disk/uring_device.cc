@@ -7,6 +7,7 @@
 
 #include <thread>
 
+#include "common/clock.h"
 #include "common/mutex.h"
 #include "common/status.h"
 #include "server/tiers/disk/engines.h"
@@ -97,7 +98,7 @@ class UringDevice final : public Device {
   // False when the thread may end.
   bool PrepareWaiting() {
     MutexLock lock(mutex_);
-    while (std::optional<IoRequest> request = queue_.Start()) {
+    while (std::optional<IoRequest> request = queue_.Start(SteadyClock().Now())) {
       Prepare(std::make_unique<Started>(Started{*std::move(request)}));
     }
     awake_ = false;

@@ -38,7 +38,6 @@ class Gpu::Memory final : public EngineMemory {
   }
 
   absl::string_view copy_path() const override { return copy_path_; }
-  bool copies_on_cpu() const override { return false; }
   bool copies_by_dma() const override { return true; }
   std::optional<uint32_t> SocketForStore(uint32_t slices) const override {
     std::vector<int> gpu_nodes;

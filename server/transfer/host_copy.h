@@ -1,0 +1,28 @@
+// One batch of copies by the CPU. It is cut into short steps, each a task of its own, so that all
+// workers share a large chunk and other work passes between its steps.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "common/size.h"
+#include "common/workers.h"
+#include "server/transfer/engine_memory.h"
+
+namespace kvloft {
+
+// A step is at least so long, unless it is the only one, and less than twice that.
+inline constexpr uint64_t kHostStepBytes = 2 * kMiB;
+
+struct HostMove {
+  std::byte* to;
+  const std::byte* from;
+  uint64_t size_bytes;
+};
+
+// As EngineMemory::Copy. `show` may be null. With it, the steps run one after another.
+void StartHostCopy(Workers& workers, std::vector<HostMove> moves, EngineMemory::Show show,
+                   EngineMemory::Done done);
+
+}  // namespace kvloft
