@@ -28,7 +28,7 @@ struct Geometry {
   uint32_t blocks_per_chunk;
 };
 
-// The smallest chunk and the largest come first, and most rows have only those.
+// The smallest chunk and the largest come first.
 constexpr std::array<Geometry, 4> kGeometries = {{{"Qwen3-8B", 36, 1},
                                                   {"Llama 3.1 70B", 80, 16},
                                                   {"Qwen3-8B", 36, 16},
@@ -133,7 +133,7 @@ Comparisons MeasureCascade(const TransferOptions& options, const ChunkSets& sets
 struct Part {
   const char* name;
   const char* first_row;
-  size_t geometries;  // How many of them, from the first.
+  absl::Span<const Geometry> geometries;
   uint64_t TransferOptions::* size_bytes;
   Comparisons (*measure)(const TransferOptions&, const ChunkSets&);
 };
@@ -144,15 +144,18 @@ Comparisons MeasureBehindLarge(const TransferOptions& options, const ChunkSets& 
 
 constexpr auto kMove = &TransferOptions::size_bytes;
 constexpr auto kPrefix = &TransferOptions::prefix_bytes;
+constexpr absl::Span<const Geometry> kSmallest(kGeometries.data(), 1);
+constexpr absl::Span<const Geometry> kLargest(kGeometries.data() + 1, 1);
+constexpr absl::Span<const Geometry> kExtremes(kGeometries.data(), 2);
 constexpr std::array<Part, 8> kParts = {{
-    {"pool", "pool load", 4, kMove, MeasurePool},
-    {"disk", "disk load", 2, kPrefix, MeasureDisk},
-    {"stream", "disk load, small pool", 2, kPrefix, MeasureStream},
-    {"cascade", "cascade", 2, kMove, MeasureCascade},
-    {"saturated", "p99 of disk loads, cascade saturated", 1, kPrefix, MeasureSaturated},
-    {"behind", "small load behind a large one", 2, kPrefix, MeasureBehindLarge},
-    {"clients", "64 clients", 1, kPrefix, MeasureClients},
-    {"idle", "idle", 1, kMove, MeasureIdle},
+    {"pool", "pool load", {kGeometries.data(), kGeometries.size()}, kMove, MeasurePool},
+    {"disk", "disk load", kExtremes, kPrefix, MeasureDisk},
+    {"stream", "disk load, small pool", kExtremes, kPrefix, MeasureStream},
+    {"cascade", "cascade", kExtremes, kMove, MeasureCascade},
+    {"saturated", "p99 of disk loads, cascade saturated", kSmallest, kPrefix, MeasureSaturated},
+    {"behind", "small load behind a large one", kLargest, kPrefix, MeasureBehindLarge},
+    {"clients", "64 clients", kSmallest, kPrefix, MeasureClients},
+    {"idle", "idle", kSmallest, kMove, MeasureIdle},
 }};
 
 absl::Status MeasurePart(const Part& part, const Geometry& geometry, const TransferOptions& options,
@@ -197,7 +200,7 @@ absl::StatusOr<std::vector<Comparison>> MeasureTransfers(const TransferOptions& 
   std::vector<Comparison> rows;
   for (const Part& part : kParts) {
     if (!options.only.empty() && std::ranges::count(options.only, part.name) == 0) continue;
-    for (const Geometry& geometry : absl::MakeConstSpan(kGeometries).first(part.geometries)) {
+    for (const Geometry& geometry : part.geometries) {
       KVLOFT_RETURN_IF_ERROR(MeasurePart(part, geometry, options, rows));
     }
   }

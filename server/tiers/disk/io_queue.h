@@ -17,9 +17,8 @@ namespace kvloft {
 
 class IoQueue {
  public:
-  // Enough to keep a drive busy. With more, reads end in larger bursts that overlap less with
-  // their checksums and copies.
-  static constexpr uint64_t kReadBytes = 8 * kMiB;
+  // Keeps a fast drive busy for a millisecond, while its thread waits for a core.
+  static constexpr uint64_t kReadBytes = 16 * kMiB;
   static constexpr uint64_t kWriteBytesAlone = 32 * kMiB;
   static constexpr absl::Duration kTrickleAfterRead = absl::Seconds(1);
   static constexpr uint64_t kWriteBytesBesideReads = 2 * kMiB;
