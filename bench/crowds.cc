@@ -15,6 +15,7 @@ namespace kvloft::bench {
 namespace {
 
 constexpr uint32_t kClients = 64;
+constexpr absl::Duration kPauseBetweenLoads = absl::Milliseconds(2);
 
 // Loads one chunk after another, each as a prompt of its own, while `go_on` says so, and once at
 // least. Returns the seconds of each.
@@ -29,14 +30,32 @@ absl::StatusOr<std::vector<double>> LoadSingly(const Engine& engine, const Prefi
   return seconds;
 }
 
-// The small loads take a third of set 0 each time. Promoted chunks get half of the pool and the set
-// is larger than that, so none is found there again.
+// The small loads go round the first `probes` chunks of set 0. Promoted chunks get half of the pool
+// and these are more, so none is found there again.
 class Saturation {
  public:
-  Saturation(const Rig& rig, uint32_t loads) : rig_(rig), loads_(loads) {}
+  Saturation(const Rig& rig, uint32_t probes) : rig_(rig), probes_(probes) {}
 
+  // Loads that pause take longer, so there are fewer of them, or they would outlast the backlog.
+  absl::StatusOr<Comparison> Measure(const std::string& name, absl::Duration pause,
+                                     uint32_t rounds) {
+    pause_ = pause;
+    loads_ = probes_ / (pause == absl::ZeroDuration() ? 3 : 6);
+    ran_dry_ = 0;
+    write_rates_.clear();
+    KVLOFT_ASSIGN_OR_RETURN(Comparison row,
+                            Compare({name, "an idle tier", [&] { return TimeP99(true); },
+                                     [&] { return TimeP99(false); }},
+                                    std::nullopt, rounds));
+    row.at_most = 2;
+    row.note = Note();
+    return row;
+  }
+
+ private:
   absl::StatusOr<absl::Duration> TimeP99(bool saturated) {
-    const Prefix chunks = rig_.sets().Whole(0).Part(trials_++ % 3 * loads_, loads_);
+    const Prefix chunks = rig_.sets().Whole(0).Part(next_probe_, loads_);
+    next_probe_ = (next_probe_ + loads_) % probes_;
     if (saturated) {
       KVLOFT_RETURN_IF_ERROR(rig_.engine().TimeStore(rig_.sets().Whole(++newest_)).status());
     }
@@ -45,7 +64,10 @@ class Saturation {
     KVLOFT_RETURN_IF_ERROR(rig_.ExpectFrom(Rig::kBelowPool, [&]() -> absl::StatusOr<Rig::Loaded> {
       KVLOFT_ASSIGN_OR_RETURN(const TierCounters before, rig_.Counters(Rig::kBelowPool));
       const Stopwatch watch;
-      KVLOFT_ASSIGN_OR_RETURN(seconds, LoadSingly(rig_.engine(), chunks, [] { return true; }));
+      KVLOFT_ASSIGN_OR_RETURN(seconds, LoadSingly(rig_.engine(), chunks, [&] {
+                                absl::SleepFor(pause_);
+                                return true;
+                              }));
       KVLOFT_ASSIGN_OR_RETURN(const TierCounters after, rig_.Counters(Rig::kBelowPool));
       if (saturated) {
         ran_dry_ += after.backlog_bytes == 0;
@@ -66,10 +88,11 @@ class Saturation {
         ran_dry_ == 0 ? "" : absl::StrFormat("; its backlog ran out in %d rounds", ran_dry_));
   }
 
- private:
   const Rig& rig_;
-  const uint32_t loads_;
-  uint32_t trials_ = 0;
+  const uint32_t probes_;  // A multiple of 6.
+  absl::Duration pause_;
+  uint32_t loads_ = 0;
+  uint32_t next_probe_ = 0;
   uint32_t newest_ = 1;
   uint32_t ran_dry_ = 0;
   std::vector<double> write_rates_;
@@ -89,7 +112,7 @@ absl::Status Overtake(const Rig& rig, const Prefix& large, const Engine& other, 
       loading = false;
     });
     const auto pause = [&] {
-      absl::SleepFor(absl::Milliseconds(2));
+      absl::SleepFor(kPauseBetweenLoads);
       return loading.load();
     };
     pause();
@@ -155,22 +178,22 @@ absl::StatusOr<absl::Duration> TimeClients(const Rig& rig, const std::vector<Eng
 
 Comparisons MeasureSaturated(const TransferOptions& options, const ChunkSets& small) {
   const ChunkSets sets = small.Within(options.prefix_bytes / 2);
-  const uint32_t loads = sets.chunks * 2 / 9;
-  if (loads == 0) return absl::UnimplementedError("there is no room for a backlog; raise --prefix");
+  const uint32_t probes = sets.chunks / 9 * 6;
+  if (probes == 0)
+    return absl::UnimplementedError("there is no room for a backlog; raise --prefix");
   const uint64_t pool_bytes = sets.size_bytes();
   KVLOFT_ASSIGN_OR_RETURN(const Rig rig,
                           StartRig(options.machine, sets, pool_bytes, 4 * pool_bytes));
-  KVLOFT_RETURN_IF_ERROR(StoreThrough(rig, 0, 3 * loads, pool_bytes));
+  KVLOFT_RETURN_IF_ERROR(StoreThrough(rig, 0, probes, pool_bytes));
   KVLOFT_RETURN_IF_ERROR(StoreThrough(rig, 1, sets.chunks, pool_bytes));
-  Saturation saturation(rig, loads);
+  Saturation saturation(rig, probes);
+  const std::string name = "p99 of disk loads, cascade saturated";
+  KVLOFT_ASSIGN_OR_RETURN(const Comparison unbroken,
+                          saturation.Measure(name, absl::ZeroDuration(), options.rounds));
   KVLOFT_ASSIGN_OR_RETURN(
-      Comparison row,
-      Compare({"p99 of disk loads, cascade saturated", "an idle tier",
-               [&] { return saturation.TimeP99(true); }, [&] { return saturation.TimeP99(false); }},
-              std::nullopt, options.rounds));
-  row.at_most = 2;
-  row.note = saturation.Note();
-  return std::vector{row};
+      const Comparison paced,
+      saturation.Measure(name + ", 2 ms apart", kPauseBetweenLoads, options.rounds));
+  return std::vector{unbroken, paced};
 }
 
 Comparisons MeasureBehind(const TransferOptions& options, const ChunkSets& large, ChunkSets small) {
@@ -198,7 +221,7 @@ Comparisons MeasureBehind(const TransferOptions& options, const ChunkSets& large
 }
 
 Comparisons MeasureClients(const TransferOptions& options, const ChunkSets& large) {
-  ChunkSets sets = large;
+  ChunkSets sets = large.Within(large.size_bytes() / 2);
   sets.chunks -= sets.chunks % kClients;
   if (sets.chunks == 0) return absl::UnimplementedError("a client needs a chunk; raise --prefix");
   KVLOFT_ASSIGN_OR_RETURN(const Rig rig, StartRig(options.machine, sets, sets.size_bytes(), 0));

@@ -145,7 +145,6 @@ Comparisons MeasureBehindLarge(const TransferOptions& options, const ChunkSets& 
 constexpr auto kMove = &TransferOptions::size_bytes;
 constexpr auto kPrefix = &TransferOptions::prefix_bytes;
 constexpr absl::Span<const Geometry> kSmallest(kGeometries.data(), 1);
-constexpr absl::Span<const Geometry> kLargest(kGeometries.data() + 1, 1);
 constexpr absl::Span<const Geometry> kExtremes(kGeometries.data(), 2);
 constexpr std::array<Part, 8> kParts = {{
     {"pool", "pool load", {kGeometries.data(), kGeometries.size()}, kMove, MeasurePool},
@@ -153,7 +152,7 @@ constexpr std::array<Part, 8> kParts = {{
     {"stream", "disk load, small pool", kExtremes, kPrefix, MeasureStream},
     {"cascade", "cascade", kExtremes, kMove, MeasureCascade},
     {"saturated", "p99 of disk loads, cascade saturated", kSmallest, kPrefix, MeasureSaturated},
-    {"behind", "small load behind a large one", kLargest, kPrefix, MeasureBehindLarge},
+    {"behind", "small load behind a large one", kExtremes, kPrefix, MeasureBehindLarge},
     {"clients", "64 clients", kSmallest, kPrefix, MeasureClients},
     {"idle", "idle", kSmallest, kMove, MeasureIdle},
 }};

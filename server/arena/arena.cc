@@ -288,7 +288,10 @@ bool Arena::OverProbationShare(Occupant& asker, uint64_t pages, Standing standin
   const Occupant& payer = occupants_.Payer(asker);
   const uint64_t room_pages =
       asker.pages + FreePages() + (payer.pages - std::min(payer.pages, asker.pages)) / 2;
-  return asker.probation_pages + pages > std::min(asker.quota_pages, room_pages) / 2;
+  const uint64_t own_pages = std::min(asker.quota_pages, room_pages);
+  // Where three chunks fill the room, one must still be read while another is copied.
+  const uint64_t share_pages = std::max(own_pages / 2, 3 * pages <= own_pages ? 2 * pages : 0);
+  return asker.probation_pages + pages > share_pages;
 }
 
 bool Arena::EvictOne(Occupant& occupant, bool on_probation) {

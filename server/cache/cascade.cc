@@ -119,7 +119,8 @@ bool Cascade::Begin(Job& job) {
   for (const GroupSpec& group : space.spec().groups) {
     chain_bytes += group.chunk_bytes * (job.chain->ids().size() / space.groups());
   }
-  if (begun_chain_bytes_ > 0 && begun_chain_bytes_ + chain_bytes > limits_.capacity_bytes / 2) return false;
+  if (begun_chain_bytes_ > 0 && begun_chain_bytes_ + chain_bytes > limits_.capacity_bytes / 2)
+    return false;
   job.chain_bytes = chain_bytes;
   begun_chain_bytes_ += chain_bytes;
   return true;

@@ -89,7 +89,8 @@ class Promoter {
   };
 
   PromotionPtr NewPromotion(const ChunkInfo& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Enqueue(const PromotionPtr& promotion, Level from, Waiter* asker = nullptr) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Enqueue(const PromotionPtr& promotion, Level from, Waiter* asker = nullptr)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Pump() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void PumpLane(Level level) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool PumpReadAhead(QueuedReadAhead& queued) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -14,7 +14,10 @@ class HostCopy : public std::enable_shared_from_this<HostCopy> {
  public:
   HostCopy(Workers& workers, std::vector<HostMove> moves, EngineMemory::Show show,
            EngineMemory::Done done)
-      : workers_(workers), moves_(std::move(moves)), show_(std::move(show)), done_(std::move(done)) {
+      : workers_(workers),
+        moves_(std::move(moves)),
+        show_(std::move(show)),
+        done_(std::move(done)) {
     starts_.reserve(moves_.size());
     for (const HostMove& move : moves_) {
       starts_.push_back(size_bytes_);
@@ -61,7 +64,7 @@ class HostCopy : public std::enable_shared_from_this<HostCopy> {
       const uint64_t size_bytes = std::min(move.size_bytes - skipped_bytes, end - at);
       if (show_ != nullptr) {
         StreamingCopy(move.to + skipped_bytes, move.from + skipped_bytes, size_bytes,
-[this](ConstBytes bytes) { show_(bytes); });
+                      [this](ConstBytes bytes) { show_(bytes); });
       } else {
         StreamingCopy(move.to + skipped_bytes, move.from + skipped_bytes, size_bytes);
       }

@@ -15,7 +15,7 @@ DRIVE_MOVES = ["disk load", "bare read", "disk store", "bare write"]
 
 
 def transfer(folder, *flags):
-    small = ["--size", "3MiB", "--prefix", "24MiB", "--threads", "2", "--disk-path", str(folder)]
+    small = ["--size", "3MiB", "--prefix", "41MiB", "--threads", "2", "--disk-path", str(folder)]
     return [str(BENCH), "transfer", *small, *flags]
 
 
@@ -39,7 +39,7 @@ def drive(tmp_path):
 
 
 def test_each_row_has_its_rounds_beside_its_baseline(drive):
-    parts = "pool,disk,stream,cascade,saturated,idle"
+    parts = "pool,disk,stream,cascade,saturated,behind,idle"
     all_rows = rows_of(transfer(drive, "--rounds", "2", "--only", parts))
     assert list(drive.iterdir()) == []
     rows = {row["name"]: row for row in all_rows if row["case"] == SMALLEST}
@@ -48,20 +48,16 @@ def test_each_row_has_its_rounds_beside_its_baseline(drive):
     for row in rows.values():
         assert len(row["ours"]) >= 2, row
         assert len(row["baseline"]) == (2 if row["baseline_name"] else 0), row
-    assert len(rows) == 13
+    assert len(rows) == 16
     assert bool(rows["disk load"]["beside"]) == bool(shutil.which("fio"))
     assert min(rows["bytes written per byte"]["ours"]) >= 1
     assert all("larger than" in row["note"] for row in all_rows if row["case"] != SMALLEST)
 
 
-def test_loads_run_beside_each_other(drive):
-    flags = ["--prefix", "160MiB", "--rounds", "1", "--only", "behind,clients"]
-    rows = rows_of([BENCH, "transfer", *flags, "--memory-path", drive, "--disk-path", drive])
-    assert [(row["name"], len(row["ours"]), len(row["baseline"])) for row in rows] == [
-        ("small load behind a large one, pool", 1, 1),
-        ("small load behind a large one, disk", 1, 1),
-        ("64 clients", 1, 1),
-    ]
+def test_many_clients_share_one_prefix(tmp_path):
+    flags = ["--prefix", "288MiB", "--rounds", "1", "--only", "clients", "--memory-path", tmp_path]
+    (row,) = rows_of([BENCH, "transfer", *flags])
+    assert (row["name"], len(row["ours"]), len(row["control"])) == ("64 clients", 1, 1)
 
 
 def test_memory_is_not_passed_off_as_a_drive():

@@ -1,7 +1,6 @@
 // Lookups, leases and loads, with promotion and damaged tiers.
 
 #include <deque>
-#include <deque>
 #include <fstream>
 
 #include "tests/cache/node.h"
@@ -76,7 +75,8 @@ TEST(Load, ConcurrentLoadsShareOneRead) {
 TEST(Load, ASmallOneTakesItsTurnAmongLargeOnes) {
   constexpr int kLarge = 4;
   Node node(16, {100});  // The tier is asked for 4 chunks at a time, and so is each load's window.
-  for (int prompt = 0; prompt <= kLarge; ++prompt) StoreToDisk(node, prompt, prompt < kLarge ? 12 : 1);
+  for (int prompt = 0; prompt <= kLarge; ++prompt)
+    StoreToDisk(node, prompt, prompt < kLarge ? 12 : 1);
   node.RestartWithEmptyPool();
   Gate& reads = node.gates[0].reads;
   reads.Close();
@@ -96,6 +96,19 @@ TEST(Load, ASmallOneTakesItsTurnAmongLargeOnes) {
   for (int prompt = 0; prompt <= kLarge; ++prompt) {
     EXPECT_EQ(loads[prompt].Count(), prompt < kLarge ? 12U : 1U);
   }
+}
+
+TEST(Load, InAFullPoolOfThreeChunksOneIsReadWhileAnotherIsCopied) {
+  Node node(3, {16});
+  StoreToDisk(node, 1, 4);
+  Rank engine(node);
+  ASSERT_EQ(engine.Store(Prompt(2, 3)), 3U);
+  node.Drain();
+  engine.copies->Close();
+  Pending load = engine.Start(engine.LoadOf(engine.Lookup(Prompt(1, 4))));
+  EXPECT_TRUE(Eventually([&] { return node.gates[0].reads.arrivals == 2; }));
+  engine.copies->Open();
+  EXPECT_EQ(load.Count(), 4U);
 }
 
 TEST(Load, AFailureHalfWayReportsExactlyTheChunksBeforeItAndAStoreMendsIt) {

@@ -149,6 +149,19 @@ TEST(IoQueue, ReadsStartAsEarlierOnesEnd) {
   EXPECT_TRUE(queue.Start(absl::UnixEpoch()));
 }
 
+TEST(IoQueue, ChunksOfDifferentSizesTakeTurns) {
+  IoQueue queue(64);
+  for (const char name : std::string("LMNOab")) {
+    queue.Add(
+        {.offset_bytes = static_cast<uint64_t>(name), .chunk_bytes = name < 'a' ? kGiB : kMiB});
+  }
+  std::string order;
+  while (const auto request = queue.Start(absl::UnixEpoch())) {
+    order += static_cast<char>(request->offset_bytes);
+  }
+  EXPECT_EQ(order, "aLbMNO");
+}
+
 TEST(IoQueue, WritesTrickleWhileThereAreReadsAndNeitherStarves) {
   IoQueue queue(64);
   const Mapping memory = Must(Mapping::Anonymous(kMiB));

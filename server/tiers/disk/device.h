@@ -20,6 +20,7 @@ struct IoRequest {
   Bytes bytes;
   // Runs on a thread of the device, so it must not wait. DataLoss if the file ends too soon.
   absl::AnyInvocable<void(absl::Status)> done;
+  uint64_t chunk_bytes = 0;  // Of all that it is a part of.
 };
 
 class Device {

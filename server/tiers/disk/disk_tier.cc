@@ -85,9 +85,7 @@ class DiskTier final : public Tier {
     }
   }
 
-  bool Contains(const ChunkId& id) const override {
-    return Holder(id).arena().Contains(id);
-  }
+  bool Contains(const ChunkId& id) const override { return Holder(id).arena().Contains(id); }
 
   std::unique_ptr<Hold> Keep(const ChunkId& id) override {
     Pin pin = Holder(id).arena().Keep(id);

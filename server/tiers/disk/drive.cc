@@ -29,7 +29,10 @@ std::vector<IoRequest> Split(bool write, const Placement& placement,
       }
       const Bytes bytes =
           memory.subspan(0, std::min(end_bytes - at, write ? kMaxWriteBytes : kMaxReadBytes));
-      requests.push_back({.write = write, .offset_bytes = at, .bytes = bytes});
+      requests.push_back({.write = write,
+                          .offset_bytes = at,
+                          .bytes = bytes,
+                          .chunk_bytes = placement.chunk.size_bytes});
       memory.remove_prefix(bytes.size());
       at += bytes.size();
     }

@@ -2,10 +2,13 @@
 //
 // Reads go first. While there are any, and for a while after, writes only trickle: a read behind 16
 // writes takes over ten times as long as one behind a single write, and none can be called back.
+// Reads of each size of chunk have a line of their own, and the lines take turns, so that one
+// model's small chunks do not wait for another's large ones.
 #pragma once
 
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <optional>
 #include <utility>
 
@@ -27,7 +30,10 @@ class IoQueue {
 
   bool idle() const { return reads_.empty() && writes_.empty() && started() == 0; }
 
-  void Add(IoRequest request) { (request.write ? writes_ : reads_).push_back(std::move(request)); }
+  void Add(IoRequest request) {
+    std::deque<IoRequest>& line = request.write ? writes_ : reads_[request.chunk_bytes];
+    line.push_back(std::move(request));
+  }
 
   std::optional<IoRequest> Start(absl::Time now) {
     if (started_reads_ > 0 || !reads_.empty()) trickle_until_ = now + kTrickleAfterRead;
@@ -35,8 +41,9 @@ class IoQueue {
     const bool write_is_starved = !writes_.empty() && started_writes_ == 0;
     if (!reads_.empty() && !write_is_starved && reading_bytes_ < kReadBytes) {
       ++started_reads_;
-      reading_bytes_ += reads_.front().bytes.size();
-      return Pop(reads_);
+      IoRequest request = PopRead();
+      reading_bytes_ += request.bytes.size();
+      return request;
     }
     const uint64_t limit_bytes = now < trickle_until_ ? kWriteBytesBesideReads : kWriteBytesAlone;
     if (writes_.empty() || writing_bytes_ >= limit_bytes) return std::nullopt;
@@ -59,8 +66,18 @@ class IoQueue {
     return request;
   }
 
+  IoRequest PopRead() {
+    auto line = reads_.upper_bound(last_line_);
+    if (line == reads_.end()) line = reads_.begin();
+    last_line_ = line->first;
+    IoRequest request = Pop(line->second);
+    if (line->second.empty()) reads_.erase(line);
+    return request;
+  }
+
   const int depth_;
-  std::deque<IoRequest> reads_;
+  std::map<uint64_t, std::deque<IoRequest>> reads_;  // By the size of the chunk. None is empty.
+  uint64_t last_line_ = 0;
   std::deque<IoRequest> writes_;
   int started_reads_ = 0;
   int started_writes_ = 0;
