@@ -57,7 +57,7 @@ def request(engine):
     number = f"request {engine.log().count('request ')}:"
     engine.process.stdin.write(f"{number}\n".encode())
     engine.process.stdin.flush()
-    return engine.wait_for(number).wait_for("\n").log().split(number)[1].strip()
+    return engine.wait_for(number).log().split(number)[1].strip()
 
 
 def start_daemon(node, objects):
