@@ -7,7 +7,6 @@
 #include <iostream>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
@@ -23,8 +22,6 @@ namespace {
 constexpr absl::Duration kWatchInterval = absl::Seconds(1);
 constexpr absl::Duration kWatchWindow = absl::Seconds(10);
 constexpr char kClearScreen[] = "\x1b[H\x1b[2J";
-constexpr char kWrapOff[] = "\x1b[?7l";
-constexpr char kWrapOn[] = "\x1b[?7h";
 
 absl::StatusOr<std::string> Report(const client::Client& daemon, bool json) {
   KVLOFT_ASSIGN_OR_RETURN(const std::string status, daemon.StatusJson());
@@ -45,10 +42,13 @@ absl::StatusOr<std::string> ReportRates(const client::Client& daemon, StatusWind
 // Cuts what does not fit, which would otherwise push the first lines off the screen.
 std::string FitToTerminal(const std::string& text) {
   winsize size{};
-  if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_row == 0) return text;
+  if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_row == 0 || size.ws_col == 0) {
+    return text;
+  }
   std::vector<absl::string_view> lines = absl::StrSplit(text, '\n');
   lines.resize(std::min<size_t>(lines.size(), size.ws_row));
-  return absl::StrCat(kWrapOff, absl::StrJoin(lines, "\n"), kWrapOn);
+  for (absl::string_view& line : lines) line = line.substr(0, size.ws_col);
+  return absl::StrJoin(lines, "\n");
 }
 
 // Goes on while the daemon is away, because a restart is what people often watch for.

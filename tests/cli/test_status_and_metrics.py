@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,27 @@ def test_watch_goes_on_through_a_restart(daemon):
             assert any(report["tiers"][0]["chunks"] == 2 for report in reports)
         finally:
             watch.kill()
+
+
+def test_watch_shows_what_is_new_and_fits_its_terminal(used):
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (7, 40))
+    command = [BIN_DIR / "kvloft", "status", "--watch", "--address", used.address]
+    with subprocess.Popen(command, stdout=terminal) as watch:
+        os.close(terminal)
+        try:
+            shown = os.read(screen, 1 << 16)
+            assert fetch(used, 3) == 3
+            for _ in range(20):
+                if re.search(rb"hit rate 100.0% of 12 .*\x1b\[2J", shown, re.S):
+                    break
+                shown += os.read(screen, 1 << 16)
+        finally:
+            watch.kill()
+            os.close(screen)
+    lines = shown.decode().split("\x1b[H\x1b[2J")[-2].splitlines()
+    assert "hit rate 100.0% of 12 " in lines[1]
+    assert (len(lines), max(map(len, lines)), lines[-1].split()[0]) == (7, 40, "memory")
 
 
 @pytest.mark.parametrize("command", ["status", "drain"])

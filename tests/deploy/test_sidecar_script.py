@@ -73,7 +73,12 @@ def store(daemon, chunks):
         assert cache.put(cache.keys(range(chunks)), [b"x" * (1 << 16)] * chunks) == chunks
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+SLOW = pytest.mark.skipif(
+    not os.environ.get("KVLOFT_TEST_DEPLOY"), reason="it waits 15 s; ./dev test-deploy runs it"
+)
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=SLOW)])
 def test_a_daemon_is_replaced_and_its_pool_kept(start_sidecar, fault):
     sidecar = start_sidecar("--log-format", "json")
     first = sidecar.serving()
