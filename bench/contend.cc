@@ -31,8 +31,8 @@ absl::StatusOr<absl::Duration> TimeStoreToDisk(WriteTrials& trials) {
   return written.store + written.cascade;
 }
 
-absl::Status Answer(const std::map<std::string, Trial>& moves, std::istream& input,
-                    std::ostream& output) {
+absl::Status AnswerLines(const std::map<std::string, Trial>& moves, std::istream& input,
+                         std::ostream& output) {
   // Whoever drives it ends it by closing the input, also after a signal.
   std::signal(SIGPIPE, SIG_IGN);
   output << "ready\n" << std::flush;
@@ -63,7 +63,7 @@ absl::Status Contend(const ContendOptions& options, std::istream& input, std::os
   KVLOFT_RETURN_IF_ERROR(index.TimeStore(0).status());
   absl::StatusOr<ReadTrials> reads = ReadTrials::Start(machine, sets, sets.size_bytes());
   absl::StatusOr<WriteTrials> writes = WriteTrials::Start(machine, sets);
-  return Answer(
+  return AnswerLines(
       {{"pool load", [&] { return pool.Load(); }},
        {"pool store", [&] { return pool.Store(); }},
        {"memcpy load", [&] { return pool.BareLoad(); }},
