@@ -9,7 +9,7 @@
 namespace kvloft {
 namespace {
 
-constexpr size_t kBatchRanges = 65536;
+constexpr uint64_t kBatchRows = 65536;
 // Bounds the pins of a rank with a very small share.
 constexpr uint64_t kMaxBatchScale = 8;
 
@@ -120,17 +120,19 @@ bool EngineBlocks::HasAny(uint32_t position, uint32_t group) const {
 }
 
 bool EngineBlocks::Full(const Batch& batch) const {
-  return batch.chunk_bytes >= batch_bytes_ || batch.ranges.size() >= kBatchRanges;
+  return batch.chunk_bytes >= batch_bytes_ || batch.rows >= kBatchRows;
 }
 
 void EngineBlocks::Plan(Direction direction, const ChunkInfo& chunk, uint32_t group,
                         absl::Span<const Bytes> pages, Batch& batch) const {
   const Layout& layout = (*registration_->layouts)[group];
+  const size_t first = batch.ranges.size();
   if (memory().copies_by_dma()) {
     layout.PlanRows(direction, BlocksOf(chunk.position, group), pages, batch.ranges);
   } else {
     layout.Plan(direction, BlocksOf(chunk.position, group), pages, batch.ranges);
   }
+  for (size_t i = first; i < batch.ranges.size(); ++i) batch.rows += batch.ranges[i].rows;
   batch.chunk_bytes += chunk.size_bytes;
 }
 

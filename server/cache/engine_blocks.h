@@ -19,6 +19,7 @@ struct Batch {
   }
 
   std::vector<CopyRange> ranges;
+  uint64_t rows = 0;         // Of all ranges. A copier may have to take them one by one.
   uint64_t chunk_bytes = 0;  // Of the whole chunks, whatever this rank's share.
 };
 

@@ -1,8 +1,15 @@
 #include "server/numa/sockets.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace kvloft {
+
+Sockets::Sockets(std::vector<Socket> sockets) : sockets_(std::move(sockets)) {
+  for (Socket& socket : sockets_) {
+    if (socket.cpus.empty()) socket = {.nodes = socket.nodes};
+  }
+}
 
 absl::Span<const int> Sockets::CpusNear(int node) const {
   const std::optional<uint32_t> socket = OfNode(node);

@@ -6,7 +6,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <utility>
 #include <vector>
 
 #include "absl/types/span.h"
@@ -32,7 +31,8 @@ class Sockets {
 
   // With fewer than two sockets it has no wishes.
   Sockets() = default;
-  explicit Sockets(std::vector<Socket> sockets) : sockets_(std::move(sockets)) {}
+  // Whoever confines the daemon's CPUs to some sockets means its memory too.
+  explicit Sockets(std::vector<Socket> sockets);
 
   absl::Span<const Socket> all() const { return sockets_; }
 

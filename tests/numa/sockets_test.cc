@@ -91,11 +91,12 @@ TEST(Sockets, ACpusetOfOneSocketKeepsEverythingThere) {
   EXPECT_EQ(sockets.ForStore(0, kFourAndFour, 1), std::nullopt);
 }
 
-TEST(Sockets, ACpusetThatLimitsOnlyCpusStillPutsMemoryBesideEachGpu) {
-  const Sockets sockets = Machine(kTwoSockets).Allow("0-1", "0-1").sockets();
-  EXPECT_THAT(sockets.ZoneEnds(8 * kGiB), ElementsAre(4 * kGiB, 8 * kGiB));
-  EXPECT_THAT(sockets.CpusNear(1), IsEmpty());
-  EXPECT_EQ(sockets.ForStore(1, kFourAndFour, 1), 1U);
+TEST(Sockets, ACpusetThatLimitsOnlyCpusOrOnlyMemoryMakesNoZonesEither) {
+  for (const auto& [cpus, nodes] : {std::pair("0-1", "0-1"), std::pair("0-3", "0")}) {
+    const Sockets sockets = Machine(kTwoSockets).Allow(cpus, nodes).sockets();
+    EXPECT_THAT(sockets.ZoneEnds(8 * kGiB), IsEmpty()) << cpus;
+    EXPECT_EQ(sockets.ForStore(1, kFourAndFour, 1), std::nullopt) << cpus;
+  }
 }
 
 TEST(Sockets, ADeviceOnAMemorylessNodeGetsTheMemoryOfItsSocket) {
