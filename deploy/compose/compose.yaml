@@ -17,8 +17,9 @@ services:
   kvloft:
     <<: *confined
     build: ../..
+    # It restarts the daemon inside the container, whose end would be that of the pool.
+    entrypoint: [kvloft-sidecar]
     command:
-      - serve
       - --metrics=0.0.0.0:9464
       - --memory=8GiB
       - --memory-path=/pool
@@ -27,7 +28,7 @@ services:
     user: "2000:0"
     read_only: true
     restart: unless-stopped
-    stop_grace_period: 15s
+    stop_grace_period: 80s
     deploy: *gpus
     tmpfs: ["/pool:size=9g,uid=2000,mode=0700"]
     volumes: ["socket:/run/kvloft", "disk:/var/cache/kvloft"]

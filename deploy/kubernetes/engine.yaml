@@ -6,6 +6,7 @@ metadata:
   name: vllm
 spec:
   replicas: 1
+  progressDeadlineSeconds: 3600  # The image and the weights are large.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # So that an update needs no spare GPU.
   selector:

@@ -7,7 +7,7 @@ metadata:
 data:
   kvloft.yaml: |
     metrics: 0.0.0.0:9464
-    memory: 32Gi  # The volume "pool" and the container's memory must grow with it.
+    memory: 16Gi  # The volume "pool" and the container's memory must grow with it.
     memory-path: /pool
 ---
 apiVersion: apps/v1
@@ -16,6 +16,7 @@ metadata:
   name: vllm
 spec:
   replicas: 1
+  progressDeadlineSeconds: 3600  # The image and the weights are large.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # So that an update needs no spare GPU.
   selector:
@@ -66,8 +67,8 @@ spec:
           resources:
             # The pool's volume counts as this container's memory, and the daemon needs some more.
             # A CPU limit would stall copies that requests wait for.
-            requests: {cpu: "2", memory: 37Gi}
-            limits: {memory: 37Gi}
+            requests: {cpu: "2", memory: 21Gi}
+            limits: {memory: 21Gi}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
@@ -124,8 +125,8 @@ spec:
         - {name: config, configMap: {name: vllm-kvloft}}
         - {name: connector, emptyDir: {}}
         - {name: socket, emptyDir: {}}
-        # A 32nd more than the pool, for its table.
-        - {name: pool, emptyDir: {medium: Memory, sizeLimit: 33Gi}}
+        # At least a 32nd more than the pool, for its table.
+        - {name: pool, emptyDir: {medium: Memory, sizeLimit: 17Gi}}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
         - {name: home, emptyDir: {}}
 ---

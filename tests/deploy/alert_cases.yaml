@@ -9,6 +9,15 @@
   labels: {job: kvloft, instance: bad}
   summary: bad does not answer, so its engines may compute every prompt.
 
+- alert: KvloftAbsent
+  series:
+    up{job="kvloft", instance="bad"}: 1x10 stale
+    up{job="other", instance="good"}: 1x50
+  quiet_at: 40m
+  fires_at: 42m
+  labels: {job: kvloft}
+  summary: Prometheus knows of no daemon.
+
 - alert: KvloftRestarting
   series:
     kvloft_start_time_seconds{instance="bad"}: 1 1 2 3 4 4

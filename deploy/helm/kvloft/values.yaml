@@ -1,7 +1,10 @@
 # docs/kubernetes.md explains what the chart installs, and each permission that it needs.
 
-# False installs only the dashboard and the alerts, for daemons that run as sidecars.
-daemonSet: true
+daemonSet:
+  # False installs only the dashboard and the alerts, for daemons that run as sidecars.
+  enabled: true
+  # How many nodes are updated at once, or which share of them. One that is down counts.
+  maxUnavailable: 1
 
 # The image that you have built from the Dockerfile and pushed. Required.
 image: ""
@@ -29,7 +32,7 @@ config: {}
 # Secrets whose files the configuration names, as /etc/kvloft/secrets/SECRET/KEY.
 secrets: []
 
-resources:
+requests:
   cpu: 4
   # What the daemon needs beside the pool: indexes, buffers, and a CUDA context for each GPU.
   memoryBesidePool: 8Gi

@@ -101,7 +101,7 @@ class Pod:
     def _sandbox(self, spec):
         options = ["--unshare-pid", "--as-pid-1", "--unshare-ipc", "--unshare-net", "--clearenv"]
         options += ["--proc", "/proc", "--dev", "/dev", "--ro-bind", "/usr", "/usr"]
-        options += ["--tmpfs", "/usr/local"]
+        options += ["--ro-bind", "/sys", "/sys", "--tmpfs", "/usr/local"]
         for name in "bin", "lib", "lib64":
             options += ["--symlink", f"usr/{name}", f"/{name}"]
         python = {path: path for path in (sys.base_prefix, sys.prefix) if path != "/usr"}

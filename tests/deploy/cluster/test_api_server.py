@@ -72,7 +72,7 @@ def test_helm_installs_upgrades_and_removes_the_chart(cluster):
         return json.loads(cluster.must("get", "--namespace=kvloft", "--output=json", *what))
 
     helm("lint", "--strict", CHART, values=NEEDED)
-    helm("install", "kvloft", CHART, values={"daemonSet": False})
+    helm("install", "kvloft", CHART, values={"daemonSet": {"enabled": False}})
     rules = yaml.safe_load((CHART / "monitoring/alerts.yaml").read_text())
     assert get("prometheusrule/kvloft")["spec"] == rules
     dashboard = get("configmap/kvloft-dashboard")["data"]["kvloft.json"]
@@ -85,6 +85,9 @@ def test_helm_installs_upgrades_and_removes_the_chart(cluster):
     helm("upgrade", "kvloft", CHART, values=NEEDED | {"config": {"ttl": "1d"}})
     assert get("daemonset/kvloft")["metadata"]["generation"] == 2, "new settings replace the pods"
     helm("uninstall", "kvloft")
+    claim = cluster.must("get", "--namespace=engines", "--output=json", "pvc/kvloft-socket")
+    assert "deletionTimestamp" not in json.loads(claim)["metadata"], "engines still start"
+    helm("install", "kvloft", CHART, values=NEEDED)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +129,7 @@ def test_compose_accepts_its_file_and_the_programs_their_settings(tmp_path):
     assert Path(configs["dashboard"]["file"]).is_file()
     for command in (
         ["promtool", "check", "config", tmp_path / "prometheus.yml"],
-        [BIN_DIR / "kvloft", *project["services"]["kvloft"]["command"], "--check"],
+        [BIN_DIR / "kvloft", "serve", *project["services"]["kvloft"]["command"], "--check"],
     ):
         result = tool(*command)
         assert result.returncode == 0, result.stdout + result.stderr

@@ -40,5 +40,6 @@ scheduling:
   imagePullSecrets: [{name: registry}]
   nodeSelector: {pool: gpu}
   tolerations: []
-  resources: {cpu: 500m, memoryBesidePool: 16Gi}
+  daemonSet: {maxUnavailable: 10%}
+  requests: {cpu: 500m, memoryBesidePool: 16Gi}
   monitoring: {namespace: observe, labels: {team: serving}}

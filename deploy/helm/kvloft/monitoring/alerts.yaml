@@ -13,6 +13,16 @@ groups:
             Read the daemon's log, whose last error names the cause. If it serves, let Prometheus's
             namespace through the NetworkPolicy.
 
+      - alert: KvloftAbsent
+        expr: absent(up{job="kvloft"})
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Prometheus knows of no daemon.
+          action: >-
+            See whether the pods are Pending, and whether Prometheus selects the PodMonitor by its
+            labels.
+
       - alert: KvloftRestarting
         expr: changes(kvloft_start_time_seconds[30m]) >= 3
         labels: {severity: warning}

@@ -1,9 +1,9 @@
-{{- if .Values.daemonSet }}
+{{- if .Values.daemonSet.enabled }}
 {{- $name := include "kvloft.name" . }}
 {{- $plan := include "kvloft.plan" . | fromYaml }}
 {{- $image := required "set image to the one that you have built and pushed" .Values.image }}
 {{- $poolMi := include "kvloft.poolVolume" . | atoi }}
-{{- $memoryMi := include "kvloft.mebibytes" .Values.resources.memoryBesidePool | atoi | add $poolMi }}
+{{- $memoryMi := include "kvloft.mebibytes" .Values.requests.memoryBesidePool | atoi | add $poolMi }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -25,7 +25,7 @@ spec:
   # Two daemons cannot share a node's socket, pool or drives, so the old one goes first.
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    rollingUpdate: {maxSurge: 0, maxUnavailable: {{ .Values.daemonSet.maxUnavailable }}}
   minReadySeconds: 10
   template:
     metadata:
@@ -55,7 +55,6 @@ spec:
         seccompProfile: {{ toJson .Values.seccompProfile }}
       initContainers:
         # The node's folders are root's, so this makes the daemon's own in them and hands them over.
-        # It takes each back first, to get in without the right to override permissions.
         - name: folders
           image: {{ $image | quote }}
           command:
@@ -64,7 +63,6 @@ spec:
             - |
               for folder; do
                 mkdir -p "$folder"
-                chown -h 0 "$folder"
                 chown -hR {{ int64 .Values.runAsUser }}:10001 "$folder"
               done
             - folders
@@ -118,7 +116,7 @@ spec:
           resources:
             # The pool counts as this container's memory. A CPU limit would stall copies that
             # requests wait for.
-            requests: {cpu: {{ quote .Values.resources.cpu }}, memory: {{ $memoryMi }}Mi}
+            requests: {cpu: {{ quote .Values.requests.cpu }}, memory: {{ $memoryMi }}Mi}
             limits: {memory: {{ $memoryMi }}Mi}
           securityContext:
             allowPrivilegeEscalation: false

@@ -18,7 +18,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- toYaml $labels | nindent 4 }}
 spec: {{- .Files.Get "monitoring/alerts.yaml" | nindent 2 }}
-{{- if .Values.daemonSet }}
+{{- if .Values.daemonSet.enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

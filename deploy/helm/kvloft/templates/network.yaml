@@ -1,4 +1,4 @@
-{{- if .Values.daemonSet }}
+{{- if .Values.daemonSet.enabled }}
 {{- $peers := (include "kvloft.plan" . | fromYaml).peers }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -1,13 +1,15 @@
-{{- if .Values.daemonSet }}
+{{- if .Values.daemonSet.enabled }}
 {{- $name := include "kvloft.name" . }}
 {{- range .Values.engineNamespaces }}
 ---
 # On each node this is that node's folder. As a claim, it asks no right to host paths of the engines.
+# Both outlive the release, since an engine cannot start without its claim.
 apiVersion: v1
 kind: PersistentVolume
 metadata:
   name: {{ $name }}-socket-{{ . }}
   labels: {{- include "kvloft.labels" $ | nindent 4 }}
+  annotations: {helm.sh/resource-policy: keep}
 spec:
   storageClassName: ""
   accessModes: [ReadOnlyMany]
@@ -22,6 +24,7 @@ metadata:
   name: {{ $name }}-socket
   namespace: {{ quote . }}
   labels: {{- include "kvloft.labels" $ | nindent 4 }}
+  annotations: {helm.sh/resource-policy: keep}
 spec:
   storageClassName: ""
   volumeName: {{ $name }}-socket-{{ . }}
