@@ -1,6 +1,7 @@
 #include "server/cache/hit.h"
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -20,15 +21,31 @@ class Search {
         ids_(chain.ids()),
         begin_(chain.Index(start, 0)),
         end_(begin_ + head.size()),
-        chunks_(std::move(head)) {}
+        chunks_(std::move(head)),
+        below_pool_(std::ranges::count(chunks_, kPoolLevel, &FoundChunk::level) < std::ssize(chunks_)) {}
 
-  // Null if no tier holds it. Ask for each index in turn.
-  const FoundChunk* Next(size_t index) {
-    if (index == end_) Extend();
-    return taken_ < chunks_.size() && chunks_[taken_].index == index ? &chunks_[taken_++] : nullptr;
+  // Passes all chunks up to the first that no tier holds, and returns them. It must come first.
+  absl::Span<const FoundChunk> Run() {
+    while (end_ < ids_.size() && chunks_.size() == end_ - begin_) Extend();
+    const auto in_run = [this](const FoundChunk& found) {
+      return found.index - begin_ == static_cast<size_t>(&found - chunks_.data());
+    };
+    run_ = passed_ = std::ranges::partition_point(chunks_, in_run) - chunks_.begin();
+    return absl::MakeConstSpan(chunks_).first(run_);
   }
 
-  // The chunks before this index, which Next has passed.
+  // Whether a tier holds it. Ask for indexes in rising order, and leave out none behind the run.
+  bool Holds(size_t index) {
+    if (index < begin_ + run_) return true;
+    if (index == end_) Extend();
+    const bool held = passed_ < chunks_.size() && chunks_[passed_].index == index;
+    passed_ += held ? 1 : 0;
+    return held;
+  }
+
+  // False if the pool has every chunk that it has found.
+  bool below_pool() const { return below_pool_; }
+
   std::vector<FoundChunk> TakeBefore(size_t index) && {
     chunks_.erase(std::ranges::lower_bound(chunks_, index, {}, &FoundChunk::index), chunks_.end());
     return std::move(chunks_);
@@ -43,7 +60,9 @@ class Search {
     bool lacks = false;
     for (Pin& pin : hierarchy_.pool.arena().KeepAll(ids)) {
       lacks = lacks || !pin;
-      chunks_.push_back({.index = static_cast<uint32_t>(end_++), .pin = std::move(pin)});
+      FoundChunk& found = chunks_.emplace_back();
+      found.index = end_++;
+      found.pin = std::move(pin);
     }
     if (!lacks) return;
     for (Level level = 1; level < hierarchy_.end_level(); ++level) {
@@ -52,7 +71,7 @@ class Search {
     chunks_.erase(std::remove_if(chunks_.begin() + first, chunks_.end(), Lacked), chunks_.end());
   }
 
-  void HoldAt(Level level, absl::Span<FoundChunk> chunks) const {
+  void HoldAt(Level level, absl::Span<FoundChunk> chunks) {
     std::vector<ChunkId> ids;
     ids.reserve(chunks.size());
     for (const FoundChunk& found : chunks) {
@@ -65,6 +84,7 @@ class Search {
       if (!Lacked(found)) continue;
       found.level = level;
       found.hold = std::move(*hold++);
+      below_pool_ = below_pool_ || found.hold != nullptr;
     }
   }
 
@@ -75,7 +95,9 @@ class Search {
   const size_t begin_;
   size_t end_;  // Of what the indexes have been asked for.
   std::vector<FoundChunk> chunks_;
-  size_t taken_ = 0;
+  bool below_pool_;
+  size_t run_ = 0;  // Both count in `chunks_`.
+  size_t passed_ = 0;
 };
 
 // How many of its last chunks a group needs at a boundary that is so far from the start.
@@ -85,20 +107,32 @@ uint32_t Needed(const GroupSpec& group, uint32_t distance) {
 
 bool HasWindow(const GroupSpec& group) { return group.window_chunks > 0; }
 
-// Finds all that is held. `boundaries`, if given, gets each at which every group has what it needs.
-Hit FindHeld(Search search, const Chain& chain, uint32_t start, std::vector<uint32_t>* boundaries) {
+// The boundaries at which every group has what it needs.
+struct Boundaries {
+  std::vector<uint32_t> After(uint32_t start) const {
+    std::vector<uint32_t> all(run_end - start);
+    std::iota(all.begin(), all.end(), start + 1);
+    all.insert(all.end(), later.begin(), later.end());
+    return all;
+  }
+
+  uint32_t run_end = 0;  // Every one up to this is among them.
+  std::vector<uint32_t> later;
+};
+
+Hit FindHeld(Search search, const Chain& chain, uint32_t start, Boundaries& boundaries) {
   const absl::Span<const GroupSpec> groups = chain.space().spec().groups;
   const bool has_unwindowed = !std::ranges::all_of(groups, HasWindow);
-  Hit hit{.held_end = start, .partial_end = start, .reach = start};
-  std::vector<uint32_t> held_in_a_row(groups.size());
-  size_t index = chain.Index(start, 0);
+  const uint32_t run_end = boundaries.run_end = start + search.Run().size() / groups.size();
+  Hit hit{.partial_end = run_end, .reach = run_end};
+  std::vector<uint32_t> held_in_a_row(groups.size(), run_end - start);
+  size_t index = chain.Index(run_end, 0);
   bool may_grow = true;
-  for (uint32_t end = start + 1; may_grow && index < chain.ids().size(); ++end) {
+  for (uint32_t end = run_end + 1; may_grow && end <= chain.positions(); ++end) {
     bool complete = true;
     for (size_t group = 0; group < groups.size(); ++group) {
-      if (const FoundChunk* found = search.Next(index++)) {
+      if (search.Holds(index++)) {
         hit.partial_end = end;
-        hit.below_pool = hit.below_pool || found->level != kPoolLevel;
         ++held_in_a_row[group];
       } else {
         held_in_a_row[group] = 0;
@@ -106,11 +140,11 @@ Hit FindHeld(Search search, const Chain& chain, uint32_t start, std::vector<uint
       }
       complete = complete && held_in_a_row[group] >= Needed(groups[group], end - start);
     }
-    if (complete) hit.held_end = end;
-    if (complete && boundaries != nullptr) boundaries->push_back(end);
+    if (complete) boundaries.later.push_back(end);
     if (complete || (may_grow && has_unwindowed)) hit.reach = end;
   }
-  hit.end = hit.held_end;
+  hit.end = hit.held_end = boundaries.later.empty() ? run_end : boundaries.later.back();
+  hit.below_pool = search.below_pool();
   hit.chunks = std::move(search).TakeBefore(index);
   return hit;
 }
@@ -161,22 +195,19 @@ std::vector<FoundChunk> FindHeadBeforePeers(Hierarchy& hierarchy, const Chain& c
   const Level peers =
       1 + (std::ranges::find(hierarchy.reaches, Reach::kPeers) - hierarchy.reaches.begin());
   Search search(hierarchy, chain, start, {});
-  size_t index = chain.Index(start, 0);
-  for (; index < chain.ids().size(); ++index) {
-    const FoundChunk* found = search.Next(index);
-    if (found == nullptr || found->level >= peers) break;
-  }
-  return std::move(search).TakeBefore(index);
+  const absl::Span<const FoundChunk> run = search.Run();
+  const size_t own =
+      std::ranges::find_if(run, [peers](const FoundChunk& found) { return found.level >= peers; }) -
+      run.begin();
+  return std::move(search).TakeBefore(chain.Index(start, 0) + own);
 }
 
 Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start,
             const std::optional<PrefillCost>& prefill, std::vector<FoundChunk> head) {
-  const bool chooses = prefill && !hierarchy.tiers.empty();
-  std::vector<uint32_t> boundaries;
-  Hit hit = FindHeld(Search(hierarchy, chain, start, std::move(head)), chain, start,
-                     chooses ? &boundaries : nullptr);
-  if (chooses && hit.below_pool) {
-    hierarchy.read_costs.Shorten(chain, start, boundaries, *prefill, hit);
+  Boundaries boundaries;
+  Hit hit = FindHeld(Search(hierarchy, chain, start, std::move(head)), chain, start, boundaries);
+  if (prefill && hit.below_pool) {
+    hierarchy.read_costs.Shorten(chain, start, boundaries.After(start), *prefill, hit);
   }
   if (hit.reach == hit.held_end) hit.reach = hit.end;  // No prompt forks there.
   DropUnneeded(chain, start, hit);

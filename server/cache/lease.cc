@@ -23,34 +23,25 @@ Lease::Lease(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, uint32_t 
       chain_(std::move(chain)),
       start_(start),
       hit_(std::move(hit)),
+      readers_(readers),
       expected_reads_(hierarchy.read_costs.Expect(*chain_, *hit_)),
-      positions_(end() - start_, {.readers_left = readers}),
-      unsettled_(end() - start_) {
-  if (!hit_->below_pool) return;
-  for (const FoundChunk& found : hit_->chunks) {
-    Level& level = positions_[chain_->At(found.index).position - start_].level;
-    level = std::max(level, found.level);
-  }
-}
+      unsettled_(end() - start_) {}
 
 Lease::~Lease() {
   CancelReadAhead();
   if (superseded_ || unsettled_ == 0) return;
-  uint32_t unloaded = 0;
+  uint32_t unloaded = unsettled_;
   for (const Position& position : positions_) {
-    if (position.readers_left == 0) continue;
-    if (position.failure) {
-      CountMiss(hierarchy_, chain_->space(), *position.failure, 1);
-    } else {
-      ++unloaded;
-    }
+    if (position.readers_left == 0 || !position.failure) continue;
+    CountMiss(hierarchy_, chain_->space(), *position.failure, 1);
+    --unloaded;
   }
   CountMiss(hierarchy_, chain_->space(), purged() ? Miss::kPurged : Miss::kNotLoaded, unloaded);
 }
 
 bool Lease::Keeps(uint32_t position) {
   MutexLock lock(mutex_);
-  return positions_[position - start_].readers_left > 0;
+  return positions_.empty() || positions_[position - start_].readers_left > 0;
 }
 
 void Lease::Own(std::shared_ptr<ReadAhead> read_ahead) {
@@ -72,6 +63,7 @@ bool Lease::Settle(uint32_t start, uint32_t arrived_end, uint32_t end, Miss fail
   std::vector<FoundChunk>& chunks = hit_->chunks;
   auto found = std::ranges::lower_bound(chunks, chain_->Index(start, 0), {}, &FoundChunk::index);
   MutexLock lock(mutex_);
+  if (positions_.empty()) ListPositions();
   for (uint32_t at = start; at < end; ++at) {
     Position& position = positions_[at - start_];
     if (position.readers_left > 0) {
@@ -92,6 +84,15 @@ bool Lease::Settle(uint32_t start, uint32_t arrived_end, uint32_t end, Miss fail
     }
   }
   return unsettled_ == 0;
+}
+
+void Lease::ListPositions() {
+  positions_.assign(end() - start_, {.readers_left = readers_});
+  if (!hit_->below_pool) return;
+  for (const FoundChunk& found : hit_->chunks) {
+    Level& level = positions_[chain_->At(found.index).position - start_].level;
+    level = std::max(level, found.level);
+  }
 }
 
 }  // namespace kvloft

@@ -47,15 +47,18 @@ class Lease {
     std::optional<Miss> failure;
   };
 
+  void ListPositions() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   Hierarchy& hierarchy_;
   const std::shared_ptr<const Chain> chain_;
   const uint32_t start_;
   const std::shared_ptr<Hit> hit_;  // The pins and holds of its chunks change under the lock.
+  const uint32_t readers_;
   const std::shared_ptr<const void> expected_reads_;
 
   Mutex mutex_;
   std::shared_ptr<ReadAhead> read_ahead_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Position> positions_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Position> positions_ ABSL_GUARDED_BY(mutex_);  // Empty until the first load ends.
   uint32_t unsettled_ ABSL_GUARDED_BY(mutex_);
   bool superseded_ ABSL_GUARDED_BY(mutex_) = false;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <thread>
 #include <utility>
 
 #include "common/status.h"
@@ -83,6 +84,7 @@ void Lookups::Answer(Lookup lookup, std::vector<FoundChunk> head, LookupDone don
     ++unlearned_;
   }
   done(std::move(result));
+  std::this_thread::yield();  // The kernel may have woken the client on this core.
   CatchUp();
 }
 

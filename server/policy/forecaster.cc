@@ -29,6 +29,17 @@ constexpr uint8_t kFirstShared = 6;
 constexpr uint8_t kNotATurn = 6;
 constexpr uint8_t kAbandoned = 7;
 
+// How far ahead of a walk over a chain its history is fetched.
+constexpr size_t kKeysAhead = 16;
+
+template <typename Visit>
+void ForEachKey(const KeyHistory& history, Forecaster::Keys keys, Visit visit) {
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (i + kKeysAhead < keys.size()) history.Prefetch(keys[i + kKeysAhead]);
+    visit(keys[i]);
+  }
+}
+
 // How many of the steps the value reaches.
 uint8_t Level(uint32_t value, std::initializer_list<uint32_t> steps) {
   return std::ranges::upper_bound(steps, value) - steps.begin();
@@ -85,11 +96,11 @@ Use Forecaster::Continue(Keys keys) {
 Use Forecaster::Recall(Keys keys) const { return UseOf(MatchOf(keys)); }
 
 void Forecaster::SetFate(Keys keys, Fate fate) {
-  for (const uint64_t key : keys) {
+  ForEachKey(history_, keys, [&](uint64_t key) {
     const uint32_t value = history_.Get(key);
     const uint32_t wanted = (value & ~kFateMask) | static_cast<uint32_t>(fate);
     if (value != 0 && value != wanted) history_.Set(key, wanted);
-  }
+  });
 }
 
 Fate Forecaster::FateOf(uint64_t key) const {
@@ -103,9 +114,9 @@ uint32_t Forecaster::WaitNumberOf(uint64_t key) const {
 }
 
 Forecaster::Match Forecaster::MatchOf(Keys keys) const {
-  for (const uint64_t key : keys) history_.Prefetch(key);
   Match match;
   for (uint32_t end = keys.size(); end > 0 && !match.before; --end) {
+    if (end > kKeysAhead) history_.Prefetch(keys[end - 1 - kKeysAhead]);
     const uint32_t number = WaitNumberOf(keys[end - 1]);
     if (number == 0) continue;
     if (!match.wait) match = {.end = end, .wait = waits_[number]};
@@ -150,13 +161,13 @@ void Forecaster::Advance() {
 }
 
 void Forecaster::NoteReturns(Keys keys) {
-  for (const uint64_t key : keys) {
+  ForEachKey(history_, keys, [&](uint64_t key) {
     const uint32_t number = WaitNumberOf(key);
-    if (number == 0) continue;
+    if (number == 0) return;
     Wait& wait = waits_[number];
     rates_.AddReturn(wait.kind, wait.bin, wait.key_weight, now_);
     if (--wait.keys_left == 0) Close(wait);
-  }
+  });
 }
 
 // A prefix is shared from when a chain branches off it, until one conversation has had it to itself
@@ -240,7 +251,7 @@ void Forecaster::Open(Wait wait, Keys keys) {
 void Forecaster::Enrol(const Wait& wait, Keys keys) {
   rates_.AddWaiting(wait.kind, wait.bin, wait.weight(), now_);
   const uint32_t name = (wait.number << kGenerationBits | wait.generation) << kFateBits;
-  for (const uint64_t key : keys) history_.Set(key, name | (history_.Get(key) & kFateMask));
+  ForEachKey(history_, keys, [&](uint64_t key) { history_.Set(key, name | (history_.Get(key) & kFateMask)); });
 }
 
 void Forecaster::Close(Wait& wait) {
