@@ -16,6 +16,7 @@ struct ArenaEntry : Ranked {
 
   const ChunkId& id() const { return placement.chunk.id; }
   bool published() const { return stage == Stage::kPublished; }
+  bool IsPublishedAs(const ChunkId& other) const { return published() && id() == other; }
 
   Placement placement;
   std::atomic<bool> sealed = false;

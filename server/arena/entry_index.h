@@ -56,7 +56,9 @@ class EntryIndex {
 
  private:
   static constexpr size_t kSlabEntries = 512;
+  static constexpr size_t kFoundAtFirst = 4;
   static constexpr size_t kFoundAtOnce = 64;
+  static constexpr uint32_t kEntriesAhead = 16;
   static constexpr size_t kLeastCells = 8;
   static constexpr size_t kCacheLineBytes = 64;
 
@@ -80,14 +82,25 @@ class EntryIndex {
     size_t used = 0;
   };
 
+  // The latest entry that was found, and how far it is from the one before, modulo 2^32.
+  struct Trail {
+    uint32_t number = 0;
+    uint32_t step = 0;
+  };
+
   static uint32_t CellTagOf(uint64_t hash) { return hash >> 32 | 1; }
   uint64_t HashOf(const ChunkId& id) const;
   ArenaEntry* Find(const ChunkId& id, uint64_t hash) const;
   template <typename Ids, typename Visit>
   void FindEach(Ids ids, size_t count, Visit& visit) const;
+  template <typename Ids, typename Visit>
+  void FindInTable(Ids ids, size_t count, Visit& visit) const;
   // These two start to fetch the id's cell, and the first entry that has its tag.
   uint64_t Approach(const ChunkId& id) const;
   ArenaEntry* Guess(uint64_t hash) const;
+  // The next entry in the direction of the trail, or null.
+  ArenaEntry* Follow(Trail trail) const;
+  ArenaEntry* Fetch(uint32_t number) const;
 
   Secrets secrets_{};
   std::vector<std::unique_ptr<std::array<ArenaEntry, kSlabEntries>>> slabs_;
@@ -97,20 +110,36 @@ class EntryIndex {
   uint64_t size_ = 0;
 };
 
+// A chain's chunks are created one after another, so their numbers mostly rise, or fall where they
+// replace a chain that was evicted. Following them saves the reads of the table, which are
+// scattered.
 template <typename Ids, typename Visit>
 void EntryIndex::FindEach(Ids ids, size_t count, Visit& visit) const {
+  Trail trail;
+  const auto note_and_visit = [&](ArenaEntry* entry) {
+    trail = entry != nullptr ? Trail{entry->number, entry->number - trail.number} : Trail();
+    visit(entry);
+  };
+  for (size_t next = 0; next < count;) {
+    const size_t some = std::min(count - next, next == 0 ? kFoundAtFirst : kFoundAtOnce);
+    FindInTable(ids + next, some, note_and_visit);
+    for (next += some; next < count; ++next) {
+      ArenaEntry* const entry = Follow(trail);
+      if (entry == nullptr || !entry->IsPublishedAs(ids[next])) break;
+      note_and_visit(entry);
+    }
+  }
+}
+
+template <typename Ids, typename Visit>
+void EntryIndex::FindInTable(Ids ids, size_t count, Visit& visit) const {
   std::array<uint64_t, kFoundAtOnce> hashes;
   std::array<ArenaEntry*, kFoundAtOnce> guesses;
-  for (size_t first = 0; first < count; first += kFoundAtOnce) {
-    const size_t some = std::min(count - first, kFoundAtOnce);
-    for (size_t i = 0; i < some; ++i) hashes[i] = Approach(ids[first + i]);
-    for (size_t i = 0; i < some; ++i) guesses[i] = Guess(hashes[i]);
-    for (size_t i = 0; i < some; ++i) {
-      ArenaEntry* const guess = guesses[i];
-      const ChunkId& id = ids[first + i];
-      const bool right = guess == nullptr || (guess->published() && guess->id() == id);
-      visit(right ? guess : Find(id, hashes[i]));
-    }
+  for (size_t i = 0; i < count; ++i) hashes[i] = Approach(ids[i]);
+  for (size_t i = 0; i < count; ++i) guesses[i] = Guess(hashes[i]);
+  for (size_t i = 0; i < count; ++i) {
+    const bool right = guesses[i] == nullptr || guesses[i]->IsPublishedAs(ids[i]);
+    visit(right ? guesses[i] : Find(ids[i], hashes[i]));
   }
 }
 
@@ -136,8 +165,20 @@ inline ArenaEntry* EntryIndex::Guess(uint64_t hash) const {
   const uint32_t tag = CellTagOf(hash);
   const Part& part = parts_.For(hash);
   const Cell cell = part.cells[part.Seek(tag, part.Home(tag))];
-  if (cell.tag == 0) return nullptr;
-  ArenaEntry& entry = At(cell.number);
+  return cell.tag != 0 ? Fetch(cell.number) : nullptr;
+}
+
+inline ArenaEntry* EntryIndex::Follow(Trail trail) const {
+  if (trail.step != 1 && trail.step != UINT32_MAX) return nullptr;
+  if (const uint32_t ahead = trail.number + kEntriesAhead * trail.step; ahead < end_number_) {
+    Fetch(ahead);
+  }
+  const uint32_t next = trail.number + trail.step;
+  return next < end_number_ ? &At(next) : nullptr;
+}
+
+inline ArenaEntry* EntryIndex::Fetch(uint32_t number) const {
+  ArenaEntry& entry = At(number);
   for (size_t at = 0; at < sizeof entry; at += kCacheLineBytes) {
     __builtin_prefetch(reinterpret_cast<const char*>(&entry) + at);
   }

@@ -22,7 +22,8 @@ class Search {
         begin_(chain.Index(start, 0)),
         end_(begin_ + head.size()),
         chunks_(std::move(head)),
-        below_pool_(std::ranges::count(chunks_, kPoolLevel, &FoundChunk::level) < std::ssize(chunks_)) {}
+        below_pool_(std::ranges::count(chunks_, kPoolLevel, &FoundChunk::level) <
+                    std::ssize(chunks_)) {}
 
   // Passes all chunks up to the first that no tier holds, and returns them. It must come first.
   absl::Span<const FoundChunk> Run() {

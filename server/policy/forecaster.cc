@@ -251,7 +251,8 @@ void Forecaster::Open(Wait wait, Keys keys) {
 void Forecaster::Enrol(const Wait& wait, Keys keys) {
   rates_.AddWaiting(wait.kind, wait.bin, wait.weight(), now_);
   const uint32_t name = (wait.number << kGenerationBits | wait.generation) << kFateBits;
-  ForEachKey(history_, keys, [&](uint64_t key) { history_.Set(key, name | (history_.Get(key) & kFateMask)); });
+  ForEachKey(history_, keys,
+             [&](uint64_t key) { history_.Set(key, name | (history_.Get(key) & kFateMask)); });
 }
 
 void Forecaster::Close(Wait& wait) {

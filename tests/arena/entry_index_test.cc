@@ -4,6 +4,7 @@
 #include <cstring>
 #include <map>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "tests/support/testing.h"
@@ -29,6 +30,16 @@ ArenaEntry& AddEntry(EntryIndex& index, uint64_t number) {
 void RemoveEntry(EntryIndex& index, ArenaEntry& entry) {
   index.Erase(entry);
   index.Destroy(entry);
+}
+
+void ExpectBatchesToFind(const EntryIndex& index, const std::vector<ChunkId>& asked,
+                         const std::vector<ArenaEntry*>& expected) {
+  std::vector<ArenaEntry*> found;
+  index.FindEach(asked, [&](ArenaEntry* entry) { found.push_back(entry); });
+  EXPECT_TRUE(found == expected);
+  found.clear();
+  index.FindEachBackwards(asked, [&](ArenaEntry* entry) { found.push_back(entry); });
+  EXPECT_TRUE(std::equal(found.rbegin(), found.rend(), expected.begin(), expected.end()));
 }
 
 // Adds and removes ids below `ids` at random, and compares every way to find them with a map.
@@ -57,12 +68,7 @@ void CompareWithMap(EntryIndex& index, uint64_t ids) {
     asked.push_back(CountedId(number));
     expected.push_back(model[number]);
   }
-  std::vector<ArenaEntry*> found;
-  index.FindEach(asked, [&](ArenaEntry* entry) { found.push_back(entry); });
-  EXPECT_TRUE(found == expected);
-  found.clear();
-  index.FindEachBackwards(asked, [&](ArenaEntry* entry) { found.push_back(entry); });
-  EXPECT_TRUE(std::equal(found.rbegin(), found.rend(), expected.begin(), expected.end()));
+  ExpectBatchesToFind(index, asked, expected);
 }
 
 TEST(EntryIndex, FindsWhatAMapFindsAsItGrowsAndReusesItsEntries) {
@@ -73,6 +79,22 @@ TEST(EntryIndex, FindsWhatAMapFindsAsItGrowsAndReusesItsEntries) {
 TEST(EntryIndex, TellsIdsWithEqualHashesApart) {
   EntryIndex index(EntryIndex::Secrets{});
   CompareWithMap(index, 301);
+}
+
+TEST(EntryIndex, ABatchFollowsNeighboursOnlyWhileTheyAreTheOnesAskedFor) {
+  EntryIndex index;
+  std::vector<ArenaEntry*> entries(512);  // The last has no neighbour.
+  for (size_t i = 0; i < entries.size(); ++i) entries[i] = &AddEntry(index, i);
+  index.Erase(*entries[100]);
+  std::exchange(entries[100], nullptr)->stage = ArenaEntry::Stage::kWithdrawn;
+  std::vector<ChunkId> asked;
+  std::vector<ArenaEntry*> expected;
+  for (size_t i = 0; i < 2 * entries.size(); ++i) {
+    if (i == 300) continue;
+    asked.push_back(CountedId(i % entries.size()));
+    expected.push_back(entries[i % entries.size()]);
+  }
+  ExpectBatchesToFind(index, asked, expected);
 }
 
 TEST(EntryIndex, ABatchDoesNotReturnAnEntryThatItsVisitorHasDestroyed) {
