@@ -70,7 +70,7 @@ def test_an_event_names_its_namespace_as_status_does(client):
         (event,) = watch.read(20)
     ids = {space["name"]: space["id"] for space in client.status()["namespaces"]}
     assert (event.kind, list(event.keys)) == ("stored", chain("prompt", 1))
-    assert (event.namespace, event.group) == (ids["model"], 0)
+    assert (event.namespace_id, event.group) == (ids["model"], 0)
 
 
 def test_a_stalled_reader_slows_no_store_and_is_told_that_it_fell_behind(start_daemon):

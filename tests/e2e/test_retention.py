@@ -154,7 +154,7 @@ def test_a_purge_must_say_what_it_is_for(daemon, client):
         assert daemon.run("purge", *arguments).returncode == 2, arguments
     for options in (
         {},
-        {"everything": True, "tenant": "a"},
+        {"all": True, "tenant": "a"},
         {"namespace": "", "tenant": "default"},
     ):
         with pytest.raises(kvloft.InvalidArgument):
@@ -181,7 +181,7 @@ def tenants(start_daemon, tmp_path):
 def test_a_tenant_purges_only_its_own_chunks(tenants):
     daemon, alice, bob = tenants
     hers, his = put_secret(alice), put_secret(bob)
-    for options in ({"everything": True}, {"tenant": "bob"}, {"tenant": "bob", "namespace": "x"}):
+    for options in ({"all": True}, {"tenant": "bob"}, {"tenant": "bob", "namespace": "x"}):
         with pytest.raises(kvloft.PermissionDenied):
             alice.purge(**options)
     alice.purge(namespace="secret")

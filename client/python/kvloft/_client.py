@@ -112,7 +112,7 @@ class Client:
         *,
         namespace: str | None = None,
         tenant: str | None = None,
-        everything: bool = False,
+        all: bool = False,
         timeout: float | None = None,
     ) -> None:
         """Erases, from every tier and for good, the chunks of a namespace's name or of a tenant.
@@ -125,7 +125,7 @@ class Client:
         request = pb.PurgeRequest(
             namespace_name="" if namespace is None else _arguments.text("namespace", namespace),
             tenant="" if tenant is None else _arguments.text("tenant", tenant),
-            all=everything is True,
+            all=all is True,
         )
         self._connection.call(
             lambda attachment, deadline: attachment.channel.call("Purge", request, deadline),

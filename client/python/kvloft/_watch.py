@@ -33,8 +33,8 @@ class ChunkEvent:
     """Its name in `status`."""
     medium: str
     """As in vLLM's events: "CPU" or "STORAGE"."""
-    namespace: str
-    """Its id in `status`. Empty after a restart of the daemon, until a client opens it again."""
+    namespace_id: str
+    """As in `status`. Empty after a restart of the daemon, until a client opens it again."""
     group: int
     space: bytes
     """Stands for the namespace and the group together, and is always there."""
