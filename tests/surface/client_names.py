@@ -11,6 +11,7 @@ import kvloft
 
 PACKAGE = ROOT / "client/python/kvloft"
 PROTOCOLS = ("__enter__", "__getitem__", "__iter__", "__len__")
+MADE_BY_CALLERS = ("DevicePointer", "Group", "Layout", "Piece", "PrefillCost", "SharedMemory")
 ASSIGNED = re.compile(r"\bself\.([a-z]\w*)(?=(?:[,:] [^(\n]+)? = )")
 ADAPTER_CLASSES = {
     "sglang setting": ("sglang/_settings.py", "Settings"),
@@ -37,8 +38,7 @@ def members(name, kind):
             yield f"{name} is a {base.__name__}"
     if dataclasses.is_dataclass(kind):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
-    # The other classes are made by the library alone.
-    if dataclasses.is_dataclass(kind) or kind is kvloft.SharedMemory:
+    if name in MADE_BY_CALLERS:
         yield from parameters(name, kind)
     for base in own:
         yield from (f"{name}.{each}" for each in ASSIGNED.findall(inspect.getsource(base)))
