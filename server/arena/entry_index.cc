@@ -2,15 +2,12 @@
 
 #include <utility>
 
-#include "absl/hash/hash.h"
+#include "common/random_bits.h"
 
 namespace kvloft {
 
-EntryIndex::EntryIndex() {
-  // Abseil's hashes differ from one process to the next.
-  uint64_t secret = 0;
-  for (uint64_t& each : secrets_) each = secret = absl::HashOf(secret, kSlabEntries);
-}
+EntryIndex::EntryIndex()
+    : EntryIndex(Secrets{RandomBits(), RandomBits(), RandomBits(), RandomBits()}) {}
 
 ArenaEntry& EntryIndex::Create() {
   if (free_numbers_.empty()) {

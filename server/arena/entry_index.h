@@ -102,7 +102,7 @@ class EntryIndex {
   ArenaEntry* Follow(Trail trail) const;
   ArenaEntry* Fetch(uint32_t number) const;
 
-  Secrets secrets_{};
+  const Secrets secrets_;
   std::vector<std::unique_ptr<std::array<ArenaEntry, kSlabEntries>>> slabs_;
   std::deque<uint32_t> free_numbers_;
   uint32_t end_number_ = 0;

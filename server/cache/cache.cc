@@ -175,7 +175,6 @@ void Cache::Release(LeaseId lease, absl::string_view tenant) {
 }
 
 void Cache::Load(LoadParams params, TransferDone done) {
-  parts_->lookups.CatchUp();
   const AttachmentId attachment = params.transfer.attachment;
   const std::string tenant = params.transfer.tenant;
   auto blocks = parts_->Blocks(std::move(params.transfer));
@@ -183,6 +182,7 @@ void Cache::Load(LoadParams params, TransferDone done) {
   if (status.ok()) {
     std::shared_ptr<Lease> lease = parts_->leases.FindForLoad(params.lease, tenant);
     if (lease == nullptr) return done(LeaseEnded());
+    parts_->lookups.CatchUp(*lease);
     status = parts_->loads.Start(*std::move(blocks), params.others, params.lease, std::move(lease),
                                  params.timeout, done);
   }
@@ -215,9 +215,9 @@ absl::StatusOr<Generation> Cache::InlineGeneration(NamespaceId namespace_id,
 
 void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
                        TransferDone done, absl::string_view tenant) {
-  parts_->lookups.CatchUp();
   std::shared_ptr<Lease> found = parts_->leases.FindForLoad(lease, tenant);
   if (found == nullptr) return done(LeaseEnded());
+  parts_->lookups.CatchUp(*found);
   auto blocks = parts_->InlineBlocks(found->chain().space().id(), tenant, start, chunks);
   const absl::Status status = blocks.ok() ? parts_->loads.Start(*std::move(blocks), {}, lease,
                                                                 std::move(found), timeout, done)

@@ -2,6 +2,7 @@
 // thread may call it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -29,6 +30,9 @@ class Lease {
   bool purged() const { return hierarchy_.retention.Purged(chain_->stamp()); }
   // Whether the chunks at this position are still kept from eviction.
   bool Keeps(uint32_t position);
+  // Whether its lookup has had all of its effects. See Lookups.
+  bool learned() const { return learned_; }
+  void NoteLearned() { learned_ = true; }
   // The read-ahead, which may be null, then ends with the lease at the latest.
   void Own(std::shared_ptr<ReadAhead> read_ahead);
   void CancelReadAhead();
@@ -55,6 +59,7 @@ class Lease {
   const std::shared_ptr<Hit> hit_;  // The pins and holds of its chunks change under the lock.
   const uint32_t readers_;
   const std::shared_ptr<const void> expected_reads_;
+  std::atomic<bool> learned_ = false;
 
   Mutex mutex_;
   std::shared_ptr<ReadAhead> read_ahead_ ABSL_GUARDED_BY(mutex_);

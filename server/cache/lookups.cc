@@ -67,6 +67,7 @@ void Lookups::CatchUp() {
   }
   for (Lookup& lookup : answered) {
     Learn(lookup);
+    if (lookup.lease != nullptr) lookup.lease->NoteLearned();
     lookup = {};
     --unlearned_;
   }

@@ -29,6 +29,10 @@ class Lookups {
   // Returns when every lookup that has been answered has had all of its effects. Whatever could
   // tell the difference calls it first.
   void CatchUp();
+  // The same for the lease's own lookup, so that a load seldom waits for another's.
+  void CatchUp(const Lease& lease) {
+    if (!lease.learned()) CatchUp();
+  }
 
   Latencies latency() const { return latency_.Read(); }
 
