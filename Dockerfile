@@ -11,6 +11,10 @@ RUN mkdir -p /out/usr/local /out/etc/ssl/certs \
     && install deploy/kubernetes/sidecar.sh /out/usr/local/bin/kvloft-sidecar \
     && cp /etc/ssl/certs/ca-certificates.crt /out/etc/ssl/certs/
 
+# Only the packages, for a machine that is not Debian 12.
+FROM scratch AS dist
+COPY --from=build /src/build/dist /
+
 FROM docker.io/library/debian:12-slim
 COPY --from=build /out/ /
 # OpenShift gives a container any user id, with the group 0.
