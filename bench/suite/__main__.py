@@ -13,7 +13,7 @@ from pathlib import Path
 from suite import chart, table
 from suite.contest import Contest
 from suite.peers import PEERS, install_peers
-from suite.processes import BIN_DIR, ROOT, Failure, exit_on_signals, scratch_folder
+from suite.processes import BIN_DIR, CORES, ROOT, Failure, exit_on_signals, scratch_folder
 from suite.rows import Row
 from suite.work import CASES, Places
 
@@ -85,7 +85,7 @@ def _machine() -> str:
     models = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
     memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     return (
-        f"{len(os.sched_getaffinity(0))} cores of {models[0] if models else platform.machine()}, "
+        f"{CORES} cores of {models[0] if models else platform.machine()}, "
         f"{memory_gib:.0f} GiB of memory, Linux {platform.release()}"
     )
 

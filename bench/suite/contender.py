@@ -6,29 +6,24 @@ import contextlib
 import os
 import select
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from suite import processes
 from suite.processes import Failure
 from suite.work import Places
 
 _ANSWER_TIMEOUT_S = 300
-# Allocators keep what is freed. Otherwise page faults take most of a store in LMCache and Valkey.
-_KEEP_MEMORY = {
-    "JE_MALLOC_CONF": "oversize_threshold:0,dirty_decay_ms:-1",
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
-}
 
 
 class Contender:
     """A child that answers each line with a line."""
 
-    def __init__(self, command: Sequence[object], places: Places, is_peer: bool = False) -> None:
+    def __init__(
+        self, command: Sequence[object], places: Places, environment: Mapping[str, str]
+    ) -> None:
         self._command = [str(word) for word in command]
         self._command += [f"--memory-path={places.memory_path}", f"--disk-path={places.disk_path}"]
-        self._environment = os.environ | processes.ENVIRONMENT | (_KEEP_MEMORY if is_peer else {})
+        self._environment = os.environ | processes.ENVIRONMENT | dict(environment)
         self._stack = contextlib.ExitStack()
         self._child: subprocess.Popen[bytes] | None = None
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from suite import processes
 from suite.contender import Contender
-from suite.peers import Peer
+from suite.peers import LMCACHE, Peer
 from suite.processes import Failure
 from suite.rows import Row, Spread
 from suite.work import LIMITS, LOOKUP_KEYS, Geometry, Places
@@ -21,7 +21,7 @@ CPP_CLIENT, PYTHON_CLIENT = "kvloft in C++", "kvloft in Python"
 ROW_SUFFIX = ", Python"
 
 _EVERY_ROW = "every row"
-_LIMIT, _CONTROL = "limit", "control"
+_LIMIT, _CONTROL, _KEYS = "limit", "control", "keys"
 _SHARE_OF_LIMIT = {"pool store": 0.85, "pool load": 0.95}
 # A peer below this share of the limit must be beaten twice over.
 _SLOW_PEER = 0.45
@@ -78,13 +78,16 @@ def rows_of(work: str, case: str, size_bytes: int, timings: Timings) -> Iterator
         beside={CPP_CLIENT: series.pop(CPP_CLIENT)},
         at_least=_SHARE_OF_LIMIT.get(work),
     )
+    keys = series.pop(_KEYS, [])
     for name, values in series.items():
+        against = dataclasses.replace(row, baseline_name=name, baseline=values)
+        if keys and name == LMCACHE.name:  # Its lookup hashes the tokens, so ours must too.
+            against.ours = [a + b for a, b in zip(row.ours, keys, strict=True)]
+            against.note = "with the time to make the keys from 4,096 tokens"
         share = Spread.of_ratios(timings.seconds[_LIMIT], timings.seconds[name])
         lead = 2 if share and share.median < _SLOW_PEER else 1
-        at_least, at_most = (None, 1 / lead) if is_time else (lead, None)
-        yield dataclasses.replace(
-            row, baseline_name=name, baseline=values, at_least=at_least, at_most=at_most
-        )
+        against.at_least, against.at_most = (None, 1 / lead) if is_time else (lead, None)
+        yield against
     for name, reason in timings.failures.items():
         yield dataclasses.replace(row, baseline_name=name, note=f"{name} did not run: {reason}")
 
@@ -119,13 +122,13 @@ class Contest:
     def _in_python(self, stack: contextlib.ExitStack, peer: Peer | None) -> Contender:
         words = [peer.system, "--isolated"] if peer else ["suite.systems.kvloft_client:Kvloft"]
         command = [peer.python if peer else sys.executable, "-m", "suite.contend", *words]
-        contender = Contender(command, self._places, is_peer=bool(peer))
+        contender = Contender(command, self._places, dict(peer.environment if peer else ()))
         return stack.enter_context(contextlib.closing(contender))
 
     def _in_cpp(self, geometry: Geometry) -> Contender:
         fields = dataclasses.asdict(geometry).items()
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in fields]
-        return Contender([processes.BIN_DIR / "kvloft-bench", "contend", *flags], self._places)
+        return Contender([processes.BIN_DIR / "kvloft-bench", "contend", *flags], self._places, {})
 
     def _time(
         self,
@@ -143,6 +146,8 @@ class Contest:
         limit = asking(ours if work == "lookup" else cpp, LIMITS[work])
         trials = {_LIMIT: limit, _CONTROL: limit}
         trials |= {CPP_CLIENT: asking(cpp, work), PYTHON_CLIENT: asking(ours, work)}
+        if work == "lookup":
+            trials[_KEYS] = asking(ours, "keys")
         able = {peer.name: each for peer, each in peers.items() if work in peer.works}
         trials |= {name: asking(each, work) for name, each in able.items()}
         timings = interleave(trials, self._rounds, able)

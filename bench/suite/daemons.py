@@ -8,7 +8,7 @@ import secrets
 from pathlib import Path
 
 from suite.peers import LMCACHE
-from suite.processes import BIN_DIR, free_port, scratch_folder, server
+from suite.processes import BIN_DIR, CORES, free_port, scratch_folder, server
 
 
 def start_kvloft(
@@ -35,7 +35,8 @@ def start_lmcache(
     command: list[object] = [LMCACHE.folder / "bin/lmcache", "server"]
     command += ["--host=127.0.0.1", f"--port={port}"]
     command += ["--http-host=127.0.0.1", f"--http-port={http_port}", "--disable-observability"]
-    command += [f"--chunk-size={chunk_tokens}", "--eviction-policy=LRU", "--max-workers=2"]
+    command += [f"--chunk-size={chunk_tokens}", "--eviction-policy=LRU"]
+    command += [f"--max-workers={CORES}"]
     command += [f"--l1-size-gb={memory_bytes / 2**30}", "--no-l1-use-lazy"]
     # The quicker of its two modes on a CPU: the engine copies to and from the shared pool.
     command += ["--supported-transfer-mode=engine_driven", f"--shm-name={secrets.token_hex(8)}"]

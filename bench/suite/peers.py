@@ -18,6 +18,7 @@ class Peer:
     folder: Path
     system: str
     works: Collection[str]
+    environment: tuple[tuple[str, str], ...] = ()
 
     @property
     def python(self) -> Path:
@@ -32,7 +33,18 @@ class Peer:
         return "" if self.folder.exists() else "it is not installed"
 
 
-LMCACHE = Peer("LMCache", PEERS_DIR / "lmcache", "suite.systems.lmcache_server:LmCache", (*LIMITS,))
+# Two have their allocators keep what is freed, or page faults would take most of a store.
+LMCACHE = Peer(
+    "LMCache",
+    PEERS_DIR / "lmcache",
+    "suite.systems.lmcache_server:LmCache",
+    (*LIMITS,),
+    (
+        ("MALLOC_ARENA_MAX", "1"),
+        ("MALLOC_MMAP_MAX_", "0"),
+        ("MALLOC_TRIM_THRESHOLD_", "4000000000"),
+    ),
+)
 MOONCAKE = Peer(
     "Mooncake",
     PEERS_DIR / "mooncake",
@@ -50,6 +62,7 @@ VALKEY = Peer(
     PEERS_DIR / "valkey",
     "suite.systems.valkey_server:Valkey",
     ("pool store", "pool load", "lookup"),
+    (("JE_MALLOC_CONF", "oversize_threshold:0,dirty_decay_ms:-1"),),
 )
 PEERS = (LMCACHE, MOONCAKE, VLLM, VALKEY)
 

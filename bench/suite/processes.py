@@ -20,6 +20,7 @@ from typing import IO
 ROOT = Path(__file__).resolve().parents[2]
 BIN_DIR = Path(os.environ.get("KVLOFT_BIN_DIR") or ROOT / "build/bin")
 PEERS_DIR = ROOT / "build/peers"
+CORES = len(os.sched_getaffinity(0))
 
 # For every child: this package and the client, and no reports of usage.
 ENVIRONMENT = {

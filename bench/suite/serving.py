@@ -19,6 +19,7 @@ from suite import conversations, table
 from suite.daemons import kvloft_disk_tier, start_kvloft, start_lmcache
 from suite.peers import LMCACHE, VLLM, install_peers
 from suite.processes import (
+    CORES,
     ENVIRONMENT,
     Failure,
     exit_on_signals,
@@ -41,7 +42,7 @@ _VLLM_ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "TORCHDYNAMO_DISABLE": "1",
-    "OMP_NUM_THREADS": str(min(len(os.sched_getaffinity(0)), 8)),
+    "OMP_NUM_THREADS": str(min(CORES, 8)),
 }
 
 _Config = dict[str, object]

@@ -80,8 +80,12 @@ class System(abc.ABC):
         """Makes room, so that no peer's time includes eviction."""
         return
 
-    def time_empty_call(self, calls: int) -> float:
-        """The mean seconds of a call that does nothing. Only kvloft is asked."""
+    def call_for_nothing(self, prompt: Prompt) -> None:
+        """Timed, as the limit of a lookup. Only kvloft is asked."""
+        raise NotImplementedError
+
+    def make_keys(self, prompt: Prompt) -> None:
+        """Timed, for the comparison with a lookup that takes tokens. Only kvloft is asked."""
         raise NotImplementedError
 
 

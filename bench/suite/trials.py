@@ -16,8 +16,7 @@ from suite.processes import Failure, scratch_folder
 from suite.system import DISK_PROMPTS, Prompt, Setup, System, pieces
 from suite.work import LOOKUP_KEYS, Geometry, Places
 
-CALLS_PER_TIMING = 20
-
+_CALLS_PER_TIMING = 20
 _LOOKUP_GEOMETRY = Geometry(layers=1, block_bytes=4096, blocks_per_chunk=1, chunks=LOOKUP_KEYS)
 _PATTERN_STARTS = 1 << 20
 
@@ -90,12 +89,18 @@ class Rig:
 
     def time_lookup(self) -> float:
         seconds = 0.0
-        for _ in range(CALLS_PER_TIMING):
+        for _ in range(_CALLS_PER_TIMING):
             began = time.perf_counter()
             self._look_up(self._held[0])
             seconds += time.perf_counter() - began
             self.system.release(self._held[0], loaded=False)
-        return seconds / CALLS_PER_TIMING
+        return seconds / _CALLS_PER_TIMING
+
+    def time_calls(self, call: Callable[[Prompt], None]) -> float:
+        began = time.perf_counter()
+        for _ in range(_CALLS_PER_TIMING):
+            call(self._held[0])
+        return (time.perf_counter() - began) / _CALLS_PER_TIMING
 
     def _look_up(self, prompt: Prompt) -> None:
         if (count := self.system.lookup(prompt)) != self._geometry.chunks:
@@ -148,7 +153,8 @@ class Trials:
             "disk store": ("disk", Rig.time_disk_store),
             "disk load": ("disk", Rig.time_disk_load),
             "lookup": ("lookup", Rig.time_lookup),
-            "empty call": ("lookup", lambda rig: rig.system.time_empty_call(CALLS_PER_TIMING)),
+            "empty call": ("lookup", lambda rig: rig.time_calls(rig.system.call_for_nothing)),
+            "keys": ("lookup", lambda rig: rig.time_calls(rig.system.make_keys)),
         }
         purpose, trial = trials[work]
         return trial(self._rig_for(purpose, _LOOKUP_GEOMETRY if purpose == "lookup" else geometry))

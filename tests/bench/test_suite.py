@@ -121,6 +121,12 @@ def test_a_peer_far_from_the_limit_must_be_beaten_twice_over():
     assert verdicts == [(None, None), (1, True), (0.5, False)]
 
 
+def test_against_a_lookup_that_takes_tokens_ours_includes_making_the_keys():
+    names = ("limit", "control", CPP_CLIENT, PYTHON_CLIENT, "keys", "LMCache", "Valkey")
+    rows = rows_of("lookup", "", 0, Timings({name: [1] for name in names}))
+    assert [row.ours for row in rows] == [[1], [2], [1]]
+
+
 def test_the_table_judges_the_median_of_the_ratios_of_pairs():
     fields = {"name": "load", "unit": "B/s", "baseline_name": "copy", "at_least": 1.5}
     paired = Row.from_json(fields | {"ours": [2e9, 3e9, 8e9], "baseline": [1e9, 6e9, 4e9]})

@@ -1,8 +1,7 @@
-"""kvloft through its Python client, with the daemon's defaults."""
+"""kvloft through its Python client."""
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 import grpc
@@ -23,7 +22,8 @@ class Kvloft(System):
             flags = ["--policy=lru", kvloft_disk_tier(setup.disk, disk_bytes)]
         self.server_pid, address = start_kvloft(stack, setup.memory_path, pool_bytes, *flags)
         self._client = stack.enter_context(kvloft.connect(address, timeout=60))
-        self._channel = stack.enter_context(grpc.insecure_channel(address))
+        channel = stack.enter_context(grpc.insecure_channel(address))
+        self._release: Any = channel.unary_unary("/kvloft.v1.Cache/Release")
         self._cache = self._client.open("bench", geometry.chunk_bytes, geometry.chunk_tokens)
         shared = kvloft.SharedMemory(geometry.layers * geometry.layer_bytes)
         self.layers = split(memoryview(shared), geometry.layer_bytes)
@@ -49,9 +49,8 @@ class Kvloft(System):
     def release(self, prompt: Prompt, loaded: bool) -> None:
         self._hit.release()
 
-    def time_empty_call(self, calls: int) -> float:
-        release_nothing: Any = self._channel.unary_unary("/kvloft.v1.Cache/Release")
-        began = time.perf_counter()
-        for _ in range(calls):
-            release_nothing(b"")
-        return (time.perf_counter() - began) / calls
+    def call_for_nothing(self, prompt: Prompt) -> None:
+        self._release(b"")
+
+    def make_keys(self, prompt: Prompt) -> None:
+        self._cache.keys(prompt.tokens)

@@ -19,7 +19,7 @@ from vllm.v1.kv_offload.base import LookupResult, ReqContext, make_offload_key
 from vllm.v1.kv_offload.tiering.base import TransferJob
 from vllm.v1.kv_offload.tiering.fs.manager import FileSystemTierManager
 
-from suite.processes import Failure, scratch_folder
+from suite.processes import CORES, Failure, scratch_folder
 from suite.system import Addresses, Prompt, Setup, System, address_of, private_layers
 from suite.work import BLOCK_TOKENS, Geometry
 
@@ -44,7 +44,7 @@ class VllmFsTier(System):
         self.layers = private_layers(geometry)
         self._addresses = Addresses(self.layers, geometry)
         self._pool = memoryview(mmap.mmap(-1, geometry.size_bytes))  # Shared, as vLLM's is.
-        self._threads = min(len(os.sched_getaffinity(0)), 16)
+        self._threads = min(CORES, 16)
         self._copiers = concurrent.futures.ThreadPoolExecutor(self._threads)
         self._ids = itertools.count()
         folder = setup.disk or setup.stack.enter_context(scratch_folder(setup.memory_path))
