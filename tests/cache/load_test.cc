@@ -98,6 +98,33 @@ TEST(Load, ASmallOneTakesItsTurnAmongLargeOnes) {
   }
 }
 
+TEST(Load, ALongOneIsNotStarvedByAStreamOfSmallOnes) {
+  constexpr int kSmall = 60;
+  constexpr int kAhead = 8;
+  Node node(16, {100});
+  for (int prompt = 0; prompt <= kSmall; ++prompt) StoreToDisk(node, prompt, prompt > 0 ? 1 : 3);
+  node.RestartWithEmptyPool();
+  Gate& reads = node.gates[0].reads;
+  reads.Close();
+  std::deque<Rank> engines;
+  std::deque<Pending> loads;
+  const auto start = [&](int prompt) -> Pending& {
+    Rank& engine = engines.emplace_back(node);
+    return loads.emplace_back(engine.Start(engine.LoadOf(engine.Lookup(Prompt(prompt, 3)))));
+  };
+  for (int prompt = 1; prompt <= kAhead; ++prompt) start(prompt);
+  Pending& long_load = start(0);
+  for (int prompt = kAhead + 1; prompt <= kSmall; ++prompt) {
+    start(prompt);
+    ASSERT_TRUE(Eventually([&] { return reads.held() == 4; }));
+    reads.Release(0);
+  }
+  EXPECT_TRUE(Eventually([&] { return long_load.done(); }));
+  reads.Open();
+  EXPECT_EQ(long_load.Count(), 3U);
+  for (Pending& load : loads) ASSERT_TRUE(Eventually([&] { return load.done(); }));
+}
+
 TEST(Load, InAFullPoolOfThreeChunksOneIsReadWhileAnotherIsCopied) {
   Node node(3, {16});
   StoreToDisk(node, 1, 4);
