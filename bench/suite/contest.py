@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from suite import processes
 from suite.contender import Contender
-from suite.peers import LMCACHE, Peer
+from suite.peers import LMCACHE, MOONCAKE, Peer
 from suite.processes import Failure
 from suite.rows import Row, Spread
 from suite.work import LIMITS, LOOKUP_KEYS, Geometry, Places
@@ -116,6 +116,8 @@ class Contest:
                         print(f"==> {work}: {label}", file=sys.stderr)
                         timings = self._time(work, geometry, cpp, ours, peers)
                         rows += rows_of(work, label, geometry.size_bytes, timings)
+                if MOONCAKE in peers:  # A second disk tier in one process may read wrong bytes.
+                    peers[MOONCAKE].close()
         order = [work + ROW_SUFFIX for work in LIMITS] + [_EVERY_ROW]
         return sorted(rows, key=lambda row: order.index(row.name))
 
