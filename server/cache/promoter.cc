@@ -111,8 +111,9 @@ void Promoter::Enqueue(const PromotionPtr& promotion, Level from, Waiter* asker)
     uint64_t turn = lanes_[level].turn;
     if (asker != nullptr) {
       asker->turns_.resize(hierarchy_.end_level());
-      turn = std::max(turn, asker->turns_[level]);
-      asker->turns_[level] = turn + promotion->chunk.size_bytes;
+      // Its end, or new loads would keep the lane's turn from ever moving on.
+      turn = std::max(turn, asker->turns_[level]) + promotion->chunk.size_bytes;
+      asker->turns_[level] = turn;
     }
     lanes_[level].waiting.emplace(turn, promotion);
     return;
