@@ -104,7 +104,7 @@ class Bucket final : public ObjectStore {
   }
 
   size_t parallel_reads() const override { return options_.parallel_reads; }
-  // A server pays for each request. At 8 MiB that was an eighth of a load's time with MinIO.
+  // Each request costs the server time, and the load a round trip once all connections are busy.
   uint64_t max_read_bytes() const override { return 16 * kMiB; }
 
  private:
