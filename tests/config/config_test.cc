@@ -22,6 +22,7 @@ memory: 64GiB
 memory-path: /srv/pool
 policy: lru
 threads: 3
+log-format: json
 tiers:
   - type: disk
     name: fast

@@ -59,7 +59,8 @@ TEST(StatusJsonTest, HasTheDaemonItsTiersItsEnginesAndItsNamespaces) {
   const std::string json = StatusJson(SampleStats());
   for (const char* part : {
            R"("attachments":1,"leases":2,"transfers_in_flight":3,"lookup_tokens":4,"hit_tokens":5,)"
-           R"("missed_tokens":{"evicted":6},"tiers":[{"name":"memory","type":"memory")",
+           R"("missed_tokens":{"evicted":6})",
+           R"("tiers":[{"name":"memory","type":"memory")",
            R"({"name":"nvme","type":"disk","detail":"/mnt/a","healthy":false,)"
            R"("capacity_bytes":7000000000001,"used_bytes":11,"pinned_bytes":12,"backlog_bytes":20,)"
            R"("chunks":13,"evicted_chunks":14,"purged_chunks":0,"expired_chunks":0,)"
@@ -83,8 +84,8 @@ TEST(StatusJsonTest, HasTheDaemonItsTiersItsEnginesAndItsNamespaces) {
 }
 
 TEST(StatusJsonTest, EmptyListsAndMapsKeepTheirKind) {
-  EXPECT_THAT(StatusJson({}),
-              EndsWith(R"("missed_tokens":{},"tiers":[],"engines":[],"namespaces":[]})"));
+  EXPECT_THAT(StatusJson({}), HasSubstr(R"("missed_tokens":{},)"));
+  EXPECT_THAT(StatusJson({}), EndsWith(R"("tiers":[],"engines":[],"namespaces":[]})"));
 }
 
 TEST(StatusJsonTest, ReplacesBytesThatAreNotUtf8) {
