@@ -92,9 +92,9 @@ class EntryIndex {
   uint64_t HashOf(const ChunkId& id) const;
   ArenaEntry* Find(const ChunkId& id, uint64_t hash) const;
   template <typename Ids, typename Visit>
-  void FindEach(Ids ids, size_t count, Visit& visit) const;
+  void FindEach(const Ids& ids, size_t count, Visit& visit) const;
   template <typename Ids, typename Visit>
-  void FindInTable(Ids ids, size_t count, Visit& visit) const;
+  void FindInTable(const Ids& ids, size_t count, Visit& visit) const;
   // These two start to fetch the id's cell, and the first entry that has its tag.
   uint64_t Approach(const ChunkId& id) const;
   ArenaEntry* Guess(uint64_t hash) const;
@@ -114,7 +114,7 @@ class EntryIndex {
 // replace a chain that was evicted. Following them saves the reads of the table, which are
 // scattered.
 template <typename Ids, typename Visit>
-void EntryIndex::FindEach(Ids ids, size_t count, Visit& visit) const {
+void EntryIndex::FindEach(const Ids& ids, size_t count, Visit& visit) const {
   Trail trail;
   const auto note_and_visit = [&](ArenaEntry* entry) {
     trail = entry != nullptr ? Trail{entry->number, entry->number - trail.number} : Trail();
@@ -132,7 +132,7 @@ void EntryIndex::FindEach(Ids ids, size_t count, Visit& visit) const {
 }
 
 template <typename Ids, typename Visit>
-void EntryIndex::FindInTable(Ids ids, size_t count, Visit& visit) const {
+void EntryIndex::FindInTable(const Ids& ids, size_t count, Visit& visit) const {
   std::array<uint64_t, kFoundAtOnce> hashes;
   std::array<ArenaEntry*, kFoundAtOnce> guesses;
   for (size_t i = 0; i < count; ++i) hashes[i] = Approach(ids[i]);

@@ -165,7 +165,7 @@ absl::Status CopyStream::SubmitStridedBatch(absl::Span<const DmaRange> ranges) {
           ? driver_.memcpy_3d_batch_async_v13(copies.size(), copies.data(), 0, stream_)
           : driver_.memcpy_3d_batch_async_v12(copies.size(), copies.data(), &failed_index, 0,
                                               stream_);
-  const absl::Status status = context_.Check(result, "cuMemcpy3DBatchAsync");
+  absl::Status status = context_.Check(result, "cuMemcpy3DBatchAsync");
   // Its limits on pitches are not documented, unlike those of the older call. Whatever part of the
   // batch was queued may be copied twice.
   if (result != CUDA_ERROR_NOT_SUPPORTED && result != CUDA_ERROR_INVALID_VALUE) return status;

@@ -202,6 +202,7 @@ void AddPoolLockRows(std::vector<std::string>& rows) {
   for (uint32_t round = 0; round < 4 + kTimings; ++round) {
     std::vector<ChunkInfo> chunks;
     std::vector<ChunkId> chain;
+    chain.reserve(kPrefixChunks);
     for (uint32_t i = 0; i < kPrefixChunks; ++i) {
       chain.push_back(
           chunks.emplace_back(TestChunk(round * kPrefixChunks + i, llama::kChunkBytes, i)).id);
