@@ -1,3 +1,5 @@
+#include <deque>
+
 #include "tests/cache/node.h"
 
 namespace kvloft {
@@ -42,10 +44,11 @@ class Guard : public testing::Test {
     }
   }
 
-  Pending StartLoad(int prompt) {
-    LoadParams params = engine_->LoadOf(engine_->Lookup(Prompt(prompt, 8)));
+  Pending StartLoad(int prompt) { return StartLoad(prompt, *engine_); }
+  static Pending StartLoad(int prompt, Rank& engine) {
+    LoadParams params = engine.LoadOf(engine.Lookup(Prompt(prompt, 8)));
     params.timeout = absl::Hours(1);
-    return engine_->Start(std::move(params));
+    return engine.Start(std::move(params));
   }
 
   bool Holds(size_t held, const Gate& gate) {
@@ -179,8 +182,11 @@ TEST_F(Guard, AHungTierPinsAQuarterOfThePoolAndNoOtherTierWaitsForIt) {
   node_.RestartWithEmptyPool();
   engine_.emplace(node_);
   node_.gates[0].reads.Close();
+  std::deque<Rank> engines;  // Loads that run side by side must not share blocks.
   std::vector<Pending> loads;
-  for (int prompt = 10; prompt < 18; ++prompt) loads.push_back(StartLoad(prompt));
+  for (int prompt = 10; prompt < 18; ++prompt) {
+    loads.push_back(StartLoad(prompt, engines.emplace_back(node_)));
+  }
   ASSERT_TRUE(Holds(16, node_.gates[0].reads));
 
   // With the rest of the pool leased, the only room that could come free is the hung tier's.

@@ -121,8 +121,7 @@ TEST(Load, ALongOneIsNotStarvedByAStreamOfSmallOnes) {
   }
   EXPECT_TRUE(Eventually([&] { return long_load.done(); }));
   reads.Open();
-  EXPECT_EQ(long_load.Count(), 3U);
-  for (Pending& load : loads) ASSERT_TRUE(Eventually([&] { return load.done(); }));
+  for (Pending& load : loads) EXPECT_EQ(load.Count(), &load == &long_load ? 3U : 1U);
 }
 
 TEST(Load, InAFullPoolOfThreeChunksOneIsReadWhileAnotherIsCopied) {

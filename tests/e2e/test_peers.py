@@ -126,8 +126,8 @@ def test_peers_lend_neither_what_their_peers_hold_nor_a_shared_tier(start_daemon
 def test_an_offered_chunk_is_stored_although_a_peer_holds_it(start_daemon):
     lender = start_daemon(tcp=True)
     store(lender)
-    # Too small for all of the hit to be read ahead.
-    borrower = start_borrower(start_daemon, lender.tcp_address, memory="2MiB")
+    # Too small for all of the hit to be read ahead, and with room for the store beside those reads.
+    borrower = start_borrower(start_daemon, lender.tcp_address, memory="3MiB")
     with opened(borrower) as cache, cache.lookup(KEYS) as hit:
         assert hit.count == len(KEYS)
         assert oracle.store(cache, KEYS) == len(KEYS)
