@@ -1,20 +1,13 @@
 #include "bench/index_growth.h"
 
-#include <ctime>
-
 #include "bench/prompt_rig.h"
 #include "server/arena/arena.h"
 #include "server/policy/admission.h"
 #include "server/policy/forecaster.h"
+#include "workload/stopwatch.h"
 
 namespace kvloft::bench {
 namespace {
-
-absl::Duration ThreadCpuTime() {
-  timespec time{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return absl::DurationFromTimespec(time);
-}
 
 class GrowingIndex {
  public:
@@ -54,9 +47,9 @@ std::vector<double> TimeIndexGrowth(uint32_t prompts, uint32_t keys) {
   std::vector<double> seconds(prompts + prompts / 10);
   for (size_t prompt = 0; prompt < seconds.size(); ++prompt) {
     const std::vector<Key> chain = PromptRig::Keys(prompt, keys);
-    const absl::Duration before = ThreadCpuTime();
+    const absl::Duration before = CpuTime();
     index.Store(chain);
-    seconds[prompt] = absl::ToDoubleSeconds(ThreadCpuTime() - before);
+    seconds[prompt] = absl::ToDoubleSeconds(CpuTime() - before);
   }
   return seconds;
 }

@@ -102,9 +102,8 @@ std::optional<uint64_t> ScratchDaemon::IoCounter(const std::string& label) const
 
 absl::Duration ScratchDaemon::CpuTime() const {
   clockid_t clock{};
-  timespec time{};
-  if (clock_getcpuclockid(process_->pid(), &clock) == 0) clock_gettime(clock, &time);
-  return absl::DurationFromTimespec(time);
+  if (clock_getcpuclockid(process_->pid(), &clock) != 0) return absl::ZeroDuration();
+  return kvloft::CpuTime(clock);
 }
 
 uint64_t ScratchDaemon::PrivateBytes() const {

@@ -20,6 +20,7 @@
 #include "tests/cuda/stand_in/controls.h"
 #include "tests/support/chunks.h"
 #include "tests/support/daemon_process.h"
+#include "workload/stopwatch.h"
 
 namespace kvloft {
 namespace {
@@ -46,12 +47,6 @@ std::string Row(const std::string& name, const std::string& which, const std::st
                 const Series& series, const std::string& more_fields) {
   return absl::StrFormat(R"({"name": "%s", "case": "%s", "unit": "%s", "ours": [%s], %s})", name,
                          which, unit, absl::StrJoin(series, ", "), more_fields);
-}
-
-double CpuSeconds(clockid_t clock = CLOCK_THREAD_CPUTIME_ID) {
-  timespec now{};
-  clock_gettime(clock, &now);
-  return absl::ToDoubleSeconds(absl::DurationFromTimespec(now));
 }
 
 std::vector<int32_t> ScatteredPrefix(uint32_t seed) {
@@ -131,9 +126,9 @@ class CountedLoads {
     const client::Hit hit = Must(cache_.Lookup(keys_));
     const int64_t descriptors_before = counts.descriptors();
     const int64_t bytes_before = counts.copied_bytes;
-    const double began = CpuSeconds(daemon_clock_);
+    const absl::Duration began = CpuTime(daemon_clock_);
     const uint32_t arrived = Must(hit.Load(memory, {blocks}).Wait());
-    const double cpu_seconds = CpuSeconds(daemon_clock_) - began;
+    const double cpu_seconds = absl::ToDoubleSeconds(CpuTime(daemon_clock_) - began);
     if (arrived != kPrefixChunks || counts.copied_bytes - bytes_before != size_bytes) {
       throw std::runtime_error("the driver was not asked for the prefix:\n" + daemon_.Log());
     }
@@ -178,7 +173,7 @@ double SecondsToPlan(const Engine& engine, uint32_t round) {
   const std::vector<int32_t> blocks = ScatteredPrefix(round);
   const uint64_t batch_chunks = 16 * kMiB * engine.ranks / llama::kChunkBytes + 1;
   size_t descriptors = 0;
-  const double began = CpuSeconds();
+  const absl::Duration began = CpuTime();
   for (uint32_t chunk = 0; chunk < kPrefixChunks;) {
     std::vector<CopyRange> ranges;
     for (uint64_t i = 0; i < batch_chunks && chunk < kPrefixChunks; ++i, ++chunk) {
@@ -191,7 +186,7 @@ double SecondsToPlan(const Engine& engine, uint32_t round) {
     descriptors += plan.batched.size() + plan.strided.size();
   }
   if (descriptors < kPrefixChunks) throw std::runtime_error("the plan is short of the prefix");
-  return CpuSeconds() - began;
+  return absl::ToDoubleSeconds(CpuTime() - began);
 }
 
 // The calls that a store and a load of the prefix make on a full pool's arena, all under its lock.
@@ -207,16 +202,16 @@ void AddPoolLockRows(std::vector<std::string>& rows) {
       chain.push_back(
           chunks.emplace_back(TestChunk(round * kPrefixChunks + i, llama::kChunkBytes, i)).id);
     }
-    const double began = CpuSeconds();
+    const absl::Duration began = CpuTime();
     for (const ChunkInfo& chunk : chunks) arena.Publish(arena.Allocate(chunk));
     arena.Touch(chain, {});
-    const double stored = CpuSeconds();
+    const absl::Duration stored = CpuTime();
     for (const ChunkId& id : chain) {
       if (const Pin pin = arena.Find(id)) arena.NoteLoad(pin, 1);
     }
     if (round < 4) continue;
-    loads.push_back(CpuSeconds() - stored);
-    stores.push_back(stored - began);
+    loads.push_back(absl::ToDoubleSeconds(CpuTime() - stored));
+    stores.push_back(absl::ToDoubleSeconds(stored - began));
   }
   rows.push_back(Row("pool's lock held", "32k-token store", "s", stores, R"("note": "")"));
   rows.push_back(Row("pool's lock held", "32k-token load, each rank", "s", loads, R"("note": "")"));
