@@ -51,13 +51,25 @@ std::string FitToTerminal(const std::string& text) {
   return absl::StrJoin(lines, "\n");
 }
 
-// Goes on while the daemon is away, because a restart is what people often watch for.
-absl::Status Watch(const client::Client& daemon, bool json) {
+absl::StatusOr<client::Client> ConnectTo(const StatusArguments& arguments) {
+  return client::Client::Connect(arguments.address, {.timeout = arguments.timeout});
+}
+
+// Goes on while the daemon is away, because a start or a restart is what people often watch for.
+absl::Status Watch(const StatusArguments& arguments) {
+  absl::StatusOr<client::Client> daemon = ConnectTo(arguments);
+  while (absl::IsUnavailable(daemon.status()) || absl::IsDeadlineExceeded(daemon.status())) {
+    std::cerr << "kvloft: " << daemon.status().message() << "\n";
+    absl::SleepFor(kWatchInterval);
+    daemon = ConnectTo(arguments);
+  }
+  KVLOFT_RETURN_IF_ERROR(daemon.status());
+  const bool json = arguments.json;
   const bool redraw = !json && isatty(STDOUT_FILENO) == 1;
   StatusWindow window(kWatchWindow);
   for (;; absl::SleepFor(kWatchInterval)) {
     const absl::StatusOr<std::string> report =
-        json ? Report(daemon, json) : ReportRates(daemon, window);
+        json ? Report(*daemon, json) : ReportRates(*daemon, window);
     if (redraw) {
       KVLOFT_RETURN_IF_ERROR(Print(kClearScreen + FitToTerminal(report.value_or(""))));
     } else if (report.ok()) {
@@ -72,10 +84,8 @@ absl::Status Watch(const client::Client& daemon, bool json) {
 }  // namespace
 
 absl::Status RunStatus(const StatusArguments& arguments) {
-  KVLOFT_ASSIGN_OR_RETURN(
-      const client::Client daemon,
-      client::Client::Connect(arguments.address, {.timeout = arguments.timeout}));
-  if (arguments.watch) return Watch(daemon, arguments.json);
+  if (arguments.watch) return Watch(arguments);
+  KVLOFT_ASSIGN_OR_RETURN(const client::Client daemon, ConnectTo(arguments));
   KVLOFT_ASSIGN_OR_RETURN(const std::string report, Report(daemon, arguments.json));
   return Print(report);
 }

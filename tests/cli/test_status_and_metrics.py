@@ -91,6 +91,19 @@ def test_watch_goes_on_through_a_restart(daemon):
             watch.kill()
 
 
+def test_watch_waits_for_a_daemon_but_not_for_an_address_without_sense(daemon):
+    daemon.kill()
+    command = [BIN_DIR / "kvloft", "status", "--watch", "--json", "--address", daemon.address]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as watch:
+        try:
+            assert daemon.address.encode() in watch.stderr.readline()
+            daemon.start()
+            assert json.loads(watch.stdout.readline())["tiers"][0]["name"] == "memory"
+        finally:
+            watch.kill()
+    assert_refused(run("status", "--watch", "--address", "unix://"), 2, "unix://")
+
+
 def test_watch_shows_what_is_new_and_fits_its_terminal(used):
     screen, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (7, 40))
