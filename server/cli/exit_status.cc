@@ -7,7 +7,8 @@
 
 namespace kvloft {
 
-int ExitStatus(const absl::Status& status) {
+int ExitStatus(absl::Status status) {
+  if (!std::cout.flush()) status.Update(absl::UnavailableError("cannot write to standard output"));
   if (status.ok()) return 0;
   if (CurrentLogFormat() == LogFormat::kJson) {
     LogError(status.message());

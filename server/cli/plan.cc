@@ -163,9 +163,7 @@ absl::Status WriteFile(const std::string& path, const std::string& text) {
 
 // The figures come first, so that a mistyped path does not cost a measurement.
 absl::Status Report(const PlanOptions& options, const Plan& plan, bool json) {
-  if (!(std::cout << (json ? JsonReport(plan) : TextReport(plan)) << std::flush)) {
-    return absl::UnavailableError("cannot write to standard output");
-  }
+  std::cout << (json ? JsonReport(plan) : TextReport(plan)) << std::flush;
   if (!options.html_path.empty()) {
     KVLOFT_RETURN_IF_ERROR(WriteFile(options.html_path, HtmlReport(plan)));
   }

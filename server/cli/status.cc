@@ -28,11 +28,6 @@ absl::StatusOr<std::string> Report(const client::Client& daemon, bool json) {
   return json ? status + "\n" : StatusTable(status);
 }
 
-absl::Status Print(const std::string& text) {
-  std::cout << text << std::flush;
-  return std::cout ? absl::OkStatus() : absl::UnavailableError("cannot write to standard output");
-}
-
 absl::StatusOr<std::string> ReportRates(const client::Client& daemon, StatusWindow& window) {
   KVLOFT_ASSIGN_OR_RETURN(const std::string status, daemon.StatusJson());
   KVLOFT_ASSIGN_OR_RETURN(const RecentStatus recent, window.Add(status, SteadyClock().Now()));
@@ -67,18 +62,19 @@ absl::Status Watch(const StatusArguments& arguments) {
   const bool json = arguments.json;
   const bool redraw = !json && isatty(STDOUT_FILENO) == 1;
   StatusWindow window(kWatchWindow);
-  for (;; absl::SleepFor(kWatchInterval)) {
+  for (; std::cout; absl::SleepFor(kWatchInterval)) {
     const absl::StatusOr<std::string> report =
         json ? Report(*daemon, json) : ReportRates(*daemon, window);
     if (redraw) {
-      KVLOFT_RETURN_IF_ERROR(Print(kClearScreen + FitToTerminal(report.value_or(""))));
+      std::cout << kClearScreen + FitToTerminal(report.value_or("")) << std::flush;
     } else if (report.ok()) {
-      KVLOFT_RETURN_IF_ERROR(Print(json ? *report : *report + "\n"));
+      std::cout << *report << (json ? "" : "\n") << std::flush;
     }
     if (report.ok()) continue;
     std::cerr << "kvloft: " << report.status().message() << "\n";
     window.Clear();
   }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -87,7 +83,8 @@ absl::Status RunStatus(const StatusArguments& arguments) {
   if (arguments.watch) return Watch(arguments);
   KVLOFT_ASSIGN_OR_RETURN(const client::Client daemon, ConnectTo(arguments));
   KVLOFT_ASSIGN_OR_RETURN(const std::string report, Report(daemon, arguments.json));
-  return Print(report);
+  std::cout << report;
+  return absl::OkStatus();
 }
 
 }  // namespace kvloft

@@ -125,6 +125,23 @@ def test_watch_shows_what_is_new_and_fits_its_terminal(used):
     assert (len(lines), max(map(len, lines)), lines[-1].split()[0]) == (7, 40, "memory")
 
 
+@pytest.mark.parametrize(
+    "words", ["status", "status --watch", "serve --check", "completion bash", "fsck --config empty"]
+)
+def test_output_that_is_lost_is_a_failure(daemon, tmp_path, words):
+    (tmp_path / "empty").write_text(f"memory-path: {tmp_path}/none\n")
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(
+            [BIN_DIR / "kvloft", *words.split()],
+            stdout=full,
+            stderr=subprocess.PIPE,
+            cwd=tmp_path,
+            env=os.environ | {"KVLOFT_ADDRESS": daemon.address},
+            timeout=60,
+        )
+    assert (result.returncode, result.stderr) == (1, b"kvloft: cannot write to standard output\n")
+
+
 @pytest.mark.parametrize("command", ["status", "drain"])
 def test_an_absent_or_frozen_daemon_is_a_failure(daemon, command):
     absent = f"unix://{daemon.folder}/absent.sock"
