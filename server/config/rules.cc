@@ -75,7 +75,7 @@ absl::Status ApplyKeys(const std::vector<KeyHelp>& keys, const std::vector<Setti
       status = apply(key - keys.begin(), setting.values[i], i);
     }
     const bool is_flag = setting.where.empty() && owner.label.empty();
-    KVLOFT_RETURN_IF_ERROR(located(WithContext(is_flag ? "--" + name : name, status)));
+    KVLOFT_RETURN_IF_ERROR(located(WithContext(is_flag ? "--" + key->name : name, status)));
   }
   return absl::OkStatus();
 }

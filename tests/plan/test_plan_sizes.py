@@ -118,6 +118,7 @@ def test_only_a_quantised_cache_changes_the_dtype(tmp_path, change, element_byte
         (QWEN, "--users 8 --context 8k --prefill 8k=1s", "needs --gpu-kv"),
         (QWEN, "--users 8 --context 8k --gpu-kv 1GiB", "needs the cost of prefill"),
         (QWEN, "--prefill 8k", "'8k' is not TOKENS=TIME"),
+        (QWEN, "--tier disk", "--tier: 'disk' in"),
         (QWEN, "--tier type=disk,p99=14ms", "no bandwidth"),
         (QWEN, "--tier type=disk,bandwidth=25Gb/s", "no speed in bytes"),
         (QWEN, "--tier type=disk,bandwidth=1GB/s,sise=1TB", "did you mean 'size'"),
