@@ -21,6 +21,13 @@ namespace {
 constexpr std::array kStopSignals = {SIGINT, SIGTERM, SIGHUP};
 std::atomic<bool> interrupted = false;
 
+// A signal that is ignored, as under nohup, stays so.
+void SetStopHandler(void (*handler)(int)) {
+  for (const int signal : kStopSignals) {
+    if (std::signal(signal, handler) == SIG_IGN) std::signal(signal, SIG_IGN);
+  }
+}
+
 // An object for each block.
 class ScratchObjects final : public plan::Scratch {
  public:
@@ -59,10 +66,8 @@ class ScratchObjects final : public plan::Scratch {
 absl::StatusOr<plan::StorageSpeed> ProbeBucket(const TierConfig& config, uint64_t block_bytes,
                                                const plan::ProbeOptions& options) {
   KVLOFT_ASSIGN_OR_RETURN(const S3Store store, OpenBucket(config));
-  for (const int signal : kStopSignals) std::signal(signal, [](int) { interrupted = true; });
-  const absl::Cleanup restore = [] {
-    for (const int signal : kStopSignals) std::signal(signal, SIG_DFL);
-  };
+  SetStopHandler([](int) { interrupted = true; });
+  const absl::Cleanup restore = [] { SetStopHandler(SIG_DFL); };
   const std::string folder = "plan-scratch/" + BootId::Random().Hex();
   const auto open = [&](size_t job) -> absl::StatusOr<std::unique_ptr<plan::Scratch>> {
     return std::make_unique<ScratchObjects>(*store.objects, absl::StrCat(folder, "/", job, "-"));

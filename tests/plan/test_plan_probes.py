@@ -80,6 +80,18 @@ def test_a_bucket_is_measured_and_left_empty_even_if_interrupted(tmp_path, minio
     assert (probe.returncode, minio.sizes(bucket)) == (1, {})
 
 
+def test_a_bucket_is_measured_to_the_end_under_nohup(tmp_path, minio):
+    bucket = minio.new_bucket()
+    model = write_model(tmp_path, MODELS["qwen3-8b"] | {"num_hidden_layers": 1})
+    command = ["nohup", BIN_DIR / "kvloft", "plan", "--model", model, "--probe-size", "2MiB"]
+    command += ["--tier", f"type=s3,url=s3://{bucket}/kv,endpoint={minio.endpoint},size=1GB"]
+    command += ["--probe-time", "2s"]
+    with subprocess.Popen(command, env=os.environ | minio.env, stdout=subprocess.DEVNULL) as probe:
+        wait_until(lambda: probe.poll() is not None or minio.sizes(bucket), "scratch objects")
+        probe.send_signal(signal.SIGHUP)
+    assert (probe.returncode, minio.sizes(bucket)) == (0, {})
+
+
 def test_prefill_is_measured_on_prompts_that_no_cache_has(qwen, engine):
     engine.seconds_per_token = 2e-5
     points = plan(qwen, "--server", engine.url + "/v1/")["prefill"]
