@@ -206,16 +206,17 @@ Findings CheckTier(const std::string& label, const TierConfig& tier, ClaimedByte
                          : FromError("tier", kProblem, WithContext(label, reached),
                                      "check its address and credentials")};
   }
-  const bool disk = tier.type->name == "disk";
+  const TierType& type = *tier.type;
+  // What other daemons have put into a shared tier counts towards its size.
+  const uint64_t size_bytes = type.shared ? 0 : tier.size_bytes.value_or(0);
   for (const std::string& folder : folders) {
-    if (const absl::Status ours = disk ? ArenaFiles::CheckContents(folder) : absl::OkStatus();
-        !ours.ok()) {
+    const absl::Status ours =
+        type.check_folder != nullptr ? type.check_folder(folder) : absl::OkStatus();
+    if (!ours.ok()) {
       findings.push_back(
           FromError("tier", kProblem, WithContext(label, ours), "choose another path"));
       continue;
     }
-    // What other daemons have put into a shared tier counts towards its size.
-    const uint64_t size_bytes = disk ? tier.size_bytes.value_or(0) : 0;
     CheckFolder(label, folder, size_bytes / folders.size(), claimed, findings);
   }
   return findings;

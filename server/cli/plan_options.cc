@@ -236,7 +236,7 @@ absl::Status JudgeTiers(bool needs_sizes, Draft& draft) {
     }
     if (needs_sizes && !tier.size_bytes) return InvalidArgument(label, ": size is missing; add it");
     candidates[i].name = tier.name;
-    candidates[i].shared = tier.type->name != "disk";
+    candidates[i].shared = tier.type->shared;
     candidates[i].size_bytes = tier.size_bytes.value_or(0);
     candidates[i].yaml = YamlOf(draft.tiers[i], tier);
   }

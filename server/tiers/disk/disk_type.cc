@@ -49,6 +49,7 @@ TierType DiskType() {
       .open = Open,
       .inspect = Inspect,
       .recognise = ArenaFiles::LieIn,
+      .check_folder = ArenaFiles::CheckContents,
   };
 }
 
