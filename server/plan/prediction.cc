@@ -168,6 +168,8 @@ Prediction Predict(const Deployment& deployment, absl::Span<const TraceRequest> 
                    const std::optional<Users>& users, std::optional<double> baseline_seconds) {
   const std::vector<Reuse> reuse = FindReuse(trace);
   double tokens = 0;
+  uint64_t longest_tokens = 0;
+  double unkeyed_tokens = 0;
   double seen_tokens = 0;
   double curve_tokens = 0;
   double distinct_bytes = 0;
@@ -175,6 +177,8 @@ Prediction Predict(const Deployment& deployment, absl::Span<const TraceRequest> 
     const uint64_t input = trace[i].input_tokens;
     const uint64_t seen = std::min(uint64_t{reuse[i].chunks} * kTraceChunkTokens, input);
     tokens += input;
+    longest_tokens = std::max(longest_tokens, input);
+    unkeyed_tokens += input - KeyedTokens(trace[i]);
     seen_tokens += seen;
     if (i >= kCurveRequests) continue;
     curve_tokens += input;
@@ -188,6 +192,8 @@ Prediction Predict(const Deployment& deployment, absl::Span<const TraceRequest> 
 
   Prediction prediction{.requests = trace.size(),
                         .mean_input_tokens = tokens / trace.size(),
+                        .longest_input_tokens = longest_tokens,
+                        .unkeyed_share = unkeyed_tokens / tokens,
                         .users = users ? users->count : MedianDistance(reuse),
                         .best_hit_rate = seen_tokens / tokens};
   for (const Outcome& outcome : simulation.scenarios) {

@@ -49,6 +49,8 @@ struct CapacityPoint {
 struct Prediction {
   uint64_t requests = 0;
   double mean_input_tokens = 0;
+  uint64_t longest_input_tokens = 0;
+  double unkeyed_share = 0;  // Of the tokens: those that have no id, and so never repeat.
   uint64_t users = 0;        // Of a trace: how many requests lie between a prefix's uses.
   double best_hit_rate = 0;  // Of a cache without bounds.
   // The contexts of that many users at which the GPU overflows, and offloading is worthwhile.

@@ -18,6 +18,7 @@ struct Plan {
   // Without any, the plan ends with the sizes and the storage.
   std::vector<PrefillPoint> prefill;
   bool prefill_measured = false;
+  std::optional<uint64_t> server_max_tokens;  // Of the server that was measured, if it says.
   std::optional<double> baseline_seconds;
   std::optional<Prediction> prediction;
   // What the reader must know to trust the figures.

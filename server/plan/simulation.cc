@@ -39,11 +39,6 @@ class Grid {
   std::vector<uint64_t> middles_;
 };
 
-// Those that a later request may repeat.
-uint64_t KeyedTokens(const TraceRequest& request) {
-  return std::min(request.input_tokens, request.chunk_ids.size() * kTraceChunkTokens);
-}
-
 // The finest that keeps within the steps. The coarsest of all is put off for longer.
 Grid ChooseGrid(const Deployment& deployment, absl::Span<const TraceRequest> trace,
                 const SimulationOptions& options) {
@@ -240,6 +235,10 @@ class Simulator {
 };
 
 }  // namespace
+
+uint64_t KeyedTokens(const TraceRequest& request) {
+  return std::min(request.input_tokens, request.chunk_ids.size() * kTraceChunkTokens);
+}
 
 Simulation Simulate(const Deployment& deployment, absl::Span<const TraceRequest> trace,
                     absl::Span<const Reuse> reuse, const SimulationOptions& options) {

@@ -41,6 +41,9 @@ struct SimulationOptions {
   bool show_progress = false;
 };
 
+// Those that a later request may repeat.
+uint64_t KeyedTokens(const TraceRequest& request);
+
 // `reuse` is FindReuse(trace). A request's last id may also stand for a partial chunk.
 Simulation Simulate(const Deployment& deployment, absl::Span<const TraceRequest> trace,
                     absl::Span<const Reuse> reuse, const SimulationOptions& options);

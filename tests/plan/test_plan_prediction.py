@@ -101,6 +101,13 @@ def test_weak_inputs_get_a_note(qwen, tmp_path):
     assert [note[:21] for note in plan(qwen, *BUSY)["notes"]] == ["Given only by default"]
 
 
+def test_a_prompt_beyond_the_known_prefill_or_the_gpu_gets_a_note(qwen):
+    flags = ["--users", 2, "--context", 700, "--gpu-kv", "64MiB", "--prefill", "256=1s"]
+    _, extrapolated, too_large = plan(qwen, *flags)["notes"]
+    assert "known up to 256 tokens, and extrapolated to 700" in extrapolated
+    assert "more than --gpu-kv" in too_large
+
+
 def test_a_configuration_is_left_alone_when_no_daemon_is_recommended(qwen, tmp_path):
     config = tmp_path / "kvloft.yaml"
     config.write_text("memory: 1GiB\n")

@@ -29,7 +29,9 @@ def trace(tmp_path):
 
 
 def test_a_folder_is_measured_and_left_as_it_was(qwen):
-    (disk,) = plan(qwen, "--tier", f"type=disk,path={qwen}/new/kvloft", *QUICK)["tiers"][1:]
+    planned = plan(qwen, "--tier", f"type=disk,path={qwen}/new/kvloft", *QUICK)
+    assert planned["notes"] == [f"{qwen}/new/kvloft does not exist, so {qwen} was measured."]
+    (disk,) = planned["tiers"][1:]
     assert disk["source"] == "measured"
     assert 0 < disk["p50_seconds"] <= disk["p99_seconds"]
     assert disk["read_bytes_per_second"] > 0
@@ -98,6 +100,15 @@ def test_prefill_is_measured_on_prompts_that_no_cache_has(qwen, engine):
     assert [point["tokens"] for point in points] == [16, 512, 1024, 2048]
     assert all(p["source"] == "measured" and p["seconds"] > 2e-5 * p["tokens"] for p in points)
     assert {cached for _, cached in engine.prompts} == {0}
+
+
+def test_a_prompt_that_the_server_would_refuse_gets_a_note(qwen, engine):
+    def noted(*flags):
+        notes = plan(qwen, "--server", engine.url, *flags)["notes"]
+        return any("its max_model_len is 2049" in note for note in notes)
+
+    workload = ["--gpu-kv", "1GB", "--users", 2, "--context"]
+    assert (noted(), noted(*workload, 2048), noted(*workload, 2049)) == (False, False, True)
 
 
 def test_a_server_that_refuses_is_quoted(qwen, engine, tmp_path):
