@@ -22,6 +22,8 @@ namespace {
 
 using Json = nlohmann::json;
 
+// Its value is sent as a bearer token.
+constexpr char kApiKeyVariable[] = "KVLOFT_SERVER_API_KEY";
 // Clear of the special tokens at either end of even the smallest vocabulary.
 constexpr uint32_t kFirstTokenId = 256;
 constexpr uint32_t kTokenIds = 240;

@@ -12,9 +12,6 @@
 
 namespace kvloft {
 
-// Its value is sent as a bearer token.
-inline constexpr char kApiKeyVariable[] = "KVLOFT_SERVER_API_KEY";
-
 struct Completion {
   absl::Duration first_token;  // From the start of the call.
   // Of the prompt, from any cache. Nothing if the server does not say.

@@ -43,6 +43,14 @@ struct DrainArguments {
 };
 absl::Status RunDrain(const DrainArguments& arguments);
 
+struct FsckArguments {
+  ConfigArguments config;
+  std::vector<std::string> folders;
+  bool json = false;
+};
+// DataLoss if something is damaged.
+absl::Status RunFsck(const FsckArguments& arguments);
+
 struct PlanArguments {
   std::vector<Setting> settings;
   bool json = false;

@@ -5,11 +5,11 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/address.h"
 #include "common/cuda_driver.h"
+#include "common/printable.h"
 #include "common/scratch_file.h"
 #include "common/size.h"
 #include "common/status.h"
@@ -49,12 +49,10 @@ std::vector<Finding> CheckDaemon(const DoctorArguments& arguments, const Config&
            "check --address and the credentials, and see the daemon's log"}};
 }
 
-void PrintFinding(Finding finding) {
-  // Clients choose the names in it.
-  std::ranges::replace_if(finding.text, absl::ascii_iscntrl, '?');
+void PrintFinding(const Finding& finding) {
   std::cout << absl::StrFormat("%-8s %s: %s\n",
                                kSeverityNames[static_cast<size_t>(finding.severity)], finding.check,
-                               finding.text);
+                               Printable(finding.text));
   if (!finding.fix.empty()) std::cout << absl::StrFormat("%-8s fix: %s\n", "", finding.fix);
 }
 

@@ -1,10 +1,10 @@
-#include "server/cli/fsck.h"
-
+// `kvloft fsck`: has each tier's type verify what it has stored.
 #include <algorithm>
 #include <filesystem>
 #include <iostream>
 
 #include "common/status.h"
+#include "server/cli/commands.h"
 #include "server/cli/fsck_report.h"
 #include "server/config/values.h"
 #include "server/tiers/arena_inspection.h"

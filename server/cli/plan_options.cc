@@ -127,12 +127,6 @@ auto UpTo(uint64_t most) {
 
 absl::StatusOr<std::string> ReadText(const std::string& text) { return text; }
 
-absl::StatusOr<Policy> ReadPolicy(const std::string& text) {
-  KVLOFT_ASSIGN_OR_RETURN(const size_t choice,
-                          ReadChoice(text, {kPolicyNames.begin(), kPolicyNames.end()}));
-  return static_cast<Policy>(choice);
-}
-
 std::vector<Rule<Draft>> PlanRules() {
   return {
       {{"model", "MODEL", "A config.json, its folder, or an id in the local Hugging Face cache"},

@@ -47,11 +47,8 @@ std::vector<Rule<Config>> DaemonRules() {
          return Assign(ReadFolder(value), config.memory_path);
        }},
       {{"policy", "adaptive|lru|arc", "What is evicted first (default: adaptive)"},
-       [](const std::string& value, size_t, Config& config) -> absl::Status {
-         KVLOFT_ASSIGN_OR_RETURN(const size_t choice,
-                                 ReadChoice(value, {kPolicyNames.begin(), kPolicyNames.end()}));
-         config.policy = static_cast<Policy>(choice);
-         return absl::OkStatus();
+       [](const std::string& value, size_t, Config& config) {
+         return Assign(ReadPolicy(value), config.policy);
        }},
       {{"threads", "N", "Threads that copy and checksum (default: the usable cores, at most 16)"},
        [](const std::string& value, size_t, Config& config) {

@@ -125,6 +125,12 @@ absl::StatusOr<bool> ReadSwitch(const std::string& text) {
   return InvalidArgument("'", text, "' is neither true nor false; write one of them");
 }
 
+absl::StatusOr<Policy> ReadPolicy(const std::string& text) {
+  KVLOFT_ASSIGN_OR_RETURN(const size_t choice,
+                          ReadChoice(text, {kPolicyNames.begin(), kPolicyNames.end()}));
+  return static_cast<Policy>(choice);
+}
+
 absl::StatusOr<std::string> ReadTierName(const std::string& text) {
   const auto plain = [](char c) { return absl::ascii_isalnum(c) || absl::StrContains("-_.", c); };
   if (text.size() > kMaxNameLength || !std::ranges::all_of(text, plain)) {

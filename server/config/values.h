@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/address.h"
+#include "server/policy/policy.h"
 
 namespace kvloft {
 
@@ -25,6 +26,7 @@ absl::StatusOr<int> ReadCount(const std::string& text);
 // Positive and finite: "250ms", "5m", "7d", or "30" for seconds.
 absl::StatusOr<absl::Duration> ReadDuration(const std::string& text);
 absl::StatusOr<bool> ReadSwitch(const std::string& text);
+absl::StatusOr<Policy> ReadPolicy(const std::string& text);
 absl::StatusOr<std::string> ReadTierName(const std::string& text);
 // Which of `choices` it is, in any case.
 absl::StatusOr<size_t> ReadChoice(const std::string& text, const std::vector<std::string>& choices);
