@@ -176,7 +176,7 @@ std::unique_ptr<Hold> HoldBelowPool(Hierarchy& hierarchy, const ChunkId& id) {
 // A hit that has to stream through the pool must not pin the room that it needs there.
 void LeaveRoomToStream(Hierarchy& hierarchy, const Chain& chain, std::vector<FoundChunk>& chunks) {
   uint64_t size_bytes = 0;
-  bool streams = false;
+  bool streams = false;  // Unlike `below_pool`, it leaves out what was found and then dropped.
   for (const FoundChunk& found : chunks) {
     size_bytes += chain.At(found.index).size_bytes;
     streams = streams || found.level != kPoolLevel;

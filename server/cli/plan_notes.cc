@@ -62,10 +62,11 @@ void NoteWeakWorkload(const plan::Plan& plan, Notes& notes) {
         "prefills a second will shorten it, and the gain is larger than shown."));
   }
   if (prediction.unkeyed_share > kNotableError) {
-    notes.push_back(absl::StrCat(
-        plan::FormatShare(prediction.unkeyed_share), " of the trace's tokens lie beyond a prompt's ",
-        "last whole ", kTraceChunkTokens, " and are taken never to repeat, so hit rates may be ",
-        "higher. For prompts this short, use --users and --context."));
+    notes.push_back(absl::StrCat(plan::FormatShare(prediction.unkeyed_share),
+                                 " of the trace's tokens lie beyond a prompt's ", "last whole ",
+                                 kTraceChunkTokens,
+                                 " and are taken never to repeat, so hit rates may be ",
+                                 "higher. For prompts this short, use --users and --context."));
   }
   if (prediction.requests > plan::kCurveRequests) {
     notes.push_back(

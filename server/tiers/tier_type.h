@@ -59,8 +59,8 @@ struct TierType {
   absl::Status (*inspect)(const TierConfig& config, Inspection& inspection) = nullptr;
   // For `kvloft fsck FOLDER`: whether that is the `path` of such a tier. May be null.
   bool (*recognise)(const std::string& folder) = nullptr;
-  // For `kvloft doctor`: whether `open` would take what lies in one `path`. It changes nothing. Null
-  // for a type that takes any folder.
+  // For `kvloft doctor`: whether `open` would take what lies in one `path`. It changes nothing.
+  // Null for a type that takes any folder.
   absl::Status (*check_folder)(const std::string& folder) = nullptr;
   // Whether several daemons fill the same storage, so that `open` ends in OpenSharedTier.
   bool shared = false;
