@@ -177,10 +177,14 @@ std::string Table(const SharedResult& result) {
   const SharedOptions& options = result.options;
   std::string text = absl::StrFormat(
       "A prefix of %s in chunks of %s from a shared tier. Medians of %d interleaved pairs,\n"
-      "with the quartiles in brackets. The control is the baseline against itself.\n\n%s\n"
-      "With %d ms added to every storage call, it took %s such delays longer.\n",
+      "with the quartiles in brackets. The control is the baseline against itself.\n\n%s\n",
       FormatSize(options.size_bytes), FormatSize(options.chunk_bytes), options.rounds,
-      ComparisonRows({result.load}), options.delay_ms, Ratio(SpreadOf(result.extra_delays)));
+      ComparisonRows({result.load}));
+  if (!result.extra_delays.empty()) {
+    absl::StrAppendFormat(
+        &text, "With %d ms added to every storage call, it took %s such delays longer.\n",
+        options.delay_ms, Ratio(SpreadOf(result.extra_delays)));
+  }
   if (const std::optional<Join>& join = result.join) {
     absl::StrAppendFormat(
         &text,

@@ -15,21 +15,18 @@
 #include "workload/stopwatch.h"
 
 namespace kvloft::bench {
-namespace {
 
-absl::StatusOr<std::string> DaemonBinary() {
+absl::StatusOr<std::string> FindBesideThisProgram(const std::string& name) {
   std::error_code error;
-  std::string path =
-      std::filesystem::read_symlink("/proc/self/exe", error).replace_filename("kvloft");
-  if (access(path.c_str(), X_OK) != 0) return ErrnoError("cannot run the daemon at ", path);
+  std::string path = std::filesystem::read_symlink("/proc/self/exe", error).replace_filename(name);
+  if (access(path.c_str(), F_OK) != 0)
+    return ErrnoError("cannot find ", path, " beside kvloft-bench");
   return path;
 }
 
-}  // namespace
-
 absl::StatusOr<std::unique_ptr<ScratchDaemon>> ScratchDaemon::Start(const ScratchOptions& options) {
   auto daemon = absl::WrapUnique(new ScratchDaemon);
-  KVLOFT_ASSIGN_OR_RETURN(const std::string binary, DaemonBinary());
+  KVLOFT_ASSIGN_OR_RETURN(const std::string binary, FindBesideThisProgram("kvloft"));
   KVLOFT_ASSIGN_OR_RETURN(daemon->pool_folder_, daemon->MakeFolder(options.memory_path));
   // Not in a folder of the user's, whose path may be too long for a socket.
   KVLOFT_ASSIGN_OR_RETURN(const std::string sockets, daemon->MakeFolder("/tmp"));

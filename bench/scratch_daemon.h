@@ -31,6 +31,9 @@ struct ScratchOptions {
   std::vector<std::string> flags;
 };
 
+// The path of a file of that name in this program's folder.
+absl::StatusOr<std::string> FindBesideThisProgram(const std::string& name);
+
 class ScratchDaemon {
  public:
   // Runs the `kvloft` that lies beside this program, and returns when it answers.
