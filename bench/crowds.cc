@@ -262,6 +262,8 @@ Comparisons MeasureIdle(const TransferOptions& options, const ChunkSets& small) 
     absl::SleepFor(absl::Seconds(1));
     row.ours.push_back(absl::FDivDuration(rig.daemon().CpuTime() - before, watch.elapsed()));
   }
+  // A daemon that had died would have used no time either.
+  KVLOFT_RETURN_IF_ERROR(rig.TimeLoad(0, Rig::kPool).status());
   return std::vector{row};
 }
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from daemon import BIN_DIR, wait_until
@@ -78,6 +79,27 @@ def test_an_interrupted_run_cleans_up(tmp_path):
         finally:
             bench.kill()
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_dead_daemon_is_not_passed_off_as_idle(drive):
+    command = transfer(drive, "--rounds", "3", "--only", "idle")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as bench:
+        try:
+            children = Path(f"/proc/{bench.pid}/task/{bench.pid}/children")
+            daemon = int(wait_until(children.read_text, "the daemon"))
+
+            def has_loaded():
+                words = Path(f"/proc/{daemon}/cmdline").read_text().split("\0")
+                flags = [w.replace("listen", "address") for w in words if w.startswith("--listen=")]
+                status = flags and run([BIN_DIR / "kvloft", "status", "--json", *flags]).stdout
+                return status and json.loads(status)["hit_tokens"]
+
+            wait_until(has_loaded, "the load before the idle seconds")
+            os.kill(daemon, signal.SIGKILL)
+            output = bench.communicate(timeout=60)[0]
+        finally:
+            bench.kill()
+    assert (bench.returncode, output) == (1, b"")
 
 
 def test_contend_answers_moves_in_any_order_and_refuses_others(drive):
