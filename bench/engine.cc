@@ -11,14 +11,14 @@ namespace {
 // So that the daemon's hit tokens count chunks.
 constexpr uint32_t kChunkTokens = 1;
 
+}  // namespace
+
 absl::Status WaitForAll(client::Transfer transfer, uint32_t chunks) {
   KVLOFT_ASSIGN_OR_RETURN(const uint32_t moved, transfer.Wait());
   if (moved == chunks) return absl::OkStatus();
   return absl::UnknownError(
       absl::StrCat("only ", moved, " of ", chunks, " chunks moved: ", transfer.reason()));
 }
-
-}  // namespace
 
 absl::StatusOr<Engine> Engine::Attach(const std::string& address,
                                       std::shared_ptr<PagedMemory> memory) {

@@ -12,6 +12,9 @@
 
 namespace kvloft::bench {
 
+// Fails unless all of the `chunks` moved.
+absl::Status WaitForAll(client::Transfer transfer, uint32_t chunks);
+
 class Engine {
  public:
   // Several engines may share `memory`.

@@ -253,11 +253,7 @@ void AddSharedOptions(CLI::App& command, Arguments& arguments) {
           options.url);
   AddText(command, "--endpoint", "URL", "Of that bucket's server", options.endpoint);
   AddChunkBytes(command, options.chunk_bytes);
-  AddValue(command, "--size", "SIZE", "Of the prefix (default: 1 GiB)",
-           [&options](const std::string& text) {
-             KVLOFT_ASSIGN_OR_RETURN(options.size_bytes, ParseSize(text));
-             return absl::OkStatus();
-           });
+  AddSize(command, "--size", "Of the prefix", options.size_bytes);
   AddNumber(command, "--rounds", "Pairs of timings", options.rounds, 1, 10'000);
   AddNumber(command, "--delay-ms", "To add to every storage call", options.delay_ms, 1, 10'000);
   AddNumber(command, "--join-chunks", "Of 4 KiB, in the tier that a new daemon joins",

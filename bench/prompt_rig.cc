@@ -7,6 +7,7 @@
 
 #include "bench/comparison.h"
 #include "bench/content.h"
+#include "bench/engine.h"
 #include "bench/player.h"
 #include "client/cpp/internal/connection.h"
 #include "common/status.h"
@@ -28,16 +29,6 @@ absl::StatusOr<absl::Duration> TimeRelease(client::internal::Connection& connect
   const Stopwatch watch;
   KVLOFT_RETURN_IF_ERROR(session->channel().Call(request, deadline).status());
   return watch.elapsed();
-}
-
-absl::StatusOr<absl::Duration> TimeWhole(size_t chunks,
-                                         absl::FunctionRef<client::Transfer()> start) {
-  const Stopwatch watch;
-  client::Transfer transfer = start();
-  KVLOFT_ASSIGN_OR_RETURN(const uint32_t moved, transfer.Wait());
-  if (moved == chunks) return watch.elapsed();
-  return absl::UnknownError(
-      absl::StrCat("only ", moved, " of ", chunks, " chunks moved: ", transfer.reason()));
 }
 
 }  // namespace
@@ -84,7 +75,9 @@ PromptRig::PromptRig(std::unique_ptr<ScratchDaemon> daemon,
 absl::StatusOr<absl::Duration> PromptRig::TimeStore(absl::Span<const Key> keys) const {
   for (size_t i = 0; i < keys.size(); ++i) FillContent(keys[i], buffer_[i]);
   const client::Blocks slots = FirstSlots(keys.size());
-  return TimeWhole(keys.size(), [&] { return cache_.Store(keys, buffer_, slots); });
+  const Stopwatch watch;
+  KVLOFT_RETURN_IF_ERROR(WaitForAll(cache_.Store(keys, buffer_, slots), keys.size()));
+  return watch.elapsed();
 }
 
 absl::StatusOr<PromptRig::TimedHit> PromptRig::TimeLookup(absl::Span<const Key> keys,
@@ -102,8 +95,9 @@ absl::StatusOr<PromptRig::TimedHit> PromptRig::TimeLookup(absl::Span<const Key> 
 absl::StatusOr<absl::Duration> PromptRig::TimeLoad(const client::Hit& hit,
                                                    absl::Span<const Key> keys) const {
   const client::Blocks slots = FirstSlots(keys.size());
-  KVLOFT_ASSIGN_OR_RETURN(const absl::Duration time,
-                          TimeWhole(keys.size(), [&] { return hit.Load(buffer_, slots); }));
+  const Stopwatch watch;
+  KVLOFT_RETURN_IF_ERROR(WaitForAll(hit.Load(buffer_, slots), keys.size()));
+  const absl::Duration time = watch.elapsed();
   for (size_t i = 0; i < keys.size(); ++i) {
     if (HasContent(keys[i], buffer_[i])) continue;
     return absl::DataLossError("wrong bytes arrived for key " + keys[i].Hex());

@@ -14,7 +14,6 @@ absl::StatusOr<std::vector<TierCounters>> ReadTierCounters(const client::Client&
     for (const nlohmann::json& tier : status.at("tiers")) {
       tiers.push_back({.name = tier.at("name"),
                        .type = tier.at("type"),
-                       .detail = tier.value("detail", ""),
                        .hit_tokens = tier.at("hit_tokens"),
                        .read_bytes = tier.at("read_bytes"),
                        .written_bytes = tier.at("written_bytes"),

@@ -13,7 +13,6 @@ namespace kvloft::bench {
 struct TierCounters {
   std::string name;
   std::string type;
-  std::string detail;
   uint64_t hit_tokens = 0;
   uint64_t read_bytes = 0;
   uint64_t written_bytes = 0;
