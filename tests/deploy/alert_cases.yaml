@@ -59,7 +59,8 @@
   series:
     kvloft_lookup_tokens_total{instance="bad"}: 0+1000x20
     kvloft_missed_tokens_total{instance="bad", reason="deadline"}: 0+8x20
-    kvloft_missed_tokens_total{instance="bad", reason="io_error"}: 0+7x20
+    kvloft_missed_tokens_total{instance="bad", reason="io_error"}: 0+4x20
+    kvloft_missed_tokens_total{instance="bad", reason="copy_failed"}: 0+3x20
     kvloft_lookup_tokens_total{instance="good"}: 0+1000x20
     kvloft_missed_tokens_total{instance="good", reason="deadline"}: 0+9x20
     kvloft_missed_tokens_total{instance="good", reason="never_seen"}: 0+900x20
@@ -77,6 +78,22 @@
   fires_at: 17m
   labels: {instance: bad, tier: memory, reason: pool_full}
   summary: The pool of bad drops stores as pool_full.
+
+- alert: KvloftPoolRefusesStores
+  series:
+    kvloft_tier_dropped_chunks_total{instance="bad", tier="memory", reason="no_memory"}: 0+1x20
+  quiet_at: 14m
+  fires_at: 17m
+  labels: {instance: bad, tier: memory, reason: no_memory}
+  summary: The pool of bad drops stores as no_memory.
+
+- alert: KvloftPoolRefusesStores
+  series:
+    kvloft_tier_dropped_chunks_total{instance="bad", tier="memory", reason="too_large"}: 0+1x20
+  quiet_at: 14m
+  fires_at: 17m
+  labels: {instance: bad, tier: memory, reason: too_large}
+  summary: The pool of bad drops stores as too_large.
 
 - alert: KvloftTierTooSlow
   series:

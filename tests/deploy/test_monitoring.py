@@ -171,7 +171,7 @@ def alert_test(case):
 
 def test_each_alert_fires_on_its_fault_alone(tmp_path):
     cases = yaml.safe_load(Path(__file__).with_name("alert_cases.yaml").read_text())
-    assert [case["alert"] for case in cases] == [alert["alert"] for alert in ALERTS]
+    assert {case["alert"] for case in cases} == {alert["alert"] for alert in ALERTS}
     tests = {"rule_files": [str(ALERTS_FILE)], "tests": [alert_test(case) for case in cases]}
     (tmp_path / "tests.yaml").write_text(yaml.safe_dump(tests))
     for command in ("check", "rules", ALERTS_FILE), ("test", "rules", tmp_path / "tests.yaml"):

@@ -36,14 +36,14 @@ before=$(main_pid)
 systemctl kill --signal KILL kvloft
 timeout 60 sh -c "while [ -e /proc/$before ]; do sleep 0.1; done"
 wait_for_daemon
-replay "r['hit_rate'] > 0.9" --read-only
+replay "r['tiers'][0]['hit_rate'] > 0.9" --read-only
 
-: An upgrade restarts it, and keeps the settings.
+: An upgrade restarts it, and keeps the pool and the settings.
 before=$(main_pid)
 dpkg --install "$deb"
 wait_for_daemon
 (($(main_pid) != before))
-replay "r['hit_rate'] > 0.9"
+replay "r['tiers'][0]['hit_rate'] > 0.9 and len(r['tiers']) == 2"
 
 : After a reboot, the disk tier serves.
 systemctl stop kvloft
