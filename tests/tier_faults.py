@@ -10,9 +10,8 @@ from typing import Protocol
 
 from daemon import wait_until
 
-import kvloft
 from e2e import oracle
-from e2e.oracle import KIB, MIB, chain
+from e2e.oracle import KIB, MIB, chain, connect
 
 CHUNK_BYTES = 64 * KIB
 KEYS = chain("stored before the fault", 24)
@@ -49,10 +48,6 @@ def flags(storage, **keys):
 
 def last_tier(daemon):
     return daemon.status()["tiers"][-1]
-
-
-def connect(daemon):
-    return kvloft.connect(daemon.address, timeout=60)
 
 
 def start_with_keys_only_in_the_tier(start_daemon, storage, **keys):

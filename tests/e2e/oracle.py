@@ -4,12 +4,18 @@ import hashlib
 
 from daemon import wait_until
 
+import kvloft
+
 KIB = 1 << 10
 MIB = 1 << 20
 CHUNK_TOKENS = 256
 
 # A prime, so that bytes that land whole pages or blocks away never match.
 _PERIOD_BYTES = 8191
+
+
+def connect(daemon):
+    return kvloft.connect(daemon.address, timeout=60)
 
 
 def chain(name, length):

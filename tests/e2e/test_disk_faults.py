@@ -9,11 +9,11 @@ from pathlib import Path
 import oracle
 import pytest
 from daemon import BIN_DIR, Daemon, wait_until
-from oracle import KIB, MIB, chain
+from oracle import KIB, MIB, chain, connect
 from test_confinement import WithMounts
 
 import tier_faults
-from tier_faults import CHUNK_BYTES, KEYS, connect, last_tier
+from tier_faults import CHUNK_BYTES, KEYS, last_tier
 
 
 class Drive:

@@ -7,13 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import oracle
 import pytest
 from engines import Rank, Remote, call_all, open_hybrid
-from oracle import CHUNK_TOKENS, KIB, MIB, chain
+from oracle import CHUNK_TOKENS, KIB, MIB, chain, connect
 
 import kvloft
-
-
-def connect(daemon):
-    return kvloft.connect(daemon.address, timeout=60)
 
 
 @pytest.mark.parametrize("io", ["auto", "threads"])

@@ -7,13 +7,7 @@ from pathlib import Path
 
 import oracle
 import pytest
-from oracle import CHUNK_TOKENS, KIB, MIB, chain
-
-import kvloft
-
-
-def connect(daemon):
-    return kvloft.connect(daemon.address, timeout=60)
+from oracle import CHUNK_TOKENS, KIB, MIB, chain, connect
 
 
 def test_a_flood_of_stores_is_written_or_counted_and_loads_go_on(start_daemon):
