@@ -2,6 +2,7 @@
 // which is little-endian.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <memory>
@@ -16,6 +17,7 @@
 #include "common/size.h"
 #include "server/arena/chunk.h"
 #include "server/arena/purge_ledger.h"
+#include "server/tiers/tier.h"
 
 namespace kvloft {
 
@@ -28,6 +30,11 @@ struct WantedChunk {
   ChunkId id;
   uint32_t size_bytes = 0;
 };
+
+// Daemons of different releases are peers, so these records must not change. Nor must ChunkId and
+// Origin, which are stored too.
+static_assert(sizeof(WantedChunk) == 36 && offsetof(WantedChunk, size_bytes) == 32);
+static_assert(sizeof(Label) == 40 && offsetof(Label, origin) == 8);
 
 using DaemonId = Id<struct DaemonTag>;
 
