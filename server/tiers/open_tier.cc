@@ -59,6 +59,8 @@ TierState UnopenedState(const TierConfig& config) {
     state.reach = Reach::kShared;
     state.window_bytes = kSharedWindowBytes;
     state.window_chunks = kSharedWindowChunks;
+  } else if (config.type->size_meaning.empty()) {
+    state.reach = Reach::kPeers;  // It stores nothing, so all that it serves is other daemons'.
   }
   return state;
 }
@@ -67,6 +69,10 @@ class LateTier final : public Tier {
  public:
   LateTier(const TierConfig& config, std::shared_ptr<Opening> opening)
       : config_(config), unopened_(UnopenedState(config)), opening_(std::move(opening)) {}
+
+  void Ask(const std::vector<ChunkInfo>& chunks, absl::AnyInvocable<void()> done) override {
+    tier() != nullptr ? tier()->Ask(chunks, std::move(done)) : done();
+  }
 
   bool Contains(const ChunkId& id) const override {
     return tier() != nullptr && tier()->Contains(id);

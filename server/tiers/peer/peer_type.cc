@@ -17,6 +17,14 @@ absl::Status Validate(const TierConfig& config) {
                              "have in --listen, such as kvloft-peers:7464");
     }
   }
+  const auto has = [&](const char* key) { return config.Text(key).has_value(); };
+  if (has("tls-cert") != has("tls-key")) {
+    return InvalidArgument(has("tls-cert") ? "tls-key" : "tls-cert",
+                           " is missing; give tls-cert and tls-key, or neither");
+  }
+  if (!has("tls-ca") && (has("tls-cert") || has("tls-server-name"))) {
+    return InvalidArgument("tls-ca is missing; name the authority of the peers' certificates");
+  }
   return absl::OkStatus();
 }
 
