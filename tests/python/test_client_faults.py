@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 import pytest
 from chunks import chain, chunk, holds, open_cache, stored
@@ -176,6 +177,23 @@ def test_closing_a_client_cancels_its_calls(daemon, client):
     for call in calls:
         with pytest.raises(kvloft.Cancelled, match="closed"):
             call.wait()
+
+
+def test_closing_a_client_cancels_a_transfer_that_awaits_its_event(daemon):
+    client, cache, buffer, keys = prepare(kvloft.connect(daemon.address, timeout=HANG_S))
+    asked, closed = threading.Event(), threading.Event()
+
+    def query():
+        asked.set()
+        closed.wait(HANG_S)
+        return False
+
+    store = cache.store(keys, buffer, [0, 1], event=types.SimpleNamespace(query=query))
+    assert asked.wait(HANG_S)
+    client.close()
+    closed.set()
+    with pytest.raises(kvloft.Cancelled, match="closed"):
+        store.wait()
 
 
 def test_threads_get_exact_bytes_or_a_miss_while_the_daemon_keeps_dying(daemon, client):

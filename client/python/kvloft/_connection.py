@@ -36,10 +36,15 @@ class Lane:
         self._jobs.put(job)
 
     def stop(self) -> None:
+        """The thread ends once it has run the jobs so far, and those that they put."""
         self._jobs.put(None)
 
     def _run(self) -> None:
-        while job := self._jobs.get():
+        stopping = False
+        while not (stopping and self._jobs.empty()):
+            if (job := self._jobs.get()) is None:
+                stopping = True
+                continue
             try:
                 job()
             except Exception:
