@@ -1,5 +1,6 @@
 """A wrong argument raises InvalidArgument with its cause, and the client goes on."""
 
+import concurrent.futures
 import os
 import types
 
@@ -92,6 +93,25 @@ def test_the_environment_names_the_default_address(given, monkeypatch):
     monkeypatch.setenv("KVLOFT_ADDRESS", given.client.address)
     with kvloft.connect() as client:
         assert open_cache(client).lookup(given.keys).count == 2
+
+
+def test_an_absolute_address_needs_no_working_directory(given, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with kvloft.connect(given.client.address) as client:
+        assert open_cache(client).lookup(given.keys).count == 2
+
+
+def test_a_pipe_is_no_token_file(given, tmp_path):
+    """It is read again as calls start, on the engine's thread, where a pipe would block."""
+    os.mkfifo(pipe := tmp_path / "token")
+    with open(pipe, "r+b", buffering=0) as writer, concurrent.futures.ThreadPoolExecutor() as pool:
+        connecting = pool.submit(kvloft.connect, given.client.address, token_file=pipe)
+        try:
+            with pytest.raises(kvloft.InvalidArgument, match="not a regular file"):
+                connecting.result(timeout=10)
+        finally:
+            writer.close()
 
 
 def test_the_default_socket_is_not_used_in_another_user_s_folder(monkeypatch, tmp_path_factory):

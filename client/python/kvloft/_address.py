@@ -67,7 +67,8 @@ def _unix_address(path: str) -> Address:
         raise InvalidArgument(
             f"'unix://{path}' names no socket file; write it like unix:///run/kvloft/kvloft.sock"
         )
-    path = os.path.join(os.getcwd(), path)
+    if not os.path.isabs(path):
+        path = os.path.join(os.getcwd(), path)
     address = Address("unix://" + path, path)
     excess = len(os.fsencode(address.descriptor_socket_path)) - _MAX_SOCKET_PATH_BYTES
     if excess > 0:

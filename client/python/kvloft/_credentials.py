@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import stat
 import time
 
 import grpc
@@ -66,6 +67,8 @@ def _setting(name: str, value: Path | None) -> str:
 
 def _read(path: str) -> bytes:
     try:
+        if not stat.S_ISREG(os.stat(path).st_mode):  # Reading a pipe could hold up the engine.
+            raise InvalidArgument(f"{path} is not a regular file; name one")
         with open(path, "rb") as file:
             return file.read(_MAX_FILE_BYTES)
     except OSError as error:
