@@ -173,7 +173,7 @@ def test_auto_stages_only_what_the_daemon_cannot_map_and_status_says_why(daemon)
     assert f"staged because: {reason}" in daemon.run("status").stdout
     with pytest.raises(kvloft.InvalidArgument, match="private host memory"):
         private.register("direct")
-    with pytest.raises(kvloft.InvalidArgument, match="direct, staged or auto"):
+    with pytest.raises(kvloft.InvalidArgument, match="auto, direct or staged"):
         private.register("fast")
 
 

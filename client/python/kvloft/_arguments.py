@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from kvloft._errors import InvalidArgument
@@ -36,6 +37,13 @@ def number(name: str, value: Any, high: float = UINT32_MAX) -> float:
 def switch(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise InvalidArgument(f"{name} must be true or false, not {value!r}")
+    return value
+
+
+def choice(name: str, value: Any, options: Sequence[str]) -> object:
+    if value not in options:
+        listed = ", ".join(options[:-1])
+        raise InvalidArgument(f"{name} must be {listed} or {options[-1]}, not {value!r}")
     return value
 
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-from kvloft import _cuda
+from kvloft import _arguments, _cuda
 from kvloft._attachment import Attachment, Registration, holding
 from kvloft._connection import Connection
 from kvloft._errors import Cancelled, Error, InvalidArgument, PermissionDenied, Unavailable
@@ -16,7 +16,7 @@ from kvloft._staging import Staging
 from kvloft._tensors import TensorView, view_of
 from kvloft.v1 import kvloft_pb2 as pb
 
-CopyPath = Literal["direct", "staged", "auto"]
+CopyPath = Literal["auto", "direct", "staged"]
 
 
 class Route:
@@ -29,8 +29,7 @@ class Route:
         layouts: Sequence[Layout] | None,
         copy_path: CopyPath,
     ) -> None:
-        if copy_path not in get_args(CopyPath):
-            raise InvalidArgument(f"copy_path must be direct, staged or auto, not {copy_path!r}")
+        _arguments.choice("copy_path", copy_path, get_args(CopyPath))
         self.namespace = namespace
         self._tensors = list(tensors)
         self._views = [view_of(tensor, f"tensor {index}") for index, tensor in enumerate(tensors)]
