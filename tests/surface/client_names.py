@@ -10,7 +10,7 @@ from daemon import ROOT
 import kvloft
 
 PACKAGE = ROOT / "client/python/kvloft"
-PROTOCOLS = ("__enter__", "__getitem__", "__iter__", "__len__")
+PROTOCOLS = ("__enter__", "__getitem__", "__iter__", "__len__", "__setitem__")
 MADE_BY_CALLERS = ("DevicePointer", "Group", "Layout", "Piece", "PrefillCost", "SharedMemory")
 ASSIGNED = re.compile(r"\bself\.([a-z]\w*)(?=(?:[,:] [^(\n]+)? = )")
 ADAPTER_CLASSES = {

@@ -160,6 +160,6 @@ def _host_region(index: int, view: TensorView, registration: Registration) -> pb
         registration.owners.append(shared)
     return pb.Region(
         host=pb.Region.Host(descriptor_index=registration.fds.index(shared.fd)),
-        offset_bytes=view.address - shared.address,
+        offset_bytes=view.address - shared._address,
         size_bytes=view.span_bytes,
     )

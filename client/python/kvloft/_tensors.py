@@ -32,7 +32,8 @@ class SharedMemory(mmap.mmap):
     """
 
     fd: int
-    address: int
+    """Its sealed memfd, which closes when the object goes."""
+    _address: int
 
     def __new__(cls, size_bytes: int) -> SharedMemory:
         size_bytes = _arguments.integer("size_bytes", size_bytes, low=1, high=2**62)
@@ -47,7 +48,7 @@ class SharedMemory(mmap.mmap):
             os.close(fd)
             raise ResourceExhausted(f"cannot map {size_bytes} shared bytes: {error}") from None
         weakref.finalize(self, os.close, fd).atexit = False
-        self.fd, self.address = fd, _address_of(memoryview(self))
+        self.fd, self._address = fd, _address_of(memoryview(self))
         with _shared_lock:
             _shared.add(self)
         return self
@@ -93,7 +94,7 @@ class TensorView:
         with _shared_lock:
             candidates = [memory for memory in _shared if not memory.closed]
         for memory in candidates:
-            if 0 <= self.address - memory.address <= len(memory) - self.span_bytes:
+            if 0 <= self.address - memory._address <= len(memory) - self.span_bytes:
                 return memory
         return None
 

@@ -149,7 +149,7 @@ class TorchCopier:
             yield
 
     def _pin(self, buffer: SharedMemory, own: range) -> None:
-        address = buffer.address + own.start
+        address = buffer._address + own.start
         if error := int(torch.cuda.cudart().cudaHostRegister(address, len(own), 0)):
             logging.getLogger("kvloft").warning(
                 "cannot pin the staging buffer (CUDA error %d), so copies will be slower", error

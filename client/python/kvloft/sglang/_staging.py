@@ -62,7 +62,7 @@ class Staging:
             ctypes.memmove(address, staged, size_bytes)
 
     def _runs(self, slot: int, pages: Sequence[Sequence[int]]) -> Iterator[tuple[int, int, int]]:
-        row = self._shared.address
+        row = self._shared._address
         for part, size in enumerate(self._part_bytes):
             first = 0
             for end in range(1, len(pages) + 1):

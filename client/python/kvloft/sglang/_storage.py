@@ -24,6 +24,7 @@ from sglang.srt.mem_cache.pool_host.page_interleave import PageInterleaveHostPoo
 from sglang.srt.runtime_context import get_context, get_parallel
 
 import kvloft
+from kvloft._keys import MAX_KEYS
 from kvloft.sglang import _fingerprint
 from kvloft.sglang._link import Link, logger
 from kvloft.sglang._pages import Pages
@@ -32,7 +33,6 @@ from kvloft.sglang._settings import FLAG, parse_settings
 
 _TESTED_VERSION = "1.0.1"
 _KV = str(PoolName.KV)
-_MAX_KEYS = 131072  # In one call to the daemon.
 _START_UP_WAIT_S = 2.0
 # Ranks may hold different boundaries, and SGLang takes the longest that all of them name.
 _BOUNDARIES_FOR_SEVERAL_RANKS = 4
@@ -243,9 +243,9 @@ def _check_support(config: Any) -> None:
 
 def _chain(keys: Sequence[str], extra_info: Any) -> Chain:
     """A page's hash covers all before it, so the prefix matters only to the order of eviction."""
-    keys = keys[:_MAX_KEYS]
+    keys = keys[:MAX_KEYS]
     prefix = (extra_info and extra_info.prefix_keys) or []
-    prefix = prefix[max(len(prefix) + len(keys) - _MAX_KEYS, 0) :]
+    prefix = prefix[max(len(prefix) + len(keys) - MAX_KEYS, 0) :]
     return Chain([hashlib.sha256(k.encode()).digest()[:16] for k in (*prefix, *keys)], len(prefix))
 
 

@@ -37,7 +37,7 @@ def share_host_memory(layers: Mapping[str, Any]) -> None:
 
 
 def byte_tensors(layers: Mapping[str, Any]) -> list[Any]:
-    """Each storage, whole, in the order in which `Run.tensor` counts them."""
+    """Each storage, whole, in the order in which `LayerShare.tensor` counts them."""
     return [
         torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         for storage in _storages(layers).values()
