@@ -7,6 +7,7 @@ from daemon import wait_until
 from hicache_rank import PAGE, page_hashes, prompt
 
 from kvloft._fence import SLOTS
+from kvloft.sglang._staging import Staging
 
 PROMPT = prompt(6)
 
@@ -18,6 +19,21 @@ def test_it_starts_without_the_daemon_and_attaches_when_it_appears(start_rank, d
     daemon.start()
     wait_until(lambda: rank.back_up(PROMPT) == 6, "a store")
     assert rank.fetch(PROMPT) == 6
+
+
+def test_it_attaches_after_an_error_that_is_not_kvloft_s(start_rank, monkeypatch):
+    register, errors = Staging.register, [OSError("too many open files")]
+
+    def fail_once(staging, cache):
+        if errors:
+            raise errors.pop()
+        return register(staging, cache)
+
+    monkeypatch.setattr(Staging, "register", fail_once)
+    monkeypatch.setattr("kvloft.sglang._link._REFUSED_RETRY_INTERVAL_S", 0.1)
+    rank = start_rank()
+    wait_until(lambda: rank.back_up(PROMPT) == 6, "a store")
+    assert not errors
 
 
 def test_a_killed_daemon_is_a_miss_and_its_successor_hits(start_rank, daemon):

@@ -270,6 +270,23 @@ def test_an_engine_starts_without_the_daemon_and_attaches_when_it_appears(start_
     engine.wait_until_caching()
 
 
+def test_a_rank_attaches_after_an_error_that_is_not_kvloft_s(start_engine, client, monkeypatch):
+    register, errors = WorkerSide._register, [OSError("too many open files")]
+
+    def fail_once(worker, cache):
+        if errors:
+            raise errors.pop()
+        return register(worker, cache)
+
+    monkeypatch.setattr(WorkerSide, "_register", fail_once)
+    monkeypatch.setattr("kvloft.vllm._link._REFUSED_RETRY_INTERVAL_S", 0.1)
+    engine = start_engine()
+    engine.ask(new_prompt())
+    wait_until(lambda: any(each["registered_bytes"] for each in client.status()["engines"]))
+    assert not errors
+    engine.wait_until_caching()
+
+
 def freeze_in_the_middle_of_a_load(engine, daemon, prompt, local_tokens):
     """Returns the request, or None if the daemon was too fast."""
     rank = engine.ranks[0]

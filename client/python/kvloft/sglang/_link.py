@@ -83,7 +83,7 @@ class Link:
         assert wanted is not None
         try:
             opened = self._open(*wanted)
-        except kvloft.Error as error:
+        except Exception as error:  # Also torch's or the system's: no other thread tries again.
             with self._changed:
                 self._note(error)
                 self._down = True

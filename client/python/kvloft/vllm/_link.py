@@ -115,7 +115,7 @@ class Link:
         self._let_go()
         try:
             self._opened = self._open(self._reset_id)
-        except kvloft.Error as error:
+        except Exception as error:  # Also torch's or the system's: no other thread tries again.
             self.refused = not isinstance(error, kvloft.Unavailable)
             self._note(error)
             return
