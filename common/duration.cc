@@ -1,5 +1,7 @@
 #include "common/duration.h"
 
+#include <cmath>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "common/status.h"
@@ -11,7 +13,7 @@ absl::StatusOr<absl::Duration> ParseDuration(absl::string_view text, absl::Durat
   absl::string_view number = text;
   const absl::Duration unit =
       absl::ConsumeSuffix(&number, "d") ? absl::Hours(24) : absl::Seconds(1);
-  if (double count = 0; absl::SimpleAtod(number, &count)) {
+  if (double count = 0; absl::SimpleAtod(number, &count) && !std::isnan(count)) {
     duration = unit * count;
   } else if (!absl::ParseDuration(text, &duration)) {
     duration = absl::ZeroDuration();

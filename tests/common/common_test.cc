@@ -5,6 +5,7 @@
 
 #include "common/address.h"
 #include "common/descriptor_passing.h"
+#include "common/duration.h"
 #include "common/fence.h"
 #include "common/file_io.h"
 #include "common/keys.h"
@@ -35,6 +36,12 @@ TEST(Size, RefusesNonsenseAndNamesIt) {
 TEST(Size, IsPrintedInTheLargestUnit) {
   EXPECT_EQ(FormatSize(1023), "1023 B");
   EXPECT_EQ(FormatSize(65'536'000), "62.5 MiB");
+}
+
+TEST(Duration, RefusesNonsenseAndNamesIt) {
+  for (const char* text : {"", "soon", "0", "-1s", "nan", "nand"}) {
+    EXPECT_TRUE(Fails(ParseDuration(text), kInvalid, absl::StrCat("'", text, "'")));
+  }
 }
 
 TEST(Keys, MatchTheDocumentedVectors) {
