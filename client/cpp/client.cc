@@ -191,9 +191,10 @@ absl::StatusOr<Memory> Cache::Register(const std::vector<Region>& regions,
 absl::StatusOr<Hit> Cache::Lookup(absl::Span<const Key> keys, const LookupOptions& options) const {
   v1::LookupRequest request;
   request.set_namespace_id(namespace_->id);
-  request.set_keys(PackKeys(keys));
+  // The daemon takes a limit of 0 for none.
+  request.set_keys(PackKeys(options.limit == 0U ? keys.subspan(0, options.start) : keys));
   request.set_start(options.start);
-  request.set_limit(options.limit);
+  request.set_limit(options.limit.value_or(0));
   request.set_readers(options.readers);
   request.set_request_id(options.request_id);
   request.set_lease_ms(CountOf(absl::Milliseconds(1), options.lease_time));

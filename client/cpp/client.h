@@ -38,7 +38,7 @@ struct OpenedNamespace;
 // Transfer are destroyed, which does not wait for the daemon.
 class Memory {
  public:
-  // Ends the registration now, and waits until the daemon has heard of it.
+  // Ends the registration now, and waits until the daemon has unmapped the memory.
   absl::Status Unregister() const;
 
  private:

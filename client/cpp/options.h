@@ -117,8 +117,8 @@ struct PrefillCost {
 struct LookupOptions {
   // How many leading chunks the engine holds already.
   uint32_t start = 0;
-  // The hit ends here at the latest. 0 means at the last key.
-  uint32_t limit = 0;
+  // The hit ends here at the latest, or without it at the last key.
+  std::optional<uint32_t> limit;
   // How many ranks will load the hit.
   uint32_t readers = 1;
   // Lookups under one id count their tokens once, and each ends the lease of the one before.

@@ -1,3 +1,6 @@
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <optional>
 #include <thread>
@@ -21,6 +24,15 @@ TEST(ConnectTest, RefusesABadAddressOrTimeout) {
   EXPECT_TRUE(Fails(Client::Connect("nowhere"), StatusCode::kInvalidArgument, "HOST:PORT"));
   EXPECT_TRUE(Fails(Client::Connect("nowhere", {.timeout = absl::ZeroDuration()}),
                     StatusCode::kInvalidArgument, "timeout"));
+}
+
+TEST(ConnectTest, RefusesTheDefaultFolderIfAnotherUserOwnsIt) {
+  constexpr char kFolder[] = "/tmp/kvloft-0";  // Root's daemon listens elsewhere.
+  if (geteuid() != 0 || mkdir(kFolder, 0755) != 0) GTEST_SKIP() << "needs root, and the folder";
+  EXPECT_EQ(chown(kFolder, 12345, 12345), 0);
+  EXPECT_TRUE(Fails(Client::Connect(absl::StrCat("unix://", kFolder, "/kvloft.sock")),
+                    StatusCode::kPermissionDenied, "belongs to user 12345"));
+  EXPECT_EQ(rmdir(kFolder), 0);
 }
 
 using ClientTest = ClientFixture;
@@ -50,6 +62,13 @@ TEST_F(ClientTest, StoresAndLoadsFromTheMiddleOfAChain) {
   EXPECT_EQ(Must(hit.Load(buffer_, {{9, 8}}, {.start = 5}).Wait()), 2);
   EXPECT_TRUE(Text(buffer_[9]) == Content(keys_[5]));
   EXPECT_TRUE(Text(buffer_[8]) == Content(keys_[6]));
+}
+
+TEST_F(ClientTest, ALimitOfZeroIsALimit) {
+  ASSERT_OK(StoreChain(cache_, buffer_, keys_).Wait());
+  EXPECT_EQ(Must(cache_.Lookup(keys_, {.limit = 0})).count(), 0);
+  EXPECT_EQ(Must(cache_.Lookup(keys_, {.start = 2, .limit = 0})).count(), 2);
+  EXPECT_EQ(Must(cache_.Prefetch(keys_, {.limit = 0})), 0);
 }
 
 TEST_F(ClientTest, AnotherFingerprintMisses) {

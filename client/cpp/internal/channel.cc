@@ -4,7 +4,9 @@
 #include <grpcpp/create_channel_posix.h>
 #include <pthread.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <climits>
@@ -63,7 +65,20 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> TcpChannel(const std::string& tar
   return OpenTcpChannel(target, credentials, arguments);
 }
 
+// Anyone can create the folder of a user's default socket, and would be handed the engine's memory.
+absl::Status CheckDefaultFolder(const std::string& socket_path) {
+  const std::string folder = absl::StrCat("/tmp/kvloft-", geteuid());
+  struct stat info{};
+  if (!socket_path.starts_with(folder + "/") || lstat(folder.c_str(), &info) != 0 ||
+      info.st_uid == geteuid()) {
+    return absl::OkStatus();
+  }
+  return absl::PermissionDeniedError(
+      absl::StrCat(folder, " belongs to user ", info.st_uid, "; remove it, or set KVLOFT_ADDRESS"));
+}
+
 absl::StatusOr<UniqueFd> ConnectUnix(const std::string& path) {
+  KVLOFT_RETURN_IF_ERROR(CheckDefaultFolder(path));
   sockaddr_un address{.sun_family = AF_UNIX};
   path.copy(address.sun_path, sizeof address.sun_path - 1);
   UniqueFd fd(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));

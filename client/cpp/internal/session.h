@@ -41,7 +41,7 @@ class Session : public std::enable_shared_from_this<Session> {
   // For when the daemon may have forgotten a namespace.
   void ForgetNamespaces();
 
-  // With descriptors the regions are of host memory. Returns the memory's id.
+  // Through the descriptor socket if there are descriptors. Returns the memory's id.
   absl::StatusOr<uint64_t> Register(const v1::RegisterMemoryRequest& request,
                                     absl::Span<const int> descriptors, Deadline deadline);
 
