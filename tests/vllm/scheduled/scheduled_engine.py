@@ -33,7 +33,8 @@ CHUNK_TOKENS = 64
 HIT_TOKENS = 512  # What can be loaded of a prompt of PROMPT_TOKENS, with any model.
 PROMPT_TOKENS = HIT_TOKENS + 5
 DRAFT_TOKENS = 2
-OLD_LAYOUT_NAMES = {"LBHNC": "HND", "LBNHC": "NHD"}  # Before 0.29.
+# Before 0.29, when only the V1 model runner could put the blocks outside the layers.
+OLD_LAYOUT_NAMES = {"LBHNC": "HND", "LBNHC": "NHD", "BHLNC": "HND", "BLNHC": "NHD"}
 
 _seeds = itertools.count()
 
@@ -144,6 +145,7 @@ class ScheduledEngine:
         self._random = random.Random(0)
         self._new_blocks = []
         self._core = None
+        self._offers_cross_layers = VERSION < (0, 29) and layout.startswith("B")
         if VERSION < (0, 29):
             if layout not in OLD_LAYOUT_NAMES:
                 pytest.skip(f"vLLM has the layout {layout} from 0.29")
@@ -171,7 +173,7 @@ class ScheduledEngine:
 
     def start_ranks(self):
         for index in range(self.config.parallel_config.world_size):
-            self.ranks.append(Rank(self.config, self.model, index))
+            self.ranks.append(Rank(self.config, self.model, index, self._offers_cross_layers))
             self._prepare_rank(self.ranks[-1])
 
     def _watch_allocations(self):

@@ -93,7 +93,7 @@ class Pages:
 
 
 class Rank:
-    def __init__(self, config, model, index):
+    def __init__(self, config, model, index, offers_cross_layers):
         self.vllm_config = config = copy.deepcopy(config)
         parallel = config.parallel_config
         parallel.rank = self.index = index
@@ -108,6 +108,7 @@ class Rank:
             "_PCP": _process_group(0, 1),
         }
         self.connector = None
+        self._offers_cross_layers = offers_cross_layers
         self._state_columns = {}  # By request and layer: where the recurrent state lies.
         first, end = get_pp_indices(
             config.model_config.hf_config.num_hidden_layers, self._stage, stages
@@ -160,8 +161,9 @@ class Rank:
         kv_transfer_state.ensure_kv_transfer_initialized(config, cache_config)
         self.connector = kv_transfer_state.get_kv_transfer_group()
         cache_config = copy.deepcopy(cache_config)  # As the model runner does.
-        self.tensors = self._allocate(cache_config)
-        self._hooks = ActiveKVConnector(config, dict(self.tensors))
+        if not (self._offers_cross_layers and self._start_with_cross_layers(cache_config)):
+            self.tensors = self._allocate(cache_config)
+            self._hooks = ActiveKVConnector(config, dict(self.tensors))
         self._groups = {
             name: number
             for number, group in enumerate(cache_config.kv_cache_groups)
@@ -172,6 +174,37 @@ class Rank:
             for name, layer in self._layers.items()
             if layer.shares is None
         }
+
+    def _start_with_cross_layers(self, cache_config):
+        """As the V1 model runner does on an NVIDIA GPU. False if it or the connector declines."""
+        # The newest vLLM has no such module.
+        from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin
+
+        config, runner = self.vllm_config, KVConnectorModelRunnerMixin
+        modules = config.compilation_config.static_forward_context
+        (group,) = cache_config.kv_cache_groups
+        alike = {}
+        for name in group.layer_names:
+            kind = modules[name].get_attn_backend(), _spec_of(group, name)
+            alike.setdefault(kind, []).append(name)
+        groups = [
+            [
+                worker_utils.AttentionGroup(backend, names, spec, 0)
+                for (backend, spec), names in alike.items()
+            ]
+        ]
+        with mock.patch.object(current_platform, "is_cuda", lambda: True):
+            if not runner.use_uniform_kv_cache(groups):
+                return False
+        kernel_sizes = worker_utils.prepare_kernel_block_sizes(cache_config, groups)
+        self.tensors, whole, backend = runner.allocate_uniform_kv_caches(
+            cache_config, groups, config.cache_config.cache_dtype, torch.device("cpu"), kernel_sizes
+        )
+        worker_utils.bind_kv_cache(self.tensors, modules, [])
+        self.connector.register_cross_layers_kv_cache(whole, backend)
+        with mock.patch.object(self.connector, "register_kv_caches"):  # V1 calls only one.
+            self._hooks = ActiveKVConnector(config, {})
+        return True
 
     def _allocate(self, cache_config):
         config, device = self.vllm_config, torch.device("cpu")

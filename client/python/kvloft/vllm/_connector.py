@@ -29,7 +29,7 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
     """Keeps the KV of prompts in a kvloft daemon."""
 
     _scheduler: SchedulerSide | None = None  # Once every rank has described its memory.
-    _worker: WorkerSide  # From `register_kv_caches` on.
+    _worker: WorkerSide  # Once vLLM has registered its KV cache.
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -87,6 +87,19 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         return "BHLNC" if has_one_shape and not is_blackwell and not is_extensible else "BLHNC"
 
     @property
+    def prefer_cross_layer_blocks(self) -> bool:
+        """Before vLLM 0.29, asks for one allocation. Only the V1 model runner heeds it.
+
+        vLLM would grant it to more backends, some of whose kernels have misread such strides.
+        """
+        backends = {layer.get_attn_backend().get_name() for layer in self._layers().values()}
+        return backends == {"FLASH_ATTN"} and bool(vllm.platforms.current_platform.is_cuda())
+
+    def _layers(self) -> dict[str, Any]:
+        modules = self._vllm_config.compilation_config.static_forward_context
+        return {name: modules[name] for group in self._groups for name in group.specs}
+
+    @property
     def requires_kv_delivery(self) -> bool:
         return False
 
@@ -102,6 +115,15 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
     # A rank's hooks, in the order of their calls.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        layout = getattr(self._vllm_config.cache_config, "kv_cache_layout", None)
+        self._register(kv_caches, heads_first=layout == "BHLNC")
+
+    def register_cross_layers_kv_cache(self, kv_cache: Any, attn_backend: Any) -> None:
+        """In place of `register_kv_caches`. Only the layers' own views tell which is where."""
+        views = {name: layer.kv_cache for name, layer in self._layers().items()}
+        self._register(views, heads_first=True)
+
+    def _register(self, kv_caches: dict[str, Any], heads_first: bool) -> None:
         config = self._vllm_config
         if config.device_config.device_type != "cpu":
             logger.warning("kvloft: the GPU path is experimental")
@@ -109,7 +131,7 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         if on_host and self._settings.copy_path != "staged":
             _layout.share_host_memory(kv_caches)
         block_count = self._kv_cache_config.num_blocks
-        self._memory = _layout.describe(config, self._groups, kv_caches, block_count)
+        self._memory = _layout.describe(config, self._groups, kv_caches, block_count, heads_first)
         self._worker = WorkerSide(self._settings, self._memory, _layout.byte_tensors(kv_caches))
 
     def get_handshake_metadata(self) -> RankMemory | None:

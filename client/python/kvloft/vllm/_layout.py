@@ -45,7 +45,11 @@ def byte_tensors(layers: Mapping[str, Any]) -> list[Any]:
 
 
 def describe(
-    config: Any, groups: list[EngineGroup], layers: Mapping[str, Any], block_count: int
+    config: Any,
+    groups: list[EngineGroup],
+    layers: Mapping[str, Any],
+    block_count: int,
+    heads_first: bool,
 ) -> RankMemory:
     reader = _LayerReader(config, layers, block_count)
     shares = []
@@ -55,7 +59,6 @@ def describe(
             if name in layers and layers[name].data_ptr() not in by_address:
                 by_address[layers[name].data_ptr()] = reader.share(name, spec)
         shares.append(list(by_address.values()))
-    heads_first = getattr(config.cache_config, "kv_cache_layout", None) == "BHLNC"
     return RankMemory(reader.rank, machine_id(), block_count, heads_first, shares)
 
 
@@ -141,7 +144,7 @@ def _splits_by_head(spec: Any, view: TensorView) -> bool:
     return (
         _has_plain_cells(spec)
         and not isinstance(spec, kv.MLAAttentionSpec)
-        and len(view.shape) == 4
+        and len(view.shape) in (4, 5)
         and view.shape[1] == spec.num_kv_heads
         and view.block().block().is_dense
     )

@@ -85,14 +85,19 @@ def is_replicated(spec: Any, config: Any) -> bool:
 
 
 def by_block_and_head(tensor: Any) -> Any:
-    """A view of a layer as [block, head, token, content], if it has one."""
+    """A view of a layer as [block, head, token, content], if it has one.
+
+    Where layers share their blocks and K and V lie apart: [block, head, K or V, token, content].
+    """
     if NAMES_LAYOUTS_BY_AXES:
         return tensor
     if tensor.dim() == 3:  # Latents.
         return tensor.unsqueeze(1)
-    if tensor.dim() == 5 and tensor.shape[1] == 2 and tensor.stride(0) == 2 * tensor.stride(1):
+    if tensor.dim() != 5 or tensor.shape[1] != 2:
+        return tensor
+    if tensor.stride(0) == 2 * tensor.stride(1):
         return tensor.flatten(0, 1).transpose(1, 2)  # K and V become two halves of the block.
-    return tensor
+    return tensor.movedim(3, 1)
 
 
 def current_group(group: Any) -> Any:
