@@ -16,8 +16,9 @@ constexpr uint64_t kSlackPercent = 5;
 // An arena that lacks that slack, or a tenant that is above a lowered quota, gets there by and by:
 // one allocation evicts at most so many times its own size.
 constexpr uint64_t kMostEvictedPerPage = 2;
-// Bounds how long a listing holds the lock.
+// These bound how long a listing, or the pinning of a chain, holds the lock.
 constexpr uint64_t kEntriesListedAtOnce = 1024;
+constexpr size_t kEntriesKeptAtOnce = 1024;
 
 bool IsPinned(const Ranked& entry) { return static_cast<const ArenaEntry&>(entry).pins > 0; }
 
@@ -112,6 +113,11 @@ Pin Arena::Keep(const ChunkId& id) {
 std::vector<Pin> Arena::KeepAll(absl::Span<const ChunkId> ids) {
   std::vector<Pin> pins;
   pins.reserve(ids.size());
+  while (pins.size() < ids.size()) KeepSome(ids.subspan(pins.size(), kEntriesKeptAtOnce), pins);
+  return pins;
+}
+
+void Arena::KeepSome(absl::Span<const ChunkId> ids, std::vector<Pin>& pins) {
   std::optional<Origin> live;  // Chunks that were stored together are judged once.
   MutexLock lock(mutex_);
   index_.FindEach(ids, [&](ArenaEntry* entry) ABSL_NO_THREAD_SAFETY_ANALYSIS {
@@ -124,13 +130,15 @@ std::vector<Pin> Arena::KeepAll(absl::Span<const ChunkId> ids) {
     }
     pins.push_back(entry != nullptr ? NewLastingPin(*entry) : Pin());
   });
-  return pins;
 }
 
-void Arena::NoteLoad(const Pin& pin, uint32_t request) {
+void Arena::NoteLoad(absl::Span<const Pin> pins, uint32_t request) {
   MutexLock lock(mutex_);
-  const uint32_t earlier = std::exchange(pin.entry_->last_request, request);
-  if (earlier != 0 && earlier != request) EndProbation(*pin.entry_);
+  for (const Pin& pin : pins) {
+    if (!pin) continue;
+    const uint32_t earlier = std::exchange(pin.entry_->last_request, request);
+    if (earlier != 0 && earlier != request) EndProbation(*pin.entry_);
+  }
 }
 
 void Arena::Touch(absl::Span<const ChunkId> chain, const Use& use, Standing standing) {
@@ -248,6 +256,9 @@ Pin Arena::NewLastingPin(ArenaEntry& entry) {
 }
 
 void Arena::Unpin(ArenaEntry& entry) {
+  for (uint32_t pins = entry.pins; pins > 1;) {
+    if (entry.pins.compare_exchange_weak(pins, pins - 1)) return;
+  }
   MutexLock lock(mutex_);
   if (--entry.pins > 0) return;
   Occupant& occupant = occupants_.Of(entry);

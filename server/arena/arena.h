@@ -33,7 +33,8 @@ namespace kvloft {
 
 class Arena;
 
-// Keeps a chunk in its arena. While any Pin exists, its bytes are neither moved nor reused.
+// Keeps a chunk in its arena. While any Pin exists, its bytes are neither moved nor reused. Only
+// the end of a chunk's last Pin takes the arena's lock.
 class Pin {
  public:
   Pin() = default;
@@ -114,7 +115,8 @@ class Arena {
   // The same for each id in order, at a fraction of the cost.
   std::vector<Pin> KeepAll(absl::Span<const ChunkId> ids);
   // The second request that loads a chunk ends its probation. `request` is a number other than 0.
-  void NoteLoad(const Pin& pin, uint32_t request);
+  // Empty pins are skipped.
+  void NoteLoad(absl::Span<const Pin> pins, uint32_t request);
   // Marks a chain, given head first, as just used. kProven ends its probation.
   void Touch(absl::Span<const ChunkId> chain, const Use& use,
              Standing standing = Standing::kOnProbation);
@@ -160,6 +162,7 @@ class Arena {
   uint64_t FreePages() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return space_.free_pages() + borrowed_pages_;
   }
+  void KeepSome(absl::Span<const ChunkId> ids, std::vector<Pin>& pins);
   ArenaEntry* LiveEntryOf(const ChunkId& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Pin NewPin(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Pin NewLastingPin(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -27,7 +27,7 @@ struct ArenaEntry : Ranked {
   bool tainted = false;
   uint32_t number = 0;  // In the EntryIndex.
   uint32_t occupant = 0;
-  uint32_t pins = 0;
+  std::atomic<uint32_t> pins = 0;  // Any but the last may go without the lock.
   uint32_t last_request = 0;
   LruLink<ArenaEntry> probation_rank;
 };

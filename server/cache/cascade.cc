@@ -12,7 +12,7 @@ constexpr uint64_t kMaxChainedIds = uint64_t{1} << 21;
 }  // namespace
 
 struct Cascade::Job {
-  Ticket ticket;
+  Ticket ticket;  // Ends with the job, so after the last callback has left the cascade.
   std::shared_ptr<const Chain> chain;
   uint32_t request = 0;
   std::vector<size_t> unwritten;  // Indexes into the chain, tail first.
@@ -139,12 +139,10 @@ void Cascade::Write(const std::shared_ptr<Job>& job, const ChunkInfo& chunk) {
   const uint64_t checksum = pin.placement().checksum;
   std::vector<Bytes> pages = hierarchy_.pool.Pages(pin);
   guard_.Write(stored, checksum, std::move(pages), std::make_shared<Pin>(std::move(pin)),
-               [this, job, chunk, began = hierarchy_.clock.Now()](
-                   absl::StatusOr<std::unique_ptr<Hold>> hold) mutable {
+               [this, job, chunk,
+                began = hierarchy_.clock.Now()](absl::StatusOr<std::unique_ptr<Hold>> hold) {
                  if (hold.ok()) counters_.write_latency.Record(hierarchy_.clock.Now() - began);
-                 hierarchy_.workers.Post([this, job, chunk, hold = std::move(hold)]() mutable {
-                   Written(*job, chunk, std::move(hold));
-                 });
+                 Written(*job, chunk, std::move(hold));
                });
 }
 
@@ -180,7 +178,6 @@ void Cascade::EndIfDone(Job& job) {
   begun_chain_bytes_ -= job.chain_bytes;
   chained_ids_ -= job.chain->ids().size();
   job.holds.clear();
-  job.ticket = nullptr;
 }
 
 void Cascade::DropEvicted() {

@@ -174,15 +174,16 @@ std::unique_ptr<Hold> HoldBelowPool(Hierarchy& hierarchy, const ChunkId& id) {
 }
 
 // A hit that has to stream through the pool must not pin the room that it needs there.
-void LeaveRoomToStream(Hierarchy& hierarchy, const Chain& chain, std::vector<FoundChunk>& chunks) {
+void LeaveRoomToStream(Hierarchy& hierarchy, const Chain& chain, Hit& hit) {
   uint64_t size_bytes = 0;
-  bool streams = false;  // Unlike `below_pool`, it leaves out what was found and then dropped.
-  for (const FoundChunk& found : chunks) {
+  bool reads = false;  // What was found below the pool may all have been dropped since.
+  for (const FoundChunk& found : hit.chunks) {
     size_bytes += chain.At(found.index).size_bytes;
-    streams = streams || found.level != kPoolLevel;
+    reads = reads || found.level != kPoolLevel;
   }
-  if (!streams || size_bytes <= hierarchy.pool.memory().size() / 2) return;
-  for (FoundChunk& found : chunks) {
+  hit.streams = reads && size_bytes > hierarchy.pool.memory().size() / 2;
+  if (!hit.streams) return;
+  for (FoundChunk& found : hit.chunks) {
     if (!found.pin) continue;
     found.hold = HoldBelowPool(hierarchy, chain.ids()[found.index]);
     if (found.hold != nullptr) found.pin = {};
@@ -212,7 +213,7 @@ Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start,
   }
   if (hit.reach == hit.held_end) hit.reach = hit.end;  // No prompt forks there.
   DropUnneeded(chain, start, hit);
-  if (hit.below_pool) LeaveRoomToStream(hierarchy, chain, hit.chunks);
+  if (hit.below_pool) LeaveRoomToStream(hierarchy, chain, hit);
   return hit;
 }
 

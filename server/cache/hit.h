@@ -30,6 +30,8 @@ struct Hit {
   uint32_t reach = 0;
   // False if the pool has every chunk that was found.
   bool below_pool = false;
+  // Whether it has given up pins on the pool's copies, to leave itself room there.
+  bool streams = false;
   // What an engine that holds everything before the start needs to resume at `end`, head first.
   std::vector<FoundChunk> chunks;
   // A few chunks beyond `end`, to read only so that their tier is measured again.

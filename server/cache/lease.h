@@ -26,6 +26,7 @@ class Lease {
   uint32_t end() const { return hit_->end; }
   // Read only their index and level.
   absl::Span<const FoundChunk> chunks() const { return hit_->chunks; }
+  bool streams() const { return hit_->streams; }
 
   bool purged() const { return hierarchy_.retention.Purged(chain_->stamp()); }
   // Whether the chunks at this position are still kept from eviction.

@@ -48,6 +48,23 @@ absl::StatusOr<absl::Span<const FoundChunk>> ChunksToLoad(const Lease& lease,
   return chunks;
 }
 
+// For each of the chunks, a pin if the lease has one too. These take no further room, and let a
+// load from the pool go from its first batch to its last without the pool's lock.
+std::vector<Pin> PinLeased(Arena& pool, const Lease& lease, absl::Span<const FoundChunk> chunks) {
+  std::vector<Pin> pins(chunks.size());
+  if (lease.streams()) return pins;
+  std::vector<ChunkId> ids;
+  ids.reserve(chunks.size());
+  for (const FoundChunk& found : chunks) {
+    if (found.level == kPoolLevel) ids.push_back(lease.chain().ids()[found.index]);
+  }
+  std::vector<Pin> kept = pool.KeepAll(ids);
+  for (size_t at = 0, next = 0; at < chunks.size(); ++at) {
+    if (chunks[at].level == kPoolLevel) pins[at] = std::move(kept[next++]);
+  }
+  return pins;
+}
+
 }  // namespace
 
 class Loads::Load final : public Promoter::Waiter, public std::enable_shared_from_this<Load> {
@@ -66,8 +83,11 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
         lease_(std::move(lease)),
         chunks_(chunks),
         done_(std::move(done)),
+        pins_(PinLeased(hierarchy_.pool.arena(), *lease_, chunks)),
         copied_(chunks.size()),
-        end_(chunks.size()) {}
+        end_(chunks.size()) {
+    NoteLoad(pins_);
+  }
 
   void Check(bool abort) {
     Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -81,7 +101,10 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       --fetching_chunks_;
       fetching_bytes_ -= ChunkAt(tag).size_bytes;
-      if (chunk != nullptr) return AddReady(tag, std::move(chunk));
+      if (chunk != nullptr) {
+        NoteLoad({&chunk->pin, 1});
+        return AddReady(tag, std::move(chunk));
+      }
       if (lease_->purged()) return Fail(tag, Miss::kPurged);
       // A chunk that cannot have been evicted is absent because an earlier read found it damaged.
       const bool discarded = failure == Miss::kEvicted && lease_->Keeps(ChunkAt(tag).position);
@@ -108,11 +131,24 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       if (batches_ > 0 || leading_ < end_) return;
       finished_ = true;
       ready_.clear();
+      pins_.clear();
     }
     Finish();
   }
 
   ChunkInfo ChunkAt(size_t at) const { return lease_->chain().At(chunks_[at].index); }
+
+  void NoteLoad(absl::Span<const Pin> pins) const {
+    hierarchy_.pool.arena().NoteLoad(pins, absl::HashOf(lease_id_) | 1);
+  }
+
+  // Empty unless the pool has the chunk.
+  Pin TakePin(size_t at) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (pins_[at]) return std::move(pins_[at]);
+    Pin pin = hierarchy_.pool.arena().Find(ChunkAt(at).id);
+    if (pin) NoteLoad({&pin, 1});
+    return pin;
+  }
 
   // Nothing from `at` on can be delivered.
   void Fail(size_t at, Miss reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -123,7 +159,6 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
 
   void AddReady(size_t at, std::shared_ptr<const Resident> resident)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (resident->pin) hierarchy_.pool.arena().NoteLoad(resident->pin, absl::HashOf(lease_id_) | 1);
     ready_bytes_ += ChunkAt(at).size_bytes;
     ready_.push_back({at, std::move(resident)});
   }
@@ -140,7 +175,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       }
       const ChunkInfo chunk = ChunkAt(next_);
       promotes_ = promotes_ || reads;
-      Pin pin = hierarchy_.pool.arena().Find(chunk.id);
+      Pin pin = TakePin(next_);
       if (pin && pin.trusted()) {
         AddReady(next_,
                  std::make_shared<Resident>(Resident{hierarchy_.pool.Pages(pin), std::move(pin)}));
@@ -265,6 +300,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   TransferDone done_;
 
   Mutex mutex_;
+  std::vector<Pin> pins_ ABSL_GUARDED_BY(mutex_);  // Of chunks that are not yet asked for.
   std::vector<bool> copied_ ABSL_GUARDED_BY(mutex_);
   size_t leading_ ABSL_GUARDED_BY(mutex_) = 0;  // The first chunk that is not copied.
   size_t next_ ABSL_GUARDED_BY(mutex_) = 0;     // The first that is not asked for.

@@ -276,6 +276,7 @@ void Promoter::Read(const PromotionPtr& promotion) {
                                             label.ok());
               hierarchy_.counters[promotion->level].read_latency.Record(hierarchy_.clock.Now() -
                                                                         read.began);
+              if (label.ok() && label->verified_bytes > 0) return VerifyRead(promotion, label);
               hierarchy_.workers.Post([this, promotion, label = std::move(label)] {
                 if (label.ok()) StartNextRead(*promotion);
                 VerifyRead(promotion, label);

@@ -37,7 +37,8 @@ class Promoter {
   class Waiter {
    public:
     virtual ~Waiter() = default;
-    // On a worker thread with no lock held. `failure` applies if `chunk` is null.
+    // On a thread of the workers or of a drive, with no lock held. `failure` applies if `chunk` is
+    // null.
     virtual void Arrived(size_t tag, std::shared_ptr<const Resident> chunk, Miss failure) = 0;
 
    private:

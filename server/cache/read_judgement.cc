@@ -1,12 +1,19 @@
 #include "server/cache/read_judgement.h"
 
 namespace kvloft {
+namespace {
+
+bool Intact(const ChunkInfo& chunk, absl::Span<const Bytes> pages, const Label& label) {
+  return label.verified_bytes == chunk.size_bytes || label.checksum == Checksum(chunk, pages);
+}
+
+}  // namespace
 
 std::optional<Miss> JudgeRead(Hierarchy& hierarchy, Level level, const ChunkInfo& chunk,
                               absl::Span<const Bytes> pages, const absl::StatusOr<Label>& label) {
   TierCounters& counters = hierarchy.counters[level];
   if (label.ok()) counters.read_bytes += chunk.size_bytes;
-  if (label.ok() && label->checksum == Checksum(chunk, pages)) return std::nullopt;
+  if (label.ok() && Intact(chunk, pages, *label)) return std::nullopt;
   // A bad copy must go, or it would go on being found and no store would replace it.
   if (label.ok() || absl::IsDataLoss(label.status())) {
     ++counters.checksum_failures;

@@ -35,13 +35,13 @@ StoreDrop DropFor(Refusal refusal) {
   return refusal == Refusal::kOverQuota ? StoreDrop::kOverQuota : StoreDrop::kPurged;
 }
 
-void SealOnWorkers(Hierarchy& hierarchy, const std::shared_ptr<Sealing>& sealing) {
+void SealOn(Workers& checkers, Pool& pool, const std::shared_ptr<Sealing>& sealing) {
   const std::vector<Pin>& pins = sealing->pins;
   for (size_t begin = 0, end = 0; begin < pins.size(); begin = end) {
     for (uint64_t size_bytes = 0; end < pins.size() && size_bytes < kBytesPerSealTask; ++end) {
       size_bytes += pins[end].chunk().size_bytes;
     }
-    hierarchy.workers.Post([&pool = hierarchy.pool, sealing, begin, end] {
+    checkers.Post([&pool, sealing, begin, end] {
       for (const Pin& pin : absl::MakeConstSpan(sealing->pins).subspan(begin, end - begin)) {
         pool.Seal(pin, Checksum(pin.chunk(), pool.Pages(pin)));
       }
@@ -57,6 +57,7 @@ Reservation::Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chai
       chain_(std::move(chain)),
       start_(blocks.start()),
       socket_(blocks.memory().SocketForStore(slices)),
+      checkers_(blocks.memory().checkers()),
       began_(hierarchy_.clock.Now()),
       use_(hierarchy_.traffic.NoteStore(*chain_, blocks)) {
   hierarchy_.Touch(chain_->ids(), use_, Standing::kProven);
@@ -131,7 +132,7 @@ void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, T
   }
   if (!rooms_.empty()) pool.arena().Touch(chain_->ids(), use_);
   hierarchy_.traffic.NoteFate(*chain_, start_, start_ + result_.count, Fate::kStored);
-  SealOnWorkers(hierarchy_, sealing);
+  SealOn(checkers_ != nullptr ? *checkers_ : hierarchy_.workers, pool, sealing);
 }
 
 void Reservation::GiveUp(StoreDrop reason) {

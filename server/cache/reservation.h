@@ -37,8 +37,8 @@ class Reservation {
   // For a store that waits for its client: why it must be given up, if a purge waits for its room.
   std::optional<StoreDrop> InTheWayOfPurge() const;
 
-  // Makes the chunks visible. They are sealed, at once if their checksums are known and else on the
-  // workers, and then cascaded. The ticket is kept until the cascades have ended.
+  // Makes the chunks visible. They are sealed, at once if their checksums are known and else in the
+  // background, and then cascaded. The ticket is kept until the cascades have ended.
   void Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, Ticket ticket);
   // In place of Publish: counts the chunks as dropped.
   void GiveUp(StoreDrop reason);
@@ -52,6 +52,7 @@ class Reservation {
   const std::shared_ptr<const Chain> chain_;
   const uint32_t start_;
   const std::optional<uint32_t> socket_;
+  Workers* const checkers_;
   const absl::Time began_;
   const Use use_;
   std::vector<Room> rooms_;

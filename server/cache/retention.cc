@@ -192,6 +192,7 @@ uint64_t Retention::Apply(PurgeLedger purges) {
   {
     MutexLock lock(mutex_);
     rules_.purges = shared;
+    ++ledger_changes_;
   }
   MutexLock lock(scrubs_->mutex);
   return ++scrubs_->latest;

@@ -3,6 +3,7 @@
 // are const.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -34,6 +35,8 @@ class Retention {
   Origin Stamp(NameTag tenant, NameTag name) const;
   Verdict Judge(const Origin& origin) const;
   bool Purged(const Origin& origin) const;
+  // Above 0, and rises whenever Purged may have a new answer. It takes no lock.
+  uint64_t ledger_changes() const { return ledger_changes_; }
   std::shared_ptr<const PurgeLedger> purges() const;
   // Whether some tier is erasing what a purge covers.
   bool Purging() const;
@@ -104,6 +107,7 @@ class Retention {
 
   mutable Mutex mutex_;
   Rules rules_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<uint64_t> ledger_changes_ = 0;
 };
 
 }  // namespace kvloft

@@ -18,11 +18,11 @@ std::vector<bool> Offered(const Chain& chain, const EngineBlocks& blocks) {
 }  // namespace
 
 Store::Store(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain,
-             const EngineBlocks& first_slice, uint32_t slices)
+             const EngineBlocks& some_slice, uint32_t slices)
     : hierarchy_(hierarchy),
       chain_(std::move(chain)),
       slices_(slices),
-      offered_(Offered(*chain_, first_slice)) {}
+      offered_(Offered(*chain_, some_slice)) {}
 
 absl::StatusOr<std::shared_ptr<Reservation>> Store::Join(const Chain& chain,
                                                          const EngineBlocks& blocks,
@@ -69,11 +69,6 @@ bool Store::Orphaned() const {
   return std::ranges::any_of(ranks_, &Attachment::ended);
 }
 
-bool Store::awaits_slices() const {
-  MutexLock lock(mutex_);
-  return joined_.size() < slices_;
-}
-
 bool Store::holds_room() const {
   MutexLock lock(mutex_);
   return reservation_ != nullptr;
@@ -81,7 +76,7 @@ bool Store::holds_room() const {
 
 absl::Status Store::CheckFit(const Chain& chain, const EngineBlocks& blocks,
                              uint32_t slices) const {
-  if (joined_.size() > 1 &&
+  if (&chain != chain_.get() &&
       (slices != slices_ || chain.ids() != chain_->ids() || Offered(chain, blocks) != offered_)) {
     return InvalidArgument("the slices of a store must agree on its keys, its chunks and slices; ",
                            "give each store an id of its own");

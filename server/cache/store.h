@@ -13,13 +13,13 @@ namespace kvloft {
 
 class Store {
  public:
-  Store(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, const EngineBlocks& first_slice,
+  Store(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, const EngineBlocks& some_slice,
         uint32_t slices);
 
   uint32_t slices() const { return slices_; }
 
-  // Admits a slice, the first one too. Returns the room to fill, or null if the store has been
-  // given up. A slice that does not fit the others is an error, and gives the store up.
+  // Admits a slice, also that of the constructor. Returns the room to fill, or null if the store
+  // has been given up. A slice that does not fit the others is an error, and gives the store up.
   absl::StatusOr<std::shared_ptr<Reservation>> Join(const Chain& chain, const EngineBlocks& blocks,
                                                     uint32_t slices);
   // A slice that joined has been copied, or has failed. Returns its answer and, to the last slice
@@ -33,7 +33,6 @@ class Store {
   void GiveWayToPurge();
   // Whether a rank that has joined is gone.
   bool Orphaned() const;
-  bool awaits_slices() const;
   bool holds_room() const;
 
  private:
@@ -48,7 +47,7 @@ class Store {
 
   mutable Mutex mutex_;
   std::shared_ptr<Reservation> reservation_ ABSL_GUARDED_BY(mutex_);
-  TransferResult result_ ABSL_GUARDED_BY(mutex_);
+  TransferResult result_ ABSL_GUARDED_BY(mutex_) = {.reason = NameOf(StoreDrop::kIncomplete)};
   std::vector<std::shared_ptr<const std::vector<Layout>>> joined_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::shared_ptr<Attachment>> ranks_ ABSL_GUARDED_BY(mutex_);
   uint32_t ended_slices_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -117,7 +117,7 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
       // The check after the last batch is the one that counts: it proves that the client had not
       // taken its blocks back while any of them was being read.
       if (!failure_ && !blocks_->Wanted()) failure_ = StoreDrop::kCancelled;
-      if (!failure_ && !rooms_.empty() && reservation_->purged()) failure_ = StoreDrop::kPurged;
+      if (!failure_ && !rooms_.empty() && NewlyPurged()) failure_ = StoreDrop::kPurged;
       while (!failure_ && next_ < end_ && batches_ < blocks_->memory().batches_in_flight()) {
         StartBatch();
       }
@@ -132,6 +132,12 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
     }
     if (finished) return Finish(failure);
     answer(std::move(result));
+  }
+
+  // The ledger's lock is shared by all GPUs, so a batch asks only after a change.
+  bool NewlyPurged() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const uint64_t changes = hierarchy_.retention.ledger_changes();
+    return std::exchange(ledger_changes_, changes) != changes && reservation_->purged();
   }
 
   std::vector<uint32_t> WantedChunks() const {
@@ -216,6 +222,7 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
   size_t next_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t end_ ABSL_GUARDED_BY(mutex_);  // The first room that the client has given no blocks for.
   int batches_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t ledger_changes_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<absl::Time> part_deadline_ ABSL_GUARDED_BY(mutex_);  // Set while it waits for one.
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<StoreDrop> failure_ ABSL_GUARDED_BY(mutex_);
@@ -296,46 +303,62 @@ absl::StatusOr<Stores::Joined> Stores::Join(const StoreParams& params, const Eng
   const auto chain = std::make_shared<const Chain>(space, params.keys, stamp);
   Joined joined{.store = Keeping(std::make_shared<Store>(hierarchy_, chain, blocks, slices),
                                  std::move(chunks))};
-  if (slices == 1) {
-    KVLOFT_ASSIGN_OR_RETURN(joined.reservation, joined.store->Join(*chain, blocks, slices));
-    return joined;
+  if (slices > 1) {
+    KVLOFT_ASSIGN_OR_RETURN(joined.store, Meet(*space, store_id, std::move(joined.store)));
   }
-  const std::pair key(chain->space().id(), store_id);
-  MutexLock lock(mutex_);
-  Waiting first{joined.store, hierarchy_.clock.Now() + kSliceTimeout};
-  if (!waiting_.contains(key)) {
-    KVLOFT_ASSIGN_OR_RETURN(first.place, waiting_places_.Take(tenant));
-  }
-  joined.store = waiting_.try_emplace(key, first).first->second.store;
-  absl::StatusOr<std::shared_ptr<Reservation>> room = joined.store->Join(*chain, blocks, slices);
-  if (!joined.store->awaits_slices()) waiting_.erase(key);
-  KVLOFT_ASSIGN_OR_RETURN(joined.reservation, std::move(room));
+  KVLOFT_ASSIGN_OR_RETURN(joined.reservation, joined.store->Join(*chain, blocks, slices));
   return joined;
+}
+
+absl::StatusOr<std::shared_ptr<Store>> Stores::Meet(const Namespace& space,
+                                                    const std::string& store_id,
+                                                    std::shared_ptr<Store> own) {
+  const std::pair key(space.id(), store_id);
+  MutexLock lock(mutex_);
+  const auto found = waiting_.find(key);
+  if (found != waiting_.end()) {
+    std::shared_ptr<Store> store = found->second.store;
+    if (--found->second.absent_slices == 0) waiting_.erase(found);
+    return store;
+  }
+  KVLOFT_ASSIGN_OR_RETURN(Shares::Claim place, waiting_places_.Take(space.spec().tenant));
+  waiting_[key] = {own, own->slices() - 1, hierarchy_.clock.Now() + kSliceTimeout,
+                   std::move(place)};
+  return own;
+}
+
+// Each store's own lock may be held for as long as it reserves room, so none is taken under ours.
+std::vector<std::shared_ptr<Store>> Stores::WaitingStores() const {
+  std::vector<std::shared_ptr<Store>> all;
+  MutexLock lock(mutex_);
+  all.reserve(waiting_.size());
+  for (const auto& [key, waiting] : waiting_) all.push_back(waiting.store);
+  return all;
 }
 
 void Stores::EndUnwanted(bool all) {
   const absl::Time now = hierarchy_.clock.Now();
   std::vector<std::shared_ptr<Slice>> slices;
+  std::vector<std::shared_ptr<Store>> overdue;
   {
     MutexLock lock(mutex_);
     for (const auto& [key, slice] : in_parts_) slices.push_back(slice);
+    absl::erase_if(waiting_, [&](const auto& entry) {
+      const bool ends = all || now >= entry.second.deadline;
+      if (ends) overdue.push_back(entry.second.store);
+      return ends;
+    });
   }
   for (const auto& slice : slices) slice->EndIfUnwanted(now, all);
-  MutexLock lock(mutex_);
-  absl::erase_if(waiting_, [&](const auto& entry) {
-    const auto& [store, deadline, place] = entry.second;
-    const bool overdue = all || now >= deadline;
-    if (overdue || store->Orphaned()) store->GiveUp(StoreDrop::kIncomplete);
+  for (const auto& store : overdue) store->GiveUp(StoreDrop::kIncomplete);
+  for (const auto& store : WaitingStores()) {
+    if (store->Orphaned()) store->GiveUp(StoreDrop::kIncomplete);
     store->GiveWayToPurge();
-    return overdue;
-  });
+  }
 }
 
 size_t Stores::size() const {
-  MutexLock lock(mutex_);
-  return slices_ + std::ranges::count_if(waiting_, [](const auto& entry) {
-           return entry.second.store->holds_room();
-         });
+  return slices_ + std::ranges::count_if(WaitingStores(), &Store::holds_room);
 }
 
 }  // namespace kvloft

@@ -39,6 +39,7 @@ class Stores {
   class Slice;
   struct Waiting {
     std::shared_ptr<Store> store;
+    uint32_t absent_slices = 0;
     absl::Time deadline;
     Shares::Claim place;
   };
@@ -53,6 +54,10 @@ class Stores {
   absl::Status Continue(std::unique_ptr<EngineBlocks> part, TransferDone& done);
   absl::StatusOr<Joined> Join(const StoreParams& params, const EngineBlocks& blocks,
                               uint32_t slices, const std::string& store_id);
+  // The store that waits for slices under this id, or else `own`, which waits from now on.
+  absl::StatusOr<std::shared_ptr<Store>> Meet(const Namespace& space, const std::string& store_id,
+                                              std::shared_ptr<Store> own);
+  std::vector<std::shared_ptr<Store>> WaitingStores() const;
 
   Hierarchy& hierarchy_;
   Shares waiting_places_;

@@ -72,14 +72,16 @@ Done TierGuard::Watch(Calls<Done>& calls, uint64_t size_bytes, PagesOwner owner,
   ++unended_calls_;
   return [this, &calls, number, size_bytes, owner = std::move(owner)](auto result) mutable {
     owner = nullptr;
-    if (Done awaited = End(calls, number, size_bytes, result.status())) awaited(std::move(result));
+    if (Done awaited = End(calls, number, size_bytes, result.status())) {
+      return awaited(std::move(result));
+    }
     result = absl::CancelledError();  // A hold must not outlast the call.
     MutexLock leaving(mutex_);
     Leave();
   };
 }
 
-// Null if the call has been given up.
+// Null if the call has been given up. Otherwise the guard is done with it.
 template <typename Done>
 Done TierGuard::End(Calls<Done>& calls, uint64_t number, uint64_t size_bytes,
                     const absl::Status& status) {
@@ -92,6 +94,7 @@ Done TierGuard::End(Calls<Done>& calls, uint64_t number, uint64_t size_bytes,
   if (call == calls.awaited.begin()) calls.oldest_waited = absl::ZeroDuration();
   if (status.ok()) calls.errors_in_a_row = 0;
   if (IsFailure(status) && ++calls.errors_in_a_row >= kErrorsToOpen) Open(calls.open, status);
+  Leave();
   return std::move(calls.awaited.extract(call).mapped().done);
 }
 

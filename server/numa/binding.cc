@@ -5,8 +5,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+
+#include "common/workers.h"
 
 namespace kvloft {
 namespace {
@@ -32,6 +35,8 @@ std::vector<int> CpusOfThisThread() {
   }
   return cpus;
 }
+
+int ChecksumThreadsPerDevice() { return std::min(4, UsableCores()); }
 
 bool HasMemoryPolicy() {
   int mode = MPOL_DEFAULT;

@@ -11,6 +11,8 @@ namespace kvloft {
 
 // In order. Empty if the kernel does not say.
 std::vector<int> CpusOfThisThread();
+// For one GPU or drive. A thread checksums about 17 GB/s, and four keep up with a PCIe link.
+int ChecksumThreadsPerDevice();
 // Whether the calling thread has a memory policy other than the default.
 bool HasMemoryPolicy();
 

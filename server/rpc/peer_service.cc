@@ -90,7 +90,7 @@ class Batch : public std::enable_shared_from_this<Batch> {
     for (uint32_t i = 0; i < labels.size(); ++i) {
       if (!labels[i]) continue;
       message.add_found(i);
-      AppendRecord(*labels[i], *message.mutable_labels());
+      AppendRecord(SentLabel{labels[i]->checksum, labels[i]->origin}, *message.mutable_labels());
     }
     const auto* pages = reinterpret_cast<const char*>(FirstPage());
     for (size_t i = 0; i < chunks_.size(); pages += PaddedBytes(chunks_[i++])) {

@@ -75,12 +75,15 @@ class Hold {
 struct Label {
   uint64_t checksum = 0;
   Origin origin;
+  // The chunk's size, if the tier has found the checksum right itself. It has then called back on
+  // a thread that may do the rest of a promotion.
+  uint32_t verified_bytes = 0;
 };
 
 class Tier {
  public:
-  // The caller verifies the label. NotFound if the tier lacks the chunk, DataLoss if its bytes are
-  // gone.
+  // The caller verifies the label, unless the tier has. NotFound if the tier lacks the chunk,
+  // DataLoss if its bytes are gone.
   using ReadDone = absl::AnyInvocable<void(absl::StatusOr<Label>)>;
   using ProbeDone = absl::AnyInvocable<void(absl::Status)>;
   using ScrubDone = absl::AnyInvocable<void(absl::Status)>;

@@ -39,12 +39,14 @@ class GatedDevice final : public Device {
 
 class GatedMemory final : public EngineMemory {
  public:
-  GatedMemory(std::shared_ptr<Mapping> mapping, std::shared_ptr<Gate> gate, Workers& workers)
+  GatedMemory(std::shared_ptr<Mapping> mapping, std::shared_ptr<Gate> gate, Node& node)
       : mapping_(std::move(mapping)),
         gate_(std::move(gate)),
-        memory_(BorrowHostMemory(mapping_->bytes(), workers)) {}
+        memory_(BorrowHostMemory(mapping_->bytes(), node.workers)),
+        checkers_(node.checkers) {}
 
   absl::string_view copy_path() const override { return memory_->copy_path(); }
+  Workers* checkers() const override { return checkers_; }
   uint64_t batch_bytes() const override { return 2 * kChunkBytes; }
   int batches_in_flight() const override { return 2; }
   absl::Span<const uint64_t> region_sizes() const override { return memory_->region_sizes(); }
@@ -72,6 +74,7 @@ class GatedMemory final : public EngineMemory {
   const std::shared_ptr<Mapping> mapping_;
   const std::shared_ptr<Gate> gate_;
   const std::shared_ptr<EngineMemory> memory_;
+  Workers* const checkers_;
 };
 
 }  // namespace
@@ -222,7 +225,7 @@ Rank::Rank(Node& node, NamespaceSpec model, uint32_t rank, uint32_t ranks)
     size_bytes += 2 * kBlocks * piece_bytes;
   }
   memory_ = std::make_shared<Mapping>(Must(Mapping::Anonymous(size_bytes)));
-  const auto gated = std::make_shared<GatedMemory>(memory_, copies, node.workers);
+  const auto gated = std::make_shared<GatedMemory>(memory_, copies, node);
   mapping = gated;
   memory_id_ = Must(cache_.RegisterMemory(attachment, namespace_id, gated, layouts, spec.tenant));
 }

@@ -67,6 +67,7 @@ class Node {
   void RestartWithEmptyPool();
   void Drain();
 
+  Pool& pool() const { return *pool_; }
   CacheStats Stats() const { return cache->Stats(); }
   TierStats TierAt(size_t level) const { return Stats().tiers[level]; }
   // No lease, transfer or pin is left.
@@ -80,6 +81,7 @@ class Node {
   std::vector<DiskGates> gates;
   FakeClock clock;
   Workers workers{"test", 2};
+  Workers* checkers = nullptr;  // Of the ranks that are made from now on.
   std::unique_ptr<Cache> cache;
 
  private:

@@ -46,7 +46,8 @@ absl::Status Read(Tier& tier, const ChunkInfo& chunk) {
   const absl::StatusOr<Label> label = result.get();
   if (!label.ok()) return label.status();
   const bool right = Gather(TwoSpans(memory), chunk.size_bytes) == BytesFor(chunk) &&
-                     label->checksum == Checksum(chunk, TwoSpans(memory));
+                     label->checksum == Checksum(chunk, TwoSpans(memory)) &&
+                     label->verified_bytes == chunk.size_bytes;
   return right ? absl::OkStatus() : absl::UnknownError("wrong bytes");
 }
 

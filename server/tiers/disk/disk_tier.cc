@@ -55,9 +55,9 @@ absl::StatusOr<std::unique_ptr<Drive>> OpenDrive(const DiskOptions& options,
   }
   KVLOFT_RETURN_IF_ERROR(files.status());
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, ChooseSize(options, *files));
+  const int node = options.sockets.all().size() > 1 ? NodeOfFile(files->data_path) : kUnknownNode;
+  const OnCpus near(options.sockets.CpusNear(node));
   Drive::NewDevice new_device = [options, path = files->data_path] {
-    const int node = options.sockets.all().size() > 1 ? NodeOfFile(path) : kUnknownNode;
-    const OnCpus near(options.sockets.CpusNear(node));
     auto device = OpenDevice(path, options.io, options.read_only);
     if (device.ok() && options.wrap_device) device = options.wrap_device(*std::move(device));
     return device;
@@ -72,7 +72,7 @@ absl::StatusOr<std::unique_ptr<Drive>> OpenDrive(const DiskOptions& options,
     }
   }
   return std::make_unique<Drive>(*std::move(files), pages, std::move(recovered), options.policy,
-                                 std::move(device), std::move(new_device));
+                                 std::move(device), std::move(new_device), options.checkers);
 }
 
 class DiskTier final : public Tier {

@@ -26,6 +26,7 @@ struct DiskOptions {
   bool read_only = false;
   IoEngine io = IoEngine::kAuto;
   Policy policy = Policy::kAdaptive;
+  int checkers = 2;  // Threads of each drive that checksum what it reads.
   // Each drive's threads run on its socket.
   Sockets sockets;
   // Lets a test stand between the tier and each drive.

@@ -1,6 +1,7 @@
 #include "server/tiers/disk/disk_type.h"
 
 #include "server/arena/arena_files.h"
+#include "server/numa/binding.h"
 #include "server/numa/topology.h"
 #include "server/tiers/arena_inspection.h"
 #include "server/tiers/disk/disk_tier.h"
@@ -14,6 +15,7 @@ absl::StatusOr<std::unique_ptr<Tier>> Open(const TierConfig& config) {
                       .size_bytes = config.size_bytes,
                       .read_only = config.read_only,
                       .policy = config.policy,
+                      .checkers = ChecksumThreadsPerDevice(),
                       .sockets = ThisMachine()};
   if (config.Text("io") == "uring") options.io = IoEngine::kUring;
   if (config.Text("io") == "threads") options.io = IoEngine::kThreads;

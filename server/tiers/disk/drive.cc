@@ -6,6 +6,7 @@
 #include "common/log.h"
 #include "common/status.h"
 #include "server/arena/zeroing.h"
+#include "server/tiers/disk/checked_read.h"
 #include "server/tiers/disk/round_trip.h"
 
 namespace kvloft {
@@ -49,11 +50,12 @@ uint64_t PageCount(absl::Span<const Bytes> pages) {
 }  // namespace
 
 Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Policy policy,
-             std::unique_ptr<Device> device, NewDevice new_device)
+             std::unique_ptr<Device> device, NewDevice new_device, int checkers)
     : files_(std::move(files)),
       new_device_(std::move(new_device)),
       arena_(
           capacity_pages, std::move(recovered), [this](uint32_t slot) { Retire(slot); }, policy),
+      checkers_("kvloft-check", checkers),
       device_(std::move(device)),
       scrubber_(arena_, files_,
                 {.zero = [this](PageRange range) { return ZeroPages(files_.data.get(), range); },
@@ -97,12 +99,15 @@ void Drive::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDon
     });
     return;
   }
-  Move(false, std::move(pin), pages,
-       [done = std::move(done)](Pin read, const absl::Status& status) mutable {
-         const Label label{read.placement().checksum, read.chunk().origin};
-         read = {};
-         done(status.ok() ? absl::StatusOr<Label>(label) : status);
-       });
+  std::vector<IoRequest> requests = Split(false, pin.placement(), pages);
+  std::vector<Bytes> parts(requests.size());
+  std::ranges::transform(requests, parts.begin(), &IoRequest::bytes);
+  const auto read =
+      std::make_shared<CheckedRead>(checkers_, std::move(pin), std::move(parts), std::move(done));
+  for (size_t i = 0; i < requests.size(); ++i) {
+    requests[i].done = [read, i](const absl::Status& status) { read->Arrived(i, status); };
+    Submit(std::move(requests[i]));
+  }
 }
 
 void Drive::Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
@@ -114,22 +119,22 @@ void Drive::Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> 
     if (!pin && refusal == Refusal::kNotLive) return done(absl::AbortedError("it is not live"));
     if (!pin) return done(absl::ResourceExhaustedError("the drive is full of chunks in use"));
     ClearRetired();
-    Move(true, std::move(pin), pages,
-         [this, checksum, losses = losses_, done = std::move(done)](Pin written,
-                                                                    absl::Status status) mutable {
-           scribe_.Post([this, checksum, losses, done = std::move(done),
-                         written = std::move(written), status = std::move(status)]() mutable {
-             if (losses != losses_) status = absl::InternalError("its files were deleted");
-             if (status.ok()) return done(Commit(std::move(written), checksum));
-             written = {};
-             // A full file system is a fault of the drive, unlike a full arena.
-             done(absl::InternalError(status.message()));
-           });
-         });
+    WritePages(std::move(pin), pages,
+               [this, checksum, losses = losses_, done = std::move(done)](
+                   Pin written, absl::Status status) mutable {
+                 scribe_.Post([this, checksum, losses, done = std::move(done),
+                               written = std::move(written), status = std::move(status)]() mutable {
+                   if (losses != losses_) status = absl::InternalError("its files were deleted");
+                   if (status.ok()) return done(Commit(std::move(written), checksum));
+                   written = {};
+                   // A full file system is a fault of the drive, unlike a full arena.
+                   done(absl::InternalError(status.message()));
+                 });
+               });
   });
 }
 
-void Drive::Move(bool write, Pin pin, absl::Span<const Bytes> pages, Done done) {
+void Drive::WritePages(Pin pin, absl::Span<const Bytes> pages, Done done) {
   struct Progress {
     Pin pin;
     Done done;
@@ -137,7 +142,7 @@ void Drive::Move(bool write, Pin pin, absl::Span<const Bytes> pages, Done done) 
     std::atomic<bool> failed;
     absl::Status status;
   };
-  std::vector<IoRequest> requests = Split(write, pin.placement(), pages);
+  std::vector<IoRequest> requests = Split(true, pin.placement(), pages);
   const auto progress = std::make_shared<Progress>();
   progress->pin = std::move(pin);
   progress->done = std::move(done);

@@ -32,8 +32,9 @@ class Drive {
  public:
   using NewDevice = std::function<absl::StatusOr<std::unique_ptr<Device>>()>;
 
+  // Its threads run where the caller's does.
   Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Policy policy,
-        std::unique_ptr<Device> device, NewDevice new_device);
+        std::unique_ptr<Device> device, NewDevice new_device, int checkers);
   ~Drive();
 
   Arena& arena() { return arena_; }
@@ -48,7 +49,7 @@ class Drive {
  private:
   using Done = absl::AnyInvocable<void(Pin, absl::Status)>;
 
-  void Move(bool write, Pin pin, absl::Span<const Bytes> pages, Done done);
+  void WritePages(Pin pin, absl::Span<const Bytes> pages, Done done);
   absl::StatusOr<std::unique_ptr<Hold>> Commit(Pin pin, uint64_t checksum);
   void Retire(uint32_t slot);
   void ClearRetired();
@@ -71,6 +72,7 @@ class Drive {
   Arena arena_;
   // Makes every write to the table, which keeps a slot's clearing before its next record.
   Workers scribe_{"kvloft-table", 1};
+  Workers checkers_;
   mutable Mutex device_mutex_;
   std::unique_ptr<Device> device_ ABSL_GUARDED_BY(device_mutex_);
   Scrubber scrubber_;

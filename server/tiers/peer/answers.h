@@ -44,9 +44,10 @@ class IncomingChunks {
   void SkipAbsent();
 
   std::vector<PeerRead> reads_;
-  std::vector<std::optional<Label>> labels_;  // From the first message on, one for each read.
-  size_t next_ = 0;                           // The first read that is not answered.
-  uint64_t filled_bytes_ = 0;                 // Of that read.
+  // From the first message on, one for each read.
+  std::vector<std::optional<SentLabel>> labels_;
+  size_t next_ = 0;            // The first read that is not answered.
+  uint64_t filled_bytes_ = 0;  // Of that read.
 };
 
 }  // namespace kvloft

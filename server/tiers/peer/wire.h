@@ -31,10 +31,16 @@ struct WantedChunk {
   uint32_t size_bytes = 0;
 };
 
+// What a peer may say of a Label. Whether the bytes are right is for the receiver to find out.
+struct SentLabel {
+  uint64_t checksum = 0;
+  Origin origin;
+};
+
 // Daemons of different releases are peers, so these records must not change. Nor must ChunkId and
 // Origin, which are stored too.
 static_assert(sizeof(WantedChunk) == 36 && offsetof(WantedChunk, size_bytes) == 32);
-static_assert(sizeof(Label) == 40 && offsetof(Label, origin) == 8);
+static_assert(sizeof(SentLabel) == 40 && offsetof(SentLabel, origin) == 8);
 
 using DaemonId = Id<struct DaemonTag>;
 

@@ -45,6 +45,7 @@ class Gpu::Memory final : public EngineMemory {
     for (const CudaDevice& device : gpu_.driver_.devices) gpu_nodes.push_back(device.numa_node);
     return gpu_.sockets_.ForStore(gpu_.device_.numa_node, gpu_nodes, slices);
   }
+  Workers* checkers() const override { return &gpu_.checkers_; }
   // Under a millisecond of a PCIe link: long beside the cost of a submission, and short for a
   // client that waits for a cancelled load.
   uint64_t batch_bytes() const override { return 16 * kMiB; }

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "common/workers.h"
+#include "server/numa/binding.h"
 #include "server/numa/sockets.h"
 #include "server/transfer/cuda/context.h"
 #include "server/transfer/cuda/copy_stream.h"
@@ -64,6 +65,7 @@ class Gpu {
   std::unique_ptr<CopyStream> stores_;
   std::atomic<bool> serving_ = false;                         // Whether they are set for good.
   absl::flat_hash_map<std::string, Allocation> allocations_;  // By handle. Belongs to the mapper.
+  Workers checkers_{"cuda-check", ChecksumThreadsPerDevice()};
   // One thread, so that closing a handle and opening it again cannot overtake each other.
   Workers mapper_{"cuda-map", 1};
 };

@@ -34,6 +34,10 @@ TEST_F(GpuPlacement, EachGpusThreadsAndStoresGoToItsSocket) {
     for (const Direction direction : {Direction::kToEngine, Direction::kFromEngine}) {
       EXPECT_THAT(CpusThatAnswer(copier, *memory, direction), testing::ElementsAre(cpus[socket]));
     }
+    std::vector<int> checking_cpus;
+    memory->checkers()->Post([&] { checking_cpus = CpusOfThisThread(); });
+    memory->checkers()->WaitUntilIdle();
+    EXPECT_THAT(checking_cpus, testing::ElementsAre(cpus[socket]));
     EXPECT_EQ(memory->SocketForStore(1), socket);
     EXPECT_EQ(memory->SocketForStore(3), std::nullopt);
   }

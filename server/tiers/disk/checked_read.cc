@@ -1,0 +1,48 @@
+#include "server/tiers/disk/checked_read.h"
+
+#include <utility>
+
+namespace kvloft {
+
+CheckedRead::CheckedRead(Workers& checkers, Pin pin, std::vector<Bytes> parts, Tier::ReadDone done)
+    : checkers_(checkers),
+      parts_(std::move(parts)),
+      pin_(std::move(pin)),
+      done_(std::move(done)),
+      arrived_(parts_.size()) {
+  checksum_.Expect(pin_.chunk());
+}
+
+void CheckedRead::Arrived(size_t part, const absl::Status& status) {
+  {
+    MutexLock lock(mutex_);
+    arrived_[part] = true;
+    status_.Update(status);
+    // An earlier part is missing or being checked, and its task goes on to this one.
+    if (part != next_) return;
+  }
+  checkers_.Post([self = shared_from_this()] { self->CheckArrived(); });
+}
+
+void CheckedRead::CheckArrived() {
+  mutex_.Lock();
+  for (; next_ < parts_.size() && arrived_[next_]; ++next_) {
+    const Bytes part = parts_[next_];
+    mutex_.Unlock();
+    checksum_.Add(part);
+    mutex_.Lock();
+  }
+  const bool ended = next_ == parts_.size();
+  const absl::Status status = status_;
+  mutex_.Unlock();
+  if (ended) Finish(status);
+}
+
+void CheckedRead::Finish(const absl::Status& status) {
+  Label label{pin_.placement().checksum, pin_.chunk().origin};
+  if (checksum_.Of(0) == label.checksum) label.verified_bytes = pin_.chunk().size_bytes;
+  pin_ = {};
+  std::exchange(done_, nullptr)(status.ok() ? absl::StatusOr<Label>(label) : status);
+}
+
+}  // namespace kvloft

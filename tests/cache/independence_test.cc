@@ -1,0 +1,139 @@
+// What a GPU or a drive gets done while a lock or the threads that all of them share are stuck.
+#include <atomic>
+#include <future>
+#include <thread>
+
+#include "tests/cache/node.h"
+#include "tests/support/chunks.h"
+
+namespace kvloft {
+namespace {
+
+// Holds every thread that enters until it is opened.
+class Trap {
+ public:
+  void Enter() {
+    ++caught_;
+    std::shared_future(opened_).wait();
+  }
+  void AwaitThreads(int count) const {
+    EXPECT_TRUE(Eventually([&] { return caught_ == count; }));
+  }
+  void Open() { open_.set_value(); }
+
+ private:
+  std::atomic<int> caught_ = 0;
+  std::promise<void> open_;
+  const std::shared_future<void> opened_ = open_.get_future();
+};
+
+// Keeps every thread of the workers busy for as long as it exists.
+class StuckWorkers {
+ public:
+  explicit StuckWorkers(Workers& workers) : workers_(workers) {
+    for (int i = 0; i < workers.threads(); ++i) workers.Post([this] { trap_.Enter(); });
+    trap_.AwaitThreads(workers.threads());
+  }
+  ~StuckWorkers() {
+    trap_.Open();
+    workers_.WaitUntilIdle();
+  }
+
+ private:
+  Workers& workers_;
+  Trap trap_;
+};
+
+// Holds the arena's lock for as long as it exists, from within an observer.
+class StuckArena {
+ public:
+  explicit StuckArena(Arena& arena) : arena_(arena), pin_(arena.Allocate(TestChunk(1))) {
+    arena.Publish(pin_);
+    arena.Observe([this](const ChunkId& id, Change /*change*/) {
+      if (id == pin_.chunk().id) trap_.Enter();
+    });
+    thread_ = std::thread([this] { arena_.Erase(pin_); });
+    trap_.AwaitThreads(1);
+  }
+  ~StuckArena() {
+    trap_.Open();
+    thread_.join();
+    arena_.Observe(nullptr);
+  }
+
+ private:
+  Arena& arena_;
+  const Pin pin_;
+  Trap trap_;
+  std::thread thread_;
+};
+
+// Lets the transfer's first batches go while the pool's lock is held, and waits for its last.
+void ExpectBatchesWithoutThePoolsLock(Node& node, Rank& rank, int batches) {
+  ASSERT_TRUE(Eventually([&] { return rank.copies->held() == 2; }));
+  const int expected = rank.copies->arrivals - 2 + batches;
+  const StuckArena stuck(node.pool().arena());
+  rank.copies->Open();
+  EXPECT_TRUE(Eventually([&] { return rank.copies->arrivals == expected; }));
+}
+
+TEST(Independence, BatchesToAndFromThePoolDoNotTakeItsLock) {
+  Node node(64);
+  Rank rank(node);
+  const std::vector<Key> keys = Prompt(1, 40);
+  rank.Compute(keys);
+  rank.copies->Close();
+  Pending store = rank.Start(rank.StoreOf(keys));
+  ExpectBatchesWithoutThePoolsLock(node, rank, 20);
+  ASSERT_EQ(store.Count(), 40);
+
+  rank.Wipe();
+  rank.copies->Close();
+  Pending load = rank.Start(rank.LoadOf(rank.Lookup(keys)));
+  ExpectBatchesWithoutThePoolsLock(node, rank, 20);
+  EXPECT_EQ(load.Count(), 40);
+  for (uint32_t position = 0; position < 40; ++position) EXPECT_TRUE(rank.Holds(keys, position));
+}
+
+TEST(Independence, ADriveIsWrittenAndReadWithoutTheWorkers) {
+  Node node(32, {128});
+  Rank rank(node);
+  const std::vector<Key> keys = Prompt(1, 8);
+  node.gates[0].writes.Close();
+  ASSERT_EQ(rank.Store(keys), 8);
+  {
+    const StuckWorkers stuck(node.workers);
+    node.gates[0].writes.Open();
+    EXPECT_TRUE(Eventually([&] { return node.TierAt(1).state.chunks == 8; }));
+  }
+  for (int other = 2; other < 10; ++other) rank.Store(Prompt(other, 8)), node.Drain();
+  const uint64_t written_bytes = node.TierAt(0).written_bytes;
+  const StuckWorkers stuck(node.workers);
+  LookupParams prefetch = rank.LookupOf(keys);
+  prefetch.readers = 0;
+  ASSERT_EQ(Must(node.cache->Lookup(prefetch)).count, 8);
+  EXPECT_TRUE(
+      Eventually([&] { return node.TierAt(0).written_bytes == written_bytes + 8 * kChunkBytes; }));
+}
+
+TEST(Independence, AStoreIsChecksummedOnItsDevicesThreads) {
+  Workers checkers("test", 1);
+  Node node(32, {128});
+  node.checkers = &checkers;
+  Rank first(node, PlainModel(), 0, 2);
+  Rank second(node, PlainModel(), 1, 2);
+  const std::vector<Key> keys = Prompt(1, 8);
+  auto stuck_checkers = std::make_unique<StuckWorkers>(checkers);
+  for (Rank* rank : {&first, &second}) {
+    rank->Compute(keys);
+    EXPECT_EQ(rank->Start(rank->StoreOf(keys, 0, "id")).Count(), 8);
+  }
+  node.workers.WaitUntilIdle();
+  const StuckWorkers stuck(node.workers);
+  EXPECT_EQ(node.gates[0].writes.arrivals, 0);
+  stuck_checkers = nullptr;
+  EXPECT_TRUE(Eventually([&] { return node.TierAt(1).state.chunks == 8; }));
+}
+
+}  // namespace
+}  // namespace kvloft
