@@ -40,14 +40,10 @@ absl::StatusOr<std::string> ReadOwnValue(const TierKey& key, const std::string& 
       break;
     case TierKey::Kind::kFolder:
       return ReadFolder(text);
-    case TierKey::Kind::kSize:
-      return Spelt(ReadCapacity(text), ExactSize);
     case TierKey::Kind::kDuration:
       return Spelt(ReadDuration(text), absl::FormatDuration);
     case TierKey::Kind::kCount:
       return Spelt(ReadCount(text), [](int count) { return absl::StrCat(count); });
-    case TierKey::Kind::kSwitch:
-      return Spelt(ReadSwitch(text), [](bool on) { return on ? "true" : "false"; });
     case TierKey::Kind::kChoice: {
       const std::vector<std::string> choices = absl::StrSplit(key.value, '|');
       return Spelt(ReadChoice(text, choices), [&](size_t choice) { return choices[choice]; });

@@ -18,10 +18,8 @@ struct TierConfig {
   // The values of the type's own keys, by their kind. Nothing for a key that was not given.
   std::vector<std::string> Texts(const std::string& key) const;
   std::optional<std::string> Text(const std::string& key) const;
-  std::optional<uint64_t> Size(const std::string& key) const;
   std::optional<absl::Duration> Duration(const std::string& key) const;
   std::optional<int> Count(const std::string& key) const;
-  std::optional<bool> Switch(const std::string& key) const;
 
   const TierType* type = nullptr;
   std::string name;

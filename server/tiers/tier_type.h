@@ -22,10 +22,8 @@ struct TierKey {
   enum class Kind {
     kText,
     kFolder,  // Made absolute. No other tier may have it.
-    kSize,
     kDuration,
     kCount,   // A whole number from 1.
-    kSwitch,  // true or false.
     kChoice,  // One of the words of `value`, which has "|" between them.
   };
 
