@@ -60,6 +60,7 @@ HttpEndpoint::~HttpEndpoint() {
 void HttpEndpoint::SetReady(ReadStats read_stats) {
   const MutexLock lock(mutex_);
   read_stats_ = std::move(read_stats);
+  ready_ = read_stats_ != nullptr;
 }
 
 void HttpEndpoint::SetBroken(const absl::Status& cause) {
@@ -92,6 +93,7 @@ HttpEndpoint::Response HttpEndpoint::Respond(const std::string& path) {
     return {503, absl::StrCat(health_.message(), "\n")};
   }
   if (path != "/metrics" && path != "/readyz") return {404, "try /metrics, /healthz or /readyz\n"};
+  if (path == "/readyz" && ready_) return {200, "ok\n"};
   const MutexLock lock(mutex_);
   if (!read_stats_) return {503, "starting or stopping\n"};
   return {200, path == "/readyz" ? "ok\n" : PrometheusText(read_stats_())};

@@ -1,6 +1,7 @@
 // Serves /metrics, /healthz and /readyz on threads of its own. Any thread may call it.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <string>
@@ -45,7 +46,9 @@ class HttpEndpoint {
 
   Mutex mutex_;
   ReadStats read_stats_ ABSL_GUARDED_BY(mutex_);
-  Mutex health_mutex_;  // Its own, so that a slow /metrics does not hold up a probe.
+  // These are apart from that lock, so that a slow /metrics does not hold up a probe.
+  std::atomic<bool> ready_ = false;
+  Mutex health_mutex_;
   absl::Status health_ ABSL_GUARDED_BY(health_mutex_);
   std::string address_;
   mg_context* context_ = nullptr;

@@ -2,6 +2,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <future>
 
 #include "absl/strings/str_cat.h"
 #include "common/unique_fd.h"
@@ -183,6 +184,18 @@ TEST(HttpEndpointTest, IsAliveAllTheTimeAndReadyOnlyWhileServing) {
   EXPECT_THAT(Ask(*endpoint, "GET /metrics?x=1"), EndsWith(PrometheusText(SampleStats())));
   endpoint->SetNotReady();
   expect_not_ready();
+}
+
+TEST(HttpEndpointTest, ASlowScrapeHoldsUpNoProbe) {
+  const auto endpoint = Must(HttpEndpoint::Start("127.0.0.1:0"));
+  std::future<std::string> probe;
+  endpoint->SetReady([&] {
+    probe = std::async(std::launch::async, [&] { return Ask(*endpoint, "GET /readyz"); });
+    EXPECT_EQ(probe.wait_for(std::chrono::seconds(20)), std::future_status::ready);
+    return SampleStats();
+  });
+  Ask(*endpoint, "GET /metrics");
+  EXPECT_THAT(probe.get(), StartsWith("HTTP/1.1 200"));
 }
 
 TEST(HttpEndpointTest, AnswersOtherRequestsWithTheirStatus) {
