@@ -228,6 +228,10 @@ absl::Status JudgeTiers(bool needs_sizes, Draft& draft) {
       return InvalidArgument(label, " is read-only, so the workload would never fill it; ",
                              "plan it as its writers use it");
     }
+    if (candidates[i].measured && tier.read_only) {
+      return InvalidArgument(label, " is read-only, and measuring it would write to it; ",
+                             "give its bandwidth");
+    }
     if (needs_sizes && !tier.size_bytes) return InvalidArgument(label, ": size is missing; add it");
     candidates[i].name = tier.name;
     candidates[i].shared = tier.type->shared;

@@ -80,6 +80,12 @@ def test_a_tier_is_not_recommended_below_its_break_even(qwen):
     assert planned["recommendation"]["scenario"] == "no offload"
 
 
+def test_a_read_only_tier_is_not_measured(qwen, tmp_path):
+    tier = f"type=fs,path={tmp_path},read-only=true"
+    result = run("kvloft", "plan", "--model", qwen, "--tier", tier)
+    assert (result.returncode, "would write to it" in result.stderr) == (2, True)
+
+
 def test_a_read_only_tier_is_refused(qwen):
     tier = "type=fs,size=1TB,bandwidth=6GB/s,read-only=true"
     result = run("kvloft", "plan", "--model", qwen, *BUSY, "--tier", tier)
