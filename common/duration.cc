@@ -18,7 +18,11 @@ absl::StatusOr<absl::Duration> ParseDuration(absl::string_view text, absl::Durat
   } else if (!absl::ParseDuration(text, &duration)) {
     duration = absl::ZeroDuration();
   }
-  if (duration <= absl::ZeroDuration() || duration > longest) {
+  if (duration > longest) {
+    return InvalidArgument("'", text, "' is too long; write at most ",
+                           absl::FormatDuration(longest));
+  }
+  if (duration <= absl::ZeroDuration()) {
     return InvalidArgument("'", text, "' is no time; write it like 500ms, 30s, 5m or 7d");
   }
   return duration;

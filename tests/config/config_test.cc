@@ -255,7 +255,7 @@ TEST_F(ConfigTest, AMistakeInATierFlagNamesTheTierAndTheKey) {
       {"type=disk,path=/b,path=/c/../b", "is already the folder of tier 2 (disk)"},
       {"type=disk,path=/b,read_only=maybe", "read-only: 'maybe' is neither true nor false"},
       {"type=disk,path=/b,timeout=0", "tier 2 (disk): timeout: '0' is no time"},
-      {"type=disk,path=/b,timeout=inf", "timeout: 'inf' is no time"},
+      {"type=disk,path=/b,timeout=inf", "timeout: 'inf' is too long"},
       {"type=disk,path=/b,timeout=nan", "timeout: 'nan' is no time"},
       {"tpye=disk,path=/b", "tier 2: unknown key 'tpye'; did you mean 'type'?"},
       {"", "tier 2: type is missing"},
