@@ -43,6 +43,10 @@ class FencePage:
         weakref.finalize(self, os.close, pidfd).atexit = False
         try:
             self._words = memoryview(mmap.mmap(page_fd, SLOTS * 16)).cast("Q")
+        except OSError as error:
+            raise ResourceExhausted(
+                f"cannot map the fence page: {error.strerror}; raise the open file limit"
+            ) from error
         finally:
             os.close(page_fd)
         self._lock = threading.Lock()
