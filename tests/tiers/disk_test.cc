@@ -3,6 +3,7 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
+#include <fstream>
 #include <future>
 
 #include "server/tiers/disk/disk_tier.h"
@@ -146,7 +147,7 @@ TEST(IoQueue, ReadsStartAsEarlierOnesEnd) {
   for (int i = 0; i < 3; ++i) queue.Add({.bytes = memory.bytes()});
   EXPECT_TRUE(queue.Start(absl::UnixEpoch()) && queue.Start(absl::UnixEpoch()));
   EXPECT_FALSE(queue.Start(absl::UnixEpoch()));
-  queue.Finish({.bytes = memory.bytes()});
+  queue.Finish({.bytes = memory.bytes()}, absl::UnixEpoch());
   EXPECT_TRUE(queue.Start(absl::UnixEpoch()));
 }
 
@@ -175,11 +176,61 @@ TEST(IoQueue, WritesTrickleWhileThereAreReadsAndNeitherStarves) {
     return order;
   };
   EXPECT_EQ(start_all(), "wrrrw");
-  for (int i = 0; i < 3; ++i) queue.Finish({.bytes = memory.bytes()});
+  for (int i = 0; i < 3; ++i) queue.Finish({.bytes = memory.bytes()}, now);
   now += IoQueue::kTrickleAfterRead / 2;
   EXPECT_EQ(start_all(), "");
   now += IoQueue::kTrickleAfterRead;
   EXPECT_EQ(start_all(), std::string(18, 'w'));
+}
+
+// Reads and writes end at once, and a client reads again after `gap`. Returns the bytes written in
+// a second. It asks the queue only when a read is due or the queue's pause ends.
+uint64_t WrittenBetweenReads(absl::Duration gap, uint64_t write_bytes, uint64_t most_bytes) {
+  IoQueue queue(64);
+  const Mapping memory = Must(Mapping::Anonymous(write_bytes));
+  for (uint64_t queued = 0; queued < most_bytes; queued += write_bytes) {
+    queue.Add({.write = true, .bytes = memory.bytes()});
+  }
+  uint64_t written_bytes = 0;
+  absl::Time next_read = absl::UnixEpoch();
+  for (absl::Time now = next_read; now < absl::FromUnixSeconds(1);) {
+    if (now == next_read) queue.Add({}), next_read += gap;
+    while (const std::optional<IoRequest> request = queue.Start(now)) {
+      written_bytes += request->bytes.size();
+      queue.Finish(*request, now);
+    }
+    now = std::min(next_read, now + queue.Pause(now).value_or(gap));
+  }
+  return written_bytes;
+}
+
+TEST(IoQueue, WritesOfAnySizeArePacedBetweenCloseReadsOnly) {
+  const uint64_t paced_bytes = IoQueue::kPacedBytesPerSecond;
+  for (const uint64_t write_bytes : {64 * kKiB, kMiB}) {
+    EXPECT_NEAR(WrittenBetweenReads(IoQueue::kPaceAfterRead / 2, write_bytes, 2 * paced_bytes),
+                paced_bytes, 3 * kMiB);
+    EXPECT_EQ(WrittenBetweenReads(absl::Seconds(2), write_bytes, 2 * paced_bytes), 2 * paced_bytes);
+  }
+}
+
+// Writes to memory end long before their pause does, so only the device's timer can start the next.
+TEST_P(DiskTest, PacedWritesGoOnWithNothingElseToWakeTheirDrive) {
+  const TempFolder folder("/dev/shm");
+  const Mapping memory = Must(Mapping::Anonymous(kMiB));
+  std::ofstream(folder / "file") << std::string(kMiB, 'x');
+  std::atomic<int> ended = 0;
+  const std::unique_ptr<Device> device = Must(OpenDevice(folder / "file", GetParam()));
+  for (int round = 1; round <= 20; ++round) {
+    const auto write = [&](const absl::Status& /*read*/) {
+      for (int i = 0; i < 4; ++i) {
+        device->Submit({.write = true,
+                        .bytes = memory.bytes(),
+                        .done = [&](const absl::Status& status) { ended += status.ok() ? 1 : 0; }});
+      }
+    };
+    device->Submit({.bytes = memory.bytes().first(kPageBytes), .done = write});
+    ASSERT_TRUE(Eventually([&] { return ended == 4 * round; }));
+  }
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // Blocking I/O on a pool of threads, for where io_uring is forbidden.
 
+#include "absl/time/clock.h"
 #include "common/clock.h"
 #include "common/file_io.h"
 #include "common/mutex.h"
@@ -27,9 +28,18 @@ class ThreadDevice final : public Device {
 
  private:
   void StartWhatMay() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    while (std::optional<IoRequest> request = queue_.Start(SteadyClock().Now())) {
+    const absl::Time now = SteadyClock().Now();
+    while (std::optional<IoRequest> request = queue_.Start(now)) {
       threads_.Post([this, request = *std::move(request)]() mutable { Run(request); });
     }
+    const std::optional<absl::Duration> pause = queue_.Pause(now);
+    if (!pause || std::exchange(pausing_, true)) return;
+    threads_.Post([this, pause] {
+      absl::SleepFor(*pause);
+      MutexLock lock(mutex_);
+      pausing_ = false;
+      StartWhatMay();
+    });
   }
 
   void Run(IoRequest& request) {
@@ -37,7 +47,7 @@ class ThreadDevice final : public Device {
                                         : ReadAt(file_.get(), request.offset_bytes, request.bytes);
     {
       MutexLock lock(mutex_);
-      queue_.Finish(request);
+      queue_.Finish(request, SteadyClock().Now());
       StartWhatMay();
     }
     request.done(std::move(status));
@@ -47,7 +57,8 @@ class ThreadDevice final : public Device {
   const std::string cache_mode_;
   Mutex mutex_;
   IoQueue queue_ ABSL_GUARDED_BY(mutex_){kThreads};
-  Workers threads_{"kvloft-disk", kThreads};
+  bool pausing_ ABSL_GUARDED_BY(mutex_) = false;  // One more thread waits to start a write.
+  Workers threads_{"kvloft-disk", kThreads + 1};
 };
 
 }  // namespace

@@ -16,8 +16,9 @@
 namespace kvloft {
 namespace {
 
-// With the wake-up, never more than the ring holds, so there is always a free entry.
-constexpr int kDepth = 127;
+// With the wake-up and the timeout that old kernels need, never more than the ring holds, so there
+// is always a free entry.
+constexpr int kDepth = 126;
 
 class UringDevice final : public Device {
  public:
@@ -37,7 +38,7 @@ class UringDevice final : public Device {
   absl::Status Start(UniqueFd& file) {
     wake_ = UniqueFd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (!wake_.valid()) return ErrnoError("cannot create an eventfd");
-    if (const int error = io_uring_queue_init(kDepth + 1, &ring_, 0); error < 0) {
+    if (const int error = io_uring_queue_init(kDepth + 2, &ring_, 0); error < 0) {
       return absl::ErrnoToStatus(-error, "io_uring is not available");
     }
     // This feature came in Linux 5.6, as did plain reads and writes.
@@ -71,9 +72,8 @@ class UringDevice final : public Device {
   void Run() {
     pthread_setname_np(pthread_self(), "kvloft-uring");
     WatchWakeUps();
-    while (PrepareWaiting()) {
-      // What an interrupted or refused call did not submit stays in the ring for the next.
-      io_uring_submit_and_wait(&ring_, 1);
+    for (std::optional<absl::Duration> pause; PrepareWaiting(pause);) {
+      SubmitAndWait(pause);
       for (io_uring_cqe* entry = nullptr; io_uring_peek_cqe(&ring_, &entry) == 0;) {
         std::unique_ptr<Started> started(static_cast<Started*>(io_uring_cqe_get_data(entry)));
         const int result = entry->res;
@@ -87,6 +87,18 @@ class UringDevice final : public Device {
     }
   }
 
+  // What an interrupted or refused call did not submit stays in the ring for the next.
+  void SubmitAndWait(std::optional<absl::Duration> at_most) {
+    if (!at_most) {
+      io_uring_submit_and_wait(&ring_, 1);
+      return;
+    }
+    const timespec pause = absl::ToTimespec(*at_most);
+    __kernel_timespec timeout{pause.tv_sec, pause.tv_nsec};
+    io_uring_cqe* first = nullptr;
+    io_uring_submit_and_wait_timeout(&ring_, &first, 1, &timeout, nullptr);
+  }
+
   void WatchWakeUps() {
     eventfd_t ignored = 0;
     eventfd_read(wake_.get(), &ignored);
@@ -96,11 +108,13 @@ class UringDevice final : public Device {
   }
 
   // False when the thread may end.
-  bool PrepareWaiting() {
+  bool PrepareWaiting(std::optional<absl::Duration>& pause) {
     MutexLock lock(mutex_);
-    while (std::optional<IoRequest> request = queue_.Start(SteadyClock().Now())) {
+    const absl::Time now = SteadyClock().Now();
+    while (std::optional<IoRequest> request = queue_.Start(now)) {
       Prepare(std::make_unique<Started>(Started{*std::move(request)}));
     }
+    pause = queue_.Pause(now);
     awake_ = false;
     return !closing_ || !queue_.idle();
   }
@@ -123,7 +137,7 @@ class UringDevice final : public Device {
     }
     {
       MutexLock lock(mutex_);
-      queue_.Finish(request);
+      queue_.Finish(request, SteadyClock().Now());
     }
     if (result < 0) {
       request.done(absl::ErrnoToStatus(-result, request.write ? "cannot write" : "cannot read"));
