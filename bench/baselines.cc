@@ -45,11 +45,13 @@ Bytes PieceAt(const BareFile::Move& move, uint64_t at) {
 }
 
 // Waits for a piece to end. Returns its size, or a negative errno.
-int Reap(io_uring& ring) {
+int Reap(io_uring& ring, const BareFile::Move& move) {
   io_uring_cqe* done = nullptr;
   if (const int error = io_uring_wait_cqe(&ring, &done); error != 0) return error;
   const int result = done->res;
+  const uint64_t at = done->user_data;
   io_uring_cqe_seen(&ring, done);
+  if (move.use) move.use(at, PieceAt(move, at));
   return result;
 }
 
@@ -152,13 +154,15 @@ absl::StatusOr<uint64_t> BareFile::MoveByUring(const Move& move) {
     if (at < move.size_bytes && in_flight < move.depth) {
       // Submitted one by one, so that the drive starts while the next piece's pages are pinned.
       const Bytes piece = PieceAt(move, at);
-      io_uring_prep_rw(move.write ? IORING_OP_WRITE : IORING_OP_READ, io_uring_get_sqe(ring_.get()),
-                       fd_.get(), piece.data(), piece.size(), move.offset_bytes + at);
+      io_uring_sqe* const entry = io_uring_get_sqe(ring_.get());
+      io_uring_prep_rw(move.write ? IORING_OP_WRITE : IORING_OP_READ, entry, fd_.get(),
+                       piece.data(), piece.size(), move.offset_bytes + at);
+      entry->user_data = at;
       result = io_uring_submit(ring_.get());
       at += move.piece_bytes;
       ++in_flight;
     } else {
-      result = Reap(*ring_);
+      result = Reap(*ring_, move);
       moved_bytes += std::max(result, 0);
       --in_flight;
     }
@@ -171,9 +175,10 @@ uint64_t BareFile::MoveByThreads(const Move& move) const {
   std::atomic<uint64_t> moved_bytes = 0;
   Workers threads("bench-io", static_cast<int>(move.depth));
   for (uint64_t at = 0; at < move.size_bytes; at += move.piece_bytes) {
-    threads.Post([&, piece = PieceAt(move, at), offset_bytes = move.offset_bytes + at] {
+    threads.Post([&, at, piece = PieceAt(move, at), offset_bytes = move.offset_bytes + at] {
       moved_bytes += move.write ? pwrite(fd_.get(), piece.data(), piece.size(), offset_bytes)
                                 : pread(fd_.get(), piece.data(), piece.size(), offset_bytes);
+      if (move.use) move.use(at, piece);
     });
   }
   threads.WaitUntilIdle();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -39,6 +40,8 @@ class BareFile {
     Bytes memory;  // If it is the smaller, it is gone through several times.
     uint64_t piece_bytes = 0;
     uint32_t depth = 0;  // How many pieces are in flight.
+    // Is given each piece that has arrived, and where in the move it begins. May be null.
+    std::function<void(uint64_t at, Bytes piece)> use;
   };
   absl::StatusOr<absl::Duration> Time(const Move& move);
   // What fio needs for `size_bytes`, at its rate over the file's first `span_bytes`. That is

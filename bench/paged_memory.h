@@ -21,6 +21,7 @@ class PagedMemory {
   static absl::StatusOr<std::shared_ptr<PagedMemory>> Create(const ChunkSets& sets, int threads);
 
   const ChunkSets& sets() const { return sets_; }
+  Bytes bytes() const { return mapping_.bytes(); }
   absl::StatusOr<client::Memory> RegisterWith(const client::Cache& cache) const;
   client::Blocks BlocksOf(const Prefix& prefix) const;
 

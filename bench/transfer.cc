@@ -100,6 +100,18 @@ Comparisons MeasureDisk(const TransferOptions& options, const ChunkSets& sets) {
   return std::vector{row, cpu.row()};
 }
 
+// Where the drive itself needs the memory's bandwidth, no load reaches the rate of a bare read.
+Comparisons MeasureLeastLoad(const TransferOptions& options, const ChunkSets& sets) {
+  KVLOFT_ASSIGN_OR_RETURN(ReadTrials trials,
+                          ReadTrials::Start(options.machine, sets, sets.size_bytes()));
+  KVLOFT_ASSIGN_OR_RETURN(
+      Comparison row,
+      Compare({"read, checksum and copy without kvloft", trials.drive().name(),
+               [&] { return trials.BareLoad(); }, [&] { return trials.BareRead(); }},
+              sets.size_bytes(), options.rounds));
+  return std::vector{row};
+}
+
 Comparisons MeasureStream(const TransferOptions& options, const ChunkSets& sets) {
   KVLOFT_ASSIGN_OR_RETURN(ReadTrials trials,
                           ReadTrials::Start(options.machine, sets, sets.size_bytes() / 8));
@@ -146,9 +158,10 @@ constexpr auto kMove = &TransferOptions::size_bytes;
 constexpr auto kPrefix = &TransferOptions::prefix_bytes;
 constexpr absl::Span<const Geometry> kSmallest(kGeometries.data(), 1);
 constexpr absl::Span<const Geometry> kExtremes(kGeometries.data(), 2);
-constexpr std::array<Part, 8> kParts = {{
+constexpr std::array<Part, 9> kParts = {{
     {"pool", "pool load", {kGeometries.data(), kGeometries.size()}, kMove, MeasurePool},
     {"disk", "disk load", kExtremes, kPrefix, MeasureDisk},
+    {"least", "read, checksum and copy without kvloft", kSmallest, kPrefix, MeasureLeastLoad},
     {"stream", "disk load, small pool", kExtremes, kPrefix, MeasureStream},
     {"cascade", "cascade", kExtremes, kMove, MeasureCascade},
     {"saturated", "p99 of disk loads, cascade saturated", kSmallest, kPrefix, MeasureSaturated},

@@ -11,6 +11,7 @@
 #include "bench/content.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "common/streaming_copy.h"
 #include "server/arena/chunk.h"
 #include "workload/stopwatch.h"
 
@@ -142,7 +143,7 @@ absl::StatusOr<BareDrive> BareDrive::Open(const Rig& rig, bool write) {
   KVLOFT_ASSIGN_OR_RETURN(drive.file_, BareFile::Open(rig.daemon().disk_file()));
   KVLOFT_ASSIGN_OR_RETURN(drive.pool_, MapExisting(rig.daemon().pool_file()));
   const auto time = [&](uint32_t depth) {
-    return drive.Time(0, std::min(drive.size_bytes_, kTriedBytes), depth);
+    return drive.file_->Time(drive.MoveOf(0, std::min(drive.size_bytes_, kTriedBytes), depth));
   };
   KVLOFT_ASSIGN_OR_RETURN(
       drive.depth_,
@@ -150,14 +151,23 @@ absl::StatusOr<BareDrive> BareDrive::Open(const Rig& rig, bool write) {
   return drive;
 }
 
-absl::StatusOr<absl::Duration> BareDrive::Time(uint32_t set, uint64_t size_bytes,
-                                               uint32_t depth) const {
-  return file_->Time({.write = write_,
-                      .offset_bytes = set * size_bytes_,
-                      .size_bytes = size_bytes,
-                      .memory = pool_.bytes(),
-                      .piece_bytes = std::min<uint64_t>(kBarePieceBytes, pool_.size()),
-                      .depth = depth});
+BareFile::Move BareDrive::MoveOf(uint32_t set, uint64_t size_bytes, uint32_t depth) const {
+  return {.write = write_,
+          .offset_bytes = set * size_bytes_,
+          .size_bytes = size_bytes,
+          .memory = pool_.bytes(),
+          .piece_bytes = std::min<uint64_t>(kBarePieceBytes, pool_.size()),
+          .depth = depth};
+}
+
+absl::StatusOr<absl::Duration> BareDrive::TimeWithCopy(uint32_t set, Bytes engine) const {
+  BareFile::Move move = MoveOf(set, size_bytes_, depth_);
+  move.use = [engine](uint64_t at, Bytes piece) {
+    Checksum({.size_bytes = static_cast<uint32_t>(piece.size())}, {piece});
+    StreamingCopy(engine.data() + at, piece.data(), piece.size());
+    FinishStreamingCopies();
+  };
+  return file_->Time(move);
 }
 
 absl::StatusOr<absl::Duration> BareDrive::TimeFio(uint32_t sets) const {

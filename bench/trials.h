@@ -58,7 +58,11 @@ class BareDrive {
   static absl::StatusOr<BareDrive> Open(const Rig& rig, bool write);
 
   // Of the place in the file that a set would have if the sets lay in order.
-  absl::StatusOr<absl::Duration> Time(uint32_t set) const { return Time(set, size_bytes_, depth_); }
+  absl::StatusOr<absl::Duration> Time(uint32_t set) const {
+    return file_->Time(MoveOf(set, size_bytes_, depth_));
+  }
+  // The same read, by a thread that also checksums each piece and copies it to `engine`.
+  absl::StatusOr<absl::Duration> TimeWithCopy(uint32_t set, Bytes engine) const;
   absl::StatusOr<absl::Duration> TimeFio(uint32_t sets) const;
   // DataLoss unless the set ends there.
   absl::Status CheckPlace(const ChunkSets& sets, uint32_t set) const;
@@ -67,7 +71,7 @@ class BareDrive {
   uint32_t depth() const { return depth_; }
 
  private:
-  absl::StatusOr<absl::Duration> Time(uint32_t set, uint64_t size_bytes, uint32_t depth) const;
+  BareFile::Move MoveOf(uint32_t set, uint64_t size_bytes, uint32_t depth) const;
 
   std::unique_ptr<BareFile> file_;
   Mapping pool_;
@@ -88,6 +92,9 @@ class ReadTrials {
   const BareDrive& drive() const { return drive_; }
   absl::StatusOr<absl::Duration> Load(absl::Duration* cpu = nullptr);
   absl::StatusOr<absl::Duration> BareRead() { return drive_.Time(bare_reads_++ % kSets); }
+  absl::StatusOr<absl::Duration> BareLoad() {
+    return drive_.TimeWithCopy(bare_reads_++ % kSets, rig_.memory().bytes());
+  }
 
  private:
   ReadTrials(Rig rig, BareDrive drive) : rig_(std::move(rig)), drive_(std::move(drive)) {}

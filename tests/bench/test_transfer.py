@@ -40,7 +40,7 @@ def drive(tmp_path):
 
 
 def test_each_row_has_its_rounds_beside_its_baseline(drive):
-    parts = "pool,disk,stream,cascade,saturated,behind,idle"
+    parts = "pool,disk,least,stream,cascade,saturated,behind,idle"
     all_rows = rows_of(transfer(drive, "--rounds", "2", "--only", parts))
     assert list(drive.iterdir()) == []
     rows = {row["name"]: row for row in all_rows if row["case"] == SMALLEST}
@@ -49,7 +49,7 @@ def test_each_row_has_its_rounds_beside_its_baseline(drive):
     for row in rows.values():
         assert len(row["ours"]) >= 2, row
         assert len(row["baseline"]) == (2 if row["baseline_name"] else 0), row
-    assert len(rows) == 16
+    assert len(rows) == 17
     assert bool(rows["disk load"]["beside"]) == bool(shutil.which("fio"))
     assert min(rows["bytes written per byte"]["ours"]) >= 1
     assert all("larger than" in row["note"] for row in all_rows if row["case"] != SMALLEST)
