@@ -97,19 +97,20 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     });
   }
 
+  // This thread has just checksummed the chunk, so it is the quickest to copy it, and wakes no
+  // other.
   void Arrived(size_t tag, std::shared_ptr<const Resident> chunk, Miss failure) override {
+    EngineMemory::Step copy;
     Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       --fetching_chunks_;
       fetching_bytes_ -= ChunkAt(tag).size_bytes;
-      if (chunk != nullptr) {
-        NoteLoad({&chunk->pin, 1});
-        return AddReady(tag, std::move(chunk));
-      }
-      if (lease_->purged()) return Fail(tag, Miss::kPurged);
-      // A chunk that cannot have been evicted is absent because an earlier read found it damaged.
-      const bool discarded = failure == Miss::kEvicted && lease_->Keeps(ChunkAt(tag).position);
-      Fail(tag, discarded ? Miss::kDamaged : failure);
+      if (chunk == nullptr) return Fail(tag, WhyAbsent(tag, failure));
+      NoteLoad({&chunk->pin, 1});
+      AddReady(tag, std::move(chunk));
+      Gather();
+      StartBatch(&copy);
     });
+    if (copy != nullptr) copy();
   }
 
  private:
@@ -137,6 +138,13 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   }
 
   ChunkInfo ChunkAt(size_t at) const { return lease_->chain().At(chunks_[at].index); }
+
+  Miss WhyAbsent(size_t at, Miss failure) const {
+    if (lease_->purged()) return Miss::kPurged;
+    // A chunk that cannot have been evicted is absent because an earlier read found it damaged.
+    const bool discarded = failure == Miss::kEvicted && lease_->Keeps(ChunkAt(at).position);
+    return discarded ? Miss::kDamaged : failure;
+  }
 
   void NoteLoad(absl::Span<const Pin> pins) const {
     hierarchy_.pool.arena().NoteLoad(pins, absl::HashOf(lease_id_) | 1);
@@ -187,8 +195,8 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     }
   }
 
-  // False if there is nothing more to do for now.
-  bool StartBatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  // False if there is nothing more to do for now. With `here`, the caller takes a part in the copy.
+  bool StartBatch(EngineMemory::Step* here = nullptr) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (ready_.empty() || batches_ == blocks_->memory().batches_in_flight()) return false;
     Batch batch;
     std::vector<Ready> members;
@@ -207,12 +215,16 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       return true;
     }
     ++batches_;
-    const uint64_t size_bytes = batch.CopyBytes();
-    blocks_->memory().Copy(Direction::kToEngine, std::move(batch.ranges),
-                           [self = shared_from_this(), members = std::move(members), size_bytes,
-                            began = hierarchy_.clock.Now()](const absl::Status& status) mutable {
-                             self->Copied(members, size_bytes, began, status);
-                           });
+    EngineMemory::Done done = [self = shared_from_this(), members = std::move(members),
+                               size_bytes = batch.CopyBytes(),
+                               began = hierarchy_.clock.Now()](const absl::Status& status) mutable {
+      self->Copied(members, size_bytes, began, status);
+    };
+    if (here != nullptr) {
+      *here = blocks_->memory().CopyFromThisThread(std::move(batch.ranges), std::move(done));
+    } else {
+      blocks_->memory().Copy(Direction::kToEngine, std::move(batch.ranges), std::move(done));
+    }
     return true;
   }
 

@@ -36,7 +36,7 @@ std::vector<int> CpusOfThisThread() {
   return cpus;
 }
 
-int ChecksumThreadsPerDevice() { return std::min(4, UsableCores()); }
+int ChecksumThreadsPerDevice() { return std::clamp(UsableCores() / 2, 1, 4); }
 
 bool HasMemoryPolicy() {
   int mode = MPOL_DEFAULT;

@@ -12,6 +12,7 @@ namespace kvloft {
 // In order. Empty if the kernel does not say.
 std::vector<int> CpusOfThisThread();
 // For one GPU or drive. A thread checksums about 17 GB/s, and four keep up with a PCIe link.
+// It is half of the cores at most, since more threads would only take turns and wake each other.
 int ChecksumThreadsPerDevice();
 // Whether the calling thread has a memory policy other than the default.
 bool HasMemoryPolicy();

@@ -44,6 +44,7 @@ constexpr uint64_t RowsWithin(uint64_t room_bytes, uint64_t rows, uint64_t row_b
 class EngineMemory {
  public:
   using Done = absl::AnyInvocable<void(absl::Status)>;
+  using Step = absl::AnyInvocable<void()>;
   using Show = absl::AnyInvocable<void(absl::Span<const std::byte>)>;
 
   // May run on any thread, also inside a Done and on an RPC thread, and never blocks: the mapping
@@ -76,6 +77,12 @@ class EngineMemory {
   // NOLINTNEXTLINE(performance-unnecessary-value-param): an override keeps it.
   virtual void CopyAndShow(std::vector<CopyRange> ranges, Show /*show*/, Done done) {
     Copy(Direction::kFromEngine, std::move(ranges), std::move(done));
+  }
+  // A Copy to the engine of bytes that are in this thread's cache. If the CPU makes it, its first
+  // step is returned. The caller must run that once it holds no lock, and `done` may run within it.
+  [[nodiscard]] virtual Step CopyFromThisThread(std::vector<CopyRange> ranges, Done done) {
+    Copy(Direction::kToEngine, std::move(ranges), std::move(done));
+    return nullptr;
   }
 
  protected:

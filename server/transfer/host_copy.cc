@@ -26,14 +26,15 @@ class HostCopy : public std::enable_shared_from_this<HostCopy> {
     unfinished_ = steps_ = std::max<uint64_t>(size_bytes_ / kHostStepBytes, 1);
   }
 
-  void Start() {
+  EngineMemory::Step Start() {
     const uint64_t threads = show_ != nullptr ? 1 : workers_.threads();
-    for (uint64_t i = 0; i < std::min(threads, steps_); ++i) PostStep();
+    for (uint64_t i = 1; i < std::min(threads, steps_); ++i) workers_.Post(NextStep());
+    return NextStep();
   }
 
  private:
-  void PostStep() {
-    workers_.Post([self = shared_from_this()] { self->Step(); });
+  EngineMemory::Step NextStep() {
+    return [self = shared_from_this()] { self->Step(); };
   }
 
   void Step() {
@@ -45,7 +46,7 @@ class HostCopy : public std::enable_shared_from_this<HostCopy> {
       show_ = nullptr;
       std::exchange(done_, nullptr)(absl::OkStatus());
     } else if (next_ < steps_) {
-      PostStep();
+      workers_.Post(NextStep());
     }
   }
 
@@ -85,9 +86,10 @@ class HostCopy : public std::enable_shared_from_this<HostCopy> {
 
 }  // namespace
 
-void StartHostCopy(Workers& workers, std::vector<HostMove> moves, EngineMemory::Show show,
-                   EngineMemory::Done done) {
-  std::make_shared<HostCopy>(workers, std::move(moves), std::move(show), std::move(done))->Start();
+EngineMemory::Step StartHostCopy(Workers& workers, std::vector<HostMove> moves,
+                                 EngineMemory::Show show, EngineMemory::Done done) {
+  return std::make_shared<HostCopy>(workers, std::move(moves), std::move(show), std::move(done))
+      ->Start();
 }
 
 }  // namespace kvloft

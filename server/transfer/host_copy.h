@@ -21,8 +21,9 @@ struct HostMove {
   uint64_t size_bytes;
 };
 
-// As EngineMemory::Copy. `show` may be null. With it, the steps run one after another.
-void StartHostCopy(Workers& workers, std::vector<HostMove> moves, EngineMemory::Show show,
-                   EngineMemory::Done done);
+// As EngineMemory::Copy, but the caller must run or post the step that it returns. `show` may be
+// null. With it, the steps run one after another.
+[[nodiscard]] EngineMemory::Step StartHostCopy(Workers& workers, std::vector<HostMove> moves,
+                                               EngineMemory::Show show, EngineMemory::Done done);
 
 }  // namespace kvloft

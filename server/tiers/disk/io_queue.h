@@ -35,9 +35,12 @@ class IoQueue {
 
   bool idle() const { return reads_.empty() && writes_.empty() && started() == 0; }
 
-  void Add(IoRequest request) {
+  // False if it cannot start before another ends.
+  bool Add(IoRequest request) {
+    const bool may_start = request.write || reading_bytes_ < kReadBytes;
     std::deque<IoRequest>& line = request.write ? writes_ : reads_[request.chunk_bytes];
     line.push_back(std::move(request));
+    return may_start;
   }
 
   std::optional<IoRequest> Start(absl::Time now) {

@@ -53,8 +53,7 @@ class UringDevice final : public Device {
 
   void Submit(IoRequest request) override {
     MutexLock lock(mutex_);
-    queue_.Add(std::move(request));
-    Wake();
+    if (queue_.Add(std::move(request))) Wake();
   }
 
   std::string Describe() const override { return "io_uring, " + cache_mode_; }
