@@ -349,9 +349,7 @@ void Arena::EndProbation(ArenaEntry& entry) {
 }
 
 void Arena::NoteExpiry(const ArenaEntry& entry) {
-  const Origin& origin = entry.placement.chunk.origin;
-  next_expiry_ = std::min(next_expiry_, absl::FromUnixSeconds(origin.stored_at_seconds) +
-                                            rules_->Of(origin.tenant).ttl);
+  next_expiry_ = std::min(next_expiry_, rules_->ExpiryOf(entry.placement.chunk.origin));
 }
 
 void Arena::SetTainted(ArenaEntry& entry, bool tainted) {

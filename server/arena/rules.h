@@ -28,6 +28,9 @@ struct Rules {
 
   // For a chunk that is stored now.
   Origin Stamp(NameTag tenant, NameTag name) const;
+  absl::Time ExpiryOf(const Origin& origin) const {
+    return absl::FromUnixSeconds(origin.stored_at_seconds) + Of(origin.tenant).ttl;
+  }
   Verdict Judge(const Origin& origin) const;
   bool Live(const Origin& origin) const { return Judge(origin) == Verdict::kLive; }
 

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "common/status.h"
+#include "server/cache/load_pins.h"
 
 namespace kvloft {
 namespace {
@@ -48,23 +49,6 @@ absl::StatusOr<absl::Span<const FoundChunk>> ChunksToLoad(const Lease& lease,
   return chunks;
 }
 
-// For each of the chunks, a pin if the lease has one too. These take no further room, and let a
-// load from the pool go from its first batch to its last without the pool's lock.
-std::vector<Pin> PinLeased(Arena& pool, const Lease& lease, absl::Span<const FoundChunk> chunks) {
-  std::vector<Pin> pins(chunks.size());
-  if (lease.streams()) return pins;
-  std::vector<ChunkId> ids;
-  ids.reserve(chunks.size());
-  for (const FoundChunk& found : chunks) {
-    if (found.level == kPoolLevel) ids.push_back(lease.chain().ids()[found.index]);
-  }
-  std::vector<Pin> kept = pool.KeepAll(ids);
-  for (size_t at = 0, next = 0; at < chunks.size(); ++at) {
-    if (chunks[at].level == kPoolLevel) pins[at] = std::move(kept[next++]);
-  }
-  return pins;
-}
-
 }  // namespace
 
 class Loads::Load final : public Promoter::Waiter, public std::enable_shared_from_this<Load> {
@@ -77,22 +61,25 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
         hierarchy_(loads.hierarchy_),
         others_(others),
         lease_id_(lease_id),
+        stamp_(lease->chain().stamp()),
         began_(hierarchy_.clock.Now()),
         deadline_(began_ + timeout),
         blocks_(std::move(blocks)),
         lease_(std::move(lease)),
         chunks_(chunks),
         done_(std::move(done)),
-        pins_(PinLeased(hierarchy_.pool.arena(), *lease_, chunks)),
+        pins_(hierarchy_, *lease_, chunks, absl::HashOf(lease_id) | 1),
         copied_(chunks.size()),
-        end_(chunks.size()) {
-    NoteLoad(pins_);
-  }
+        end_(chunks.size()) {}
 
   void Check(bool abort) {
+    // These take locks that all loads share, and so not under the one that this load's GPU needs.
+    const bool purged = hierarchy_.retention.Purged(stamp_);
+    const absl::Time expiry = pins_.FindExpiry();
     Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      pins_.SetExpiry(expiry);
       if (abort || !blocks_->Wanted()) Fail(leading_, Miss::kCancelled);
-      if (lease_->purged()) Fail(leading_, Miss::kPurged);
+      if (purged) Fail(leading_, Miss::kPurged);
       if (hierarchy_.clock.Now() >= deadline_) Fail(leading_, Miss::kDeadline);
     });
   }
@@ -105,7 +92,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       --fetching_chunks_;
       fetching_bytes_ -= ChunkAt(tag).size_bytes;
       if (chunk == nullptr) return Fail(tag, WhyAbsent(tag, failure));
-      NoteLoad({&chunk->pin, 1});
+      pins_.NoteLoad(chunk->pin);
       AddReady(tag, std::move(chunk));
       Gather();
       StartBatch(&copy);
@@ -132,7 +119,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       if (batches_ > 0 || leading_ < end_) return;
       finished_ = true;
       ready_.clear();
-      pins_.clear();
+      pins_.Clear();
     }
     Finish();
   }
@@ -144,18 +131,6 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     // A chunk that cannot have been evicted is absent because an earlier read found it damaged.
     const bool discarded = failure == Miss::kEvicted && lease_->Keeps(ChunkAt(at).position);
     return discarded ? Miss::kDamaged : failure;
-  }
-
-  void NoteLoad(absl::Span<const Pin> pins) const {
-    hierarchy_.pool.arena().NoteLoad(pins, absl::HashOf(lease_id_) | 1);
-  }
-
-  // Empty unless the pool has the chunk.
-  Pin TakePin(size_t at) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (pins_[at]) return std::move(pins_[at]);
-    Pin pin = hierarchy_.pool.arena().Find(ChunkAt(at).id);
-    if (pin) NoteLoad({&pin, 1});
-    return pin;
   }
 
   // Nothing from `at` on can be delivered.
@@ -183,7 +158,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       }
       const ChunkInfo chunk = ChunkAt(next_);
       promotes_ = promotes_ || reads;
-      Pin pin = TakePin(next_);
+      Pin pin = pins_.Take(next_, chunk.id);
       if (pin && pin.trusted()) {
         AddReady(next_,
                  std::make_shared<Resident>(Resident{hierarchy_.pool.Pages(pin), std::move(pin)}));
@@ -303,6 +278,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   Hierarchy& hierarchy_;
   const OtherParts others_;
   const LeaseId lease_id_;
+  const Origin stamp_;
   const absl::Time began_;
   const absl::Time deadline_;
   // These do not change until Finish.
@@ -312,7 +288,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   TransferDone done_;
 
   Mutex mutex_;
-  std::vector<Pin> pins_ ABSL_GUARDED_BY(mutex_);  // Of chunks that are not yet asked for.
+  LoadPins pins_;  // Under the lock, apart from FindExpiry.
   std::vector<bool> copied_ ABSL_GUARDED_BY(mutex_);
   size_t leading_ ABSL_GUARDED_BY(mutex_) = 0;  // The first chunk that is not copied.
   size_t next_ ABSL_GUARDED_BY(mutex_) = 0;     // The first that is not asked for.

@@ -89,6 +89,10 @@ bool Retention::Purged(const Origin& origin) const {
   return rules_.purges->Judge(origin) == Verdict::kPurged;
 }
 
+absl::Duration Retention::LifeLeft(const Origin& origin) const {
+  return targets_.front().rules.ExpiryOf(origin) - calendar_->Now();
+}
+
 std::shared_ptr<const PurgeLedger> Retention::purges() const {
   MutexLock lock(mutex_);
   return rules_.purges;

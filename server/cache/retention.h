@@ -35,6 +35,8 @@ class Retention {
   Origin Stamp(NameTag tenant, NameTag name) const;
   Verdict Judge(const Origin& origin) const;
   bool Purged(const Origin& origin) const;
+  // Until the chunk expires, which may be never.
+  absl::Duration LifeLeft(const Origin& origin) const;
   // Above 0, and rises whenever Purged may have a new answer. It takes no lock.
   uint64_t ledger_changes() const { return ledger_changes_; }
   std::shared_ptr<const PurgeLedger> purges() const;

@@ -34,7 +34,7 @@ absl::StatusOr<std::shared_ptr<Reservation>> Store::Join(const Chain& chain,
     return status;
   }
   // Only now, so that a wrong request evicts nothing.
-  if (joined_.size() == 1) {
+  if (joined_.size() == 1 && !given_up_) {
     reservation_ = std::make_shared<Reservation>(hierarchy_, chain_, blocks, slices_);
     result_ = reservation_->result();
   }
@@ -94,6 +94,7 @@ absl::Status Store::CheckFit(const Chain& chain, const EngineBlocks& blocks,
 }
 
 void Store::GiveUpLocked(StoreDrop reason) {
+  given_up_ = true;
   if (reservation_ == nullptr) return;
   reservation_->GiveUp(reason);
   result_ = {reservation_->held_already(), NameOf(reason)};

@@ -50,6 +50,7 @@ class Store {
   TransferResult result_ ABSL_GUARDED_BY(mutex_) = {.reason = NameOf(StoreDrop::kIncomplete)};
   std::vector<std::shared_ptr<const std::vector<Layout>>> joined_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::shared_ptr<Attachment>> ranks_ ABSL_GUARDED_BY(mutex_);
+  bool given_up_ ABSL_GUARDED_BY(mutex_) = false;
   uint32_t ended_slices_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <future>
 #include <thread>
 
+#include "tests/cache/marked_chunks.h"
 #include "tests/cache/node.h"
 #include "tests/support/chunks.h"
 
@@ -116,6 +117,22 @@ TEST(Independence, ADriveIsWrittenAndReadWithoutTheWorkers) {
       Eventually([&] { return node.TierAt(0).written_bytes == written_bytes + 8 * kChunkBytes; }));
 }
 
+TEST(Independence, AChunkGoesFromADriveToHostMemoryOnTheThreadThatCheckedIt) {
+  Node node(32, {128});
+  Marker client(node, "", "model");
+  for (int prompt = 0; prompt < 64; ++prompt) client.Put(Prompt(prompt, 1)), node.Drain();
+  node.gates[0].reads.Close();
+  const LookupResult hit = client.Lookup(Prompt(0, 1));
+  std::future<TransferResult> load;
+  const StuckWorkers stuck(node.workers);
+  load = std::async(std::launch::async, [&] { return client.Load(hit); });
+  ASSERT_TRUE(Eventually([&] { return node.Stats().transfers_in_flight == 1; }));
+  node.cache->Tick();  // The load has asked for its chunk after this at the latest.
+  node.gates[0].reads.Open();
+  ASSERT_EQ(load.wait_for(std::chrono::seconds(20)), std::future_status::ready);
+  EXPECT_EQ(load.get().count, 1);
+}
+
 TEST(Independence, AStoreIsChecksummedOnItsDevicesThreads) {
   Workers checkers("test", 1);
   Node node(32, {128});
@@ -130,7 +147,8 @@ TEST(Independence, AStoreIsChecksummedOnItsDevicesThreads) {
   }
   node.workers.WaitUntilIdle();
   const StuckWorkers stuck(node.workers);
-  EXPECT_EQ(node.gates[0].writes.arrivals, 0);
+  const TierStats unsealed = node.TierAt(1);
+  EXPECT_EQ(unsealed.backlog_bytes + unsealed.written_bytes, 0);
   stuck_checkers = nullptr;
   EXPECT_TRUE(Eventually([&] { return node.TierAt(1).state.chunks == 8; }));
 }

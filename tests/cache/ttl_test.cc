@@ -75,6 +75,27 @@ TEST_F(Ttl, ALeaseDoesNotOutliveIt) {
   EXPECT_EQ(loaded.reason, "expired");
 }
 
+TEST_F(Ttl, ALoadUnderWayStartsNoBatchAfterIt) {
+  for (const bool clock_jumps : {false, true}) {
+    Rank rank(node_);
+    const std::vector<Key> keys = Prompt(clock_jumps ? 7 : 8, 8);
+    ASSERT_EQ(rank.Store(keys), 8U);
+    node_.Drain();
+    rank.copies->Close();
+    Pending load = rank.Start(rank.LoadOf(rank.Lookup(keys)));
+    wall_->Advance(absl::Hours(1));
+    if (clock_jumps) {
+      node_.cache->Tick();
+    } else {
+      node_.clock.Advance(absl::Hours(1));
+    }
+    rank.copies->Open();
+    const TransferResult loaded = Must(load.Wait());
+    EXPECT_EQ(loaded.count, 6U);  // Two batches were under way, and a third was ready.
+    EXPECT_EQ(loaded.reason, "expired");
+  }
+}
+
 TEST_F(Ttl, AClockThatIsSetBackLengthensNoLife) {
   Pass(absl::Minutes(40));
   wall_->Advance(-absl::Minutes(30));

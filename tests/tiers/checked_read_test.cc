@@ -34,23 +34,27 @@ class CheckedReadTest : public testing::Test {
       std::ranges::copy(absl::MakeSpan(bytes_).subspan(part * kPageBytes, kPageBytes),
                         parts[part].begin());
       read->Arrived(part, part == failing ? absl::InternalError("no") : absl::OkStatus());
-      checkers_.WaitUntilIdle();
+      if (pauses_) checkers_.WaitUntilIdle();
     }
+    checkers_.WaitUntilIdle();
     return result.value_or(absl::UnknownError("it never ended"));
   }
 
   const ChunkInfo chunk_ = TestChunk(1, 3 * kPageBytes + 5);
   std::vector<std::byte> bytes_ = BytesFor(chunk_);
   const uint64_t checksum_ = Checksum(chunk_, {absl::MakeSpan(bytes_)});
+  bool pauses_ = true;  // Without, parts arrive while others are being checked.
   Arena arena_{4, {}, [](uint32_t /*slot*/) {}};
   Workers checkers_{"test", 2};
 };
 
 TEST_F(CheckedReadTest, VerifiesPartsThatArriveInAnyOrder) {
   Order order = {0, 1, 2, 3};
-  do {
-    EXPECT_EQ(Must(ReadIn(order)).verified_bytes, chunk_.size_bytes);
-  } while (std::ranges::next_permutation(order).found);
+  for (int round = 0; round < 50; ++round, pauses_ = false) {
+    do {
+      EXPECT_EQ(Must(ReadIn(order)).verified_bytes, chunk_.size_bytes);
+    } while (std::ranges::next_permutation(order).found);
+  }
 }
 
 TEST_F(CheckedReadTest, AWrongBitInTheLastByteIsNotVerified) {

@@ -93,9 +93,9 @@ class UringDevice final : public Device {
       return;
     }
     const timespec pause = absl::ToTimespec(*at_most);
-    __kernel_timespec timeout{pause.tv_sec, pause.tv_nsec};
+    timeout_ = {pause.tv_sec, pause.tv_nsec};
     io_uring_cqe* first = nullptr;
-    io_uring_submit_and_wait_timeout(&ring_, &first, 1, &timeout, nullptr);
+    io_uring_submit_and_wait_timeout(&ring_, &first, 1, &timeout_, nullptr);
   }
 
   void WatchWakeUps() {
@@ -148,7 +148,8 @@ class UringDevice final : public Device {
   const std::string cache_mode_;
   UniqueFd file_;
   UniqueFd wake_;
-  io_uring ring_{};  // The thread's alone while it runs.
+  io_uring ring_{};              // The thread's alone while it runs.
+  __kernel_timespec timeout_{};  // Before Linux 5.11 the ring may read it after the call.
   Mutex mutex_;
   IoQueue queue_ ABSL_GUARDED_BY(mutex_){kDepth};
   bool awake_ ABSL_GUARDED_BY(mutex_) = true;  // The thread will look at the queue again.
