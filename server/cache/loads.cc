@@ -196,7 +196,10 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       self->Copied(members, size_bytes, began, status);
     };
     if (here != nullptr) {
-      *here = blocks_->memory().CopyFromThisThread(std::move(batch.ranges), std::move(done));
+      // While more is being read, a quicker copy would gain nothing and slow the reads.
+      const CopyThreads threads = fetching_chunks_ > 0 ? CopyThreads::kOne : CopyThreads::kAll;
+      *here =
+          blocks_->memory().CopyFromThisThread(std::move(batch.ranges), threads, std::move(done));
     } else {
       blocks_->memory().Copy(Direction::kToEngine, std::move(batch.ranges), std::move(done));
     }

@@ -42,6 +42,8 @@ struct Promoter::Promotion {
 };
 
 bool Promoter::Lane::Full() const {
+  // Without a second read, the tier would pause after each large chunk.
+  if (reading_chunks == 1 && reading_bytes <= max_paired_bytes) return false;
   return reading_bytes >= max_reading_bytes || reading_chunks >= kWindowsPerLane * window_chunks;
 }
 
@@ -60,7 +62,8 @@ Promoter::Promoter(Hierarchy& hierarchy) : hierarchy_(hierarchy), lanes_(hierarc
     const uint64_t reading_bytes = std::min(kWindowsPerLane * state.window_bytes, share_bytes);
     lanes_[level] = {.window_bytes = state.window_bytes,
                      .window_chunks = state.window_chunks,
-                     .max_reading_bytes = reading_bytes};
+                     .max_reading_bytes = reading_bytes,
+                     .max_paired_bytes = hierarchy.pool.memory().size() / 3};
     const Window& window = windows_.emplace_back(
         Window{std::min(state.window_bytes, share_bytes), state.window_chunks});
     hierarchy.read_costs.SetLimits(level, {.window_bytes = window.size_bytes,

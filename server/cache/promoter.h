@@ -77,8 +77,9 @@ class Promoter {
 
     uint64_t window_bytes = 0;
     uint64_t window_chunks = 0;
-    // Bounds what a tier that hangs can pin.
+    // These bound what a tier that hangs can pin: so many bytes, or two chunks up to this size.
     uint64_t max_reading_bytes = 0;
+    uint64_t max_paired_bytes = 0;
     // By turn, which counts the bytes that one load may have been served.
     std::multimap<uint64_t, PromotionPtr> waiting;
     uint64_t turn = 0;  // Of the last to leave the line.

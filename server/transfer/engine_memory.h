@@ -19,6 +19,9 @@ class Workers;
 
 enum class Direction { kToEngine, kFromEngine };
 
+// How many may work at once on one copy that the CPU makes.
+enum class CopyThreads { kOne, kAll };
+
 // Bytes to copy between a region and the daemon's memory. Layouts have checked the bounds.
 struct CopyRange {
   uint32_t region;
@@ -80,7 +83,8 @@ class EngineMemory {
   }
   // A Copy to the engine of bytes that are in this thread's cache. If the CPU makes it, its first
   // step is returned. The caller must run that once it holds no lock, and `done` may run within it.
-  [[nodiscard]] virtual Step CopyFromThisThread(std::vector<CopyRange> ranges, Done done) {
+  [[nodiscard]] virtual Step CopyFromThisThread(std::vector<CopyRange> ranges,
+                                                CopyThreads /*threads*/, Done done) {
     Copy(Direction::kToEngine, std::move(ranges), std::move(done));
     return nullptr;
   }

@@ -26,8 +26,8 @@ class HostCopy : public std::enable_shared_from_this<HostCopy> {
     unfinished_ = steps_ = std::max<uint64_t>(size_bytes_ / kHostStepBytes, 1);
   }
 
-  EngineMemory::Step Start() {
-    const uint64_t threads = show_ != nullptr ? 1 : workers_.threads();
+  EngineMemory::Step Start(CopyThreads allowed) {
+    const uint64_t threads = allowed == CopyThreads::kOne ? 1 : workers_.threads();
     for (uint64_t i = 1; i < std::min(threads, steps_); ++i) workers_.Post(NextStep());
     return NextStep();
   }
@@ -86,10 +86,10 @@ class HostCopy : public std::enable_shared_from_this<HostCopy> {
 
 }  // namespace
 
-EngineMemory::Step StartHostCopy(Workers& workers, std::vector<HostMove> moves,
+EngineMemory::Step StartHostCopy(Workers& workers, std::vector<HostMove> moves, CopyThreads threads,
                                  EngineMemory::Show show, EngineMemory::Done done) {
   return std::make_shared<HostCopy>(workers, std::move(moves), std::move(show), std::move(done))
-      ->Start();
+      ->Start(threads);
 }
 
 }  // namespace kvloft

@@ -22,8 +22,9 @@ struct HostMove {
 };
 
 // As EngineMemory::Copy, but the caller must run or post the step that it returns. `show` may be
-// null. With it, the steps run one after another.
+// null, and needs kOne otherwise.
 [[nodiscard]] EngineMemory::Step StartHostCopy(Workers& workers, std::vector<HostMove> moves,
-                                               EngineMemory::Show show, EngineMemory::Done done);
+                                               CopyThreads threads, EngineMemory::Show show,
+                                               EngineMemory::Done done);
 
 }  // namespace kvloft

@@ -40,16 +40,18 @@ class HostMemory final : public EngineMemory {
   absl::Span<const uint64_t> region_sizes() const override { return region_sizes_; }
 
   void Copy(Direction direction, std::vector<CopyRange> ranges, Done done) override {
-    workers_.Post(StartHostCopy(workers_, MovesOf(direction, ranges), nullptr, std::move(done)));
-  }
-
-  void CopyAndShow(std::vector<CopyRange> ranges, Show show, Done done) override {
-    workers_.Post(StartHostCopy(workers_, MovesOf(Direction::kFromEngine, ranges), std::move(show),
+    workers_.Post(StartHostCopy(workers_, MovesOf(direction, ranges), CopyThreads::kAll, nullptr,
                                 std::move(done)));
   }
 
-  Step CopyFromThisThread(std::vector<CopyRange> ranges, Done done) override {
-    return StartHostCopy(workers_, MovesOf(Direction::kToEngine, ranges), nullptr, std::move(done));
+  void CopyAndShow(std::vector<CopyRange> ranges, Show show, Done done) override {
+    workers_.Post(StartHostCopy(workers_, MovesOf(Direction::kFromEngine, ranges),
+                                CopyThreads::kOne, std::move(show), std::move(done)));
+  }
+
+  Step CopyFromThisThread(std::vector<CopyRange> ranges, CopyThreads threads, Done done) override {
+    return StartHostCopy(workers_, MovesOf(Direction::kToEngine, ranges), threads, nullptr,
+                         std::move(done));
   }
 
  private:

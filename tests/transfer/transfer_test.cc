@@ -132,9 +132,10 @@ TEST(HostCopy, MovesEveryByteAcrossItsStepsAndShowsThemInOrder) {
       shown.insert(shown.end(), bytes.begin(), bytes.end());
     };
     std::atomic<int> whole_when_done = 0;
-    workers.Post(StartHostCopy(
-        workers, moves, shows ? std::move(show) : nullptr,
-        [&](const absl::Status& /*ok*/) { whole_when_done += target == source ? 1 : 9; }));
+    workers.Post(StartHostCopy(workers, moves, shows ? CopyThreads::kOne : CopyThreads::kAll,
+                               shows ? std::move(show) : nullptr, [&](const absl::Status& /*ok*/) {
+                                 whole_when_done += target == source ? 1 : 9;
+                               }));
     workers.WaitUntilIdle();
     EXPECT_EQ(whole_when_done, 1);
     EXPECT_TRUE(!shows || shown == source);
@@ -149,7 +150,8 @@ TEST(HostCopy, ASmallOnePassesALargeOne) {
   workers.Post([started = both_started.get_future()] { started.wait(); });
   std::vector<size_t> ended;
   for (const size_t size : {source.size(), size_t{1}}) {
-    workers.Post(StartHostCopy(workers, {{target.data(), source.data(), size}}, nullptr,
+    workers.Post(StartHostCopy(workers, {{target.data(), source.data(), size}}, CopyThreads::kAll,
+                               nullptr,
                                [&, size](const absl::Status& /*ok*/) { ended.push_back(size); }));
   }
   both_started.set_value();
