@@ -36,7 +36,8 @@ class HostMemory final : public EngineMemory {
   }
   absl::string_view copy_path_reason() const override { return staging_reason_; }
   uint64_t batch_bytes() const override { return kHostStepBytes; }
-  int batches_in_flight() const override { return workers_.threads() + 1; }
+  // A multiple, because batches in flight end together and a store gives each a single thread.
+  int batches_in_flight() const override { return 2 * workers_.threads(); }
   absl::Span<const uint64_t> region_sizes() const override { return region_sizes_; }
 
   void Copy(Direction direction, std::vector<CopyRange> ranges, Done done) override {
