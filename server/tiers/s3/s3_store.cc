@@ -84,7 +84,9 @@ class Bucket final : public ObjectStore {
 
   absl::StatusOr<ObjectPage> List(const std::string& folder, const std::string& page) override {
     // Encoded, because a foreign key may hold characters that XML cannot.
-    Fields query = {{"list-type", "2"}, {"encoding-type", "url"}, {"prefix", KeyOf(folder + "/")}};
+    Fields query = {{"list-type", "2"},
+                    {"encoding-type", "url"},
+                    {"prefix", KeyOf(folder.empty() ? "" : folder + "/")}};
     if (!page.empty()) query["continuation-token"] = page;
     KVLOFT_ASSIGN_OR_RETURN(
         const HttpReply reply,
