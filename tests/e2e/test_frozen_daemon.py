@@ -117,12 +117,13 @@ def test_blocks_that_are_reused_under_a_frozen_store_are_never_published(daemon,
     cache = client.open("model", MIB)
     buffer = cache.host_buffer(CHUNKS)
     outcomes = set()
-    # The freeze comes later each time, until it has fallen both before and after the end.
+    pause_s = 0.0
+    # The freeze comes at once until it has fallen before the end, and then later each time.
     for attempt in range(ATTEMPTS):
         keys = chain(attempt, CHUNKS)
         oracle.fill(cache, buffer, keys)
         transfer = cache.store(keys, buffer, range(CHUNKS))
-        time.sleep(0.001 * (1.6**attempt - 1))
+        time.sleep(pause_s)
         daemon.freeze()
         assert transfer.cancel()
         reuse(buffer)
@@ -131,8 +132,10 @@ def test_blocks_that_are_reused_under_a_frozen_store_are_never_published(daemon,
             transfer.wait()
         oracle.wait_until_idle(daemon)
         outcomes.add(oracle.load(cache, keys) == CHUNKS)
-        if outcomes == {False, True} or attempt == 18:
+        if outcomes == {False, True} or pause_s > 4:
             break
+        if False in outcomes:
+            pause_s = 1.6 * pause_s + 0.001
     assert outcomes == {False, True}
 
 
