@@ -186,6 +186,8 @@ def _overwrite(worker, only=None, blocks_of_groups=None):
 class _Engine:
     def __init__(self, model, options):
         torch.set_num_threads(1)
+        # The ranks too. With more, vLLM's CPU attention fails in a model with linear attention.
+        os.environ["OMP_NUM_THREADS"] = "1"
         _override_cpu_defaults(options.get("async_scheduling", False))
         self._llm = vllm.LLM(model, **options)
         self._engine = self._llm.llm_engine
