@@ -115,15 +115,14 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
     # A rank's hooks, in the order of their calls.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
-        layout = getattr(self._vllm_config.cache_config, "kv_cache_layout", None)
-        self._register(kv_caches, heads_first=layout == "BHLNC")
+        self._register(kv_caches, cross_layer=False)
 
     def register_cross_layers_kv_cache(self, kv_cache: Any, attn_backend: Any) -> None:
         """In place of `register_kv_caches`. Only the layers' own views tell which is where."""
         views = {name: layer.kv_cache for name, layer in self._layers().items()}
-        self._register(views, heads_first=True)
+        self._register(views, cross_layer=True)
 
-    def _register(self, kv_caches: dict[str, Any], heads_first: bool) -> None:
+    def _register(self, kv_caches: dict[str, Any], cross_layer: bool) -> None:
         config = self._vllm_config
         if config.device_config.device_type != "cpu":
             logger.warning("kvloft: the GPU path is experimental")
@@ -131,7 +130,7 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         if on_host and self._settings.copy_path != "staged":
             _layout.share_host_memory(kv_caches)
         block_count = self._kv_cache_config.num_blocks
-        self._memory = _layout.describe(config, self._groups, kv_caches, block_count, heads_first)
+        self._memory = _layout.describe(config, self._groups, kv_caches, block_count, cross_layer)
         self._worker = WorkerSide(self._settings, self._memory, _layout.byte_tensors(kv_caches))
 
     def get_handshake_metadata(self) -> RankMemory | None:

@@ -49,7 +49,7 @@ def describe(
     groups: list[EngineGroup],
     layers: Mapping[str, Any],
     block_count: int,
-    heads_first: bool,
+    cross_layer: bool = False,
 ) -> RankMemory:
     reader = _LayerReader(config, layers, block_count)
     shares = []
@@ -59,6 +59,7 @@ def describe(
             if name in layers and layers[name].data_ptr() not in by_address:
                 by_address[layers[name].data_ptr()] = reader.share(name, spec)
         shares.append(list(by_address.values()))
+    heads_first = cross_layer or getattr(config.cache_config, "kv_cache_layout", None) == "BHLNC"
     return RankMemory(reader.rank, machine_id(), block_count, heads_first, shares)
 
 
