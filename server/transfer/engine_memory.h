@@ -30,10 +30,12 @@ struct CopyRange {
   // pageable memory instead.
   std::byte* host;
   uint64_t size_bytes;  // Of one row.
-  // Several only for memory that copies_by_dma(). No pitch is then less than a row.
+  // Several only for memory that copies_by_dma(). They never overlap.
   uint64_t rows = 1;
   uint64_t region_pitch_bytes = 0;
   uint64_t host_pitch_bytes = 0;
+  // Each row lies in the next region, at the same offset, so the regions' pitch is 0.
+  bool across_regions = false;
 };
 
 // How many of `rows` rows lie whole within `room_bytes` from the start of the first.

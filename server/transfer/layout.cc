@@ -141,9 +141,11 @@ absl::Status Layout::SortAndMerge() {
 bool Layout::Rows::Extend(const Run& run) {
   const uint64_t last_offset_bytes = first.offset_bytes + (count - 1) * region_pitch_bytes;
   const uint64_t last_part_offset_bytes = first.part_offset_bytes + (count - 1) * part_pitch_bytes;
-  if (run.region != first.region || run.size_bytes != first.size_bytes ||
-      run.block_stride_bytes != first.block_stride_bytes || run.load_only != first.load_only ||
-      run.offset_bytes < last_offset_bytes + first.size_bytes) {
+  const bool below = !across_regions && run.region == first.region &&
+                     run.offset_bytes >= last_offset_bytes + first.size_bytes;
+  const bool beside = run.region == first.region + count && run.offset_bytes == last_offset_bytes;
+  if ((!below && !beside) || run.size_bytes != first.size_bytes ||
+      run.block_stride_bytes != first.block_stride_bytes || run.load_only != first.load_only) {
     return false;
   }
   const uint64_t region_step = run.offset_bytes - last_offset_bytes;
@@ -151,7 +153,7 @@ bool Layout::Rows::Extend(const Run& run) {
   if (count > 1 && (region_step != region_pitch_bytes || part_step != part_pitch_bytes)) {
     return false;
   }
-  *this = {first, count + 1, region_step, part_step};
+  *this = {first, count + 1, region_step, part_step, beside};
   return true;
 }
 
@@ -200,8 +202,9 @@ void Layout::PlanRows(Direction direction, absl::Span<const int32_t> blocks,
   ChunkCursor cursor(chunk);
   for (size_t index = 0; index < blocks.size(); ++index) {
     if (blocks[index] < 0) continue;
-    for (const auto& [run, count, region_pitch_bytes, part_pitch_bytes] : rows_) {
+    for (const auto& [run, count, region_pitch_bytes, part_pitch_bytes, across_regions] : rows_) {
       if (run.load_only && direction == Direction::kFromEngine) continue;
+      uint32_t region = run.region;
       uint64_t in_chunk = index * part_bytes_ + run.part_offset_bytes;
       uint64_t in_region = run.offset_bytes + blocks[index] * run.block_stride_bytes;
       for (uint64_t left = count, rows = 0; left > 0; left -= rows) {
@@ -209,11 +212,12 @@ void Layout::PlanRows(Direction direction, absl::Span<const int32_t> blocks,
         rows =
             std::max<uint64_t>(RowsWithin(host.size(), left, run.size_bytes, part_pitch_bytes), 1);
         if (rows == 1) {
-          cursor.Cut(run.region, in_region, in_chunk, run.size_bytes, ranges);
+          cursor.Cut(region, in_region, in_chunk, run.size_bytes, ranges);
         } else {
-          ranges.push_back({run.region, in_region, host.data(), run.size_bytes, rows,
-                            region_pitch_bytes, part_pitch_bytes});
+          ranges.push_back({region, in_region, host.data(), run.size_bytes, rows,
+                            region_pitch_bytes, part_pitch_bytes, across_regions});
         }
+        if (across_regions) region += rows;
         in_chunk += rows * part_pitch_bytes;
         in_region += rows * region_pitch_bytes;
       }

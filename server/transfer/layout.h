@@ -64,12 +64,13 @@ class Layout {
     uint32_t region;
     bool load_only;
   };
-  // Neighbours in runs_ that differ only in their offsets, and by even steps.
+  // Neighbours in runs_ that differ only in where they lie, and by even steps.
   struct Rows {
     Run first;
     uint64_t count = 1;
     uint64_t region_pitch_bytes = 0;
     uint64_t part_pitch_bytes = 0;
+    bool across_regions = false;  // As in CopyRange.
 
     // False, with nothing changed, unless `run` is the next row.
     bool Extend(const Run& run);

@@ -25,16 +25,22 @@ std::vector<DmaRange> Rows(size_t count, int64_t pitch_bytes, uint64_t size_byte
   return ranges;
 }
 
+CopyPlan PlanOf(const std::vector<DmaRange>& ranges, const CopyAbilities& abilities) {
+  CopyPlan plan;
+  AddToPlan(ranges, abilities, plan);
+  return plan;
+}
+
 // How many copies are batched, single and strided.
 using Calls = std::array<size_t, 3>;
 Calls CallsFor(const std::vector<DmaRange>& ranges, const CopyAbilities& abilities) {
-  const CopyPlan plan = PlanCopies(ranges, abilities);
+  const CopyPlan plan = PlanOf(ranges, abilities);
   return {plan.batched.size(), plan.single.size(), plan.strided.size()};
 }
 
 TEST(CopyPlan, EvenlySpacedRangesBecomeOneStridedCopy) {
   const std::vector<DmaRange> ranges = Rows(32, 4096);
-  const CopyPlan plan = PlanCopies(ranges, kNew);
+  const CopyPlan plan = PlanOf(ranges, kNew);
   ASSERT_EQ(CallsFor(ranges, kNew), (Calls{0, 0, 1}));
   EXPECT_EQ(plan.strided[0].device, ranges[0].device);
   EXPECT_EQ(plan.strided[0].rows, 32);

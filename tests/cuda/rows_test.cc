@@ -1,5 +1,8 @@
 // From a layout to descriptors, with no driver.
+#include <algorithm>
+#include <array>
 #include <map>
+#include <numeric>
 #include <random>
 
 #include "server/transfer/cuda/copy_plan.h"
@@ -39,14 +42,27 @@ LayoutSpec RandomLayout(std::mt19937& random, uint64_t& part_bytes) {
   return spec;
 }
 
+std::vector<DmaRange> RangesOf(const PlainCopies& copies) {
+  std::vector<DmaRange> ranges(copies.size());
+  for (size_t i = 0; i < ranges.size(); ++i) {
+    ranges[i] = {.device = copies.devices[i],
+                 .host = reinterpret_cast<std::byte*>(copies.hosts[i]),
+                 .size_bytes = copies.sizes[i]};
+  }
+  return ranges;
+}
+
 // Also checks each descriptor against what the driver allows.
-ByteMap BytesOfPlan(const CopyPlan& plan, const CopyAbilities& abilities, const std::byte* pool,
-                    uint64_t stretch_bytes, uint64_t allocation_bytes) {
+ByteMap BytesOfPlan(const CopyPlan& plan, const CopyAbilities& abilities, StretchAt stretch_at,
+                    uint64_t allocation_bytes) {
   ByteMap bytes;
-  for (const auto* list : {&plan.batched, &plan.single, &plan.strided}) {
+  const std::vector<DmaRange> batched = RangesOf(plan.batched);
+  const std::vector<DmaRange> single = RangesOf(plan.single);
+  EXPECT_TRUE(abilities.batches || batched.empty());
+  for (const auto* list : {&batched, &single, &plan.strided}) {
     for (const DmaRange& range : *list) {
       EXPECT_EQ(range.rows > 1, list == &plan.strided);
-      EXPECT_TRUE(range.pinned || list == &plan.single);
+      EXPECT_TRUE(stretch_at(range.host).pinned || list == &single);
       EXPECT_TRUE(range.rows == 1 || range.device_pitch_bytes <= abilities.max_pitch_bytes);
       for (uint64_t at = 0; at < range.rows * range.size_bytes; ++at) {
         const uint64_t row = at / range.size_bytes;
@@ -54,7 +70,7 @@ ByteMap BytesOfPlan(const CopyPlan& plan, const CopyAbilities& abilities, const 
         const uint64_t device =
             range.device + row * range.device_pitch_bytes + at % range.size_bytes;
         EXPECT_TRUE(bytes.emplace(host, device).second &&
-                    (host - pool) / stretch_bytes == (range.host - pool) / stretch_bytes &&
+                    stretch_at(host).begin == stretch_at(range.host).begin &&
                     device / allocation_bytes == range.device / allocation_bytes);
       }
     }
@@ -62,48 +78,127 @@ ByteMap BytesOfPlan(const CopyPlan& plan, const CopyAbilities& abilities, const 
   return bytes;
 }
 
+// Plans one chunk, in a pool that is cut into random stretches, and compares with plain ranges.
+CopyPlan CheckedPlan(std::mt19937& random, const Layout& layout, absl::Span<const int32_t> blocks,
+                     uint32_t region_count, uint64_t allocation_bytes, uint64_t stretch_bytes) {
+  const uint64_t chunk_bytes = blocks.size() * layout.part_bytes();
+  std::vector<std::byte> pool(chunk_bytes + 1);
+  const size_t cut = 1 + random() % (chunk_bytes - 1);
+  const std::vector<Bytes> chunk = {absl::MakeSpan(pool).last(cut),
+                                    absl::MakeSpan(pool).first(chunk_bytes - cut)};
+  const Direction direction = random() % 2 == 0 ? Direction::kToEngine : Direction::kFromEngine;
+  std::vector<DeviceRegion> regions(region_count);
+  for (uint64_t begin = 0; DeviceRegion & region : regions) {
+    region = {begin, {(begin / allocation_bytes + 1) * allocation_bytes}};
+    begin += kRegionBytes;
+    std::vector<uint64_t>& ends = region.allocation_ends;
+    while (ends.back() < begin) ends.push_back(ends.back() + allocation_bytes);
+  }
+  const auto stretch_at = [&](const std::byte* host) {
+    const uint64_t index = (host - pool.data()) / stretch_bytes;
+    return HostStretch{&pool[index * stretch_bytes], stretch_bytes, index % 3 != 2};
+  };
+  const CopyAbilities abilities{random() % 2 == 0, random() % 4 == 0 ? 100U : 1000U};
+
+  std::vector<CopyRange> plain;
+  std::vector<CopyRange> rows;
+  layout.Plan(direction, blocks, chunk, plain);
+  layout.PlanRows(direction, blocks, chunk, rows);
+  ByteMap expected;
+  for (const CopyRange& range : plain) {
+    for (uint64_t at = 0; at < range.size_bytes; ++at) {
+      expected[range.host + at] = regions[range.region].begin + range.region_offset_bytes + at;
+    }
+  }
+  CopyPlan plan = PlanCopies(regions, rows, stretch_at, abilities);
+  EXPECT_TRUE(BytesOfPlan(plan, abilities, stretch_at, allocation_bytes) == expected);
+  return plan;
+}
+
 TEST(Rows, MoveTheSameBytesAsPlainRangesWhereverMemoryIsCut) {
   std::mt19937 random(7);
   size_t strided = 0;
   for (int round = 0; round < 500 && !HasFailure(); ++round) {
+    SCOPED_TRACE(round);
     uint64_t part_bytes = 0;
     const LayoutSpec spec = RandomLayout(random, part_bytes);
     const Layout layout = Must(Layout::Create(spec, 2 * part_bytes, {kRegionBytes, kRegionBytes}));
-    std::vector<std::byte> pool(2 * part_bytes + 1);
-    const size_t cut = 1 + random() % (2 * part_bytes - 1);
-    const std::vector<Bytes> chunk = {absl::MakeSpan(pool).last(cut),
-                                      absl::MakeSpan(pool).first(2 * part_bytes - cut)};
     const std::vector<int32_t> blocks = {static_cast<int32_t>(random() % kBlockCount) - 1, 5};
-    const Direction direction = round % 2 == 0 ? Direction::kToEngine : Direction::kFromEngine;
-
     const uint64_t allocation_bytes = random() % 2 == 0 ? 2 * kRegionBytes : 50 + random() % 3000;
-    std::vector<uint64_t> ends = {allocation_bytes};
-    while (ends.back() < 2 * kRegionBytes) ends.push_back(ends.back() + allocation_bytes);
-    const std::vector<DeviceRegion> regions = {{0, ends}, {kRegionBytes, ends}};
     const uint64_t stretch_bytes = 1 + random() % 400;
-    const auto stretch_at = [&](const std::byte* host) {
-      const uint64_t index = (host - pool.data()) / stretch_bytes;
-      return HostStretch{&pool[index * stretch_bytes], stretch_bytes, index % 3 != 2};
-    };
-    const CopyAbilities abilities{random() % 2 == 0, random() % 4 == 0 ? 100U : 1000U};
-
-    std::vector<CopyRange> plain;
-    std::vector<CopyRange> rows;
-    layout.Plan(direction, blocks, chunk, plain);
-    layout.PlanRows(direction, blocks, chunk, rows);
-    ByteMap expected;
-    for (const CopyRange& range : plain) {
-      for (uint64_t at = 0; at < range.size_bytes; ++at) {
-        expected[range.host + at] = regions[range.region].begin + range.region_offset_bytes + at;
-      }
-    }
-    const CopyPlan plan = PlanCopies(ResolveRanges(regions, rows, stretch_at), abilities);
-    EXPECT_TRUE(BytesOfPlan(plan, abilities, pool.data(), stretch_bytes, allocation_bytes) ==
-                expected)
-        << "round " << round;
-    strided += plan.strided.size();
+    strided +=
+        CheckedPlan(random, layout, blocks, 2, allocation_bytes, stretch_bytes).strided.size();
   }
   EXPECT_GT(strided, 200U);
+}
+
+constexpr uint32_t kLayerCount = 20;
+constexpr uint32_t kChunkBlocks = 40;
+constexpr uint64_t kLayerBytes = 4;
+
+LayoutSpec RegionForEachLayer() {
+  LayoutSpec spec{kChunkBlocks, 4 * kChunkBlocks, {}};
+  for (uint32_t layer = 0; layer < kLayerCount; ++layer) {
+    spec.pieces.push_back({.region = layer,
+                           .block_stride_bytes = 2 * kLayerBytes,
+                           .size_bytes = kLayerBytes,
+                           .part_offset_bytes = layer * kLayerBytes});
+  }
+  return spec;
+}
+
+Layout LayoutOfLayers(const LayoutSpec& spec) {
+  return Must(Layout::Create(spec, kChunkBlocks * kLayerCount * kLayerBytes,
+                             std::vector<uint64_t>(kLayerCount, kRegionBytes)));
+}
+
+TEST(Rows, AcrossRegionsMoveTheSameBytesAsPlainRanges) {
+  std::mt19937 random(8);
+  size_t batched = 0;
+  for (int round = 0; round < 200 && !HasFailure(); ++round) {
+    SCOPED_TRACE(round);
+    LayoutSpec spec = RegionForEachLayer();
+    const auto any_piece = [&]() -> PieceSpec& { return spec.pieces[random() % kLayerCount]; };
+    if (random() % 3 == 0) any_piece().offset_bytes = 2000;
+    if (random() % 3 == 0) any_piece().load_only = true;
+    if (random() % 3 == 0) std::swap(any_piece().region, any_piece().region);
+    // Runs of evenly spaced blocks, upwards or downwards, and now and then a hole.
+    std::vector<int32_t> blocks(kChunkBlocks);
+    for (int32_t id = 0, step = 0; int32_t& block : blocks) {
+      if (step == 0 || random() % 20 == 0) step = 1 + random() % 3;
+      block = random() % 50 == 0 ? -1 : id += step;
+    }
+    if (random() % 4 == 0) std::ranges::reverse(blocks);
+    const std::array<uint64_t, 4> allocations = {kRegionBytes, kRegionBytes, 3 * kRegionBytes, 333};
+    const uint64_t allocation_bytes = allocations.at(random() % allocations.size());
+    const uint64_t stretch_bytes = 1 + random() % 4000;
+    batched += CheckedPlan(random, LayoutOfLayers(spec), blocks, kLayerCount, allocation_bytes,
+                           stretch_bytes)
+                   .batched.size();
+  }
+  EXPECT_GT(batched, 10000U);
+}
+
+TEST(Rows, AcrossRegionsAreJoinedByBlockInOneAllocationAndByLayerInSeveral) {
+  std::vector<std::byte> chunk(kChunkBlocks * kLayerCount * kLayerBytes);
+  const auto stretch_at = [&](const std::byte*) {
+    return HostStretch{chunk.data(), chunk.size(), true};
+  };
+  std::vector<int32_t> blocks(kChunkBlocks);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  std::vector<CopyRange> ranges;
+  LayoutOfLayers(RegionForEachLayer())
+      .PlanRows(Direction::kToEngine, blocks, {absl::MakeSpan(chunk)}, ranges);
+  EXPECT_EQ(ranges.size(), kChunkBlocks);
+  for (const bool apart : {false, true}) {
+    std::vector<DeviceRegion> regions(kLayerCount);
+    for (uint32_t i = 0; i < kLayerCount; ++i) {
+      regions[i] = {i * kRegionBytes, {(apart ? i + 1 : kLayerCount) * kRegionBytes}};
+    }
+    const CopyPlan plan = PlanCopies(regions, ranges, stretch_at, {true, kRegionBytes});
+    EXPECT_EQ(plan.strided.size(), apart ? kLayerCount : kChunkBlocks);
+    EXPECT_EQ(plan.batched.size() + plan.single.size(), 0U);
+  }
 }
 
 TEST(Rows, AllLayersOfABlockAreOneRangeFromTheStart) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
+#include <utility>
 
 #include "common/size.h"
 
@@ -55,7 +57,8 @@ void PlanAllocation(absl::Span<const DmaRange> rest, const CopyAbilities& abilit
       plan.strided.push_back(copy);
       rest.remove_prefix(copy.rows);
     } else {
-      (abilities.batches && first.pinned ? plan.batched : plan.single).push_back(first);
+      (abilities.batches && first.pinned ? plan.batched : plan.single)
+          .Add(first.device, first.host, first.size_bytes);
       rest.remove_prefix(1);
     }
   }
@@ -86,11 +89,9 @@ DmaRange LeadingPart(DmaRange rows, const HostStretch& stretch, const DeviceRegi
   return rows;
 }
 
-}  // namespace
-
+// None of `ranges` is across regions.
 std::vector<DmaRange> ResolveRanges(absl::Span<const DeviceRegion> regions,
-                                    absl::Span<const CopyRange> ranges,
-                                    absl::FunctionRef<HostStretch(const std::byte*)> stretch_at) {
+                                    absl::Span<const CopyRange> ranges, StretchAt stretch_at) {
   std::vector<DmaRange> resolved;
   resolved.reserve(ranges.size());
   HostStretch stretch;
@@ -105,10 +106,7 @@ std::vector<DmaRange> ResolveRanges(absl::Span<const DeviceRegion> regions,
           .rows = at == 0 ? range.rows - row : 1,
           .device_pitch_bytes = range.region_pitch_bytes,
           .host_pitch_bytes = range.host_pitch_bytes};
-      if (reinterpret_cast<uintptr_t>(rest.host) - reinterpret_cast<uintptr_t>(stretch.begin) >=
-          stretch.size_bytes) {
-        stretch = stretch_at(rest.host);
-      }
+      if (!stretch.Holds(rest.host, 1)) stretch = stretch_at(rest.host);
       const DmaRange& part = resolved.emplace_back(LeadingPart(rest, stretch, region));
       at = part.size_bytes == rest.size_bytes ? 0 : at + part.size_bytes;
       if (at == 0) row += part.rows;
@@ -117,8 +115,97 @@ std::vector<DmaRange> ResolveRanges(absl::Span<const DeviceRegion> regions,
   return resolved;
 }
 
-CopyPlan PlanCopies(absl::Span<const DmaRange> ranges, const CopyAbilities& abilities) {
+// Of a range across regions.
+CopyRange RowOf(const CopyRange& range, uint32_t row) {
+  return {range.region + row, range.region_offset_bytes, range.host + row * range.host_pitch_bytes,
+          range.size_bytes};
+}
+
+// Whether each lies within one allocation, and its neighbours in others.
+bool LieApart(absl::Span<const DeviceRegion> regions) {
+  uint64_t previous_end = 0;
+  return std::ranges::all_of(regions, [&](const DeviceRegion& region) {
+    const std::vector<uint64_t>& ends = region.allocation_ends;
+    return ends.size() == 1 && std::exchange(previous_end, ends[0]) != ends[0];
+  });
+}
+
+// How many of the leading ranges are the first again, moved on by even steps on both sides, as
+// consecutive blocks are.
+size_t EvenlySpaced(absl::Span<const CopyRange> ranges) {
+  const auto shape = [](const CopyRange& range) {
+    return std::tuple(range.across_regions, range.region, range.rows, range.size_bytes,
+                      range.host_pitch_bytes);
+  };
+  const auto step_to = [&](size_t i) {
+    return std::pair<int64_t, int64_t>(
+        ranges[i].region_offset_bytes - ranges[i - 1].region_offset_bytes,
+        ranges[i].host - ranges[i - 1].host);
+  };
+  size_t count = 1;
+  for (; count < ranges.size() && shape(ranges[count]) == shape(ranges[0]); ++count) {
+    const auto step = step_to(count);
+    if (step != step_to(1) || std::min(step.first, step.second) <= 0) break;
+  }
+  return count;
+}
+
+// One range for each region, with a row for each of the evenly spaced `blocks`.
+void AppendByRegion(absl::Span<const CopyRange> blocks, std::vector<CopyRange>& ranges) {
+  for (uint32_t row = 0; row < blocks[0].rows; ++row) {
+    CopyRange& range = ranges.emplace_back(RowOf(blocks[0], row));
+    range.rows = blocks.size();
+    range.region_pitch_bytes = blocks[1].region_offset_bytes - blocks[0].region_offset_bytes;
+    range.host_pitch_bytes = blocks[1].host - blocks[0].host;
+  }
+}
+
+// Where each layer has an allocation, a long prompt has a hundred thousand rows that nothing can
+// join. They go straight into the batch. Returns all else, with no range across regions.
+std::vector<CopyRange> BatchLoneRows(absl::Span<const DeviceRegion> regions,
+                                     absl::Span<const CopyRange> ranges, StretchAt stretch_at,
+                                     const CopyAbilities& abilities, PlainCopies& batch) {
+  const bool lone = abilities.batches && LieApart(regions);
+  size_t rows_across = 0;
+  for (const CopyRange& range : ranges) rows_across += range.across_regions ? range.rows : 0;
+  if (lone) batch.Reserve(rows_across);
+  std::vector<CopyRange> rest;
+  HostStretch stretch;
+  for (size_t taken = 0; !ranges.empty(); ranges.remove_prefix(taken)) {
+    const CopyRange range = ranges.front();
+    taken = 1;
+    if (!range.across_regions) {
+      rest.push_back(range);
+    } else if (const size_t even = lone ? EvenlySpaced(ranges) : 1; even >= kRowsToLeaveBatch) {
+      taken = even;
+      AppendByRegion(ranges.first(even), rest);
+    } else {
+      for (uint32_t index = 0; index < range.rows; ++index) {
+        const CopyRange row = RowOf(range, index);
+        if (!stretch.Holds(row.host, 1)) stretch = stretch_at(row.host);
+        if (lone && stretch.pinned && stretch.Holds(row.host, row.size_bytes)) {
+          batch.Add(regions[row.region].begin + row.region_offset_bytes, row.host, row.size_bytes);
+        } else {
+          rest.push_back(row);
+        }
+      }
+    }
+  }
+  return rest;
+}
+
+}  // namespace
+
+CopyPlan PlanCopies(absl::Span<const DeviceRegion> regions, absl::Span<const CopyRange> ranges,
+                    StretchAt stretch_at, const CopyAbilities& abilities) {
   CopyPlan plan;
+  const std::vector<CopyRange> rest =
+      BatchLoneRows(regions, ranges, stretch_at, abilities, plan.batched);
+  AddToPlan(ResolveRanges(regions, rest, stretch_at), abilities, plan);
+  return plan;
+}
+
+void AddToPlan(absl::Span<const DmaRange> ranges, const CopyAbilities& abilities, CopyPlan& plan) {
   // Rows that no layout could join, such as layers in several regions of one allocation, or a
   // layer's consecutive blocks in an allocation of its own.
   std::map<uint64_t, std::vector<DmaRange>> rows_by_allocation;
@@ -129,9 +216,7 @@ CopyPlan PlanCopies(absl::Span<const DmaRange> ranges, const CopyAbilities& abil
       AppendEachRow(range, rows_by_allocation[range.allocation]);
     }
   }
-  (abilities.batches ? plan.batched : plan.single).reserve(ranges.size() - plan.strided.size());
   for (const auto& [allocation, rows] : rows_by_allocation) PlanAllocation(rows, abilities, plan);
-  return plan;
 }
 
 }  // namespace kvloft

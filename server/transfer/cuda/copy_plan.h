@@ -2,6 +2,8 @@
 // nothing in CUDA.
 #pragma once
 
+#include <cuda.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -21,6 +23,11 @@ struct DeviceRegion {
 
 // Host memory that one copy may cover: it lies within one registration, or outside them all.
 struct HostStretch {
+  bool Holds(const std::byte* host, uint64_t length_bytes) const {
+    const uint64_t at = reinterpret_cast<uintptr_t>(host) - reinterpret_cast<uintptr_t>(begin);
+    return at < size_bytes && length_bytes <= size_bytes - at;
+  }
+
   const std::byte* begin = nullptr;
   uint64_t size_bytes = 0;
   bool pinned = false;
@@ -39,24 +46,45 @@ struct DmaRange {
   uint64_t host_pitch_bytes = 0;
 };
 
-// The driver refuses a copy that spans two registrations, so ranges are cut where stretches end. It
-// promises nothing for one that spans two allocations, so they are cut there too.
-std::vector<DmaRange> ResolveRanges(absl::Span<const DeviceRegion> regions,
-                                    absl::Span<const CopyRange> ranges,
-                                    absl::FunctionRef<HostStretch(const std::byte*)> stretch_at);
-
 struct CopyAbilities {
   bool batches = false;
   uint64_t max_pitch_bytes = 0;
 };
 
-// Each range is one descriptor, and they may run in any order. Only strided ones have several rows.
+// Copies of one row each, in the three arrays that the driver's batch takes.
+struct PlainCopies {
+  size_t size() const { return sizes.size(); }
+  void Reserve(size_t count) {
+    devices.reserve(count);
+    hosts.reserve(count);
+    sizes.reserve(count);
+  }
+  void Add(uint64_t device, const std::byte* host, uint64_t size_bytes) {
+    devices.push_back(device);
+    hosts.push_back(reinterpret_cast<CUdeviceptr>(host));
+    sizes.push_back(size_bytes);
+  }
+
+  std::vector<CUdeviceptr> devices;
+  std::vector<CUdeviceptr> hosts;
+  std::vector<size_t> sizes;
+};
+
+// Each entry is one descriptor, and they may run in any order.
 struct CopyPlan {
-  std::vector<DmaRange> batched;
-  std::vector<DmaRange> single;
+  PlainCopies batched;
+  PlainCopies single;
   std::vector<DmaRange> strided;
 };
 
-CopyPlan PlanCopies(absl::Span<const DmaRange> ranges, const CopyAbilities& abilities);
+using StretchAt = absl::FunctionRef<HostStretch(const std::byte*)>;
+
+// The driver refuses a copy that spans two registrations, so ranges are cut where stretches end. It
+// promises nothing for one that spans two allocations, so they are cut there too.
+CopyPlan PlanCopies(absl::Span<const DeviceRegion> regions, absl::Span<const CopyRange> ranges,
+                    StretchAt stretch_at, const CopyAbilities& abilities);
+
+// Its last step, for ranges that have been cut.
+void AddToPlan(absl::Span<const DmaRange> ranges, const CopyAbilities& abilities, CopyPlan& plan);
 
 }  // namespace kvloft

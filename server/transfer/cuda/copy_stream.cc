@@ -93,9 +93,7 @@ void CopyStream::Copy(absl::Span<const DeviceRegion> regions, std::vector<CopyRa
     absl::Status status = context_.health();
     status.Update(context_.MakeCurrent());
     const auto stretch_at = [this](const std::byte* host) { return pool_.Prepare(context_, host); };
-    if (status.ok()) {
-      status = Submit(PlanCopies(ResolveRanges(regions, ranges, stretch_at), abilities_));
-    }
+    if (status.ok()) status = Submit(PlanCopies(regions, ranges, stretch_at, abilities_));
     // Part of a batch that failed may be on the stream, so it is waited for like any other.
     waiter_.Post([this, mark = Mark(), status, done = std::move(done)]() mutable {
       status.Update(Wait(mark));
@@ -104,51 +102,46 @@ void CopyStream::Copy(absl::Span<const DeviceRegion> regions, std::vector<CopyRa
   });
 }
 
-absl::Status CopyStream::Submit(const CopyPlan& plan) {
+absl::Status CopyStream::Submit(CopyPlan plan) {
   for (size_t first = 0; first < plan.batched.size(); first += kMaxBatchCopies) {
-    const auto ranges = absl::MakeSpan(plan.batched).subspan(first, kMaxBatchCopies);
-    KVLOFT_RETURN_IF_ERROR(abilities_.batches ? SubmitBatch(ranges) : SubmitEach(ranges));
+    const size_t count = std::min(kMaxBatchCopies, plan.batched.size() - first);
+    KVLOFT_RETURN_IF_ERROR(abilities_.batches ? SubmitBatch(plan.batched, first, count)
+                                              : SubmitEach(plan.batched, first, count));
   }
   for (size_t first = 0; first < plan.strided.size(); first += kMaxBatchCopies) {
     const auto ranges = absl::MakeSpan(plan.strided).subspan(first, kMaxBatchCopies);
     KVLOFT_RETURN_IF_ERROR(strided_batches_ ? SubmitStridedBatch(ranges)
                                             : SubmitEachStrided(ranges));
   }
-  return SubmitEach(plan.single);
+  return SubmitEach(plan.single, 0, plan.single.size());
 }
 
-absl::Status CopyStream::SubmitBatch(absl::Span<const DmaRange> ranges) {
-  std::vector<CUdeviceptr> devices(ranges.size());
-  std::vector<CUdeviceptr> hosts(ranges.size());
-  std::vector<size_t> sizes(ranges.size());
-  for (size_t i = 0; i < ranges.size(); ++i) {
-    devices[i] = ranges[i].device;
-    hosts[i] = reinterpret_cast<CUdeviceptr>(ranges[i].host);
-    sizes[i] = ranges[i].size_bytes;
-  }
-  CUdeviceptr* to = to_engine_ ? devices.data() : hosts.data();
-  CUdeviceptr* from = to_engine_ ? hosts.data() : devices.data();
+absl::Status CopyStream::SubmitBatch(PlainCopies& copies, size_t first, size_t count) {
+  CUdeviceptr* to = &(to_engine_ ? copies.devices : copies.hosts)[first];
+  CUdeviceptr* from = &(to_engine_ ? copies.hosts : copies.devices)[first];
+  size_t* sizes = &copies.sizes[first];
   CUmemcpyAttributes attributes{.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
                                 .flags = kOnCopyEngines};
   size_t first_index = 0;
   size_t failed_index = 0;
   const CUresult result =
       driver_.memcpy_batch_async_v13 != nullptr
-          ? driver_.memcpy_batch_async_v13(to, from, sizes.data(), sizes.size(), &attributes,
-                                           &first_index, 1, stream_)
-          : driver_.memcpy_batch_async_v12(to, from, sizes.data(), sizes.size(), &attributes,
-                                           &first_index, 1, &failed_index, stream_);
+          ? driver_.memcpy_batch_async_v13(to, from, sizes, count, &attributes, &first_index, 1,
+                                           stream_)
+          : driver_.memcpy_batch_async_v12(to, from, sizes, count, &attributes, &first_index, 1,
+                                           &failed_index, stream_);
   if (result != CUDA_ERROR_NOT_SUPPORTED) return context_.Check(result, "cuMemcpyBatchAsync");
   LogWarning("this GPU does not support cuMemcpyBatchAsync; copying range by range");
   abilities_.batches = false;
-  return SubmitEach(ranges);
+  return SubmitEach(copies, first, count);
 }
 
-absl::Status CopyStream::SubmitEach(absl::Span<const DmaRange> ranges) {
-  for (const DmaRange& range : ranges) {
+absl::Status CopyStream::SubmitEach(const PlainCopies& copies, size_t first, size_t count) {
+  for (size_t i = first; i < first + count; ++i) {
+    void* host = reinterpret_cast<void*>(copies.hosts[i]);
     const CUresult result =
-        to_engine_ ? driver_.memcpy_htod_async(range.device, range.host, range.size_bytes, stream_)
-                   : driver_.memcpy_dtoh_async(range.host, range.device, range.size_bytes, stream_);
+        to_engine_ ? driver_.memcpy_htod_async(copies.devices[i], host, copies.sizes[i], stream_)
+                   : driver_.memcpy_dtoh_async(host, copies.devices[i], copies.sizes[i], stream_);
     KVLOFT_RETURN_IF_ERROR(
         context_.Check(result, to_engine_ ? "cuMemcpyHtoDAsync" : "cuMemcpyDtoHAsync"));
   }

@@ -33,9 +33,10 @@ class CopyStream {
  private:
   CopyStream(CudaContext& context, PinnedPool& pool, Direction direction, CUstream stream);
 
-  absl::Status Submit(const CopyPlan& plan);
-  absl::Status SubmitBatch(absl::Span<const DmaRange> ranges);
-  absl::Status SubmitEach(absl::Span<const DmaRange> ranges);
+  absl::Status Submit(CopyPlan plan);
+  // Both submit `count` of the copies, from `first` on.
+  absl::Status SubmitBatch(PlainCopies& copies, size_t first, size_t count);
+  absl::Status SubmitEach(const PlainCopies& copies, size_t first, size_t count);
   absl::Status SubmitStridedBatch(absl::Span<const DmaRange> ranges);
   absl::Status SubmitEachStrided(absl::Span<const DmaRange> ranges);
   // Null if the driver cannot mark this point of the stream.

@@ -181,8 +181,8 @@ double SecondsToPlan(const Engine& engine, uint32_t round) {
                       {&blocks[chunk * llama::kBlocksPerChunk], llama::kBlocksPerChunk},
                       {Bytes(pool + chunk * llama::kChunkBytes, llama::kChunkBytes)}, ranges);
     }
-    const CopyPlan plan = PlanCopies(ResolveRanges(regions, ranges, stretch_at),
-                                     {.batches = true, .max_pitch_bytes = INT32_MAX});
+    const CopyPlan plan =
+        PlanCopies(regions, ranges, stretch_at, {.batches = true, .max_pitch_bytes = INT32_MAX});
     descriptors += plan.batched.size() + plan.strided.size();
   }
   if (descriptors < kPrefixChunks) throw std::runtime_error("the plan is short of the prefix");
