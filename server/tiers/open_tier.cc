@@ -140,7 +140,12 @@ class LateTier final : public Tier {
     done(status);
   }
 
-  TierState State() const override { return tier() != nullptr ? tier()->State() : unopened_; }
+  TierState State() const override {
+    if (tier() != nullptr) return tier()->State();
+    TierState state = unopened_;
+    state.last_error = std::string(opening_->status().message());
+    return state;
+  }
 
  private:
   Tier* tier() const { return opening_->tier; }

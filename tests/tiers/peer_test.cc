@@ -73,5 +73,18 @@ TEST(PeerOpening, PeersAreAskedOnceAnOpeningThatHungHasEnded) {
   EXPECT_EQ(AskedTier::questions, 1);
 }
 
+TEST(PeerOpening, AnOpeningThatHungAndThenFailedGivesItsCause) {
+  AskedTier::may_open = {};
+  TierType type = PeerType();
+  type.open = [](const TierConfig&) -> absl::StatusOr<std::unique_ptr<Tier>> {
+    AskedTier::may_open.get_future().wait();
+    return absl::NotFoundError("no token file");
+  };
+  const std::unique_ptr<Tier> tier = Must(OpenTier({.type = &type}));
+  EXPECT_EQ(tier->State().last_error, "its storage has hung since start-up");
+  AskedTier::may_open.set_value();
+  EXPECT_TRUE(Eventually([&] { return tier->State().last_error == "no token file"; }));
+}
+
 }  // namespace
 }  // namespace kvloft
