@@ -208,6 +208,7 @@ absl::StatusOr<Hit> Cache::Lookup(absl::Span<const Key> keys, const LookupOption
   KVLOFT_ASSIGN_OR_RETURN(const v1::LookupResponse response, Run(*connection_, lookup));
   Hit hit;
   hit.count_ = response.count();
+  hit.reach_ = std::max(response.reach(), response.count());
   if (const std::optional<LeaseId> lease = LeaseId::FromBytes(response.lease())) {
     hit.lease_ = std::make_shared<internal::LeaseHandle>(connection_, *lease);
   }
@@ -340,9 +341,13 @@ absl::Status Client::Drain(std::optional<absl::Duration> timeout) const {
 }
 
 absl::Status Client::Purge(const PurgeScope& scope, std::optional<absl::Duration> timeout) const {
+  // The daemon takes an empty name for any, which would widen the purge.
+  if (scope.namespace_name == "" || scope.tenant == "") {
+    return InvalidArgument("namespace_name or tenant is empty; give a name, or leave it unset");
+  }
   v1::PurgeRequest request;
-  request.set_namespace_name(scope.namespace_name);
-  request.set_tenant(scope.tenant);
+  request.set_namespace_name(scope.namespace_name.value_or(""));
+  request.set_tenant(scope.tenant.value_or(""));
   request.set_all(scope.all);
   return Call(*connection_, request, Deadline(timeout.value_or(connection_->timeout()))).status();
 }

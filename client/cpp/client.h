@@ -57,6 +57,7 @@ class HostBuffer : public Memory {
     const size_t chunk_bytes = groups_[group].size() / slots_;
     return groups_[group].subspan(slot * chunk_bytes, chunk_bytes);
   }
+  // For a namespace of one group. Of several it gives only the first.
   absl::Span<std::byte> operator[](uint32_t slot) const { return chunk(slot); }
 
  private:
@@ -74,13 +75,16 @@ class Hit {
  public:
   // The boundary at which the engine can resume. It equals the lookup's `start` on a miss.
   uint32_t count() const { return count_; }
+  // Where the hit would end if windows and states were held: a good place to store them.
+  uint32_t reach() const { return reach_; }
   // For other ranks to pass to Cache::Load, while this Hit is kept. It travels as the 16 bytes of
   // view() and LeaseId::FromBytes. Nothing on a miss.
   std::optional<LeaseId> lease() const;
 
   // Delivers no chunk if the lease has ended.
   Transfer Load(const Memory& memory, const Blocks& blocks, LoadOptions options = {}) const;
-  // Ends the lease now, and waits until the daemon has heard of it.
+  // Ends the lease now, and waits until the daemon has heard of it. Wait for the loads first: one
+  // that has not reached the daemon by then delivers nothing.
   absl::Status Release() const;
 
  private:
@@ -88,6 +92,7 @@ class Hit {
   Hit() = default;
 
   uint32_t count_ = 0;
+  uint32_t reach_ = 0;
   std::shared_ptr<internal::LeaseHandle> lease_;
 };
 

@@ -150,11 +150,11 @@ struct StoreOptions {
   absl::Duration keep;
 };
 
-// Either `all`, or one or both of the others.
+// Either `all`, or one or both of the others. An empty name is refused.
 struct PurgeScope {
   // Every namespace of this name, whatever its fingerprint.
-  std::string namespace_name;
-  std::string tenant;
+  std::optional<std::string> namespace_name;
+  std::optional<std::string> tenant;
   bool all = false;
 };
 

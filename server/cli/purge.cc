@@ -15,9 +15,8 @@ absl::Status RunPurge(const PurgeArguments& arguments) {
   KVLOFT_ASSIGN_OR_RETURN(
       const client::Client daemon,
       client::Client::Connect(arguments.address, {.timeout = arguments.timeout}));
-  return daemon.Purge({.namespace_name = arguments.name.value_or(""),
-                       .tenant = arguments.tenant.value_or(""),
-                       .all = arguments.all});
+  return daemon.Purge(
+      {.namespace_name = arguments.name, .tenant = arguments.tenant, .all = arguments.all});
 }
 
 }  // namespace kvloft

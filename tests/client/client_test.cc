@@ -84,6 +84,17 @@ TEST_F(ClientTest, AnotherFingerprintMisses) {
                     "another namespace"));
 }
 
+TEST_F(ClientTest, PurgesByNameAndRefusesAnEmptyOne) {
+  ASSERT_OK(StoreChain(cache_, buffer_, keys_).Wait());
+  for (const PurgeScope& scope : {PurgeScope{"", "default"}, PurgeScope{"model", ""}}) {
+    EXPECT_TRUE(Fails(client_.Purge(scope), StatusCode::kInvalidArgument, "is empty"));
+  }
+  EXPECT_OK(client_.Purge({.namespace_name = "another"}));
+  EXPECT_EQ(LoadChain(cache_, buffer_, keys_), 8);
+  EXPECT_OK(client_.Purge({.namespace_name = "model"}));
+  EXPECT_EQ(LoadChain(cache_, buffer_, keys_), 0);
+}
+
 TEST_F(ClientTest, AHitReleasesItsLease) {
   ASSERT_OK(StoreChain(cache_, buffer_, keys_).Wait());
   {
@@ -237,6 +248,7 @@ class TwoRanksTest : public ClientFixture {
   void ExpectBothRanksLoad() const {
     const Hit hit = Must(scheduler_.Lookup(keys_, {.readers = 2}));
     ASSERT_EQ(hit.count(), 2);
+    EXPECT_EQ(hit.reach(), 3);
     const std::string message(hit.lease()->view());
     for (size_t rank = 0; rank < 2; ++rank) {
       const Rank& mine = ranks_[rank];
