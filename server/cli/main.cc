@@ -45,7 +45,7 @@ constexpr char kDrainExamples[] = R"(Examples:
   kvloft drain --timeout 20s)";
 
 constexpr char kPurgeExamples[] = R"(Examples:
-  kvloft purge --namespace Qwen/Qwen3-32B
+  kvloft purge --namespace Qwen3ForCausalLM
   kvloft purge --tenant search
   kvloft purge --all)";
 
