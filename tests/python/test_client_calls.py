@@ -1,7 +1,10 @@
-"""The calls of the README, on a daemon that works."""
+"""The calls of docs/python.md, on a daemon that works."""
 
 import concurrent.futures
+import errno
 import gc
+import os
+import types
 
 import pytest
 from chunks import CHUNK_BYTES, Event, chain, chunk, holds, open_cache, stored
@@ -167,6 +170,18 @@ def test_threads_share_a_client_a_cache_and_a_buffer(client):
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
     wait_until(lambda: client.status()["leases"] == 0)
+
+
+def test_a_fence_page_that_cannot_be_mapped_names_the_remedy(client, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    cache = open_cache(client)
+    with monkeypatch.context() as patch:
+        patch.setattr("kvloft._fence.mmap", types.SimpleNamespace(mmap=refuse))
+        with pytest.raises(kvloft.ResourceExhausted, match="raise the open file limit"):
+            cache.host_buffer(1)
+    assert cache.store(chain(cache, 1), cache.host_buffer(1), [0]).wait() == 1
 
 
 def test_fence_slots_are_reused(client):
