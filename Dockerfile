@@ -1,7 +1,7 @@
 # The daemon, its benchmark, and the connector for an init container to copy out. The image holds no
 # CUDA library: the daemon loads the driver that the NVIDIA container runtime mounts.
 # docs/installing.md shows how to run it.
-FROM docker.io/library/debian:12-slim AS build
+FROM debian:12-slim AS build
 WORKDIR /src
 COPY . .
 RUN ./dev package
@@ -15,7 +15,7 @@ RUN mkdir -p /out/usr/local /out/etc/ssl/certs \
 FROM scratch AS dist
 COPY --from=build /src/build/dist /
 
-FROM docker.io/library/debian:12-slim
+FROM debian:12-slim
 COPY --from=build /out/ /
 # OpenShift gives a container any user id, with the group 0.
 RUN useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin kvloft \

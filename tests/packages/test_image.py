@@ -11,7 +11,7 @@ from daemon import ROOT
 from installed import InstalledDaemon, run_main_job
 from roots import Root, call, minimal_debian
 
-BASE = "docker.io/library/debian:12-slim"
+BASE = "debian:12-slim"
 OPENSHIFT_USER = "1000650000:0"
 
 FIND_PLUGIN = """
