@@ -13,6 +13,9 @@ PACKAGE = ROOT / "client/python/kvloft"
 PROTOCOLS = ("__enter__", "__getitem__", "__iter__", "__len__", "__setitem__")
 MADE_BY_CALLERS = ("DevicePointer", "Group", "Layout", "Piece", "PrefillCost", "SharedMemory")
 ASSIGNED = re.compile(r"\bself\.([a-z]\w*)(?=(?:[,:] [^(\n]+)? = )")
+PUBLIC_IN_ID_HEADER = {"Key", "LeaseId"} | {
+    f"Id::{name}" for name in ("bytes", "view", "FromBytes", "Hex", "operator==", "AbslHashValue")
+}
 ADAPTER_CLASSES = {
     "sglang setting": ("sglang/_settings.py", "Settings"),
     "vllm hint": ("vllm/_hints.py", "Hints"),
@@ -99,3 +102,4 @@ def cpp():
     headers = [*(ROOT / "client/cpp").glob("*.h"), ROOT / "common/credential_paths.h"]
     for header in headers:
         yield from declarations(header.read_text())
+    yield from PUBLIC_IN_ID_HEADER.intersection(declarations((ROOT / "common/id.h").read_text()))

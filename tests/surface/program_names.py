@@ -65,6 +65,9 @@ def configuration():
     for item, keys in item_keys().items():
         for key, value in keys.items():
             yield from with_choices(f"{item}: {key}", value)
+    options = (ROOT / "server/cli/plan_options.cc").read_text()
+    speed_rules = re.search(r"SpeedRules\(\) \{\n.*?\n\}\n", options, re.S)[0]
+    yield from (f"plan tier: {key}" for key in re.findall(r'\{\{"(\w+)"\}', speed_rules))
 
 
 def variables():
