@@ -4,8 +4,8 @@
 #   tests/vllm/install.sh DIR
 #
 # vLLM is built from its makers' source package on PyPI, with PyTorch, oneDNN and g++ from
-# conda-forge. Its own x86 build also fetches oneDNN's sources and triton-cpu, which neither
-# registry has, so patch_source adapts the build, the matmul wrapper and the choice of model
+# conda-forge. Its own x86 build also fetches oneDNN's sources and triton-cpu, which this script
+# does without, so patch_source adapts the build, the matmul wrapper and the choice of model
 # runner. The scheduler, the KV cache manager and the connector API are left as released.
 # Without Triton and torchvision, the result is for text models only.
 #
