@@ -1,7 +1,10 @@
 #!/usr/bin/env bash
 # Installs vLLM for this machine's CPU, for the engine tests: DIR/bin/python and DIR/bin/vllm.
 #
-#   tests/vllm/install.sh DIR
+#   tests/vllm/install.sh [--no-kernels] DIR
+#
+# With --no-kernels it stops at Python, PyTorch and what vLLM imports, which takes two minutes.
+# That is enough for the scheduled tests, which take vLLM's Python from its wheels.
 #
 # vLLM is built from its makers' source package on PyPI, with PyTorch, oneDNN and g++ from
 # conda-forge. Its own x86 build also fetches oneDNN's sources and triton-cpu, which this script
@@ -9,16 +12,14 @@
 # runner. The scheduler, the KV cache manager and the connector API are left as released.
 # Without Triton and torchvision, the result is for text models only.
 #
-# A second run returns at once, unless this script or the CPU's instruction set has changed.
+# A second run returns at once, unless a version, a patch or the CPU's instruction set has changed.
 set -euo pipefail
 
-VLLM_VERSION=0.35.0
-VLLM_SHA256=758a8282ddf63ef398bed8a94f4721f7030c97b87a9224ff3fae7039d83a538a
+VLLM_VERSION=0.36.0
+VLLM_SHA256=bed160ade6d9683b1001be352e5c8f23a32173185044aca96a8d0f23223f369a
 
-CONDA_PACKAGES=(
-  python=3.13.16 pip=26.2.1 'pytorch=2.14.1=cpu_mkl*' 'onednn=3.13.4=omp*' libnuma=2.0.18
-  gxx_linux-64=14.4.0 cmake=4.4.4
-)
+CONDA_PACKAGES=(python=3.13.16 pip=26.2.1 'pytorch=2.14.1=cpu_mkl*')
+CONDA_BUILD_PACKAGES=('onednn=3.13.4=omp*' libnuma=2.0.18 gxx_linux-64=14.4.0 cmake=4.4.4)
 
 # vLLM's requirements/common.txt, numba and the build backend, resolved without torch and triton.
 PYPI_PACKAGES=(
@@ -33,8 +34,9 @@ PYPI_PACKAGES=(
   huggingface-hub==2.8.0 idna==3.22 ijson==3.6.0 jinja2==3.1.6 jiter==0.21.0 jmespath==1.1.0 jsonschema==4.26.0
   jsonschema-specifications==2025.9.1 kernels==0.19.3 lark==1.2.2 llguidance==1.7.6 llvmlite==0.47.0
   loguru==0.8.0 markdown-it-py==4.4.0 markupsafe==3.0.4 mcp==2.4.1 mcp-types==2.4.1 mdurl==0.1.2
-  mistral-common==1.13.1 model-hosting-container-standards==0.1.16 msgspec==0.23.0 multidict==7.3.0 ninja==1.13.2
-  numba==0.65.0 numpy==2.4.6 openai==3.76.1 opencv-python-headless==5.1.0.95 opentelemetry-api==1.46.2
+  meteorjson==3.13.0 mistral-common==1.13.1 model-hosting-container-standards==0.1.16 msgspec==0.23.0
+  multidict==7.3.0 ninja==1.13.2 numba==0.65.0 numpy==2.4.6 openai==3.76.1 opencv-python-headless==5.1.0.95
+  opentelemetry-api==1.46.2
   opentelemetry-exporter-http-transport==0.67b1 opentelemetry-exporter-otlp==1.46.1
   opentelemetry-exporter-otlp-common==0.67b1 opentelemetry-exporter-otlp-proto-common==1.46.1
   opentelemetry-exporter-otlp-proto-grpc==1.46.1 opentelemetry-exporter-otlp-proto-http==1.46.1
@@ -132,38 +134,61 @@ build_vllm() (
   nice pip install --verbose --no-deps --no-build-isolation .
 )
 
-[[ $# -eq 1 && -n $1 && $1 != -* ]] || die "usage: install.sh DIR"
-dir=$(realpath -m -- "$1")
-prefix=$dir/env
-stamp=$dir/install.stamp
-library=$(kernel_library)
-wanted="$(sha256sum <"${BASH_SOURCE[0]}" | cut -d' ' -f1) $library $dir"
+install_python() {
+  rm -rf "${dir:?}"/{bin,env,kernels.stamp}
+  micromamba create "${conda_options[@]}" "${CONDA_PACKAGES[@]}"
+  "$prefix/bin/pip" install --quiet --no-deps "${PYPI_PACKAGES[@]}"
+  "$prefix/bin/pip" install --quiet "$pytest"
+  mkdir "$dir/bin"
+  ln -s "$prefix/bin/python" "$dir/bin"
+}
 
-mkdir -p "$dir"
-[[ -e $stamp || -z $(ls -A "$dir") ]] || die "$dir holds files that this script did not install; name a new or empty folder"
-exec 9>>"$stamp"
-flock 9
-[[ $(<"$stamp") != "$wanted" ]] || exit 0
+install_kernels() {
+  rm -rf "$dir/src"
+  micromamba install "${conda_options[@]}" "${CONDA_PACKAGES[@]}" "${CONDA_BUILD_PACKAGES[@]}"
+  build_vllm
+  rm -rf "$dir/src"
+  ln -sf "$prefix/bin/vllm" "$dir/bin"
 
-command -v micromamba >/dev/null || die "micromamba is not on PATH; install it to get PyTorch, oneDNN and g++ from conda-forge"
-: >"$stamp"
-rm -rf "${dir:?}"/{bin,env,src}
-
-unset PYTHONPATH PYTHONHOME
-export PYTHONNOUSERSITE=1 PIP_ROOT_USER_ACTION=ignore
-micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "${CONDA_PACKAGES[@]}"
-"$prefix/bin/pip" install --quiet --no-deps "${PYPI_PACKAGES[@]}"
-build_vllm
-rm -rf "$dir/src"
-mkdir "$dir/bin"
-ln -s "$prefix/bin/python" "$prefix/bin/vllm" "$dir/bin"
-
-# vLLM only warns when its kernels fail to load.
-"$dir/bin/python" -P -c '
+  # vLLM only warns when its kernels fail to load.
+  "$dir/bin/python" -P -c '
 import torch
 from vllm.platforms import current_platform
 current_platform.import_kernels()
 torch.ops._C.compute_slot_mapping_cpu'
+  echo "vLLM $VLLM_VERSION is in $dir/bin"
+}
 
-echo "$wanted" >"$stamp"
-echo "vLLM $VLLM_VERSION is in $dir/bin"
+# once PART INPUT...: runs install_PART, unless that has succeeded with these inputs.
+once() (
+  local stamp=$dir/$1.stamp wanted
+  exec 9>"$dir/$1.lock"
+  flock 9
+  wanted=$(echo "$dir ${*:2}" | sha256sum)
+  [[ ! -e $stamp || $(<"$stamp") != "$wanted" ]] || return 0
+  command -v micromamba >/dev/null || die "micromamba is not on PATH; install it to get PyTorch from conda-forge"
+  rm -f "$stamp"
+  "install_$1"
+  echo "$wanted" >"$stamp"
+)
+
+kernels=yes
+if [[ ${1:-} == --no-kernels ]]; then kernels=no && shift; fi
+[[ $# -eq 1 && -n $1 && $1 != -* ]] || die "usage: install.sh [--no-kernels] DIR"
+dir=$(realpath -m -- "$1")
+prefix=$dir/env
+mark=$dir/install.stamp
+conda_options=(--quiet --yes --prefix "$prefix" --override-channels --channel conda-forge)
+pytest=$(grep -E '^pytest==' "$(dirname -- "${BASH_SOURCE[0]}")/../tools/requirements-test.txt")
+
+mkdir -p "$dir"
+[[ -e $mark || -z $(ls -A "$dir") ]] || die "$dir holds files that this script did not install; name a new or empty folder"
+touch "$mark"
+
+unset PYTHONPATH PYTHONHOME
+export PYTHONNOUSERSITE=1 PIP_ROOT_USER_ACTION=ignore
+once python "${CONDA_PACKAGES[@]}" "${PYPI_PACKAGES[@]}" "$pytest"
+if [[ $kernels == yes ]]; then
+  library=$(kernel_library)
+  once kernels "$VLLM_SHA256" "${CONDA_BUILD_PACKAGES[@]}" "$library" "$(declare -f patch_source build_vllm)"
+fi

@@ -9,8 +9,7 @@ python=build/vllm/bin/python
 
 tests/vllm/install.sh build/vllm
 "$python" -m pip install --quiet --root-user-action=ignore --no-warn-script-location \
-  --no-build-isolation \
-  "$(grep -E '^pytest==' tests/tools/requirements-test.txt)" --editable client/python
+  --no-build-isolation --editable client/python
 
 status=0
 need_torch="tests/python/test_staged_path.py tests/examples/test_two_rank_engine.py"

@@ -163,7 +163,9 @@ class Rank:
         cache_config = copy.deepcopy(cache_config)  # As the model runner does.
         if not (self._offers_cross_layers and self._start_with_cross_layers(cache_config)):
             self.tensors = self._allocate(cache_config)
-            self._hooks = ActiveKVConnector(config, dict(self.tensors))
+            tensors = dict(self.tensors)
+            arguments = (cache_config, tensors, None) if VERSION >= (0, 36) else (tensors,)
+            self._hooks = ActiveKVConnector(config, *arguments)
         self._groups = {
             name: number
             for number, group in enumerate(cache_config.kv_cache_groups)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,10 +21,11 @@ from kvloft.vllm._messages import RankMemory, StepPlan
 from kvloft.vllm._scheduler import SchedulerSide
 from kvloft.vllm._settings import parse_settings
 from kvloft.vllm._support import ACROSS_NODES, check_engine, logger, unsupported
+from kvloft.vllm._traits import ConnectorTraits, called_by_multi_connector
 from kvloft.vllm._worker import LoadResults, WorkerSide
 
 
-class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
+class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
     """Keeps the KV of prompts in a kvloft daemon."""
 
     _scheduler: SchedulerSide | None = None  # Once every rank has described its memory.
@@ -45,46 +45,12 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
             return
         self._fingerprint = fingerprint(vllm_config, self._settings.weights_id)
         policy = transfer_config.kv_load_failure_policy
-        if policy != "recompute" and not _called_by_multi_connector():
+        if policy != "recompute" and not called_by_multi_connector():
             logger.warning(
                 "kvloft: kv_load_failure_policy is %r, so a fault of the cache fails requests; "
                 'set it to "recompute" in --kv-transfer-config',
                 policy,
             )
-
-    @classmethod
-    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        from vllm.config.kv_transfer import KVCacheAccess  # As new as this hook.
-
-        settings = parse_settings(kv_transfer_config.kv_connector_extra_config)
-        # The extensible cache leaves no room for what we allocate later, and with EXPORTS_FD vLLM
-        # refuses to start wherever it cannot use that cache.
-        if not settings.extensible_kv_cache:
-            return KVCacheAccess.LEGACY_IPC
-        staged = settings.copy_path == "staged"
-        return KVCacheAccess.IN_PROCESS if staged else KVCacheAccess.EXPORTS_FD
-
-    @classmethod
-    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
-        """The layout with the fewest copies that the model is sure to allow.
-
-        A wish that vLLM cannot meet gets its default, which does not split by head.
-        """
-        # MultiConnector fails if two of its connectors wish for different ones.
-        if vllm_config.device_config.device_type != "cuda" or _called_by_multi_connector():
-            return None
-        model = vllm_config.model_config
-        if not _versions.NAMES_LAYOUTS_BY_AXES:
-            return None if model.use_mla else "HND"
-        # Kernels may have to split such blocks, and vLLM stops unless the layers lie apart.
-        if model.is_hybrid or vllm_config.cache_config.user_specified_block_size:
-            return "LBHNC"
-        has_one_shape = not (
-            model.use_mla or model.get_sliding_window() or vllm_config.speculative_config
-        )
-        is_blackwell = vllm.platforms.current_platform.has_device_capability(100)
-        is_extensible = getattr(vllm_config.cache_config, "enable_extensible_kv_cache", False)
-        return "BHLNC" if has_one_shape and not is_blackwell and not is_extensible else "BLHNC"
 
     @property
     def prefer_cross_layer_blocks(self) -> bool:
@@ -98,14 +64,6 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
     def _layers(self) -> dict[str, Any]:
         modules = self._vllm_config.compilation_config.static_forward_context
         return {name: modules[name] for group in self._groups for name in group.specs}
-
-    @property
-    def requires_kv_delivery(self) -> bool:
-        return False
-
-    @property
-    def supports_transfer_polling(self) -> bool:
-        return True
 
     def shutdown(self) -> None:
         for side in (self._scheduler, getattr(self, "_worker", None)):
@@ -134,7 +92,7 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker = WorkerSide(self._settings, self._memory, _layout.byte_tensors(kv_caches))
 
     def get_handshake_metadata(self) -> RankMemory | None:
-        if _called_by_multi_connector() and not _versions.KEEPS_HANDSHAKES_APART:
+        if called_by_multi_connector() and not _versions.KEEPS_HANDSHAKES_APART:
             return None  # The rank's first report has the same.
         return self._memory
 
@@ -269,8 +227,3 @@ class KvloftConnector(KVConnectorBase_V1, SupportsHMA):
         if self._scheduler is not None:
             self._scheduler.reset()
         return True
-
-
-def _called_by_multi_connector() -> bool:
-    """It hands each of its connectors a configuration in which that one seems to be alone."""
-    return str(sys._getframe(2).f_globals.get("__name__")).endswith(".multi_connector")

@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base, multi_connector
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.request import RequestStatus
 
-OLDEST, NEWEST = (0, 24), (0, 35)
+OLDEST, NEWEST = (0, 24), (0, 36)
 
 
 def _release() -> tuple[int, int]:

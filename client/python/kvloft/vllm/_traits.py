@@ -1,0 +1,62 @@
+"""What the connector tells vLLM about itself, most of it before the KV cache exists."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import vllm
+
+from kvloft.vllm import _versions
+from kvloft.vllm._settings import parse_settings
+
+
+class ConnectorTraits:
+    """The hooks of `KVConnectorBase_V1` that need no state."""
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        from vllm.config.kv_transfer import KVCacheAccess  # As new as this hook.
+
+        settings = parse_settings(kv_transfer_config.kv_connector_extra_config)
+        # The extensible cache leaves no room for what we allocate later, and with EXPORTS_FD vLLM
+        # refuses to start wherever it cannot use that cache.
+        if not settings.extensible_kv_cache:
+            return KVCacheAccess.LEGACY_IPC
+        staged = settings.copy_path == "staged"
+        return KVCacheAccess.IN_PROCESS if staged else KVCacheAccess.EXPORTS_FD
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        """The layout with the fewest copies that the model is sure to allow.
+
+        A wish that vLLM cannot meet gets its default, which does not split by head.
+        """
+        # MultiConnector fails if two of its connectors wish for different ones.
+        if vllm_config.device_config.device_type != "cuda" or called_by_multi_connector():
+            return None
+        model = vllm_config.model_config
+        if not _versions.NAMES_LAYOUTS_BY_AXES:
+            return None if model.use_mla else "HND"
+        # Kernels may have to split such blocks, and vLLM stops unless the layers lie apart.
+        if model.is_hybrid or vllm_config.cache_config.user_specified_block_size:
+            return "LBHNC"
+        has_one_shape = not (
+            model.use_mla or model.get_sliding_window() or vllm_config.speculative_config
+        )
+        is_blackwell = vllm.platforms.current_platform.has_device_capability(100)
+        is_extensible = getattr(vllm_config.cache_config, "enable_extensible_kv_cache", False)
+        return "BHLNC" if has_one_shape and not is_blackwell and not is_extensible else "BLHNC"
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+
+def called_by_multi_connector() -> bool:
+    """It hands each of its connectors a configuration in which that one seems to be alone."""
+    return str(sys._getframe(2).f_globals.get("__name__")).endswith(".multi_connector")
