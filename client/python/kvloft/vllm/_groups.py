@@ -28,29 +28,40 @@ class EngineGroup:
     """vLLM's spec for each layer, of this pipeline stage only."""
     window_tokens: int = 0
     """How many tokens before the boundary a window may reach."""
+    index: int = 0
+    """vLLM's own number of the group, by which it orders block tables and names states."""
 
 
 def engine_groups(kv_cache_config: Any) -> list[EngineGroup]:
-    """In vLLM's order. Raises for a cache that the connector cannot restore exactly."""
-    if not kv_cache_config.kv_cache_groups:
-        raise unsupported("models without a KV cache")
-    return [_engine_group(current_group(group)) for group in kv_cache_config.kv_cache_groups]
+    """The groups that kvloft stores, in vLLM's order. The daemon numbers them by this list.
+
+    Raises for a cache that the connector cannot restore exactly.
+    """
+    groups = [current_group(group) for group in kv_cache_config.kv_cache_groups]
+    if any(group.host_resident or not group.enable_kv_transfer for group in groups):
+        raise unsupported("a KV cache that vLLM keeps on the host (HiSparse)")
+    stored = [
+        _engine_group(index, group) for index, group in enumerate(groups) if group.prefix_cacheable
+    ]
+    if not stored:
+        raise unsupported("models without a KV cache that outlasts a request")
+    return stored
 
 
-def _engine_group(group: Any) -> EngineGroup:
+def _engine_group(index: int, group: Any) -> EngineGroup:
+    need, window_tokens = _need(group)
+    return EngineGroup(need, group.block_size, dict(group.kv_cache_specs), window_tokens, index)
+
+
+def _need(group: Any) -> tuple[Need, int]:
     # Exact types: each subclass keeps or frees its blocks by rules of its own.
     manager, params = group.manager_cls, group.manager_config.params
-    specs = dict(group.kv_cache_specs)
-    if group.host_resident or not group.enable_kv_transfer:
-        raise unsupported("a KV cache that vLLM keeps on the host (HiSparse)")
-    if not group.prefix_cacheable:
-        raise unsupported(f"layers that vLLM leaves out of prefix caching ({manager.__name__})")
     if manager is managers.FullAttentionManager:
-        return EngineGroup(Need.EVERYTHING, group.block_size, specs)
+        return Need.EVERYTHING, 0
     if manager is managers.SlidingWindowManager:
-        return EngineGroup(Need.WINDOW, group.block_size, specs, group.sliding_window_reach)
+        return Need.WINDOW, group.sliding_window_reach
     if manager is managers.ChunkedLocalAttentionManager:
-        return EngineGroup(Need.WINDOW, group.block_size, specs, params.attention_chunk_size - 1)
+        return Need.WINDOW, params.attention_chunk_size - 1
     if manager is not managers.MambaManager:
         raise unsupported(f"the layers of vLLM's {manager.__name__}")
     if not params.enable_prefix_caching:
@@ -58,4 +69,4 @@ def _engine_group(group: Any) -> EngineGroup:
             "recurrent layers without --enable-prefix-caching (and, before vLLM 0.35, "
             "--mamba-cache-mode align), since vLLM then hands over no state"
         )
-    return EngineGroup(Need.STATE, group.block_size, specs)
+    return Need.STATE, 0
