@@ -1,0 +1,93 @@
+"""A hash of a tensor's elements, computed on the device where the tensor lies.
+
+The bytes are read as 32-bit words in rows of 64 KiB. Each row is reduced to its dot product with
+fixed 64-bit keys, modulo 2^64 (multilinear hashing), and the host takes the SHA-256 of those sums.
+The keys are odd, so a change to one word always shows. A change to several words of a row goes
+unseen with a probability of at most 2^-32. The keys are public: this detects updates, not forgery.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_ROW_WORDS = 16 << 10
+# A tensor is cut into pieces of this size, so that one that is not contiguous is copied in parts.
+_PIECE_BYTES = 16 << 20
+# The scratch memory takes 8 bytes for a word. A CPU's fits its L2 cache, and a GPU's is large
+# enough to hide the launches of its kernels.
+_CPU_SCRATCH_ROWS = 4
+_GPU_SCRATCH_ROWS = 256
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class TensorHasher:
+    """Holds up to 48 MiB on each device that it has hashed on, so drop it after use."""
+
+    def __init__(self) -> None:
+        self._memory: dict[Any, tuple[Any, Any]] = {}
+
+    def hash(self, tensor: Any) -> str:
+        """Depends on the dtype, the shape and the elements, and not on the strides or device."""
+        hashed = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+        with torch.inference_mode():
+            if tensor.layout != torch.strided:
+                tensor = tensor.to_dense()
+            # An engine in the middle of an update may have taken a tensor's memory away.
+            if tensor.numel() and not tensor.is_meta and tensor.untyped_storage().nbytes():
+                pieces = _pieces(_as_integers(tensor))
+                sums = [each for piece in pieces for each in self._row_sums(_as_words(piece))]
+                hashed.update(torch.cat(sums).cpu().numpy().tobytes())
+        return hashed.hexdigest()
+
+    def _row_sums(self, words: Any) -> Iterator[Any]:
+        keys, scratch = self._memory_on(words.device)
+        whole = len(words) - len(words) % _ROW_WORDS
+        if whole:
+            for rows in words[:whole].view(-1, _ROW_WORDS).split(len(scratch)):
+                yield scratch[: len(rows)].copy_(rows).mul_(keys).sum(1)
+        if rest := len(words) - whole:
+            yield scratch[:1, :rest].copy_(words[whole:]).mul_(keys[:rest]).sum(1)
+
+    def _memory_on(self, device: Any) -> tuple[Any, Any]:
+        if device not in self._memory:
+            random = bytearray(hashlib.shake_128(b"kvloft.weights.v1").digest(8 * _ROW_WORDS))
+            keys = torch.frombuffer(random, dtype=torch.int64) | 1
+            rows = _CPU_SCRATCH_ROWS if device.type == "cpu" else _GPU_SCRATCH_ROWS
+            scratch = torch.empty(rows, _ROW_WORDS, dtype=torch.int64, device=device)
+            self._memory[device] = keys.to(device), scratch
+        return self._memory[device]
+
+
+def _as_integers(tensor: Any) -> Any:
+    """The same memory as a plain tensor of a dtype that every device can copy."""
+    tensor = tensor.detach().as_subclass(torch.Tensor)
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def _pieces(tensor: Any) -> Iterator[Any]:
+    size = tensor.numel() * tensor.element_size()
+    if size <= _PIECE_BYTES:
+        yield tensor
+    elif slices := _PIECE_BYTES // (size // len(tensor)):
+        yield from tensor.split(slices)
+    else:
+        for each in tensor:
+            yield from _pieces(each)
+
+
+def _as_words(piece: Any) -> Any:
+    size = piece.numel() * piece.element_size()
+    start = piece.storage_offset() * piece.element_size()
+    if piece.is_contiguous() and size % 4 == 0 and start % 4 == 0:
+        return piece.as_strided((piece.numel(),), (1,)).view(torch.int32)
+    padded = torch.zeros(size + -size % 4, dtype=torch.uint8, device=piece.device)
+    padded[:size].view(piece.dtype).view(piece.shape).copy_(piece)
+    return padded.view(torch.int32)
