@@ -6,6 +6,7 @@ connector's hooks.
 
 import contextlib
 import copy
+import hashlib
 import inspect
 import types
 import zlib
@@ -92,6 +93,20 @@ class Pages:
         return self._data[block * self._kernel_blocks : (block + 1) * self._kernel_blocks]
 
 
+class TinyModel(torch.nn.Module):
+    """Stands for a rank's share of the weights. No forward pass reads it."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(32), requires_grad=False)
+
+    def load_weights(self, weights):
+        """Takes pairs of a name and a tensor, as vLLM's models do."""
+        for name, tensor in weights:
+            self.get_parameter(name).data.copy_(tensor)
+        return {"weight"}
+
+
 class Rank:
     def __init__(self, config, model, index, offers_cross_layers):
         self.vllm_config = config = copy.deepcopy(config)
@@ -108,6 +123,8 @@ class Rank:
             "_PCP": _process_group(0, 1),
         }
         self.connector = None
+        self.model_runner = types.SimpleNamespace(model=TinyModel())
+        self.load_weights(model.weights)
         self._offers_cross_layers = offers_cross_layers
         self._state_columns = {}  # By request and layer: where the recurrent state lies.
         first, end = get_pp_indices(
@@ -123,6 +140,11 @@ class Rank:
                 shared = None if layer.shares is None else f"model.layers.{layer.shares}.attn"
                 add_layer(config, layer, name, shared)
             current_platform.update_block_size_for_backend(config)
+
+    def load_weights(self, name):
+        """Gives the rank its share of the weights of that name."""
+        share = hashlib.sha256(repr((name, self._stage, self._tp_rank)).encode()).digest()
+        self.model_runner.model.load_weights([("weight", torch.tensor(list(share)).float())])
 
     @contextlib.contextmanager
     def entered(self):
