@@ -34,11 +34,12 @@ class Sequence:
         self._extend(end)
         return self._tokens[start:end]
 
-    def kv(self, start, end, layer, heads, size_bytes):
-        """The bytes of those tokens, as [token, head, byte]."""
+    def kv(self, start, end, layer, heads, size_bytes, step=1):
+        """The bytes of every `step`-th of those tokens, as [token, head, byte]."""
         self._extend(end)
-        prefixes = np.array(self._prefixes[start + 1 : end + 1], dtype=np.uint64)
+        prefixes = np.array(self._prefixes[start + 1 : end + 1 : step], dtype=np.uint64)
         seeds = np.array([_digest(layer, head) for head in heads], dtype=np.uint64)
-        words = (prefixes[:, None] ^ seeds)[..., None] + np.arange(size_bytes // 8, dtype=np.uint64)
+        offsets = np.arange(-(-size_bytes // 8), dtype=np.uint64)
+        words = (prefixes[:, None] ^ seeds)[..., None] + offsets
         words *= np.uint64(0x9E3779B97F4A7C15)
-        return (words ^ (words >> np.uint64(29))).view(np.uint8)
+        return (words ^ (words >> np.uint64(29))).view(np.uint8)[..., :size_bytes]

@@ -77,7 +77,11 @@ def add_layer(config, layer, name, shared_name):
         "prefix": name,
         "kv_sharing_target_layer_name": shared_name,
     }
-    if layer.kind == "state":
+    if layer.declaration:
+        from declared_layers import DeclaredLayer  # An older vLLM cannot import it.
+
+        module = DeclaredLayer(layer.declaration)
+    elif layer.kind == "state":
         module = RecurrentLayer(config)
     elif layer.kind == "latent":
         module = LatentAttention(layer, config.cache_config)

@@ -12,16 +12,19 @@ STATE_SHAPES = ((3, 128), (8, 16, 24))  # Of the whole layer. Ranks split the mi
 
 @dataclass(frozen=True)
 class Layer:
-    kind: str = "full"  # Or "sliding", "chunked", "latent" or "state".
-    heads: int = 4
+    kind: str = "full"  # Or "sliding", "chunked", "latent", "state", "ring" or "replayed".
+    heads: int = 4  # Of the whole model. With 0, the bytes are different on each rank.
     head_size: int = 32
     reach: int = 0  # The window, or the length of a local chunk.
     draft: bool = False
     shares: int | None = None  # The earlier layer whose KV this one reads.
+    slot_tokens: int = 1  # How many tokens are compressed into one slot, or gather in a ring.
+    projected: bool = False  # A DFlash drafter's KV, which only the drafting at the end reads.
+    declaration: dict | None = None  # For declared_layers.py, in place of a class of vLLM's.
 
     def first_read(self, position):
         """The earliest token whose KV the token at `position` attends to."""
-        if self.kind == "sliding":
+        if self.kind in ("sliding", "replayed"):
             return max(position - self.reach + 1, 0)
         return position - position % self.reach if self.kind == "chunked" else 0
 
@@ -35,6 +38,11 @@ class Model:
 
     def has(self, kind):
         return any(layer.kind == kind for layer in self.layers)
+
+    @property
+    def replay_tokens(self):
+        """How many tokens at the end of each hit vLLM runs again."""
+        return max((layer.reach for layer in self.layers if layer.kind == "replayed"), default=0)
 
     def write(self, folder, draft=False):
         folder.mkdir(parents=True, exist_ok=True)
@@ -64,11 +72,59 @@ class Model:
         return str(folder)
 
 
+def declare(manager, spec_class, spec, kernel_blocks=("1*",), **params):
+    return {
+        "manager": manager,
+        "params": params,
+        "spec_class": spec_class,
+        "spec": {"num_kv_heads": 1, "dtype": "torch.bfloat16"} | spec,
+        "backend": "DECLARED",
+        "kernel_blocks": list(kernel_blocks),
+    }
+
+
+def indexer(slot_tokens, slot_bytes, replicated=True, kernel_blocks=("1*",), **spec):
+    """The keys by which sparse attention chooses its tokens."""
+    spec |= {"head_size": slot_bytes, "head_size_v": 0, "dtype": "torch.uint8"}
+    spec |= {"tokens_per_state": slot_tokens, "max_tp_shards": 1 if replicated else None}
+    spec_class = "MLAAttentionSpec" if replicated else "AttentionSpec"
+    declaration = declare("FullAttentionManager", spec_class, spec, kernel_blocks)
+    return Layer(heads=int(replicated), slot_tokens=slot_tokens, declaration=declaration)
+
+
 FULL, STATE = Layer(), Layer("state")
 SLIDING = Layer("sliding", reach=72)
 NARROW = Layer("sliding", reach=40)  # Less than a chunk.
 LATENT = Layer("latent", heads=1, head_size=LATENT_RANK + LATENT_ROPE)
 DRAFT = Layer(draft=True)
+RING = Layer(
+    "ring",
+    heads=1,
+    slot_tokens=4,
+    declaration=declare("CircularBufferManager", "AttentionSpec", {"head_size": 64}),
+)
+REPLAYED = Layer(
+    "replayed",
+    heads=1,
+    reach=48,
+    declaration=declare(
+        "SlidingWindowManager",
+        "MLAAttentionSpec",
+        {"head_size": 128, "max_tp_shards": 1},
+        sliding_window=48,
+        bounded_replay=True,
+    ),
+)
+DFLASH = Layer(
+    "sliding",
+    heads=0,
+    reach=72,
+    draft=True,
+    projected=True,
+    declaration=declare(
+        "DFlashSlidingWindowManager", "MLAAttentionSpec", {"head_size": 128}, sliding_window=72
+    ),
+)
 
 MODELS = {
     "grouped": Model((FULL,) * 4),
@@ -86,6 +142,15 @@ MODELS = {
     "latent_state": Model((STATE, LATENT) * 2),
     "eagle": Model((FULL,) * 4 + (DRAFT,)),
     "state_eagle": Model((STATE, FULL) * 2 + (DRAFT,)),
+}
+DECLARED = {  # From vLLM 0.35.
+    "indexer": Model((LATENT, indexer(1, 132)) * 2),
+    "compressed": Model((LATENT, indexer(4, 132)) * 2),
+    "rank_indexer": Model((Layer(heads=1), indexer(4, 256, replicated=False)) * 2),
+    "ring": Model((RING, LATENT, indexer(4, 132)) * 2),
+    "ring_state": Model((FULL, RING, STATE) * 2),
+    "replay": Model((REPLAYED, LATENT) * 2),
+    "dflash": Model((FULL,) * 4 + (DFLASH,)),
 }
 PLAIN = ("grouped", "two_heads", "one_head", "latent", "uneven", "shared_kv")
 SUPPORTED = list(MODELS if VERSION >= (0, 30) else PLAIN)

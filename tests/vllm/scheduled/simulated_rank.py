@@ -23,6 +23,7 @@ from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.utils import get_pp_indices
 from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker import utils as worker_utils
 from vllm.v1.worker.gpu import attn_utils
@@ -59,9 +60,13 @@ def _process_group(index, size):
 
 
 class Pages:
-    """One layer's tensor, addressed by block and token whatever its layout."""
+    """One layer's tensor, addressed by block and slot whatever its layout.
 
-    def __init__(self, tensor, block_count):
+    `split` is how many kernel blocks a block has and how far apart the blocks lie, counted in kernel
+    blocks, where other layers' pages lie between them.
+    """
+
+    def __init__(self, tensor, block_count, split=None):
         data = tensor.view(torch.uint8)
         if data.dim() == 5:  # K and V apart, as [block, 2, token, head, byte].
             data = data.permute(0, 2, 3, 1, 4)
@@ -70,16 +75,16 @@ class Pages:
         else:  # A latent, as [block, token, byte].
             data = data[:, :, None, None]
         self._data = data.numpy()
-        self._kernel_blocks = len(data) // block_count
-        self._block_tokens = self._kernel_blocks * data.shape[1]
-        self.token_bytes = data.shape[3] * data.shape[4]
+        self._kernel_blocks, self._stride = split or (len(data) // block_count,) * 2
+        self.block_slots = self._kernel_blocks * data.shape[1]
+        self.heads, self.token_bytes = data.shape[2], data.shape[3] * data.shape[4]
 
     def _index(self, blocks, start, end):
-        columns, offsets = np.divmod(np.arange(start, end), self._block_tokens)
+        columns, offsets = np.divmod(np.arange(start, end), self.block_slots)
         ids = np.array(blocks)[columns]
         assert ids.all(), "the model would use the null block"
         kernel_block, token = np.divmod(offsets, self._data.shape[1])
-        return ids * self._kernel_blocks + kernel_block, token
+        return ids * self._stride + kernel_block, token
 
     def read(self, blocks, start, end):
         data = self._data[self._index(blocks, start, end)]
@@ -90,7 +95,7 @@ class Pages:
         self._data[index] = data.reshape(len(data), *self._data.shape[2:])
 
     def block(self, block):
-        return self._data[block * self._kernel_blocks : (block + 1) * self._kernel_blocks]
+        return self._data[block * self._stride :][: self._kernel_blocks]
 
 
 class TinyModel(torch.nn.Module):
@@ -127,6 +132,16 @@ class Rank:
         self.load_weights(model.weights)
         self._offers_cross_layers = offers_cross_layers
         self._state_columns = {}  # By request and layer: where the recurrent state lies.
+        self._replay_tokens = model.replay_tokens
+        self._replays = {}  # By request: the tokens that were run again after its hit.
+        self._splits = {}  # By layer: its tensor as its kernels see it, and `Pages`' split.
+        with self.entered():
+            self._add_layers(model)
+            current_platform.update_block_size_for_backend(config)
+
+    def _add_layers(self, model):
+        config = self.vllm_config
+        stages = config.parallel_config.pipeline_parallel_size
         first, end = get_pp_indices(
             config.model_config.hf_config.num_hidden_layers, self._stage, stages
         )
@@ -135,11 +150,9 @@ class Rank:
             for number, layer in enumerate(model.layers)
             if first <= number < end or (layer.draft and self._stage == stages - 1)
         }
-        with self.entered():
-            for name, layer in self._layers.items():
-                shared = None if layer.shares is None else f"model.layers.{layer.shares}.attn"
-                add_layer(config, layer, name, shared)
-            current_platform.update_block_size_for_backend(config)
+        for name, layer in self._layers.items():
+            shared = None if layer.shares is None else f"model.layers.{layer.shares}.attn"
+            add_layer(config, layer, name, shared)
 
     def load_weights(self, name):
         """Gives the rank its share of the weights of that name."""
@@ -193,11 +206,11 @@ class Rank:
             for number, group in enumerate(cache_config.kv_cache_groups)
             for name in group.layer_names
         }
-        self._pages = {
-            name: Pages(self.tensors[name], cache_config.num_blocks)
-            for name, layer in self._layers.items()
-            if layer.shares is None
-        }
+        self.cache_config, self._pages = cache_config, {}
+        for name, layer in self._layers.items():
+            if layer.shares is None:
+                tensor, split = self._splits.get(name, (self.tensors[name], None))
+                self._pages[name] = Pages(tensor, cache_config.num_blocks, split)
 
     def _start_with_cross_layers(self, cache_config):
         """As the V1 model runner does on an NVIDIA GPU. False if it or the connector declines."""
@@ -247,12 +260,27 @@ class Rank:
         if VERSION >= (0, 29):
             layout = config.cache_config.get_resolved_kv_cache_layout()
             tensors = worker_utils.allocate_kv_cache(cache_config, device, layout, kernel_sizes)
+            if VERSION >= (0, 35):
+                for kernel_size, layers in zip(kernel_sizes, groups, strict=True):
+                    for layer in layers:
+                        self._split_shared_blocks(layer, kernel_size, tensors)
             return tensors | {name: tensors[target] for name, target in shared.items()}
         raw = attn_utils._allocate_kv_cache(cache_config, {}, device)
         flat = [each for group in groups for each in group]
         return attn_utils._reshape_kv_cache(
             flat, raw, config.cache_config.cache_dtype, kernel_sizes, shared, cache_config
         )
+
+    def _split_shared_blocks(self, layer, group_size, tensors):
+        """As the model runner does for a layer whose kernels need smaller blocks than its group's."""
+        (name,), spec = layer.layer_names, layer.kv_cache_spec
+        if not isinstance(spec, AttentionSpec):
+            return
+        size = worker_utils.select_common_block_size(group_size, [layer.backend], [spec], [[name]])
+        if size != group_size:
+            layer.kernel_block_size = size
+            tensor = layer.map_kv_cache_to_kernel_blocks(tensors[name])
+            self._splits[name] = tensor, (spec.block_size // size, layer.kernel_block_stride)
 
     def compile_or_warm_up_model(self):
         return types.SimpleNamespace(language_model=0, encoder=0)
@@ -287,8 +315,10 @@ class Rank:
         }
 
     def write(self, work):
+        """As a connector that loads the groups which vLLM's prefix cache has."""
         for name in self._pages:
-            self._write_attention(name, self._layers[name], work)
+            if self._layers[name].kind not in ("ring", "replayed"):
+                self._write_attention(name, self._layers[name], work, work.start)
 
     def step(self, plan, works, before_write):
         """Returns a ModelRunnerOutput with the connector's output alone."""
@@ -299,6 +329,11 @@ class Rank:
         if not plan.total_num_scheduled_tokens:
             return copy.copy(self._hooks.no_forward(plan))
 
+        self._checkpoints = getattr(plan, "mamba_prefill_checkpoints", None) or {}
+        for work in works:
+            if work.resumed:
+                hit = work.start + self._replay_tokens if work.start else 0
+                self._replays[work.request_id] = range(work.start, hit)
         self._hooks.pre_forward(plan)
         self._forward(works, before_write, draft=False)
         if VERSION >= (0, 30):
@@ -320,50 +355,93 @@ class Rank:
     def _forward(self, works, before_write, draft):
         for name in self._pages:
             layer = self._layers[name]
-            if layer.draft == draft:
-                before_write(self, name)
-                # Every write comes first, because a request may hit what another computes now.
-                works_of_layer = works if layer.kind != "state" else ()
-                for work in works_of_layer:
-                    self._write_attention(name, layer, work)
+            if layer.draft != draft:
+                continue
+            before_write(self, name)
+            if layer.kind in ("state", "ring"):
                 for work in works:
-                    if layer.kind == "state":
-                        self._advance_state(name, work)
-                    else:
-                        self._check_attention(name, layer, work)
+                    (self._advance_state if layer.kind == "state" else self._turn_ring)(name, work)
+                continue
+            # Every write comes first, because a request may hit what another computes now.
+            for work in works:
+                self._write_attention(name, layer, work, self._first_written(layer, work))
+            for work in works:
+                self._check_attention(name, layer, work)
+
+    def _first_written(self, layer, work):
+        """A replay rebuilds the windows that are not cached, and leaves all other KV alone."""
+        replay = self._replays.get(work.request_id)
+        if replay and layer.kind != "replayed":
+            return min(max(work.start, replay.stop), work.end)
+        return work.start
+
+    def _heads(self, name, layer):
+        if not layer.heads:
+            return [(self._tp_rank, self._ranks, head) for head in range(self._pages[name].heads)]
+        first = self._tp_rank * layer.heads // self._ranks
+        return range(first, first + max(layer.heads // self._ranks, 1))
 
     def _attention_kv(self, name, layer, work, start, end):
-        first = self._tp_rank * layer.heads // self._ranks
-        heads = range(first, first + max(layer.heads // self._ranks, 1))
-        shift = int(layer.draft)  # A drafter reads the next token as well.
-        return work.sequence.kv(
-            start + shift, end + shift, name, heads, self._pages[name].token_bytes
-        )
+        """Of the slots that those tokens complete. A slot follows from the last of its tokens."""
+        step = layer.slot_tokens
+        shift = int(layer.draft and not layer.projected)  # EAGLE reads the next token as well.
+        first = start // step * step + step - 1
+        heads, size_bytes = self._heads(name, layer), self._pages[name].token_bytes
+        return work.sequence.kv(first + shift, end + shift, name, heads, size_bytes, step)
 
-    def _write_attention(self, name, layer, work):
-        data = self._attention_kv(name, layer, work, work.start, work.end)
-        data[work.accepted_end - work.start :] = STALE
-        self._pages[name].write(work.blocks[self._groups[name]], work.start, data)
+    def _write_attention(self, name, layer, work, start):
+        pages, blocks = self._pages[name], work.blocks[self._groups[name]]
+        if layer.projected:  # Its writer skips the leading blocks that vLLM has not given it.
+            while start < work.end and not blocks[start // pages.block_slots]:
+                start = min((start // pages.block_slots + 1) * pages.block_slots, work.end)
+        data = self._attention_kv(name, layer, work, start, work.end)
+        first_slot = start // layer.slot_tokens
+        data[max(work.accepted_end // layer.slot_tokens - first_slot, 0) :] = STALE
+        pages.write(blocks, first_slot, data)
 
     def _check_attention(self, name, layer, work):
-        first = layer.first_read(work.start)
-        found = self._pages[name].read(work.blocks[self._groups[name]], first, work.start)
-        wrong = (found != self._attention_kv(name, layer, work, first, work.start)).any(axis=(1, 2))
+        first, end = layer.first_read(work.start), self._first_written(layer, work)
+        if layer.kind == "replayed":
+            first = max(first, self._replays[work.request_id].start)
+        if layer.projected:
+            if not work.sampled:
+                return
+            first, end = layer.first_read(work.accepted_end), work.accepted_end
+        step, blocks = layer.slot_tokens, work.blocks[self._groups[name]]
+        found = self._pages[name].read(blocks, first // step, end // step)
+        wrong = (found != self._attention_kv(name, layer, work, first, end)).any(axis=(1, 2))
         assert not wrong.any(), (
-            f"rank {self.index} would read wrong KV in {name} for "
-            f"{wrong.sum()} tokens of request {work.request_id}, from {first + wrong.argmax()} on"
+            f"rank {self.index} would read wrong KV in {name} for {wrong.sum() * step} tokens "
+            f"of request {work.request_id}, from {first + wrong.argmax() * step} on"
         )
+
+    def _turn_ring(self, name, work):
+        """The ring has the tokens that do not yet fill a slot of a compressed cache."""
+        layer, pages = self._layers[name], self._pages[name]
+        ring = list(work.blocks[self._groups[name]]) * (work.end // pages.block_slots + 1)
+
+        def unfinished(end):
+            start, heads = end - end % layer.slot_tokens, self._heads(name, layer)
+            return start, work.sequence.kv(start, end, name, heads, pages.token_bytes)
+
+        first, expected = unfinished(work.start)
+        assert (pages.read(ring, first, work.start) == expected).all(), (
+            f"rank {self.index} would read a wrong ring in {name} "
+            f"after {work.start} tokens of request {work.request_id}"
+        )
+        pages.write(ring, *unfinished(work.accepted_end))
 
     def _advance_state(self, name, work):
         pages, blocks = self._pages[name], work.blocks[self._groups[name]]
-        block_tokens = self.vllm_config.cache_config.mamba_block_size
+        group = self.cache_config.kv_cache_groups[self._groups[name]]
+        block_tokens = _spec_of(group, name).block_size
 
         def page(column):
             assert blocks[column], "the model would use the null block"
             return pages.block(blocks[column])
 
         def state(tokens):
-            share = [(self._tp_rank, self._ranks)]
+            share = [0] if self._layers[name].heads == 1 else [(self._tp_rank, self._ranks)]
             return work.sequence.kv(tokens - 1, tokens, name, share, pages.token_bytes).ravel()
 
         key = work.request_id, name
@@ -373,6 +451,9 @@ class Rank:
                 f"rank {self.index} would read a wrong state in {name} "
                 f"after {work.start} tokens of request {work.request_id}"
             )
+        if checkpoint := self._checkpoints.get(self._groups[name], {}).get(work.request_id):
+            offset, block = checkpoint  # The kernel writes this state from the middle of the step.
+            pages.block(block)[...] = state(work.start + offset)
         boundary = work.accepted_end - work.accepted_end % block_tokens
         if (
             work.start < boundary
