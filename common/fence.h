@@ -42,10 +42,30 @@ class FenceSlot {
   std::atomic<uint64_t> claims_;  // How many batches are being copied into the engine.
 };
 
+// How far the load in one slot has come. The daemon writes it only under a claim. A client reuses
+// only a slot that has no claim, so it can clear these words then, and no earlier load writes them
+// afterwards.
+class LoadProgress {
+ public:
+  void Report(uint32_t arrived_chunks) {
+    arrived_chunks_.store(arrived_chunks);
+    batches_.fetch_add(1);
+  }
+  uint64_t arrived_chunks() const { return arrived_chunks_.load(); }
+  uint64_t batches() const { return batches_.load(); }
+
+ private:
+  // The leading chunks that are in the engine's memory, and that the load will not write again.
+  std::atomic<uint64_t> arrived_chunks_;
+  // Batches end in any order, so this also grows while the first of them is still awaited.
+  std::atomic<uint64_t> batches_;
+};
+
+// All slots come first and their progress follows, so a client may map the slots alone.
 class FencePage {
  public:
   static constexpr uint32_t kSlots = 1024;
-  static constexpr size_t kSizeBytes = kSlots * sizeof(FenceSlot);
+  static constexpr size_t kSizeBytes = kSlots * (sizeof(FenceSlot) + sizeof(LoadProgress));
 
   // `mapping` is kSizeBytes long.
   explicit FencePage(Mapping mapping) : mapping_(std::move(mapping)) {}
@@ -53,11 +73,15 @@ class FencePage {
   FenceSlot& slot(uint32_t index) const {
     return reinterpret_cast<FenceSlot*>(mapping_.data())[index];
   }
+  LoadProgress& progress(uint32_t index) const {
+    return reinterpret_cast<LoadProgress*>(mapping_.data() + kSlots * sizeof(FenceSlot))[index];
+  }
 
  private:
   Mapping mapping_;
 };
 
-static_assert(sizeof(FenceSlot) == 16 && std::atomic<uint64_t>::is_always_lock_free);
+static_assert(sizeof(FenceSlot) == 16 && sizeof(LoadProgress) == 16);
+static_assert(std::atomic<uint64_t>::is_always_lock_free);
 
 }  // namespace kvloft

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "common/printable.h"
 #include "common/status.h"
 
 namespace kvloft {
@@ -13,9 +14,18 @@ constexpr size_t kMaxAttachments = 1024;
 constexpr size_t kMaxRegistrations = 256;
 constexpr uint64_t kMaxPieces = uint64_t{1} << 22;
 constexpr size_t kMaxShownBytes = 512;
+constexpr size_t kMaxStoppedNamespaces = 64;
 
 absl::Status UnknownAttachment() { return absl::NotFoundError("unknown attachment; attach again"); }
 absl::Status UnknownMemory() { return absl::NotFoundError("unknown memory; register it again"); }
+
+// Bounds a client's UTF-8 text without cutting a character in two, and makes it one safe line.
+std::string ShownText(absl::string_view text) {
+  size_t size_bytes = std::min(text.size(), kMaxShownBytes);
+  const auto continues = [](unsigned char byte) { return (byte & 0xC0U) == 0x80U; };
+  while (size_bytes > 0 && size_bytes < text.size() && continues(text[size_bytes])) --size_bytes;
+  return Printable(std::string(text.substr(0, size_bytes)));
+}
 
 }  // namespace
 
@@ -56,15 +66,12 @@ absl::StatusOr<UniqueFd> Attachment::OpenFence() {
   return copy;
 }
 
-absl::StatusOr<FenceSlot*> Attachment::FindFenceSlot(uint32_t slot) const {
+absl::StatusOr<const FencePage*> Attachment::FindFence() const {
   MutexLock lock(mutex_);
   if (fence_ == nullptr) {
     return InvalidArgument("the attachment has no fence page; call open_fence first");
   }
-  if (slot >= FencePage::kSlots) {
-    return InvalidArgument("the fence slot is ", slot, "; it must be below ", FencePage::kSlots);
-  }
-  return &fence_->slot(slot);
+  return fence_.get();
 }
 
 absl::StatusOr<MemoryId> Attachment::Register(std::shared_ptr<const Registration> registration) {
@@ -110,9 +117,39 @@ void Attachment::NotePrefill(const PrefillCost& prefill) {
   prefill_ = prefill;
 }
 
+absl::StatusOr<std::optional<std::string>> Attachment::NoteAudits(const Namespace& space,
+                                                                  const AuditReport& report) {
+  MutexLock lock(mutex_);
+  const bool was_stopped = std::erase_if(stopped_namespaces_, [&](const StoppedNamespace& each) {
+                             return each.id == space.id();
+                           }) > 0;
+  if (!report.stopped.empty() && stopped_namespaces_.size() == kMaxStoppedNamespaces) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("an attachment has at most ", kMaxStoppedNamespaces,
+                     " stopped namespaces; report those that it has left as not stopped"));
+  }
+  audits_.passed += report.passed;
+  audits_.failed += report.failed;
+  if (report.stopped.empty()) return std::optional<std::string>();
+  stopped_namespaces_.push_back(
+      {space.id(), ShownText(space.spec().name), ShownText(report.stopped)});
+  if (was_stopped) return std::optional<std::string>();
+  const StoppedNamespace& stopped = stopped_namespaces_.back();
+  return std::optional(absl::StrCat(
+      "engine ", Printable(engine_.engine), " of tenant ", engine_.tenant,
+      " has stopped using namespace ", stopped.name, " (", stopped.id.Hex(),
+      ") because its hits failed the audit: ", stopped.reason,
+      "; purge the namespace by name, find what differs between the engines that share it, and "
+      "restart the engine"));
+}
+
 EngineStats Attachment::Stats() const {
   MutexLock lock(mutex_);
-  EngineStats stats{.info = engine_, .last_error = last_error_, .prefill = prefill_};
+  EngineStats stats{.info = engine_,
+                    .last_error = last_error_,
+                    .prefill = prefill_,
+                    .audits = audits_,
+                    .stopped_namespaces = stopped_namespaces_};
   MemoryId latest{};
   for (const auto& [id, registration] : memory_) {
     if (id > latest) {

@@ -42,7 +42,7 @@ class Attachment {
 
   absl::StatusOr<UniqueFd> OpenFence();
   // Valid for as long as the attachment exists.
-  absl::StatusOr<FenceSlot*> FindFenceSlot(uint32_t slot) const;
+  absl::StatusOr<const FencePage*> FindFence() const;
 
   absl::StatusOr<MemoryId> Register(std::shared_ptr<const Registration> registration);
   absl::StatusOr<std::shared_ptr<const Registration>> Unregister(MemoryId id);
@@ -55,6 +55,9 @@ class Attachment {
 
   void NoteError(const absl::Status& error);
   void NotePrefill(const PrefillCost& prefill);
+  // Returns a line for the log if the engine has stopped using the namespace just now.
+  absl::StatusOr<std::optional<std::string>> NoteAudits(const Namespace& space,
+                                                        const AuditReport& report);
   EngineStats Stats() const;
 
  private:
@@ -71,6 +74,8 @@ class Attachment {
   uint64_t last_memory_id_ ABSL_GUARDED_BY(mutex_) = 0;
   std::string last_error_ ABSL_GUARDED_BY(mutex_);
   std::optional<PrefillCost> prefill_ ABSL_GUARDED_BY(mutex_);
+  AuditCounts audits_ ABSL_GUARDED_BY(mutex_);
+  std::vector<StoppedNamespace> stopped_namespaces_ ABSL_GUARDED_BY(mutex_);
 };
 
 class Attachments {

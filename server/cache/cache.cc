@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
+#include "common/log.h"
 #include "common/status.h"
 #include "server/cache/attachments.h"
 #include "server/cache/events.h"
@@ -89,6 +90,8 @@ struct Cache::Parts {
   Lookups lookups{hierarchy, promoter, leases};
   Loads loads{hierarchy, promoter, leases};
   Stores stores{hierarchy};
+  std::atomic<uint64_t> audits_passed = 0;
+  std::atomic<uint64_t> audits_failed = 0;
   std::atomic<bool> stopped = false;
 };
 
@@ -126,6 +129,19 @@ void Cache::NoteError(AttachmentId attachment, const absl::Status& error,
   if (const auto found = parts_->attachments.Find(attachment, tenant); found.ok()) {
     (*found)->NoteError(error);
   }
+}
+
+absl::Status Cache::ReportAudits(const AuditReport& report) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto owner,
+                          parts_->FindAttachment(report.attachment, report.tenant));
+  KVLOFT_ASSIGN_OR_RETURN(const auto space,
+                          parts_->FindNamespace(report.namespace_id, report.tenant));
+  KVLOFT_ASSIGN_OR_RETURN(std::optional<std::string> news, owner->NoteAudits(*space, report));
+  parts_->audits_passed += report.passed;
+  parts_->audits_failed += report.failed;
+  // The caller may be an RPC thread, which must not wait for the log.
+  if (news) parts_->hierarchy.workers.Post([line = *std::move(news)] { LogError(line); });
+  return absl::OkStatus();
 }
 
 absl::StatusOr<NamespaceId> Cache::OpenNamespace(NamespaceSpec spec) {
@@ -184,7 +200,7 @@ void Cache::Load(LoadParams params, TransferDone done) {
     if (lease == nullptr) return done(LeaseEnded());
     parts_->lookups.CatchUp(*lease);
     status = parts_->loads.Start(*std::move(blocks), params.others, params.lease, std::move(lease),
-                                 params.timeout, done);
+                                 {params.timeout, params.progress_timeout}, done);
   }
   NoteError(attachment, status, tenant);
   if (!status.ok()) done(status);
@@ -219,9 +235,10 @@ void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Durati
   if (found == nullptr) return done(LeaseEnded());
   parts_->lookups.CatchUp(*found);
   auto blocks = parts_->InlineBlocks(found->chain().space().id(), tenant, start, chunks);
-  const absl::Status status = blocks.ok() ? parts_->loads.Start(*std::move(blocks), {}, lease,
-                                                                std::move(found), timeout, done)
-                                          : blocks.status();
+  const absl::Status status = blocks.ok()
+                                  ? parts_->loads.Start(*std::move(blocks), {}, lease,
+                                                        std::move(found), {.whole = timeout}, done)
+                                  : blocks.status();
   if (!status.ok()) done(status);
 }
 
@@ -313,9 +330,9 @@ void Cache::Tick() {
   for (TierAdmission& admission : parts_->hierarchy.admissions) admission.Tick();
   parts_->hierarchy.retention.Tick();
   parts_->hierarchy.keeps.Tick();
-  parts_->leases.EndExpired();
   if (parts_->hierarchy.retention.Purging()) parts_->leases.EndPurged();
   parts_->loads.EndUnwanted(stopped);
+  parts_->leases.EndExpired();  // The loads have just renewed theirs.
   parts_->stores.EndUnwanted(stopped);
 }
 
@@ -339,7 +356,8 @@ CacheStats Cache::Stats() const {
                    .load_latency = parts_->loads.latency(),
                    .store_latency = parts_->stores.latency(),
                    .engines = parts_->attachments.Stats(),
-                   .namespaces = parts_->namespaces.Stats()};
+                   .namespaces = parts_->namespaces.Stats(),
+                   .audits = {parts_->audits_passed, parts_->audits_failed}};
   stats.tiers.push_back(StatsOf(hierarchy.pool.State(), hierarchy.counters[kPoolLevel]));
   stats.tiers.back().dropped_chunks = hierarchy.dropped_stores.Read();
   for (Level level = 1; level < hierarchy.end_level(); ++level) {

@@ -54,6 +54,8 @@ class Cache {
   absl::StatusOr<UniqueFd> OpenFence(AttachmentId attachment, absl::string_view tenant = "");
   // Shows `error` in the attachment's status. The cache notes the errors that it returns itself.
   void NoteError(AttachmentId attachment, const absl::Status& error, absl::string_view tenant = "");
+  // Counts the audits, and logs and shows that the engine has stopped using the namespace.
+  absl::Status ReportAudits(const AuditReport& report);
 
   absl::StatusOr<NamespaceId> OpenNamespace(NamespaceSpec spec);
   absl::StatusOr<MemoryId> RegisterMemory(AttachmentId attachment, NamespaceId namespace_id,

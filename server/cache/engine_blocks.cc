@@ -39,7 +39,13 @@ absl::StatusOr<std::unique_ptr<EngineBlocks>> EngineBlocks::Of(
   if (params.fence_generation == 0) {
     return InvalidArgument("the transfer has no fence; name a slot and a generation above 0");
   }
-  KVLOFT_ASSIGN_OR_RETURN(blocks->fence_, attachment->FindFenceSlot(params.fence_slot));
+  KVLOFT_ASSIGN_OR_RETURN(const FencePage* const page, attachment->FindFence());
+  if (params.fence_slot >= FencePage::kSlots) {
+    return InvalidArgument("the fence slot is ", params.fence_slot, "; it must be below ",
+                           FencePage::kSlots);
+  }
+  blocks->fence_ = &page->slot(params.fence_slot);
+  blocks->progress_ = &page->progress(params.fence_slot);
   blocks->generation_ = params.fence_generation;
   KVLOFT_RETURN_IF_ERROR(attachment->BeginTransfer());
   blocks->attachment_ = std::move(attachment);
@@ -146,6 +152,13 @@ bool EngineBlocks::Claim() const {
 
 void EngineBlocks::Unclaim() const {
   if (attachment_ != nullptr) fence_->Unclaim();
+}
+
+bool EngineBlocks::ReportProgress(uint32_t arrived_chunks) const {
+  if (attachment_ == nullptr || !Claim()) return false;
+  progress_->Report(arrived_chunks);
+  Unclaim();
+  return true;
 }
 
 void EngineBlocks::NoteError(const absl::Status& error) const {

@@ -57,6 +57,9 @@ class EngineBlocks {
   bool Wanted() const;
   bool Claim() const;
   void Unclaim() const;
+  // Tells the client that a batch has been copied, and how many leading chunks have arrived. False
+  // if the client has taken the transfer back, and so will not learn of it.
+  bool ReportProgress(uint32_t arrived_chunks) const;
 
   void NoteError(const absl::Status& error) const;
 
@@ -73,6 +76,7 @@ class EngineBlocks {
   uint32_t count_ = 0;
   std::shared_ptr<Attachment> attachment_;
   FenceSlot* fence_ = nullptr;
+  LoadProgress* progress_ = nullptr;
   uint64_t generation_ = 0;
 };
 

@@ -217,4 +217,32 @@ Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start,
   return hit;
 }
 
+HitSources SourcesOf(const Hierarchy& hierarchy, const Chain& chain, uint32_t start,
+                     const Hit& hit) {
+  HitSources sources{.memory = hit.end - start};
+  if (!hit.below_pool) return sources;
+  for (auto found = hit.chunks.begin(); found != hit.chunks.end();) {
+    const size_t next_position =
+        found->index - chain.GroupAt(found->index) + chain.space().groups();
+    Level level = kPoolLevel;
+    for (; found != hit.chunks.end() && found->index < next_position; ++found) {
+      level = std::max(level, found->level);
+    }
+    if (level == kPoolLevel) continue;
+    --sources.memory;
+    switch (hierarchy.reach(level)) {
+      case Reach::kLocal:
+        ++sources.disk;
+        break;
+      case Reach::kShared:
+        ++sources.shared;
+        break;
+      case Reach::kPeers:
+        ++sources.peer;
+        break;
+    }
+  }
+  return sources;
+}
+
 }  // namespace kvloft

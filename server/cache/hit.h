@@ -47,4 +47,9 @@ std::vector<FoundChunk> FindHeadBeforePeers(Hierarchy& hierarchy, const Chain& c
 Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start,
             const std::optional<PrefillCost>& prefill, std::vector<FoundChunk> head);
 
+// Each position from `start` to the hit's end counts under the last level that has one of its
+// chunks. One that needs no chunk, because it lies before every window, counts under the pool.
+HitSources SourcesOf(const Hierarchy& hierarchy, const Chain& chain, uint32_t start,
+                     const Hit& hit);
+
 }  // namespace kvloft

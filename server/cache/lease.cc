@@ -18,12 +18,13 @@ void CountHit(Hierarchy& hierarchy, const Namespace& space, Level level) {
 }  // namespace
 
 Lease::Lease(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, uint32_t start,
-             std::shared_ptr<Hit> hit, uint32_t readers)
+             std::shared_ptr<Hit> hit, uint32_t readers, bool counts_misses)
     : hierarchy_(hierarchy),
       chain_(std::move(chain)),
       start_(start),
       hit_(std::move(hit)),
       readers_(readers),
+      counts_misses_(counts_misses),
       expected_reads_(hierarchy.read_costs.Expect(*chain_, *hit_)),
       unsettled_(end() - start_) {}
 
@@ -33,9 +34,10 @@ Lease::~Lease() {
   uint32_t unloaded = unsettled_;
   for (const Position& position : positions_) {
     if (position.readers_left == 0 || !position.failure) continue;
-    CountMiss(hierarchy_, chain_->space(), *position.failure, 1);
+    Count(position);
     --unloaded;
   }
+  if (!counts_misses_) return;
   CountMiss(hierarchy_, chain_->space(), purged() ? Miss::kPurged : Miss::kNotLoaded, unloaded);
 }
 
@@ -70,11 +72,7 @@ bool Lease::Settle(uint32_t start, uint32_t arrived_end, uint32_t end, Miss fail
       if (at >= arrived_end && !position.failure) position.failure = failure;
       if (--position.readers_left == 0) {
         --unsettled_;
-        if (position.failure) {
-          CountMiss(hierarchy_, chain_->space(), *position.failure, 1);
-        } else {
-          CountHit(hierarchy_, chain_->space(), position.level);
-        }
+        Count(position);
       }
     }
     for (; found != chunks.end() && found->index < chain_->Index(at + 1, 0); ++found) {
@@ -84,6 +82,15 @@ bool Lease::Settle(uint32_t start, uint32_t arrived_end, uint32_t end, Miss fail
     }
   }
   return unsettled_ == 0;
+}
+
+void Lease::Count(const Position& position) const {
+  if (!counts_misses_) CountLookup(hierarchy_, chain_->space(), 1);
+  if (position.failure) {
+    CountMiss(hierarchy_, chain_->space(), *position.failure, 1);
+  } else {
+    CountHit(hierarchy_, chain_->space(), position.level);
+  }
 }
 
 void Lease::ListPositions() {

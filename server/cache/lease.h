@@ -16,8 +16,10 @@ namespace kvloft {
 
 class Lease {
  public:
+  // Without `counts_misses` the lookup has counted nothing. A position then counts as looked up
+  // when a load has decided it, and one that no load asks for is never counted.
   Lease(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, uint32_t start,
-        std::shared_ptr<Hit> hit, uint32_t readers);
+        std::shared_ptr<Hit> hit, uint32_t readers, bool counts_misses);
   // Counts what was never loaded as missed.
   ~Lease();
 
@@ -53,12 +55,14 @@ class Lease {
   };
 
   void ListPositions() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Count(const Position& position) const;
 
   Hierarchy& hierarchy_;
   const std::shared_ptr<const Chain> chain_;
   const uint32_t start_;
   const std::shared_ptr<Hit> hit_;  // The pins and holds of its chunks change under the lock.
   const uint32_t readers_;
+  const bool counts_misses_;
   const std::shared_ptr<const void> expected_reads_;
   std::atomic<bool> learned_ = false;
 

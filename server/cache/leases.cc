@@ -19,7 +19,7 @@ Leases::Leases(Hierarchy& hierarchy)
       places_(kMaxLeases, "leases", "release unused hits"),
       chunks_(kMaxLeasedChunks, "chunks in all leases", "release unused hits") {}
 
-Leases::Earlier Leases::NoteRequest(const RequestKey& key, uint64_t chunks,
+Leases::Earlier Leases::NoteRequest(const RequestKey& key, const LookupParams& params,
                                     std::optional<LeaseId> lease) {
   MutexLock lock(mutex_);
   if (!requests_.For(key.second).contains(key)) {
@@ -31,13 +31,18 @@ Leases::Earlier Leases::NoteRequest(const RequestKey& key, uint64_t chunks,
   }
   Request& request = requests_.For(key.second)[key];
   std::shared_ptr<Lease> ended = request.lease ? Remove(*request.lease) : nullptr;
-  if (ended != nullptr && lease) {
-    ended->Supersede();
-  } else if (request.lease) {
-    request.counted_unloaded = true;
+  if (request.lease && request.lease_counts_misses) {
+    if (ended != nullptr && lease && params.counts_misses) {
+      ended->Supersede();
+    } else {
+      request.counted_unloaded = true;
+    }
   }
-  const Request now{true, std::max(request.counted_chunks, chunks), lease,
-                    request.counted_unloaded};
+  Request now{true, request.counted_chunks, lease, params.counts_misses, request.counted_unloaded};
+  if (params.counts_misses) {
+    now.counted_chunks =
+        std::max<uint64_t>(request.counted_chunks.value_or(0), params.end() - params.start);
+  }
   return {std::exchange(request, now), std::move(ended)};
 }
 
@@ -67,6 +72,13 @@ std::shared_ptr<Lease> Leases::FindForLoad(LeaseId id, absl::string_view tenant)
   if (entry == nullptr) return nullptr;
   entry->expiry = hierarchy_.clock.Now() + entry->lifetime;
   return entry->lease;
+}
+
+void Leases::Renew(LeaseId id) {
+  MutexLock lock(mutex_);
+  const auto found = entries_.find(id);
+  if (found != entries_.end())
+    found->second.expiry = hierarchy_.clock.Now() + found->second.lifetime;
 }
 
 void Leases::AfterLoad(LeaseId id, bool delivered, bool settled) {

@@ -24,8 +24,10 @@ class Leases {
   using RequestKey = std::pair<uint64_t, size_t>;
   struct Request {
     bool seen = false;
-    uint64_t counted_chunks = 0;
+    // Nothing until it has had a lookup that counts misses.
+    std::optional<uint64_t> counted_chunks;
     std::optional<LeaseId> lease;
+    bool lease_counts_misses = false;
     bool counted_unloaded = false;  // One of its leases has ended without a load.
   };
   // A request as its earlier lookups left it.
@@ -36,14 +38,17 @@ class Leases {
 
   explicit Leases(Hierarchy& hierarchy);
 
-  // The request has been looked up for so many chunks, and now has this lease or none.
-  Earlier NoteRequest(const RequestKey& key, uint64_t chunks, std::optional<LeaseId> lease);
+  // The request has been looked up, and now has this lease or none.
+  Earlier NoteRequest(const RequestKey& key, const LookupParams& params,
+                      std::optional<LeaseId> lease);
   // `owner` may be null, and `lifetime` zero for the default.
   absl::Status Add(LeaseId id, std::shared_ptr<Lease> lease, std::shared_ptr<Attachment> owner,
                    std::optional<RequestKey> request, absl::Duration lifetime);
 
   // Null if the lease has ended. A load that has the lease keeps its chunks even if it ends now.
   std::shared_ptr<Lease> FindForLoad(LeaseId id, absl::string_view tenant);
+  // Starts the lease's lifetime anew, unless it has ended.
+  void Renew(LeaseId id);
   // A load has ended; `settled` is what Lease::Settle said.
   void AfterLoad(LeaseId id, bool delivered, bool settled);
   void Release(LeaseId id, absl::string_view tenant);

@@ -54,7 +54,7 @@ absl::StatusOr<absl::Span<const FoundChunk>> ChunksToLoad(const Lease& lease,
 class Loads::Load final : public Promoter::Waiter, public std::enable_shared_from_this<Load> {
  public:
   Load(Loads& loads, std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
-       std::shared_ptr<Lease> lease, absl::Span<const FoundChunk> chunks, absl::Duration timeout,
+       std::shared_ptr<Lease> lease, absl::Span<const FoundChunk> chunks, Timeouts timeouts,
        TransferDone done)
       : ticket_(loads.hierarchy_.activity.Issue()),
         loads_(loads),
@@ -63,14 +63,17 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
         lease_id_(lease_id),
         stamp_(lease->chain().stamp()),
         began_(hierarchy_.clock.Now()),
-        deadline_(began_ + timeout),
+        timeouts_(timeouts),
         blocks_(std::move(blocks)),
         lease_(std::move(lease)),
         chunks_(chunks),
         done_(std::move(done)),
         pins_(hierarchy_, *lease_, chunks, absl::HashOf(lease_id) | 1),
         copied_(chunks.size()),
-        end_(chunks.size()) {}
+        end_(chunks.size()),
+        last_progress_(began_) {}
+
+  LeaseId lease_id() const { return lease_id_; }
 
   void Check(bool abort) {
     // These take locks that all loads share, and so not under the one that this load's GPU needs.
@@ -80,7 +83,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       pins_.SetExpiry(expiry);
       if (abort || !blocks_->Wanted()) Fail(leading_, Miss::kCancelled);
       if (purged) Fail(leading_, Miss::kPurged);
-      if (hierarchy_.clock.Now() >= deadline_) Fail(leading_, Miss::kDeadline);
+      if (hierarchy_.clock.Now() >= Deadline()) Fail(leading_, Miss::kDeadline);
     });
   }
 
@@ -126,6 +129,25 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
 
   ChunkInfo ChunkAt(size_t at) const { return lease_->chain().At(chunks_[at].index); }
 
+  // Whether the client follows the load on the fence page, and keeps what it sees arrive.
+  bool followed() const { return timeouts_.progress.has_value(); }
+
+  absl::Time Deadline() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return std::min(began_ + timeouts_.whole,
+                    last_progress_ + timeouts_.progress.value_or(absl::InfiniteDuration()));
+  }
+
+  // How many positions lie whole before `chunks_[at]`, with those of the load's earlier parts. It
+  // is 0 if every group has a window, since a leading part then holds nothing to go on from.
+  uint32_t PositionsBefore(size_t at) const {
+    if (std::ranges::count(lease_->chain().space().spec().groups, 0U, &GroupSpec::window_chunks) ==
+        0) {
+      return 0;
+    }
+    const uint64_t end = at < chunks_.size() ? ChunkAt(at).position : blocks_->end();
+    return static_cast<uint32_t>(others_.chunks_before + end - blocks_->start());
+  }
+
   Miss WhyAbsent(size_t at, Miss failure) const {
     if (lease_->purged()) return Miss::kPurged;
     // A chunk that cannot have been evicted is absent because an earlier read found it damaged.
@@ -136,7 +158,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   // Nothing from `at` on can be delivered.
   void Fail(size_t at, Miss reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (at >= end_) return;
-    end_ = lease_->chain().space().plain() ? at : 0;
+    end_ = followed() || lease_->chain().space().plain() ? at : 0;
     failure_ = reason;
   }
 
@@ -210,9 +232,10 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
               const absl::Status& status) {
     blocks_->Unclaim();
     for (Ready& member : members) member.resident = nullptr;
+    const absl::Time now = hierarchy_.clock.Now();
     if (status.ok()) {
       hierarchy_.counters[kPoolLevel].read_bytes += size_bytes;
-      hierarchy_.counters[kPoolLevel].read_latency.Record(hierarchy_.clock.Now() - began);
+      hierarchy_.counters[kPoolLevel].read_latency.Record(now - began);
     } else {
       blocks_->NoteError(status);
     }
@@ -223,6 +246,8 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
         if (!status.ok()) Fail(member.at, Miss::kCopyFailed);
       }
       while (leading_ < copied_.size() && copied_[leading_]) ++leading_;
+      last_progress_ = std::max(last_progress_, now);
+      if (!followed() || blocks_->ReportProgress(PositionsBefore(leading_))) delivered_ = leading_;
     });
   }
 
@@ -234,9 +259,9 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     TransferResult result{.count = end - start};
     // A call for no chunks is how a client gives up the later parts.
     const bool short_of_it =
-        leading_ < chunks_.size() || (start == end && others_.chunks_after > 0);
+        delivered_ < chunks_.size() || (start == end && others_.chunks_after > 0);
     if (short_of_it) {
-      result = {chain.space().plain() ? static_cast<uint32_t>(leading_) : 0, NameOf(failure_)};
+      result = {chain.space().plain() ? static_cast<uint32_t>(delivered_) : 0, NameOf(failure_)};
       if (failure_ == Miss::kDamaged) SuspectTheUnread();
     }
     // Promoted chunks came in head first.
@@ -265,13 +290,15 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     }
   }
 
-  // Where a load is all or none, its parts are settled together by the one that decides it.
+  // Where a load is all or none, its parts are settled together by the one that decides it. A
+  // client that follows it keeps the leading positions even so, and those count as hits.
   void Settle(uint32_t count, bool short_of_it) ABSL_NO_THREAD_SAFETY_ANALYSIS {
     const bool plain = lease_->chain().space().plain();
     if (!plain && !short_of_it && others_.chunks_after > 0) return;
     const uint32_t start = blocks_->start() - (plain ? 0 : others_.chunks_before);
     const uint32_t end = blocks_->end() + (short_of_it ? others_.chunks_after : 0);
-    const uint32_t arrived_end = short_of_it ? start + count : end;
+    const uint32_t kept = !plain && followed() ? PositionsBefore(delivered_) : count;
+    const uint32_t arrived_end = short_of_it ? start + kept : end;
     const bool settled = lease_->Settle(start, arrived_end, end, failure_);
     loads_.leases_.AfterLoad(lease_id_, arrived_end > start, settled);
   }
@@ -283,7 +310,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   const LeaseId lease_id_;
   const Origin stamp_;
   const absl::Time began_;
-  const absl::Time deadline_;
+  const Timeouts timeouts_;
   // These do not change until Finish.
   std::unique_ptr<EngineBlocks> blocks_;
   std::shared_ptr<Lease> lease_;
@@ -296,6 +323,10 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   size_t leading_ ABSL_GUARDED_BY(mutex_) = 0;  // The first chunk that is not copied.
   size_t next_ ABSL_GUARDED_BY(mutex_) = 0;     // The first that is not asked for.
   size_t end_ ABSL_GUARDED_BY(mutex_);          // The first that is given up.
+  // The first that the client cannot know to be copied. It stays behind `leading_` once a client
+  // that follows the load has cancelled it.
+  size_t delivered_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Time last_progress_ ABSL_GUARDED_BY(mutex_);
   Miss failure_ ABSL_GUARDED_BY(mutex_) = Miss::kCancelled;
   std::deque<Ready> ready_ ABSL_GUARDED_BY(mutex_);
   uint64_t ready_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -307,12 +338,11 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
 };
 
 absl::Status Loads::Start(std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
-                          std::shared_ptr<Lease> lease, absl::Duration timeout,
-                          TransferDone& done) {
+                          std::shared_ptr<Lease> lease, Timeouts timeouts, TransferDone& done) {
   KVLOFT_ASSIGN_OR_RETURN(const auto chunks, ChunksToLoad(*lease, *blocks, others));
   if (others.chunks_after == 0) lease->CancelReadAhead();
   const auto load = std::make_shared<Load>(*this, std::move(blocks), others, lease_id,
-                                           std::move(lease), chunks, timeout, std::move(done));
+                                           std::move(lease), chunks, timeouts, std::move(done));
   {
     MutexLock lock(mutex_);
     loads_.insert(load);
@@ -327,7 +357,10 @@ void Loads::EndUnwanted(bool all) {
     MutexLock lock(mutex_);
     loads.assign(loads_.begin(), loads_.end());
   }
-  for (const auto& load : loads) load->Check(all);
+  for (const auto& load : loads) {
+    leases_.Renew(load->lease_id());
+    load->Check(all);
+  }
 }
 
 size_t Loads::size() const {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "absl/container/flat_hash_set.h"
 #include "common/histogram.h"
@@ -17,14 +18,21 @@ namespace kvloft {
 
 class Loads {
  public:
+  // See LoadParams.
+  struct Timeouts {
+    absl::Duration whole;
+    std::optional<absl::Duration> progress;
+  };
+
   Loads(Hierarchy& hierarchy, Promoter& promoter, Leases& leases)
       : hierarchy_(hierarchy), promoter_(promoter), leases_(leases) {}
 
   // `lease` is what Leases::FindForLoad gave for `lease_id`. `done` is left alone on an error.
   absl::Status Start(std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
-                     std::shared_ptr<Lease> lease, absl::Duration timeout, TransferDone& done);
+                     std::shared_ptr<Lease> lease, Timeouts timeouts, TransferDone& done);
 
-  // Ends the loads that are cancelled or overdue, or all, as soon as their copies allow.
+  // Ends the loads that are cancelled or overdue, or all, as soon as their copies allow. It also
+  // renews their leases, which later parts and other ranks may still need.
   void EndUnwanted(bool all = false);
 
   size_t size() const;

@@ -25,9 +25,10 @@ void CountRequest(const Namespace& space, uint32_t start, uint32_t limit) {
   requests.engine_tokens += uint64_t{start} * space.spec().chunk_tokens;
 }
 
-Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, uint32_t start, const Hit& hit) {
-  const Traffic::Request request = hierarchy.traffic.NoteLookup(chain, start, hit);
-  CountMisses(hierarchy, chain, hit, request.fates);
+Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, const LookupParams& params,
+                    const Hit& hit) {
+  const Traffic::Request request = hierarchy.traffic.NoteLookup(chain, params.start, hit);
+  if (params.counts_misses) CountMisses(hierarchy, chain, hit, request.fates);
   hierarchy.read_costs.NoteTooSlow(chain, hit);
   return request.use;
 }
@@ -91,18 +92,20 @@ void Lookups::Answer(Lookup lookup, std::vector<FoundChunk> head, LookupDone don
 
 absl::StatusOr<LookupResult> Lookups::TakeLease(Lookup& lookup) {
   const LookupParams& params = lookup.params;
-  LookupResult result{.count = lookup.hit->end, .reach = lookup.hit->reach};
+  LookupResult result{.count = lookup.hit->end,
+                      .reach = lookup.hit->reach,
+                      .sources = SourcesOf(hierarchy_, *lookup.chain, params.start, *lookup.hit)};
   if (params.readers == 0) return result;
   if (result.count > params.start) result.lease = LeaseId::Random();
   std::optional<Leases::RequestKey> request;
   if (lookup.owner != nullptr && !params.request_id.empty()) {
     request.emplace(lookup.owner->number(), absl::HashOf(params.request_id));
-    lookup.earlier = leases_.NoteRequest(*request, params.end() - params.start, result.lease);
+    lookup.earlier = leases_.NoteRequest(*request, params, result.lease);
   }
   if (!result.lease) return result;
-  lookup.lease =
-      std::make_shared<Lease>(hierarchy_, lookup.chain, params.start, lookup.hit, params.readers);
-  if (lookup.earlier.request.counted_unloaded) lookup.lease->Supersede();
+  lookup.lease = std::make_shared<Lease>(hierarchy_, lookup.chain, params.start, lookup.hit,
+                                         params.readers, params.counts_misses);
+  if (params.counts_misses && lookup.earlier.request.counted_unloaded) lookup.lease->Supersede();
   KVLOFT_RETURN_IF_ERROR(
       leases_.Add(*result.lease, lookup.lease, lookup.owner, request, params.lease_time));
   return result;
@@ -116,20 +119,21 @@ void Lookups::Learn(Lookup& lookup) {
   const uint32_t start = lookup.params.start;
   const uint32_t limit = chain.positions();
   const bool prefetch = lookup.params.readers == 0;
+  const bool counts = !prefetch && lookup.params.counts_misses;
+  const uint64_t counted = earlier.counted_chunks.value_or(0);
   // A request whose engine held all of it has counted nothing, and may need more by now.
-  const bool repeated = earlier.seen && (earlier.counted_chunks > 0 || limit == start);
+  const bool repeated = earlier.seen && (counted > 0 || limit == start || !counts);
   const bool first = !prefetch && !repeated;
-  const Use use =
-      first ? NoteFirstLookup(hierarchy_, chain, start, hit) : hierarchy_.traffic.Recall(chain);
+  const Use use = first ? NoteFirstLookup(hierarchy_, chain, lookup.params, hit)
+                        : hierarchy_.traffic.Recall(chain);
   hierarchy_.Touch(chain.ids().first(chain.Index(hit.end, 0)), use, Standing::kOnProbation);
   for (TierAdmission& admission : hierarchy_.admissions) {
     admission.NoteLookup(chain, start, hit, first);
   }
   if (hit.below_pool) StartReadAhead(lookup);
   if (!hit.probes.empty()) promoter_.Prefetch(hit.probes);
-  if (prefetch) return;
-  if (!earlier.seen) CountRequest(chain.space(), start, limit);
-  const uint64_t counted = earlier.counted_chunks;
+  if (!counts) return;
+  if (!earlier.counted_chunks) CountRequest(chain.space(), start, limit);
   CountLookup(hierarchy_, chain.space(), std::max<uint64_t>(limit - start, counted) - counted);
 }
 

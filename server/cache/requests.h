@@ -58,12 +58,22 @@ struct LookupParams {
   absl::Duration lease_time;  // Zero for the default.
   std::optional<PrefillCost> prefill;
   std::string tenant;
+  bool counts_misses = true;
+};
+
+// How many positions of a hit were found in each kind of tier.
+struct HitSources {
+  uint32_t memory = 0;
+  uint32_t disk = 0;
+  uint32_t shared = 0;
+  uint32_t peer = 0;
 };
 
 struct LookupResult {
   uint32_t count = 0;
   std::optional<LeaseId> lease;
   uint32_t reach = 0;
+  HitSources sources;
 };
 
 // Runs exactly once, on any thread (the caller's too) with no lock held. It must not wait.
@@ -92,6 +102,18 @@ struct LoadParams {
   // After this the load answers with what has arrived.
   absl::Duration timeout = absl::InfiniteDuration();
   OtherParts others;
+  // Set if the client follows the load on the fence page, and keeps what it sees arrive. The load
+  // then also answers once it has copied nothing for this long.
+  std::optional<absl::Duration> progress_timeout;
+};
+
+struct AuditReport {
+  AttachmentId attachment;
+  NamespaceId namespace_id;
+  uint32_t passed = 0;
+  uint32_t failed = 0;
+  std::string stopped;
+  std::string tenant;
 };
 
 enum class StoreStage { kWhole, kOpening, kPart };

@@ -62,6 +62,18 @@ struct TierStats {
   std::optional<double> write_allowance_bytes;  // What is left of its budget, if it has one.
 };
 
+struct AuditCounts {
+  uint64_t passed = 0;
+  uint64_t failed = 0;
+};
+
+// A namespace that an engine neither uses nor feeds any more, because its hits failed the audit.
+struct StoppedNamespace {
+  NamespaceId id;
+  std::string name;
+  std::string reason;
+};
+
 struct EngineStats {
   EngineInfo info;
   std::string copy_path;  // Empty until it registers memory.
@@ -69,6 +81,8 @@ struct EngineStats {
   std::string last_error;
   std::string copy_path_reason;        // Empty unless the path is staged.
   std::optional<PrefillCost> prefill;  // Of its latest lookup that had one.
+  AuditCounts audits;
+  std::vector<StoppedNamespace> stopped_namespaces;
 };
 
 struct NamespaceStats {
@@ -95,6 +109,7 @@ struct CacheStats {
   std::vector<TierStats> tiers;      // The pool first.
   std::vector<EngineStats> engines;  // One for each attachment.
   std::vector<NamespaceStats> namespaces;
+  AuditCounts audits;  // With those of the engines that have gone.
 };
 
 }  // namespace kvloft

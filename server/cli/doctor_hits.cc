@@ -46,7 +46,7 @@ constexpr std::array<Reason, 14> kReasons = {{
      "set vLLM's --prefix-cache-retention-interval, so that they are stored more often"},
     {"damaged", "damaged", "failed their checksum", "run `kvloft fsck`, and check the drive"},
     {"io_error", "io_error", "could not be read", "check the tier's drive or mount"},
-    {"deadline", "deadline", "were not loaded within the deadline",
+    {"deadline", "deadline", "were in loads that stalled or ran out of time",
      "raise the connector's timeout_seconds, or use a faster tier"},
     {"copy_failed", "copy_failed", "could not be copied to the engine",
      "run `kvloft doctor --gpu`"},
@@ -74,6 +74,17 @@ double MissedShare(const Json& space, const char* reason) {
          std::max(NumberOrZero(space, "lookup_tokens"), 1.0);
 }
 
+void CheckAudits(const std::string& who, const Json& engine, Findings& findings) {
+  for (const Json& space : engine.value("stopped_namespaces", Json::array())) {
+    findings.push_back(
+        {"audit_stopped", kProblem,
+         absl::StrCat(who, " has stopped using namespace ", TextOrEmpty(space, "name"),
+                      " because its hits failed the audit: ", TextOrEmpty(space, "reason")),
+         "run `kvloft purge --namespace` with that name, find what differs between the engines "
+         "that share it, and restart the engine"});
+  }
+}
+
 void CheckEngines(const Json& engines, Findings& findings) {
   if (engines.empty()) {
     findings.push_back({"no_engine", kProblem, "no engine is attached",
@@ -83,6 +94,7 @@ void CheckEngines(const Json& engines, Findings& findings) {
   for (const Json& engine : engines) {
     const std::string who =
         absl::StrCat(TextOrEmpty(engine, "engine"), " rank ", NumberOrZero(engine, "rank"));
+    CheckAudits(who, engine, findings);
     const std::string path = TextOrEmpty(engine, "copy_path");
     const std::string error = TextOrEmpty(engine, "last_error");
     const bool about_gpu = absl::StrContains(error, "CUDA") || absl::StrContains(error, "GPU") ||

@@ -190,6 +190,11 @@ std::string Engines(const Json& status) {
     table.AddNote("tenant", Tenant(engine));
     table.AddNote("staged because", Printable(engine.value("copy_path_reason", "")));
     table.AddNote("prefill", Prefill(engine.at("prefill")));
+    table.AddNote("audits", Pairs({{"passed", engine.value("audits_passed", uint64_t{0})},
+                                   {"failed", engine.value("audits_failed", uint64_t{0})}}));
+    for (const Json& space : engine.value("stopped_namespaces", Json::array())) {
+      table.AddNote("STOPPED using " + Text(space, "name"), Text(space, "reason"));
+    }
     table.AddNote("last error", Text(engine, "last_error"));
   }
   return table.Text();

@@ -95,6 +95,20 @@ void AddCopyPaths(const std::vector<EngineStats>& engines, Families& out) {
   }
 }
 
+void AddAudits(const CacheStats& stats, Families& out) {
+  const char* const help = "Hits that an engine recomputed and compared with what was stored.";
+  out.SetLabels({{"result", "passed"}});
+  out.Counter("kvloft_audits_total", help, stats.audits.passed);
+  out.SetLabels({{"result", "failed"}});
+  out.Counter("kvloft_audits_total", help, stats.audits.failed);
+  out.SetLabels({});
+  out.Gauge("kvloft_stopped_engines",
+            "Clients that have stopped using a namespace whose hits failed the audit.",
+            std::ranges::count_if(stats.engines, [](const EngineStats& engine) {
+              return !engine.stopped_namespaces.empty();
+            }));
+}
+
 void AddGuard(const GuardStats& guard, Families& out) {
   out.Gauge("kvloft_tier_breaker_state", "0 while closed, 1 while open for writes, 2 while open.",
             static_cast<uint64_t>(guard.breaker));
@@ -183,6 +197,7 @@ std::string PrometheusText(const CacheStats& stats) {
   Families families;
   AddDaemon(stats, families);
   AddCopyPaths(stats.engines, families);
+  AddAudits(stats, families);
   for (const TierStats& tier : stats.tiers) AddTier(tier, families);
   for (const TierStats& tier : stats.tiers) AddRetention(tier, families);
   return families.Text();

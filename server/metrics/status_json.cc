@@ -71,6 +71,17 @@ Json PrefillJson(const PrefillCost& prefill) {
           {"busy_share", prefill.busy_share}};
 }
 
+template <typename Item>
+Json ArrayOf(const std::vector<Item>& items, Json (*convert)(const Item&)) {
+  Json array = Json::array();
+  for (const Item& item : items) array.push_back(convert(item));
+  return array;
+}
+
+Json StoppedJson(const StoppedNamespace& stopped) {
+  return {{"id", stopped.id.Hex()}, {"name", stopped.name}, {"reason", stopped.reason}};
+}
+
 Json EngineJson(const EngineStats& engine) {
   return {
       {"tenant", engine.info.tenant},
@@ -83,18 +94,14 @@ Json EngineJson(const EngineStats& engine) {
       {"last_error", engine.last_error},
       {"copy_path_reason", engine.copy_path_reason},
       {"prefill", engine.prefill ? PrefillJson(*engine.prefill) : Json()},
+      {"audits_passed", engine.audits.passed},
+      {"audits_failed", engine.audits.failed},
+      {"stopped_namespaces", ArrayOf(engine.stopped_namespaces, StoppedJson)},
   };
 }
 
 Json GroupJson(const GroupSpec& group) {
   return {{"chunk_bytes", group.chunk_bytes}, {"window_chunks", group.window_chunks}};
-}
-
-template <typename Item>
-Json ArrayOf(const std::vector<Item>& items, Json (*convert)(const Item&)) {
-  Json array = Json::array();
-  for (const Item& item : items) array.push_back(convert(item));
-  return array;
 }
 
 Json NamespaceJson(const NamespaceStats& space) {

@@ -106,7 +106,8 @@ absl::StatusOr<LookupParams> ReadLookup(const v1::LookupRequest& request) {
                       .limit = request.limit(),
                       .readers = request.readers(),
                       .request_id = request.request_id(),
-                      .lease_time = absl::Milliseconds(request.lease_ms())};
+                      .lease_time = absl::Milliseconds(request.lease_ms()),
+                      .counts_misses = !request.ignore_misses()};
   if (request.readers() > 0 || !request.attachment().empty()) {
     KVLOFT_ASSIGN_OR_RETURN(params.attachment, ReadAttachmentId(request.attachment()));
   }
@@ -121,6 +122,9 @@ absl::StatusOr<LookupParams> ReadLookup(const v1::LookupRequest& request) {
 absl::StatusOr<LoadParams> ReadLoad(const v1::LoadRequest& request, absl::Duration time_left) {
   LoadParams params{.timeout = LoadTimeout(time_left),
                     .others = {request.chunks_before(), request.chunks_after()}};
+  if (request.progress_timeout_ms() > 0) {
+    params.progress_timeout = LoadTimeout(absl::Milliseconds(request.progress_timeout_ms()));
+  }
   KVLOFT_ASSIGN_OR_RETURN(params.transfer, ReadTransfer(request));
   KVLOFT_ASSIGN_OR_RETURN(params.lease, ReadLeaseId(request.lease()));
   return params;
@@ -134,6 +138,14 @@ absl::StatusOr<StoreParams> ReadStore(const v1::StoreRequest& request) {
   KVLOFT_ASSIGN_OR_RETURN(params.transfer, ReadTransfer(request));
   KVLOFT_ASSIGN_OR_RETURN(params.keys, UnpackKeys(request.keys()));
   return params;
+}
+
+absl::StatusOr<AuditReport> ReadAudits(const v1::ReportAuditsRequest& request) {
+  AuditReport report{
+      .passed = request.passed(), .failed = request.failed(), .stopped = request.stopped()};
+  KVLOFT_ASSIGN_OR_RETURN(report.attachment, ReadAttachmentId(request.attachment()));
+  KVLOFT_ASSIGN_OR_RETURN(report.namespace_id, ReadNamespaceId(request.namespace_id()));
+  return report;
 }
 
 absl::Duration LoadTimeout(absl::Duration time_left) {

@@ -23,6 +23,7 @@ absl::StatusOr<LookupParams> ReadLookup(const v1::LookupRequest& request);
 // `time_left` is until the call's deadline.
 absl::StatusOr<LoadParams> ReadLoad(const v1::LoadRequest& request, absl::Duration time_left);
 absl::StatusOr<StoreParams> ReadStore(const v1::StoreRequest& request);
+absl::StatusOr<AuditReport> ReadAudits(const v1::ReportAuditsRequest& request);
 
 // How long a load may take if its answer, with a partial count, is to arrive within `time_left`.
 absl::Duration LoadTimeout(absl::Duration time_left);

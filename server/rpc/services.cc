@@ -21,6 +21,7 @@ using LookupCall = UnaryCall<v1::LookupRequest, v1::LookupResponse>;
 using LoadCall = UnaryCall<v1::LoadRequest, v1::LoadResponse>;
 using ReleaseCall = UnaryCall<v1::ReleaseRequest, v1::ReleaseResponse>;
 using StoreCall = UnaryCall<v1::StoreRequest, v1::StoreResponse>;
+using AuditsCall = UnaryCall<v1::ReportAuditsRequest, v1::ReportAuditsResponse>;
 using StatusCall = UnaryCall<v1::StatusRequest, v1::StatusResponse>;
 
 // A Put must bring this much data before its patience is renewed.
@@ -101,6 +102,14 @@ absl::StatusOr<v1::ReleaseResponse> Answer(Cache& cache, const Caller& caller,
   return v1::ReleaseResponse();
 }
 
+absl::StatusOr<v1::ReportAuditsResponse> Answer(Cache& cache, const Caller& caller,
+                                                const v1::ReportAuditsRequest& request) {
+  KVLOFT_ASSIGN_OR_RETURN(AuditReport report, ReadAudits(request));
+  report.tenant = caller.tenant;
+  KVLOFT_RETURN_IF_ERROR(cache.ReportAudits(report));
+  return v1::ReportAuditsResponse();
+}
+
 // Answers when its last owner lets go.
 struct Unregistration {
   ~Unregistration() {
@@ -133,6 +142,11 @@ void StartLookup(Cache& cache, const LookupCall::Ptr& call) {
     v1::LookupResponse response;
     response.set_count(hit->count);
     response.set_reach(hit->reach);
+    v1::Sources& sources = *response.mutable_sources();
+    sources.set_memory(hit->sources.memory);
+    sources.set_disk(hit->sources.disk);
+    sources.set_shared(hit->sources.shared);
+    sources.set_peer(hit->sources.peer);
     if (hit->lease) response.set_lease(std::string(hit->lease->view()));
     call->Finish(response);
   });
@@ -192,6 +206,7 @@ void CacheService::ServeOn(CallQueue& queue) {
   LookupCall::Serve(queue, this, &CacheService::RequestLookup,
                     [this](const auto& call) { StartLookup(cache_, call); });
   ReleaseCall::Serve(queue, this, &CacheService::RequestRelease, answer);
+  AuditsCall::Serve(queue, this, &CacheService::RequestReportAudits, answer);
   LoadCall::Serve(queue, this, &CacheService::RequestLoad,
                   [this](const auto& call) { StartLoad(cache_, call); });
   StoreCall::Serve(queue, this, &CacheService::RequestStore,

@@ -3,10 +3,13 @@
 from pathlib import Path
 
 import oracle
+import pytest
 import wire
 from daemon import wait_until
 from engines import Rank, Remote, open_hybrid
 from oracle import CHUNK_TOKENS, KIB, chain
+
+import kvloft
 
 
 def mapped_memfds(daemon):
@@ -103,3 +106,67 @@ def test_each_miss_is_counted_with_its_reason(daemon, client):
     assert missed_chunks() == {"never_seen": 4}
     assert oracle.held(cache, keys[:5]) == 5
     assert missed_chunks() == {"never_seen": 4, "not_loaded": 5}
+
+
+def chunk_counts(daemon):
+    """Looked up, hit and missed, which must add up, and how many requests were counted."""
+    status = oracle.wait_until_idle(daemon)
+    (namespace,) = status["namespaces"]
+    counts = [status["lookup_tokens"], status["hit_tokens"], sum(status["missed_tokens"].values())]
+    assert counts[0] == counts[1] + counts[2] == namespace["lookup_tokens"]
+    return *(tokens // CHUNK_TOKENS for tokens in counts), namespace["lookups"]
+
+
+def test_a_lookup_that_counts_no_misses_counts_only_what_is_loaded(daemon, client):
+    cache = client.open("model", 4 * KIB)
+    keys = chain("prompt", 10)
+    assert oracle.store(cache, keys[:6]) == 6
+    assert cache.lookup(keys, 10, counts_misses=False).count == 10
+    assert cache.lookup(chain("unknown", 3), counts_misses=False).count == 0
+    cache.lookup_async(keys, counts_misses=False).wait().release()
+    assert chunk_counts(daemon) == (0, 0, 0, 0)
+    with cache.lookup(keys, counts_misses=False) as hit:
+        assert hit.load(cache.host_buffer(4), range(4)).wait() == 4
+    assert chunk_counts(daemon) == (4, 4, 0, 0)
+    with pytest.raises(kvloft.InvalidArgument, match="counts_misses"):
+        cache.lookup(keys, counts_misses=None)
+
+
+@pytest.mark.parametrize("releases_between", [False, True])
+@pytest.mark.parametrize(
+    ("first_counts", "loads", "expected"),
+    [
+        (True, False, (10, 0, 10, 1)),
+        (True, True, (16, 6, 10, 1)),
+        (False, False, (10, 0, 10, 1)),
+        (False, True, (10, 6, 4, 1)),
+    ],
+)
+def test_the_counts_add_up_when_a_request_has_lookups_of_both_kinds(
+    daemon, client, releases_between, first_counts, loads, expected
+):
+    cache = client.open("model", 4 * KIB)
+    keys = chain("prompt", 10)
+    assert oracle.store(cache, keys[:6]) == 6
+    first = cache.lookup(keys, request_id="request", counts_misses=first_counts)
+    if releases_between:
+        first.release()
+    with cache.lookup(keys, request_id="request", counts_misses=not first_counts) as hit:
+        if loads:
+            assert hit.load(cache.host_buffer(6), range(6)).wait() == 6
+    assert chunk_counts(daemon) == expected
+
+
+@pytest.mark.parametrize(("tier", "source"), [("disk", "disk"), ("fs", "shared")])
+def test_a_hit_says_where_its_chunks_come_from(start_daemon, tmp_path, tier, source):
+    daemon = start_daemon("--tier", f"type={tier},path={tmp_path}/tier,size=64MiB,admit=all")
+    keys = chain("prompt", 10)
+    with oracle.connect(daemon) as client:
+        cache = client.open("model", 4 * KIB)
+        oracle.store_on_every_tier(client, cache, keys[:8])
+        assert cache.lookup(keys).sources == {"memory": 8}
+        assert cache.lookup(keys, 8).sources == cache.lookup(keys, 10).sources == {}
+        oracle.reboot(daemon)
+        wait_until(lambda: daemon.tier(tier)["chunks"] == 8, "the tier's chunks")
+        assert oracle.load(cache, keys[:3]) == 3
+        assert cache.lookup(keys, 1).sources == {"memory": 2, source: 5}

@@ -60,7 +60,10 @@ def test_one_lookup_is_served_from_memory_disk_and_the_pools_and_disks_of_two_pe
     store(ours, KEYS[:4])
     peers.wait_for_peers(ours, 2)
 
-    assert load(ours) == 20
+    with opened(ours) as cache, cache.lookup(KEYS) as hit:
+        assert hit.sources == {"memory": 4, "disk": 4, "peer": 12}
+        buffer = cache.host_buffer(20)
+        assert hit.load(buffer, range(20)).wait() == oracle.check(cache, KEYS, buffer) == 20
     assert hit_chunks(ours) == {"memory": 4, "disk": 4, "peer": 12}
     # Lending is no hit, promotes nothing, and needs no open namespace.
     lender = second.status()

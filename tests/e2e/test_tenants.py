@@ -82,12 +82,17 @@ def test_the_ids_of_another_tenant_are_answered_like_unknown_ones(daemon, tokens
         assert other.memory == owner.memory
         keys = b"".join(owner.keys)
         load = changed(other.load_request(), lease=owner.lease)
+        audits = pb.ReportAuditsRequest(
+            attachment=other.attachment, namespace_id=other.namespace_id, stopped="it differs"
+        )
         for method, request, fields in [
             ("Lookup", other.lookup_request(), ["attachment"]),
             ("Lookup", other.lookup_request(), ["namespace_id"]),
             ("Lookup", pb.LookupRequest(keys=keys), ["namespace_id"]),
             ("Load", load, ["lease"]),
             ("Load", load, ["attachment", "lease"]),
+            ("ReportAudits", audits, ["attachment"]),
+            ("ReportAudits", audits, ["namespace_id"]),
             ("Release", pb.ReleaseRequest(), ["lease"]),
             ("Store", other.store_request(), ["attachment"]),
             ("UnregisterMemory", pb.UnregisterMemoryRequest(memory=owner.memory), ["attachment"]),
@@ -106,6 +111,13 @@ def test_the_ids_of_another_tenant_are_answered_like_unknown_ones(daemon, tokens
         assert not any(other.shared[:])
     engines = daemon.status()["engines"]
     assert [each["last_error"] for each in engines if each["tenant"] == "owner"] == [""]
+
+
+def test_why_an_engine_stopped_is_shown_only_to_its_tenant_and_to_an_admin(connect):
+    clients = {name: connect(name) for name in ("owner", "other", "operator")}
+    clients["owner"].open("model", CHUNK_BYTES).report_audits(stopped="a private reason")
+    seen = {name for name, each in clients.items() if "private reason" in json.dumps(each.status())}
+    assert seen == {"owner", "operator"}
 
 
 def test_equal_names_keys_and_ids_share_nothing(daemon, tokens, owner):

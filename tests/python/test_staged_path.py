@@ -8,6 +8,7 @@ import threading
 
 import pytest
 from daemon import wait_until
+from long_loads import LongLoads
 
 import kvloft
 from kvloft import _staging
@@ -159,6 +160,22 @@ def test_a_transfer_of_many_parts_is_exact_at_any_alignment(daemon, skew):
     rank.check_load(rank.cache.lookup(keys).share(), [scattered(50, 2)])
     assert is_idle(daemon)
     assert daemon.status()["hit_tokens"] == 2 * 25  # With those of the get.
+
+
+class TestLongLoadsInOnePart(LongLoads):
+    copy_path = "staged"
+
+    @pytest.fixture(autouse=True)
+    def small_buffer(self):
+        """The buffer keeps its usual size, which holds the whole load."""
+
+
+class TestLongLoadsInManyParts(LongLoads):
+    copy_path = "staged"
+
+    @pytest.fixture(autouse=True)
+    def small_buffer(self, monkeypatch):
+        monkeypatch.setattr(_staging, "PART_BYTES", 1 << 20)
 
 
 def test_auto_stages_only_what_the_daemon_cannot_map_and_status_says_why(daemon):
@@ -325,7 +342,8 @@ def test_a_cancelled_load_keeps_its_blocks_until_its_copy_ends_and_leaves_no_lea
     reused = rank.image()
     wait_until(lambda: is_idle(daemon))
     assert rank.image() == reused
-    assert model == "plain" or daemon.status()["hit_tokens"] == 0
+    assert load.arrived == 0
+    assert daemon.status()["hit_tokens"] < 12
 
 
 def test_close_waits_for_the_copy_under_way_and_registering_again_works(daemon, pause):
@@ -346,9 +364,9 @@ def test_close_waits_for_the_copy_under_way_and_registering_again_works(daemon, 
     assert rank.store(keys, [scattered(16, 1)]).wait() == 8
 
 
-@pytest.mark.parametrize(("model", "arrived"), [("plain", 7), ("hybrid", 0)])
+@pytest.mark.parametrize(("model", "count"), [("plain", 7), ("hybrid", 0)])
 def test_a_damaged_chunk_ends_a_load_where_a_direct_one_would_end(
-    daemon, monkeypatch, model, arrived
+    daemon, monkeypatch, model, count
 ):
     monkeypatch.setattr(_staging, "PART_BYTES", 6 * PART_BYTES)  # So it ends within a part.
     rank = Rank(daemon, [0, 1], model)
@@ -362,12 +380,12 @@ def test_a_damaged_chunk_ends_a_load_where_a_direct_one_would_end(
 
     rank.fill(seed=9)
     groups[0][12] = None
-    expected = rank.image([groups[0][: 2 * arrived]])
+    expected = rank.image([groups[0][: 2 * 7]])
     load = rank.cache.load(rank.cache.lookup(keys).share(), rank.memory, groups)
-    assert (load.wait(), load.reason) == (arrived, "damaged")
-    assert model == "hybrid" or rank.image() == expected
+    assert (load.wait(), load.reason, load.arrived) == (count, "damaged", 7)
+    assert rank.image() == expected
     assert is_idle(daemon)
-    assert daemon.status()["hit_tokens"] == arrived
+    assert daemon.status()["hit_tokens"] == 7
 
 
 @pytest.mark.parametrize("method", ["gather", "scatter"])

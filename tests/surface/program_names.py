@@ -91,6 +91,7 @@ def busy_daemon():
             cache.put(keys, [bytes(4096)] * 4)
             client.drain()
             cache.lookup(keys, prefill=kvloft.PrefillCost(seconds_per_token=1)).release()
+            cache.report_audits(failed=1, stopped="it differs")
             yield daemon, client.status()
 
 
@@ -168,5 +169,5 @@ def metrics():
         for labels in re.findall(rf"^{family}(?:_count)?{{(.*)}}", text, re.M):
             for label, value in re.findall(r'(\w+)="(.*?)"', labels):
                 yield f"{family} {label}"
-                if label in ("reason", "scale"):
+                if label in ("reason", "result", "scale"):
                     yield f"{family} {label}={value}"

@@ -125,12 +125,16 @@ class Cache:
         request_id: str = "",
         lease_seconds: float = 60,
         prefill: PrefillCost | None = None,
+        counts_misses: bool = True,
     ) -> Hit:
         """Finds and leases the longest hit that ends after `start` and at `limit` at the latest.
 
         `readers` is how many ranks will load it. Lookups under one `request_id` count their tokens
         once, and each ends the lease of the one before. With `prefill` the hit ends where computing
         becomes quicker than restoring.
+
+        Turn `counts_misses` off for tokens that something else supplies on a miss, or that were
+        counted already. The daemon then counts only those that a load asks for.
         """
         return self.lookup_async(
             keys,
@@ -140,6 +144,7 @@ class Cache:
             request_id=request_id,
             lease_seconds=lease_seconds,
             prefill=prefill,
+            counts_misses=counts_misses,
         ).wait()
 
     def lookup_async(
@@ -152,6 +157,7 @@ class Cache:
         request_id: str = "",
         lease_seconds: float = 60,
         prefill: PrefillCost | None = None,
+        counts_misses: bool = True,
     ) -> Lookup:
         """`lookup` without waiting."""
         request = _lookup_request(keys, start, limit, prefill)
@@ -160,6 +166,7 @@ class Cache:
         if _arguments.seconds("lease_seconds", lease_seconds) > 600:
             raise InvalidArgument(f"lease_seconds must be at most 600, not {lease_seconds}")
         request.lease_ms = math.ceil(lease_seconds * 1000)
+        request.ignore_misses = not _arguments.switch("counts_misses", counts_misses)
         return Lookup(self._connection, self._namespace, request)
 
     def prefetch(
@@ -246,6 +253,25 @@ class Cache:
             return read_events(attachment.channel.call("Locate", request, deadline).events)
 
         return self._connection.call(step)
+
+    def report_audits(self, passed: int = 0, failed: int = 0, stopped: str = "") -> None:
+        """Tells the daemon how many hits have passed and failed an audit since the last report.
+
+        `stopped` is why this engine no longer uses or feeds the namespace, or empty if it does.
+        It holds until the next report, or until the client or the daemon ends.
+        """
+        request = pb.ReportAuditsRequest(
+            passed=_arguments.integer("passed", passed),
+            failed=_arguments.integer("failed", failed),
+            stopped=_arguments.text("stopped", stopped),
+        )
+
+        def step(attachment: Attachment, deadline: float) -> None:
+            request.attachment = attachment.id
+            request.namespace_id = attachment.open(self._namespace, deadline)
+            attachment.channel.call("ReportAudits", request, deadline)
+
+        self._connection.call(step)
 
     def _check_inline(self) -> None:
         self._connection.check_usable()

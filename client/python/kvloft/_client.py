@@ -34,7 +34,8 @@ def connect(
     tls_server_name: str | None = None,
 ) -> Client:
     """Attaches to the daemon at unix://PATH or HOST:PORT; by default $KVLOFT_ADDRESS, or else the
-    default socket. `timeout` bounds each call, in seconds. `kvloft status` shows the next four.
+    default socket. `timeout` bounds each call, in seconds; for a load, it bounds the time without
+    progress. `kvloft status` shows the next four.
 
     The last five default to $KVLOFT_TOKEN_FILE, $KVLOFT_TLS_CA and so on. `tls_ca` turns TLS on for
     HOST:PORT.

@@ -10,10 +10,13 @@ import os
 import select
 import threading
 import weakref
+from typing import NamedTuple
 
 from kvloft._errors import ResourceExhausted
 
 SLOTS = 1024
+# Nothing wakes a thread when a load's progress changes, so one that waits looks this often.
+PROGRESS_POLL_S = 0.05
 
 _libc = ctypes.PyDLL(None)  # Keeps the GIL: these calls take nanoseconds.
 
@@ -34,6 +37,15 @@ def full_barrier() -> None:
     _libc.pthread_spin_lock(lock)
 
 
+class Progress(NamedTuple):
+    """How far the daemon has come with a load."""
+
+    arrived: int = 0
+    """The leading chunks that it has copied, and will not write again."""
+    batches: int = 0
+    """Grows with every copy, also with one of later chunks."""
+
+
 class FencePage:
     """Takes ownership of both descriptors. Lives as long as any transfer that used it."""
 
@@ -42,13 +54,15 @@ class FencePage:
         self._pid = os.getpid()
         weakref.finalize(self, os.close, pidfd).atexit = False
         try:
-            self._words = memoryview(mmap.mmap(page_fd, SLOTS * 16)).cast("Q")
+            self._words = memoryview(mmap.mmap(page_fd, 0)).cast("Q")
         except OSError as error:
             raise ResourceExhausted(
                 f"cannot map the fence page: {error.strerror}; raise the open file limit"
             ) from error
         finally:
             os.close(page_fd)
+        # The page of an earlier release's daemon ends with the slots. Its loads show no progress.
+        self._progress = self._words[2 * SLOTS :] or memoryview(bytearray(SLOTS * 16)).cast("Q")
         self._lock = threading.Lock()
         self._idle = collections.deque(range(SLOTS))
         self._generations = itertools.count(1)
@@ -59,19 +73,31 @@ class FencePage:
             for _ in range(len(self._idle)):
                 slot = self._idle.popleft()
                 if self._words[2 * slot + 1] == 0:
+                    self._progress[2 * slot] = self._progress[2 * slot + 1] = 0
                     generation = self._words[2 * slot] = next(self._generations)
                     return slot, generation
                 self._idle.append(slot)
         raise ResourceExhausted(f"a client has at most {SLOTS} transfers under way; wait for some")
 
-    def end(self, slot: int) -> None:
-        """After this the daemon starts no batch of the slot's load, and publishes no later read."""
+    def progress(self, slot: int) -> Progress:
+        """Only between `begin` and `end`, since the slot serves another transfer afterwards."""
+        progress = Progress(self._progress[2 * slot], self._progress[2 * slot + 1])
+        full_barrier()  # The caller reads the chunks after the word that says they have arrived.
+        return progress
+
+    def end(self, slot: int) -> Progress:
+        """After this the daemon starts no batch of the slot's load, and publishes no later read.
+
+        Returns how far a load had come by then.
+        """
         if os.getpid() != self._pid:
-            return  # The page is shared with the parent, whose transfer this is.
+            return Progress()  # The page is shared with the parent, whose transfer this is.
         self._words[2 * slot] = 0
         full_barrier()
+        progress = self.progress(slot)
         with self._lock:
             self._idle.append(slot)
+        return progress
 
     def is_quiet(self, slot: int) -> bool:
         """After `end`: whether no copy of that load can land any more."""

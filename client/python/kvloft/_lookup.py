@@ -59,12 +59,14 @@ class Hit:
         namespace: Namespace,
         lease: Lease,
         reach: int = 0,
+        sources: pb.Sources | None = None,
     ) -> None:
         self._connection = connection
         self._attachment = attachment if lease.token else None
         self._namespace = namespace
         self._lease = lease
         self._reach = max(reach, lease.count)
+        self._sources = sources
         self._lock = threading.Lock()
         self._loads = 0
         self._released = False
@@ -83,6 +85,17 @@ class Hit:
     def reach(self) -> int:
         """Where the hit would end if windows and states were held: a good place to store them."""
         return self._reach
+
+    @property
+    def sources(self) -> dict[str, int]:
+        """How many of the chunks from the lookup's `start` to `count` come from where.
+
+        The keys are "memory", "disk", "shared" (fs and s3) and "peer", and none has the value 0.
+        With several groups, a chunk counts under the last tier in which a part of it was found.
+        """
+        if self._sources is None:
+            return {}
+        return {field.name: chunks for field, chunks in self._sources.ListFields()}
 
     def load(
         self,
@@ -153,7 +166,7 @@ class Lookup(Pending[Hit]):
         self._request = request
         if request.limit <= request.start:
             self._end(Hit(connection, None, namespace, Lease(b"", request.start, request.start)))
-            if request.readers:
+            if request.readers and not request.ignore_misses:
                 _EmptyLookup(connection, namespace, request)
         else:
             self._start()
@@ -185,7 +198,9 @@ class Lookup(Pending[Hit]):
 
     def _receive(self, attachment: Attachment, response: Any) -> None:
         lease = Lease(response.lease, self._request.start, response.count)
-        hit = Hit(self._connection, attachment, self._namespace, lease, response.reach)
+        hit = Hit(
+            self._connection, attachment, self._namespace, lease, response.reach, response.sources
+        )
         if not self._end(hit):
             hit.release(wait=False)
 

@@ -10,6 +10,7 @@ import abc
 import contextlib
 import functools
 import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ import grpc
 from kvloft._attachment import Attachment
 from kvloft._connection import Connection
 from kvloft._errors import Cancelled, Error, Unavailable, poll
-from kvloft._fence import FencePage
+from kvloft._fence import PROGRESS_POLL_S, FencePage
 from kvloft._namespace import Namespace
 from kvloft._staging_layout import Rows
 from kvloft._wire import timed_out
@@ -29,9 +30,6 @@ from kvloft.v1 import kvloft_pb2 as pb
 
 if TYPE_CHECKING:
     from kvloft._torch_copier import TorchCopier
-
-# A load starts no part this close to its deadline, so that it can report what has arrived.
-_LAST_PART_S = 0.1
 
 
 @dataclass
@@ -46,6 +44,8 @@ class Side:
     copier: Callable[[], TorchCopier]
     is_quiet: Callable[[], bool] | None = None
     """Whether the daemon has stopped writing to the areas, after a load that it left unanswered."""
+    progress_time: float = -math.inf
+    """When a load last made progress. Those that wait behind it do not time out while it does."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,21 @@ class _Part:
     blocks: list[list[int]]
     """For each group, the engine's blocks that lie in consecutive rows."""
     first_rows: list[int]
+
+    def only(self, positions: range) -> _Part:
+        """The share of this part that some of its positions have."""
+        if positions == self.positions:
+            return self
+        share = _Part(positions, [], [], [])
+        for rows, blocks, first_row in zip(self.rows, self.blocks, self.first_rows, strict=True):
+            per_chunk = len(rows.ids) // len(self.positions)
+            begin = (positions.start - self.positions.start) * per_chunk
+            ids = rows.ids[begin : begin + len(positions) * per_chunk]
+            before = sum(row >= 0 for row in rows.ids[:begin])
+            share.rows.append(pb.Blocks(ids=ids))
+            share.blocks.append(blocks[before : before + sum(row >= 0 for row in ids)])
+            share.first_rows.append(first_row + before)
+        return share
 
 
 class StagedTransfer(abc.ABC):
@@ -83,6 +98,10 @@ class StagedTransfer(abc.ABC):
         self._wake = threading.Event()
         self._abandoned = False
         self._touching = False
+
+    @property
+    def deadline(self) -> float:
+        return self._deadline
 
     def run(self) -> Any:
         """Returns what the daemon would answer to the whole request, or an error."""
@@ -121,7 +140,7 @@ class StagedTransfer(abc.ABC):
     def _check(self) -> None:
         if self._abandoned:
             raise Cancelled("the buffer was closed")  # Else the caller has its outcome already.
-        if time.monotonic() >= self._deadline:
+        if time.monotonic() >= self.deadline:
             raise timed_out(self._connection.address)
 
     def _move(self, copy: Callable[[int, Sequence[int], int], None], part: _Part) -> None:
@@ -175,14 +194,14 @@ class StagedTransfer(abc.ABC):
         request.fence.CopyFrom(self._fence)
         return request
 
-    def _send(self, method: str, request: Any) -> Any:
+    def _send(self, method: str, request: Any, deadline: float) -> Any:
         self._check()
         permits, wake = self._connection.call_permits, self._wake
         if not permits.acquire(blocking=False):
             address = self._connection.address.text
             raise Unavailable(f"the daemon at {address} has left too many calls unanswered")
         try:
-            call = self._attachment.channel.start(method, self._addressed(request), self._deadline)
+            call = self._attachment.channel.start(method, self._addressed(request), deadline)
         except Error:
             permits.release()
             raise
@@ -193,7 +212,7 @@ class StagedTransfer(abc.ABC):
     def _response(self, call: Any) -> Any:
         while not call.done():
             self._check()
-            self._wake.wait(max(self._deadline - time.monotonic(), 0))
+            self._wake.wait(max(self.deadline - time.monotonic(), 0))
             self._wake.clear()
         if call.code() != grpc.StatusCode.OK:
             raise self._attachment.channel.error_of(call)
@@ -207,7 +226,7 @@ class StagedStore(StagedTransfer):
         opening.stage = pb.StoreRequest.OPENING
         for group in opening.groups:
             group.ids[:] = [min(block, 0) for block in group.ids]
-        call = self._send("Store", opening)
+        call = self._send("Store", opening, self.deadline)
         response = self._response(call)
         if not response.awaits_part:
             return response
@@ -221,7 +240,7 @@ class StagedStore(StagedTransfer):
             request = pb.StoreRequest(
                 stage=pb.StoreRequest.PART, start=part.positions.start, groups=part.rows
             )
-            call = self._send("Store", request)
+            call = self._send("Store", request, self.deadline)
         return self._response(call)
 
     def _clean_up(self, page: FencePage) -> None:
@@ -231,6 +250,20 @@ class StagedStore(StagedTransfer):
 class StagedLoad(StagedTransfer):
     _last: tuple[Any, range] | None = None
     """The last call, and its positions."""
+    _scattered = 0
+    """How many leading chunks have gone from the buffer into the engine's blocks."""
+    _batches = 0
+
+    @property
+    def arrived(self) -> int:
+        """As `Transfer.arrived`, until the load has ended whole."""
+        has_only_windows = all(group.window_chunks for group in self._side.namespace.groups)
+        return 0 if has_only_windows else self._scattered
+
+    @property
+    def deadline(self) -> float:
+        timeout_s: float = self._request.progress_timeout_ms / 1000
+        return max(self._deadline, self._side.progress_time + timeout_s)
 
     def _copy(self) -> Any:
         self._wait_for_areas()
@@ -241,36 +274,55 @@ class StagedLoad(StagedTransfer):
         first = next(parts)
         call = self._ask_for(first)
         part: _Part | None = first
-        count, reason = 0, ""
-        while part is not None and not reason:
+        while part is not None:
             following = next(parts, None)
-            response = self._response(call)
-            count, reason = count + response.count, response.reason
-            if following is not None and not reason:
-                if self._deadline - time.monotonic() < _LAST_PART_S:
-                    reason = "deadline"
-                else:
-                    call = self._ask_for(following)
-            if reason and not is_plain:
-                return pb.LoadResponse(count=0, reason=reason)
-            if response.count < len(part.positions):
-                arrived = part.rows[0].ids[
-                    : response.count * side.groups[0].layout.blocks_per_chunk
-                ]
-                del part.blocks[0][sum(row >= 0 for row in arrived) :]
-            self._move(side.copier().scatter, part)
+            response = self._follow(call, part)
+            end = max(part.positions.start + response.count, self._reported_end())
+            if response.reason:
+                self._scatter(part, end)
+                count = self._scattered if is_plain else 0
+                return pb.LoadResponse(count=count, reason=response.reason)
+            side.progress_time = time.monotonic()
+            if following is not None:
+                call = self._ask_for(following)
+            self._scatter(part, end)
             part = following
-        return pb.LoadResponse(count=count, reason=reason)
+        return pb.LoadResponse(count=len(whole))
+
+    def _follow(self, call: Any, part: _Part) -> Any:
+        """Returns the call's response. If that takes long, chunks are passed on as they arrive."""
+        while not call.done():
+            self._check()
+            if self._wake.wait(min(self.deadline - time.monotonic(), PROGRESS_POLL_S)):
+                self._wake.clear()
+            else:
+                self._scatter(part, self._reported_end())
+        return self._response(call)
+
+    def _reported_end(self) -> int:
+        """The position before which the daemon has filled the buffer. News of it is progress."""
+        assert self._attachment.fence is not None
+        progress = self._attachment.fence.progress(self._fence.slot)
+        if progress.batches != self._batches:
+            self._batches, self._side.progress_time = progress.batches, time.monotonic()
+        return self._positions.start + progress.arrived
+
+    def _scatter(self, part: _Part, end: int) -> None:
+        """Copies the part's chunks before the position `end` that the engine does not have yet."""
+        if positions := range(self._positions.start + self._scattered, end):
+            self._move(self._side.copier().scatter, part.only(positions))
+            self._scattered += len(positions)
+            self._side.progress_time = time.monotonic()
 
     def _wait_for_areas(self) -> None:
         is_quiet = self._side.is_quiet
         if is_quiet is not None:
-            poll(lambda: self._abandoned or is_quiet(), self._deadline)
+            poll(lambda: self._abandoned or is_quiet(), self.deadline)
             self._check()
             self._side.is_quiet = None
 
     def _ask_for(self, part: _Part) -> Any:
-        call = self._send("Load", self._load_request(part.positions, part.rows))
+        call = self._send("Load", self._load_request(part.positions, part.rows), math.inf)
         self._last = call, part.positions
         return call
 
@@ -281,6 +333,7 @@ class StagedLoad(StagedTransfer):
             groups=rows,
             chunks_before=positions.start - self._positions.start,
             chunks_after=self._positions.stop - positions.stop,
+            progress_timeout_ms=self._request.progress_timeout_ms,
         )
 
     def _clean_up(self, page: FencePage) -> None:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from kvloft import _cuda
+from kvloft import _arguments, _cuda
 from kvloft._attachment import Attachment
 from kvloft._errors import POLL_INTERVAL_S, Cancelled, Error, InvalidArgument, LoadClaimed, poll
-from kvloft._fence import FencePage
+from kvloft._fence import PROGRESS_POLL_S, FencePage, Progress
 from kvloft._memory import Memory
 from kvloft._pending import Pending
-from kvloft._staged_transfer import StagedTransfer
+from kvloft._staged_transfer import StagedLoad, StagedTransfer
 from kvloft.v1 import kvloft_pb2 as pb
 
 # The end of a load's time is kept for a working daemon to finish the batch that it has claimed.
@@ -37,7 +38,11 @@ def event_query(event: Event | int | None) -> Callable[[], bool] | None:
 
 
 class Transfer(Pending[int]):
-    """A load or a store under way. Its blocks are the daemon's until `wait` returns or raises."""
+    """A load or a store under way. Its blocks are the daemon's until `wait` returns or raises.
+
+    The client's timeout bounds the whole of a store. A load goes on for as long as chunks keep
+    arriving, and the timeout bounds the time between two of them.
+    """
 
     def __init__(
         self,
@@ -50,7 +55,11 @@ class Transfer(Pending[int]):
         timeout_s = memory._connection.timeout_s
         self._is_load = isinstance(request, pb.LoadRequest)
         self._grace_s = min(_MAX_GRACE_S, timeout_s / 10) if self._is_load else 0
-        super().__init__(memory._connection, timeout_s - self._grace_s)
+        self._timeout_s = timeout_s - self._grace_s
+        super().__init__(memory._connection, self._timeout_s)
+        if isinstance(request, pb.LoadRequest):
+            timeout_ms = math.ceil(1000 * self._timeout_s)
+            request.progress_timeout_ms = min(timeout_ms, _arguments.UINT32_MAX)
         self.reason = ""
         """Why the count falls short, or empty."""
         self._request: Any = request
@@ -60,6 +69,8 @@ class Transfer(Pending[int]):
         self._slot: tuple[FencePage, int] | None = None
         self._staged: StagedTransfer | None = None
         self._claim: Callable[[], bool] | None = None  # A copy may land until it is true.
+        self._arrived = 0
+        self._batches = 0
         self._responded = False
         self._awaits_event = event_fired is not None
         if request is None:
@@ -68,6 +79,17 @@ class Transfer(Pending[int]):
             self._start()
         else:
             self._connection.events.put(functools.partial(self._start_after, event_fired))
+
+    @property
+    def arrived(self) -> int:
+        """How many chunks of a load, from its first, are exact and will not be written again.
+
+        It never waits, only grows, and keeps its value however the load ends, also with
+        `LoadClaimed`. After a whole load it is the count. Before that it speaks only for the
+        groups without a window, and is 0 if there is no such group. It is 0 for a store.
+        """
+        self._follow()
+        return self._arrived
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once. Only `wait` tells which."""
@@ -97,6 +119,41 @@ class Transfer(Pending[int]):
         """
         self._end(Cancelled("the transfer was cancelled"))
         return self._blocks_free()
+
+    def _follow(self) -> None:
+        """Takes note of what a load has done since the last look, which puts its deadline off."""
+        if not self._is_load:
+            return
+        with self._lock:
+            if self._slot is not None:
+                page, slot = self._slot
+                self._note_progress(page.progress(slot))
+            if self._staged is not None:
+                self._note_staged(self._staged)
+
+    def _note_progress(self, progress: Progress) -> None:
+        self._arrived = max(self._arrived, progress.arrived)
+        if progress.batches != self._batches:
+            self._batches = progress.batches
+            self._renew_deadline()
+
+    def _note_staged(self, staged: StagedTransfer) -> None:
+        if isinstance(staged, StagedLoad):
+            self._arrived = max(self._arrived, staged.arrived)
+            self._deadline = max(self._deadline, staged.deadline)
+
+    def _renew_deadline(self) -> None:
+        self._deadline = time.monotonic() + self._timeout_s
+
+    def _expired(self) -> bool:
+        if not self._ending:
+            self._follow()
+        return super()._expired()
+
+    def _wait_for_end(self) -> None:
+        while self._is_load and not self._expired():
+            self._ended.wait(min(self._deadline - time.monotonic(), PROGRESS_POLL_S))
+        super()._wait_for_end()
 
     def _blocks_free(self) -> bool:
         with self._lock:
@@ -137,6 +194,8 @@ class Transfer(Pending[int]):
         self._route.bind(attachment, self._deadline)
 
     def _try_send(self, attachment: Attachment) -> bool:
+        if self._is_load:
+            self._renew_deadline()  # The daemon's own wait for the first chunk begins only now.
         staging = self._route.staging(attachment)
         if staging is None:
             return super()._try_send(attachment)
@@ -165,14 +224,17 @@ class Transfer(Pending[int]):
         request.attachment, request.memory = attachment.id, memory_id
         request.fence.slot, request.fence.generation = attachment.fence.begin()
         self._slot = attachment.fence, request.fence.slot
-        method = "Load" if self._is_load else "Store"
-        return attachment.channel.start(method, request, self._deadline)
+        if self._is_load:  # The fence ends it in place of a deadline, which could not be put off.
+            return attachment.channel.start("Load", request, math.inf)
+        return attachment.channel.start("Store", request, self._deadline)
 
     def _receive(self, attachment: Attachment, response: Any) -> None:
         with self._lock:
             self._responded = True
             self._claim = None
             self.reason = response.reason
+            if self._is_load and not self._ending:
+                self._arrived = max(self._arrived, response.count)
         if response.reason == "copy_failed":
             self._route.reconsider(attachment)
         self._end(response.count)
@@ -180,15 +242,17 @@ class Transfer(Pending[int]):
     def _withdraw(self) -> bool:
         if self._slot is not None:
             (page, slot), self._slot = self._slot, None
-            page.end(slot)
+            self._note_progress(page.end(slot))
             if self._is_load and not self._responded and not page.is_quiet(slot):
                 self._claim = functools.partial(page.is_quiet, slot)
         if self._staged is not None:
             staged, self._staged = self._staged, None
             staged.abandon()
+            self._note_staged(staged)
             if self._is_load and not staged.is_quiet():
                 self._claim = staged.is_quiet
-        return self._claim is None
+        # A second try would write again to the chunks that the caller was told have arrived.
+        return self._claim is None and self._arrived == 0
 
     def _let_go(self) -> None:
         on_end, self._on_end, self._memory = self._on_end, None, None

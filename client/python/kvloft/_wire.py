@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import concurrent.futures
 import contextlib
+import math
 import os
 import socket
 import threading
@@ -150,9 +151,13 @@ class Channel:
             call.cancel()
 
     def start(self, method: str, request: object, deadline: float) -> Any:
-        """Returns a gRPC future. Without a callback, dropping it cancels the call."""
+        """Returns a gRPC future. Without a callback, dropping it cancels the call.
+
+        With a `deadline` of `math.inf` the call lasts until it is answered or the channel closes.
+        """
+        timeout_s = None if deadline == math.inf else remaining_s(deadline)
         with self.translating_errors():
-            return self.methods[method](request, timeout=remaining_s(deadline))
+            return self.methods[method](request, timeout=timeout_s)
 
     def error_of(self, call: Any) -> _errors.Error:
         return _error(self.address, call.code(), call.details() or "")

@@ -141,7 +141,7 @@ class Layout(_message.Message):
     def __init__(self, blocks_per_chunk: _Optional[int] = ..., block_count: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ["attachment", "chunks_after", "chunks_before", "fence", "groups", "lease", "memory", "start"]
+    __slots__ = ["attachment", "chunks_after", "chunks_before", "fence", "groups", "lease", "memory", "progress_timeout_ms", "start"]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_AFTER_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_BEFORE_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +149,7 @@ class LoadRequest(_message.Message):
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     attachment: bytes
     chunks_after: int
@@ -157,8 +158,9 @@ class LoadRequest(_message.Message):
     groups: _containers.RepeatedCompositeFieldContainer[Blocks]
     lease: bytes
     memory: int
+    progress_timeout_ms: int
     start: int
-    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., lease: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., chunks_before: _Optional[int] = ..., chunks_after: _Optional[int] = ...) -> None: ...
+    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., lease: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., chunks_before: _Optional[int] = ..., chunks_after: _Optional[int] = ..., progress_timeout_ms: _Optional[int] = ...) -> None: ...
 
 class LoadResponse(_message.Message):
     __slots__ = ["count", "reason"]
@@ -183,8 +185,9 @@ class LocateResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ["attachment", "keys", "lease_ms", "limit", "namespace_id", "prefill", "readers", "request_id", "start"]
+    __slots__ = ["attachment", "ignore_misses", "keys", "lease_ms", "limit", "namespace_id", "prefill", "readers", "request_id", "start"]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_MISSES_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     LEASE_MS_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
@@ -194,6 +197,7 @@ class LookupRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     attachment: bytes
+    ignore_misses: bool
     keys: bytes
     lease_ms: int
     limit: int
@@ -202,17 +206,19 @@ class LookupRequest(_message.Message):
     readers: int
     request_id: str
     start: int
-    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., readers: _Optional[int] = ..., request_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., prefill: _Optional[_Union[PrefillCost, _Mapping]] = ...) -> None: ...
+    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., readers: _Optional[int] = ..., request_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., prefill: _Optional[_Union[PrefillCost, _Mapping]] = ..., ignore_misses: bool = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ["count", "lease", "reach"]
+    __slots__ = ["count", "lease", "reach", "sources"]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     REACH_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     count: int
     lease: bytes
     reach: int
-    def __init__(self, count: _Optional[int] = ..., lease: _Optional[bytes] = ..., reach: _Optional[int] = ...) -> None: ...
+    sources: Sources
+    def __init__(self, count: _Optional[int] = ..., lease: _Optional[bytes] = ..., reach: _Optional[int] = ..., sources: _Optional[_Union[Sources, _Mapping]] = ...) -> None: ...
 
 class OpenNamespaceRequest(_message.Message):
     __slots__ = ["chunk_tokens", "fingerprint", "groups", "name"]
@@ -371,6 +377,36 @@ class ReleaseRequest(_message.Message):
 class ReleaseResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
+
+class ReportAuditsRequest(_message.Message):
+    __slots__ = ["attachment", "failed", "namespace_id", "passed", "stopped"]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    PASSED_FIELD_NUMBER: _ClassVar[int]
+    STOPPED_FIELD_NUMBER: _ClassVar[int]
+    attachment: bytes
+    failed: int
+    namespace_id: bytes
+    passed: int
+    stopped: str
+    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., passed: _Optional[int] = ..., failed: _Optional[int] = ..., stopped: _Optional[str] = ...) -> None: ...
+
+class ReportAuditsResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class Sources(_message.Message):
+    __slots__ = ["disk", "memory", "peer", "shared"]
+    DISK_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    disk: int
+    memory: int
+    peer: int
+    shared: int
+    def __init__(self, memory: _Optional[int] = ..., disk: _Optional[int] = ..., shared: _Optional[int] = ..., peer: _Optional[int] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = []
