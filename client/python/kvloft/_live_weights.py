@@ -27,7 +27,9 @@ _WEIGHT_NAME = re.compile(
     re.IGNORECASE,
 )
 _CHANGING_NAME = re.compile(
-    r"cache|(^|_)buf|workspace|scratch|lora|stacked|topk|expert_load|loader|_hook", re.IGNORECASE
+    r"cache|(^|_)buf|workspace|scratch|lora|stacked|topk|expert_load|counter|loader|_hook"
+    r"|^(packed_rows|fp8_scales)$",
+    re.IGNORECASE,
 )
 # These attributes hold objects that are no modules, and that may have weights of their own.
 _HOLDER_NAME = re.compile(r"quant_method|scheme|kernel|_linear$|quant_config|precision_config")
@@ -74,17 +76,27 @@ def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def nearest_caller(matches: Callable[[Any], bool]) -> Any:
+    """The nearest `self` on the stack that matches, or None. Neither engine passes its model on."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and matches(frame.f_locals.get("self")):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
 class LiveWeights:
     """The digest of one rank's models. Call it on the thread that runs them.
 
-    `models` returns them by their roles. `read` gives what to hash in place of an object that was
-    found among the weights: a tensor, a string, or None to treat the object as any other.
+    `models` returns them by their roles. `read` takes the name of an object that was found among
+    the weights and the object, and gives a tensor or a string to hash in its place, or None.
     """
 
     def __init__(
         self,
         models: Callable[[], Mapping[str, Any]],
-        read: Callable[[Any], Any] = lambda value: None,
+        read: Callable[[str, Any], Any] = lambda name, value: None,
     ) -> None:
         self._models = models
         self._read = read
@@ -154,7 +166,7 @@ class LiveWeights:
     ) -> Iterator[tuple[str, Any]]:
         if depth > _MAX_DEPTH or isinstance(value, torch.nn.Module | type):
             return
-        if (readable := self._read(value)) is not None:
+        if (readable := self._read(path, value)) is not None:
             yield path, readable
         elif isinstance(value, torch.Tensor) and not _inner_tensors(value):
             if is_weight:
@@ -194,7 +206,8 @@ def _members(value: Any) -> Iterable[tuple[Any, Any]]:
         return enumerate(value)
     if inspect.isfunction(value):  # A layer's packed weights may live only in a closure.
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        return [(name, cell.cell_contents) for name, cell in cells if _is_filled(cell)]
+        captured = [(name, cell.cell_contents) for name, cell in cells if _is_filled(cell)]
+        return [*captured, *enumerate(value.__defaults__ or ())]
     return () if inspect.ismodule(value) else getattr(value, "__dict__", {}).items()
 
 

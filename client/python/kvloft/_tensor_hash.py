@@ -8,6 +8,7 @@ unseen with a probability of at most 2^-32. The keys are public: this detects up
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Iterator
 from typing import Any
@@ -30,16 +31,20 @@ class TensorHasher:
     def __init__(self) -> None:
         self._memory: dict[Any, tuple[Any, Any]] = {}
 
-    def hash(self, tensor: Any) -> str:
-        """Depends on the dtype, the shape and the elements, and not on the strides or device."""
+    def hash(self, tensor: Any, signed_zeros: bool = True) -> str:
+        """Depends on the dtype, the shape and the elements, and not on the strides or device.
+
+        Without `signed_zeros`, -0 hashes as 0.
+        """
         hashed = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
         with torch.inference_mode():
             if tensor.layout != torch.strided:
                 tensor = tensor.to_dense()
             # An engine in the middle of an update may have taken a tensor's memory away.
             if tensor.numel() and not tensor.is_meta and tensor.untyped_storage().nbytes():
-                pieces = _pieces(_as_integers(tensor))
-                sums = [each for piece in pieces for each in self._row_sums(_as_words(piece))]
+                sums: list[Any] = []
+                for piece in _pieces(_as_plain(tensor)):
+                    sums += self._row_sums(_as_words(piece if signed_zeros else piece + 0))
                 hashed.update(torch.cat(sums).cpu().numpy().tobytes())
         return hashed.hexdigest()
 
@@ -54,22 +59,24 @@ class TensorHasher:
 
     def _memory_on(self, device: Any) -> tuple[Any, Any]:
         if device not in self._memory:
-            random = bytearray(hashlib.shake_128(b"kvloft.weights.v1").digest(8 * _ROW_WORDS))
-            keys = torch.frombuffer(random, dtype=torch.int64) | 1
             rows = _CPU_SCRATCH_ROWS if device.type == "cpu" else _GPU_SCRATCH_ROWS
             scratch = torch.empty(rows, _ROW_WORDS, dtype=torch.int64, device=device)
-            self._memory[device] = keys.to(device), scratch
+            self._memory[device] = _keys().to(device), scratch
         return self._memory[device]
 
 
-def _as_integers(tensor: Any) -> Any:
-    """The same memory as a plain tensor of a dtype that every device can copy."""
+@functools.cache
+def _keys() -> Any:
+    """They are the same in every process, whatever its seed and its version of torch."""
+    random = bytearray(hashlib.shake_128(b"kvloft.weights.v1").digest(8 * _ROW_WORDS))
+    return torch.frombuffer(random, dtype=torch.int64) | 1
+
+
+def _as_plain(tensor: Any) -> Any:
     tensor = tensor.detach().as_subclass(torch.Tensor)
     if tensor.is_quantized:
         tensor = tensor.dequantize()
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    return tensor.view(_INTEGERS[tensor.element_size()])
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _pieces(tensor: Any) -> Iterator[Any]:
@@ -84,6 +91,7 @@ def _pieces(tensor: Any) -> Iterator[Any]:
 
 
 def _as_words(piece: Any) -> Any:
+    piece = piece.view(_INTEGERS[piece.element_size()])  # Not every dtype has a copy kernel.
     size = piece.numel() * piece.element_size()
     start = piece.storage_offset() * piece.element_size()
     if piece.is_contiguous() and size % 4 == 0 and start % 4 == 0:

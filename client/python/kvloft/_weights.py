@@ -7,16 +7,39 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # These decide what is computed from the weights, and are not in the model's configuration.
 _COMPANION_SUFFIXES = (".index.json", ".py", "adapter_config.json", "processor_config.json")
+# With these, the libraries beneath either engine multiply 32-bit matrices at a lower precision.
+_PRECISION_VARIABLES = (
+    "DNNL_DEFAULT_FPMATH_MODE",
+    "HIPBLASLT_ALLOW_TF32",
+    "NVIDIA_TF32_OVERRIDE",
+    "ONEDNN_DEFAULT_FPMATH_MODE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+)
 
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()
+
+
+def precision_variables() -> dict[str, str]:
+    values = {name: os.environ.get(name, "").upper() for name in _PRECISION_VARIABLES}
+    return {name: value for name, value in values.items() if value not in ("", "0", "STRICT")}
+
+
+def kernels_field(chosen: Mapping[str, object]) -> dict[str, str]:
+    """A fingerprint's field for the settings that choose kernels. Default settings have none."""
+    if not chosen:
+        return {}
+    text = json.dumps(chosen, sort_keys=True, default=str)
+    # The daemon bounds a fingerprint's length, and a short one stays readable in `kvloft status`.
+    return {"kernels": text if len(text) <= 200 else digest(text)}
 
 
 def without_origin(config: Any) -> Any:

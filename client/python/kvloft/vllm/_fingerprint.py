@@ -13,7 +13,15 @@ import vllm
 from vllm.transformers_utils.repo_utils import try_get_local_file
 
 from kvloft import InvalidArgument
-from kvloft._weights import changed_at_ns, content_id, digest, snapshot_commit, without_origin
+from kvloft._weights import (
+    changed_at_ns,
+    content_id,
+    digest,
+    kernels_field,
+    snapshot_commit,
+    without_origin,
+)
+from kvloft.vllm._kernel_settings import chosen_kernels
 from kvloft.vllm._support import logger
 from kvloft.vllm._versions import lookahead_tokens
 
@@ -52,6 +60,7 @@ def fingerprint(config: Any, weights_id: str) -> dict[str, str]:
         weights = "the model's" if is_in_model else _weights(config, draft, load_config, weights_id)
         fields["draft"] = f"{speculation.method}, {draft.quantization}, {_config_digest(draft)}"
         fields["draft_weights"] = weights
+    fields |= kernels_field(chosen_kernels(config))
     return {name: str(value) for name, value in fields.items()}
 
 

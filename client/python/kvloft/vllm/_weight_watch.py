@@ -13,18 +13,19 @@ module's `load_weights`, or through a method of its own class with one of the na
 from __future__ import annotations
 
 import functools
-import inspect
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
-from kvloft._live_weights import LiveWeights, watch_calls
+from kvloft._live_weights import LiveWeights, nearest_caller, watch_calls
+from kvloft.vllm._hidden_weights import HiddenWeights, hash_when_packed
 
 # The methods of the worker, its model runner and its weight-transfer engine that may write weights.
 _UPDATING_CALLS = (
     "apply_model",
+    "apply_sparse_weight_patches",
     "checkpoint_restore",
     "elastic_ep_execute",
     "finish_weight_update",
@@ -40,12 +41,15 @@ _UPDATING_CALLS = (
 )
 _SLEEP_TAGS = ("weights", "kv_cache")
 
+# vLLM imports the connector while it checks its configuration, before it loads the model.
+hash_when_packed()
+
 
 class WeightWatch:
     """Make it within `register_kv_caches`, and call it only on the model's thread."""
 
     def __init__(self, vllm_config: Any) -> None:
-        self._worker = _calling_worker()
+        self._worker = nearest_caller(_is_worker)
         self.sees_weights = self._worker is not None and bool(self._models())
         if not self.sees_weights:
             return
@@ -54,7 +58,7 @@ class WeightWatch:
         if vllm_config.device_config.device_type != "cpu":  # The CPU's worker frees nothing.
             self._watch_sleep()
         self._note_models()
-        self._weights = LiveWeights(self._models)
+        self._weights = LiveWeights(self._models, HiddenWeights(vllm_config.model_config.dtype))
 
     def digest(self) -> str:
         """Names the weights as they are now. It hashes them only if they may have changed."""
@@ -114,15 +118,8 @@ class WeightWatch:
                 setattr(self._worker, wrapper.__name__, functools.partial(wrapper, call))
 
 
-def _calling_worker() -> Any:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            caller = frame.f_locals.get("self")
-            if getattr(caller, "__dict__", {}).get("model_runner") is not None:
-                return caller
-        frame = frame.f_back
-    return None
+def _is_worker(caller: Any) -> bool:
+    return getattr(caller, "__dict__", {}).get("model_runner") is not None
 
 
 def _draft(runner: Any) -> Any:
