@@ -1,5 +1,6 @@
 // Lookups, leases and loads, with promotion and damaged tiers.
 
+#include <array>
 #include <deque>
 #include <fstream>
 
@@ -25,6 +26,18 @@ void FlipBit(const Node& node, size_t level, uint32_t chunk) {
   const std::streamoff at = chunk * kChunkBytes + 77;
   const int byte = file.seekg(at).get();
   file.seekp(at).put(static_cast<char>(byte ^ 1));
+}
+
+// A load whose client follows it on the fence page.
+Pending StartFollowed(Rank& engine, const LookupResult& hit) {
+  LoadParams params = engine.LoadOf(hit);
+  params.progress_timeout = absl::Seconds(10);
+  return engine.Start(params);
+}
+
+NamespaceSpec WindowAndFull() {
+  return {
+      .name = "hybrid", .chunk_tokens = kChunkTokens, .groups = {{kChunkBytes, 2}, {kChunkBytes}}};
 }
 
 TEST(Load, OnePromptComesFromSeveralTiersAndEachTokenCountsOnce) {
@@ -315,6 +328,81 @@ TEST(Load, AHungDiskCostsOnlyItsOwnChunksAndOnlyTheDeadline) {
   node.gates[0].reads.Open();
 }
 
+TEST(Load, AFollowedOneGoesOnWhileAnyChunkArrivesAndEndsWhenNoneDoes) {
+  Node node(16, {16});
+  StoreToDisk(node, 1, 4);
+  node.RestartWithEmptyPool();
+  Rank engine(node);
+  Gate& reads = node.gates[0].reads;
+  reads.Close();
+  Pending load = StartFollowed(engine, engine.Lookup(Prompt(1, 4)));
+  ASSERT_TRUE(Eventually([&] { return reads.held() == 4; }));
+  // The chunks arrive in the order 1, 0, 2. The first of these adds nothing to the leading ones.
+  const std::array<size_t, 3> releases = {1, 0, 0};
+  const std::array<uint64_t, 3> arrived = {0, 2, 3};
+  for (size_t step = 0; step < releases.size(); ++step) {
+    node.clock.Advance(absl::Seconds(9));
+    node.cache->Tick();
+    ASSERT_FALSE(load.done());
+    reads.Release(releases[step]);
+    ASSERT_TRUE(Eventually([&] { return load.progress->batches() == step + 1; }));
+    EXPECT_EQ(load.progress->arrived_chunks(), arrived[step]);
+  }
+  node.clock.Advance(absl::Seconds(10));
+  node.cache->Tick();
+  const TransferResult result = Must(load.Wait());
+  EXPECT_EQ(result.count, 3U);
+  EXPECT_EQ(result.reason, "deadline");
+  reads.Open();
+}
+
+TEST(Load, AFollowedOneOfSeveralGroupsDeliversAndCountsWhatPrecedesAFailure) {
+  Node node(16);
+  ASSERT_EQ(Rank(node, WindowAndFull()).Store(Prompt(1, 6)), 6U);
+  node.Stop();
+  FlipBit(node, 0, 2 * 3 + 1);
+  node.Start();
+  Rank engine(node, WindowAndFull());
+  Pending load = StartFollowed(engine, engine.Lookup(Prompt(1, 6)));
+  EXPECT_EQ(load.Count(), 0U);
+  EXPECT_EQ(load.progress->arrived_chunks(), 3U);
+  for (uint32_t position = 0; position < 3; ++position) {
+    EXPECT_TRUE(engine.Holds(Prompt(1, 6), position, 1));
+  }
+  EXPECT_EQ(node.Stats().hit_tokens, 3 * kChunkTokens);
+  EXPECT_EQ(MissedChunks(node, "damaged"), 3U);
+}
+
+TEST(Load, WhatLandsAfterACancelIsNeitherReportedNorCountedAsAHit) {
+  Node node(16);
+  Rank engine(node);
+  ASSERT_EQ(engine.Store(Prompt(1, 4)), 4U);
+  engine.copies->Close();
+  Pending load = StartFollowed(engine, engine.Lookup(Prompt(1, 4)));
+  engine.copies->Release(0);
+  ASSERT_TRUE(Eventually([&] { return load.progress->arrived_chunks() == 2; }));
+  load.fence->Cancel();
+  engine.copies->Open();
+  EXPECT_EQ(load.Count(), 2U);
+  EXPECT_EQ(load.progress->arrived_chunks(), 2U);
+  EXPECT_EQ(node.Stats().hit_tokens, 2 * kChunkTokens);
+  EXPECT_EQ(MissedChunks(node, "cancelled"), 2U);
+}
+
+TEST(Load, APositionOfSeveralGroupsComesFromItsSlowestSource) {
+  Node node(16, {16});
+  ASSERT_EQ(Rank(node, WindowAndFull()).Store(Prompt(1, 6)), 6U);
+  node.Drain();
+  node.RestartWithEmptyPool();
+  Rank engine(node, WindowAndFull());
+  // This brings the window's chunks 1 and 2 into the pool, and the other group's 0 to 2.
+  ASSERT_EQ(engine.Restore(Prompt(1, 3)), 3U);
+  const LookupResult hit = engine.Lookup(Prompt(1, 2));
+  EXPECT_EQ(hit.sources.memory, 1U);
+  EXPECT_EQ(hit.sources.disk, 1U);
+  node.cache->Release(*hit.lease);
+}
+
 TEST(Load, APrefixLargerThanThePoolHitsInFullAgainAndAgain) {
   for (const uint64_t pool_chunks : {1, 8}) {
     Node node(pool_chunks, {128});
@@ -436,6 +524,33 @@ TEST(Lease, OneThatIsReleasedOrExpiresCountsAsNotLoaded) {
   EXPECT_EQ(Must(engine.Start(engine.LoadOf(forgotten)).Wait()).reason, "lease_ended");
   EXPECT_EQ(node.Stats().missed_tokens["not_loaded"], 8 * kChunkTokens);
   EXPECT_EQ(engine.Restore(Prompt(1, 4)), 4U);  // Idleness does not end an attachment.
+}
+
+TEST(Lease, DoesNotExpireUnderALongLoadThatAnotherPartFollows) {
+  Node node(16);
+  Rank engine(node);
+  ASSERT_EQ(engine.Store(Prompt(1, 4)), 4U);
+  const LookupResult hit = engine.Lookup(Prompt(1, 4));
+  engine.copies->Close();
+  Pending first = engine.Start(engine.LoadOf({2, hit.lease}));
+  node.clock.Advance(absl::Hours(1));
+  node.cache->Tick();
+  engine.copies->Open();
+  EXPECT_EQ(first.Count(), 2U);
+  node.cache->Tick();
+  EXPECT_EQ(engine.Start(engine.LoadOf(hit, 2)).Count(), 2U);
+}
+
+TEST(Lease, OneThatCountsNoMissesStillCountsALoadThatFails) {
+  Node node(16);
+  Rank engine(node);
+  ASSERT_EQ(engine.Store(Prompt(1, 4)), 4U);
+  LookupParams params = engine.LookupOf(Prompt(1, 6));
+  params.counts_misses = false;
+  engine.copies->failing = true;
+  EXPECT_EQ(engine.Start(engine.LoadOf(Must(node.cache->Lookup(params)))).Count(), 0U);
+  EXPECT_EQ(node.Stats().lookup_tokens, 4 * kChunkTokens);
+  EXPECT_EQ(MissedChunks(node, "copy_failed"), 4U);
 }
 
 TEST(Lease, MayBeLoadedInPartsButOnlyWithinItsHitAndNamespace) {

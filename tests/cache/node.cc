@@ -306,7 +306,8 @@ LookupParams Rank::LookupOf(absl::Span<const Key> keys, uint32_t start) const {
 
 Pending Rank::Track(const TransferParams& transfer, TransferDone& done) {
   std::promise<absl::StatusOr<TransferResult>> promise;
-  Pending pending{promise.get_future(), &fence_.slot(transfer.fence_slot % FencePage::kSlots)};
+  const uint32_t slot = transfer.fence_slot % FencePage::kSlots;
+  Pending pending{promise.get_future(), &fence_.slot(slot), &fence_.progress(slot)};
   pending.fence->Begin(transfer.fence_generation);
   done = [promise = std::move(promise)](absl::StatusOr<TransferResult> result) mutable {
     promise.set_value(std::move(result));

@@ -108,6 +108,7 @@ struct Pending {
 
   std::future<absl::StatusOr<TransferResult>> result;
   FenceSlot* fence = nullptr;
+  const LoadProgress* progress = nullptr;
 };
 
 // One rank of an engine. A chunk is two blocks, a block is two layers, and each layer is split

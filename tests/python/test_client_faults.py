@@ -134,39 +134,33 @@ def test_a_cancelled_load_never_writes_to_its_reused_slot(daemon, client):
     assert holds(buffer, [2, 3], [b"reused"] * 2)
 
 
-def freeze_in_the_middle_of_a_load(daemon, cache, keys):
-    for _ in range(20):
-        buffer = cache.host_buffer(len(keys))
-        load = cache.lookup(keys).load(buffer, range(len(keys)))
-        while not (any(any(slot[:64]) for slot in buffer) or load.done()):
-            pass
-        daemon.freeze()
-        if not load.cancel():
-            return buffer, load
-        daemon.thaw()
-    raise AssertionError("the daemon always finished before it was stopped")
-
-
 @pytest.mark.parametrize("ending", ["thaw", "kill"])
-def test_a_load_claimed_by_a_frozen_daemon_says_when_its_slots_are_free(start_daemon, ending):
-    daemon = start_daemon(memory="160MiB")
-    with kvloft.connect(daemon.address, timeout=60) as patient:
-        keys = stored(open_cache(patient, chunk_bytes=32 << 20), 4)
-    with kvloft.connect(daemon.address, timeout=2 * TIMEOUT_S) as client:
-        cache = open_cache(client, chunk_bytes=32 << 20)
-        buffer, load = freeze_in_the_middle_of_a_load(daemon, cache, keys)
-        with pytest.raises(kvloft.LoadClaimed) as raised:
-            load.wait()
-        assert not isinstance(raised.value, kvloft.Unavailable)
+def test_a_load_claimed_by_a_frozen_daemon_says_when_its_slots_are_free(daemon, client, ending):
+    """The test writes to the fence page as a daemon does that freezes in its second batch.
+
+    test_frozen_daemon.py catches a real one there.
+    """
+    _, cache, buffer, keys = prepare(client)
+    hit, page = cache.lookup(keys), client._connection.current().fence
+    client._connection.timeout_s = TIMEOUT_S  # Only the load is to run out of time.
+    daemon.freeze()
+    load = hit.load(buffer, [2, 3])
+    _, slot = load._slot
+    page._progress[2 * slot] = page._progress[2 * slot + 1] = page._words[2 * slot + 1] = 1
+    with pytest.raises(kvloft.LoadClaimed) as raised:
+        load.wait()
+    assert not isinstance(raised.value, kvloft.Unavailable)
+    assert load.arrived == 1
+    client.close()
     assert not raised.value.blocks_free(timeout=0.1)  # A closed connection proves nothing.
 
+    if ending == "thaw":
+        page._words[2 * slot + 1] = 0
     getattr(daemon, ending)()
     assert raised.value.blocks_free(timeout=30)
-    reused = bytes(cache.chunk_bytes)
-    for slot in buffer:
-        slot[:] = reused
-    wait_until(lambda: not daemon.running or daemon.status()["transfers_in_flight"] == 0)
-    assert not any(bytes(slot) != reused for slot in buffer)
+    buffer[2] = buffer[3] = chunk(b"reused")
+    wait_until(lambda: not daemon.running or daemon.status()["attachments"] == 0)
+    assert holds(buffer, [2, 3], [b"reused"] * 2)
 
 
 def test_closing_a_client_cancels_its_calls(daemon, client):
