@@ -55,6 +55,16 @@
   labels: {instance: bad, tier: disk}
   summary: Tier disk of bad has damaged chunks.
 
+- alert: KvloftAuditStoppedEngine
+  series:
+    kvloft_stopped_engines{instance="bad"}: 0 0 0 1 1
+    kvloft_stopped_engines{instance="good"}: 0+0x4
+    kvloft_audits_total{instance="good", result="failed"}: 0 0 0 1 1
+  quiet_at: 2m
+  fires_at: 3m
+  labels: {instance: bad}
+  summary: An engine on bad has stopped using a namespace whose hits differ from what it computes.
+
 - alert: KvloftLoadsFailing
   series:
     kvloft_lookup_tokens_total{instance="bad"}: 0+1000x20

@@ -61,6 +61,17 @@ groups:
             They became misses, and a few are normal after a power loss. If more follow, run
             kvloft fsck and check the drive's or the memory's error counters.
 
+      - alert: KvloftAuditStoppedEngine
+        expr: kvloft_stopped_engines > 0
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            An engine on {{ $labels.instance }} has stopped using a namespace whose hits differ from
+            what it computes.
+          action: >-
+            Other engines may still load that KV. kvloft status names the namespace: purge it by
+            name, find what differs between the engines that share it, and restart the engine.
+
       - alert: KvloftLoadsFailing
         expr: |
           sum without (reason) (
