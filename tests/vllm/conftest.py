@@ -10,6 +10,7 @@ os.environ.update(
     VLLM_SERVER_DEV_MODE="1",  # For /reset_prefix_cache.
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
+    KVLOFT_AUDIT="off",  # It shortens hits, which most tests count. Its own tests turn it on.
     TORCHDYNAMO_DISABLE="1",  # Or the first request compiles for a long time.
 )
 os.environ.setdefault("OMP_NUM_THREADS", str(min(len(os.sched_getaffinity(0)), 8)))

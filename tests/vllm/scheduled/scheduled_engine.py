@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -69,6 +70,8 @@ class Turn:
 
     request: Request
     sequence: Sequence
+    under: Callable[[str], Sequence]
+    """The sequence that other weights would give."""
     starts: list[int] = field(default_factory=list)
     """How many tokens the model was spared, each time that the request got to run."""
     position: int = 0
@@ -138,6 +141,7 @@ class ScheduledEngine:
         self._client = client
         self.before_write = lambda rank, layer: None  # Called in the middle of forward passes.
         self.computes = True  # False leaves the KV alone, for a benchmark.
+        self.steps = self.passes = 0  # All steps, and those with a forward pass.
         self.drafts = None
         self._prepare_rank = prepare_rank
         self._turns = {}
@@ -219,10 +223,23 @@ class ScheduledEngine:
             for identifier, offset, length in images
             for index in range(length)
         }
-        turn = Turn(request, Sequence(prompt, (self.weights, adapter, salt), shown))
+
+        def under(weights):
+            return Sequence(prompt, (weights, adapter, salt), shown)
+
+        turn = Turn(request, under(self.weights), under)
         self._turns[request.request_id] = turn
         self._core.add_request(request)
         return turn
+
+    def update_weights(self, name):
+        """Tells nobody. A request that has run goes on with the KV and the answer of the old."""
+        self.weights = name
+        for rank in self.ranks:
+            rank.load_weights(name)
+        for turn in self._turns.values():
+            if not turn.starts:
+                turn.sequence = turn.under(name)
 
     def abort(self, turn):
         self._core.abort_requests([turn.request.request_id])
@@ -234,6 +251,7 @@ class ScheduledEngine:
             self.close()  # It would be stuck.
             raise
         self._core.post_step(executed)
+        self.steps += 1
         if not executed:
             time.sleep(0.001)  # As vLLM's loop does, to let other threads run.
 
@@ -294,17 +312,19 @@ class ScheduledEngine:
         groups = self.scheduler.kv_cache_manager.get_block_ids(turn.request.request_id)
         return {block for group in groups for block in group if block}
 
-    def receive(self, rank, request_id):
+    def receive(self, rank, request_id, tokens):
         """Writes the KV that another connector promised, as that connector would."""
         turn = self._turns[request_id]
         blocks = self.scheduler.kv_cache_manager.get_block_ids(request_id)
-        end = turn.request.num_computed_tokens
-        self.ranks[rank].write(Work(request_id, turn.sequence, blocks, 0, end, end, 0, True))
+        tokens = tokens or range(turn.request.num_computed_tokens)
+        start, end = tokens.start, tokens.stop
+        self.ranks[rank].write(Work(request_id, turn.sequence, blocks, start, end, end, 0, True))
 
     # What the model runner does.
 
     def execute(self, plan, aggregator):
         works = [self._work(plan, request_id) for request_id in plan.num_scheduled_tokens]
+        self.passes += bool(works)
         outputs = []
         for rank in self.ranks:
             # At the earliest moment at which a new owner could, overwrite what the last one left.
@@ -367,9 +387,7 @@ def _configure(model, folder, connector, options):
         "skip_tokenizer_init": True,
         "enforce_eager": True,
         "distributed_executor_backend": "mp",
-        "kv_transfer_config": KVTransferConfig(
-            **{"kv_load_failure_policy": "recompute"} | connector
-        ),
+        "kv_transfer_config": KVTransferConfig(**connector),
         "enable_prefix_caching": True,
         "async_scheduling": False,
         "block_size": 16,

@@ -3,10 +3,10 @@
 import dataclasses
 
 import pytest
-from scheduled_engine import HIT_TOKENS, new_prompt
+from scheduled_engine import new_prompt
 from simulated_models import MODELS
 from simulated_platform import VERSION
-from test_scheduled_identity import store_with, update_weights, write_adapter
+from test_scheduled_identity import store_with, write_adapter
 from vllm.lora.request import LoRARequest
 
 from kvloft.vllm import KvloftConnector
@@ -41,25 +41,6 @@ def test_adapters_that_may_be_replaced_at_run_time_are_not_shared(
     store_with(engine, prompt, lora=adapter)
     store_with(replica, new_prompt(), lora=adapter)
     assert replica.loaded(prompt, lora=adapter) == 0
-
-
-def test_a_load_that_spans_a_reset_is_not_stored_by_those_who_hit_it(start_engine):
-    engine, prompt = start_engine(), new_prompt()
-    engine.ask(prompt)
-    engine.forget()
-    loading = engine.add(prompt, max_tokens=300)
-    engine.step_until(engine.used_blocks)
-    assert not update_weights(engine)
-    engine.computes = False  # vLLM itself now mixes the two weights' KV.
-    engine.step_until(lambda: loading.request.num_output_tokens > 200)
-    follower = engine.add(prompt)
-    engine.step_until(follower.request.is_finished)
-    assert follower.starts == [HIT_TOKENS]
-    engine.abort(loading)
-    engine.settle()
-    engine.computes = True
-    engine.wait_until_caching()
-    assert engine.loaded(prompt) == 0
 
 
 @pytest.mark.parametrize(("block_size", "wish"), [(None, "BHLNC"), (128, "LBHNC")])

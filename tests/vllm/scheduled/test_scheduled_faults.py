@@ -214,7 +214,7 @@ def test_a_load_that_fails_half_way_recomputes_only_the_rest(start_engine, daemo
 
 @pytest.mark.parametrize(("model", "layer"), [("sliding", 1), ("state", 2)])
 @pytest.mark.parametrize("local", [False, True], ids=["cold", "after a local hit"])
-def test_a_load_of_several_groups_fails_whole(start_engine, daemon, model, layer, local):
+def test_a_load_of_several_groups_with_no_earlier_point_to_resume_from_fails_whole(start_engine, daemon, model, layer, local):
     engine = start_engine(model, tp=2)
     prompt = store_and_damage(engine, daemon, layer, position=300)
     if local:
@@ -222,6 +222,20 @@ def test_a_load_of_several_groups_fails_whole(start_engine, daemon, model, layer
     assert engine.ask(prompt) == 128 * local
     assert daemon.tier("disk")["checksum_failures"] == 1
     assert engine.loaded(prompt) == HIT_TOKENS
+
+
+@pytest.mark.parametrize(("model", "layer"), [("sliding", 1), ("state", 2)])
+def test_a_load_of_several_groups_falls_back_to_the_last_turn_that_arrived(
+    start_engine, daemon, model, layer
+):
+    engine, prompt = start_engine(model, tp=2), new_prompt()
+    engine.ask(prompt[:261])
+    turn = engine.add(prompt)
+    engine.finish(turn)
+    engine.settle()
+    needle = turn.sequence.kv(400, 401, f"model.layers.{layer}.attn", [0], 32)
+    damage_on_disk(engine, daemon, needle.tobytes())
+    assert engine.ask(prompt) == 256
 
 
 def test_a_failed_load_leaves_alone_a_request_that_shares_its_local_hit(

@@ -129,36 +129,3 @@ def test_replicas_agree_on_keys_whatever_their_path_size_and_hash(start_engine, 
     prompt = new_prompt()
     first.ask(prompt)
     assert second.loaded(prompt) == HIT_TOKENS
-
-
-def update_weights(engine):
-    engine.weights = "updated"
-    return engine.scheduler.reset_prefix_cache(reset_connector=True)
-
-
-@pytest.mark.parametrize("model", ["grouped", "state"])
-def test_a_reset_leaves_the_old_chunks_to_the_replicas_that_keep_the_old_weights(
-    start_engine, model
-):
-    engine, replica, prompt = start_engine(model, tp=2), start_engine(model, tp=2), new_prompt()
-    engine.ask(prompt)
-    assert update_weights(engine)
-    engine.wait_until_caching()
-    assert replica.loaded(prompt) == HIT_TOKENS
-    store_with(engine, prompt)
-    assert replica.loaded(prompt) == HIT_TOKENS
-
-
-@pytest.mark.parametrize("steps", range(1, 6))
-def test_a_reset_in_the_middle_of_a_request_leaves_nothing_old_to_hit(start_engine, steps):
-    engine, prompt = start_engine(tp=2), new_prompt()
-    engine.ask(prompt[:300])
-    engine.forget()
-    old = engine.add(prompt, max_tokens=8)
-    engine.step_until(engine.used_blocks)
-    for _ in range(steps - 1):
-        engine.step()
-    update_weights(engine)
-    engine.finish(old)
-    engine.wait_until_caching()
-    store_with(engine, prompt)

@@ -5,6 +5,7 @@ from daemon import wait_until
 from scheduled_engine import HIT_TOKENS, kvloft_connector, new_prompt
 from simulated_models import MODELS
 from simulated_platform import VERSION
+from test_scheduled_faults import look_up_but_do_not_load, stored
 from transfer_connector import TransferConnector
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockStored
@@ -18,13 +19,15 @@ TRANSFER = {
 
 @pytest.fixture
 def start_pair(start_engine, daemon, monkeypatch):
-    def start(first, model="grouped", async_scheduling=True):
+    def start(first, model="grouped", async_scheduling=True, policy="fail", **settings):
         children = [kvloft_connector(MODELS[model], daemon.address), TRANSFER]
         connector = {
             "kv_connector": "MultiConnector",
             "kv_role": "kv_both",
+            "kv_load_failure_policy": policy,
             "kv_connector_extra_config": {
-                "connectors": children[:: 1 if first == "kvloft" else -1]
+                "connectors": children[:: 1 if first == "kvloft" else -1],
+                **settings,
             },
         }
         engine = start_engine(model, tp=2, connector=connector, async_scheduling=async_scheduling)
@@ -76,6 +79,57 @@ def test_it_stores_what_the_other_connector_delivered(start_pair, first):
     engine, prompt = start_pair(first), new_prompt()
     assert engine.ask(prompt, transfer={"tokens": len(prompt) - 1}) == len(prompt) - 1
     assert engine.loaded(prompt) == HIT_TOKENS
+
+
+@pytest.mark.parametrize("first", ["kvloft", "transfer"])
+def test_what_a_prefiller_supplies_is_left_to_it_and_is_no_miss(start_pair, client, first):
+    engine, prompt = start_pair(first), new_prompt()
+    engine.ask(prompt[:200])
+    engine.forget()
+    before = client.status()
+    remote = {"tokens": len(prompt) - 1, "do_remote_prefill": True}
+    assert engine.ask(prompt, transfer=remote) == len(prompt) - 1
+    after = client.status()
+    assert all(after[name] == before[name] for name in ("lookup_tokens", "missed_tokens"))
+
+
+needs_ranges = pytest.mark.skipif(VERSION < (0, 36), reason="this vLLM has no loads of ranges")
+
+
+@needs_ranges
+def test_it_loads_the_head_of_a_prompt_and_a_prefiller_the_rest(start_pair, client):
+    engine, prompt = start_pair("kvloft", load_policy="range_aware"), new_prompt()
+    engine.ask(prompt[:200])
+    engine.forget()
+    before = client.status()
+    remote = {"tokens": len(prompt) - 1, "do_remote_prefill": True}
+    assert engine.ask(prompt, transfer=remote) == len(prompt) - 1
+    after = client.status()
+    assert after["hit_tokens"] - before["hit_tokens"] == 192
+    assert after["missed_tokens"] == before["missed_tokens"]
+
+
+@needs_ranges
+def test_it_loads_the_range_after_another_connector_s(start_pair, client):
+    engine, prompt = start_pair("transfer", load_policy="range_aware"), new_prompt()
+    engine.ask(prompt)
+    engine.forget()
+    assert engine.ask(prompt, transfer={"tokens": 144}) == HIT_TOKENS
+    assert client.status()["hit_tokens"] == HIT_TOKENS - 128  # From the chunk in which 144 lies.
+
+
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_the_failure_policy_is_for_other_connectors_alone(start_pair, client, daemon, policy):
+    engine = start_pair("transfer", policy=policy)
+    theirs = engine.add(new_prompt(), transfer={"tokens": 256, "breaks": True})
+    engine.step_until(theirs.request.is_finished)
+    assert theirs.starts == ([] if policy == "fail" else [0])
+
+    ours, make_room = look_up_but_do_not_load(engine, client, stored(engine))
+    daemon.kill()
+    make_room()
+    engine.finish(ours)
+    assert ours.starts == [0]
 
 
 def test_nothing_is_stored_of_a_synchronous_load_that_fails(start_pair):

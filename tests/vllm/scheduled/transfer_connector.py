@@ -13,20 +13,24 @@ class Handshake(base.KVConnectorHandshakeMetadata):
 
 @dataclass
 class Receives(base.KVConnectorMetadata):
-    request_ids: list[str] = field(default_factory=list)
+    ranges: dict[str, range | None] = field(default_factory=dict)  # None for the whole hit.
+    broken_blocks: dict[str, list[int]] = field(default_factory=dict)
 
 
 class TransferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     """kv_transfer_params has the `tokens` that it delivers, and how many times it `hesitates`.
 
-    With `fails`, it promises them for the same step and writes nothing.
+    With `fails`, it promises them for the same step and writes nothing. With `breaks`, it reports
+    that its load has failed.
     """
 
+    supports_load_range = True
     deliver: ClassVar = None  # Set by the test: fills a request's blocks on every rank.
 
     def __init__(self, vllm_config, role, kv_cache_config):
         super().__init__(vllm_config, role, kv_cache_config)
         self._receives = Receives()
+        self._broken_blocks = set()
 
     def get_handshake_metadata(self):
         return Handshake()
@@ -43,8 +47,16 @@ class TransferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return tokens, tokens > 0 and not params.get("fails")
 
     def update_state_after_alloc(self, request, blocks, num_external_tokens):
-        if num_external_tokens and not request.kv_transfer_params.get("fails"):
-            self._receives.request_ids.append(request.request_id)
+        params = request.kv_transfer_params
+        if num_external_tokens and params.get("breaks"):
+            self._receives.broken_blocks[request.request_id] = blocks.get_block_ids()[0]
+            params["tokens"] = 0
+        elif num_external_tokens and not params.get("fails"):
+            self._receives.ranges[request.request_id] = None
+
+    def update_state_after_alloc_for_range(self, request, blocks, load_range):
+        tokens = range(load_range.start_token, load_range.end_token)
+        self._receives.ranges[request.request_id] = tokens
 
     def build_connector_meta(self, scheduler_output):
         receives, self._receives = self._receives, Receives()
@@ -54,13 +66,18 @@ class TransferConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return False, None
 
     def start_load_kv(self, forward_context, **kwargs):
-        for request_id in self._get_connector_metadata().request_ids:
-            type(self).deliver(self._vllm_config.parallel_config.rank, request_id)
-            self._receives.request_ids.append(request_id)
+        self._receives = self._get_connector_metadata()
+        for request_id, tokens in self._receives.ranges.items():
+            type(self).deliver(self._vllm_config.parallel_config.rank, request_id, tokens)
 
     def get_finished(self, finished_req_ids):
         receives, self._receives = self._receives, Receives()
-        return None, set(receives.request_ids)
+        self._broken_blocks.update(*receives.broken_blocks.values())
+        return None, {*receives.ranges, *receives.broken_blocks}
+
+    def get_block_ids_with_load_errors(self):
+        blocks, self._broken_blocks = self._broken_blocks, set()
+        return blocks
 
     def wait_for_layer_load(self, layer_name):
         pass

@@ -33,6 +33,8 @@ class Adapter:
     name: str
     source: tuple[str, int]
     """Its path, and when that last changed."""
+    by_content: bool
+    """False for a name that stands only for vLLM's id of the adapter on this engine."""
     trusted: bool = True
     """False for good once its files have changed: the engine may have the old or the new."""
 
@@ -57,7 +59,9 @@ class Adapters:
         try:
             source = path, changed_at_ns(path)
             if adapter is None and len(self._known) < _MAX_ADAPTERS:
-                adapter = self._known[lora.lora_int_id] = Adapter(self._name(lora, path), source)
+                name = self._content_name(lora, path)
+                adapter = Adapter(name or uuid.uuid4().hex, source, by_content=bool(name))
+                self._known[lora.lora_int_id] = adapter
             unchanged = adapter is not None and adapter.source == source
         except OSError as error:
             logger.warning("kvloft: cannot read the adapter %s: %s", lora.lora_name, error)
@@ -71,8 +75,8 @@ class Adapters:
             )
         return adapter
 
-    def _name(self, lora: Any, path: str) -> str:
+    def _content_name(self, lora: Any, path: str) -> str | None:
         content = None if vllm.envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING else content_id(path)
         if content is None or changed_at_ns(path) >= self._started_ns:
-            return uuid.uuid4().hex
+            return None
         return f"{content} {self._settings} {getattr(lora, 'is_3d_lora_weight', False)}"

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 from kvloft.vllm._groups import EngineGroup, Need
 from kvloft.vllm._messages import BlockIds, NamespaceSpec
 
 BlockTables = Sequence[Sequence[int]]
-"""For each group, a request's block ids from its first token on."""
+"""For each of vLLM's groups, stored or not, a request's block ids from its first token on."""
 
 CommittedState = tuple[int, int, int]
 """A recurrent state that vLLM will not change again: its group, its block and its boundary."""
@@ -22,23 +22,23 @@ class ChunkBlocks:
     ) -> None:
         """`checkpoint_tokens` is vLLM's retention interval: None keeps every window, 0 the last."""
         self._groups = groups
-        self._chunk_tokens = spec.chunk_tokens
+        self.chunk_tokens = spec.chunk_tokens
         self._windows = [group.window_chunks for group in spec.groups]
         # Without full attention, nothing would show where prompts fork.
         self._checkpoint_tokens = checkpoint_tokens if 0 in self._windows else None
 
     def to_load(self, tables: BlockTables, local_tokens: int, end_tokens: int) -> BlockIds:
         """From the chunk in which the local hit ends. Its blocks are shared, and are left alone."""
-        chunks = range(local_tokens // self._chunk_tokens, -(-end_tokens // self._chunk_tokens))
+        chunks = range(local_tokens // self.chunk_tokens, -(-end_tokens // self.chunk_tokens))
         return [
             [
-                _block(table, index)
+                _block(tables[group.index], index)
                 if local_tokens <= index * group.block_tokens < end_tokens
                 else None
                 for chunk in chunks
                 for index in self._indexes(group, chunk)
             ]
-            for group, table in zip(self._groups, tables, strict=True)
+            for group in self._groups
         ]
 
     def to_store(
@@ -46,41 +46,64 @@ class ChunkBlocks:
     ) -> BlockIds:
         """Of attention only. A window is offered just where a later request may resume."""
         # A repeated prompt stops a chunk short, and a chat template may rewrite the last tokens.
-        ends = {prompt_chunks, prompt_chunks - 1, fork_tokens // self._chunk_tokens}
+        ends = {prompt_chunks, prompt_chunks - 1, fork_tokens // self.chunk_tokens}
         if step := self._checkpoint_tokens:
-            last_tokens = prompt_chunks * self._chunk_tokens
-            ends.update(tokens // self._chunk_tokens for tokens in range(step, last_tokens, step))
+            last_tokens = prompt_chunks * self.chunk_tokens
+            ends.update(tokens // self.chunk_tokens for tokens in range(step, last_tokens, step))
         blocks = []
-        for group, table, window in zip(self._groups, tables, self._windows, strict=True):
+        for group, window in zip(self._groups, self._windows, strict=True):
             wanted: range | set[int] = chunks
             if group.need is Need.STATE:
                 wanted = set()
             elif window and self._checkpoint_tokens is not None:
                 wanted = {chunk for end in ends for chunk in range(end - window, end)}
                 wanted.update(range(prompt_chunks, chunks.stop))  # The answer's end is unknown.
-            blocks.append(
-                [
-                    _block(table, index) if chunk in wanted else None
-                    for chunk in chunks
-                    for index in self._indexes(group, chunk)
-                ]
-            )
+            blocks.append(self._of_chunks(tables, group, chunks, wanted))
         return blocks
 
-    def states_to_store(
-        self, states: Iterable[CommittedState], key_count: int
-    ) -> dict[int, BlockIds]:
-        """By chunk. A state between two chunks' ends is of no use."""
-        by_chunk: dict[int, BlockIds] = {}
-        for group_index, block, boundary_tokens in states:
-            end, rest = divmod(boundary_tokens, self._chunk_tokens)
-            if not rest and 0 < end <= key_count:
-                nothing: BlockIds = [[None for _ in self._indexes(g, 0)] for g in self._groups]
-                by_chunk.setdefault(end - 1, nothing)[group_index] = [block]
-        return by_chunk
+    def to_resume_from(self, tables: BlockTables, computed_tokens: int) -> tuple[int, BlockIds]:
+        """The windows and states at the last boundary of a step, and their first chunk."""
+        end, rest = divmod(computed_tokens, self.chunk_tokens)
+        chunks = range(max(end - max(self._windows), 0), end)
+        blocks = []
+        for group, window in zip(self._groups, self._windows, strict=True):
+            # A step leaves a state only where it ends.
+            count = 0 if group.need is Need.STATE and rest else window
+            blocks.append(self._of_chunks(tables, group, chunks, range(end - count, end)))
+        return chunks.start, blocks
+
+    def of_attention(self, tables: BlockTables, chunk: int) -> BlockIds:
+        chunks = range(chunk, chunk + 1)
+        return [
+            self._of_chunks(tables, group, chunks, set() if group.need is Need.STATE else chunks)
+            for group in self._groups
+        ]
+
+    def states_to_store(self, states: Mapping[int, int]) -> BlockIds:
+        """Of one chunk. `states` has the block of each of vLLM's groups that has a state there."""
+        return [[states.get(group.index) for _ in self._indexes(group, 0)] for group in self._groups]
+
+    def tail_to_store(self, tables: BlockTables, states: Mapping[int, int], tokens: int) -> BlockIds:
+        """A chunk has all its blocks, so the last that a tail reaches also stands for the rest."""
+        blocks = self.states_to_store(states)
+        for number, group in enumerate(self._groups):
+            if group.need is not Need.STATE:
+                last = (tokens - 1) // group.block_tokens
+                indexes = self._indexes(group, tokens // self.chunk_tokens)
+                blocks[number] = [_block(tables[group.index], min(at, last)) for at in indexes]
+        return blocks
+
+    def _of_chunks(
+        self, tables: BlockTables, group: EngineGroup, chunks: range, wanted: range | set[int]
+    ) -> list[int | None]:
+        return [
+            _block(tables[group.index], index) if chunk in wanted else None
+            for chunk in chunks
+            for index in self._indexes(group, chunk)
+        ]
 
     def _indexes(self, group: EngineGroup, chunk: int) -> range:
-        count = self._chunk_tokens // group.block_tokens
+        count = self.chunk_tokens // group.block_tokens
         end = (chunk + 1) * count
         return range(end - 1 if group.need is Need.STATE else end - count, end)
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable
 from typing import Any
 
 import vllm
-from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -14,15 +14,22 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvloft.vllm import _geometry, _layout, _versions
+from kvloft.vllm._draft_windows import keep_whole_windows
+from kvloft.vllm._engine import Engine, calling_scheduler
 from kvloft.vllm._events import Announcer, events_enabled
 from kvloft.vllm._fingerprint import fingerprint
-from kvloft.vllm._groups import engine_groups
+from kvloft.vllm._groups import Need, engine_groups
+from kvloft.vllm._kv_difference import ChunkComparer
 from kvloft.vllm._messages import RankMemory, StepPlan
 from kvloft.vllm._scheduler import SchedulerSide
 from kvloft.vllm._settings import parse_settings
 from kvloft.vllm._support import ACROSS_NODES, check_engine, logger, unsupported
 from kvloft.vllm._traits import ConnectorTraits, called_by_multi_connector
-from kvloft.vllm._worker import LoadResults, WorkerSide
+from kvloft.vllm._weight_watch import WeightWatch
+from kvloft.vllm._worker import WorkerSide
+
+# vLLM's names for where a hit came from. Like its own tiers, shared storage counts as a disk.
+_HIT_SOURCES = {"memory": "host", "disk": "disk", "shared": "disk", "peer": "p2p"}
 
 
 class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
@@ -37,20 +44,16 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
         self._settings = parse_settings(transfer_config.kv_connector_extra_config)
         check_engine(vllm_config, kv_cache_config)
         self._groups = engine_groups(kv_cache_config)
-        self._missing_blocks: set[int] = set()
         self._memories: dict[int, RankMemory] = {}
-        self._loading = _versions.LoadingRequests()
         self._was_reset = False
-        if role != KVConnectorRole.SCHEDULER:
-            return
-        self._fingerprint = fingerprint(vllm_config, self._settings.weights_id)
-        policy = transfer_config.kv_load_failure_policy
-        if policy != "recompute" and not called_by_multi_connector():
-            logger.warning(
-                "kvloft: kv_load_failure_policy is %r, so a fault of the cache fails requests; "
-                'set it to "recompute" in --kv-transfer-config',
-                policy,
-            )
+        if role == KVConnectorRole.SCHEDULER:
+            self._fingerprint = fingerprint(vllm_config, self._settings.weights_id)
+
+    @property
+    def supports_load_range(self) -> bool:
+        """Whether MultiConnector may have us load only some of a hit, and others the rest."""
+        is_all = len(self._kv_cache_config.kv_cache_groups) == 1
+        return is_all and self._groups[0].need is Need.EVERYTHING
 
     @property
     def prefer_cross_layer_blocks(self) -> bool:
@@ -89,7 +92,13 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
             _layout.share_host_memory(kv_caches)
         block_count = self._kv_cache_config.num_blocks
         self._memory = _layout.describe(config, self._groups, kv_caches, block_count, cross_layer)
-        self._worker = WorkerSide(self._settings, self._memory, _layout.byte_tensors(kv_caches))
+        self._worker = WorkerSide(
+            self._settings,
+            self._memory,
+            _layout.byte_tensors(kv_caches),
+            WeightWatch(config),
+            ChunkComparer(config, self._groups, kv_caches, block_count),
+        )
 
     def get_handshake_metadata(self) -> RankMemory | None:
         if called_by_multi_connector() and not _versions.KEEPS_HANDSHAKES_APART:
@@ -97,8 +106,7 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
         return self._memory
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        plan = self._get_connector_metadata()
-        self._worker.start(plan, plan.loads)
+        self._worker.begin_step(self._get_connector_metadata())
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is not scheduled until its whole load has ended."""
@@ -108,27 +116,11 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
 
     def wait_for_save(self) -> None:
         """Only starts the stores: the scheduler's side holds their blocks until they end."""
-        plan = self._get_connector_metadata()
-        self._worker.start(plan, plan.stores)
-
-    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        results = self._poll()
-        return base.KVConnectorTransferResults(
-            finished_recving=results.finished, failed_recving=results.failed
-        )
+        self._worker.start(self._get_connector_metadata().after_pass)
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
-        """In place of `get_transfer_results`, before vLLM 0.30."""
-        return None, self._poll().finished or None
-
-    def _poll(self) -> LoadResults:
-        results = self._worker.poll()
-        self._missing_blocks |= results.missing_blocks
-        return results
-
-    def get_block_ids_with_load_errors(self) -> set[int]:
-        missing, self._missing_blocks = self._missing_blocks, set()
-        return missing
+        """vLLM hears of no failure. The scheduler's side has it recompute what did not arrive."""
+        return None, self._worker.poll() or None
 
     def build_connector_worker_meta(self) -> Any:
         return self._worker.take_report()
@@ -142,7 +134,8 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
     # The scheduler's hooks, in the order of their calls.
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
-        self._block_pool = gpu_block_pool
+        self._vllm_scheduler = calling_scheduler()
+        keep_whole_windows(self._vllm_config, self._vllm_scheduler.kv_cache_manager)
 
     def set_xfer_handshake_metadata(self, metadata: dict[Any, Any]) -> None:
         self._take_memories(each for each in metadata.values() if isinstance(each, RankMemory))
@@ -165,11 +158,10 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
             name, self._fingerprint, self._groups, ranks, settings.chunk_tokens
         )
         logger.info("kvloft: a chunk has %d tokens", set_up.spec.chunk_tokens)
-        pool = self._block_pool
-        announcer = (
-            Announcer(config, self._kv_cache_config, pool) if events_enabled(config) else None
-        )
-        self._scheduler = SchedulerSide(config, settings, self._groups, set_up, pool, announcer)
+        engine, announcer = Engine(self._vllm_scheduler, self), None
+        if events_enabled(config):
+            announcer = Announcer(config, self._kv_cache_config, engine.pool)
+        self._scheduler = SchedulerSide(config, settings, self._groups, set_up, engine, announcer)
         if self._was_reset:
             self._scheduler.reset()
 
@@ -187,10 +179,21 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        if num_external_tokens:
-            self._loading.add(request)
         if self._scheduler is not None:
-            self._scheduler.allocated(request, blocks, num_external_tokens)
+            self._scheduler.allocated(request, num_external_tokens)
+
+    def update_state_after_alloc_for_range(self, request: Any, blocks: Any, load_range: Any) -> None:
+        assert self._scheduler is not None
+        self._scheduler.allocated(request, load_range.num_tokens, load_range.start_token)
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource  # As new as this hook.
+
+        assert self._scheduler is not None
+        tokens: collections.Counter[Any] = collections.Counter()
+        for source, count in self._scheduler.tokens_by_source(num_external_tokens).items():
+            tokens[CacheHitSource(_HIT_SOURCES[source])] += count
+        return dict(+tokens)
 
     def has_pending_block_frees(self) -> bool:
         return self._scheduler is not None and self._scheduler.frees_blocks_soon
@@ -200,8 +203,6 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
 
     def update_connector_output(self, connector_output: Any) -> None:
         report = connector_output.kv_connector_worker_meta
-        finished = connector_output.finished_recving or ()
-        self._loading.take_results(report.failed if report else (), finished)
         if report is not None:
             self._take_memories(report.memories)
             if self._scheduler is not None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,11 +18,12 @@ from kvloft.vllm._support import logger
 _RETRY_INTERVAL_S = 0.5
 _REFUSED_RETRY_INTERVAL_S = 10.0
 _START_UP_WAIT_S = 2.0
+_STOP_REMINDER_INTERVAL_S = 5.0  # A daemon that restarts forgets that an audit stopped the engine.
 
 
 @dataclass(frozen=True)
 class Opened:
-    reset_id: str
+    weights_name: str
     cache: kvloft.Cache
     memory: kvloft.Memory | None
 
@@ -31,7 +34,7 @@ class Link:
         side: str,
         settings: Settings,
         spec: NamespaceSpec,
-        reset_id: str,
+        weights_name: str,
         rank: tuple[int, int] = (0, 1),
         register: Callable[[kvloft.Cache], kvloft.Memory] | None = None,
         on_open: Callable[[kvloft.Cache], None] | None = None,
@@ -45,7 +48,7 @@ class Link:
         self._on_open = on_open
         self._client: kvloft.Client | None = None
         self._opened: Opened | None = None
-        self._reset_id = reset_id
+        self._weights_name = weights_name
         self._opening = threading.Lock()
         self._suspended = False  # Under `_opening`.
         self._up = False
@@ -53,6 +56,8 @@ class Link:
         self._trouble = ""  # The last one logged.
         self.refused = False
         """The daemon is there and said no, so waiting for the link is pointless."""
+        self._audits: collections.deque[bool] = collections.deque()  # Whether each has passed.
+        self._stop_reason = ""
         self._wake = threading.Event()
         self._tried = threading.Event()
         threading.Thread(target=self._run, name=f"kvloft-{side}", daemon=True).start()
@@ -62,12 +67,22 @@ class Link:
 
     def get(self) -> Opened | None:
         opened = self._opened
-        return opened if self._up and opened and opened.reset_id == self._reset_id else None
+        return opened if self._up and opened and opened.weights_name == self._weights_name else None
 
-    def move_to(self, reset_id: str) -> None:
-        """Leaves the namespace for the one that this reset of the cache has."""
-        if reset_id != self._reset_id:
-            self._reset_id = reset_id
+    @property
+    def is_moving(self) -> bool:
+        """Whether `get` gives nothing only because another namespace is being opened."""
+        return self._up and self.get() is None
+
+    def report_audit(self, passed: bool, stop_reason: str) -> None:
+        self._stop_reason = stop_reason
+        self._audits.append(passed)
+        self._wake.set()
+
+    def move_to(self, weights_name: str) -> None:
+        """Leaves the namespace for that of other weights."""
+        if weights_name != self._weights_name:
+            self._weights_name = weights_name
             self._wake.set()
 
     def mark_down(self, reason: object) -> None:
@@ -101,9 +116,19 @@ class Link:
                     self._try_to_open()
             self._tried.set()
             interval_s = _REFUSED_RETRY_INTERVAL_S if self.refused else _RETRY_INTERVAL_S
-            self._wake.wait(None if self.get() else interval_s)
+            if opened := self.get():
+                self._send_audits(opened.cache)
+                self._wake.wait(_STOP_REMINDER_INTERVAL_S if self._stop_reason else None)
+            else:
+                self._wake.wait(interval_s)
             self._wake.clear()
         self.close()  # A client that was still connecting.
+
+    def _send_audits(self, cache: kvloft.Cache) -> None:
+        results = [self._audits.popleft() for _ in range(len(self._audits))]
+        if results or self._stop_reason:
+            with contextlib.suppress(kvloft.Error):  # Lookups and jobs tell of a daemon's absence.
+                cache.report_audits(results.count(True), results.count(False), self._stop_reason)
 
     def _let_go(self) -> None:
         """Under `_opening`, so that `suspend` never returns while the memory is still mapped."""
@@ -114,15 +139,15 @@ class Link:
     def _try_to_open(self) -> None:
         self._let_go()
         try:
-            self._opened = self._open(self._reset_id)
+            self._opened = self._open(self._weights_name)
         except Exception as error:  # Also torch's or the system's: no other thread tries again.
-            self.refused = not isinstance(error, kvloft.Unavailable)
+            self.refused, self._up = not isinstance(error, kvloft.Unavailable), False
             self._note(error)
             return
         logger.info("kvloft %s: attached to %s", self._side, self._settings.address)
         self._trouble, self.refused, self._up = "", False, True
 
-    def _open(self, reset_id: str) -> Opened:
+    def _open(self, weights_name: str) -> Opened:
         self._client = self._client or kvloft.connect(
             self._settings.address,
             self._settings.timeout_seconds,
@@ -137,11 +162,11 @@ class Link:
             spec.name,
             chunk_tokens=spec.chunk_tokens,
             groups=spec.groups,
-            fingerprint=spec.fingerprint | ({"reset": reset_id} if reset_id else {}),
+            fingerprint=spec.fingerprint | ({"weights": weights_name} if weights_name else {}),
         )
         if self._on_open is not None:
             self._on_open(cache)
-        return Opened(reset_id, cache, self._register(cache) if self._register else None)
+        return Opened(weights_name, cache, self._register(cache) if self._register else None)
 
     def _note(self, trouble: object) -> None:
         if str(trouble) != self._trouble and not self._closed:

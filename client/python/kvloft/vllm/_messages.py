@@ -56,6 +56,11 @@ class NamespaceSpec:
     chunk_tokens: int
     groups: list[kvloft.Group]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether any part of a hit can be loaded: there is one group, and it has no window."""
+        return [group.window_chunks for group in self.groups] == [0]
+
 
 @dataclass(frozen=True)
 class SetUp:
@@ -64,50 +69,96 @@ class SetUp:
     """By rank and group."""
 
 
+class RankWeights(NamedTuple):
+    """What one rank knows of its weights."""
+
+    epoch: int
+    """How often the KV that the rank had computed has become void, by new weights or a sleep."""
+    digest: str
+    as_started: bool
+
+
+class Weights(NamedTuple):
+    """What the scheduler last heard of the ranks' weights."""
+
+    name: str
+    """Stands for the weights in the namespace. It is empty for those that the engine began with."""
+    epochs: tuple[int, ...]
+    """By rank."""
+
+
 @dataclass(frozen=True)
-class LoadJob:
+class Job:
     id: int
+    weights: Weights
+    """A rank that is in another epoch by now fails the job."""
+    start: int
+    blocks: BlockIds
+
+
+@dataclass(frozen=True)
+class LoadJob(Job):
     request_id: str
     lease: kvloft.Lease | None
     """None for a load that must fail, because vLLM wants a part that the hit does not have."""
-    start: int
-    blocks: BlockIds
 
 
 @dataclass(frozen=True)
-class StoreJob:
-    id: int
+class StoreJob(Job):
     store_id: str
     keys: list[bytes]
-    start: int
-    blocks: BlockIds
     keep_seconds: float
+
+
+@dataclass(frozen=True)
+class AuditJob(Job):
+    """Loads one chunk into spare blocks, and compares it with what the engine has computed."""
+
+    lease: kvloft.Lease
+    computed: BlockIds
 
 
 @dataclass
 class StepPlan(KVConnectorMetadata):
-    reset_id: str = ""
-    """Empty while the engine shares its namespace with others."""
+    weights_name: str = ""
     set_up: SetUp | None = None
     """Sent once, before any job."""
-    loads: list[LoadJob] = field(default_factory=list)
-    stores: list[StoreJob] = field(default_factory=list)
+    was_reset: bool = False
+    """vLLM has reset its prefix cache since the last step, as it does after new weights."""
+    was_told_to_reset: bool = False
+    """The reset was meant for connectors too."""
+    cancelled: list[int] = field(default_factory=list)
+    before_pass: list[Job] = field(default_factory=list)
+    """Jobs that do not depend on this step's forward pass."""
+    after_pass: list[Job] = field(default_factory=list)
+
+
+class LoadResult(NamedTuple):
+    job_id: int
+    is_whole: bool
+    arrived_chunks: int
+    """From the first on, in the groups that need every chunk."""
+    is_claimed: bool
+    """Whether a stopped daemon may yet write to the blocks after those."""
 
 
 @dataclass
 class StepReport(KVConnectorWorkerMetadata):
-    """A job's id stands once for each rank that reports it."""
+    """A job stands once for each rank that reports it."""
 
     answered: list[int] = field(default_factory=list)
     """Jobs that have ended."""
     freed: list[int] = field(default_factory=list)
     """Jobs whose blocks the daemon will not touch again, which a stopped one may delay."""
-    failed: list[str] = field(default_factory=list)
-    """Requests whose load has failed whole, for a vLLM that cannot be told so."""
+    loads: list[LoadResult] = field(default_factory=list)
+    differences: list[tuple[int, float]] = field(default_factory=list)
+    """The audits that could compare anything, and what they found."""
     unreachable: str = ""
     """Why a job did not reach the daemon, or empty."""
     refused: dict[int, bool] = field(default_factory=dict)
     """The ranks whose memory the daemon has begun or ceased to refuse."""
+    weights: dict[int, RankWeights] = field(default_factory=dict)
+    """In a rank's first report, and in the first of each new epoch."""
     memories: list[RankMemory] = field(default_factory=list)
     """In a rank's first report, for a scheduler that has had no handshake."""
 
@@ -116,8 +167,10 @@ class StepReport(KVConnectorWorkerMetadata):
         return StepReport(
             self.answered + other.answered,
             self.freed + other.freed,
-            self.failed + other.failed,
+            self.loads + other.loads,
+            self.differences + other.differences,
             self.unreachable or other.unreachable,
             self.refused | other.refused,
+            self.weights | other.weights,
             self.memories + other.memories,
         )

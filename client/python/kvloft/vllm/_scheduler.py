@@ -1,63 +1,41 @@
-"""The scheduler's side: when to look a request up, load it and store it.
+"""The scheduler's side. It runs on the scheduler's thread, and never waits for the daemon.
 
-Runs on the scheduler's thread, and never waits for the daemon.
+vLLM takes a request through these calls:
+
+1. `add`, when it arrives. While it waits, `_queue.py` prefetches its hit.
+2. `match`, in every step from its turn on, until the lookup is back (`_lookups.py`). The hit is
+   offered unless another request is loading the same prefix (`_loads.py`), and less one chunk if it
+   is to be audited (`_audit.py`).
+3. `allocated`, once it has blocks. That starts its load, and comes again when it runs.
+4. `plan_step`, in which the chunks that the step fills are stored (`_stores.py`).
+5. `take_report`, with what the ranks have finished (`_jobs.py`) and what weights they have.
+6. `finish`.
 """
 
 from __future__ import annotations
 
-import concurrent.futures
-import itertools
 import time
-import uuid
-from dataclasses import dataclass, field
 from typing import Any
 
 import kvloft
 from kvloft.vllm import _versions
-from kvloft.vllm._adapters import Adapter, Adapters
-from kvloft.vllm._chunk_blocks import ChunkBlocks, CommittedState
+from kvloft.vllm._audit import Audit
+from kvloft.vllm._chunk_blocks import ChunkBlocks
+from kvloft.vllm._engine import Engine
 from kvloft.vllm._events import Announcer
 from kvloft.vllm._groups import EngineGroup
-from kvloft.vllm._held_blocks import HeldBlocks
-from kvloft.vllm._hints import Hints, read_hints
+from kvloft.vllm._identity import Identity
+from kvloft.vllm._jobs import Jobs
 from kvloft.vllm._link import Link
-from kvloft.vllm._messages import BlockIds, LoadJob, SetUp, StepPlan, StepReport, StoreJob
+from kvloft.vllm._loads import Loads, Offer
+from kvloft.vllm._lookups import Lookups
+from kvloft.vllm._messages import SetUp, StepPlan, StepReport
 from kvloft.vllm._prefill_meter import PrefillMeter
 from kvloft.vllm._queue import Queue, locally_held_chunks
-from kvloft.vllm._request_keys import KeyScheme, can_be_keyed
+from kvloft.vllm._requests import Requests, Tracked
 from kvloft.vllm._settings import Settings
+from kvloft.vllm._stores import Stores
 from kvloft.vllm._support import logger
-
-# A request may wait for blocks for long, and then looks up again well before its lease ends.
-_LEASE_S = 60.0
-_LOOKUP_MAX_AGE_S = _LEASE_S / 2
-
-
-@dataclass
-class _Request:
-    request: Any
-    name: str  # For the daemon, which counts a request's tokens once.
-    adapter: concurrent.futures.Future[Adapter | None] | None
-    hints: Hints
-    keys: list[bytes] = field(default_factory=list)
-    asked_time: float | None = None  # Since when it waits for its keys or for this lookup.
-    lookup: kvloft.Lookup | None = None
-    lookup_start: int = 0
-    offer: tuple[kvloft.Hit, int] | None = None  # The last hit offered, and from which token.
-    # The request's count of preemptions when it last gave up or loaded. vLLM asks again after a
-    # failed load, and would loop for ever if it got the same hit.
-    settled_at: int = -1
-    stored: int = 0  # How many leading chunks have been offered to the daemon.
-    due_tokens: int = 0  # Before it has computed so many, there is nothing more to store.
-
-    def drop_lookup(self) -> None:
-        if self.lookup is not None:
-            self.lookup.cancel()
-        self.lookup = self.offer = self.asked_time = None
-
-    def settle(self) -> None:
-        self.drop_lookup()
-        self.settled_at = self.request.num_preemptions
 
 
 class SchedulerSide:
@@ -67,229 +45,228 @@ class SchedulerSide:
         settings: Settings,
         groups: list[EngineGroup],
         set_up: SetUp,
-        pool: Any,
-        announcer: Announcer | None = None,
+        engine: Engine,
+        announcer: Announcer | None,
     ) -> None:
-        spec = set_up.spec
+        spec = self._spec = set_up.spec
         self._settings = settings
-        self._loads = config.kv_transfer_config.is_kv_consumer
-        self._stores = config.kv_transfer_config.is_kv_producer
-        self._chunk_tokens = spec.chunk_tokens
-        self._is_plain = [group.window_chunks for group in spec.groups] == [0]
-        self._ranks = len(set_up.layouts)
-        self._pool = pool
-        self._scheme = KeyScheme(config, spec.chunk_tokens)
-        self._adapters = Adapters(config)
-        self._chunk_blocks = ChunkBlocks(
-            groups, spec, getattr(config.cache_config, "prefix_cache_retention_interval", None)
-        )
-        self._held = HeldBlocks(pool, self._ranks)
-        self._requests: dict[str, _Request] = {}
-        self._storing: dict[str, _Request] = {}  # Admitted, and with chunks yet to offer.
-        self._local_tokens: dict[str, int] = {}  # Of the requests asked about in this step.
+        self._engine = engine
+        self._is_consumer = config.kv_transfer_config.is_kv_consumer
+        self._is_producer = config.kv_transfer_config.is_kv_producer
+        self._audits = settings.audit and not engine.replays_windows
         self._steps_in_flight: int = config.max_concurrent_batches
-        self._meter = PrefillMeter(self._steps_in_flight)
         speculation = config.speculative_config
         self._decode_tokens = 1 + (speculation.num_speculative_tokens if speculation else 0)
-        self._queue = Queue(ahead_tokens=len(pool.blocks) * groups[0].block_tokens // 2)
+
+        interval = getattr(config.cache_config, "prefix_cache_retention_interval", None)
+        chunk_blocks = ChunkBlocks(groups, spec, interval)
+        self._requests = Requests(
+            config, settings, spec.chunk_tokens, engine.match_unit_tokens, announcer
+        )
+        self._identity = Identity(len(set_up.layouts))
+        self._jobs = jobs = Jobs(engine, chunk_blocks, set_up, on_reset=self._identity.doubt)
+        self._lookups = Lookups(engine, set_up, settings.lookup_timeout_seconds)
+        self._loads = Loads(engine, jobs, spec, self._steps_in_flight)
+        self._stores = Stores(
+            engine, self._requests, jobs, chunk_blocks, settings.store_generated_tokens
+        )
+        on_cpu = config.device_config.device_type == "cpu"
+        self._audit = Audit(engine, jobs, chunk_blocks, set_up, on_cpu)
+        self._meter = PrefillMeter(self._steps_in_flight)
+        self._queue = Queue(ahead_tokens=len(engine.pool.blocks) * groups[0].block_tokens // 2)
+
+        self._unready_since: dict[str, float] = {}  # Requests that wait for keys or for the link.
+        self._local_tokens: dict[str, int] = {}  # Of the requests asked about in this step.
+        self._sources: dict[str, int] = {}  # Of the load that was started last.
         self._doubtful_steps = 0  # In these, a local hit may be of a load that fails.
-        self._has_old_blocks = False  # From before a reset, which any request may hit.
-        self._tables = _versions.BlockTables()
         self._refused_ranks: set[int] = set()
-        self._engine_id = uuid.uuid4().hex
-        self._names = itertools.count()
-        # Weights that arrive while the engine runs are not those of the fingerprint.
-        reset_id = self._engine_id if config.weight_transfer_config is not None else ""
-        self._plan = StepPlan(reset_id, set_up)
         self._announcer = announcer
         on_open = announcer.watch if announcer else None
-        self._link = Link("scheduler", settings, spec, reset_id, on_open=on_open)
+        self._link = Link("scheduler", settings, spec, "", on_open=on_open)
 
     def wait_for_link(self) -> None:
         """At start-up, so that the engine's first request can hit."""
         self._link.wait_for_first_try()
 
     def add(self, request: Any) -> None:
-        if self._has_old_blocks and self._pool.get_num_free_blocks() == len(self._pool.blocks) - 1:
-            self._has_old_blocks = not self._pool.reset_prefix_cache()
-        if can_be_keyed(request):
-            adapter = request.lora_request and self._adapters.identify(request.lora_request)
-            name, hints = str(next(self._names)), read_hints(request, self._settings.restore)
-            self._requests[request.request_id] = _Request(request, name, adapter, hints)
+        if not self._requests and not self._engine.running:
+            self._identity.doubt()  # No step has run for a while, in which a rank could tell.
+        if self._requests.track(request):
             others_wait = self._queue.others(request.request_id) > 0
             self._meter.arrived(time.time() - request.arrival_time, others_wait)
             self._queue.add(request.request_id)
 
     def finish(self, request: Any) -> None:
-        self._storing.pop(request.request_id, None)
-        self._queue.leave(request.request_id)
-        if state := self._requests.pop(request.request_id, None):
-            state.drop_lookup()
-            if state.adapter is not None:
-                state.adapter.cancel()
+        tracked = self._requests.get(request.request_id)
+        if tracked is not None and self._cache() is not None:
+            self._stores.store_point_to_resume(tracked)
+        self._loads.forget(request.request_id)
+        self._bypass(request.request_id)
 
-    def _key(self, state: _Request) -> bool:
-        """Brings the keys up to date. False if there are none yet, or the request is given up."""
-        request, name = state.request, ""
-        if state.adapter is not None:
-            if not state.adapter.done():
-                return False
-            adapter = state.adapter.result()
-            if adapter is None or not adapter.trusted:
-                self.finish(request)
-                return False
-            name = adapter.name
-        generated = self._settings.store_generated_tokens
-        chunks = self._scheme.chunks(request.num_tokens if generated else request.num_prompt_tokens)
-        if chunks > len(state.keys):
-            try:
-                self._scheme.extend(state.keys, request, name, chunks)
-            except kvloft.InvalidArgument:  # A negative id stands for something that is no token.
-                self.finish(request)
-                return False
-            if self._announcer is not None:
-                self._announcer.describe(request, state.keys)
-        return True
+    def _bypass(self, request_id: str) -> None:
+        """Nothing more is looked up or stored for the request."""
+        self._requests.forget(request_id)
+        self._queue.leave(request_id)
+        self._unready_since.pop(request_id, None)
+        self._lookups.drop(request_id)
+        self._stores.forget(request_id)
+        self._audit.forget(request_id)
 
     def _cache(self) -> kvloft.Cache | None:
         opened = self._link.get()
-        return opened.cache if opened and not self._refused_ranks else None
+        is_usable = not self._refused_ranks and not self._audit.stop_reason
+        return opened.cache if opened and is_usable else None
 
     def may_load(self, request: Any) -> bool:
-        state = self._requests.get(request.request_id)
+        tracked = self._requests.get(request.request_id)
         return (
-            self._loads
-            and state is not None
-            and state.hints.restore != "never"
-            and state.settled_at != request.num_preemptions
+            self._is_consumer
+            and tracked is not None
+            and tracked.hints.restore != "never"
+            and tracked.settled_at != request.num_preemptions
             and not _versions.wants_no_hit(request)
+            # A part of the prompt from us would displace the whole of it from the prefiller.
+            and (self._engine.splits_loads or not self._is_prefilled_elsewhere(request))
         )
+
+    def _is_prefilled_elsewhere(self, request: Any) -> bool:
+        params = request.kv_transfer_params if self._engine.has_other_connectors else None
+        return isinstance(params, dict) and bool(params.get("do_remote_prefill"))
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens after the local hit can be loaded, or None until that is known."""
-        self._local_tokens[request.request_id] = local_tokens
-        self._queue.asked(request.request_id)
-        if not self.may_load(request):
-            return 0
-        state = self._requests[request.request_id]
-        state.offer = None
-        try:
-            hit = self._poll_lookup(state, local_tokens // self._chunk_tokens)
-        except kvloft.Error as error:
-            if isinstance(error, kvloft.Unavailable):
-                self._link.mark_down(error)
-            state.settle()
-            return 0
-        if hit is None:
-            return None
-        if hit.reach > hit.count:  # Prompts fork here. vLLM then keeps the state, and so do we.
-            fork_tokens = max(_fork_tokens(request), hit.reach * self._chunk_tokens)
-            request.shared_prefix_boundary = fork_tokens
-        state.offer = hit, local_tokens
-        return max(hit.count * self._chunk_tokens - local_tokens, 0)
+        request_id = request.request_id
+        self._local_tokens[request_id] = local_tokens
+        self._queue.asked(request_id)
+        self._loads.forget(request_id)
+        self._loads.offer = None
+        self._audit.start_over(request_id)
+        tokens: int | None = 0
+        if self.may_load(request):
+            tracked = self._requests[request_id]
+            try:
+                tokens = self._offer(tracked, local_tokens)
+            except kvloft.Error as error:
+                if isinstance(error, kvloft.Unavailable):
+                    self._link.mark_down(error)
+                self._settle(tracked)
+        return tokens if self._identity.is_known() else None
 
-    def _poll_lookup(self, state: _Request, start: int) -> kvloft.Hit | None:
-        now = time.monotonic()
-        # A window that lay before the lookup's start was not leased, so only a plain hit is reused.
-        moved = start < state.lookup_start if self._is_plain else start != state.lookup_start
-        if state.lookup and (moved or now - (state.asked_time or 0) > _LOOKUP_MAX_AGE_S):
-            state.drop_lookup()
-        state.asked_time = state.asked_time or now
-        overdue = now - state.asked_time > self._settings.lookup_timeout_seconds
-        cache = self._cache()
+    def _offer(self, tracked: Tracked, local_tokens: int) -> int | None:
+        cache = self._cache_when_ready(tracked)
         if cache is None:
+            return None
+        size = self._spec.chunk_tokens
+        start, limit = local_tokens // size, self._lookups.limit(tracked)
+        audited = self._audit.chosen_chunk(tracked.id)
+        if audited is not None and not self._spec.is_plain:  # The lease must be for that boundary.
+            limit = min(limit, audited)
+        counts_misses = not self._is_prefilled_elsewhere(tracked.request)
+        prefill = self._prefill_cost(tracked)
+        found = self._lookups.poll(cache, tracked, start, limit, prefill, counts_misses)
+        if found is None or not self._identity.is_known():
+            return None
+        if found.end_tokens <= local_tokens or self._loads.engine_is_stuck:
+            return 0
+        offer = Offer(tracked, found.hit, local_tokens, found.end_tokens)
+        if self._loads.should_wait(offer):
+            return None
+        if self._audits and audited is None and not self._audit.choose(cache, offer):
+            return None
+        if (chunk := self._audit.chosen_chunk(tracked.id)) is not None:
+            if audited is None and not self._spec.is_plain:
+                return self._offer(tracked, local_tokens)
+            offer = offer._replace(end_tokens=min(offer.end_tokens, chunk * size))
+        self._loads.offer = offer
+        return max(offer.end_tokens - local_tokens, 0)
+
+    def _cache_when_ready(self, tracked: Tracked) -> kvloft.Cache | None:
+        """None while the request's keys or the link are about to come. Raises if they are not."""
+        cache = self._cache()
+        # A load that ended early may have taken the link down, though the daemon answers.
+        if cache is None and not self._link.is_moving and tracked.retry_limit is None:
             raise kvloft.Error("the daemon is away")
-        if state.lookup is None:
-            if not self._key(state):
-                if overdue:
-                    raise kvloft.Error("the request has no keys")
-                return None
-            limit = self._limit(state)
-            state.lookup = cache.lookup_async(
-                state.keys,
-                min(start, limit),
-                limit=limit,
-                readers=self._ranks,
-                request_id=state.name,
-                lease_seconds=_LEASE_S,
-                prefill=self._prefill_cost(state),
-            )
-            state.lookup_start, state.asked_time, overdue = start, now, False
-        if state.lookup.done():
-            return state.lookup.wait()
-        if overdue:
-            raise kvloft.Unavailable("a lookup took longer than lookup_timeout_seconds")
+        if cache is not None and self._requests.update_keys(tracked):
+            self._unready_since.pop(tracked.id, None)
+            return cache
+        now = time.monotonic()
+        waited_s = now - self._unready_since.setdefault(tracked.id, now)
+        if waited_s > self._settings.lookup_timeout_seconds or tracked.id not in self._requests:
+            raise kvloft.Error("the request has no keys, or the link is not up")
         return None
 
-    def _limit(self, state: _Request) -> int:
-        """The engine must compute the last token, to sample from it."""
-        return min(len(state.keys), int(state.request.num_tokens - 1) // self._chunk_tokens)
+    def _settle(self, tracked: Tracked) -> None:
+        """The request is not looked up again unless it is preempted."""
+        self._unready_since.pop(tracked.id, None)
+        self._lookups.drop(tracked.id)
+        self._audit.drop_choice(tracked.id)
+        tracked.settled_at, tracked.retry_limit = tracked.request.num_preemptions, None
 
-    def _prefill_cost(self, state: _Request) -> kvloft.PrefillCost | None:
-        if state.hints.restore == "always":
+    def _prefill_cost(self, tracked: Tracked) -> kvloft.PrefillCost | None:
+        if tracked.hints.restore == "always":
             return None
-        return self._meter.cost(self._queue.others(state.request.request_id))
+        return self._meter.cost(self._queue.others(tracked.id))
 
     def _prefetch(self, request_id: str) -> int:
         """Returns for how many tokens it has asked."""
-        state, cache = self._requests[request_id], self._cache()
-        if cache is None or not self.may_load(state.request) or not self._key(state):
+        tracked, cache = self._requests[request_id], self._cache()
+        if cache is None or not self.may_load(tracked.request):
             return 0
-        start, limit = 0, self._limit(state)
-        if self._is_plain:
-            start = locally_held_chunks(self._pool, state.request, self._chunk_tokens, limit)
+        if not self._requests.update_keys(tracked):
+            return 0
+        size, start, limit = self._spec.chunk_tokens, 0, self._lookups.limit(tracked)
+        if self._spec.is_plain and len(self._engine.block_managers) == 1:
+            start = locally_held_chunks(self._engine.pool, tracked.request, size, limit)
         try:
-            cache.prefetch(state.keys, start, limit=limit, prefill=self._prefill_cost(state))
+            cache.prefetch(tracked.keys, start, limit=limit, prefill=self._prefill_cost(tracked))
         except kvloft.Error:  # The request's own lookup will meet it again.
             return 0
-        return (limit - start) * self._chunk_tokens
+        return (limit - start) * size
 
-    def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
-        state = self._requests.get(request.request_id)
-        if state is None:
-            return
+    def allocated(self, request: Any, external_tokens: int, start_tokens: int | None = None) -> None:
+        """`start_tokens` is given where other connectors load other ranges of the same prefix."""
+        offer, self._loads.offer = self._loads.offer, None
         self._queue.leave(request.request_id)
         if external_tokens:
-            self._plan_load(state, blocks.get_block_ids(), external_tokens)
-        state.settle()
-        if self._stores and state.hints.store:
-            state.stored = state.due_tokens = 0
-            self._storing[request.request_id] = state
+            assert offer is not None, "vLLM loads only what it was just offered"
+            is_alone = start_tokens is None
+            start_tokens = offer.start_tokens if start_tokens is None else start_tokens
+            self._lookups.hand_over(request.request_id)
+            self._loads.start(offer, start_tokens, start_tokens + external_tokens, is_alone)
+            self._sources = offer.hit.sources
+            if is_alone:
+                self._audit.follow(offer.tracked, start_tokens + external_tokens)
+        else:
+            self._loads.forget(request.request_id)
+        if tracked := self._requests.get(request.request_id):
+            self._settle(tracked)
+            if self._is_producer:
+                self._stores.admit(tracked)
 
-    def _plan_load(self, state: _Request, tables: Any, external_tokens: int) -> None:
-        assert state.offer is not None, "vLLM loads only what it was just offered"
-        (hit, local_tokens), state.lookup = state.offer, None  # The job ends the lease.
-        end_tokens = local_tokens + external_tokens
-        blocks = self._chunk_blocks.to_load(tables, local_tokens, end_tokens)
-        # vLLM may take less than it was offered, and windows and states fit one boundary only.
-        fits = self._is_plain or end_tokens == hit.count * self._chunk_tokens
-        self._plan.loads.append(
-            LoadJob(
-                self._held.hold(blocks, hit),
-                state.request.request_id,
-                hit.share() if fits else None,
-                local_tokens // self._chunk_tokens,
-                blocks,
-            )
-        )
+    def tokens_by_source(self, tokens: int) -> dict[str, int]:
+        """Of the load that has just started. It may lack a chunk of its hit at either end."""
+        size = self._spec.chunk_tokens
+        counts = {}
+        for source in sorted(self._sources, key=self._sources.__getitem__):
+            counts[source] = min(self._sources[source] * size, tokens)
+            tokens -= counts[source]
+        return counts
 
     def plan_step(self, output: Any) -> StepPlan:
+        scheduled, computes = output.num_scheduled_tokens, output.total_num_scheduled_tokens > 0
         self._leave_out_synchronous_loads(output)
         self._queue.prefetch_some(self._prefetch)
-        block_state = self._tables.of_step(output, self._storing)
-        if self._stores and not self._has_old_blocks and self._cache() is not None:
-            scheduled = output.num_scheduled_tokens
-            for request_id, state in list(self._storing.items()):
-                if step_tokens := scheduled.get(request_id):
-                    tokens = state.request.num_computed_tokens + step_tokens
-                    if tokens >= state.due_tokens:
-                        self._store_attention(state, tokens, block_state)
-            for request_id, states in block_state.boundary_state_offloads.items():
-                if request_id in self._requests:
-                    self._store_states(self._requests[request_id], states)
-        plan, self._plan = self._plan, StepPlan(self._plan.reset_id)
-        self._meter.planned(output.total_num_scheduled_tokens > 0, self._prefills(output))
-        return plan
+        self._loads.plan_step(computes)
+        cache, prefills = self._cache(), self._prefills(output)
+        self._audit.plan_step(cache, scheduled, sum(tokens for _, tokens in prefills))
+        if self._is_producer and cache is not None:
+            block_state = getattr(output, "kv_connector_block_state", None)  # From 0.30.
+            self._stores.plan_step(scheduled, getattr(block_state, "boundary_state_offloads", {}))
+        else:
+            self._stores.skip_step()
+        self._meter.planned(computes, prefills)
+        self._identity.step_planned()
+        return self._jobs.take_plan(computes)
 
     def _prefills(self, output: Any) -> list[tuple[int, int]]:
         """The position and the length of each piece of a prompt in the step."""
@@ -297,10 +274,7 @@ class SchedulerSide:
         if output.total_num_scheduled_tokens <= len(scheduled) * self._decode_tokens:
             return []
         return [
-            (
-                state.request.num_computed_tokens if (state := self._requests.get(name)) else 0,
-                tokens,
-            )
+            (each.request.num_computed_tokens if (each := self._requests.get(name)) else 0, tokens)
             for name, tokens in scheduled.items()
             if tokens > self._decode_tokens
         ]
@@ -319,56 +293,49 @@ class SchedulerSide:
             self._doubtful_steps -= 1
             for request in requests:  # vLLM lets others hit such blocks at once.
                 if request.num_computed_tokens:
-                    self.finish(request)
-
-    def _store_attention(self, state: _Request, computed_tokens: int, block_state: Any) -> None:
-        """Offers the chunks that are full after this step.
-
-        Those of a hit go along: the daemon skips what it holds, and keeps it warm.
-        """
-        if not self._key(state):
-            return
-        request = state.request
-        chunks = range(state.stored, min(computed_tokens // self._chunk_tokens, len(state.keys)))
-        if chunks:
-            blocks = self._chunk_blocks.to_store(
-                block_state.get_block_ids(request.request_id),
-                chunks,
-                self._scheme.chunks(request.num_prompt_tokens),
-                _fork_tokens(request),
-            )
-            self._plan_store(state, chunks, blocks)
-            state.stored = chunks.stop
-        state.due_tokens = (state.stored + 1) * self._chunk_tokens
-        if state.stored == len(state.keys) and not self._settings.store_generated_tokens:
-            del self._storing[request.request_id]
-
-    def _store_states(self, state: _Request, states: list[CommittedState]) -> None:
-        if state.hints.store and self._key(state):
-            by_chunk = self._chunk_blocks.states_to_store(states, len(state.keys))
-            for chunk, blocks in by_chunk.items():
-                self._plan_store(state, range(chunk, chunk + 1), blocks)
-
-    def _plan_store(self, state: _Request, chunks: range, blocks: BlockIds) -> None:
-        job_id = self._held.hold(blocks)
-        store_id = f"{self._engine_id} {job_id}"
-        keys, keep_seconds = state.keys[: chunks.stop], state.hints.keep_seconds
-        self._plan.stores.append(
-            StoreJob(job_id, store_id, keys, chunks.start, blocks, keep_seconds)
-        )
+                    self._bypass(request.request_id)
 
     def take_report(self, report: StepReport) -> None:
         if report.unreachable:
             self._link.mark_down(report.unreachable)
         for rank, refused in report.refused.items():
             (self._refused_ranks.add if refused else self._refused_ranks.discard)(rank)
-        self._held.take_report(report)
+        if report.weights and (weights := self._identity.take(report.weights)):
+            self._jobs.weights = weights
+            self._link.move_to(weights.name)
+            self._quarantine_kv()
+        ended = self._jobs.take_report(report)
+        for result in ended.loads:
+            self._loads.take_result(result)
+        for difference in ended.differences:
+            self._judge(difference)
         if report.answered and self._announcer is not None:
             self._announcer.expect()
+
+    def _judge(self, difference: float) -> None:
+        was_stopped = bool(self._audit.stop_reason)
+        self._link.report_audit(self._audit.judge(difference), self._audit.stop_reason)
+        if self._audit.stop_reason and not was_stopped:
+            logger.error(
+                "kvloft: this engine no longer uses the cache: %s. Run `kvloft purge --namespace "
+                "%s`, find what differs between the engines that share it, and restart this one",
+                self._audit.stop_reason,
+                self._spec.name,
+            )
+            self._quarantine_kv()
+
+    def _quarantine_kv(self) -> None:
+        """The KV in the engine is of other weights, or wrong. None of it may be hit or stored."""
+        self._lookups.drop_all()
+        self._audit.forget_all()
+        self._loads.void_all()
+        for request in self._engine.quarantine_kv():
+            self._bypass(request.request_id)
 
     def end_step(self) -> list[Any]:
         """Returns the KV events to publish."""
         self._meter.ended()
+        self._identity.step_ended()
         return self._announcer.take() if self._announcer else []
 
     @property
@@ -376,33 +343,19 @@ class SchedulerSide:
         """Whether an idle engine should keep stepping."""
         if self._announcer is not None and self._announcer.pending:
             return True
-        return self._plan.set_up is not None or self._held.awaits_answers
+        return self._jobs.plan.set_up is not None or self._jobs.awaits_answers
 
     @property
     def frees_blocks_soon(self) -> bool:
-        return self._held.frees_soon
+        return self._jobs.frees_soon
 
     def reset(self) -> None:
-        """Moves to a namespace of this engine's own: other replicas may keep the old weights."""
-        for state in list(self._requests.values()):
-            state.drop_lookup()
-        self._has_old_blocks = self._held.last_reset_failed
-        if self._has_old_blocks:
-            self._pool.evict_blocks({block.block_id for block in self._pool.blocks})
-            logger.warning(
-                "kvloft: requests still hold KV from before the reset, so nothing is stored until "
-                "the engine is idle or a reset succeeds"
-            )
-        self._plan.reset_id = uuid.uuid4().hex
-        self._link.move_to(self._plan.reset_id)
+        self._jobs.plan.was_reset = self._jobs.plan.was_told_to_reset = True
+        self._identity.doubt()
 
     def close(self) -> None:
         self._link.close()
-        self._adapters.close()
+        self._lookups.close()
+        self._requests.close()
         if self._announcer is not None:
             self._announcer.close()
-
-
-def _fork_tokens(request: Any) -> int:
-    """Where the request is known to part from an earlier one, or 0."""
-    return getattr(request, "shared_prefix_boundary", 0)

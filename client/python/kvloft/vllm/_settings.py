@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, cast, get_args
@@ -22,6 +23,7 @@ class Settings:
     chunk_tokens: int | None = None
     store_generated_tokens: bool = False
     restore: Restore = "auto"
+    audit: bool = True
     copy_path: CopyPath = "auto"
     extensible_kv_cache: bool = False
     timeout_seconds: float = 10.0
@@ -37,10 +39,13 @@ _CHECKS: Checks = {
     "chunk_tokens": lambda name, value: _arguments.integer(name, value, low=1),
     "store_generated_tokens": _arguments.switch,
     "restore": check_restore,
+    "audit": _arguments.switch,
     "copy_path": lambda name, value: _arguments.choice(name, value, get_args(CopyPath)),
     "extensible_kv_cache": _arguments.switch,
 }
 
 
 def parse_settings(extra_config: Mapping[str, Any]) -> Settings:
-    return Settings(**read_settings(extra_config, _CHECKS, "kv_connector_extra_config"))
+    audit = _arguments.choice("KVLOFT_AUDIT", os.environ.get("KVLOFT_AUDIT") or "on", ("on", "off"))
+    values = read_settings(extra_config, _CHECKS, "kv_connector_extra_config")
+    return Settings(**{"audit": audit == "on"} | values)

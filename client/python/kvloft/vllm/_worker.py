@@ -5,19 +5,33 @@ Runs on the model's thread, and during a step never waits for the daemon or the 
 
 from __future__ import annotations
 
+import concurrent.futures
 import time
+import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 import kvloft
+from kvloft.vllm._kv_difference import ChunkComparer
 from kvloft.vllm._link import Link
-from kvloft.vllm._messages import LoadJob, RankMemory, SetUp, StepPlan, StepReport, StoreJob
+from kvloft.vllm._messages import (
+    AuditJob,
+    Job,
+    LoadJob,
+    LoadResult,
+    RankMemory,
+    RankWeights,
+    SetUp,
+    StepPlan,
+    StepReport,
+    StoreJob,
+)
 from kvloft.vllm._settings import Settings
 from kvloft.vllm._support import logger
-from kvloft.vllm._versions import FAILS_WHOLE_LOADS
+from kvloft.vllm._weight_watch import WeightWatch
 
 # The scheduler may find a new daemon, or move to a new namespace, just before the rank does.
 _ATTACH_WAIT_S = 2.0
@@ -41,52 +55,78 @@ class _DeviceEvent:
 
 @dataclass
 class _Running:
-    job: LoadJob | StoreJob
-    reset_id: str
+    job: Job
     event: _DeviceEvent | None
     attach_deadline: float
     transfer: kvloft.Transfer | None = None
+    comparison: concurrent.futures.Future[float | None] | None = None
     cancelled: bool = False
 
-
-@dataclass
-class LoadResults:
-    finished: set[str] = field(default_factory=set)
-    failed: set[str] = field(default_factory=set)
-    """vLLM frees these requests' blocks, and starts them again in others."""
-    missing_blocks: set[int] = field(default_factory=set)
-    """vLLM keeps what precedes these, and recomputes into them."""
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self.transfer is not None:
+            self.transfer.cancel()
 
 
 class WorkerSide:
     _link: Link | None = None  # From the scheduler's first plan on.
     _set_up: SetUp
 
-    def __init__(self, settings: Settings, memory: RankMemory, tensors: list[Any]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        memory: RankMemory,
+        tensors: list[Any],
+        watch: WeightWatch,
+        comparer: ChunkComparer,
+    ) -> None:
         self._settings = settings
         self._rank = memory.rank
         self._tensors = tensors
+        self._watch = watch
+        self._comparer = comparer
+        self._first_digest = self._digest = watch.digest()
+        self._weights = RankWeights(0, self._digest, as_started=True)
         self._running: list[_Running] = []
         self._claims: dict[int, kvloft.LoadClaimed] = {}
-        self._report: StepReport | None = StepReport(memories=[memory])
+        self._report: StepReport | None = StepReport(
+            weights={self._rank: self._weights}, memories=[memory]
+        )
         self._refused = False
         self._quiet_until = 0.0
 
-    def start(self, plan: StepPlan, jobs: Sequence[LoadJob | StoreJob]) -> None:
+    def begin_step(self, plan: StepPlan) -> None:
+        if plan.was_reset:
+            self._watch.doubt()
+        if plan.was_told_to_reset and not self._watch.sees_weights:
+            self._begin_epoch(uuid.uuid4().hex)
+        if self._link is None and plan.set_up is not None:
+            self._set_up = plan.set_up
+            rank = self._rank, len(plan.set_up.layouts)
+            spec, name = plan.set_up.spec, plan.weights_name
+            self._link = Link("worker", self._settings, spec, name, rank, self._register)
+        if self._link is not None:
+            self._link.move_to(plan.weights_name)
+        self.start(plan.before_pass)
+        for running in self._running if plan.cancelled else ():
+            if running.job.id in plan.cancelled:
+                running.cancel()
+
+    def start(self, jobs: Sequence[Job]) -> None:
         """Each job begins once the GPU has done all the work queued so far."""
-        if self._link is None:
-            if plan.set_up is None:
-                return
-            self._link = self._attach(plan.set_up, plan.reset_id)
-        self._link.move_to(plan.reset_id)
+        if (digest := self._watch.digest()) != self._digest:
+            self._digest = digest
+            self._begin_epoch(digest)
         if jobs:
             event, deadline = self._record_event(), time.monotonic() + _ATTACH_WAIT_S
-            self._running += [_Running(job, plan.reset_id, event, deadline) for job in jobs]
+            self._running += [_Running(job, event, deadline) for job in jobs]
 
-    def _attach(self, set_up: SetUp, reset_id: str) -> Link:
-        self._set_up = set_up
-        rank = self._rank, len(set_up.layouts)
-        return Link("worker", self._settings, set_up.spec, reset_id, rank, self._register)
+    def _begin_epoch(self, digest: str) -> None:
+        """The KV that the rank has is void, and so is every job that was planned for it."""
+        self._weights = RankWeights(self._weights.epoch + 1, digest, digest == self._first_digest)
+        self._next_report().weights[self._rank] = self._weights
+        for running in self._running:
+            running.cancel()
 
     def _register(self, cache: kvloft.Cache) -> kvloft.Memory:
         # A pipeline stage may have no KV, and still takes part in every job.
@@ -102,15 +142,16 @@ class WorkerSide:
             return None
         return _DeviceEvent(self._tensors[0].device)
 
-    def poll(self) -> LoadResults:
-        results = LoadResults()
+    def poll(self) -> set[str]:
+        """Returns the requests whose loads have ended. Only the report says how."""
+        loaded: set[str] = set()
         if self._running:
-            self._running = [each for each in self._running if not self._advance(each, results)]
+            self._running = [each for each in self._running if not self._advance(each, loaded)]
         for job_id, claim in list(self._claims.items()):
             if claim.blocks_free():
                 del self._claims[job_id]
                 self._next_report().freed.append(job_id)
-        return results
+        return loaded
 
     def take_report(self) -> StepReport | None:
         if self._link is not None and self._link.refused != self._refused:
@@ -123,7 +164,7 @@ class WorkerSide:
         self._report = self._report or StepReport()
         return self._report
 
-    def _advance(self, running: _Running, results: LoadResults) -> bool:
+    def _advance(self, running: _Running, loaded: set[str]) -> bool:
         """True once the job has ended."""
         job, count = running.job, 0
         try:
@@ -133,41 +174,57 @@ class WorkerSide:
             count = running.transfer.wait()
             if isinstance(job, LoadJob) and running.transfer.reason:
                 self._warn(f"a load fell short: {running.transfer.reason}")
+        except kvloft.Cancelled:
+            pass
         except kvloft.Error as error:
-            self._warn(f"a {'load' if isinstance(job, LoadJob) else 'store'} failed: {error}")
+            self._warn(f"a {'store' if isinstance(job, StoreJob) else 'load'} failed: {error}")
             if isinstance(error, kvloft.Unavailable | kvloft.LoadClaimed):
                 self._next_report().unreachable = str(error)
             if isinstance(error, kvloft.LoadClaimed):
                 self._claims[job.id] = error
+        if isinstance(job, AuditJob) and count and not self._compare(running, job):
+            return False
+        if isinstance(job, LoadJob):
+            loaded.add(job.request_id)
+            self._next_report().loads.append(self._load_result(running, count))
         self._next_report().answered.append(job.id)
         if job.id not in self._claims:
             self._next_report().freed.append(job.id)
-        if isinstance(job, LoadJob):
-            self._note_load(job, 0 if running.cancelled else count, results)
         return True
 
-    def _note_load(self, job: LoadJob, count: int, results: LoadResults) -> None:
-        results.finished.add(job.request_id)
-        if count == 0 and FAILS_WHOLE_LOADS:
-            results.failed.add(job.request_id)
-        else:  # Only a model with one group gets part of a load.
-            if count == 0:
-                self._next_report().failed.append(job.request_id)
-            arrived = count * self._set_up.layouts[self._rank][0].blocks_per_chunk
-            results.missing_blocks.update(b for b in job.blocks[0][arrived:] if b is not None)
+    def _load_result(self, running: _Running, count: int) -> LoadResult:
+        job, is_claimed = running.job, running.job.id in self._claims
+        if running.cancelled or running.transfer is None:
+            return LoadResult(job.id, False, 0, is_claimed)
+        chunks = len(job.blocks[0]) // self._set_up.layouts[self._rank][0].blocks_per_chunk
+        return LoadResult(job.id, count == chunks, running.transfer.arrived, is_claimed)
+
+    def _compare(self, running: _Running, job: AuditJob) -> bool:
+        """True once it is over."""
+        if running.comparison is None:
+            if running.cancelled:
+                return True
+            running.comparison = self._comparer.start(job.blocks, job.computed)
+        if not running.comparison.done():
+            return False
+        if error := running.comparison.exception():  # Such as a GPU that is out of memory.
+            self._warn(f"an audit could not compare: {error}")
+        elif (difference := running.comparison.result()) is not None and not running.cancelled:
+            self._next_report().differences.append((job.id, difference))
+        return True
 
     def _begin(self, running: _Running) -> kvloft.Transfer | None:
         """None while the link is coming up."""
         assert self._link is not None
         job, opened = running.job, self._link.get()
-        if running.cancelled:
-            raise kvloft.Cancelled("the engine went to sleep")
+        if running.cancelled or job.weights.epochs[self._rank] != self._weights.epoch:
+            raise kvloft.Cancelled("the job is void")
         if opened is None or opened.memory is None:
             if self._link.refused or time.monotonic() > running.attach_deadline:
                 raise kvloft.Error("the rank is not attached to the daemon")
             return None
-        if opened.reset_id != running.reset_id:
-            raise kvloft.Cancelled("the cache was reset")
+        if opened.weights_name != job.weights.name:
+            raise kvloft.Cancelled("another rank has new weights")
         if isinstance(job, StoreJob):
             return opened.cache.store(
                 job.keys,
@@ -179,6 +236,7 @@ class WorkerSide:
                 store_id=job.store_id,
                 keep_seconds=job.keep_seconds,
             )
+        assert isinstance(job, LoadJob | AuditJob)
         if job.lease is None:
             raise kvloft.Cancelled("vLLM took only a part of the hit")
         return opened.cache.load(
@@ -192,10 +250,8 @@ class WorkerSide:
 
     def sleep(self) -> None:
         """Lets go of the memory, which vLLM is about to free. Every job fails."""
-        for running in self._running:
-            running.cancelled = True
-            if running.transfer is not None:
-                running.transfer.cancel()
+        self._begin_epoch(self._weights.digest)
+        concurrent.futures.wait([each.comparison for each in self._running if each.comparison])
         if self._link is not None:
             self._link.suspend()
 
@@ -204,5 +260,6 @@ class WorkerSide:
             self._link.resume()
 
     def close(self) -> None:
+        self._comparer.close()
         if self._link is not None:
             self._link.close()

@@ -1,0 +1,110 @@
+"""All that the connector does to vLLM's scheduler beyond the connector API.
+
+The API has no way to recompute a failed load whatever `kv_load_failure_policy` says, to take a load
+back, or to keep some requests' blocks out of the prefix cache. The scheduler's thread calls this.
+"""
+
+from __future__ import annotations
+
+import inspect
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.core.sched.interface import SchedulerInterface
+from vllm.v1.request import RequestStatus
+
+from kvloft.vllm._support import unsupported
+
+
+def calling_scheduler() -> Any:
+    """The scheduler whose constructor is binding the connector. vLLM does not pass it."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(caller := frame.f_locals.get("self"), SchedulerInterface):
+            return caller
+        frame = frame.f_back
+    raise unsupported("a scheduler that is not derived from vLLM's own")
+
+
+def is_loading(request: Any) -> bool:
+    """True until the scheduler next comes to the request after its load has ended."""
+    return bool(request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+
+
+def fork_tokens(request: Any) -> int:
+    """Where the request is known to part from an earlier one, or 0."""
+    return getattr(request, "shared_prefix_boundary", 0)
+
+
+def note_fork(request: Any, tokens: int) -> None:
+    """vLLM keeps the windows and states at a fork, and so the connector gets to store them."""
+    request.shared_prefix_boundary = max(fork_tokens(request), tokens)
+
+
+class Engine:
+    def __init__(self, scheduler: Any, connector: Any) -> None:
+        self._scheduler = scheduler
+        self._manager = scheduler.kv_cache_manager
+        self.pool = self._manager.block_pool
+        self.block_managers: list[Any] = list(self._manager.coordinator.single_type_managers)
+        """One for each of vLLM's KV cache groups."""
+        self.caches_prefixes: bool = self._manager.enable_caching
+        self.max_running: int = scheduler.max_num_running_reqs
+        self.max_tokens: int = scheduler.max_model_len
+        self.has_other_connectors = scheduler.connector is not connector
+        self.splits_loads: bool = getattr(scheduler.connector, "_range_load", False)
+        """Whether MultiConnector lets several connectors each load a range of one prefix."""
+        self.replays_windows = bool(getattr(scheduler, "prefix_replay_tokens", 0))
+        """Whether the model rebuilds its windows after a hit, which it does approximately."""
+        has_tails = getattr(scheduler, "mamba_partial_cache_hit", False)
+        self.match_unit_tokens: int = scheduler.hash_block_size if has_tails else 0
+        """The distance between the points inside a block at which vLLM keeps states, or 0."""
+
+    @property
+    def running(self) -> list[Any]:
+        return self._scheduler.running  # type: ignore[no-any-return]
+
+    def block_tables(self, request: Any) -> tuple[list[int], ...]:
+        return self._manager.get_block_ids(request.request_id)  # type: ignore[no-any-return]
+
+    def reserve_for_loads(self, blocks: Callable[[], int]) -> None:
+        """vLLM will start a load only if so many blocks stay free, or more by its own count."""
+        scheduler = self._scheduler
+        scheduler._inflight_prefill_reserved_blocks = lambda: max(
+            type(scheduler)._inflight_prefill_reserved_blocks(scheduler), blocks()
+        )
+
+    def cut_load_short(self, request: Any, kept_tokens: int) -> None:
+        """Has vLLM compute all after `kept_tokens`. With none kept, it starts in new blocks.
+
+        This is the state in which the policy "recompute" leaves a request. vLLM itself is never
+        told of the failure, so the policy goes on to apply to other connectors alone.
+        """
+        request.num_computed_tokens = min(request.num_computed_tokens, kept_tokens)
+        self._scheduler.failed_recving_kv_req_ids.add(request.request_id)
+
+    def publish(self, request: Any, tokens: int) -> None:
+        """Puts a request's loaded tokens into the prefix cache, with the windows at their end."""
+        fork, request.shared_prefix_boundary = fork_tokens(request), tokens
+        self._manager.cache_blocks(request, tokens)
+        request.shared_prefix_boundary = fork
+
+    def unload(self, request: Any) -> None:
+        """Frees the blocks of a request whose load has ended, and which has yet to run."""
+        self._manager.free(request)
+        request.num_computed_tokens = 0
+
+    def quarantine_kv(self) -> list[Any]:
+        """Makes sure that no request hits the KV that there is now, or what is computed on it.
+
+        Returns the requests that hold such KV. Each gets a salt of its own, which is vLLM's way to
+        keep a request's blocks from all others.
+        """
+        self.pool.evict_blocks({block.block_id for block in self.pool.blocks})
+        holders = [each for each in self._scheduler.requests.values() if each.num_computed_tokens]
+        for request in holders:
+            request.cache_salt = uuid.uuid4().hex
+            request.block_hashes.clear()
+            request.update_block_hashes()
+        return holders

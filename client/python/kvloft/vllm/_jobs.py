@@ -1,0 +1,182 @@
+"""The scheduler's jobs for the ranks: what goes into the next step's plan, and what is under way.
+
+Each job holds references of its own on its blocks, whatever becomes of their request, until every
+rank has reported that the daemon will not touch them again.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import kvloft
+from kvloft.vllm._chunk_blocks import ChunkBlocks
+from kvloft.vllm._engine import Engine
+from kvloft.vllm._messages import (
+    AuditJob,
+    BlockIds,
+    LoadJob,
+    LoadResult,
+    SetUp,
+    StepPlan,
+    StepReport,
+    StoreJob,
+    Weights,
+)
+
+# A store that takes longer is not worth keeping running requests waiting for its blocks.
+_PROMPT_STORE_S = 0.25
+
+
+@dataclass
+class _Held:
+    blocks: list[Any]
+    hit: kvloft.Hit | None
+    began: float
+    unanswered_ranks: int
+    holding_ranks: int
+    is_load: bool = False
+    loads: list[LoadResult] = field(default_factory=list)
+    differences: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Ended:
+    """The jobs that the last of the ranks has just answered."""
+
+    loads: list[LoadResult] = field(default_factory=list)
+    """Each as it went for the rank that got least."""
+    differences: list[float] = field(default_factory=list)
+    """Of each audit, the largest that a rank found."""
+
+
+class Jobs:
+    def __init__(
+        self, engine: Engine, chunk_blocks: ChunkBlocks, set_up: SetUp, on_reset: Callable[[], None]
+    ) -> None:
+        """`on_reset` is called whenever vLLM tries to reset its prefix cache."""
+        self._on_reset = on_reset
+        self._engine = engine
+        self._pool = pool = engine.pool
+        self._chunk_blocks = chunk_blocks
+        self._ranks = len(set_up.layouts)
+        self._held: dict[int, _Held] = {}
+        self._ids = itertools.count()
+        self._engine_id = uuid.uuid4().hex
+        self.weights = Weights("", (0,) * self._ranks)
+        self.plan = StepPlan(set_up=set_up)
+        """Of the next step."""
+        # vLLM refuses to reset its cache while any block is referenced, and raises if the reset was
+        # to preempt running requests. It has no hook that comes before that check.
+        self._reset_pool, pool.reset_prefix_cache = pool.reset_prefix_cache, self._reset_around
+
+    def load(
+        self, request: Any, hit: kvloft.Hit, start_tokens: int, end_tokens: int, fits: bool
+    ) -> int:
+        """Returns the job's id. The job ends the hit's lease, and fails unless the range `fits`."""
+        tables = self._engine.block_tables(request)
+        blocks = self._chunk_blocks.to_load(tables, start_tokens, end_tokens)
+        job_id, start = self.hold(blocks), start_tokens // self._chunk_blocks.chunk_tokens
+        self._held[job_id].hit, self._held[job_id].is_load = hit, True
+        lease = hit.share() if fits else None
+        self.plan.before_pass.append(
+            LoadJob(job_id, self.weights, start, blocks, request.request_id, lease)
+        )
+        return job_id
+
+    def store(self, keys: list[bytes], start: int, blocks: BlockIds, keep_seconds: float) -> None:
+        job_id = self.hold(blocks)
+        store_id = f"{self._engine_id} {job_id}"
+        self.plan.after_pass.append(
+            StoreJob(job_id, self.weights, start, blocks, store_id, keys, keep_seconds)
+        )
+
+    def hold(self, blocks: BlockIds) -> int:
+        """Begins a job that the ranks do not know of yet. End with `audit` or `abandon`."""
+        job_id = next(self._ids)
+        held = [self._pool.blocks[block] for block in _ids(blocks)]
+        self._pool.touch(held)
+        self._held[job_id] = _Held(held, None, time.monotonic(), self._ranks, self._ranks)
+        return job_id
+
+    def abandon(self, job_id: int) -> None:
+        self._pool.free_blocks(reversed(self._held.pop(job_id).blocks))
+
+    def audit(self, job_id: int, hit: kvloft.Hit, chunk: int, computed: BlockIds) -> bool:
+        """Has the ranks compare the held blocks with the hit. False without room to load that."""
+        count = len(list(_ids(computed)))
+        if self._pool.get_num_free_blocks() < 2 * count:
+            return False
+        spare = self._pool.get_new_blocks(count)
+        self._held[job_id].blocks += spare
+        self._held[job_id].hit = hit
+        ids = (block.block_id for block in spare)
+        blocks = [[None if block is None else next(ids) for block in group] for group in computed]
+        self.plan.before_pass.append(
+            AuditJob(job_id, self.weights, chunk, blocks, hit.share(), computed)
+        )
+        return True
+
+    def cancel(self, job_id: int) -> None:
+        self.plan.cancelled.append(job_id)
+
+    def take_plan(self, computes: bool) -> StepPlan:
+        plan, self.plan = self.plan, StepPlan()
+        plan.weights_name = self.weights.name
+        if not computes:  # Older versions of vLLM then call no hook after the pass.
+            plan.before_pass, plan.after_pass = plan.before_pass + plan.after_pass, []
+        return plan
+
+    def take_report(self, report: StepReport) -> Ended:
+        ended = Ended()
+        for result in report.loads:
+            self._held[result.job_id].loads.append(result)
+        for job_id, difference in report.differences:
+            self._held[job_id].differences.append(difference)
+        for job_id in report.answered:
+            job = self._held[job_id]
+            job.unanswered_ranks -= 1
+            if not job.unanswered_ranks and job.loads:
+                _, whole, arrived, claimed = zip(*job.loads, strict=True)
+                ended.loads.append(LoadResult(job_id, all(whole), min(arrived), any(claimed)))
+            if not job.unanswered_ranks and job.differences:
+                ended.differences.append(max(job.differences))
+        for job_id in sorted(report.freed, reverse=True):  # Tails first, to be evicted first.
+            job = self._held[job_id]
+            job.holding_ranks -= 1
+            if not job.holding_ranks:
+                self.abandon(job_id)
+                if job.hit is not None:
+                    job.hit.release(wait=False)
+        return ended
+
+    @property
+    def awaits_answers(self) -> bool:
+        """Not true of blocks that a frozen daemon has claimed, since that may last for hours."""
+        return any(job.unanswered_ranks for job in self._held.values())
+
+    @property
+    def frees_soon(self) -> bool:
+        """Whether a job that has just begun is all that keeps some block from being reused."""
+        since = time.monotonic() - _PROMPT_STORE_S
+        brief = (job for job in self._held.values() if not job.is_load and job.began > since)
+        return any(block.ref_cnt == 1 for job in brief for block in job.blocks)
+
+    def _reset_around(self) -> bool:
+        """Nothing is allocated meanwhile, so the blocks keep their bytes and lose their hashes."""
+        self.plan.was_reset = True
+        self._on_reset()
+        held = [block for job in self._held.values() for block in job.blocks]
+        self._pool.free_blocks(held)
+        try:
+            return bool(self._reset_pool())
+        finally:
+            self._pool.touch(held)
+
+
+def _ids(blocks: BlockIds) -> Iterator[int]:
+    return (block for group in blocks for block in group if block is not None)

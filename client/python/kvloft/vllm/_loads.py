@@ -1,0 +1,192 @@
+"""The loads of a scheduler, from the offer of a hit until its request runs.
+
+They keep a hit from being worse than a miss: a prefix is loaded once, loads leave the admitted
+requests their room, and a load that ends early costs only what did not arrive.
+"""
+
+from __future__ import annotations
+
+import bisect
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import kvloft
+from kvloft.vllm._engine import Engine, is_loading
+from kvloft.vllm._jobs import Jobs
+from kvloft.vllm._messages import LoadResult, NamespaceSpec
+from kvloft.vllm._requests import Tracked
+from kvloft.vllm._room import blocks_to_leave
+
+# How long a request waits for a load of which it shares only a little. A load from the pool ends
+# within this time and these steps, and for a slower one a second copy is the lesser cost.
+_SHORT_WAIT_S = 0.25
+_SHORT_WAIT_STEPS = 4
+
+
+class Offer(NamedTuple):
+    """The tokens that vLLM was told it can load."""
+
+    tracked: Tracked
+    hit: kvloft.Hit
+    start_tokens: int
+    end_tokens: int
+
+
+@dataclass
+class _Load:
+    tracked: Tracked
+    job_id: int
+    chunks: range
+    start_tokens: int
+    end_tokens: int
+    is_alone: bool
+    """Whether no other connector loads a range of the same request."""
+    began: float
+    began_step: int
+    is_void: bool = False
+    ended: bool = False
+
+
+class Loads:
+    def __init__(
+        self, engine: Engine, jobs: Jobs, spec: NamespaceSpec, steps_in_flight: int
+    ) -> None:
+        self._engine = engine
+        self._jobs = jobs
+        self._chunk_tokens = spec.chunk_tokens
+        self._is_plain = spec.is_plain
+        self._has_windows = any(group.window_chunks for group in spec.groups)
+        # Otherwise vLLM has allocated some group's blocks for the hit's end and no other point.
+        self._resumes_anywhere = not self._has_windows and (
+            len(spec.groups) == len(engine.block_managers)
+        )
+        self._loads: dict[str, _Load] = {}  # By request, oldest first.
+        self._requests_by_job: dict[int, str] = {}
+        self.offer: Offer | None = None
+        """Stands while vLLM decides on the request that it last asked about."""
+        self._step = 0
+        self._stuck_steps = 0
+        self._patience_steps = steps_in_flight + 1  # For blocks that earlier steps still hold.
+        engine.reserve_for_loads(self._blocks_to_leave)
+
+    def _blocks_to_leave(self) -> int:
+        if self.offer is None:
+            return 0
+        parked = [load.tracked.request for load in self._loads.values()]
+        return blocks_to_leave(
+            self._engine, parked, self.offer.tracked.request, self.offer.end_tokens
+        )
+
+    def should_wait(self, offer: Offer) -> bool:
+        """Whether another request's load is about to put this prefix into vLLM's own cache."""
+        return self._engine.caches_prefixes and any(
+            self._is_worth_waiting_for(load, offer) for load in self._loads.values()
+        )
+
+    def _is_worth_waiting_for(self, load: _Load, offer: Offer) -> bool:
+        first, keys = offer.start_tokens // self._chunk_tokens, offer.tracked.keys
+        end = min(load.end_tokens, offer.end_tokens) // self._chunk_tokens
+        if not load.chunks.start <= first < end or not is_loading(load.tracked.request):
+            return False
+        theirs = load.tracked.keys
+        shared = bisect.bisect_left(range(first, end), True, key=lambda at: keys[at] != theirs[at])
+        if self._has_windows:  # Only the load's end is a point to resume from.
+            return first + shared == load.end_tokens // self._chunk_tokens
+        if not shared:
+            return False
+        return (
+            2 * shared >= len(load.chunks)
+            or self._step - load.began_step < _SHORT_WAIT_STEPS
+            or time.monotonic() - load.began < _SHORT_WAIT_S
+        )
+
+    def start(self, offer: Offer, start_tokens: int, end_tokens: int, is_alone: bool) -> None:
+        """vLLM has allocated the blocks for this part of the offer."""
+        # vLLM may take less than it was offered, and windows and states fit one boundary only.
+        fits = self._is_plain or end_tokens == offer.end_tokens
+        job_id = self._jobs.load(offer.tracked.request, offer.hit, start_tokens, end_tokens, fits)
+        chunks = range(start_tokens // self._chunk_tokens, -(-end_tokens // self._chunk_tokens))
+        self._requests_by_job[job_id] = offer.tracked.id
+        self._loads[offer.tracked.id] = _Load(
+            offer.tracked,
+            job_id,
+            chunks,
+            start_tokens,
+            end_tokens,
+            is_alone,
+            time.monotonic(),
+            self._step,
+        )
+
+    def forget(self, request_id: str) -> None:
+        """The request runs, starts again or has finished."""
+        load = self._loads.pop(request_id, None)
+        if load is not None and self._requests_by_job.pop(load.job_id, None) is not None:
+            self._jobs.cancel(load.job_id)
+
+    def take_result(self, result: LoadResult) -> None:
+        """Call it before vLLM hears of the load's end."""
+        request_id = self._requests_by_job.pop(result.job_id, None)
+        if request_id is None:
+            return
+        load = self._loads[request_id]
+        load.ended, tracked, request = True, load.tracked, load.tracked.request
+        if load.is_void:
+            return
+        if result.is_whole:
+            if self._has_windows and load.is_alone and not load.end_tokens % self._chunk_tokens:
+                self._engine.publish(request, load.end_tokens)
+            return
+        arrived = load.chunks.start + result.arrived_chunks
+        kept_tokens = max(min(arrived * self._chunk_tokens, load.end_tokens), load.start_tokens)
+        if self._resumes_anywhere and not result.is_claimed:
+            self._engine.cut_load_short(request, kept_tokens)
+            return
+        # The request starts again in other blocks. What arrived comes back from vLLM's own cache,
+        # or else by a shorter load, for which the chunks are in the pool by now.
+        if self._resumes_anywhere and load.is_alone:
+            self._engine.publish(request, kept_tokens)
+        elif result.arrived_chunks:
+            tracked.retry_limit, tracked.settled_at = min(arrived, load.chunks.stop - 1), -1
+        self._engine.cut_load_short(request, 0)
+
+    def void_all(self) -> None:
+        """The KV that is being loaded, or has been, must not be used. The requests start again."""
+        for load in list(self._loads.values()):
+            load.tracked.settled_at = -1
+            if not load.ended:
+                load.is_void = True
+                self._engine.cut_load_short(load.tracked.request, 0)
+                self._jobs.cancel(load.job_id)
+            elif load.is_alone:
+                self._unload(load)
+
+    @property
+    def engine_is_stuck(self) -> bool:
+        """Whether only the refusal of a load keeps the engine from running anything."""
+        return self._stuck_steps > self._patience_steps
+
+    def plan_step(self, computes: bool) -> None:
+        """Takes the newest load back if the engine cannot go on for the blocks that loads hold.
+
+        The room that they leave is for a prefill that begins at the hit's end. A request needs more
+        if its load failed, and one that was preempted or passed over may come first in the queue.
+        """
+        was_refused, self.offer = self.offer is not None, None
+        self._step += 1
+        if computes or self._engine.running or self._jobs.awaits_answers:
+            self._stuck_steps = 0
+            return
+        loaded = [load for load in self._loads.values() if load.ended and load.is_alone]
+        self._stuck_steps = self._stuck_steps + 1 if loaded or was_refused else 0
+        if loaded and self.engine_is_stuck:
+            request = loaded[-1].tracked.request
+            if is_loading(request):
+                self._engine.publish(request, request.num_computed_tokens)
+            self._unload(loaded[-1])
+            self._stuck_steps = 0
+
+    def _unload(self, load: _Load) -> None:
+        self._engine.unload(load.tracked.request)
+        del self._loads[load.tracked.id]

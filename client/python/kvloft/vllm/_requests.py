@@ -1,0 +1,107 @@
+"""What the connector knows of each of the engine's requests: its keys, its hints, and its progress.
+
+A request that is not tracked here bypasses the cache.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import kvloft
+from kvloft.vllm._adapters import Adapter, Adapters
+from kvloft.vllm._events import Announcer
+from kvloft.vllm._hints import Hints, read_hints
+from kvloft.vllm._request_keys import KeyScheme, can_be_keyed
+from kvloft.vllm._settings import Settings
+
+
+@dataclass(eq=False)
+class Tracked:
+    request: Any
+    name: str
+    """For the daemon, which counts a request's tokens once."""
+    adapter: concurrent.futures.Future[Adapter | None] | None
+    hints: Hints
+    keys: list[bytes] = field(default_factory=list)
+    tail_keys: list[bytes] = field(default_factory=list)
+    """One for each match unit of the prompt, if vLLM keeps states inside blocks."""
+    settled_at: int = -1
+    """The request's count of preemptions when it last gave up or loaded. vLLM asks again after a
+    failed load, and would loop for ever if it got the same hit."""
+    retry_limit: int | None = None
+    """After a load that ended early: the chunk before which all had arrived."""
+
+    @property
+    def id(self) -> str:
+        return str(self.request.request_id)
+
+    @property
+    def has_keys_from_the_client(self) -> bool:
+        """Whether the keys may rest on a name that the API's client chose, and not on content."""
+        adapter = self.adapter.result() if self.adapter else None
+        return bool(self.request.mm_features) or (adapter is not None and not adapter.by_content)
+
+
+class Requests(dict[str, Tracked]):
+    """By vLLM's request id."""
+
+    def __init__(
+        self,
+        config: Any,
+        settings: Settings,
+        chunk_tokens: int,
+        match_unit_tokens: int,
+        announcer: Announcer | None,
+    ) -> None:
+        super().__init__()
+        self._settings = settings
+        self.scheme = KeyScheme(config, chunk_tokens)
+        self._tail_scheme = KeyScheme(config, match_unit_tokens) if match_unit_tokens else None
+        self._adapters = Adapters(config)
+        self._announcer = announcer
+        self._names = itertools.count()
+
+    def track(self, request: Any) -> bool:
+        if not can_be_keyed(request):
+            return False
+        adapter = request.lora_request and self._adapters.identify(request.lora_request)
+        name, hints = str(next(self._names)), read_hints(request, self._settings.restore)
+        self[request.request_id] = Tracked(request, name, adapter, hints)
+        return True
+
+    def forget(self, request_id: str) -> None:
+        tracked = self.pop(request_id, None)
+        if tracked is not None and tracked.adapter is not None:
+            tracked.adapter.cancel()
+
+    def update_keys(self, tracked: Tracked) -> bool:
+        """False if there are none yet, or if the request cannot have any and is forgotten."""
+        request, name = tracked.request, ""
+        if tracked.adapter is not None:
+            if not tracked.adapter.done():
+                return False
+            adapter = None if tracked.adapter.cancelled() else tracked.adapter.result()
+            if adapter is None or not adapter.trusted:
+                self.forget(tracked.id)
+                return False
+            name = adapter.name
+        generated = self._settings.store_generated_tokens
+        chunks = self.scheme.chunks(request.num_tokens if generated else request.num_prompt_tokens)
+        try:
+            if chunks > len(tracked.keys):
+                self.scheme.extend(tracked.keys, request, name, chunks)
+                if self._announcer is not None:
+                    self._announcer.describe(request, tracked.keys)
+            if self._tail_scheme is not None and not tracked.tail_keys:
+                units = self._tail_scheme.chunks(request.num_prompt_tokens)
+                self._tail_scheme.extend(tracked.tail_keys, request, name, units)
+        except kvloft.InvalidArgument:  # A negative id stands for something that is no token.
+            self.forget(tracked.id)
+            return False
+        return True
+
+    def close(self) -> None:
+        self._adapters.close()

@@ -1,0 +1,60 @@
+"""How many of vLLM's free blocks a load must leave to the requests that have been admitted.
+
+A request that is being loaded, or waits to run after its load, cannot be preempted. vLLM reserves
+room for such requests, but none for their sliding windows and none for running requests' answers.
+Left at that, loads take the blocks that the head of the queue needs, and the engine stalls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from kvloft.vllm._engine import Engine
+
+# A miss is admitted only when one of the engine's slots is free, and so is owed no more room than
+# that. A load beyond the slots only gets ahead, which is not worth a preemption.
+_ANSWER_TOKENS_BEYOND_SLOTS = 256
+_STATE_BLOCKS = 2  # The state that a step computes, and one that vLLM may keep at a boundary.
+
+
+def blocks_to_leave(engine: Engine, parked: Collection[Any], request: Any, hit_tokens: int) -> int:
+    """For the load of `request` up to `hit_tokens`. `parked` have loads and are not yet running."""
+    admitted = len(engine.running) + len(parked)
+    if not admitted:
+        return 0
+    answer_tokens = _ANSWER_TOKENS_BEYOND_SLOTS if admitted >= engine.max_running else 0
+    prefilling = [each for each in engine.running if each.num_computed_tokens + 1 < each.num_tokens]
+    decoding = len(engine.running) - len(prefilling)
+    blocks = 0
+    for manager in engine.block_managers:
+        size = manager.block_size
+        blocks += _growth(engine, manager, request, hit_tokens, -(-hit_tokens // size))
+        for each in (*prefilling, *parked):
+            table = manager.req_to_blocks.get(each.request_id, ())
+            blocks += _growth(engine, manager, each, each.num_computed_tokens, len(table))
+        if _peak_blocks(manager) is None and not _keeps_states(manager):
+            blocks += (decoding + len(parked)) * answer_tokens // size
+    return blocks
+
+
+def _growth(engine: Engine, manager: Any, request: Any, computed: int, table_length: int) -> int:
+    """How many more blocks of one group the request holds at most until its prefill has ended."""
+    size: int = manager.block_size
+    unallocated: int = max(-(-min(request.num_tokens, engine.max_tokens) // size) - table_length, 0)
+    if _keeps_states(manager):
+        return min(unallocated, _STATE_BLOCKS) + int(manager.num_speculative_blocks)
+    if (peak := _peak_blocks(manager)) is None:
+        return unallocated
+    held: int = table_length - manager.get_num_skipped_tokens(computed) // size
+    return min(unallocated, max(peak - held, 0))
+
+
+def _keeps_states(manager: Any) -> bool:
+    return hasattr(manager, "num_speculative_blocks")
+
+
+def _peak_blocks(manager: Any) -> int | None:
+    """The most blocks that a request has at a time in a group that frees old ones, or None."""
+    private = getattr(manager, "_max_admission_blocks_per_request", None)  # In older versions.
+    return getattr(manager, "max_admission_blocks_per_request", private)
