@@ -49,7 +49,14 @@ CacheStats SampleStats() {
           .hit_tokens = 5,
           .missed_tokens = {{"evicted", 6}},
           .tiers = {{.state = {"memory", "memory"}}, disk},
-          .engines = {{{"vllm", "0.1", 7, 8}, "cuda", 9, "bad layout", "why"}},
+          .engines = {{{"vllm", "0.1", 7, 8},
+                       "cuda",
+                       9,
+                       "bad layout",
+                       "why",
+                       std::nullopt,
+                       {45, 46},
+                       {{.name = "llama", .reason = "it differs"}}}},
           .namespaces = {{.spec = {"", "llama", {{"dtype", "bf16"}}, 256, {{4096, 22}}},
                           .lookup_tokens = 23,
                           .hit_tokens = 24,
@@ -74,7 +81,8 @@ TEST(StatusJsonTest, HasTheDaemonItsTiersItsEnginesAndItsNamespaces) {
            R"("engines":[{"tenant":"","engine":"vllm",)"
            R"("version":"0.1","rank":7,"ranks":8,"copy_path":"cuda",)"
            R"("registered_bytes":9,"last_error":"bad layout","copy_path_reason":"why",)"
-           R"("prefill":null}])",
+           R"("prefill":null,"audits_passed":45,"audits_failed":46,"stopped_namespaces":[{"id":)",
+           R"("name":"llama","reason":"it differs"}]}])",
            R"("name":"llama","fingerprint":{"dtype":"bf16"},"chunk_tokens":256,)"
            R"("groups":[{"chunk_bytes":4096,"window_chunks":22}],"lookup_tokens":23,)"
            R"("hit_tokens":24,"missed_tokens":{"evicted":25},)"
