@@ -8,6 +8,8 @@ from simulated_platform import VERSION
 from kvloft.vllm import KvloftConnector
 
 LAYOUTS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
+# A replay spares the model fewer tokens than were loaded, and has tests of its own.
+UNREPLAYED = [name for name, model in MODELS.items() if not model.replay_tokens]
 
 
 def round_trip(writer, reader):
@@ -17,7 +19,7 @@ def round_trip(writer, reader):
 
 
 @pytest.mark.parametrize(("tp", "async_scheduling"), [(1, False), (2, True)])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", UNREPLAYED)
 def test_a_stored_prompt_loads(start_engine, model, tp, async_scheduling):
     engine = start_engine(model, tp, async_scheduling=async_scheduling)
     assert round_trip(engine, engine) == HIT_TOKENS
@@ -108,7 +110,7 @@ def test_two_ranks_and_four_load_what_the_other_stored(start_engine, model, layo
     assert round_trip(four, two) == HIT_TOKENS
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", UNREPLAYED)
 def test_an_engine_of_another_shape_gets_exact_bytes_or_a_miss(start_engine, model):
     prompt = new_prompt()
     for shape in (
@@ -173,7 +175,7 @@ def test_generated_tokens_are_stored_only_if_asked(start_engine, model, wanted):
     assert engine.loaded(turn.tokens + new_prompt(10)) == (320 if wanted else 128)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", UNREPLAYED)
 def test_a_conversation_loads_each_earlier_prompt(start_engine, model):
     engine = start_engine(model, tp=2)
     prompt = new_prompt(133)
@@ -183,7 +185,7 @@ def test_a_conversation_loads_each_earlier_prompt(start_engine, model):
         assert engine.loaded(prompt) == stored
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", UNREPLAYED)
 def test_a_load_continues_a_local_hit(start_engine, client, model):
     engine = start_engine(model, tp=2)
     prompt = new_prompt()
@@ -195,7 +197,7 @@ def test_a_load_continues_a_local_hit(start_engine, client, model):
     assert 0 < client.status()["hit_tokens"] - before < HIT_TOKENS
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", UNREPLAYED)
 def test_the_last_token_is_always_computed(start_engine, model):
     engine = start_engine(model)
     prompt = new_prompt()

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 import store_prompts
 from scheduled_engine import HIT_TOKENS
-from simulated_models import MODELS, PLAIN
+from simulated_models import DECLARED, MODELS, PLAIN
 from simulated_platform import VERSION
 
 import kvloft
 
+OF_ANY_VERSION = {name: model for name, model in MODELS.items() if name not in DECLARED}
 OLDER = [Path(each) for each in os.environ.get("KVLOFT_TEST_OLDER_VLLM", "").split(":") if each]
 
 
@@ -44,7 +45,7 @@ def test_an_old_vllm_is_refused_in_sleep_mode(start_engine):
 
 
 @pytest.mark.skipif(VERSION >= (0, 30), reason="this vLLM survives a failed load of any model")
-@pytest.mark.parametrize("model", [name for name in MODELS if name not in PLAIN])
+@pytest.mark.parametrize("model", [name for name in OF_ANY_VERSION if name not in PLAIN])
 def test_an_old_vllm_is_refused_for_all_but_plain_models(start_engine, model):
     with pytest.raises(kvloft.InvalidArgument, match=r"vLLM 0\.30"):
         start_engine(MODELS[model])
@@ -58,7 +59,7 @@ def test_an_upgrade_keeps_the_chunks_whose_bytes_are_the_same(
     tests = Path(__file__).parents[2]
     path = os.pathsep.join([str(older), str(tests), os.environ.get("PYTHONPATH", "")])
     subprocess.run(
-        [sys.executable, store_prompts.__file__, daemon.address, tmp_path, *MODELS],
+        [sys.executable, store_prompts.__file__, daemon.address, tmp_path, *OF_ANY_VERSION],
         env=os.environ | {"PYTHONPATH": path},
         check=True,
     )
@@ -67,7 +68,7 @@ def test_an_upgrade_keeps_the_chunks_whose_bytes_are_the_same(
     expected = {
         name: name == "latent"
         or (version >= ((0, 26) if name in PLAIN else (0, 30)) and not model.has("state"))
-        for name, model in MODELS.items()
+        for name, model in OF_ANY_VERSION.items()
     }
-    hits = {model: start_engine(model, 2).loaded(store_prompts.PROMPT) for model in MODELS}
+    hits = {model: start_engine(model, 2).loaded(store_prompts.PROMPT) for model in expected}
     assert hits == {model: HIT_TOKENS * hit for model, hit in expected.items()}

@@ -10,6 +10,8 @@ from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core import kv_cache_utils, single_type_kv_cache_manager
 
+from kvloft.vllm._groups import engine_groups
+
 # Measured, with the ledger's share.
 _CHUNK_OVERHEAD_BYTES = 640
 _EXTRA_KEYS_BYTES = 160
@@ -18,6 +20,7 @@ _EXTRA_KEYS_BYTES = 160
 @dataclass(frozen=True)
 class _Group:
     id: int
+    """vLLM's own number, which also counts the groups that kvloft does not store."""
     block_size: int
     kind: str
     sliding_window: int | None
@@ -40,7 +43,10 @@ class Description:
 
 class EventFormat:
     def __init__(self, vllm_config: Any, kv_cache_config: Any) -> None:
-        self._groups = [_group(*each) for each in enumerate(kv_cache_config.kv_cache_groups)]
+        self._groups = [  # As the daemon numbers them.
+            _group(group.index, kv_cache_config.kv_cache_groups[group.index])
+            for group in engine_groups(kv_cache_config)
+        ]
         _, self._hash_tokens = kv_cache_utils.resolve_kv_cache_block_sizes(
             kv_cache_config, vllm_config
         )
@@ -101,6 +107,7 @@ class EventFormat:
             group_idx=group.id,
             kv_cache_spec_kind=group.kind,
             kv_cache_spec_sliding_window=group.sliding_window,
+            **_locality(medium),
         )
         if group.kind != "mamba":
             event.token_ids = chunk.tokens[:end].tolist()
@@ -115,7 +122,9 @@ class EventFormat:
     def removed(self, chunk: Description, group_index: int, medium: str) -> Any:
         group = self._groups[group_index]
         _, hashes = self._hashes(chunk, group)
-        return BlockRemoved(block_hashes=hashes, medium=medium, group_idx=group.id)
+        return BlockRemoved(
+            block_hashes=hashes, medium=medium, group_idx=group.id, **_locality(medium)
+        )
 
     def _hashes(self, chunk: Description, group: _Group) -> tuple[Any, list[Any]]:
         """The parent's and the blocks' own. A block has the hash of its last hash block."""
@@ -131,10 +140,17 @@ class EventFormat:
         return parent, hashes
 
 
+def _locality(medium: str) -> dict[str, str]:
+    """The pool is on the engine's node. `STORAGE` stands for local and shared tiers alike."""
+    has_field = "locality" in BlockStored.__struct_fields__
+    return {"locality": "LOCAL"} if has_field and medium == "CPU" else {}
+
+
 def _group(group_id: int, group: Any) -> _Group:
     if hasattr(group, "manager_config"):
         manager = group.manager_config
-        kind = single_type_kv_cache_manager.get_kv_cache_kind(manager, group.distinct_specs)
+        specs = list(group.kv_cache_specs.values())
+        kind = single_type_kv_cache_manager.get_kv_cache_kind(manager, specs)
         window = getattr(manager.params, "sliding_window", None)
         return _Group(group_id, group.block_size, kind.value, window)
     spec = group.kv_cache_spec  # Before vLLM 0.35.

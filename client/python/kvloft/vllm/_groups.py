@@ -9,7 +9,7 @@ from typing import Any
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from kvloft.vllm._support import unsupported
-from kvloft.vllm._versions import current_group
+from kvloft.vllm._versions import DRAFT_WINDOW_MANAGER, current_group
 
 
 class Need(enum.Enum):
@@ -35,6 +35,9 @@ class EngineGroup:
 def engine_groups(kv_cache_config: Any) -> list[EngineGroup]:
     """The groups that kvloft stores, in vLLM's order. The daemon numbers them by this list.
 
+    It leaves out the groups that vLLM's own prefix cache does without. A ring buffer holds only
+    the tokens after a block's end, and vLLM rebuilds a replayed window after every hit.
+
     Raises for a cache that the connector cannot restore exactly.
     """
     groups = [current_group(group) for group in kv_cache_config.kv_cache_groups]
@@ -58,7 +61,7 @@ def _need(group: Any) -> tuple[Need, int]:
     manager, params = group.manager_cls, group.manager_config.params
     if manager is managers.FullAttentionManager:
         return Need.EVERYTHING, 0
-    if manager is managers.SlidingWindowManager:
+    if manager in (managers.SlidingWindowManager, DRAFT_WINDOW_MANAGER):
         return Need.WINDOW, group.sliding_window_reach
     if manager is managers.ChunkedLocalAttentionManager:
         return Need.WINDOW, params.attention_chunk_size - 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Mapping
@@ -89,6 +90,8 @@ class _LayerReader:
                 f"kvloft does not support the layout of {name}: the first dimension of "
                 f"{list(view.shape)} is no multiple of the {self._block_count} blocks"
             )
+        if self._spreads_over_padding(name, spec, kernel_blocks):
+            view = _whole_pages(view, spec.page_size_bytes)
         if _versions.is_replicated(spec, self._config):
             shards, runs = "replicated", _whole_runs(view, kernel_blocks, 0)
         elif _splits_by_head(spec, view):
@@ -105,6 +108,22 @@ class _LayerReader:
             offset_bytes=view.address - base,
             block_stride_bytes=kernel_blocks * view_of(self._layers[name]).strides_bytes[0],
             runs=list(runs),
+        )
+
+    def _spreads_over_padding(self, name: str, spec: Any, kernel_blocks: int) -> bool:
+        """Whether some of the layer's KV lies in what its tensor shows as the padding of a page.
+
+        Where layers share their blocks, vLLM shows a connector whole pages even if the layer's
+        kernels need smaller blocks. It spaces those evenly over the page, padding included.
+        """
+        is_padded = isinstance(spec, kv.AttentionSpec) and spec.page_size_padded is not None
+        if not (_versions.HIDES_KERNEL_BLOCKS and is_padded and kernel_blocks == 1):
+            return False
+        backend = self._modules[name].get_attn_backend()
+        sizes = backend.get_supported_kernel_block_sizes_for_layers(spec, [name])
+        return not any(
+            size == spec.block_size if isinstance(size, int) else spec.block_size % size.base == 0
+            for size in sizes
         )
 
     def _heads(self, local_heads: int) -> tuple[int, int]:
@@ -141,10 +160,15 @@ def _has_plain_cells(spec: Any) -> bool:
 
 
 def _splits_by_head(spec: Any, view: TensorView) -> bool:
-    """Only where a head is one run: with tokens outside the heads, the copies would be tiny."""
+    """Only where a head is one run: with tokens outside the heads, the copies would be tiny.
+
+    A compressed cache belongs to an indexer, whose heads may be spread over the ranks otherwise
+    than the model's.
+    """
     return (
         _has_plain_cells(spec)
         and not isinstance(spec, kv.MLAAttentionSpec)
+        and getattr(spec, "tokens_per_state", 1) <= 1
         and len(view.shape) in (4, 5)
         and view.shape[1] == spec.num_kv_heads
         and view.block().block().is_dense
@@ -178,6 +202,15 @@ def _cell(view: TensorView) -> str:
     axes = [axis for axis in range(1, len(view.shape)) if view.shape[axis] > 1]
     axes.sort(key=lambda axis: -view.strides_bytes[axis])
     return str([(axis, view.shape[axis]) for axis in axes])
+
+
+def _whole_pages(view: TensorView, page_bytes: int) -> TensorView:
+    """As [block, item]."""
+    return dataclasses.replace(
+        view,
+        shape=(view.shape[0], page_bytes // view.item_bytes),
+        strides_bytes=(view.strides_bytes[0], view.item_bytes),
+    )
 
 
 def _head_runs(view: TensorView, kernel_blocks: int, first_head: int) -> Iterator[Run]:

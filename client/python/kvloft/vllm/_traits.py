@@ -48,6 +48,21 @@ class ConnectorTraits:
         is_extensible = getattr(vllm_config.cache_config, "enable_extensible_kv_cache", False)
         return "BHLNC" if has_one_shape and not is_blackwell and not is_extensible else "BLHNC"
 
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
+        """A load gives whole blocks as vLLM wrote them, under the same backend and layout."""
+        return True
+
+    @classmethod
+    def requests_sliding_window_replay(cls, kv_transfer_config: Any) -> bool:
+        """DeepSeek-V4 would then approximate its windows after a hit. Stored ones are exact."""
+        return False
+
+    @classmethod
+    def supports_checkpoint(cls, vllm_config: Any) -> bool:
+        """A restored process would lack the sockets and the memory that it shares with kvloft."""
+        return False
+
     @property
     def requires_kv_delivery(self) -> bool:
         return False

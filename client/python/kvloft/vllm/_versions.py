@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 import types
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1 import base, multi_connector
 from vllm.v1 import kv_cache_interface as kv
-from vllm.v1.request import RequestStatus
+from vllm.v1.core import single_type_kv_cache_manager as managers
 
 OLDEST, NEWEST = (0, 24), (0, 36)
 
@@ -28,6 +28,9 @@ FAILS_WHOLE_LOADS = hasattr(base.KVConnectorBase_V1, "get_transfer_results")  # 
 KEEPS_HANDSHAKES_APART = hasattr(multi_connector, "MultiKVConnectorHandshakeMetadata")
 NAMES_LAYOUTS_BY_AXES = RELEASE >= (0, 29)
 INTERLEAVES_K_AND_V = RELEASE >= (0, 26)
+# A layer may split its pages into kernel blocks that the connector is not shown.
+HIDES_KERNEL_BLOCKS = RELEASE >= (0, 35)
+DRAFT_WINDOW_MANAGER = getattr(managers, "DFlashSlidingWindowManager", object)
 
 _PLAIN_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
 
@@ -41,9 +44,11 @@ def needs_newer(config: Any, kv_cache_config: Any) -> Iterator[str]:
     hooks = base.KVConnectorBase_V1
     if config.model_config.enable_sleep_mode and not hasattr(hooks, "unregister_kv_caches"):
         yield reason("sleep mode, which frees the KV cache without notice", "0.33")
+    groups = kv_cache_config.kv_cache_groups
+    if RELEASE < (0, 35) and not all(current_group(group).prefix_cacheable for group in groups):
+        yield reason("layers that are left out of prefix caching, such as ring buffers,", "0.35")
     if FAILS_WHOLE_LOADS:
         return
-    groups = kv_cache_config.kv_cache_groups
     kinds = {type(spec) for group in groups for spec in _layer_specs(group).values()}
     if len(groups) > 1:
         yield reason("hybrid models, for which a failed load stops the engine", "0.30")
@@ -155,26 +160,3 @@ class BlockTables:
 
     def get_block_ids(self, request_id: str) -> list[list[int]]:
         return [self._tables[request_id]]
-
-
-class LoadingRequests:
-    """Before 0.30, a load can fail only by its blocks, and vLLM recomputes into the same ones.
-
-    A stopped daemon may yet write to those. But vLLM frees them if the request has no token left.
-    """
-
-    def __init__(self) -> None:
-        self._requests: dict[str, Any] = {}
-
-    def add(self, request: Any) -> None:
-        if not FAILS_WHOLE_LOADS:
-            self._requests[request.request_id] = request
-
-    def take_results(self, failed: Iterable[str], finished: Iterable[str]) -> None:
-        """vLLM has seen the failed blocks by now, and has yet to see which loads have finished."""
-        for request_id in failed:
-            request = self._requests[request_id]
-            if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-                request.num_computed_tokens = 0
-        for request_id in finished:
-            self._requests.pop(request_id, None)
