@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import logging
 import re
 import threading
 import uuid
@@ -96,14 +97,16 @@ class LiveWeights:
     def __init__(
         self,
         models: Callable[[], Mapping[str, Any]],
+        logger: logging.Logger,
         read: Callable[[str, Any], Any] = lambda name, value: None,
     ) -> None:
         self._models = models
+        self._logger = logger
         self._read = read
         self._seen_calls = _calls.starts_and_ends
-        # A model may derive more tensors from its weights when it first needs them. To count
-        # those would make the digest depend on the requests that the engine has served.
-        self._attributes = {name for name, _, is_parameter in self._weights() if not is_parameter}
+        # The weights that are no parameters, by their names at the start. A model may derive more
+        # when it first needs them, and the digest must not depend on the requests that it served.
+        self._attributes: set[str] | None = None
         self.last_digest = self._hash()
 
     @property
@@ -123,16 +126,23 @@ class LiveWeights:
         return self.last_digest
 
     def _hash(self) -> str:
-        hasher = TensorHasher()
-        # By `id`, for tied weights. Each entry keeps its tensor, so that no id is used again.
-        known: dict[int, tuple[Any, str]] = {}
+        try:
+            return self._hash_or_raise()
+        except Exception:  # Out of memory, or a kind of tensor that is new. The engine goes on.
+            self._logger.exception("kvloft: cannot hash the weights, so they count as new ones")
+            return uuid.uuid4().hex
+
+    def _hash_or_raise(self) -> str:
+        weights, hasher = list(self._weights()), TensorHasher()
+        if self._attributes is None:
+            self._attributes = {name for name, _, is_parameter in weights if not is_parameter}
+        known: dict[int, str] = {}  # By `id`, so that tied weights are hashed once.
         entries = set()
-        for name, value, is_parameter in self._weights():
+        for name, value, is_parameter in weights:
             if is_parameter or name in self._attributes:
                 if id(value) not in known:
-                    hashed = value if isinstance(value, str) else hasher.hash(value)
-                    known[id(value)] = value, hashed
-                entries.add((name, known[id(value)][1]))
+                    known[id(value)] = value if isinstance(value, str) else hasher.hash(value)
+                entries.add((name, known[id(value)]))
         return digest(sorted(entries))
 
     def _weights(self) -> Iterator[tuple[str, Any, bool]]:

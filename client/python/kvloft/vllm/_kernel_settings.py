@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from vllm.platforms import current_platform
@@ -55,7 +55,7 @@ _SINGLE_FIELDS = {
     "speculative_config": ("index_share_for_mtp_iteration", "moe_backend"),
 }
 # The values that vLLM gives a field by itself, and the architectures for which it does.
-_SET_FOR_MODELS = {
+_SET_FOR_MODELS: dict[str, tuple[Collection[object], str]] = {
     "flash_attn_version": ({4}, r".*(Gemma4|Diffusion)"),
     "mm_encoder_attn_backend": (
         {"FLASH_ATTN", "ROCM_AITER_FA", "TORCH_SDPA"},

@@ -21,6 +21,7 @@ import torch
 
 from kvloft._live_weights import LiveWeights, nearest_caller, watch_calls
 from kvloft.vllm._hidden_weights import HiddenWeights, hash_when_packed
+from kvloft.vllm._support import logger
 
 # The methods of the worker, its model runner and its weight-transfer engine that may write weights.
 _UPDATING_CALLS = (
@@ -58,7 +59,8 @@ class WeightWatch:
         if vllm_config.device_config.device_type != "cpu":  # The CPU's worker frees nothing.
             self._watch_sleep()
         self._note_models()
-        self._weights = LiveWeights(self._models, HiddenWeights(vllm_config.model_config.dtype))
+        hidden = HiddenWeights(vllm_config.model_config.dtype)
+        self._weights = LiveWeights(self._models, logger, hidden)
 
     def digest(self) -> str:
         """Names the weights as they are now. It hashes them only if they may have changed."""
@@ -101,12 +103,14 @@ class WeightWatch:
 
     def _watch_sleep(self) -> None:
         def sleep(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            result = call(*args, **kwargs)  # An engine whose sleep is refused goes on serving.
             self._sleeping_tags.update(_SLEEP_TAGS)
-            return call(*args, **kwargs)
+            return result
 
         def discard(call: Callable[..., Any], tags: Collection[str]) -> Any:
+            result = call(tags)
             self._sleeping_tags.update(tags)
-            return call(tags)
+            return result
 
         def wake_up(call: Callable[..., Any], tags: Collection[str] | None = None) -> Any:
             result = call(tags)
