@@ -2,9 +2,12 @@
 
 import contextlib
 
+from kvloft._vllm_embeddings import keep_inputs_narrow
+
 
 def register() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     with contextlib.suppress(ValueError):  # A process may load its plugins twice.
         KVConnectorFactory.register_connector("KvloftConnector", "kvloft.vllm", "KvloftConnector")
+    keep_inputs_narrow()
