@@ -15,8 +15,7 @@ from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 _ENUMS = {
-    each.__name__: each
-    for each in (kv.KVQuantMode, kv.SparseCacheRole, MambaAttentionBackendEnum)
+    each.__name__: each for each in (kv.KVQuantMode, kv.SparseCacheRole, MambaAttentionBackendEnum)
 }
 
 

@@ -147,17 +147,15 @@ DECLARED = {  # From vLLM 0.35.
     "indexer": Model((LATENT, indexer(1, 132)) * 2),
     "compressed": Model((LATENT, indexer(4, 132)) * 2),
     "rank_indexer": Model((Layer(heads=1), indexer(4, 256, replicated=False)) * 2),
-    "ring": Model((RING, LATENT, indexer(4, 128)) * 2),
+    "ring": Model((RING, LATENT, indexer(4, 1024)) * 2),
     "ring_state": Model((FULL, RING, STATE) * 2),
     "replay": Model((REPLAYED, LATENT) * 2),
     "dflash": Model((FULL,) * 4 + (DFLASH,)),
 }
 PLAIN = ("grouped", "two_heads", "one_head", "latent", "uneven", "shared_kv")
 MODELS |= DECLARED
-SUPPORTED = [
-    name
-    for name in MODELS
-    if VERSION >= ((0, 35) if name in DECLARED else (0, 24) if name in PLAIN else (0, 30))
-]
+SUPPORTED = list(MODELS if VERSION >= (0, 30) else PLAIN)
+if VERSION < (0, 35):
+    SUPPORTED = [name for name in SUPPORTED if name not in DECLARED]
 if (0, 30) <= VERSION < (0, 35):  # Its hits are a block shorter there, and have their own test.
     SUPPORTED.remove("state_eagle")

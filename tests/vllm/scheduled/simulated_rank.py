@@ -62,8 +62,8 @@ def _process_group(index, size):
 class Pages:
     """One layer's tensor, addressed by block and slot whatever its layout.
 
-    `split` is how many kernel blocks a block has and how far apart the blocks lie, counted in kernel
-    blocks, where other layers' pages lie between them.
+    `split` is how many kernel blocks a block has and how far apart the blocks lie, counted in
+    kernel blocks, where other layers' pages lie between them.
     """
 
     def __init__(self, tensor, block_count, split=None):
@@ -272,7 +272,7 @@ class Rank:
         )
 
     def _split_shared_blocks(self, layer, group_size, tensors):
-        """As the model runner does for a layer whose kernels need smaller blocks than its group's."""
+        """As the model runner does for a layer that needs smaller blocks than its group has."""
         (name,), spec = layer.layer_names, layer.kv_cache_spec
         if not isinstance(spec, AttentionSpec):
             return

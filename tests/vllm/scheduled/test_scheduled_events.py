@@ -1,0 +1,83 @@
+"""An engine with --kv-events-config tells of kvloft's chunks as it tells of its own blocks."""
+
+import pytest
+from scheduled_engine import HIT_TOKENS, new_prompt
+from simulated_platform import VERSION
+from vllm.config import KVEventsConfig
+from vllm.distributed.kv_events import BlockRemoved, BlockStored, EventPublisherFactory
+
+
+class Recorder:
+    """Takes the place of vLLM's publisher."""
+
+    def __init__(self):
+        self.events = []
+
+    def publish(self, batch):
+        self.events += batch.events
+
+    def shutdown(self):
+        pass
+
+    def blocks(self, medium, kind=BlockStored):
+        """As pairs of a group and a hash."""
+        return {
+            (event.group_idx, block)
+            for event in self.events
+            if isinstance(event, kind) and event.medium == medium
+            for block in event.block_hashes
+        }
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    recorder = Recorder()
+    monkeypatch.setattr(EventPublisherFactory, "create", lambda *_, **__: recorder)
+    return recorder
+
+
+def start_with_events(start_engine, model):
+    events = KVEventsConfig(enable_kv_cache_events=True, publisher="zmq")
+    return start_engine(model, kv_events_config=events)
+
+
+@pytest.mark.parametrize("model", ["grouped", "latent", "ring", "replay"])
+def test_chunks_have_the_groups_and_hashes_of_the_gpu_s_blocks(
+    start_engine, recorder, daemon, model
+):
+    engine = start_with_events(start_engine, model)
+    engine.ask(new_prompt())
+    on_gpu = recorder.blocks("GPU")
+    assert len(on_gpu) >= HIT_TOKENS // 16
+    groups = engine.scheduler.kv_cache_config.kv_cache_groups
+    if len(groups) > 1:
+        assert not groups[0].prefix_cacheable, "the daemon's numbers must differ from vLLM's"
+    engine.step_until(lambda: len(recorder.blocks("CPU")) == len(on_gpu))
+    assert recorder.blocks("CPU") == on_gpu
+
+    daemon.kill()
+    engine.step_until(lambda: engine.ask([1]) or recorder.blocks("CPU", BlockRemoved) == on_gpu)
+
+
+@pytest.mark.parametrize("model", ["sliding", "state", "ring_state", "dflash"])
+def test_each_stored_group_of_a_hybrid_is_told_as_its_own_kind(start_engine, recorder, model):
+    def kinds(medium):
+        return {
+            (event.group_idx, event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window)
+            for event in recorder.events
+            if isinstance(event, BlockStored) and event.medium == medium
+        }
+
+    engine = start_with_events(start_engine, model)
+    engine.ask(new_prompt())
+    assert len(kinds("GPU")) > 1
+    engine.step_until(lambda: len(kinds("CPU")) == len(kinds("GPU")))
+    assert kinds("CPU") == kinds("GPU")
+
+
+@pytest.mark.skipif(VERSION < (0, 30), reason="its events have no locality")
+def test_the_pool_is_told_as_local(start_engine, recorder):
+    engine = start_with_events(start_engine, "grouped")
+    engine.ask(new_prompt())
+    engine.step_until(lambda: recorder.blocks("CPU"))
+    assert {event.locality for event in recorder.events if event.medium == "CPU"} == {"LOCAL"}
