@@ -24,15 +24,15 @@ def model(tmp_path):
 
 @pytest.fixture
 def start_rank(daemon, model, monkeypatch):
-    """Takes the arguments of `Rank`. Each rank is as if in a process of its own."""
+    """Takes the arguments of `Rank`, or `cls`. Each rank is as if in a process of its own."""
     ranks = []
 
-    def start(settings=(), model=model, **options):
+    def start(settings=(), model=model, cls=Rank, **options):
         monkeypatch.setattr(KvloftStorage, "_clears", 0)
         patient = {"lookup_timeout_seconds": 20, "timeout_seconds": 20, "prefetch_threshold": 1}
         settings = {"address": daemon.address} | patient | dict(settings)
         options = {"hicache_storage_prefetch_policy": "wait_complete"} | options
-        ranks.append(Rank(model, settings, **options))
+        ranks.append(cls(model, settings, **options))
         return ranks[-1]
 
     yield start

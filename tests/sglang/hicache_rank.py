@@ -160,11 +160,14 @@ class Rank:
             tree_slots=tuple(kv_storage_of(requests, allocator, shape=shape).tree_slots()),
         )
         self.tree = UnifiedRadixCache(params)
-        self.tree.init_hicache(server_args, params)
+        self._init_hicache(server_args, params)
         self.controller = self.tree.cache_controller
         self.pools = {str(e.name): e.host_pool for e in self.controller.mem_pool_host.entries}
         self.salts = dict.fromkeys(self.pools, "")
         """What this rank computes differently from others, for each pool."""
+
+    def _init_hicache(self, server_args, params):
+        self.tree.init_hicache(server_args, params)
 
     @property
     def storage(self):

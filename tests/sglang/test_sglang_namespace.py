@@ -2,14 +2,19 @@
 
 import dataclasses
 import json
+import re
+from pathlib import Path
 
 import pytest
+import sglang
 import torch
 from hicache_rank import BACKEND, prompt, write_model
 from huggingface_hub import constants
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.runtime_context import get_context
+
+from kvloft.sglang import _fingerprint, _kernel_settings
 
 PROMPT = prompt(3)
 
@@ -55,6 +60,62 @@ def test_a_format_chosen_in_the_environment_misses(start_rank, monkeypatch):
     start_rank().back_up(PROMPT)
     monkeypatch.setenv("SGLANG_DSV4_KV_LAYOUT", "v41")
     assert start_rank().fetch(PROMPT) == 0
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"moe_runner_backend": "triton"},
+        {"linear_attn_prefill_backend": "triton"},
+        {"enable_tf32_matmul": True},
+        {"mm_attention_backend": "sdpa"},
+        {"disable_shared_experts_fusion": True},
+    ],
+    ids=str,
+)
+def test_an_engine_with_other_kernels_misses(start_rank, setting):
+    assert not shares(start_rank, {}, setting)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "hits"),
+    [
+        ("SGLANG_ENABLE_JIT_DEEPGEMM", "0", False),
+        ("SGLANG_SKIP_SOFTMAX_PREFILL_THRESHOLD_SCALE_FACTOR", "10", False),
+        ("NVIDIA_TF32_OVERRIDE", "1", False),
+        ("SGLANG_ENABLE_JIT_DEEPGEMM", "1", True),
+        ("SGLANG_FLASHINFER_WORKSPACE_SIZE", "1000000", True),
+        ("SGLANG_OPT_USE_TOPK_V2", "0", True),  # SGLang sets this by itself, on some GPUs.
+    ],
+)
+def test_a_variable_counts_if_it_changes_kernels(start_rank, monkeypatch, name, value, hits):
+    start_rank().back_up(PROMPT)
+    monkeypatch.setenv(name, value)
+    assert (start_rank().fetch(PROMPT) == 3) == hits
+
+
+def test_every_variable_that_sglang_sets_by_itself_is_known():
+    """One that is missed would count as the user's choice, and separate default engines."""
+    sources = (path.read_text() for path in Path(sglang.__file__).parent.glob("srt/**/*.py"))
+    names = {name for text in sources for name in re.findall(r"envs\.(\w+)\.set\(", text)}
+    counted = {name.removeprefix("SGLANG_") for name in names if _kernel_settings.counts(name)}
+    assert counted - _kernel_settings.SET_BY_SGLANG.keys() == set()
+
+
+@pytest.mark.parametrize("options", [{}, {"tp_size": 2, "chunked_prefill_size": 512}], ids=str)
+def test_default_settings_keep_the_fingerprint_under_which_pages_are_stored(start_rank, options):
+    """Any change to these values loses every page that a fleet has stored."""
+    start_rank(**options)
+    assert _fingerprint.fingerprint("1") == {
+        "weights": "id 1",
+        "additions": "none",
+        "config": "c609d8d37e56c9e3dc08255056d30ffd0fd1a75eff8b35ca24527af38e5fdc5d",
+        "dtype": "torch.bfloat16",
+        "arguments": "8a1db247e15973fe4b776012037939102a37c307cd90b43d91e3f0b442f689aa",
+        "environment": {},
+        "sglang": "1.0.1",
+        "keys": "SHA-256 of SGLang's page hash",
+    }
 
 
 def test_weights_id_stands_for_the_weights(start_rank, tmp_path):

@@ -14,7 +14,8 @@ from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.runtime_context import get_context
 
 from kvloft import InvalidArgument
-from kvloft._weights import content_id, digest, snapshot_commit, without_origin
+from kvloft._weights import content_id, digest, kernels_field, snapshot_commit, without_origin
+from kvloft.sglang._kernel_settings import chosen_kernels
 from kvloft.sglang._link import logger
 from kvloft.sglang._settings import FLAG
 
@@ -85,6 +86,7 @@ def fingerprint(weights_id: str) -> dict[str, object]:
         },
         "sglang": sglang.__version__,
         "keys": "SHA-256 of SGLang's page hash",
+        **kernels_field(chosen_kernels(context.server_args)),
     }
 
 

@@ -27,7 +27,7 @@ class Link:
         self._rank, self._ranks = rank, ranks
         self._client: kvloft.Client | None = None
         self._changed = threading.Condition()  # Guards all below.
-        self._wanted: tuple[Mapping[str, Pool], str] | None = None
+        self._wanted: tuple[Mapping[str, Pool], Mapping[str, str]] | None = None
         self._opened: dict[str, OpenPool] | None = None
         self._down = False
         self._closed = False
@@ -35,10 +35,10 @@ class Link:
         threading.Thread(target=self._run, name="kvloft-link", daemon=True).start()
 
     def get(
-        self, pools: Mapping[str, Pool], reset_id: str, wait_s: float
+        self, pools: Mapping[str, Pool], changes: Mapping[str, str], wait_s: float
     ) -> dict[str, OpenPool] | None:
         """None while the daemon is away. It waits only if these pools are yet to be opened."""
-        wanted = pools, reset_id
+        wanted = pools, changes
         with self._changed:
             if wanted != self._wanted:
                 self._wanted, self._opened = wanted, None
@@ -97,7 +97,7 @@ class Link:
                 self._changed.notify_all()
         return 0
 
-    def _open(self, pools: Mapping[str, Pool], reset_id: str) -> dict[str, OpenPool]:
+    def _open(self, pools: Mapping[str, Pool], changes: Mapping[str, str]) -> dict[str, OpenPool]:
         client = self._client = self._client or kvloft.connect(
             self._settings.address,
             self._settings.timeout_seconds,
@@ -107,7 +107,7 @@ class Link:
             rank=self._rank,
             ranks=self._ranks,
         )
-        return {name: OpenPool(pool, client, self._name, reset_id) for name, pool in pools.items()}
+        return {name: OpenPool(pool, client, self._name, changes) for name, pool in pools.items()}
 
     def _note(self, trouble: object) -> None:
         if str(trouble) != self._trouble and not self._closed:

@@ -45,13 +45,16 @@ class Pool:
 class OpenPool:
     """Any thread may call it. Trouble with the daemon is raised as a `kvloft.Error`."""
 
-    def __init__(self, pool: Pool, client: kvloft.Client, name: str, reset_id: str) -> None:
+    def __init__(
+        self, pool: Pool, client: kvloft.Client, name: str, changes: Mapping[str, str]
+    ) -> None:
+        """`changes` are the fields of the fingerprint that differ from the engine's start."""
         self._pool = pool
         self._cache = client.open(
             name,
             chunk_tokens=pool.page_tokens,
             groups=[kvloft.Group(pool.inbound.chunk_bytes, window_chunks=int(pool.is_state))],
-            fingerprint=pool.fingerprint | ({"reset": reset_id} if reset_id else {}),
+            fingerprint={**pool.fingerprint, **changes},
         )
         self._inbound = pool.inbound.register(self._cache)
         self._outbound = pool.outbound.register(self._cache)

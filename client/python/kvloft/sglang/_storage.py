@@ -25,7 +25,7 @@ from sglang.srt.runtime_context import get_context, get_parallel
 
 import kvloft
 from kvloft._keys import MAX_KEYS
-from kvloft.sglang import _fingerprint
+from kvloft.sglang import _fingerprint, _weight_watch
 from kvloft.sglang._link import Link, logger
 from kvloft.sglang._pages import Pages
 from kvloft.sglang._pool import Chain, OpenPool, Pool
@@ -46,6 +46,8 @@ class KvloftStorage(HiCacheStorage):
     _clears = 0  # Of this process, so that attaching again brings back nothing that was cleared.
 
     def __init__(self, config: Any, _factory_arguments: object = None) -> None:
+        # First, so that all ranks begin to watch at the same request even if one fails below.
+        self._watch = _weight_watch.of_calling_scheduler()
         _check_support(config)
         self._config = config
         self._settings = parse_settings(config.extra_config)
@@ -90,7 +92,8 @@ class KvloftStorage(HiCacheStorage):
         self._pools = {**self._pools, name: pool}
 
     def on_host_pools_registered(self) -> None:
-        self._link.get(self._pools, self._reset_id(), _START_UP_WAIT_S)  # For the first request.
+        if (weights := self._weights(_START_UP_WAIT_S)) is not None:  # For the first request.
+            self._link.get(self._pools, self._changes(weights), _START_UP_WAIT_S)
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
@@ -103,7 +106,7 @@ class KvloftStorage(HiCacheStorage):
     ) -> Any:
         deadline = time.monotonic() + self._settings.lookup_timeout_seconds
         transfers = pool_transfers or ()
-        with self._daemon() as pools:
+        with self._daemon(self._weights(self._settings.lookup_timeout_seconds)) as pools:
             if pools and keys:
                 chain = _chain(keys, extra_info)
                 whole = [_KV] if _KV in pools else []
@@ -189,11 +192,14 @@ class KvloftStorage(HiCacheStorage):
     def _get(self, name: str, keys: list[str] | None, indices: Any, extra_info: Any) -> list[bool]:
         keys, arrived = keys or [], 0
         deadline = time.monotonic() + self._settings.lookup_timeout_seconds
-        with self._daemon() as pools:
+        weights = self._weights(self._settings.lookup_timeout_seconds)
+        with self._daemon(weights) as pools:
             if self._holds_no_bytes(name):
                 arrived = len(keys)
             elif keys and name in pools:
                 arrived = pools[name].load(_chain(keys, extra_info), indices, deadline)
+        if arrived and self._watch and (weights is None or not self._watch.accepts_load(weights)):
+            arrived = 0  # The weights have changed meanwhile.
         return [page < arrived for page in range(len(keys))]
 
     def _set(self, name: str, keys: list[str] | None, indices: Any, extra_info: Any) -> list[bool]:
@@ -205,7 +211,8 @@ class KvloftStorage(HiCacheStorage):
                 '"hicache_storage_pass_prefix_keys": true in %s',
                 FLAG,
             )
-        with self._daemon() as pools:
+        weights = self._weights(self._settings.lookup_timeout_seconds, to_store=True)
+        with self._daemon(weights) as pools:
             if self._holds_no_bytes(name):
                 held = len(keys)
             elif keys and name in pools:
@@ -216,19 +223,33 @@ class KvloftStorage(HiCacheStorage):
         return isinstance(self.registered_pools.get(name), LogicalHostPool)
 
     @contextlib.contextmanager
-    def _daemon(self) -> Iterator[Mapping[str, OpenPool]]:
+    def _daemon(self, weights: str | None) -> Iterator[Mapping[str, OpenPool]]:
         """The open pools, or none. Trouble with the daemon ends the block and is not raised."""
+        if weights is None:
+            yield {}
+            return
         wait_s = self._settings.lookup_timeout_seconds
         try:
-            yield self._link.get(self._pools, self._reset_id(), wait_s) or {}
+            yield self._link.get(self._pools, self._changes(weights), wait_s) or {}
         except kvloft.InvalidArgument as error:
             logger.error("kvloft: %s", error)
         except kvloft.Error as error:
             self._link.mark_down(error)
 
-    def _reset_id(self) -> str:
-        resets = KvloftStorage._clears + _fingerprint.weight_updates()
-        return f"{resets} of {self._run_id}" if resets else ""
+    def _weights(self, wait_s: float, to_store: bool = False) -> str | None:
+        """Names the engine's weights, or is None while the cache must not be used."""
+        if self._watch is not None:
+            return self._watch.for_store(wait_s) if to_store else self._watch.for_lookup(wait_s)
+        # Without a scheduler no model can be found, and only the updates on record are known.
+        updates = _fingerprint.weight_updates()
+        return f"update {updates} of {self._run_id}" if updates else _weight_watch.STARTING_WEIGHTS
+
+    def _changes(self, weights: str) -> dict[str, str]:
+        """The fields in which the fingerprint differs from the one at the engine's start."""
+        changes = {} if weights == _weight_watch.STARTING_WEIGHTS else {"weights": weights}
+        if clears := KvloftStorage._clears:
+            changes["reset"] = f"{clears} of {self._run_id}"
+        return changes
 
 
 def _check_support(config: Any) -> None:
