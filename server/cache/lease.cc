@@ -8,8 +8,7 @@
 namespace kvloft {
 namespace {
 
-void CountHit(Hierarchy& hierarchy, const Namespace& space, Level level) {
-  const uint64_t tokens = space.spec().chunk_tokens;
+void CountHit(Hierarchy& hierarchy, const Namespace& space, Level level, uint64_t tokens) {
   hierarchy.tokens.hit += tokens;
   hierarchy.counters[level].hit_tokens += tokens;
   space.tokens().hit += tokens;
@@ -17,14 +16,15 @@ void CountHit(Hierarchy& hierarchy, const Namespace& space, Level level) {
 
 }  // namespace
 
-Lease::Lease(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, uint32_t start,
-             std::shared_ptr<Hit> hit, uint32_t readers, bool counts_misses)
+Lease::Lease(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, std::shared_ptr<Hit> hit,
+             const LookupParams& params)
     : hierarchy_(hierarchy),
       chain_(std::move(chain)),
-      start_(start),
+      start_(params.start),
       hit_(std::move(hit)),
-      readers_(readers),
-      counts_misses_(counts_misses),
+      readers_(params.readers),
+      counts_misses_(params.counts_misses),
+      last_chunk_tokens_(params.last_chunk_tokens),
       expected_reads_(hierarchy.read_costs.Expect(*chain_, *hit_)),
       unsettled_(end() - start_) {}
 
@@ -32,13 +32,14 @@ Lease::~Lease() {
   CancelReadAhead();
   if (superseded_ || unsettled_ == 0) return;
   uint32_t unloaded = unsettled_;
-  for (const Position& position : positions_) {
-    if (position.readers_left == 0 || !position.failure) continue;
-    Count(position);
+  for (uint32_t index = 0; index < positions_.size(); ++index) {
+    if (positions_[index].readers_left == 0 || !positions_[index].failure) continue;
+    Count(start_ + index);
     --unloaded;
   }
   if (!counts_misses_) return;
-  CountMiss(hierarchy_, chain_->space(), purged() ? Miss::kPurged : Miss::kNotLoaded, unloaded);
+  CountMiss(hierarchy_, chain_->space(), purged() ? Miss::kPurged : Miss::kNotLoaded,
+            uint64_t{unloaded} * chain_->space().spec().chunk_tokens);
 }
 
 bool Lease::Keeps(uint32_t position) {
@@ -72,7 +73,7 @@ bool Lease::Settle(uint32_t start, uint32_t arrived_end, uint32_t end, Miss fail
       if (at >= arrived_end && !position.failure) position.failure = failure;
       if (--position.readers_left == 0) {
         --unsettled_;
-        Count(position);
+        Count(at);
       }
     }
     for (; found != chunks.end() && found->index < chain_->Index(at + 1, 0); ++found) {
@@ -84,12 +85,15 @@ bool Lease::Settle(uint32_t start, uint32_t arrived_end, uint32_t end, Miss fail
   return unsettled_ == 0;
 }
 
-void Lease::Count(const Position& position) const {
-  if (!counts_misses_) CountLookup(hierarchy_, chain_->space(), 1);
+void Lease::Count(uint32_t at) const {
+  const Position& position = positions_[at - start_];
+  const bool is_short = last_chunk_tokens_ > 0 && at + 1 == chain_->positions();
+  const uint64_t tokens = is_short ? last_chunk_tokens_ : chain_->space().spec().chunk_tokens;
+  if (!counts_misses_) CountLookup(hierarchy_, chain_->space(), tokens);
   if (position.failure) {
-    CountMiss(hierarchy_, chain_->space(), *position.failure, 1);
+    CountMiss(hierarchy_, chain_->space(), *position.failure, tokens);
   } else {
-    CountHit(hierarchy_, chain_->space(), position.level);
+    CountHit(hierarchy_, chain_->space(), position.level, tokens);
   }
 }
 

@@ -11,6 +11,7 @@
 #include "common/mutex.h"
 #include "server/cache/hit.h"
 #include "server/cache/promoter.h"
+#include "server/cache/requests.h"
 
 namespace kvloft {
 
@@ -18,8 +19,8 @@ class Lease {
  public:
   // Without `counts_misses` the lookup has counted nothing. A position then counts as looked up
   // when a load has decided it, and one that no load asks for is never counted.
-  Lease(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, uint32_t start,
-        std::shared_ptr<Hit> hit, uint32_t readers, bool counts_misses);
+  Lease(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, std::shared_ptr<Hit> hit,
+        const LookupParams& params);
   // Counts what was never loaded as missed.
   ~Lease();
 
@@ -55,7 +56,7 @@ class Lease {
   };
 
   void ListPositions() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Count(const Position& position) const;
+  void Count(uint32_t at) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Hierarchy& hierarchy_;
   const std::shared_ptr<const Chain> chain_;
@@ -63,6 +64,7 @@ class Lease {
   const std::shared_ptr<Hit> hit_;  // The pins and holds of its chunks change under the lock.
   const uint32_t readers_;
   const bool counts_misses_;
+  const uint32_t last_chunk_tokens_;
   const std::shared_ptr<const void> expected_reads_;
   std::atomic<bool> learned_ = false;
 

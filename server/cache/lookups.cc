@@ -12,8 +12,12 @@
 namespace kvloft {
 namespace {
 
-absl::Status CheckLookup(const LookupParams& params) {
+absl::Status CheckLookup(const LookupParams& params, uint32_t chunk_tokens) {
   KVLOFT_RETURN_IF_ERROR(CheckKeys(params.keys, params.start));
+  if (params.last_chunk_tokens > (params.counts_misses ? 0 : chunk_tokens)) {
+    return InvalidArgument("last_chunk_tokens must be at most the chunk's ", chunk_tokens,
+                           " tokens, and needs a lookup that counts no misses");
+  }
   if (params.lease_time <= Leases::kMaxLifetime) return absl::OkStatus();
   return InvalidArgument("a lease lasts at most ", absl::FormatDuration(Leases::kMaxLifetime));
 }
@@ -37,7 +41,7 @@ Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, const LookupParams
 
 void Lookups::Start(std::shared_ptr<const Namespace> space, std::shared_ptr<Attachment> owner,
                     LookupParams params, Peers peers, LookupDone done) {
-  if (const absl::Status status = CheckLookup(params); !status.ok()) {
+  if (const absl::Status status = CheckLookup(params, space->spec().chunk_tokens); !status.ok()) {
     if (owner != nullptr) owner->NoteError(status);
     return done(status);
   }
@@ -103,8 +107,7 @@ absl::StatusOr<LookupResult> Lookups::TakeLease(Lookup& lookup) {
     lookup.earlier = leases_.NoteRequest(*request, params, result.lease);
   }
   if (!result.lease) return result;
-  lookup.lease = std::make_shared<Lease>(hierarchy_, lookup.chain, params.start, lookup.hit,
-                                         params.readers, params.counts_misses);
+  lookup.lease = std::make_shared<Lease>(hierarchy_, lookup.chain, lookup.hit, params);
   if (params.counts_misses && lookup.earlier.request.counted_unloaded) lookup.lease->Supersede();
   KVLOFT_RETURN_IF_ERROR(
       leases_.Add(*result.lease, lookup.lease, lookup.owner, request, params.lease_time));
@@ -134,7 +137,8 @@ void Lookups::Learn(Lookup& lookup) {
   if (!hit.probes.empty()) promoter_.Prefetch(hit.probes);
   if (!counts) return;
   if (!earlier.counted_chunks) CountRequest(chain.space(), start, limit);
-  CountLookup(hierarchy_, chain.space(), std::max<uint64_t>(limit - start, counted) - counted);
+  const uint64_t chunks = std::max<uint64_t>(limit - start, counted) - counted;
+  CountLookup(hierarchy_, chain.space(), chunks * chain.space().spec().chunk_tokens);
 }
 
 // A quarter of the pool at most, so that it does not displace its own head.

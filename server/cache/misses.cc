@@ -30,27 +30,27 @@ uint32_t Withheld(const Hierarchy& hierarchy, const Chain& chain, uint32_t posit
 
 }  // namespace
 
-void CountLookup(Hierarchy& hierarchy, const Namespace& space, uint64_t chunks) {
-  const uint64_t tokens = chunks * space.spec().chunk_tokens;
+void CountLookup(Hierarchy& hierarchy, const Namespace& space, uint64_t tokens) {
   hierarchy.tokens.lookup += tokens;
   space.tokens().lookup += tokens;
 }
 
-void CountMiss(Hierarchy& hierarchy, const Namespace& space, Miss reason, uint64_t chunks) {
-  if (chunks == 0) return;
-  const uint64_t tokens = chunks * space.spec().chunk_tokens;
+void CountMiss(Hierarchy& hierarchy, const Namespace& space, Miss reason, uint64_t tokens) {
+  if (tokens == 0) return;
   hierarchy.tokens.missed.Add(reason, tokens);
   space.tokens().missed.Add(reason, tokens);
 }
 
 void CountMisses(Hierarchy& hierarchy, const Chain& chain, const Hit& hit,
                  absl::Span<const Fate> fates) {
-  const Namespace& space = chain.space();
-  CountMiss(hierarchy, space, Miss::kTooSlow, hit.held_end - hit.end);
-  CountMiss(hierarchy, space, Miss::kIncomplete, hit.partial_end - hit.held_end);
+  const auto count = [&](Miss reason, uint64_t chunks) {
+    CountMiss(hierarchy, chain.space(), reason, chunks * chain.space().spec().chunk_tokens);
+  };
+  count(Miss::kTooSlow, hit.held_end - hit.end);
+  count(Miss::kIncomplete, hit.partial_end - hit.held_end);
   if (fates.empty()) return;
   const uint32_t withheld = Withheld(hierarchy, chain, hit.partial_end);
-  CountMiss(hierarchy, space, Miss::kTierDown, withheld);
+  count(Miss::kTierDown, withheld);
   // What was stored behind the first gap may well be held, and is missed for the gap's reason.
   std::array<uint32_t, kFates> by_fate{};
   for (const Fate fate : fates.subspan(withheld)) {
@@ -58,9 +58,8 @@ void CountMisses(Hierarchy& hierarchy, const Chain& chain, const Hit& hit,
   }
   for (size_t fate = 0; fate < kFates; ++fate) {
     const bool gone = static_cast<Fate>(fate) == Fate::kStored && by_fate[fate] > 0;
-    CountMiss(hierarchy, space,
-              gone ? WhyGone(hierarchy, chain, hit.partial_end) : static_cast<Miss>(fate),
-              by_fate[fate]);
+    count(gone ? WhyGone(hierarchy, chain, hit.partial_end) : static_cast<Miss>(fate),
+          by_fate[fate]);
   }
 }
 

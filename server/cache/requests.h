@@ -59,6 +59,7 @@ struct LookupParams {
   std::optional<PrefillCost> prefill;
   std::string tenant;
   bool counts_misses = true;
+  uint32_t last_chunk_tokens = 0;  // Zero for a whole chunk.
 };
 
 // How many positions of a hit were found in each kind of tier.

@@ -107,7 +107,8 @@ absl::StatusOr<LookupParams> ReadLookup(const v1::LookupRequest& request) {
                       .readers = request.readers(),
                       .request_id = request.request_id(),
                       .lease_time = absl::Milliseconds(request.lease_ms()),
-                      .counts_misses = !request.ignore_misses()};
+                      .counts_misses = !request.ignore_misses(),
+                      .last_chunk_tokens = request.last_chunk_tokens()};
   if (request.readers() > 0 || !request.attachment().empty()) {
     KVLOFT_ASSIGN_OR_RETURN(params.attachment, ReadAttachmentId(request.attachment()));
   }

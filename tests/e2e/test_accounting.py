@@ -132,6 +132,18 @@ def test_a_lookup_that_counts_no_misses_counts_only_what_is_loaded(daemon, clien
         cache.lookup(keys, counts_misses=None)
 
 
+def test_a_partly_filled_last_chunk_counts_as_its_tokens(daemon, client):
+    cache, keys = client.open("model", 4 * KIB), chain("prompt", 3)
+    assert oracle.store(cache, keys) == 3
+    with cache.lookup(keys, counts_misses=False, last_chunk_tokens=5) as hit:
+        assert hit.load(cache.host_buffer(3), range(3)).wait() == 3
+    status = oracle.wait_until_idle(daemon)
+    assert status["lookup_tokens"] == status["hit_tokens"] == 2 * CHUNK_TOKENS + 5
+    for counts_misses, tokens in (True, 5), (False, CHUNK_TOKENS + 1):
+        with pytest.raises(kvloft.InvalidArgument, match="last_chunk_tokens"):
+            cache.lookup(keys, counts_misses=counts_misses, last_chunk_tokens=tokens)
+
+
 @pytest.mark.parametrize("releases_between", [False, True])
 @pytest.mark.parametrize(
     ("first_counts", "loads", "expected"),

@@ -126,6 +126,7 @@ class Cache:
         lease_seconds: float = 60,
         prefill: PrefillCost | None = None,
         counts_misses: bool = True,
+        last_chunk_tokens: int = 0,
     ) -> Hit:
         """Finds and leases the longest hit that ends after `start` and at `limit` at the latest.
 
@@ -134,7 +135,8 @@ class Cache:
         becomes quicker than restoring.
 
         Turn `counts_misses` off for tokens that something else supplies on a miss, or that were
-        counted already. The daemon then counts only those that a load asks for.
+        counted already. The daemon then counts only those that a load asks for. Such a lookup may
+        say with `last_chunk_tokens` that its last chunk is only partly filled.
         """
         return self.lookup_async(
             keys,
@@ -145,6 +147,7 @@ class Cache:
             lease_seconds=lease_seconds,
             prefill=prefill,
             counts_misses=counts_misses,
+            last_chunk_tokens=last_chunk_tokens,
         ).wait()
 
     def lookup_async(
@@ -158,6 +161,7 @@ class Cache:
         lease_seconds: float = 60,
         prefill: PrefillCost | None = None,
         counts_misses: bool = True,
+        last_chunk_tokens: int = 0,
     ) -> Lookup:
         """`lookup` without waiting."""
         request = _lookup_request(keys, start, limit, prefill)
@@ -167,6 +171,7 @@ class Cache:
             raise InvalidArgument(f"lease_seconds must be at most 600, not {lease_seconds}")
         request.lease_ms = math.ceil(lease_seconds * 1000)
         request.ignore_misses = not _arguments.switch("counts_misses", counts_misses)
+        request.last_chunk_tokens = _arguments.integer("last_chunk_tokens", last_chunk_tokens)
         return Lookup(self._connection, self._namespace, request)
 
     def prefetch(

@@ -185,10 +185,11 @@ class LocateResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ["attachment", "ignore_misses", "keys", "lease_ms", "limit", "namespace_id", "prefill", "readers", "request_id", "start"]
+    __slots__ = ["attachment", "ignore_misses", "keys", "last_chunk_tokens", "lease_ms", "limit", "namespace_id", "prefill", "readers", "request_id", "start"]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     IGNORE_MISSES_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    LAST_CHUNK_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LEASE_MS_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -199,6 +200,7 @@ class LookupRequest(_message.Message):
     attachment: bytes
     ignore_misses: bool
     keys: bytes
+    last_chunk_tokens: int
     lease_ms: int
     limit: int
     namespace_id: bytes
@@ -206,7 +208,7 @@ class LookupRequest(_message.Message):
     readers: int
     request_id: str
     start: int
-    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., readers: _Optional[int] = ..., request_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., prefill: _Optional[_Union[PrefillCost, _Mapping]] = ..., ignore_misses: bool = ...) -> None: ...
+    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., readers: _Optional[int] = ..., request_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., prefill: _Optional[_Union[PrefillCost, _Mapping]] = ..., ignore_misses: bool = ..., last_chunk_tokens: _Optional[int] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
     __slots__ = ["count", "lease", "reach", "sources"]

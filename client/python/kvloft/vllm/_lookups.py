@@ -70,27 +70,41 @@ class Lookups:
                     find_tail, cache, keys, tail_keys, self._unit, min(start, limit)
                 )
         if search.lookup is None and (search.tail_search is None or search.tail_search.done()):
-            keys = tracked.keys
             if search.tail_search is not None:
                 search.tail, search.reach = search.tail_search.result()
-            if search.tail is not None:
-                keys, limit = search.tail.chain(keys), search.tail.position + 1
             search.began = now
-            search.lookup = cache.lookup_async(
-                keys,
-                min(search.start, limit),
-                limit=limit,
-                readers=self._ranks,
-                request_id=tracked.name,
-                lease_seconds=_LEASE_S,
-                prefill=prefill,
-                counts_misses=counts_misses,
-            )
+            search.lookup = self._look_up(cache, tracked, search, prefill, counts_misses)
         if search.lookup is not None and search.lookup.done():
             return self._found(tracked, search, search.lookup.wait())
         if now - search.began > self._timeout_s:
             raise kvloft.Unavailable("a lookup took longer than lookup_timeout_seconds")
         return None
+
+    def _look_up(
+        self,
+        cache: kvloft.Cache,
+        tracked: Tracked,
+        search: _Search,
+        prefill: kvloft.PrefillCost | None,
+        counts_misses: bool,
+    ) -> kvloft.Lookup:
+        keys, limit, tail = tracked.keys, search.limit, search.tail
+        if tail is not None:
+            if counts_misses and tail.position + 1 < limit:  # Only to count the misses after it.
+                cache.lookup_async(keys, tail.position + 1, limit=limit)
+            keys, limit = tail.chain(keys), tail.position + 1
+        return cache.lookup_async(
+            keys,
+            min(search.start, limit),
+            limit=limit,
+            readers=self._ranks,
+            request_id=tracked.name,
+            lease_seconds=_LEASE_S,
+            prefill=prefill,
+            # A second try has been counted once already.
+            counts_misses=counts_misses and tail is None and tracked.retry_limit is None,
+            last_chunk_tokens=tail.end_tokens % self._chunk_tokens if tail else 0,
+        )
 
     def _still_serves(self, search: _Search, start: int, limit: int, now: float) -> bool:
         # A window that lay before the lookup's start was not leased, so only a plain hit is reused.
