@@ -122,7 +122,7 @@ def _measure(offload: str, model: str, places: Places, rate: float | None) -> Re
         command = [python, "-m", "vllm.entrypoints.cli.main", "serve", model]
         command += [*_FLAGS.split(), f"--port={port}"]
         if config := _OFFLOADS[offload](stack, places):
-            config |= {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
+            config |= {"kv_role": "kv_both"}
             command += ["--kv-transfer-config", json.dumps(config)]
         stack.enter_context(server("vLLM", command, port, _VLLM_ENVIRONMENT))
         for prompt in conversations.prompts(seed=0)[:2]:  # The first passes are slower.

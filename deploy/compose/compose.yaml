@@ -54,7 +54,7 @@ services:
       - --max-model-len=24576
       - --gpu-memory-utilization=0.9
       - --kv-transfer-config
-      - '{"kv_connector": "KvloftConnector", "kv_role": "kv_both", "kv_load_failure_policy": "recompute"}'
+      - '{"kv_connector": "KvloftConnector", "kv_role": "kv_both"}'
     environment:
       PYTHONPATH: /opt/kvloft
       KVLOFT_ADDRESS: unix:///run/kvloft/kvloft.sock

@@ -48,7 +48,7 @@ spec:
             - --gpu-memory-utilization=0.9  # The daemon's CUDA context needs room too.
             - --shutdown-timeout=30
             - --kv-transfer-config
-            - '{"kv_connector": "KvloftConnector", "kv_role": "kv_both", "kv_load_failure_policy": "recompute"}'
+            - '{"kv_connector": "KvloftConnector", "kv_role": "kv_both"}'
           workingDir: /home/vllm
           env:
             - {name: PYTHONPATH, value: /opt/kvloft}

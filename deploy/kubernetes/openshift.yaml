@@ -109,7 +109,7 @@ spec:
             - --gpu-memory-utilization=0.9
             - --shutdown-timeout=30
             - --kv-transfer-config
-            - '{"kv_connector": "KvloftConnector", "kv_role": "kv_both", "kv_load_failure_policy": "recompute"}'
+            - '{"kv_connector": "KvloftConnector", "kv_role": "kv_both"}'
             - --kv-events-config
             - >-
               {"enable_kv_cache_events": true, "publisher": "zmq",

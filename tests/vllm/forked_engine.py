@@ -15,6 +15,7 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 import vllm
@@ -42,6 +43,7 @@ _CALL_TIMEOUT_S = 600
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
     [
+        "nixl_before_torch",
         __name__,
         "kvloft.vllm",
         "vllm.v1.engine.llm_engine",
@@ -60,21 +62,23 @@ class Answer:
 
 
 class ForkedEngine:
-    """Has the public methods of `_Engine`. `settings` go to the connector, `options` to vLLM."""
+    """Has the public methods of `_Engine`. `settings` go to the connector, `options` to vLLM.
 
-    def __init__(self, model, daemon, settings=None, **options):
+    The child calls `prepare` before it starts vLLM.
+    """
+
+    def __init__(self, model, daemon, settings=None, prepare=None, **options):
         options = OPTIONS | options
         if daemon is not None:
             options["kv_transfer_config"] = KVTransferConfig(
                 kv_connector="KvloftConnector",
                 kv_connector_module_path="kvloft.vllm",
                 kv_role="kv_both",
-                kv_load_failure_policy="recompute",
                 kv_connector_extra_config={"address": daemon.address} | SETTINGS | (settings or {}),
             )
         self._output = tempfile.NamedTemporaryFile(prefix="kvloft-vllm-")  # noqa: SIM115
         self._pipe, theirs = _forks.Pipe()
-        arguments = (theirs, self._output.name, str(model), options)
+        arguments = (theirs, self._output.name, str(model), options, prepare)
         self._process = _forks.Process(target=_serve, args=arguments)
         self._process.start()
         theirs.close()
@@ -115,12 +119,14 @@ class ForkedEngine:
         self.close()
 
 
-def _serve(pipe, log_path, model, options):
+def _serve(pipe, log_path, model, options, prepare):
     os.setsid()
     with open(log_path, "a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     try:
+        if prepare is not None:
+            prepare()
         engine = _Engine(model, options)
         pipe.send((None, None))
         with contextlib.suppress(EOFError):
@@ -197,16 +203,43 @@ class _Engine:
 
     def ask(self, tokens, max_tokens=4, lora=None):
         """Returns when the stores have ended too."""
-        sampling = vllm.SamplingParams(
-            max_tokens=max_tokens, temperature=0, logprobs=5, ignore_eos=True, detokenize=False
-        )
-        prompt = {"prompt_token_ids": tokens}
-        self._engine.add_request(str(next(self._ids)), prompt, sampling, lora_request=lora)
+        self._add(tokens, max_tokens, lora)
         outputs = []
         while self._engine.has_unfinished_requests() or self._scheduler.has_requests():
             outputs += self._engine.step()
             time.sleep(0)
         return _answer(outputs[-1])
+
+    def hand_over(self, tokens, transfer, max_tokens):
+        """Returns the answer, its kv_transfer_params, and how many tokens the model ran for it.
+
+        A connector may still hold the request's blocks.
+        """
+        request_id, outputs = self._add(tokens, max_tokens, transfer=transfer), []
+        update = self._scheduler.update_from_output
+        with mock.patch.object(self._scheduler, "update_from_output", wraps=update) as steps:
+            while not any(each.finished and each.request_id == request_id for each in outputs):
+                outputs += self._engine.step()
+                time.sleep(0)
+        computed = sum(call.args[0].total_num_scheduled_tokens for call in steps.call_args_list)
+        return _answer(outputs[-1]), outputs[-1].kv_transfer_params, computed
+
+    def _add(self, tokens, max_tokens, lora=None, transfer=None):
+        sampling = vllm.SamplingParams(
+            max_tokens=max_tokens,
+            temperature=0,
+            logprobs=5,
+            ignore_eos=True,
+            detokenize=False,
+            extra_args=transfer and {"kv_transfer_params": transfer},
+        )
+        request_id, prompt = str(next(self._ids)), {"prompt_token_ids": tokens}
+        self._engine.add_request(request_id, prompt, sampling, lora_request=lora)
+        return request_id
+
+    def call(self, function, *arguments):
+        """Runs a function in the engine's process."""
+        return function(*arguments)
 
     def forget(self):
         """Empties vLLM's own prefix cache and overwrites the KV, or an empty load could pass."""

@@ -10,6 +10,10 @@ python=build/vllm/bin/python
 tests/vllm/install.sh build/vllm
 "$python" -m pip install --quiet --root-user-action=ignore --no-warn-script-location \
   --no-build-isolation --editable client/python
+"$python" -m pip install --quiet --root-user-action=ignore --no-deps nixl==1.5.2 nixl-cu12==1.5.2
+# AIPerf wants other versions of some of vLLM's packages.
+[[ -x build/aiperf/bin/pip ]] || python3 -m venv build/aiperf
+build/aiperf/bin/pip install --quiet --no-compile aiperf==0.13.0
 
 status=0
 need_torch="tests/python/test_staged_path.py tests/examples/test_two_rank_engine.py"

@@ -45,7 +45,6 @@ def transfer_config(**settings):
     return KVTransferConfig(
         kv_connector="KvloftConnector",
         kv_role="kv_both",
-        kv_load_failure_policy="recompute",
         kv_connector_extra_config=settings,
     )
 

@@ -61,7 +61,6 @@ class VllmServer:
             transfer_config = {
                 "kv_connector": "KvloftConnector",
                 "kv_role": "kv_both",
-                "kv_load_failure_policy": "recompute",
                 # Long enough that a busy machine causes no miss.
                 "kv_connector_extra_config": {
                     "address": daemon.address,
@@ -115,7 +114,7 @@ class VllmServer:
     def log(self):
         return Path(self.output.name).read_text(errors="replace")
 
-    def _post(self, path, body, headers=None):
+    def post(self, path, body, headers=None):
         request = urllib.request.Request(
             f"http://127.0.0.1:{self.port}{path}",
             json.dumps(body).encode(),
@@ -128,7 +127,7 @@ class VllmServer:
         body = {"prompt": text, "max_tokens": 8, "temperature": 0, "logprobs": 5, "stream": True}
         body |= {"ignore_eos": True, "stream_options": {"include_usage": True}}
         began, ttft_s, logprobs = time.perf_counter(), None, []
-        with self._post("/v1/completions", body) as response:
+        with self.post("/v1/completions", body) as response:
             for line in response:
                 if not line.startswith(b"data: {"):
                     continue
@@ -148,7 +147,7 @@ class VllmServer:
         """Empties vLLM's own prefix cache, and not kvloft. It refuses while a store has blocks."""
 
         def reset():
-            with self._post("/reset_prefix_cache", {}) as response:
+            with self.post("/reset_prefix_cache", {}) as response:
                 return json.load(response)["success"]
 
         wait_until(reset, "vLLM's blocks to be free", timeout_s=60)
