@@ -122,6 +122,15 @@ def test_what_changes_the_bytes_changes_the_fingerprint(model, options):
     assert fields(model, **options) != fields(model)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"enforce_eager": False}, {"tensor_parallel_size": 2}, {"dtype": "bfloat16"}],
+    ids=str,
+)
+def test_what_the_cpu_platform_chooses_by_itself_is_not_in_the_fingerprint(model, options):
+    assert "kernels" not in fields(model, **options)
+
+
 def test_a_hub_model_counts_by_its_commit_even_if_vllm_could_not_resolve_it(monkeypatch):
     assert fields(MODEL, revision=REVISION)["weights"] == f"commit {REVISION}"
     monkeypatch.setattr(vllm.config.model, "resolve_revision", lambda _, revision, *rest: revision)

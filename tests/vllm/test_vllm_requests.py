@@ -125,26 +125,23 @@ def test_a_request_whose_inputs_cannot_be_identified_bypasses_the_cache(
     connector.request_finished(request, [])
 
 
-def test_a_reset_leaves_the_old_chunks_behind_and_caching_goes_on(engine):
+def test_a_reset_of_the_connector_keeps_the_hits(engine):
     tokens, cold = stored_prompt(engine, 2)
     engine.forget(also_kvloft=True)
-    engine.wait_until_attached()
-    assert engine.ask(tokens).num_cached_tokens == 0
-    engine.forget()
     output = engine.ask(tokens)
     assert output.num_cached_tokens == 2 * BLOCK_TOKENS
     assert_same(output, cold)
 
 
-def test_a_reset_that_vllm_refuses_leaves_nothing_old_to_hit(engine):
-    tokens = new_prompt(3)
-    engine.ask(tokens)
+def test_a_reset_that_vllm_refuses_keeps_the_hits_and_storing_goes_on(engine):
+    tokens, _ = stored_prompt(engine, 3)
     block = next(each for each in engine.pool.blocks if not each.is_null)
     engine.pool.touch([block])  # As a running request does.
     assert not engine.llm.reset_prefix_cache(reset_connector=True)
     engine.pool.free_blocks([block])
-    engine.wait_until_attached()
-    assert engine.ask(tokens).num_cached_tokens == 0
+    later, _ = stored_prompt(engine, 3)
+    for each in tokens, later:
+        assert engine.ask(each).num_cached_tokens == 3 * BLOCK_TOKENS
 
 
 def test_a_finished_request_s_blocks_stay_referenced_until_its_store_ends(engine, daemon):

@@ -13,29 +13,25 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
 
 _ROW_WORDS = 16 << 10
 # A tensor is cut into pieces of this size, so that one that is not contiguous is copied in parts.
 _PIECE_BYTES = 16 << 20
-# The scratch memory takes 8 bytes for a word. A CPU's fits its L2 cache, and a GPU's is large
-# enough to hide the launches of its kernels.
-_CPU_SCRATCH_ROWS = 4
-_GPU_SCRATCH_ROWS = 256
+# A GPU holds the products of a whole piece, which take 8 bytes a word.
+_SCRATCH_ROWS = _PIECE_BYTES // 4 // _ROW_WORDS
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class TensorHasher:
-    """Holds up to 48 MiB on each device that it has hashed on, so drop it after use."""
+    """Holds up to 48 MiB on each GPU that it has hashed on, so drop it after use."""
 
     def __init__(self) -> None:
         self._memory: dict[Any, tuple[Any, Any]] = {}
 
-    def hash(self, tensor: Any, signed_zeros: bool = True) -> str:
-        """Depends on the dtype, the shape and the elements, and not on the strides or device.
-
-        Without `signed_zeros`, -0 hashes as 0.
-        """
+    def hash(self, tensor: Any) -> str:
+        """Depends on the dtype, the shape and the elements, and not on the strides or device."""
         hashed = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
         with torch.inference_mode():
             if tensor.layout != torch.strided:
@@ -44,32 +40,35 @@ class TensorHasher:
             if tensor.numel() and not tensor.is_meta and tensor.untyped_storage().nbytes():
                 sums: list[Any] = []
                 for piece in _pieces(_as_plain(tensor)):
-                    sums += self._row_sums(_as_words(piece if signed_zeros else piece + 0))
+                    sums += self._row_sums(_as_words(piece))
                 hashed.update(torch.cat(sums).cpu().numpy().tobytes())
         return hashed.hexdigest()
 
-    def _row_sums(self, words: Any) -> Iterator[Any]:
-        keys, scratch = self._memory_on(words.device)
+    def _row_sums(self, words: Any) -> list[Any]:
+        multiply = self._multiply_on_host if words.is_cpu else self._multiply_on_device
         whole = len(words) - len(words) % _ROW_WORDS
-        if whole:
-            for rows in words[:whole].view(-1, _ROW_WORDS).split(len(scratch)):
-                yield scratch[: len(rows)].copy_(rows).mul_(keys).sum(1)
-        if rest := len(words) - whole:
-            yield scratch[:1, :rest].copy_(words[whole:]).mul_(keys[:rest]).sum(1)
+        parts = words[:whole].view(-1, _ROW_WORDS), words[None, whole:]
+        return [multiply(rows) for rows in parts if rows.numel()]
 
-    def _memory_on(self, device: Any) -> tuple[Any, Any]:
-        if device not in self._memory:
-            rows = _CPU_SCRATCH_ROWS if device.type == "cpu" else _GPU_SCRATCH_ROWS
-            scratch = torch.empty(rows, _ROW_WORDS, dtype=torch.int64, device=device)
-            self._memory[device] = _keys().to(device), scratch
-        return self._memory[device]
+    def _multiply_on_host(self, rows: Any) -> Any:
+        """NumPy does in one pass what takes torch three."""
+        keys = _keys()[: rows.shape[1]]
+        return torch.from_numpy(numpy.einsum("ij,j->i", rows.numpy(), keys.numpy()))
+
+    def _multiply_on_device(self, rows: Any) -> Any:
+        if rows.device not in self._memory:
+            scratch = torch.empty(_SCRATCH_ROWS, _ROW_WORDS, dtype=torch.int64, device=rows.device)
+            self._memory[rows.device] = _keys().to(rows.device), scratch
+        keys, scratch = self._memory[rows.device]
+        count, words = rows.shape
+        return scratch[:count, :words].copy_(rows).mul_(keys[:words]).sum(1)
 
 
 @functools.cache
 def _keys() -> Any:
     """They are the same in every process, whatever its seed and its version of torch."""
-    random = bytearray(hashlib.shake_128(b"kvloft.weights.v1").digest(8 * _ROW_WORDS))
-    return torch.frombuffer(random, dtype=torch.int64) | 1
+    random = hashlib.shake_128(b"kvloft.weights.v1").digest(8 * _ROW_WORDS)
+    return torch.from_numpy(numpy.frombuffer(random, dtype="<i8") | 1)
 
 
 def _as_plain(tensor: Any) -> Any:

@@ -48,12 +48,12 @@ def test_permutations_and_pairs_of_changes_do_not_cancel():
     assert len(set(map(hashed, variants))) == len(variants)
 
 
-def test_the_hash_depends_neither_on_strides_nor_on_the_scratch_memory(small_pieces, monkeypatch):
+def test_the_hash_depends_neither_on_strides_nor_on_the_device(small_pieces, monkeypatch):
     tensor = torch.randn(701, 503).bfloat16()
     unaligned = torch.zeros(tensor.numel() + 1, dtype=tensor.dtype)[1:].view_as(tensor)
     expected = hashed(tensor)
     assert hashed(tensor.t().contiguous().t()) == hashed(unaligned.copy_(tensor)) == expected
-    monkeypatch.setattr(_tensor_hash, "_CPU_SCRATCH_ROWS", 1)
+    monkeypatch.setattr(TensorHasher, "_multiply_on_host", TensorHasher._multiply_on_device)
     assert hashed(tensor) == expected
 
 

@@ -40,6 +40,8 @@ def hash_when_packed() -> None:
 class HiddenWeights:
     """The `read` of a `LiveWeights`. Only the model's thread may call it."""
 
+    has_read_back = False  # In this process.
+
     def __init__(self, dtype: Any) -> None:
         hash_when_packed()
         self._dtype = dtype
@@ -60,6 +62,7 @@ class HiddenWeights:
     def _read_back(self, name: str, handler: Any) -> str:
         if name.endswith("dnnl_handler"):  # It holds integers, and their product would be scaled.
             return uuid.uuid4().hex
+        HiddenWeights.has_read_back = True
         with torch.inference_mode():
             matrix = torch.empty(handler.n, handler.k, dtype=self._dtype).t()
             for first in range(0, handler.k, _ROWS_READ_AT_ONCE):
@@ -81,8 +84,9 @@ def _hashing(pack: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _matrix_hash(matrix: Any) -> str:
-    """oneDNN takes the transposed weight. Reading it back loses the sign of a zero."""
-    return TensorHasher().hash(matrix.t(), signed_zeros=False)
+    weight = matrix.t()  # oneDNN takes it transposed.
+    # Reading a matrix back turns -0 into 0. So does adding 0, for a reload of the same matrix.
+    return TensorHasher().hash(weight + 0 if HiddenWeights.has_read_back else weight)
 
 
 @functools.cache
