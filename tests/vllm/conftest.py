@@ -1,4 +1,4 @@
-"""The environment of every engine that these tests start, and the report of TTFT."""
+"""The environment of every engine that these tests start, and the figures that they report."""
 
 import os
 
@@ -21,8 +21,9 @@ collect_ignore = ["scheduled"]
 
 def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.stats.get("passed", [])
-    lines = [value for each in reports for name, value in each.user_properties if name == "ttft"]
-    if lines:
-        terminalreporter.section("time to first token")
-        for line in lines:
-            terminalreporter.line(line)
+    for key, title in ("ttft", "time to first token"), ("audit", "differences that audits found"):
+        lines = [value for each in reports for name, value in each.user_properties if name == key]
+        if lines:
+            terminalreporter.section(title)
+            for line in lines:
+                terminalreporter.line(line)

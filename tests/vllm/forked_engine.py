@@ -192,6 +192,7 @@ def _overwrite(worker, only=None, blocks_of_groups=None):
 class _Engine:
     def __init__(self, model, options):
         torch.set_num_threads(1)
+        torch.cpu._init_amx()  # vLLM's attention uses AMX, and leaves it to others to enable that.
         # The ranks too. With more, vLLM's CPU attention fails in a model with linear attention.
         os.environ["OMP_NUM_THREADS"] = "1"
         _override_cpu_defaults(options.get("async_scheduling", False))

@@ -191,4 +191,7 @@ once python "${CONDA_PACKAGES[@]}" "${PYPI_PACKAGES[@]}" "$pytest"
 if [[ $kernels == yes ]]; then
   library=$(kernel_library)
   once kernels "$VLLM_SHA256" "${CONDA_BUILD_PACKAGES[@]}" "$library" "$(declare -f patch_source build_vllm)"
+  # vLLM's default way to reload weights raises on the CPU, whose layers replace their parameters.
+  echo 'import os; os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")' \
+    >"$("$prefix/bin/python" -c 'import site; print(site.getsitepackages()[0])')/reload_mode.pth"
 fi

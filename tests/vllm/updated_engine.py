@@ -20,10 +20,6 @@ def start_engine(model, daemon, **options):
 
 
 def _prepare():
-    # vLLM's default way to reload refuses the linear layers that its CPU backend has packed.
-    os.environ["VLLM_RELOAD_MODE"] = "layerwise"
-    # vLLM's attention uses AMX without asking the kernel for it, unless oneDNN happens to first.
-    torch.cpu._init_amx()
     forked_engine._Engine = _Engine
 
 

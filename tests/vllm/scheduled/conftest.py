@@ -1,6 +1,7 @@
 """Engines without a model, over the real daemon. Every test ends by checking for leaks."""
 
 import itertools
+import statistics
 
 import simulated_platform  # isort: skip
 
@@ -12,6 +13,16 @@ from simulated_models import MODELS, SUPPORTED
 
 def pytest_report_header():
     return f"vLLM {simulated_platform.vllm.__version__}"
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [each for kind in ("passed", "failed") for each in terminalreporter.getreports(kind)]
+    ratios = [value for each in reports for name, value in each.user_properties if name == "steps"]
+    if ratios:
+        terminalreporter.line(
+            f"With hits, {len(ratios)} runs took {statistics.mean(ratios):.2f} times the steps on "
+            f"average, and {max(ratios):.2f} at most"
+        )
 
 
 @pytest.fixture

@@ -19,7 +19,9 @@ AUDITED_HIT = HIT_TOKENS - CHUNK_TOKENS
 
 def audits(daemon):
     metrics = daemon.metrics()
-    return tuple(metrics[f'kvloft_audits_total{{result="{each}"}}'] for each in ("passed", "failed"))
+    return tuple(
+        metrics[f'kvloft_audits_total{{result="{each}"}}'] for each in ("passed", "failed")
+    )
 
 
 def spared(engine, prompt, **options):

@@ -214,7 +214,9 @@ def test_a_load_that_fails_half_way_recomputes_only_the_rest(start_engine, daemo
 
 @pytest.mark.parametrize(("model", "layer"), [("sliding", 1), ("state", 2)])
 @pytest.mark.parametrize("local", [False, True], ids=["cold", "after a local hit"])
-def test_a_load_of_several_groups_with_no_earlier_point_to_resume_from_fails_whole(start_engine, daemon, model, layer, local):
+def test_a_load_of_several_groups_with_no_earlier_point_to_resume_from_fails_whole(
+    start_engine, daemon, model, layer, local
+):
     engine = start_engine(model, tp=2)
     prompt = store_and_damage(engine, daemon, layer, position=300)
     if local:

@@ -5,10 +5,15 @@ from daemon import wait_until
 from scheduled_engine import CHUNK_TOKENS, HIT_TOKENS, new_prompt
 from simulated_models import FULL, SLIDING, Model
 from simulated_platform import VERSION
-from test_scheduled_faults import is_loading, stored
+from test_scheduled_faults import (
+    is_loading,
+    look_up_but_do_not_load,
+    reuse_every_free_block,
+    stored,
+)
 from tier_speeds import SlowTier, quick_tier
 
-from kvloft.vllm import _loads
+from kvloft.vllm import _engine, _loads
 
 needs_hybrids = pytest.mark.skipif(VERSION < (0, 30), reason="this vLLM takes plain models only")
 
@@ -20,7 +25,9 @@ def return_together(engine):
         engine.ask(history)
     engine.forget()
     with quick_tier(engine):
-        turns = [engine.add(each + new_prompt(10 if n else 300)) for n, each in enumerate(histories)]
+        turns = [
+            engine.add(each + new_prompt(10 if n else 300)) for n, each in enumerate(histories)
+        ]
         engine.finish(*turns)
     return turns
 
@@ -28,7 +35,7 @@ def return_together(engine):
 @pytest.mark.parametrize("blocks", [120, 160, 200, 240, 280])
 def test_users_who_return_together_to_a_window_model_all_hit(start_engine, monkeypatch, blocks):
     engine = start_engine("mostly_sliding", num_gpu_blocks_override=blocks)
-    monkeypatch.delattr(_loads.Loads, "_unload")  # The room alone must be enough.
+    monkeypatch.delattr(_engine.Engine, "unload")  # The room alone must be enough.
     turns = return_together(engine)
     assert [turn.starts[0] for turn in turns] == [HIT_TOKENS] * 8
 
@@ -97,6 +104,24 @@ def test_requests_that_wait_for_a_load_go_on_when_its_request_is_aborted(
     engine.close()
 
 
+@pytest.mark.parametrize("model", ["grouped", "state"])
+@pytest.mark.parametrize("moment", ["loading", "loaded"])
+def test_a_reset_that_preempts_succeeds_during_a_load(start_engine, client, daemon, model, moment):
+    engine = start_engine(model, tp=2)
+    turn, make_room = look_up_but_do_not_load(engine, client, stored(engine))
+    make_room()
+    if moment == "loading":
+        daemon.freeze()
+        engine.step_until(lambda: is_loading(turn))
+    else:
+        engine.step_until(lambda: engine.scheduler.finished_recving_kv_req_ids)
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+    reuse_every_free_block(engine)
+    daemon.thaw()
+    engine.finish(turn)
+    assert turn.starts == [HIT_TOKENS]
+
+
 LONG_TOKENS = 4096
 
 
@@ -139,17 +164,20 @@ def test_a_load_that_makes_progress_outlasts_the_timeout(
 
 
 @pytest.mark.parametrize("layers", KINDS_OF_LAYERS)
-def test_a_load_whose_tier_stops_keeps_what_has_arrived(
+def test_a_load_whose_tier_stops_keeps_what_it_can_and_waits_once(
     start_engine, start_daemon, tmp_path, layers
 ):
     tier, engine, prompt = long_prompt_on_a_slow_tier(start_engine, start_daemon, tmp_path, layers)
     tier.delay(200)
     before = tier.daemon.tier("memory")["read_bytes"]
+    loads = tier.daemon.metrics()["kvloft_load_duration_seconds_count"]
     turn = engine.add(prompt, transfer={"kvloft": {"store": False}})
     engine.step_until(lambda: tier.daemon.tier("memory")["read_bytes"] > before + (1 << 20))
     tier.delay(8000)
     engine.finish(turn)
-    assert 256 <= turn.starts[0] < LONG_TOKENS
+    # The earlier windows are in the tier that has stopped, and so no use to a window model.
+    assert (256 if layers == (FULL, FULL) else 0) <= turn.starts[0] < LONG_TOKENS
+    assert tier.daemon.metrics()["kvloft_load_duration_seconds_count"] == loads + 1
     engine.close()
 
 
@@ -158,7 +186,9 @@ def test_a_load_whose_tier_stops_keeps_what_has_arrived(
 def test_a_request_that_is_aborted_in_mid_prefill_resumes_where_it_was(
     start_engine, model, async_scheduling
 ):
-    engine = start_engine(model, tp=2, max_num_batched_tokens=128, async_scheduling=async_scheduling)
+    engine = start_engine(
+        model, tp=2, max_num_batched_tokens=128, async_scheduling=async_scheduling
+    )
     prompt = new_prompt(1000)
     turn = engine.add(prompt)
     engine.step_until(lambda: turn.request.num_computed_tokens >= 768)

@@ -29,6 +29,7 @@ from kvloft.vllm._support import logger
 _FIRST_AUDITS = 8
 _SHARE_OF_PREFILL = 0.002  # Later audits recompute so many tokens for each token of prefill.
 _SEARCH_COST = 0.25  # In audits, of a search for a point to resume from that finds none.
+_SEARCH_STEPS = 2  # For that search and the shorter lookup, if the daemon answers at once.
 _FAILURES_TO_STOP, _AMONG_THE_LAST = 3, 16
 
 # Thresholds of the difference, which runs from 0 to 1. docs/vllm.md has the measurements. Nobody
@@ -41,6 +42,7 @@ _GPU_THRESHOLD = 0.6
 class _Choice:
     chunk: int | None
     """The chunk to recompute, or None if the request is not audited."""
+    step: int
     search: kvloft.Lookup | None = None
     """Asks whether the windows and states are held one chunk before the hit's end."""
 
@@ -65,6 +67,7 @@ class Audit:
         self._ranks = len(set_up.layouts)
         self._threshold = _CPU_THRESHOLD if on_cpu else _GPU_THRESHOLD
         self._allowance = float(_FIRST_AUDITS)  # A token bucket, which prefill fills.
+        self._step = 0
         self._choices: dict[str, _Choice] = {}
         self._computing: dict[str, tuple[Tracked, int]] = {}  # With the chunk.
         self._comparisons: list[_Comparison] = []
@@ -76,12 +79,19 @@ class Audit:
         choice = self._choices.get(request_id)
         return choice.chunk if choice and choice.search is None else None
 
+    def has_just_delayed(self, request_id: str) -> bool:
+        """Whether the request waits for its audit's search, and so should keep its turn."""
+        choice = self._choices.get(request_id)
+        if choice is None or choice.chunk is None:
+            return False
+        return self._step - choice.step < _SEARCH_STEPS
+
     def choose(self, cache: kvloft.Cache, offer: Offer) -> bool:
         """Decides whether to audit the request's hit. False until it has."""
         tracked, start = offer.tracked, offer.start_tokens // self._chunk_tokens
         choice = self._choices.get(tracked.id)
         if choice is None:
-            choice = self._choices[tracked.id] = _Choice(None)
+            choice = self._choices[tracked.id] = _Choice(None, self._step)
             end, rest = divmod(offer.end_tokens, self._chunk_tokens)
             if self._allowance < 1 or rest or end < start + 2 or tracked.has_keys_from_the_client:
                 return True
@@ -126,6 +136,7 @@ class Audit:
     def plan_step(
         self, cache: kvloft.Cache | None, scheduled: Mapping[str, int], prefill_tokens: int
     ) -> None:
+        self._step += 1
         if self._allowance < 2:
             self._allowance += prefill_tokens * _SHARE_OF_PREFILL / self._chunk_tokens
         # These first, so that no job reaches the ranks in the step that computes its blocks.

@@ -81,9 +81,13 @@ class ChunkBlocks:
 
     def states_to_store(self, states: Mapping[int, int]) -> BlockIds:
         """Of one chunk. `states` has the block of each of vLLM's groups that has a state there."""
-        return [[states.get(group.index) for _ in self._indexes(group, 0)] for group in self._groups]
+        return [
+            [states.get(group.index) for _ in self._indexes(group, 0)] for group in self._groups
+        ]
 
-    def tail_to_store(self, tables: BlockTables, states: Mapping[int, int], tokens: int) -> BlockIds:
+    def tail_to_store(
+        self, tables: BlockTables, states: Mapping[int, int], tokens: int
+    ) -> BlockIds:
         """A chunk has all its blocks, so the last that a tail reaches also stands for the rest."""
         blocks = self.states_to_store(states)
         for number, group in enumerate(self._groups):

@@ -76,6 +76,10 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
     # A rank's hooks, in the order of their calls.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        on_host = all(tensor.device.type == "cpu" for tensor in kv_caches.values())
+        # Another connector may have registered the addresses already, and so they must not move.
+        if on_host and self._settings.copy_path != "staged" and not called_by_multi_connector():
+            _layout.share_host_memory(kv_caches)
         self._register(kv_caches, cross_layer=False)
 
     def register_cross_layers_kv_cache(self, kv_cache: Any, attn_backend: Any) -> None:
@@ -87,9 +91,6 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
         config = self._vllm_config
         if config.device_config.device_type != "cpu":
             logger.warning("kvloft: the GPU path is experimental")
-        on_host = all(tensor.device.type == "cpu" for tensor in kv_caches.values())
-        if on_host and self._settings.copy_path != "staged":
-            _layout.share_host_memory(kv_caches)
         block_count = self._kv_cache_config.num_blocks
         self._memory = _layout.describe(config, self._groups, kv_caches, block_count, cross_layer)
         self._worker = WorkerSide(
@@ -182,7 +183,9 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
         if self._scheduler is not None:
             self._scheduler.allocated(request, num_external_tokens)
 
-    def update_state_after_alloc_for_range(self, request: Any, blocks: Any, load_range: Any) -> None:
+    def update_state_after_alloc_for_range(
+        self, request: Any, blocks: Any, load_range: Any
+    ) -> None:
         assert self._scheduler is not None
         self._scheduler.allocated(request, load_range.num_tokens, load_range.start_token)
 

@@ -6,7 +6,6 @@ back, or to keep some requests' blocks out of the prefix cache. The scheduler's 
 
 from __future__ import annotations
 
-import inspect
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -14,17 +13,16 @@ from typing import Any
 from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.request import RequestStatus
 
+from kvloft._live_weights import nearest_caller
 from kvloft.vllm._support import unsupported
 
 
 def calling_scheduler() -> Any:
     """The scheduler whose constructor is binding the connector. vLLM does not pass it."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(caller := frame.f_locals.get("self"), SchedulerInterface):
-            return caller
-        frame = frame.f_back
-    raise unsupported("a scheduler that is not derived from vLLM's own")
+    scheduler = nearest_caller(lambda caller: isinstance(caller, SchedulerInterface))
+    if scheduler is None:
+        raise unsupported("a scheduler that is not derived from vLLM's own")
+    return scheduler
 
 
 def is_loading(request: Any) -> bool:
@@ -91,9 +89,9 @@ class Engine:
         request.shared_prefix_boundary = fork
 
     def unload(self, request: Any) -> None:
-        """Frees the blocks of a request whose load has ended, and which has yet to run."""
+        """Frees the blocks of a request that has yet to run. A load under way has its own references."""
+        request.num_computed_tokens = 0  # First, since vLLM caches a state that it frees.
         self._manager.free(request)
-        request.num_computed_tokens = 0
 
     def quarantine_kv(self) -> list[Any]:
         """Makes sure that no request hits the KV that there is now, or what is computed on it.

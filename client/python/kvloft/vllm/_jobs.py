@@ -58,7 +58,7 @@ class Jobs:
     def __init__(
         self, engine: Engine, chunk_blocks: ChunkBlocks, set_up: SetUp, on_reset: Callable[[], None]
     ) -> None:
-        """`on_reset` is called whenever vLLM tries to reset its prefix cache."""
+        """`on_reset` is called just before vLLM tries to reset its prefix cache."""
         self._on_reset = on_reset
         self._engine = engine
         self._pool = pool = engine.pool
@@ -141,8 +141,9 @@ class Jobs:
             job = self._held[job_id]
             job.unanswered_ranks -= 1
             if not job.unanswered_ranks and job.loads:
-                _, whole, arrived, claimed = zip(*job.loads, strict=True)
-                ended.loads.append(LoadResult(job_id, all(whole), min(arrived), any(claimed)))
+                _, whole, arrived, claimed, timed_out = zip(*job.loads, strict=True)
+                result = LoadResult(job_id, all(whole), min(arrived), any(claimed), any(timed_out))
+                ended.loads.append(result)
             if not job.unanswered_ranks and job.differences:
                 ended.differences.append(max(job.differences))
         for job_id in sorted(report.freed, reverse=True):  # Tails first, to be evicted first.

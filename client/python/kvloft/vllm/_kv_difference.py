@@ -48,7 +48,9 @@ class ChunkComparer:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "kvloft-audit")
         self._stream: Any = None
 
-    def start(self, stored: BlockIds, computed: BlockIds) -> concurrent.futures.Future[float | None]:
+    def start(
+        self, stored: BlockIds, computed: BlockIds
+    ) -> concurrent.futures.Future[float | None]:
         """Gives the largest difference of any layer, or None if no layer can be compared."""
         return self._thread.submit(self._compare, stored, computed)
 

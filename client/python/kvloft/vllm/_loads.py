@@ -9,14 +9,14 @@ from __future__ import annotations
 import bisect
 import time
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import kvloft
 from kvloft.vllm._engine import Engine, is_loading
 from kvloft.vllm._jobs import Jobs
 from kvloft.vllm._messages import LoadResult, NamespaceSpec
 from kvloft.vllm._requests import Tracked
-from kvloft.vllm._room import blocks_to_leave
+from kvloft.vllm._room import blocks_for_prefills, blocks_to_leave
 
 # How long a request waits for a load of which it shares only a little. A load from the pool ends
 # within this time and these steps, and for a slower one a second copy is the lesser cost.
@@ -44,7 +44,6 @@ class _Load:
     """Whether no other connector loads a range of the same request."""
     began: float
     began_step: int
-    is_void: bool = False
     ended: bool = False
 
 
@@ -76,6 +75,13 @@ class Loads:
         parked = [load.tracked.request for load in self._loads.values()]
         return blocks_to_leave(
             self._engine, parked, self.offer.tracked.request, self.offer.end_tokens
+        )
+
+    def leave_room_for_miss(self, request: Any, local_tokens: int) -> bool:
+        """False if the request would take what earlier ones need once their loads have ended."""
+        parked = [load.tracked.request for load in self._loads.values()]
+        return not parked or self._engine.pool.get_num_free_blocks() >= blocks_for_prefills(
+            self._engine, parked, request, local_tokens
         )
 
     def should_wait(self, offer: Offer) -> bool:
@@ -124,6 +130,7 @@ class Loads:
         load = self._loads.pop(request_id, None)
         if load is not None and self._requests_by_job.pop(load.job_id, None) is not None:
             self._jobs.cancel(load.job_id)
+            load.tracked.request.num_computed_tokens = 0  # Or vLLM might cache what never arrived.
 
     def take_result(self, result: LoadResult) -> None:
         """Call it before vLLM hears of the load's end."""
@@ -132,8 +139,6 @@ class Loads:
             return
         load = self._loads[request_id]
         load.ended, tracked, request = True, load.tracked, load.tracked.request
-        if load.is_void:
-            return
         if result.is_whole:
             if self._has_windows and load.is_alone and not load.end_tokens % self._chunk_tokens:
                 self._engine.publish(request, load.end_tokens)
@@ -144,23 +149,23 @@ class Loads:
             self._engine.cut_load_short(request, kept_tokens)
             return
         # The request starts again in other blocks. What arrived comes back from vLLM's own cache,
-        # or else by a shorter load, for which the chunks are in the pool by now.
+        # or else by a shorter load, for which most chunks are in the pool by now.
         if self._resumes_anywhere and load.is_alone:
             self._engine.publish(request, kept_tokens)
         elif result.arrived_chunks:
             tracked.retry_limit, tracked.settled_at = min(arrived, load.chunks.stop - 1), -1
+            tracked.has_timed_out = result.timed_out
         self._engine.cut_load_short(request, 0)
 
     def void_all(self) -> None:
         """The KV that is being loaded, or has been, must not be used. The requests start again."""
         for load in list(self._loads.values()):
             load.tracked.settled_at = -1
-            if not load.ended:
-                load.is_void = True
+            if is_loading(load.tracked.request):
                 self._engine.cut_load_short(load.tracked.request, 0)
-                self._jobs.cancel(load.job_id)
-            elif load.is_alone:
-                self._unload(load)
+            if load.is_alone:  # Another connector's load would go on writing to the blocks.
+                self._engine.unload(load.tracked.request)
+            self.forget(load.tracked.id)
 
     @property
     def engine_is_stuck(self) -> bool:
@@ -184,9 +189,6 @@ class Loads:
             request = loaded[-1].tracked.request
             if is_loading(request):
                 self._engine.publish(request, request.num_computed_tokens)
-            self._unload(loaded[-1])
+            self._engine.unload(request)
+            self.forget(request.request_id)
             self._stuck_steps = 0
-
-    def _unload(self, load: _Load) -> None:
-        self._engine.unload(load.tracked.request)
-        del self._loads[load.tracked.id]

@@ -140,6 +140,7 @@ class LoadResult(NamedTuple):
     """From the first on, in the groups that need every chunk."""
     is_claimed: bool
     """Whether a stopped daemon may yet write to the blocks after those."""
+    timed_out: bool
 
 
 @dataclass

@@ -33,6 +33,8 @@ class Tracked:
     failed load, and would loop for ever if it got the same hit."""
     retry_limit: int | None = None
     """After a load that ended early: the chunk before which all had arrived."""
+    has_timed_out: bool = False
+    """Whether a tier has left its load waiting, as it would a second one."""
 
     @property
     def id(self) -> str:

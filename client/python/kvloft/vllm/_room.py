@@ -12,29 +12,45 @@ from typing import Any
 
 from kvloft.vllm._engine import Engine
 
-# A miss is admitted only when one of the engine's slots is free, and so is owed no more room than
-# that. A load beyond the slots only gets ahead, which is not worth a preemption.
-_ANSWER_TOKENS_BEYOND_SLOTS = 256
+# Hits begin their answers sooner and closer together than misses, and would preempt one another.
+# Most answers end before their max_tokens, so each is left room only for its next tokens. A load
+# beyond the engine's slots only gets ahead, which is worth less still.
+_ANSWER_TOKENS, _ANSWER_TOKENS_BEYOND_SLOTS = 64, 256
 _STATE_BLOCKS = 2  # The state that a step computes, and one that vLLM may keep at a boundary.
 
 
 def blocks_to_leave(engine: Engine, parked: Collection[Any], request: Any, hit_tokens: int) -> int:
     """For the load of `request` up to `hit_tokens`. `parked` have loads and are not yet running."""
-    admitted = len(engine.running) + len(parked)
+    admitted = [*engine.running, *parked]
     if not admitted:
         return 0
-    answer_tokens = _ANSWER_TOKENS_BEYOND_SLOTS if admitted >= engine.max_running else 0
+    most = _ANSWER_TOKENS if len(admitted) < engine.max_running else _ANSWER_TOKENS_BEYOND_SLOTS
+    answer_tokens = sum(
+        min(each.max_tokens - each.num_output_tokens, most) for each in (*admitted, request)
+    )
+    growing = (
+        manager
+        for manager in engine.block_managers
+        if _peak_blocks(manager) is None and not _keeps_states(manager)
+    )
     prefilling = [each for each in engine.running if each.num_computed_tokens + 1 < each.num_tokens]
-    decoding = len(engine.running) - len(prefilling)
+    return blocks_for_prefills(engine, [*prefilling, *parked], request, hit_tokens) + sum(
+        answer_tokens // manager.block_size for manager in growing
+    )
+
+
+def blocks_for_prefills(
+    engine: Engine, admitted: Collection[Any], request: Any, hit_tokens: int
+) -> int:
+    """What the `admitted` still need for their prefills, and `request` for its own after its hit."""
     blocks = 0
     for manager in engine.block_managers:
-        size = manager.block_size
-        blocks += _growth(engine, manager, request, hit_tokens, -(-hit_tokens // size))
-        for each in (*prefilling, *parked):
+        blocks += _growth(
+            engine, manager, request, hit_tokens, -(-hit_tokens // manager.block_size)
+        )
+        for each in admitted:
             table = manager.req_to_blocks.get(each.request_id, ())
             blocks += _growth(engine, manager, each, each.num_computed_tokens, len(table))
-        if _peak_blocks(manager) is None and not _keeps_states(manager):
-            blocks += (decoding + len(parked)) * answer_tokens // size
     return blocks
 
 

@@ -64,7 +64,7 @@ class SchedulerSide:
             config, settings, spec.chunk_tokens, engine.match_unit_tokens, announcer
         )
         self._identity = Identity(len(set_up.layouts))
-        self._jobs = jobs = Jobs(engine, chunk_blocks, set_up, on_reset=self._identity.doubt)
+        self._jobs = jobs = Jobs(engine, chunk_blocks, set_up, self._before_reset)
         self._lookups = Lookups(engine, set_up, settings.lookup_timeout_seconds)
         self._loads = Loads(engine, jobs, spec, self._steps_in_flight)
         self._stores = Stores(
@@ -77,7 +77,9 @@ class SchedulerSide:
 
         self._unready_since: dict[str, float] = {}  # Requests that wait for keys or for the link.
         self._local_tokens: dict[str, int] = {}  # Of the requests asked about in this step.
-        self._sources: dict[str, int] = {}  # Of the load that was started last.
+        self._sources: dict[str, int] = {}  # Of the load that has just started, if any.
+        # vLLM passes over a request that must wait. With this, the rest wait behind it in this step.
+        self._queue_is_held = False
         self._doubtful_steps = 0  # In these, a local hit may be of a load that fails.
         self._refused_ranks: set[int] = set()
         self._announcer = announcer
@@ -139,7 +141,7 @@ class SchedulerSide:
         self._local_tokens[request_id] = local_tokens
         self._queue.asked(request_id)
         self._loads.forget(request_id)
-        self._loads.offer = None
+        self._loads.offer, self._sources = None, {}
         self._audit.start_over(request_id)
         tokens: int | None = 0
         if self.may_load(request):
@@ -150,7 +152,13 @@ class SchedulerSide:
                 if isinstance(error, kvloft.Unavailable):
                     self._link.mark_down(error)
                 self._settle(tracked)
-        return tokens if self._identity.is_known() else None
+        if tokens == 0 and not self._loads.leave_room_for_miss(request, local_tokens):
+            self._queue_is_held = True
+        if self._queue_is_held or not self._identity.is_known():
+            tokens = self._loads.offer = None
+        elif tokens is None and self._audit.has_just_delayed(request_id):
+            self._queue_is_held = True
+        return tokens
 
     def _offer(self, tracked: Tracked, local_tokens: int) -> int | None:
         cache = self._cache_when_ready(tracked)
@@ -167,6 +175,8 @@ class SchedulerSide:
         if found is None or not self._identity.is_known():
             return None
         if found.end_tokens <= local_tokens or self._loads.engine_is_stuck:
+            return 0
+        if tracked.has_timed_out and found.hit.sources.keys() != {"memory"}:
             return 0
         offer = Offer(tracked, found.hit, local_tokens, found.end_tokens)
         if self._loads.should_wait(offer):
@@ -200,7 +210,8 @@ class SchedulerSide:
         self._unready_since.pop(tracked.id, None)
         self._lookups.drop(tracked.id)
         self._audit.drop_choice(tracked.id)
-        tracked.settled_at, tracked.retry_limit = tracked.request.num_preemptions, None
+        tracked.settled_at = tracked.request.num_preemptions
+        tracked.retry_limit, tracked.has_timed_out = None, False
 
     def _prefill_cost(self, tracked: Tracked) -> kvloft.PrefillCost | None:
         if tracked.hints.restore == "always":
@@ -223,7 +234,9 @@ class SchedulerSide:
             return 0
         return (limit - start) * size
 
-    def allocated(self, request: Any, external_tokens: int, start_tokens: int | None = None) -> None:
+    def allocated(
+        self, request: Any, external_tokens: int, start_tokens: int | None = None
+    ) -> None:
         """`start_tokens` is given where other connectors load other ranges of the same prefix."""
         offer, self._loads.offer = self._loads.offer, None
         self._queue.leave(request.request_id)
@@ -257,6 +270,7 @@ class SchedulerSide:
         self._leave_out_synchronous_loads(output)
         self._queue.prefetch_some(self._prefetch)
         self._loads.plan_step(computes)
+        self._queue_is_held = False
         cache, prefills = self._cache(), self._prefills(output)
         self._audit.plan_step(cache, scheduled, sum(tokens for _, tokens in prefills))
         if self._is_producer and cache is not None:
@@ -348,6 +362,12 @@ class SchedulerSide:
     @property
     def frees_blocks_soon(self) -> bool:
         return self._jobs.frees_soon
+
+    def _before_reset(self) -> None:
+        """vLLM can preempt the running requests for a reset, but not those that we load."""
+        self._identity.doubt()
+        if not self._engine.running:
+            self._loads.void_all()
 
     def reset(self) -> None:
         self._jobs.plan.was_reset = self._jobs.plan.was_told_to_reset = True

@@ -48,4 +48,5 @@ _CHECKS: Checks = {
 def parse_settings(extra_config: Mapping[str, Any]) -> Settings:
     audit = _arguments.choice("KVLOFT_AUDIT", os.environ.get("KVLOFT_AUDIT") or "on", ("on", "off"))
     values = read_settings(extra_config, _CHECKS, "kv_connector_extra_config")
-    return Settings(**{"audit": audit == "on"} | values)
+    values.setdefault("audit", audit == "on")
+    return Settings(**values)

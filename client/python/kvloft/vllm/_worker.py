@@ -195,9 +195,10 @@ class WorkerSide:
     def _load_result(self, running: _Running, count: int) -> LoadResult:
         job, is_claimed = running.job, running.job.id in self._claims
         if running.cancelled or running.transfer is None:
-            return LoadResult(job.id, False, 0, is_claimed)
+            return LoadResult(job.id, False, 0, is_claimed, timed_out=False)
         chunks = len(job.blocks[0]) // self._set_up.layouts[self._rank][0].blocks_per_chunk
-        return LoadResult(job.id, count == chunks, running.transfer.arrived, is_claimed)
+        timed_out = running.transfer.reason == "deadline"
+        return LoadResult(job.id, count == chunks, running.transfer.arrived, is_claimed, timed_out)
 
     def _compare(self, running: _Running, job: AuditJob) -> bool:
         """True once it is over."""
