@@ -2,11 +2,9 @@
 
 import functools
 import inspect
-import os
 import time
 
 import forked_engine
-import torch
 import vllm
 from safetensors.torch import load_file
 from vllm.distributed.kv_transfer import get_kv_transfer_group

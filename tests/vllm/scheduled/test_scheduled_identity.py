@@ -129,3 +129,11 @@ def test_replicas_agree_on_keys_whatever_their_path_size_and_hash(start_engine, 
     prompt = new_prompt()
     first.ask(prompt)
     assert second.loaded(prompt) == HIT_TOKENS
+
+
+def test_a_request_whose_positions_are_shifted_is_kept_from_all_others(start_engine):
+    engine, prompt = start_engine(), new_prompt()
+    shifted = {"transfer": {"mrope_position_delta": 1000}}
+    engine.ask(prompt, **shifted)
+    assert engine.ask(prompt) == 0
+    assert engine.loaded(prompt, **shifted) == 0

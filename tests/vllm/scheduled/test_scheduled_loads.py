@@ -1,4 +1,4 @@
-"""A hit is never worse than a miss: room, shared prefixes, slow tiers, and points to resume from."""
+"""A hit is never worse than a miss: room, shared prefixes, slow tiers and points to resume from."""
 
 import pytest
 from daemon import wait_until
@@ -118,6 +118,15 @@ def test_a_reset_that_preempts_succeeds_during_a_load(start_engine, client, daem
     assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
     reuse_every_free_block(engine)
     daemon.thaw()
+    engine.finish(turn)
+    assert turn.starts == [HIT_TOKENS]
+
+
+def test_a_load_that_starts_again_is_not_blocked_by_its_own_reservation(start_engine):
+    engine = start_engine(num_gpu_blocks_override=50, max_model_len=640)
+    turn = engine.add(stored(engine))
+    engine.step_until(lambda: is_loading(turn))
+    assert engine.scheduler.reset_prefix_cache()
     engine.finish(turn)
     assert turn.starts == [HIT_TOKENS]
 

@@ -93,6 +93,14 @@ def test_what_a_prefiller_supplies_is_left_to_it_and_is_no_miss(start_pair, clie
     assert all(after[name] == before[name] for name in ("lookup_tokens", "missed_tokens"))
 
 
+def test_the_first_request_after_an_update_is_stored_under_the_new_weights(start_pair):
+    engine, prompt = start_pair("transfer"), new_prompt()
+    engine.ask(prompt)
+    engine.update_weights("second")
+    assert engine.ask(prompt) == 0
+    assert engine.loaded(prompt) == HIT_TOKENS
+
+
 needs_ranges = pytest.mark.skipif(VERSION < (0, 36), reason="this vLLM has no loads of ranges")
 
 

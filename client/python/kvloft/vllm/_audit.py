@@ -14,8 +14,9 @@ The request waits for none of this after step 1.
 from __future__ import annotations
 
 import collections
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import kvloft
 from kvloft.vllm._chunk_blocks import ChunkBlocks
@@ -43,6 +44,7 @@ class _Choice:
     chunk: int | None
     """The chunk to recompute, or None if the request is not audited."""
     step: int
+    began: float = field(default_factory=time.monotonic)
     search: kvloft.Lookup | None = None
     """Asks whether the windows and states are held one chunk before the hit's end."""
 
@@ -57,7 +59,13 @@ class _Comparison:
 
 class Audit:
     def __init__(
-        self, engine: Engine, jobs: Jobs, chunk_blocks: ChunkBlocks, set_up: SetUp, on_cpu: bool
+        self,
+        engine: Engine,
+        jobs: Jobs,
+        chunk_blocks: ChunkBlocks,
+        set_up: SetUp,
+        on_cpu: bool,
+        search_timeout_s: float,
     ) -> None:
         self._engine = engine
         self._jobs = jobs
@@ -67,6 +75,7 @@ class Audit:
         self._ranks = len(set_up.layouts)
         self._threshold = _CPU_THRESHOLD if on_cpu else _GPU_THRESHOLD
         self._allowance = float(_FIRST_AUDITS)  # A token bucket, which prefill fills.
+        self._search_timeout_s = search_timeout_s
         self._step = 0
         self._choices: dict[str, _Choice] = {}
         self._computing: dict[str, tuple[Tracked, int]] = {}  # With the chunk.
@@ -101,6 +110,8 @@ class Audit:
                 choice.search = cache.prefetch(tracked.keys, start, limit=choice.chunk)
         if choice.search is not None:
             if not choice.search.done():
+                if time.monotonic() - choice.began > self._search_timeout_s:
+                    raise kvloft.Unavailable("a lookup took longer than lookup_timeout_seconds")
                 return False
             search, choice.search = choice.search, None
             if search.wait().count != choice.chunk:
@@ -139,7 +150,6 @@ class Audit:
         self._step += 1
         if self._allowance < 2:
             self._allowance += prefill_tokens * _SHARE_OF_PREFILL / self._chunk_tokens
-        # These first, so that no job reaches the ranks in the step that computes its blocks.
         self._comparisons = [each for each in self._comparisons if not self._hand_over(each)]
         for request_id, (tracked, chunk) in list(self._computing.items()):
             step_tokens = scheduled.get(request_id, 0)

@@ -40,6 +40,13 @@ def note_fork(request: Any, tokens: int) -> None:
     request.shared_prefix_boundary = max(fork_tokens(request), tokens)
 
 
+def isolate(request: Any) -> None:
+    """Gives the request a salt of its own, vLLM's way to keep its blocks from all others."""
+    request.cache_salt = uuid.uuid4().hex
+    request.block_hashes.clear()
+    request.update_block_hashes()
+
+
 class Engine:
     def __init__(self, scheduler: Any, connector: Any) -> None:
         self._scheduler = scheduler
@@ -73,6 +80,12 @@ class Engine:
             type(scheduler)._inflight_prefill_reserved_blocks(scheduler), blocks()
         )
 
+    def cancel_reservation(self, request: Any) -> None:
+        """For a request that starts again. What vLLM reserved for it would block its own load."""
+        self._scheduler._inflight_prefills.discard(request)
+        if unreserve := getattr(self._scheduler, "_unreserve_parked", None):  # In newer versions.
+            unreserve(request)
+
     def cut_load_short(self, request: Any, kept_tokens: int) -> None:
         """Has vLLM compute all after `kept_tokens`. With none kept, it starts in new blocks.
 
@@ -89,20 +102,17 @@ class Engine:
         request.shared_prefix_boundary = fork
 
     def unload(self, request: Any) -> None:
-        """Frees the blocks of a request that has yet to run. A load under way has its own references."""
+        """Frees the blocks of a request that has yet to run. A load under way keeps its own."""
         request.num_computed_tokens = 0  # First, since vLLM caches a state that it frees.
         self._manager.free(request)
 
     def quarantine_kv(self) -> list[Any]:
         """Makes sure that no request hits the KV that there is now, or what is computed on it.
 
-        Returns the requests that hold such KV. Each gets a salt of its own, which is vLLM's way to
-        keep a request's blocks from all others.
+        Returns the requests that hold such KV.
         """
         self.pool.evict_blocks({block.block_id for block in self.pool.blocks})
         holders = [each for each in self._scheduler.requests.values() if each.num_computed_tokens]
         for request in holders:
-            request.cache_salt = uuid.uuid4().hex
-            request.block_hashes.clear()
-            request.update_block_hashes()
+            isolate(request)
         return holders

@@ -35,7 +35,8 @@ class Identity:
         self._planned_steps += 1
 
     def step_ended(self) -> None:
-        self._ended_steps += 1
+        # Without a handshake, the scheduler's side begins in the middle of a step.
+        self._ended_steps = min(self._ended_steps + 1, self._planned_steps)
 
     def take(self, reported: Mapping[int, RankWeights]) -> Weights | None:
         """Returns the weights if the KV that the engine has computed so far is void."""

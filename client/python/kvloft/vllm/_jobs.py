@@ -116,7 +116,7 @@ class Jobs:
         self._held[job_id].hit = hit
         ids = (block.block_id for block in spare)
         blocks = [[None if block is None else next(ids) for block in group] for group in computed]
-        self.plan.before_pass.append(
+        self.plan.after_pass.append(
             AuditJob(job_id, self.weights, chunk, blocks, hit.share(), computed)
         )
         return True

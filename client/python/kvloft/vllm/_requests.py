@@ -12,6 +12,7 @@ from typing import Any
 
 import kvloft
 from kvloft.vllm._adapters import Adapter, Adapters
+from kvloft.vllm._engine import isolate
 from kvloft.vllm._events import Announcer
 from kvloft.vllm._hints import Hints, read_hints
 from kvloft.vllm._request_keys import KeyScheme, can_be_keyed
@@ -67,6 +68,9 @@ class Requests(dict[str, Tracked]):
         self._names = itertools.count()
 
     def track(self, request: Any) -> bool:
+        if _has_shifted_positions(request):
+            isolate(request)  # Or another request would hit its blocks in vLLM, and store them.
+            return False
         if not can_be_keyed(request):
             return False
         adapter = request.lora_request and self._adapters.identify(request.lora_request)
@@ -107,3 +111,10 @@ class Requests(dict[str, Tracked]):
 
     def close(self) -> None:
         self._adapters.close()
+
+
+def _has_shifted_positions(request: Any) -> bool:
+    """A prefiller says so of a prompt whose media the decoder does not see, and any client can."""
+    params = request.kv_transfer_params
+    is_shifted = isinstance(params, dict) and params.get("mrope_position_delta")
+    return bool(is_shifted) and not request.mm_features

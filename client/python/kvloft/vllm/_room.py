@@ -42,7 +42,7 @@ def blocks_to_leave(engine: Engine, parked: Collection[Any], request: Any, hit_t
 def blocks_for_prefills(
     engine: Engine, admitted: Collection[Any], request: Any, hit_tokens: int
 ) -> int:
-    """What the `admitted` still need for their prefills, and `request` for its own after its hit."""
+    """What the `admitted` still need for their prefills, and `request` for its own."""
     blocks = 0
     for manager in engine.block_managers:
         blocks += _growth(

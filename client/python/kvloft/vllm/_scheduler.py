@@ -71,14 +71,16 @@ class SchedulerSide:
             engine, self._requests, jobs, chunk_blocks, settings.store_generated_tokens
         )
         on_cpu = config.device_config.device_type == "cpu"
-        self._audit = Audit(engine, jobs, chunk_blocks, set_up, on_cpu)
+        self._audit = Audit(
+            engine, jobs, chunk_blocks, set_up, on_cpu, settings.lookup_timeout_seconds
+        )
         self._meter = PrefillMeter(self._steps_in_flight)
         self._queue = Queue(ahead_tokens=len(engine.pool.blocks) * groups[0].block_tokens // 2)
 
         self._unready_since: dict[str, float] = {}  # Requests that wait for keys or for the link.
         self._local_tokens: dict[str, int] = {}  # Of the requests asked about in this step.
         self._sources: dict[str, int] = {}  # Of the load that has just started, if any.
-        # vLLM passes over a request that must wait. With this, the rest wait behind it in this step.
+        # vLLM passes over a request that must wait. With this, those behind it wait too.
         self._queue_is_held = False
         self._doubtful_steps = 0  # In these, a local hit may be of a load that fails.
         self._refused_ranks: set[int] = set()
@@ -141,6 +143,7 @@ class SchedulerSide:
         self._local_tokens[request_id] = local_tokens
         self._queue.asked(request_id)
         self._loads.forget(request_id)
+        self._engine.cancel_reservation(request)
         self._loads.offer, self._sources = None, {}
         self._audit.start_over(request_id)
         tokens: int | None = 0
@@ -272,12 +275,13 @@ class SchedulerSide:
         self._loads.plan_step(computes)
         self._queue_is_held = False
         cache, prefills = self._cache(), self._prefills(output)
-        self._audit.plan_step(cache, scheduled, sum(tokens for _, tokens in prefills))
         if self._is_producer and cache is not None:
             block_state = getattr(output, "kv_connector_block_state", None)  # From 0.30.
             self._stores.plan_step(scheduled, getattr(block_state, "boundary_state_offloads", {}))
         else:
             self._stores.skip_step()
+        # After the stores, since it takes free blocks, and the states to store may be among them.
+        self._audit.plan_step(cache, scheduled, sum(tokens for _, tokens in prefills))
         self._meter.planned(computes, prefills)
         self._identity.step_planned()
         return self._jobs.take_plan(computes)
