@@ -67,12 +67,15 @@ def import_model(architecture):
 
 
 def specs_of(folder, ranks, kv_dtype):
-    config = EngineArgs(
+    arguments = EngineArgs(
         model=str(folder),
         skip_tokenizer_init=True,
         enforce_eager=True,
         kv_cache_dtype=kv_dtype,
-    ).create_engine_config()
+    )
+    # With these instructions the CPU backend keeps every state in float32, which a GPU does not.
+    with mock.patch.object(torch.cpu, "_is_avx512_bf16_supported", lambda: False):
+        config = arguments.create_engine_config()
     with set_current_vllm_config(config):
         address = f"tcp://127.0.0.1:{free_port()}"
         distributed.init_distributed_environment(1, 0, address, 0, backend="gloo")

@@ -178,6 +178,8 @@ def test_each_group_s_blocks_are_told_as_vllm_tells_them(start_engine, options, 
         assert len(expected) == count
         for medium in ("CPU", "STORAGE"):
             told = block_by_block([each for each in engine.heard if each.medium == medium], index)
+            assert {block["locality"] for block in told} == {"LOCAL" if medium == "CPU" else None}
+            told = [block | {"locality": None} for block in told]
             assert sorted(told, key=repr) == sorted(expected, key=repr)
 
 
