@@ -5,6 +5,7 @@ Transformers scores every answer with the weights that the engine had at the tim
 
 import collections
 import concurrent.futures
+import functools
 import json
 import re
 import subprocess
@@ -43,15 +44,19 @@ def play(server, folder):
     return [json.loads(record["responses"][0]["text"]) for record in records]
 
 
+@functools.cache
+def score(model, prompt, answer):
+    with torch.inference_mode():
+        logits = model(torch.tensor([prompt + answer[:-1]]), logits_to_keep=len(answer)).logits[0]
+    return logits.log_softmax(-1)[range(len(answer)), list(answer)].tolist()
+
+
 def assert_right(answers, model):
     for answer in answers:
-        prompt, (choice,) = answer["prompt_token_ids"], answer["choices"]
-        tokens = torch.tensor([prompt + choice["token_ids"][:-1]])
-        with torch.inference_mode():
-            logits = model(tokens, logits_to_keep=len(choice["token_ids"])).logits[0]
-        expected = logits.log_softmax(-1)[range(len(logits)), choice["token_ids"]]
+        (choice,) = answer["choices"]
+        expected = score(model, tuple(answer["prompt_token_ids"]), tuple(choice["token_ids"]))
         found = [each["logprob"] for each in choice["logprobs"]["content"]]
-        assert found == pytest.approx(expected.tolist(), abs=2e-3)
+        assert found == pytest.approx(expected, abs=2e-3)
 
 
 def tokens_by_source(server):
@@ -104,6 +109,7 @@ def test_every_answer_is_right(start_daemon, tmp_path, monkeypatch):
         torch.manual_seed(0)
         for weight in model.parameters():  # As a step of training would.
             weight.data *= 1 + 0.03 * torch.randn_like(weight)
+        score.cache_clear()
         model.save_pretrained(tmp_path / "trained")
         update = {"method": "reload_weights", "kwargs": {"weights_path": str(tmp_path / "trained")}}
         server.post("/collective_rpc", update).close()

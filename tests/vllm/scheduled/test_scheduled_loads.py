@@ -85,6 +85,18 @@ def test_users_with_histories_of_their_own_share_one_copy_of_their_system_prompt
     assert client.status()["hit_tokens"] == (2 + 4 * 6) * CHUNK_TOKENS
 
 
+def test_a_short_hit_is_computed_only_while_others_run(start_engine):
+    engine, prompt = start_engine(settings={"restore": "auto"}), new_prompt(CHUNK_TOKENS + 5)
+    engine.ask(prompt)
+    assert engine.loaded(prompt) == CHUNK_TOKENS
+    engine.forget()
+    running = engine.add(new_prompt(10), max_tokens=900)
+    engine.step_until(lambda: running.starts)
+    engine.finish(short := engine.add(prompt))
+    assert short.starts == [0]
+    engine.abort(running)
+
+
 def test_requests_that_wait_for_a_load_go_on_when_its_request_is_aborted(
     start_engine, start_daemon, tmp_path
 ):

@@ -78,11 +78,19 @@ class Loads:
         )
 
     def leave_room_for_miss(self, request: Any, local_tokens: int) -> bool:
-        """False if the request would take what earlier ones need once their loads have ended."""
-        parked = [load.tracked.request for load in self._loads.values()]
-        return not parked or self._engine.pool.get_num_free_blocks() >= blocks_for_prefills(
-            self._engine, parked, request, local_tokens
-        )
+        """False if the request would take what earlier ones need once their loads have ended.
+
+        That is their blocks, and their slots unless the loads turn out to be slow.
+        """
+        if not self._loads:
+            return True
+        engine, loads = self._engine, self._loads.values()
+        recent = sum(self._step - load.began_step < _SHORT_WAIT_STEPS for load in loads)
+        if recent and len(engine.running) + recent >= engine.max_running:
+            return False
+        parked = [load.tracked.request for load in loads]
+        needed = blocks_for_prefills(engine, parked, request, local_tokens)
+        return bool(engine.pool.get_num_free_blocks() >= needed)
 
     def should_wait(self, offer: Offer) -> bool:
         """Whether another request's load is about to put this prefix into vLLM's own cache."""

@@ -12,10 +12,9 @@ from typing import Any
 
 from kvloft.vllm._engine import Engine
 
-# Hits begin their answers sooner and closer together than misses, and would preempt one another.
-# Most answers end before their max_tokens, so each is left room only for its next tokens. A load
-# beyond the engine's slots only gets ahead, which is worth less still.
-_ANSWER_TOKENS, _ANSWER_TOKENS_BEYOND_SLOTS = 64, 256
+# vLLM admits a miss to a free slot without room for the answers, and so we do a load. A load beyond
+# the slots only gets ahead, which is not worth a preemption. It leaves room for so much of each.
+_ANSWER_TOKENS = 256
 _STATE_BLOCKS = 2  # The state that a step computes, and one that vLLM may keep at a boundary.
 
 
@@ -24,19 +23,15 @@ def blocks_to_leave(engine: Engine, parked: Collection[Any], request: Any, hit_t
     admitted = [*engine.running, *parked]
     if not admitted:
         return 0
-    most = _ANSWER_TOKENS if len(admitted) < engine.max_running else _ANSWER_TOKENS_BEYOND_SLOTS
-    answer_tokens = sum(
-        min(each.max_tokens - each.num_output_tokens, most) for each in (*admitted, request)
-    )
-    growing = (
-        manager
-        for manager in engine.block_managers
-        if _peak_blocks(manager) is None and not _keeps_states(manager)
-    )
     prefilling = [each for each in engine.running if each.num_computed_tokens + 1 < each.num_tokens]
-    return blocks_for_prefills(engine, [*prefilling, *parked], request, hit_tokens) + sum(
-        answer_tokens // manager.block_size for manager in growing
-    )
+    blocks = blocks_for_prefills(engine, [*prefilling, *parked], request, hit_tokens)
+    if len(admitted) >= engine.max_running:
+        left = (each.max_tokens - each.num_output_tokens for each in admitted)
+        answer_tokens = sum(min(tokens, _ANSWER_TOKENS) for tokens in left)
+        for manager in engine.block_managers:
+            if _peak_blocks(manager) is None and not _keeps_states(manager):
+                blocks += -(-answer_tokens // manager.block_size)
+    return blocks
 
 
 def blocks_for_prefills(

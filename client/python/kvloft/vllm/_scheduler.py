@@ -37,6 +37,10 @@ from kvloft.vllm._settings import Settings
 from kvloft.vllm._stores import Stores
 from kvloft.vllm._support import logger
 
+# A load makes its request wait for two or three of the others' steps. Fewer tokens than these are
+# computed in less than one.
+_LEAST_TOKENS_BESIDE_OTHERS = 128
+
 
 class SchedulerSide:
     def __init__(
@@ -178,6 +182,9 @@ class SchedulerSide:
         if found is None or not self._identity.is_known():
             return None
         if found.end_tokens <= local_tokens or self._loads.engine_is_stuck:
+            return 0
+        is_short = found.end_tokens - local_tokens < _LEAST_TOKENS_BESIDE_OTHERS
+        if is_short and tracked.hints.restore == "auto" and self._engine.running:
             return 0
         if tracked.has_timed_out and found.hit.sources.keys() != {"memory"}:
             return 0
