@@ -65,6 +65,7 @@ class Loads:
         self.offer: Offer | None = None
         """Stands while vLLM decides on the request that it last asked about."""
         self._step = 0
+        self._passed_over = 0  # In this step, of the requests that have not waited for long.
         self._stuck_steps = 0
         self._patience_steps = steps_in_flight + 1  # For blocks that earlier steps still hold.
         engine.reserve_for_loads(self._blocks_to_leave)
@@ -77,19 +78,23 @@ class Loads:
             self._engine, parked, self.offer.tracked.request, self.offer.end_tokens
         )
 
+    def note_wait(self, tracked: Tracked) -> None:
+        """vLLM is about to pass over the request, whose hit is not yet known or not yet there."""
+        tracked.waited_steps += 1
+        self._passed_over += tracked.waited_steps <= _SHORT_WAIT_STEPS
+
     def leave_room_for_miss(self, request: Any, local_tokens: int) -> bool:
         """False if the request would take what earlier ones need once their loads have ended.
 
-        That is their blocks, and their slots unless the loads turn out to be slow.
+        That is their blocks, and their slots unless their lookups or loads turn out to be slow.
         """
-        if not self._loads:
-            return True
         engine, loads = self._engine, self._loads.values()
         recent = sum(self._step - load.began_step < _SHORT_WAIT_STEPS for load in loads)
+        recent += self._passed_over
         if recent and len(engine.running) + recent >= engine.max_running:
             return False
         parked = [load.tracked.request for load in loads]
-        needed = blocks_for_prefills(engine, parked, request, local_tokens)
+        needed = blocks_for_prefills(engine, parked, request, local_tokens) if parked else 0
         return bool(engine.pool.get_num_free_blocks() >= needed)
 
     def should_wait(self, offer: Offer) -> bool:
@@ -187,7 +192,7 @@ class Loads:
         if its load failed, and one that was preempted or passed over may come first in the queue.
         """
         was_refused, self.offer = self.offer is not None, None
-        self._step += 1
+        self._step, self._passed_over = self._step + 1, 0
         if computes or self._engine.running or self._jobs.awaits_answers:
             self._stuck_steps = 0
             return

@@ -32,6 +32,8 @@ class Tracked:
     settled_at: int = -1
     """The request's count of preemptions when it last gave up or loaded. vLLM asks again after a
     failed load, and would loop for ever if it got the same hit."""
+    waited_steps: int = 0
+    """For its lookup or for another's load, since it was last settled."""
     retry_limit: int | None = None
     """After a load that ended early: the chunk before which all had arrived."""
     has_timed_out: bool = False

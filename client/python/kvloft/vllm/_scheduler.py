@@ -159,6 +159,8 @@ class SchedulerSide:
                 if isinstance(error, kvloft.Unavailable):
                     self._link.mark_down(error)
                 self._settle(tracked)
+            if tokens is None:
+                self._loads.note_wait(tracked)
         if tokens == 0 and not self._loads.leave_room_for_miss(request, local_tokens):
             self._queue_is_held = True
         if self._queue_is_held or not self._identity.is_known():
@@ -221,7 +223,7 @@ class SchedulerSide:
         self._lookups.drop(tracked.id)
         self._audit.drop_choice(tracked.id)
         tracked.settled_at = tracked.request.num_preemptions
-        tracked.retry_limit, tracked.has_timed_out = None, False
+        tracked.waited_steps, tracked.retry_limit, tracked.has_timed_out = 0, None, False
 
     def _prefill_cost(self, tracked: Tracked) -> kvloft.PrefillCost | None:
         if tracked.hints.restore == "always":
