@@ -30,13 +30,20 @@ class Architecture:
     options: dict = dataclasses.field(default_factory=dict)  # What its engine needs.
 
 
+def _without_amx():
+    """vLLM's AMX attention over FP8 KV gives logprobs that depend on a block's unwritten slots."""
+    torch.cpu._is_amx_tile_supported = lambda: False
+
+
 _GQA = Architecture("qwen3", {"num_hidden_layers": 4, "head_dim": 32})
 
 ARCHITECTURES = {
     "gqa": _GQA,
     # Both of two ranks hold the one head.
     "one_kv_head": Architecture("qwen3", _GQA.config | {"num_key_value_heads": 1}),
-    "fp8": dataclasses.replace(_GQA, options={"dtype": "bfloat16", "kv_cache_dtype": "fp8"}),
+    "fp8": dataclasses.replace(
+        _GQA, options={"dtype": "bfloat16", "kv_cache_dtype": "fp8", "prepare": _without_amx}
+    ),
     # The CPU kernel takes only the latent of DeepSeek's own size, in blocks of 16 tokens.
     "mla": Architecture(
         "deepseek_v2",
@@ -48,7 +55,11 @@ ARCHITECTURES = {
             "q_lora_rank": None,
         },
         # With the CPU's custom ops, vLLM's logprobs differ by rank count and from Transformers'.
-        {"block_size": 16, "compilation_config": {"custom_ops": ["none"]}},
+        {
+            "block_size": 16,
+            "compilation_config": {"custom_ops": ["none"]},
+            "attention_backend": "CPU_MLA",  # The one for CPUs with AMX takes no float32.
+        },
     ),
     # The window is no whole number of blocks.
     "sliding_window": Architecture(
