@@ -5,6 +5,7 @@ import functools
 import pytest
 from daemon import wait_until
 from scheduled_engine import HIT_TOKENS, new_prompt
+from tier_speeds import quick_tier
 
 import kvloft
 from kvloft.vllm import _scheduler
@@ -79,9 +80,10 @@ def test_prefill_is_measured_in_chunks_beside_decodes_and_after_a_slow_start(
 
     gpu.token_s, gpu.pair_s = 1e-3, 1e-6
     decoding = engine.add(new_prompt(10), max_tokens=1000)
-    engine.step_until(lambda: decoding.request.num_output_tokens > 100)
-    for tokens in [200, 1000, 400, 900] * 3:
-        engine.finish(engine.add(new_prompt(tokens)))
+    with quick_tier(engine):  # Or the machine's load would decide how the steps fall.
+        engine.step_until(lambda: decoding.request.num_output_tokens > 100)
+        for tokens in [200, 1000, 400, 900] * 3:
+            engine.finish(engine.add(new_prompt(tokens)))
     engine.abort(decoding)
 
     prefill = reported_prefill(client)

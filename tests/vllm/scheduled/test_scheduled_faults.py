@@ -332,7 +332,8 @@ def test_a_daemon_that_wakes_in_the_middle_of_a_copy_writes_to_no_block_in_use(
     for _ in range(100):
         if turn := freeze_in_the_middle_of_a_load(engine, daemon, prompt, local_tokens):
             engine.step_until(lambda turn=turn: turn.starts)
-            assert turn.starts == [local_tokens]
+            (kept_tokens,) = turn.starts  # With the chunks that had arrived.
+            assert local_tokens <= kept_tokens < HIT_TOKENS
             in_use = engine.blocks_of(turn)
             engine.finish(turn)
             engine.settle()  # An idle engine does not spin for a frozen daemon.

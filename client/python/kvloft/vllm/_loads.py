@@ -191,13 +191,14 @@ class Loads:
         The room that they leave is for a prefill that begins at the hit's end. A request needs more
         if its load failed, and one that was preempted or passed over may come first in the queue.
         """
-        was_refused, self.offer = self.offer is not None, None
+        refused, self.offer = self.offer, None
         self._step, self._passed_over = self._step + 1, 0
         if computes or self._engine.running or self._jobs.awaits_answers:
             self._stuck_steps = 0
             return
         loaded = [load for load in self._loads.values() if load.ended and load.is_alone]
-        self._stuck_steps = self._stuck_steps + 1 if loaded or was_refused else 0
+        could_compute = refused is not None and self._might_fit_as_miss(refused)
+        self._stuck_steps = self._stuck_steps + 1 if loaded or could_compute else 0
         if loaded and self.engine_is_stuck:
             request = loaded[-1].tracked.request
             if is_loading(request):
@@ -205,3 +206,8 @@ class Loads:
             self._engine.unload(request)
             self.forget(request.request_id)
             self._stuck_steps = 0
+
+    def _might_fit_as_miss(self, offer: Offer) -> bool:
+        """Generous, since only vLLM's own count is exact and a wrong no would stall the engine."""
+        needed = blocks_for_prefills(self._engine, (), offer.tracked.request, offer.start_tokens)
+        return bool(2 * self._engine.pool.get_num_free_blocks() >= needed)

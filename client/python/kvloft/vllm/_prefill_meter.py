@@ -131,23 +131,22 @@ def _fit(samples: list[_Sample]) -> tuple[float, float]:
         (early_at, early_s), (late_at, late_s) = _middle(samples[:half]), _middle(samples[half:])
         if late_at - early_at >= _LEAST_SPREAD_TOKENS:
             slope = max(late_s - early_s, 0) / (late_at - early_at)
-    base_s = _median((each.seconds_per_token - slope * each.position, each) for each in samples)
+    base_s, _ = _median((each.seconds_per_token - slope * each.position, each) for each in samples)
     return max(base_s, 0), slope
 
 
 def _middle(samples: list[_Sample]) -> tuple[float, float]:
-    return (
-        _median((each.position, each) for each in samples),
-        _median((each.seconds_per_token, each) for each in samples),
-    )
+    """One sample's own position and time. An outlier would move two separate medians apart."""
+    seconds, sample = _median((each.seconds_per_token, each) for each in samples)
+    return sample.position, seconds
 
 
-def _median(values: Iterable[tuple[float, _Sample]]) -> float:
+def _median(values: Iterable[tuple[float, _Sample]]) -> tuple[float, _Sample]:
     """By weight, but never the largest of several: that may be a long prompt's warm-up."""
     ranked = sorted(values)
     left = sum(sample.weight for _, sample in ranked) / 2
     for value, sample in ranked[:-2]:
         left -= sample.weight
         if left <= 0:
-            return value
-    return ranked[-2][0]
+            return value, sample
+    return ranked[-2]

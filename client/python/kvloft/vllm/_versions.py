@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import vllm
@@ -23,7 +23,6 @@ def _release() -> tuple[int, int]:
 
 
 RELEASE = _release()
-FAILS_WHOLE_LOADS = hasattr(base.KVConnectorBase_V1, "get_transfer_results")  # From 0.30.
 # Before 0.35, MultiConnector hands the first handshake that it finds to all of its connectors.
 KEEPS_HANDSHAKES_APART = hasattr(multi_connector, "MultiKVConnectorHandshakeMetadata")
 NAMES_LAYOUTS_BY_AXES = RELEASE >= (0, 29)
@@ -47,7 +46,7 @@ def needs_newer(config: Any, kv_cache_config: Any) -> Iterator[str]:
     groups = kv_cache_config.kv_cache_groups
     if RELEASE < (0, 35) and not all(current_group(group).prefix_cacheable for group in groups):
         yield reason("layers that are left out of prefix caching, such as ring buffers,", "0.35")
-    if FAILS_WHOLE_LOADS:
+    if RELEASE >= (0, 30):
         return
     kinds = {type(spec) for group in groups for spec in _layer_specs(group).values()}
     if len(groups) > 1:
@@ -134,29 +133,3 @@ def current_group(group: Any) -> Any:
 def _layer_specs(group: Any) -> dict[str, Any]:
     by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
     return {name: by_layer.get(name, group.kv_cache_spec) for name in group.layer_names}
-
-
-class BlockTables:
-    """Before 0.30, a step tells only which blocks a request has gained. For a model's one group."""
-
-    def __init__(self) -> None:
-        self.boundary_state_offloads: dict[str, Any] = {}
-        self._tables: dict[str, list[int]] = {}
-
-    def of_step(self, output: Any, wanted: Container[str]) -> Any:
-        """Call it in every step. It knows a request if that was `wanted` when it began to run."""
-        if FAILS_WHOLE_LOADS:
-            return output.kv_connector_block_state
-        self._tables = {name: table for name, table in self._tables.items() if name in wanted}
-        for new in output.scheduled_new_reqs:
-            self._tables[new.req_id] = list(new.block_ids[0])
-        cached = output.scheduled_cached_reqs
-        for request_id, gained in zip(cached.req_ids, cached.new_block_ids, strict=True):
-            if request_id in cached.resumed_req_ids:
-                self._tables[request_id] = []
-            if gained and request_id in self._tables:
-                self._tables[request_id] += gained[0]
-        return self
-
-    def get_block_ids(self, request_id: str) -> list[list[int]]:
-        return [self._tables[request_id]]
