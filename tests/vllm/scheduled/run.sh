@@ -5,7 +5,7 @@
 set -euo pipefail
 
 NEWEST=0.36.0
-# The others are the oldest supported one, and the first that survives a failed load of several groups.
+# The others are the oldest supported one, and the first with which hybrid models are served.
 declare -A WHEEL_SHA256=(
   [0.24.0]=2d2831aeba311292250df0132dbc4d8e9f42c654536eaec48e6fe58acb1822cf
   [0.30.0]=ef52ee58c410ead0b8afb190838fa4cbcb52075596f67862a03859d984966ac4

@@ -50,7 +50,7 @@ def needs_newer(config: Any, kv_cache_config: Any) -> Iterator[str]:
         return
     kinds = {type(spec) for group in groups for spec in _layer_specs(group).values()}
     if len(groups) > 1:
-        yield reason("hybrid models, for which a failed load stops the engine", "0.30")
+        yield reason("hybrid models", "0.30")
     elif others := kinds - {kv.FullAttentionSpec, kv.MLAAttentionSpec}:
         yield reason(f"layers of {', '.join(sorted(kind.__name__ for kind in others))}", "0.30")
     if lookahead_tokens(config):
