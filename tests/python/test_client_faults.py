@@ -2,12 +2,14 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import itertools
 import subprocess
 import sys
 import threading
 import time
 import types
+import weakref
 
 import pytest
 from chunks import chain, chunk, holds, open_cache, stored
@@ -261,3 +263,15 @@ with cache.lookup(keys) as hit:
 def test_a_forked_child_does_not_release_its_parent_s_lease(daemon):
     command = [sys.executable, "-c", FORKING_ENGINE, daemon.address]
     assert subprocess.check_output(command, text=True, timeout=60).strip() == "2"
+
+
+def test_memory_that_is_dropped_after_its_client_closed_is_freed(daemon):
+    threads = set(threading.enumerate())
+    with kvloft.connect(daemon.address) as client:
+        shared = kvloft.SharedMemory(4 * 4096)
+        memory = client.open("model", 4096).register([memoryview(shared).cast("B", (4, 4096))])
+    wait_until(lambda: set(threading.enumerate()) <= threads, "the client's threads to end")
+    alive = weakref.ref(shared)
+    del client, memory, shared
+    gc.collect()
+    assert alive() is None

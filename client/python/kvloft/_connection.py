@@ -30,10 +30,12 @@ class Lane:
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._has_ended = False
         threading.Thread(target=self._run, name=name, daemon=True).start()
 
     def put(self, job: Callable[[], object]) -> None:
-        self._jobs.put(job)
+        if not self._has_ended:  # A job that never runs would keep its memory for ever.
+            self._jobs.put(job)
 
     def stop(self) -> None:
         """The thread ends once it has run the jobs so far, and those that they put."""
@@ -50,6 +52,7 @@ class Lane:
             except Exception:
                 logging.getLogger("kvloft").exception("a background job failed")
             del job  # It would keep a dropped client alive.
+        self._has_ended = True
 
 
 class Connection:

@@ -1,10 +1,12 @@
 """Engines without a model, over the real daemon. Every test ends by checking for leaks."""
 
+import gc
 import itertools
 import statistics
 
 import simulated_platform  # isort: skip
 
+import psutil
 import pytest
 from daemon import wait_until
 from scheduled_engine import ScheduledEngine, kvloft_connector
@@ -59,6 +61,9 @@ def start_engine(daemon, client, tmp_path):
     finally:
         for engine in engines:
             engine.close()
+        engines.clear()
+        if psutil.Process().memory_info().shared > 2 << 30:
+            gc.collect()  # KV caches lie in cycles, and the collector knows nothing of their size.
 
 
 def _is_idle(status):
