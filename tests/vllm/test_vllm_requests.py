@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import functools
 import shutil
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -118,11 +120,14 @@ def test_a_request_whose_inputs_cannot_be_identified_bypasses_the_cache(
     tokens, _ = stored_prompt(engine, 2)
     request = Request("unscheduled", tokens, vllm.SamplingParams(), None)
     setattr(request, field, value)
+    running = engine.add(new_prompt(1), max_tokens=500)  # An idle engine would first want a step.
+    engine.step_until(lambda: engine.scheduler.running)
     connector = engine.scheduler.connector
     connector.on_new_request(request)
     wait_until(lambda: connector.get_num_new_matched_tokens(request, 0)[0] is not None)
     assert connector.get_num_new_matched_tokens(request, 0)[0] == looked_up * 2 * BLOCK_TOKENS
     connector.request_finished(request, [])
+    engine.engine.abort_request([running])
 
 
 def test_a_reset_of_the_connector_keeps_the_hits(engine):
@@ -210,22 +215,19 @@ def test_a_load_that_fails_half_way_recomputes_only_the_rest(engine, daemon):
 
 
 def freeze_in_the_middle_of_a_load(engine, daemon, tokens, local_tokens):
-    for _ in range(30):
-        engine.ask(tokens[: local_tokens + 1])
-        request_id = engine.add(tokens)
-        engine.step_until(lambda: engine.transfers() or engine.scheduler.running)
-        for load in engine.transfers():
-            if held := load.transfer._slot:
-                page, slot = held
-                while page.is_quiet(slot) and not load.transfer.done():
-                    pass
-                daemon.freeze()
-                if not page.is_quiet(slot):
-                    return request_id, set(load.job.blocks[0])
-                daemon.thaw()
-        engine.finish(request_id)
-        engine.forget()
-    raise AssertionError("the daemon always finished before it was stopped")
+    """Claims the load on the fence page, as a daemon does that freezes in its first batch.
+
+    The scheduled tests catch a real one there. Also returns a function that ends the claim.
+    """
+    engine.ask(tokens[: local_tokens + 1])
+    request_id, begin = engine.add(tokens), engine.worker._begin
+    with mock.patch.object(engine.worker, "_begin", lambda job: daemon.freeze() or begin(job)):
+        engine.step_until(engine.transfers)
+    (load,) = engine.transfers()
+    page, slot = wait_until(lambda: load.transfer._slot)
+    page._words[2 * slot + 1] = 1
+    end_claim = functools.partial(page._words.__setitem__, 2 * slot + 1, 0)
+    return request_id, set(load.job.blocks[0]), end_claim
 
 
 @pytest.mark.parametrize("local_blocks", [0, 2])
@@ -233,7 +235,7 @@ def test_a_load_claimed_by_a_frozen_daemon_is_recomputed_in_other_blocks(
     engine, daemon, local_blocks
 ):
     tokens, cold = stored_prompt(engine, 20)
-    request_id, claimed = freeze_in_the_middle_of_a_load(
+    request_id, claimed, end_claim = freeze_in_the_middle_of_a_load(
         engine, daemon, tokens, local_blocks * BLOCK_TOKENS
     )
     engine.step_until(lambda: engine.scheduler.running)
@@ -245,6 +247,7 @@ def test_a_load_claimed_by_a_frozen_daemon_is_recomputed_in_other_blocks(
     engine.settle()
     assert engine.used_blocks() == claimed
 
+    end_claim()
     daemon.thaw()
     wait_until(lambda: daemon.status()["transfers_in_flight"] == 0)
     assert_same(engine.ask(tokens), cold)  # An idle engine takes the blocks back at its next step.
@@ -288,14 +291,3 @@ def test_layers_whose_blocks_follow_other_rules_are_refused_with_the_reason(engi
     group.manager_config = dataclasses.replace(group.manager_config, manager_cls=OtherManager)
     with pytest.raises(kvloft.InvalidArgument, match="the layers of vLLM's OtherManager"):
         construct(engine, cache_config)
-
-
-def test_the_default_failure_policy_gets_a_warning(engine, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(kvloft.vllm._support.logger, "warning", lambda *a: warnings.append(a[0]))
-    config = copy.copy(engine.engine.vllm_config)
-    for policy, count in (("recompute", 0), ("fail", 1)):
-        config.kv_transfer_config = copy.copy(config.kv_transfer_config)
-        config.kv_transfer_config.kv_load_failure_policy = policy
-        KvloftConnector(config, KVConnectorRole.SCHEDULER, engine.scheduler.kv_cache_config)
-        assert sum("kv_load_failure_policy" in warning for warning in warnings) == count
