@@ -49,7 +49,7 @@ class TinyServer(VllmServer):
         body |= {"ignore_eos": True, "return_token_ids": True, "return_tokens_as_token_ids": True}
         headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
         began = time.monotonic()
-        with self._post("/v1/completions", body, headers) as response:
+        with self.post("/v1/completions", body, headers) as response:
             answer = json.load(response)
         (choice,) = answer["choices"]
         assert len(choice["token_ids"]) == max_tokens
