@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "server/arena/volume.h"
 #include "server/policy/policy.h"
 
 namespace kvloft {
@@ -20,6 +21,7 @@ struct TierConfig {
   std::optional<std::string> Text(const std::string& key) const;
   std::optional<absl::Duration> Duration(const std::string& key) const;
   std::optional<int> Count(const std::string& key) const;
+  std::optional<Volume> FormerVolumeOf(const std::string& folder) const;
 
   const TierType* type = nullptr;
   std::string name;
@@ -31,6 +33,8 @@ struct TierConfig {
   Policy policy = Policy::kAdaptive;           // The daemon's.
   // The type's own keys, with each value in one spelling.
   std::map<std::string, std::vector<std::string>> values;
+  // By folder: the volumes on which earlier runs of this daemon found their storage.
+  std::map<std::string, Volume> former_volumes;
 };
 
 }  // namespace kvloft
