@@ -1,11 +1,17 @@
 """What must hit, and what only looks the same."""
 
 import dataclasses
+from copy import copy as shallow_copy
+from types import SimpleNamespace
 
 import pytest
 from scheduled_engine import CHUNK_TOKENS, HIT_TOKENS, new_prompt
 from simulated_models import MODELS
+from vllm.config import MultiModalConfig
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+
+from kvloft.vllm._request_keys import KeyScheme
 
 
 def write_adapter(folder, weights):
@@ -63,6 +69,24 @@ def test_another_image_hits_only_the_text_before_it(start_engine, other):
     engine, prompt = start_engine(), new_prompt()
     store_with(engine, prompt, images=[("cat", 140, 100)])
     assert 2 * CHUNK_TOKENS <= engine.loaded(prompt, images=other) <= 3 * CHUNK_TOKENS
+
+
+@pytest.mark.parametrize(("processor_cache_gb", "shared"), [(4, True), (0, False)])
+def test_images_that_vllm_only_numbers_have_other_keys_on_each_engine(
+    start_engine, processor_cache_gb, shared
+):
+    engine = start_engine(enable_prefix_caching=False)
+    config = shallow_copy(engine.config)
+    config.model_config = shallow_copy(config.model_config)
+    config.model_config.multimodal_config = MultiModalConfig(
+        mm_processor_cache_gb=processor_cache_gb
+    )
+    image = MultiModalFeatureSpec(None, "image", "renderer0-mm-1-image-0", PlaceholderRange(1, 9))
+    request = SimpleNamespace(all_token_ids=new_prompt(), mm_features=[image], cache_salt=None)
+    here, there = [], []
+    for keys in here, there:
+        KeyScheme(config, CHUNK_TOKENS).extend(keys, request, "", 1)
+    assert (here == there) == shared
 
 
 def test_prompt_logprobs_get_no_hit_and_no_lookup(start_engine, client):

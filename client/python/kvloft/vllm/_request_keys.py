@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import uuid
 from typing import Any
 
 from kvloft._keys import MAX_KEYS, extend_chain
@@ -34,6 +35,13 @@ class KeyScheme:
         self._lookahead = lookahead_tokens(config)
         media = config.model_config.multimodal_config
         self._media_settings = [getattr(media, name, None) for name in _MEDIA_SETTINGS]
+        # With no cache of its own, vLLM numbers the media in place of hashing them, and every
+        # replica and restart gives the same numbers to other images.
+        if (
+            getattr(media, "mm_processor_cache_gb", None) == 0
+            and not config.cache_config.enable_prefix_caching
+        ):
+            self._media_settings.append(uuid.uuid4().hex)
 
     def chunks(self, tokens: int) -> int:
         """How many keys that many tokens give."""
