@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <fstream>
 #include <iostream>
 #include <thread>
 
@@ -46,6 +47,8 @@ void PrepareProcess() {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
+  // Chunks pass through the heap, and no purge reaches a core dump. See core(5).
+  std::ofstream("/proc/self/coredump_filter") << "0";
   // hwloc's plugins would load OpenCL, X11 and GPU libraries, for devices that we do not ask about.
   setenv("HWLOC_PLUGINS_PATH", "/dev/null", /*replace=*/0);
 }
