@@ -58,6 +58,8 @@ class Daemon:
     `tcp` adds a listener at `tcp_address`. Change an attribute to have it apply at the next start.
     """
 
+    program = BIN_DIR / "kvloft"
+
     def __init__(
         self,
         *flags: str,
@@ -87,7 +89,7 @@ class Daemon:
         return Path(tempfile.mkdtemp(prefix="kvloft-test-", dir="/dev/shm"))
 
     def command(self) -> list[str]:
-        command = [str(BIN_DIR / "kvloft"), "serve", "--listen", self.address]
+        command = [str(self.program), "serve", "--listen", self.address]
         command += ["--memory", self.memory, "--memory-path", str(self.memory_path)]
         command += ["--metrics", self.metrics_address]
         if self.tcp_address:

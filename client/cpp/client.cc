@@ -352,6 +352,12 @@ absl::Status Client::Purge(const PurgeScope& scope, std::optional<absl::Duration
   return Call(*connection_, request, Deadline(timeout.value_or(connection_->timeout()))).status();
 }
 
+absl::Status Client::Retire(const std::string& location) const {
+  v1::RetireRequest request;
+  request.set_location(location);
+  return Call(*connection_, request, connection_->NewDeadline()).status();
+}
+
 absl::StatusOr<std::string> Client::StatusJson() const {
   KVLOFT_ASSIGN_OR_RETURN(const v1::StatusResponse response,
                           Call(*connection_, v1::StatusRequest(), connection_->NewDeadline()));

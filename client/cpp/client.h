@@ -154,6 +154,8 @@ class Client {
   // that in time: they are not served all the same, and the daemon keeps trying.
   absl::Status Purge(const PurgeScope& scope,
                      std::optional<absl::Duration> timeout = std::nullopt) const;
+  // What `kvloft retire` does.
+  absl::Status Retire(const std::string& location) const;
   // What `kvloft status --json` prints.
   absl::StatusOr<std::string> StatusJson() const;
 

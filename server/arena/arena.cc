@@ -35,6 +35,11 @@ void TakeInOrder(const std::vector<PageRange>& ranges, FreeSpace& space) {
 
 void Pin::Release() const { arena_->Unpin(*entry_); }
 
+Origin Pin::OriginForPool() const {
+  MutexLock lock(arena_->mutex_);
+  return arena_->rules_->ToPool(chunk().origin);
+}
+
 void Pin::Inherit(const Origin& origin) const {
   MutexLock lock(arena_->mutex_);
   entry_->placement.chunk.origin = origin;
@@ -45,9 +50,9 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
     : capacity_pages_(capacity_pages),
       policy_(policy),
       damaged_at_start_(recovered.damaged),
-      found_purges_(std::make_shared<PurgeLedger>(std::move(recovered.purges))),
+      place_(std::move(recovered.place)),
       retire_slot_(std::move(retire_slot)),
-      rules_(std::make_shared<Rules>(Rules{.purges = found_purges_})),
+      rules_(std::make_shared<Rules>(Rules{.purges = place_.purges})),
       occupants_(capacity_pages, policy),
       space_(capacity_pages, zone_ends),
       residue_(capacity_pages) {
@@ -75,16 +80,15 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
   }
 }
 
-void Arena::SetRules(std::shared_ptr<const Rules> rules) {
-  if (PurgeLedger all = *rules->purges; all.Merge(*found_purges_)) {
-    auto amended = std::make_shared<Rules>(*rules);
-    amended->purges = std::make_shared<PurgeLedger>(std::move(all));
-    rules = std::move(amended);
-  }
+void Arena::SetRules(const Rules& rules) {
+  const Place* const place = rules.places ? rules.places->Find(place_.ids.front()) : nullptr;
+  if (rules.places != nullptr && place == nullptr) return;
+  auto own = std::make_shared<const Rules>(place != nullptr ? rules.For(place->purges) : rules);
   MutexLock lock(mutex_);
-  occupants_.SetRules(rules);
-  rules_.swap(rules);
+  occupants_.SetRules(own);
+  rules_.swap(own);
   next_expiry_ = absl::InfinitePast();
+  met_ = true;
 }
 
 std::shared_ptr<const Rules> Arena::rules() const {
@@ -349,7 +353,10 @@ void Arena::EndProbation(ArenaEntry& entry) {
 }
 
 void Arena::NoteExpiry(const ArenaEntry& entry) {
-  next_expiry_ = std::min(next_expiry_, rules_->ExpiryOf(entry.placement.chunk.origin));
+  const Origin& origin = entry.placement.chunk.origin;
+  if (rules_->Of(origin.tenant).ttl == absl::InfiniteDuration()) return;
+  const absl::Time now = rules_->calendar->Now();  // First, so that a pause makes it earlier.
+  next_expiry_ = std::min(next_expiry_, now + rules_->LifeLeft(origin));
 }
 
 void Arena::SetTainted(ArenaEntry& entry, bool tainted) {

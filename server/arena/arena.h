@@ -6,6 +6,7 @@
 // under the rules is absent for every call.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -50,6 +51,8 @@ class Pin {
 
   explicit operator bool() const { return entry_ != nullptr; }
   const ChunkInfo& chunk() const { return entry_->placement.chunk; }
+  // The chunk's origin under the pool's ledger. It takes the arena's lock.
+  Origin OriginForPool() const;
   // Its checksum means something once the chunk is sealed.
   const Placement& placement() const { return entry_->placement; }
 
@@ -102,9 +105,13 @@ class Arena {
   uint64_t capacity_bytes() const { return capacity_pages_ * kPageBytes; }
   Policy policy() const { return policy_; }
 
-  // The purges that its folder held at start-up. They stay in force under any rules.
-  const std::shared_ptr<const PurgeLedger>& found_purges() const { return found_purges_; }
-  void SetRules(std::shared_ptr<const Rules> rules);
+  // What its folder held when it was opened.
+  const PlaceReport& place() const { return place_; }
+  // Takes the pool's rules, and goes by the ledger that they list for this place.
+  void SetRules(const Rules& rules);
+  // False until rules list this place. Before that it may hold chunks that a purge is waiting to
+  // end, so it must not be used.
+  bool met() const { return met_; }
   std::shared_ptr<const Rules> rules() const;
 
   bool Contains(const ChunkId& id) const;
@@ -188,8 +195,9 @@ class Arena {
   const uint64_t capacity_pages_;
   const Policy policy_;
   const uint64_t damaged_at_start_;
-  const std::shared_ptr<const PurgeLedger> found_purges_;
+  const PlaceReport place_;
   const RetireSlot retire_slot_;
+  std::atomic<bool> met_ = false;
 
   mutable Mutex mutex_;
   std::shared_ptr<const Rules> rules_ ABSL_GUARDED_BY(mutex_);

@@ -1,5 +1,6 @@
 // Whose a chunk is and when it came: what purges, the TTL and quotas go by. Every tier stores it
-// with the chunk, byte for byte, and every copy of a chunk keeps that of the first.
+// with the chunk, and every copy of a chunk keeps that of the first. Only the generation is
+// restated, for a place whose ledger differs.
 #pragma once
 
 #include <cstdint>
@@ -37,7 +38,7 @@ enum class Verdict : uint8_t {
   // Never to be served again, and to be erased.
   kPurged,
   kExpired,
-  // Its writer knew other purges or a later time. It is not served, but it may be live for other
+  // Its writer knew other purges or another time. It is not served, but it may be live for other
   // daemons, so a shared tier leaves it alone.
   kAhead,
 };

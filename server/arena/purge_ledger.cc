@@ -4,18 +4,16 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <iterator>
 
 #include "common/status.h"
+#include "server/arena/packed.h"
 
 namespace kvloft {
 namespace {
 
 constexpr uint32_t kVersion = 1;
 constexpr std::array<char, 8> kLedgerMagic = {'K', 'V', 'L', 'O', 'F', 'T', 'P', 'L'};
-// Two eras, and as much again that other daemons added to them meanwhile.
-constexpr size_t kMaxEntries = 4 * PurgeLedger::kEntriesPerEra;
 // Far more than are ever begun. It keeps the era from wrapping around.
 constexpr uint32_t kMaxEra = UINT32_MAX / 2;
 
@@ -35,18 +33,9 @@ struct StoredEntry {
 };
 static_assert(sizeof(StoredHeader) == 16 && sizeof(StoredEntry) == 32);
 
-template <typename Stored>
-void Append(const Stored& stored, std::string& bytes) {
-  bytes.append(reinterpret_cast<const char*>(&stored), sizeof stored);
-}
-
-template <typename Stored>
-Stored Consume(absl::string_view& bytes) {
-  Stored stored{};
-  std::memcpy(&stored, bytes.data(), sizeof stored);
-  bytes.remove_prefix(sizeof stored);
-  return stored;
-}
+// A run counts anew in each era, and places may be in different eras. So an entry holds its run
+// mixed with its era, and the run that this gives back names the purge in any ledger.
+uint64_t MixedWithEra(uint64_t run, uint32_t era) { return run ^ (era * 0x9e3779b97f4a7c15); }
 
 StoredEntry Stored(const auto& key, uint32_t count) {
   const auto& [era, tenant, name, run] = key;
@@ -62,11 +51,15 @@ void AddTo(Generation& sum, uint32_t purges, uint32_t digest) {
 
 absl::StatusOr<PurgeLedger> PurgeLedger::Parse(absl::string_view stored) {
   absl::Status damaged = absl::DataLossError("the list of purges is damaged");
-  if (stored.size() < sizeof(StoredHeader) + sizeof(uint64_t)) return damaged;
+  if (stored.size() < sizeof(uint64_t)) return damaged;
   absl::string_view body = stored.substr(0, stored.size() - sizeof(uint64_t));
   stored.remove_prefix(body.size());
-  if (Consume<uint64_t>(stored) != XXH3_64bits(body.data(), body.size())) return damaged;
-  const auto header = Consume<StoredHeader>(body);
+  uint64_t check = 0;
+  StoredHeader header;
+  if (!UnpackFields(stored, check) || check != XXH3_64bits(body.data(), body.size()) ||
+      !UnpackFields(body, header)) {
+    return damaged;
+  }
   if (header.magic != kLedgerMagic) return damaged;
   if (header.version != kVersion) {
     return InvalidArgument("the list of purges has format version ", header.version,
@@ -78,8 +71,7 @@ absl::StatusOr<PurgeLedger> PurgeLedger::Parse(absl::string_view stored) {
   }
   PurgeLedger ledger;
   ledger.era_ = header.era;
-  while (!body.empty()) {
-    const auto entry = Consume<StoredEntry>(body);
+  for (StoredEntry entry; UnpackFields(body, entry);) {
     if (entry.era > header.era || entry.count == 0) return damaged;
     ledger.counts_[{entry.era, entry.tenant, entry.name, entry.run}] = entry.count;
   }
@@ -89,26 +81,63 @@ absl::StatusOr<PurgeLedger> PurgeLedger::Parse(absl::string_view stored) {
 
 std::string PurgeLedger::Serialize() const {
   std::string bytes;
-  Append(StoredHeader{.era = era_}, bytes);
-  for (const auto& [key, count] : counts_) Append(Stored(key, count), bytes);
-  Append(uint64_t{XXH3_64bits(bytes.data(), bytes.size())}, bytes);
+  PackFields(bytes, StoredHeader{.era = era_});
+  for (const auto& [key, count] : counts_) PackFields(bytes, Stored(key, count));
+  PackFields(bytes, uint64_t{XXH3_64bits(bytes.data(), bytes.size())});
   return bytes;
 }
 
-void PurgeLedger::Add(PurgeScope scope, uint64_t run) {
-  const auto key = [&] { return EntryKey(era_, scope.tenant, scope.name, run); };
-  if (scope.tenant != 0 && !counts_.contains(key()) &&
-      CountEntries({era_, scope.tenant, 0, 0}, {era_, scope.tenant, UINT64_MAX, UINT64_MAX}) >=
-          kEntriesPerTenant) {
-    scope.name = 0;
+absl::Status PurgeLedger::CheckRoomFor(const PurgeRecord& purge) const {
+  const auto [tenant, name] = purge.scope;
+  if (purge.scope.everything() || counts_.contains(KeyOf(purge, era_))) return absl::OkStatus();
+  if (CountEntries(0, UINT64_MAX) >= kEntriesPerEra) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "nothing was purged: the list of purges is at its limit of ", kEntriesPerEra,
+        "; an admin's 'kvloft purge --all' erases every chunk, and makes room in the list"));
   }
-  if (!counts_.contains(key()) &&
-      CountEntries({era_, 0, 0, 0}, {era_ + 1, 0, 0, 0}) >= kEntriesPerEra) {
-    ++era_;
-    scope = {};  // Of two daemons that begin this era, each must purge what the other stored in it.
+  if (tenant != 0 && name != 0 && CountEntries(tenant, tenant) >= kEntriesPerTenant) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("nothing was purged: the tenant is at its limit of ", kEntriesPerTenant,
+                     " purged names; purge the whole tenant, or have an admin make room with ",
+                     "'kvloft purge --all', which erases every chunk"));
   }
-  while (counts_[key()] == UINT32_MAX) ++run;  // Only another daemon's list can bring that.
-  ++counts_[key()];
+  return absl::OkStatus();
+}
+
+bool PurgeLedger::Has(const PurgeRecord& purge) const {
+  const auto has_in = [&](uint32_t era) {
+    const auto found = counts_.find(KeyOf(purge, era));
+    return found != counts_.end() && found->second >= purge.count;
+  };
+  return has_in(era_) || (era_ > 0 && has_in(era_ - 1));
+}
+
+std::vector<PurgeRecord> PurgeLedger::NewsIn(const PurgeLedger& other) const {
+  std::vector<PurgeRecord> news;
+  if (*this == other) return news;
+  bool era_is_explained = other.era_ <= era_;
+  for (const auto& [key, count] : other.counts_) {
+    const auto& [era, tenant, name, run] = key;
+    const PurgeRecord purge{{tenant, name}, MixedWithEra(run, era), count};
+    era_is_explained = era_is_explained || (era == other.era_ && purge.scope.everything());
+    if (era + 1 >= era_ && !Has(purge)) news.push_back(purge);
+  }
+  // An era that began because a merge overflowed has ended every chunk, and has no entry for that.
+  if (!era_is_explained) news.push_back({.run = other.era_});
+  return news;
+}
+
+void PurgeLedger::Add(absl::Span<const PurgeRecord> purges) {
+  const auto ends_all = [&](const PurgeRecord& purge) {
+    return purge.scope.everything() && !Has(purge);
+  };
+  // Below this length neither limit is near.
+  const bool compacts =
+      std::ranges::any_of(purges, ends_all) && CountEntries(0, UINT64_MAX) >= kEntriesPerTenant;
+  if (compacts) ++era_;
+  for (const PurgeRecord& purge : purges) {
+    if (!Has(purge)) counts_[KeyOf(purge, era_)] = purge.count;
+  }
   Settle();
 }
 
@@ -146,8 +175,14 @@ Verdict PurgeLedger::Judge(const Origin& origin) const {
   return older ? Verdict::kPurged : Verdict::kAhead;
 }
 
-size_t PurgeLedger::CountEntries(const EntryKey& from, const EntryKey& to) const {
-  return std::distance(counts_.lower_bound(from), counts_.upper_bound(to));
+PurgeLedger::EntryKey PurgeLedger::KeyOf(const PurgeRecord& purge, uint32_t era) {
+  return {era, purge.scope.tenant, purge.scope.name, MixedWithEra(purge.run, era)};
+}
+
+// Of the present era.
+size_t PurgeLedger::CountEntries(NameTag first_tenant, NameTag last_tenant) const {
+  return std::distance(counts_.lower_bound({era_, first_tenant, 0, 0}),
+                       counts_.upper_bound({era_, last_tenant, UINT64_MAX, UINT64_MAX}));
 }
 
 void PurgeLedger::Settle() {
@@ -157,8 +192,10 @@ void PurgeLedger::Settle() {
     counts_.clear();
   }
   sums_.clear();
+  version_ = uint64_t{era_} << 32;
   for (const auto& [key, count] : counts_) {
     const StoredEntry entry = Stored(key, count);
+    version_ += count;
     AddTo(sums_[{entry.tenant, entry.name}], count,
           static_cast<uint32_t>(XXH3_64bits(&entry, sizeof entry)));
   }

@@ -7,6 +7,7 @@
 
 #include "common/file_io.h"
 #include "common/log.h"
+#include "common/random_bits.h"
 #include "common/status.h"
 #include "server/arena/free_space.h"
 #include "server/arena/purge_file.h"
@@ -36,7 +37,8 @@ class Recovery {
   Recovery(const ArenaFiles& files, uint64_t capacity_pages)
       : files_(files), capacity_pages_(capacity_pages) {}
 
-  absl::StatusOr<Recovered> Run() {
+  // `spare` is the copy of the folder's ledger in its list of places, or null.
+  absl::StatusOr<Recovered> Run(const PurgeLedger* spare) {
     KVLOFT_ASSIGN_OR_RETURN(const uint64_t data_bytes, FileSize(files_.data.get()));
     absl::StatusOr<PurgeLedger> purges = ReadPurges(files_);
     if (!purges.ok() && !absl::IsDataLoss(purges.status())) return purges.status();
@@ -45,8 +47,13 @@ class Recovery {
     const bool frame_damaged = data_bytes > 0 && (!scan.header_intact || scan.torn);
     recovered_.damaged = scan.corrupt_slots.size() + scan.lost.size() + (frame_damaged ? 1 : 0);
     if (!files_.read_only) KVLOFT_RETURN_IF_ERROR(MendTable(scan));
+    if (!purges.ok() && spare != nullptr) {
+      if (!files_.read_only) KVLOFT_RETURN_IF_ERROR(WritePurges(files_, *spare));
+      purges = *spare;
+      ++recovered_.damaged;
+    }
     if (!purges.ok()) return files_.read_only ? Recovered{.damaged = 1} : StartAfresh();
-    recovered_.purges = *std::move(purges);
+    recovered_.place.purges = std::make_shared<PurgeLedger>(*std::move(purges));
     recovered_.chunks = TailsFirst(std::move(scan.chunks));
     if (files_.read_only) return std::move(recovered_);
     if (data_bytes > capacity_pages_ * kPageBytes) KVLOFT_RETURN_IF_ERROR(Shrink());
@@ -153,11 +160,37 @@ class Recovery {
   std::vector<std::byte> buffer_;
 };
 
+void Identify(const ArenaFiles& files, std::optional<StoredPlaces> stored, Recovered& recovered) {
+  PlaceReport& place = recovered.place;
+  place.location = files.folder;
+  place.reachable = true;
+  if (const absl::StatusOr<Volume> volume = Volume::Of(files.folder); volume.ok()) {
+    place.volume = *volume;
+  }
+  if (stored) {
+    place.ids = {stored->holder};
+    place.places = std::make_shared<PlaceList>(std::move(stored->list));
+    return;
+  }
+  place.ids = {files.read_only ? IdOfLocation(files.folder) : RandomBits()};
+  const bool unused = recovered.chunks.empty() && place.purges->empty();
+  place.history = unused ? PlaceReport::History::kNone : PlaceReport::History::kUnrecorded;
+}
+
 }  // namespace
 
 absl::StatusOr<Recovered> Recover(const ArenaFiles& files, uint64_t capacity_pages) {
-  absl::StatusOr<Recovered> recovered = Recovery(files, capacity_pages).Run();
+  absl::StatusOr<std::optional<StoredPlaces>> stored = ReadPlaces(files.folder);
+  if (absl::IsDataLoss(stored.status())) {
+    LogWarning(files.folder, ": ", kPlacesFileName, " is damaged, and will be written anew");
+    stored = std::nullopt;
+  }
+  if (!stored.ok()) return WithContext(files.folder, stored.status());
+  const Place* const own = *stored ? (*stored)->list.Find((*stored)->holder) : nullptr;
+  absl::StatusOr<Recovered> recovered =
+      Recovery(files, capacity_pages).Run(own != nullptr ? own->purges.get() : nullptr);
   if (!recovered.ok()) return WithContext(files.folder, recovered.status());
+  Identify(files, *std::move(stored), *recovered);
   if (recovered->damaged > 0) {
     LogWarning(files.folder, ": left out ", recovered->damaged, " damaged entries");
   }

@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/arena/arena_files.h"
-#include "server/arena/purge_ledger.h"
+#include "server/arena/place.h"
 #include "server/arena/table.h"
 
 namespace kvloft {
@@ -15,7 +15,8 @@ struct Recovered {
   // The first to evict comes first. None overlap, and no id comes twice. Their bytes are unread.
   std::vector<Placement> chunks;
   uint64_t damaged = 0;
-  PurgeLedger purges;
+  // The folder as a place, with its ledger and exactly one id.
+  PlaceReport place = {.ids = {0}, .purges = std::make_shared<PurgeLedger>()};
 };
 
 // Clears the records that it leaves out, and sets the data file to `capacity_pages`. If that is

@@ -7,13 +7,16 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/time/time.h"
-#include "common/clock.h"
+#include "server/arena/calendar.h"
 #include "server/arena/origin.h"
+#include "server/arena/place_list.h"
 #include "server/arena/purge_ledger.h"
 
 namespace kvloft {
 
 struct TenantRule {
+  friend bool operator==(const TenantRule&, const TenantRule&) = default;
+
   absl::Duration ttl = absl::InfiniteDuration();
   // The most of the tier that the tenant may fill, from 0 to 1. Below that, a full tier evicts from
   // the tenant that has used the largest part of its share.
@@ -28,16 +31,26 @@ struct Rules {
 
   // For a chunk that is stored now.
   Origin Stamp(NameTag tenant, NameTag name) const;
-  absl::Time ExpiryOf(const Origin& origin) const {
-    return absl::FromUnixSeconds(origin.stored_at_seconds) + Of(origin.tenant).ttl;
-  }
+  // Until the chunk expires, which may be never.
+  absl::Duration LifeLeft(const Origin& origin) const;
   Verdict Judge(const Origin& origin) const;
   bool Live(const Origin& origin) const { return Judge(origin) == Verdict::kLive; }
 
+  // A tier is given the pool's rules, and turns them into those of each of its places with this.
+  Rules For(std::shared_ptr<const PurgeLedger> ledger_of_place) const;
+  // These restate the origin of a chunk that is copied between the pool and the place. One that is
+  // purged where it comes from is not live where it goes.
+  Origin FromPool(const Origin& origin) const;
+  Origin ToPool(const Origin& origin) const;
+
   // Never null.
   std::shared_ptr<const PurgeLedger> purges = std::make_shared<PurgeLedger>();
-  // The time of day. It may be null where there is no TTL.
-  std::shared_ptr<const Clock> calendar;
+  // Null in the pool's own rules.
+  std::shared_ptr<const PurgeLedger> pool_purges;
+  // Null where one ledger holds for all places.
+  std::shared_ptr<const PlaceList> places;
+  // It may be null where there is no TTL.
+  std::shared_ptr<const Calendar> calendar;
   absl::flat_hash_map<NameTag, TenantRule> tenants;
   TenantRule others;
 };

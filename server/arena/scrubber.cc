@@ -21,7 +21,11 @@ constexpr absl::Duration kBreath = absl::Microseconds(20);
 }  // namespace
 
 Scrubber::Scrubber(Arena& arena, const ArenaFiles& files, Owner owner)
-    : arena_(arena), files_(files), owner_(std::move(owner)), stored_(arena.found_purges()) {}
+    : arena_(arena),
+      files_(files),
+      owner_(std::move(owner)),
+      stored_places_(arena.place().places),
+      stored_(arena.place().purges) {}
 
 Scrubber::~Scrubber() { stopping_ = true; }
 
@@ -31,12 +35,35 @@ void Scrubber::Scrub(absl::AnyInvocable<void(absl::Status)> done) {
 
 void Scrubber::StoreLedgerAgain() {
   thread_.Post([this] {
+    stored_places_ = nullptr;
+    StorePlaces().IgnoreError();  // The next scrub tries again.
     // If this fails the chunks are ahead of their folder's ledger, so misses after a restart.
     stored_ = arena_.rules()->purges;
     if (stored_->empty() || !WritePurges(files_, *stored_).ok()) {
       stored_ = std::make_shared<PurgeLedger>();
     }
   });
+}
+
+PlaceReport Scrubber::Report() const {
+  PlaceReport report = arena_.place();
+  const std::shared_ptr<const PlaceList> latest = arena_.rules()->places;
+  MutexLock lock(mutex_);
+  report.storing_places = !files_.read_only && latest != tried_places_;
+  return report;
+}
+
+absl::Status Scrubber::StorePlaces() {
+  const std::shared_ptr<const PlaceList> places = arena_.rules()->places;
+  if (places == nullptr) return absl::OkStatus();
+  absl::Status status;
+  if (stored_places_ != places && (stored_places_ == nullptr || *stored_places_ != *places)) {
+    status = WritePlaces(files_, arena_.place().ids.front(), *places);
+  }
+  if (status.ok()) stored_places_ = places;
+  MutexLock lock(mutex_);
+  tried_places_ = places;
+  return status;
 }
 
 absl::Status Scrubber::Run() {
@@ -48,11 +75,14 @@ absl::Status Scrubber::Run() {
         "once without read-only"));
   }
   const bool purging = *rules->purges != *erased_;
-  if (!purging && !rules->Expires()) return absl::OkStatus();
-  // A file system too full for the ledger is no reason to keep the bytes.
-  absl::Status status;
-  if (*rules->purges != *stored_) status = WritePurges(files_, *rules->purges);
-  if (status.ok()) stored_ = rules->purges;
+  // A file system too full for these files is no reason to keep the bytes.
+  absl::Status status = StorePlaces();
+  if (*rules->purges != *stored_) {
+    const absl::Status written = WritePurges(files_, *rules->purges);
+    if (written.ok()) stored_ = rules->purges;
+    status.Update(written);
+  }
+  if (!purging && !rules->Expires()) return status;
   if (purging || arena_.MayHoldExpired()) {
     for (ListCursor cursor = 0; (cursor = arena_.WithdrawDead(*cursor));) absl::SleepFor(kBreath);
   }
@@ -68,6 +98,8 @@ absl::Status Scrubber::Run() {
 absl::Status Scrubber::EraseResidue(bool purging) {
   for (absl::Duration waited; waited < kPatience;) {
     if (stopping_) return absl::CancelledError("the daemon is stopping");
+    // Erasing may take long, and a meeting must not wait that long to be remembered.
+    if (Report().storing_places) StorePlaces().IgnoreError();
     const std::vector<PageRange> ranges = arena_.BorrowResidue();
     // Or a crash would leave records of zeroed pages, which would count as damage.
     if (!ranges.empty() && owner_.clear_records) owner_.clear_records();

@@ -10,6 +10,7 @@
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
+#include "common/mutex.h"
 #include "common/workers.h"
 #include "server/arena/arena.h"
 #include "server/arena/arena_files.h"
@@ -33,19 +34,25 @@ class Scrubber {
   void Scrub(absl::AnyInvocable<void(absl::Status)> done);
   // For a folder that has been made anew.
   void StoreLedgerAgain();
+  // For Tier::Places.
+  PlaceReport Report() const;
 
  private:
   absl::Status Run();
+  absl::Status StorePlaces();
   absl::Status EraseResidue(bool purging);
   absl::Status Sync();
 
   Arena& arena_;
   const ArenaFiles& files_;
   const Owner owner_;
-  // These three belong to the thread.
+  // These four belong to the thread.
+  std::shared_ptr<const PlaceList> stored_places_;
   std::shared_ptr<const PurgeLedger> stored_;
   std::shared_ptr<const PurgeLedger> erased_ = std::make_shared<PurgeLedger>();
   bool unsynced_ = false;
+  mutable Mutex mutex_;
+  std::shared_ptr<const PlaceList> tried_places_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> stopping_ = false;
   Workers thread_{"kvloft-scrub", 1};
 };

@@ -81,6 +81,14 @@ struct Cache::Parts {
     lookups.Start(*std::move(space), *std::move(owner), std::move(params), peers, std::move(done));
   }
 
+  // Takes in what the tiers have found, and waits until the pool and the drives remember it.
+  void AwaitStoredPlaces(absl::AnyInvocable<bool()>& give_up) {
+    for (hierarchy.retention.Tick(); hierarchy.retention.StoringPlaces() && !give_up();
+         hierarchy.retention.Tick()) {
+      absl::SleepFor(kProbePoll);
+    }
+  }
+
   Hierarchy hierarchy;
   Namespaces namespaces;
   Events events{hierarchy, namespaces};
@@ -146,6 +154,7 @@ absl::Status Cache::ReportAudits(const AuditReport& report) {
 
 absl::StatusOr<NamespaceId> Cache::OpenNamespace(NamespaceSpec spec) {
   KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
+  parts_->hierarchy.retention.NoteName(spec.name);
   return parts_->namespaces.Open(std::move(spec));
 }
 
@@ -267,30 +276,48 @@ bool Cache::Drain(absl::AnyInvocable<bool()> give_up) {
   return true;
 }
 
-absl::Status Cache::Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up) {
+absl::Status Cache::Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up,
+                          absl::string_view caller) {
   KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
   Retention& retention = parts_->hierarchy.retention;
-  const uint64_t purge = retention.Purge(scope);
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t purge, retention.Purge(scope, caller));
   parts_->leases.EndPurged();
   do {
     Tick();
   } while (!retention.Await(purge, kTickInterval) && !give_up());
+  retention.Tick();  // So that the log has what was removed.
   return retention.Outcome(purge);
 }
 
-std::shared_ptr<const PurgeLedger> Cache::Purges() const {
-  return parts_->hierarchy.retention.purges();
+NameTag Cache::TagForPurge(absl::string_view name) {
+  parts_->hierarchy.retention.NoteName(name);
+  return TagOf(name);
 }
 
-void Cache::LearnPurges(const PurgeLedger& purges) { parts_->hierarchy.retention.Learn(purges); }
+absl::Status Cache::Retire(const std::string& location, absl::AnyInvocable<bool()> give_up) {
+  KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
+  KVLOFT_RETURN_IF_ERROR(parts_->hierarchy.retention.Retire(location));
+  parts_->AwaitStoredPlaces(give_up);
+  return absl::OkStatus();
+}
+
+std::shared_ptr<const PlaceList> Cache::HearPeer(const PeerPurges& told, absl::string_view peer) {
+  return parts_->hierarchy.retention.Hear(told, peer);
+}
 
 std::optional<Origin> Cache::FindToLend(const ChunkId& id) {
-  return kvloft::FindToLend(parts_->hierarchy, id);
+  const std::optional<Origin> origin = kvloft::FindToLend(parts_->hierarchy, id);
+  return origin ? std::optional(parts_->hierarchy.retention.ForPeers(*origin)) : std::nullopt;
 }
 
 void Cache::Lend(const ChunkInfo& chunk, Bytes pages, std::shared_ptr<const void> owner,
                  Tier::ReadDone done) {
-  kvloft::Lend(parts_->hierarchy, chunk, pages, std::move(owner), std::move(done));
+  kvloft::Lend(parts_->hierarchy, chunk, pages, std::move(owner),
+               [&retention = parts_->hierarchy.retention,
+                done = std::move(done)](absl::StatusOr<Label> label) mutable {
+                 if (label.ok()) label->origin = retention.ForPeers(label->origin);
+                 done(std::move(label));
+               });
 }
 
 absl::StatusOr<std::unique_ptr<EventStream>> Cache::WatchEvents(const WatchParams& params) {
@@ -316,7 +343,7 @@ std::vector<std::optional<absl::Status>> Cache::ProbeTiers(absl::AnyInvocable<bo
     while (!guard.FirstProbeOutcome() && !give_up()) absl::SleepFor(kProbePoll);
     outcomes.push_back(guard.FirstProbeOutcome());
   }
-  parts_->hierarchy.retention.Tick();  // With the purges that they have heard of.
+  parts_->AwaitStoredPlaces(give_up);
   return outcomes;
 }
 
@@ -355,6 +382,7 @@ CacheStats Cache::Stats() const {
                    .lookup_latency = parts_->lookups.latency(),
                    .load_latency = parts_->loads.latency(),
                    .store_latency = parts_->stores.latency(),
+                   .absent_storage = hierarchy.retention.Absent(),
                    .engines = parts_->attachments.Stats(),
                    .namespaces = parts_->namespaces.Stats(),
                    .audits = {parts_->audits_passed, parts_->audits_failed}};

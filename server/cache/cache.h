@@ -95,12 +95,19 @@ class Cache {
   bool Drain(absl::AnyInvocable<bool()> give_up);
 
   // Ends the scope's chunks, leases and transfers at once, and waits until every tier has erased
-  // the bytes, has failed to, or `give_up` says so. Aborted names the tiers that have not,
-  // which go on trying. Not for an RPC thread that others share.
-  absl::Status Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up);
-  // For other daemons: the purges that this one knows of, and those that they know of.
-  std::shared_ptr<const PurgeLedger> Purges() const;
-  void LearnPurges(const PurgeLedger& purges);
+  // the bytes, has failed to, or `give_up` says so. Aborted names the tiers that have not, which go
+  // on trying, and the storage that is away. ResourceExhausted if a ledger is at its limit, and
+  // then nothing is purged. `caller` is for the log. Not for an RPC thread that others share.
+  absl::Status Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up,
+                     absl::string_view caller = "");
+  // The tag of a tenant's or a namespace's name, which the log then knows by that name.
+  NameTag TagForPurge(absl::string_view name);
+  // Has purges no longer wait for what was last seen at a path, URL or address, and is away. Not
+  // for an RPC thread that others share.
+  absl::Status Retire(const std::string& location, absl::AnyInvocable<bool()> give_up);
+  // Takes in what a peer tells in its greeting, and returns the list whose PeerGroups are the
+  // answer. `peer` is for the log. Not for an RPC thread.
+  std::shared_ptr<const PlaceList> HearPeer(const PeerPurges& told, absl::string_view peer);
 
   // For other daemons, whatever the tenant. See peering.h.
   std::optional<Origin> FindToLend(const ChunkId& id);

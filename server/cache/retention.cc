@@ -2,19 +2,18 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "common/log.h"
-#include "common/random_bits.h"
-#include "server/cache/calendar.h"
+#include "common/status.h"
 #include "server/tiers/pool.h"
 
 namespace kvloft {
 namespace {
 
-constexpr absl::Duration kRetryInterval = absl::Seconds(5);
 // A store that takes longer than this has a client that has stalled.
 constexpr absl::Duration kStoreGrace = absl::Seconds(3);
 
@@ -28,7 +27,7 @@ absl::Duration SweepInterval(const RetentionConfig& config) {
   return std::clamp(ttl / 10, absl::Seconds(1), absl::Minutes(1));
 }
 
-double ShareOf(const TenantRetention& tenant, const TierState& tier) {
+double QuotaShare(const TenantRetention& tenant, const TierState& tier) {
   auto quota = std::ranges::find(tenant.quotas, tier.name, &Quota::tier);
   if (quota == tenant.quotas.end()) quota = std::ranges::find(tenant.quotas, "", &Quota::tier);
   if (quota == tenant.quotas.end()) return 1;
@@ -38,12 +37,29 @@ double ShareOf(const TenantRetention& tenant, const TierState& tier) {
 }
 
 Rules RulesFor(const TierState& tier, const RetentionConfig& config,
-               std::shared_ptr<const Clock> calendar) {
+               std::shared_ptr<const Calendar> calendar) {
   Rules rules{.calendar = std::move(calendar), .others = {.ttl = config.ttl}};
   for (const TenantRetention& tenant : config.tenants) {
-    rules.tenants[TagOf(tenant.name)] = {tenant.ttl.value_or(config.ttl), ShareOf(tenant, tier)};
+    rules.tenants[TagOf(tenant.name)] = {tenant.ttl.value_or(config.ttl), QuotaShare(tenant, tier)};
   }
   return rules;
+}
+
+bool HasQuotaInBytes(const TenantRetention& tenant) {
+  return std::ranges::any_of(tenant.quotas,
+                             [](const Quota& quota) { return quota.size_bytes > 0; });
+}
+
+bool HasNewPurges(const PlaceList& before, const PlaceList& after) {
+  return std::ranges::any_of(after.places(), [&](const Place& place) {
+    const Place* const former = before.Find(place.id);
+    return place.purges->version() != (former != nullptr ? former->purges->version() : 0);
+  });
+}
+
+std::string SourceOf(const PlaceReport& report) {
+  return absl::StrCat("comes from ", report.kind == PlaceKind::kPeerGroup ? "the peer at " : "",
+                      report.location);
 }
 
 }  // namespace
@@ -53,163 +69,266 @@ Retention::Retention(Pool& pool, const std::vector<Tier*>& tiers, const Clock& c
     : pool_(pool),
       tiers_(tiers),
       clock_(clock),
-      run_(RandomBits()),
-      calendar_(std::make_shared<Calendar>(std::move(wall))),
-      sweep_interval_(SweepInterval(config)),
-      found_(tiers.size()) {
-  calendar_->Follow(clock_);
-  for (const TenantRetention& tenant : config.tenants) tenant_names_.push_back(tenant.name);
-  for (size_t level = 0; level <= tiers.size(); ++level) {
-    const TierState state = level == 0 ? pool.State() : tiers[level - 1]->State();
-    targets_.push_back({state.name, RulesFor(state, config, calendar_)});
-  }
-  rules_ = targets_.front().rules;
-  scrubs_->levels.resize(targets_.size());
+      config_(config),
+      calendar_(std::make_shared<Calendar>(std::move(wall), clock)),
+      erasures_(std::make_shared<Erasures>(tiers.size() + 1, SweepInterval(config))),
+      meetings_(ReadReports(), config.has_peers),
+      published_(std::make_shared<PlaceList>()) {
   MutexLock lock(change_mutex_);
-  PurgeLedger purges = *pool.arena().found_purges();
-  for (const Tier* tier : tiers) {
-    if (const auto found = tier->Purges()) purges.Merge(*found);
+  for (size_t level = 0; level <= tiers.size(); ++level) {
+    const TierState state = StateAt(level);
+    names_.push_back(state.name);
+    rules_.push_back(RulesFor(state, config, calendar_));
   }
-  Apply(std::move(purges));
+  for (const TenantRetention& tenant : config.tenants) log_.NoteName(tenant.name);
+  // A shared tier may have been read already. What it told is news to the folders that were used.
+  const auto was_used = [](const PlaceReport& report) {
+    return report.kind <= PlaceKind::kDrive && report.identified() &&
+           report.history != PlaceReport::History::kNone;
+  };
+  for (const PlaceReport& report : std::views::join(meetings_.reports())) {
+    if (!was_used(report)) continue;
+    const std::vector<PurgeRecord> news =
+        report.purges->NewsIn(*meetings_.list().Find(report)->purges);
+    if (news.empty()) continue;
+    log_.Begin(news, absl::StrCat("has waited for ", report.location), CountPurged());
+  }
+  logged_change_ = Publish();
   StartScrubs();
 }
 
 Origin Retention::Stamp(NameTag tenant, NameTag name) const {
   MutexLock lock(mutex_);
-  return rules_.Stamp(tenant, name);
+  return rules_.front().Stamp(tenant, name);
 }
 
 Verdict Retention::Judge(const Origin& origin) const {
   MutexLock lock(mutex_);
-  return rules_.Judge(origin);
+  return rules_.front().Judge(origin);
 }
 
 bool Retention::Purged(const Origin& origin) const {
   MutexLock lock(mutex_);
-  return rules_.purges->Judge(origin) == Verdict::kPurged;
+  return rules_.front().purges->Judge(origin) == Verdict::kPurged;
 }
 
 absl::Duration Retention::LifeLeft(const Origin& origin) const {
-  return targets_.front().rules.ExpiryOf(origin) - calendar_->Now();
+  MutexLock lock(mutex_);
+  return rules_.front().LifeLeft(origin);
 }
 
-std::shared_ptr<const PurgeLedger> Retention::purges() const {
+Origin Retention::ForPeers(const Origin& origin) const {
   MutexLock lock(mutex_);
-  return rules_.purges;
+  return peer_rules_.FromPool(origin);
 }
 
 bool Retention::Purging() const {
-  MutexLock lock(scrubs_->mutex);
-  return std::ranges::any_of(scrubs_->levels, [latest = scrubs_->latest](const Progress& progress) {
-    return progress.running && progress.done < latest;
-  });
+  return std::ranges::any_of(std::views::iota(size_t{0}, names_.size()),
+                             [this](size_t level) { return erasures_->Purging(level); });
 }
 
 bool Retention::HoldsUpPurge(absl::Time began) const {
-  MutexLock lock(scrubs_->mutex);
-  const Progress& pool = scrubs_->levels.front();
-  return pool.running && pool.done < scrubs_->latest && clock_.Now() - began > kStoreGrace;
+  return erasures_->Purging(0) && clock_.Now() - began > kStoreGrace;
+}
+
+double Retention::ShareOf(size_t level, NameTag tenant) const {
+  MutexLock lock(mutex_);
+  return rules_[level].Of(tenant).share;
 }
 
 void Retention::Report(size_t level, TierStats& stats) const {
   const TierState& state = stats.state;
-  for (const std::string& name : tenant_names_) {
-    const NameTag tag = TagOf(name);
+  for (const TenantRetention& tenant : config_.tenants) {
+    const NameTag tag = TagOf(tenant.name);
     const auto used = state.used_bytes_by_tenant.find(tag);
-    const double share = targets_[level].rules.Of(tag).share;
-    stats.tenants.push_back(
-        {name, used != state.used_bytes_by_tenant.end() ? used->second : 0,
-         static_cast<uint64_t>(std::round(share * static_cast<double>(state.capacity_bytes)))});
+    const double quota_bytes = ShareOf(level, tag) * static_cast<double>(state.capacity_bytes);
+    stats.tenants.push_back({tenant.name,
+                             used != state.used_bytes_by_tenant.end() ? used->second : 0,
+                             static_cast<uint64_t>(std::round(quota_bytes))});
   }
-  if (purges()->empty()) return;
-  MutexLock lock(scrubs_->mutex);
-  stats.purge_pending = scrubs_->levels[level].done < scrubs_->latest;
+  stats.purge_pending = erasures_->Pending(level);
 }
 
-uint64_t Retention::Purge(PurgeScope scope) {
+std::vector<AbsentPlace> Retention::Absent() const {
   MutexLock lock(change_mutex_);
-  PurgeLedger all = *purges();
-  all.Add(scope, run_);
-  return Apply(std::move(all));
+  return meetings_.Absent();
 }
 
-void Retention::Learn(const PurgeLedger& purges) {
+bool Retention::StoringPlaces() const {
+  const Meetings::Reports reports = ReadReports();
+  return std::ranges::any_of(std::views::join(reports), [](const PlaceReport& report) {
+    return report.reachable && report.storing_places;
+  });
+}
+
+absl::StatusOr<uint64_t> Retention::Purge(PurgeScope scope, absl::string_view caller) {
   MutexLock lock(change_mutex_);
-  PurgeLedger all = *this->purges();
-  if (all.Merge(purges)) Apply(std::move(all));
+  const bool changed = FollowReports();
+  const absl::StatusOr<PurgeRecord> purge = meetings_.Purge(scope);
+  if (!purge.ok()) {
+    if (changed) Publish();
+    return purge.status();
+  }
+  log_.Begin({*purge}, absl::StrCat("is made here", caller.empty() ? "" : " by ", caller),
+             CountPurged());
+  return logged_change_ = Publish();
 }
 
 bool Retention::Await(uint64_t purge, absl::Duration timeout) {
-  MutexLock lock(scrubs_->mutex);
-  const auto all_tried = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    return std::ranges::all_of(scrubs_->levels,
-                               [&](const Progress& progress) { return progress.tried >= purge; });
-  };
-  if (!all_tried()) scrubs_->ended.WaitFor(scrubs_->mutex, timeout);
-  return all_tried();
+  return erasures_->Await(purge, timeout);
 }
 
 absl::Status Retention::Outcome(uint64_t purge) const {
   std::vector<std::string> faults;
-  MutexLock lock(scrubs_->mutex);
-  for (size_t level = 0; level < targets_.size(); ++level) {
-    const Progress& progress = scrubs_->levels[level];
-    if (progress.done >= purge) continue;
-    faults.push_back(absl::StrCat("tier ", targets_[level].name,
-                                  progress.tried >= purge
-                                      ? absl::StrCat(": ", progress.error.message())
-                                      : " has not finished"));
+  for (size_t level = 0; level < names_.size(); ++level) {
+    const std::optional<absl::Status> outcome = erasures_->Outcome(level, purge);
+    if (outcome && outcome->ok()) continue;
+    faults.push_back(
+        absl::StrCat("tier ", names_[level],
+                     outcome ? absl::StrCat(": ", outcome->message()) : " has not finished"));
+  }
+  for (const AbsentPlace& place : Absent()) {
+    if (!place.purge_pending) continue;
+    faults.push_back(absl::StrCat("the ", place.kind, " that was at ", place.location, " is away"));
   }
   if (faults.empty()) return absl::OkStatus();
-  return absl::AbortedError(
-      absl::StrCat("the chunks are no longer served, but not yet erased everywhere (",
-                   absl::StrJoin(faults, "; "),
-                   "); the daemon keeps trying, and 'kvloft status' shows when it has succeeded"));
+  return absl::AbortedError(absl::StrCat(
+      "the chunks are no longer served, but not yet erased everywhere (",
+      absl::StrJoin(faults, "; "),
+      "); the daemon keeps trying, and 'kvloft status' shows when it has succeeded. For storage ",
+      "that is gone for good, run 'kvloft retire LOCATION'"));
+}
+
+absl::Status Retention::Retire(const std::string& location) {
+  MutexLock lock(change_mutex_);
+  FollowReports();
+  absl::Status status = meetings_.Retire(location);
+  if (status.ok()) LogInfo(location, " is retired, so purges no longer wait for it");
+  Publish();
+  StartScrubs();
+  return status;
+}
+
+std::shared_ptr<const PlaceList> Retention::Hear(const PeerPurges& told, absl::string_view peer) {
+  MutexLock lock(change_mutex_);
+  // Each peer greets every second, and mostly has nothing to tell.
+  if (!told.groups && !told.ledger && !told.owed && published_->PeerLedger()) return published_;
+  const std::shared_ptr<const PurgeLedger> known = meetings_.pool().purges;
+  meetings_.Hear(told);
+  LogNews(*known, absl::StrCat("comes from the peer ", peer));
+  if (meetings_.list() != *published_) Publish();
+  return published_;
 }
 
 void Retention::Tick() {
-  calendar_->Follow(clock_);
-  for (size_t i = 0; i < tiers_.size(); ++i) {
-    std::shared_ptr<const PurgeLedger> found = tiers_[i]->Purges();
-    if (found != nullptr && IsNew(i, found)) Learn(*found);
-  }
+  // The arenas must work out anew when their next chunk expires.
+  const bool clock_was_set = calendar_->Follow(clock_);
+  MutexLock lock(change_mutex_);
+  const bool places_changed = FollowReports();
+  if (FollowCapacities() || places_changed || clock_was_set) Publish();
   StartScrubs();
+  if (log_.under_way() && erasures_->Await(logged_change_, absl::ZeroDuration())) {
+    log_.End(CountPurged());
+  }
 }
 
-bool Retention::IsNew(size_t tier, const std::shared_ptr<const PurgeLedger>& found) {
-  MutexLock lock(change_mutex_);
-  return std::exchange(found_[tier], found) != found;
+TierState Retention::StateAt(size_t level) const {
+  return level == 0 ? pool_.State() : tiers_[level - 1]->State();
+}
+
+Meetings::Reports Retention::ReadReports() const {
+  Meetings::Reports reports = {{pool_.Place()}};
+  for (const Tier* tier : tiers_) reports.push_back(tier->Places());
+  return reports;
+}
+
+PurgeLog::Counts Retention::CountPurged() const {
+  PurgeLog::Counts counts;
+  for (size_t level = 0; level < names_.size(); ++level) {
+    const TierState state = StateAt(level);
+    if (state.reach != Reach::kPeers) counts.emplace_back(state.name, state.purged_chunks);
+  }
+  return counts;
+}
+
+bool Retention::FollowReports() {
+  Meetings::Reports reports = ReadReports();
+  const Erasures::Versions erased = erasures_->TakeErased();
+  if (reports == meetings_.reports() && erased.empty()) return false;
+  // A place goes into service with the first rules after it has been read, even if they are the
+  // same.
+  bool arrived = false;
+  for (const Meetings::News& news : meetings_.NewsAmong(reports)) {
+    const std::shared_ptr<const PurgeLedger> known = meetings_.pool().purges;
+    meetings_.Take(news);
+    LogNews(*known, SourceOf(news.report));
+    arrived = arrived || news.arrived;
+  }
+  meetings_.Replace(std::move(reports));
+  meetings_.NoteErased(erased);
+  return arrived || meetings_.list() != *published_;
+}
+
+// A quota in bytes is a share of a capacity, which changes as storage comes and goes.
+bool Retention::FollowCapacities() {
+  if (std::ranges::none_of(config_.tenants, HasQuotaInBytes)) return false;
+  bool changed = false;
+  for (size_t level = 1; level < names_.size(); ++level) {
+    Rules rules = RulesFor(StateAt(level), config_, calendar_);
+    MutexLock lock(mutex_);
+    changed = changed || rules.tenants != rules_[level].tenants;
+    rules_[level].tenants = std::move(rules.tenants);
+  }
+  return changed;
+}
+
+// Of the purges that the pool's ledger has gained since it was `known`. They are about to be
+// published.
+void Retention::LogNews(const PurgeLedger& known, absl::string_view source) {
+  const std::vector<PurgeRecord> news = known.NewsIn(*meetings_.pool().purges);
+  if (news.empty()) return;
+  log_.Begin(news, source, CountPurged());
+  logged_change_ = latest_change_ + 1;
 }
 
 // The tiers come first, so that none meets a chunk of a generation that it does not know yet.
-uint64_t Retention::Apply(PurgeLedger purges) {
-  const auto shared = std::make_shared<const PurgeLedger>(std::move(purges));
-  for (size_t level = 0; level < targets_.size(); ++level) {
-    auto rules = std::make_shared<Rules>(targets_[level].rules);
-    rules->purges = shared;
-    if (level == 0) {
-      pool_.arena().SetRules(std::move(rules));
-    } else {
-      tiers_[level - 1]->SetRules(std::move(rules));
-    }
-  }
+uint64_t Retention::Publish() {
+  const bool purges = HasNewPurges(*published_, meetings_.list());
+  published_ = std::make_shared<const PlaceList>(meetings_.list());
+  std::vector<Rules> next;
   {
     MutexLock lock(mutex_);
-    rules_.purges = shared;
+    next = rules_;
+  }
+  for (size_t level = 0; level < next.size(); ++level) {
+    next[level].purges = meetings_.pool().purges;
+    next[level].places = published_;
+    erasures_->SetRetired(level, meetings_.IsRetired(level));
+    if (level == 0) {
+      pool_.arena().SetRules(next[level]);
+    } else {
+      tiers_[level - 1]->SetRules(std::make_shared<Rules>(next[level]));
+    }
+  }
+  const std::shared_ptr<const PurgeLedger> of_peers = published_->PeerLedger();
+  Rules peer_rules = next.front().For(of_peers ? of_peers : std::make_shared<PurgeLedger>());
+  {
+    MutexLock lock(mutex_);
+    rules_.swap(next);
+    std::swap(peer_rules_, peer_rules);
     ++ledger_changes_;
   }
-  MutexLock lock(scrubs_->mutex);
-  return ++scrubs_->latest;
+  return latest_change_ = erasures_->NoteChange(purges);
 }
 
 void Retention::StartScrubs() {
   const absl::Time now = clock_.Now();
-  for (size_t level = 0; level < targets_.size(); ++level) {
-    const std::optional<uint64_t> purge = BeginScrub(level, now);
-    if (!purge) continue;
-    auto done = [scrubs = scrubs_, name = targets_[level].name, level,
-                 purge](const absl::Status& status) {
-      if (scrubs->End(level, *purge, status)) {
+  for (size_t level = 0; level < names_.size(); ++level) {
+    const std::optional<uint64_t> change = erasures_->Begin(level, now);
+    if (!change) continue;
+    auto done = [erasures = erasures_, name = names_[level], level, change,
+                 versions = meetings_.VersionsAt(level)](const absl::Status& status) {
+      if (erasures->End(level, *change, status, versions)) {
         LogWarning("tier ", name, " cannot erase purged or expired chunks: ", status.message());
       }
     };
@@ -219,30 +338,6 @@ void Retention::StartScrubs() {
       tiers_[level - 1]->Scrub(std::move(done));
     }
   }
-}
-
-// Nothing unless one is due. Otherwise the number of the last purge that it covers.
-std::optional<uint64_t> Retention::BeginScrub(size_t level, absl::Time now) {
-  MutexLock lock(scrubs_->mutex);
-  Progress& progress = scrubs_->levels[level];
-  const absl::Duration interval = progress.error.ok() ? sweep_interval_ : kRetryInterval;
-  if (progress.running || (progress.tried == scrubs_->latest && now - progress.began < interval)) {
-    return std::nullopt;
-  }
-  progress.running = true;
-  progress.began = now;
-  return scrubs_->latest;
-}
-
-bool Retention::Scrubs::End(size_t level, uint64_t purge, const absl::Status& status) {
-  MutexLock lock(mutex);
-  Progress& progress = levels[level];
-  progress.running = false;
-  progress.tried = purge;
-  if (status.ok()) progress.done = purge;
-  const bool was_ok = std::exchange(progress.error, status).ok();
-  ended.SignalAll();
-  return was_ok && !status.ok() && !absl::IsCancelled(status);
 }
 
 }  // namespace kvloft

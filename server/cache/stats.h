@@ -62,6 +62,13 @@ struct TierStats {
   std::optional<double> write_allowance_bytes;  // What is left of its budget, if it has one.
 };
 
+// A pool, a drive or a shared tier that the daemon has had, and that is in none of its tiers now.
+struct AbsentPlace {
+  std::string kind;
+  std::string location;
+  bool purge_pending = false;
+};
+
 struct AuditCounts {
   uint64_t passed = 0;
   uint64_t failed = 0;
@@ -106,7 +113,8 @@ struct CacheStats {
   Latencies lookup_latency;
   Latencies load_latency;
   Latencies store_latency;
-  std::vector<TierStats> tiers;      // The pool first.
+  std::vector<TierStats> tiers;  // The pool first.
+  std::vector<AbsentPlace> absent_storage;
   std::vector<EngineStats> engines;  // One for each attachment.
   std::vector<NamespaceStats> namespaces;
   AuditCounts audits;  // With those of the engines that have gone.

@@ -77,4 +77,11 @@ struct PurgeArguments {
 };
 absl::Status RunPurge(const PurgeArguments& arguments);
 
+struct RetireArguments {
+  std::string address;
+  absl::Duration timeout = absl::Seconds(30);
+  std::string location;
+};
+absl::Status RunRetire(const RetireArguments& arguments);
+
 }  // namespace kvloft

@@ -49,6 +49,10 @@ constexpr char kPurgeExamples[] = R"(Examples:
   kvloft purge --tenant search
   kvloft purge --all)";
 
+constexpr char kRetireExamples[] = R"(Examples:
+  kvloft retire /mnt/nvme3/kvloft
+  kvloft retire s3://kv/old)";
+
 constexpr char kDoctorExamples[] = R"(Examples:
   kvloft doctor
   kvloft doctor --config /etc/kvloft/kvloft.yaml
@@ -239,6 +243,18 @@ void AddPurgeCommand(CLI::App& app, Run& run) {
   purge->footer(kPurgeExamples);
 }
 
+void AddRetireCommand(CLI::App& app, Run& run) {
+  const auto [retire, arguments] = AddClientCommand(
+      app, "retire", "Have purges no longer wait for storage that is gone for good", RunRetire,
+      run);
+  retire
+      ->add_option("location", arguments->location,
+                   "The path, URL or peer's address that a purge or the status names")
+      ->option_text("LOCATION")
+      ->required();
+  retire->footer(kRetireExamples);
+}
+
 void AddStatusCommand(CLI::App& app, Run& run) {
   const auto [status, arguments] = AddClientCommand(
       app, "status", "Show the tiers, engines and namespaces of a daemon", RunStatus, run);
@@ -286,6 +302,7 @@ void AddCommands(CLI::App& app, Run& run) {
   AddFsckCommand(app, run);
   AddPlanCommand(app, run);
   AddPurgeCommand(app, run);
+  AddRetireCommand(app, run);
   AddDoctorCommand(app, run);
   AddCompletionCommand(app, run);
 }

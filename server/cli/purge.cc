@@ -1,3 +1,4 @@
+// `kvloft purge` and `kvloft retire`.
 #include "client/cpp/client.h"
 #include "common/status.h"
 #include "server/cli/commands.h"
@@ -17,6 +18,13 @@ absl::Status RunPurge(const PurgeArguments& arguments) {
       client::Client::Connect(arguments.address, {.timeout = arguments.timeout}));
   return daemon.Purge(
       {.namespace_name = arguments.name, .tenant = arguments.tenant, .all = arguments.all});
+}
+
+absl::Status RunRetire(const RetireArguments& arguments) {
+  KVLOFT_ASSIGN_OR_RETURN(
+      const client::Client daemon,
+      client::Client::Connect(arguments.address, {.timeout = arguments.timeout}));
+  return daemon.Retire(arguments.location);
 }
 
 }  // namespace kvloft

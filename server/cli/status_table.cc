@@ -144,6 +144,16 @@ std::string Fullness(const Json& tier) {
   return Share(Number(tier, "used_bytes"), Number(tier, "capacity_bytes"));
 }
 
+std::string AbsentStorage(const Json& status) {
+  Table table({"AWAY", "LAST AT", "PURGE"});
+  for (const Json& place : status.value("absent_storage", Json::array())) {
+    table.AddRow(
+        {Text(place, "kind"), Text(place, "location"),
+         place.at("purge_pending") == true ? "waits for it, or for 'kvloft retire'" : "-"});
+  }
+  return table.Text();
+}
+
 std::string Tiers(const Json& status) {
   Table table({"TIER", "HEALTH", "USED", "CAPACITY", "FULL", "CHUNKS", "HIT TOKENS", "READ",
                "WRITTEN", "BACKLOG"});
@@ -299,8 +309,8 @@ std::string Curves(const Json& status) {
 absl::StatusOr<std::string> StatusTable(const std::string& status_json) {
   try {
     const Json status = Json::parse(status_json);
-    return Scope(status) + Heading(status) + Summary(status) + Tiers(status) + Engines(status) +
-           Namespaces(status);
+    return Scope(status) + Heading(status) + Summary(status) + Tiers(status) +
+           AbsentStorage(status) + Engines(status) + Namespaces(status);
   } catch (const Json::exception& error) {
     return UnreadableStatus(error.what());
   }

@@ -109,6 +109,13 @@ void AddAudits(const CacheStats& stats, Families& out) {
             }));
 }
 
+void AddAbsentStorage(const CacheStats& stats, Families& out) {
+  out.SetLabels({});
+  out.Gauge("kvloft_absent_storage_purge_pending",
+            "Pools, drives and shared tiers that the daemon no longer has, and a purge waits for.",
+            std::ranges::count(stats.absent_storage, true, &AbsentPlace::purge_pending));
+}
+
 void AddGuard(const GuardStats& guard, Families& out) {
   out.Gauge("kvloft_tier_breaker_state", "0 while closed, 1 while open for writes, 2 while open.",
             static_cast<uint64_t>(guard.breaker));
@@ -198,6 +205,7 @@ std::string PrometheusText(const CacheStats& stats) {
   AddDaemon(stats, families);
   AddCopyPaths(stats.engines, families);
   AddAudits(stats, families);
+  AddAbsentStorage(stats, families);
   for (const TierStats& tier : stats.tiers) AddTier(tier, families);
   for (const TierStats& tier : stats.tiers) AddRetention(tier, families);
   return families.Text();

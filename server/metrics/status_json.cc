@@ -100,6 +100,11 @@ Json EngineJson(const EngineStats& engine) {
   };
 }
 
+Json AbsentJson(const AbsentPlace& place) {
+  return {
+      {"kind", place.kind}, {"location", place.location}, {"purge_pending", place.purge_pending}};
+}
+
 Json GroupJson(const GroupSpec& group) {
   return {{"chunk_bytes", group.chunk_bytes}, {"window_chunks", group.window_chunks}};
 }
@@ -138,6 +143,7 @@ std::string StatusJson(const CacheStats& stats) {
       {"_load_durations", stats.load_latency.counts},
       {"_store_durations", stats.store_latency.counts},
       {"tiers", ArrayOf(stats.tiers, TierJson)},
+      {"absent_storage", ArrayOf(stats.absent_storage, AbsentJson)},
       {"engines", ArrayOf(stats.engines, EngineJson)},
       {"namespaces", ArrayOf(stats.namespaces, NamespaceJson)},
   };

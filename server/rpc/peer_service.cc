@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "absl/strings/escaping.h"
 #include "common/mutex.h"
 #include "common/status.h"
 
@@ -14,6 +15,8 @@ namespace {
 
 using GreetCall = UnaryCall<v1::GreetRequest, v1::GreetResponse>;
 using FindCall = UnaryCall<v1::FindRequest, v1::FindResponse>;
+
+constexpr size_t kMaxHostBytes = 256;
 
 // A tenant's share of it holds one of the largest chunks.
 constexpr uint64_t kLendingBytes = 640 * kMiB;
@@ -142,18 +145,17 @@ void PeerService::ServeOn(CallQueue& queue) {
 }
 
 absl::StatusOr<v1::GreetResponse> PeerService::Answer(const v1::GreetRequest& request) {
-  if (!request.purges().empty()) {
-    KVLOFT_ASSIGN_OR_RETURN(const PurgeLedger theirs, PurgeLedger::Parse(request.purges()));
-    cache_.LearnPurges(theirs);
+  // A daemon that reaches itself has met nobody.
+  if (request.daemon_id() == ThisDaemon().view()) return WriteAnswer(groups_, request);
+  KVLOFT_ASSIGN_OR_RETURN(const PeerPurges told, ReadGreeting(request));
+  const std::string peer = request.host().empty()
+                               ? "that called, of the first release"
+                               : "on " + absl::CEscape(request.host().substr(0, kMaxHostBytes));
+  if (auto places = cache_.HearPeer(told, peer); places != places_) {
+    places_ = std::move(places);
+    groups_ = SentGroups(*places_);
   }
-  if (auto ours = cache_.Purges(); !purges_ || purges_->ledger != ours) {
-    purges_.emplace(std::move(ours));
-  }
-  v1::GreetResponse response;
-  response.set_daemon_id(std::string(ThisDaemon().view()));
-  response.set_purges_digest(purges_->digest);
-  if (request.purges_digest() != purges_->digest) response.set_purges(purges_->stored);
-  return response;
+  return WriteAnswer(groups_, request);
 }
 
 grpc::Status PeerService::Read(grpc::ServerContext* context, const v1::ReadRequest* request,

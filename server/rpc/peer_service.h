@@ -11,7 +11,7 @@
 #include "server/rpc/call_queue.h"
 #include "server/rpc/doorkeeper.h"
 #include "server/rpc/stall_watch.h"
-#include "server/tiers/peer/wire.h"
+#include "server/tiers/peer/greeting.h"
 
 namespace kvloft {
 
@@ -37,7 +37,9 @@ class PeerService final
   // A drive that hangs keeps its buffer, and so this, beyond the service's end.
   const std::shared_ptr<BufferBudget> buffers_;
   StallWatch stalls_;
-  std::optional<SentLedger> purges_;  // As last sent. Only the greeter touches it.
+  // The daemon's list at the last answer, and its groups. Only the greeter touches them.
+  std::shared_ptr<const PlaceList> places_ = std::make_shared<PlaceList>();
+  SentGroups groups_{*places_};
   BoundedWorkers greeter_{"kvloft-greet", 1, "greetings"};
 };
 

@@ -3,20 +3,13 @@
 #include <string>
 #include <utility>
 
-#include "absl/strings/escaping.h"
-#include "common/log.h"
 #include "common/status.h"
 
 namespace kvloft {
 namespace {
 
-constexpr size_t kLoggedNameBytes = 256;
-
-NameTag TagOrAny(const std::string& name) { return name.empty() ? 0 : TagOf(name); }
-
-std::string Describe(const char* kind, const std::string& name) {
-  if (name.empty()) return absl::StrCat("every ", kind);
-  return absl::StrCat(kind, " '", absl::CEscape(name.substr(0, kLoggedNameBytes)), "'");
+NameTag TagOrAny(Cache& cache, const std::string& name) {
+  return name.empty() ? 0 : cache.TagForPurge(name);
 }
 
 }  // namespace
@@ -32,9 +25,9 @@ absl::Status ServePurge(Cache& cache, const Caller& caller, const v1::PurgeReque
   if (tenant != caller.tenant) {
     KVLOFT_RETURN_IF_ERROR(RequireAdmin(caller, "purge the chunks of other tenants"));
   }
-  LogInfo("tenant '", caller.tenant, "' purges ", Describe("namespace", name), " of ",
-          Describe("tenant", tenant));
-  absl::Status status = cache.Purge({TagOrAny(tenant), TagOrAny(name)}, std::move(give_up));
+  absl::Status status =
+      cache.Purge({TagOrAny(cache, tenant), TagOrAny(cache, name)}, std::move(give_up),
+                  absl::StrCat("tenant '", caller.tenant, "'"));
   if (caller.admin || !absl::IsAborted(status)) return status;
   // A tier's error has paths in it, which a tenant's status hides too.
   return absl::AbortedError(

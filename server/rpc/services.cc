@@ -321,4 +321,13 @@ grpc::Status AdminService::Purge(grpc::ServerContext* context, const v1::PurgeRe
   }));
 }
 
+grpc::Status AdminService::Retire(grpc::ServerContext* context, const v1::RetireRequest* request,
+                                  v1::RetireResponse* /*response*/) {
+  const absl::StatusOr<Doorkeeper::Stream> stream = doorkeeper_.AdmitStream(*context);
+  if (!stream.ok()) return ToGrpc(stream.status());
+  const absl::Status right = RequireAdmin(stream->caller, "retire storage");
+  if (!right.ok()) return ToGrpc(right);
+  return ToGrpc(cache_.Retire(request->location(), [context] { return context->IsCancelled(); }));
+}
+
 }  // namespace kvloft

@@ -77,6 +77,8 @@ class AdminService final : public QueuedAdminService {
                      v1::DrainResponse* response) override;
   grpc::Status Purge(grpc::ServerContext* context, const v1::PurgeRequest* request,
                      v1::PurgeResponse* response) override;
+  grpc::Status Retire(grpc::ServerContext* context, const v1::RetireRequest* request,
+                      v1::RetireResponse* response) override;
 
  private:
   Cache& cache_;

@@ -49,10 +49,17 @@ class ArenaInspector {
 
  private:
   absl::Status CheckPurges() {
+    if (const absl::Status places = ReadPlaces(files_.folder).status(); absl::IsDataLoss(places)) {
+      inspection_.Damaged(absl::StrCat(files_.folder, "/", kPlacesFileName),
+                          "it is damaged, so the next start writes it anew");
+    } else {
+      KVLOFT_RETURN_IF_ERROR(places);
+    }
     absl::Status status = ReadPurges(files_).status();
     if (!absl::IsDataLoss(status)) return status;
     inspection_.Damaged(absl::StrCat(files_.folder, "/", kPurgeFileName),
-                        "it is damaged, so the next start erases every chunk in the folder");
+                        absl::StrCat("it is damaged, so the next start restores it from ",
+                                     kPlacesFileName, " or else erases every chunk in the folder"));
     return absl::OkStatus();
   }
 

@@ -124,8 +124,12 @@ class LateTier final : public Tier {
     tier() != nullptr ? tier()->Scrub(std::move(done)) : Refuse(std::move(done));
   }
 
-  std::shared_ptr<const PurgeLedger> Purges() const override {
-    return tier() != nullptr ? tier()->Purges() : nullptr;
+  std::vector<PlaceReport> Places() const override {
+    if (tier() != nullptr) return tier()->Places();
+    if (config_.type->shared) return {UnreadSharedPlace(config_)};
+    std::vector<PlaceReport> reports;
+    for (const std::string& folder : config_.Texts("path")) reports.push_back({.location = folder});
+    return reports;
   }
 
   void Probe(ProbeDone done) override {

@@ -186,6 +186,12 @@ void Pool::Seal(const Pin& pin, uint64_t checksum) {
   }
 }
 
+PlaceReport Pool::Place() const {
+  PlaceReport report = scrubber_.Report();
+  report.kind = PlaceKind::kPool;
+  return report;
+}
+
 TierState Pool::State() const {
   TierState state{
       .name = "memory", .type = "memory", .detail = files_.folder, .healthy = pages_.healthy()};

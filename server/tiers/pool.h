@@ -62,6 +62,7 @@ class Pool {
 
   // As a Tier's.
   void Scrub(Tier::ScrubDone done) { scrubber_.Scrub(std::move(done)); }
+  PlaceReport Place() const;
   TierState State() const;
 
  private:

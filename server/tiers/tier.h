@@ -125,16 +125,18 @@ class Tier {
 
   // From its return on, the tier lacks every chunk that is not live under `rules`: for every call
   // above, so such a chunk can be written afresh. It comes before any read or write, and again
-  // after each purge.
+  // after each change. They are the pool's rules, and the origins in the calls above are under the
+  // pool's ledger. The tier goes by the ledger that the rules list for each of its places, and does
+  // not use a place that they do not list.
   virtual void SetRules(std::shared_ptr<const Rules> rules) = 0;
   // Makes the purges of the last rules survive a power loss, and erases the bytes of every chunk
   // that is purged or expired: also of those that were evicted before, or are being written. It is
   // called at start-up, after each purge and now and then under a TTL, never twice at once, and
   // must cost next to nothing when there is nothing to do. It may take long, but must end.
   virtual void Scrub(ScrubDone done) = 0;
-  // The purges that the tier has found in its storage or heard of from other daemons, or null. It
-  // is asked every tick, so the pointer changes only with the ledger. They come back in SetRules.
-  virtual std::shared_ptr<const PurgeLedger> Purges() const = 0;
+  // One for each location in its settings, with the purges that it has found there or heard of. It
+  // is asked every tick, so a pointer changes only with what it points to.
+  virtual std::vector<PlaceReport> Places() const = 0;
 
   // Makes a round trip to the storage, with a write unless the tier is read-only: at start-up, and
   // while the tier is failing, never twice at once. InvalidArgument if the settings cannot work,

@@ -4,6 +4,7 @@
 
 #include "server/policy/forecaster.h"
 #include "tests/support/chunks.h"
+#include "tests/support/purges.h"
 #include "tests/support/testing.h"
 
 namespace kvloft {
@@ -85,8 +86,8 @@ TEST_F(ArenaTest, KeepsAllOfABatchButWhatIsAbsentOrPurged) {
     ASSERT_TRUE(arena_.Publish(arena_.Allocate(chunk)));
   }
   const auto purges = std::make_shared<PurgeLedger>();
-  purges->Add({.tenant = 1, .name = 7}, 1);
-  arena_.SetRules(std::make_shared<Rules>(Rules{.purges = purges}));
+  AddPurge(*purges, {.tenant = 1, .name = 7}, 1);
+  arena_.SetRules({.purges = purges});
   std::vector<ChunkId> ids;
   for (const int number : {0, 1, 1, 9, 2, 0}) ids.push_back(TestChunk(number).id);
   const std::vector<Pin> pins = arena_.KeepAll(ids);

@@ -11,6 +11,7 @@
 #include <set>
 #include <vector>
 
+#include "tests/support/purges.h"
 #include "tests/support/testing.h"
 
 namespace kvloft {
@@ -28,7 +29,7 @@ Origin StoredUnder(const PurgeLedger& ledger, NameTag tenant, NameTag name) {
 // Alice's two names and then Bob's, with an x for each that the purge ends.
 std::string EndedBy(PurgeScope scope) {
   PurgeLedger ledger;
-  ledger.Add(scope, 1);
+  AddPurge(ledger, scope, 1);
   std::string ended;
   for (const NameTag tenant : {kAlice, kBob}) {
     for (const NameTag name : {kLlama, kQwen}) {
@@ -49,9 +50,9 @@ TEST(PurgeLedger, APurgeEndsItsScopeAndNothingElse) {
 TEST(PurgeLedger, PurgesOnTwoDaemonsThatKnowNothingOfEachOtherBothHold) {
   PurgeLedger here;
   PurgeLedger there;
-  here.Add({}, 1);
+  AddPurge(here, {}, 1);
   const Origin between = StoredUnder(here, kAlice, kLlama);
-  there.Add({}, 2);
+  AddPurge(there, {}, 2);
   EXPECT_EQ(there.Judge(between), Verdict::kAhead);
   EXPECT_TRUE(here.Merge(there));
   EXPECT_FALSE(here.Merge(there));
@@ -84,7 +85,7 @@ TEST(PurgeLedger, AChunkIsLiveExactlyIfItsWriterKnewTheSamePurgesOfIt) {
     if (step % 4 == 0) {
       daemon.known.insert(static_cast<int>(purges.size()));
       purges.push_back({pick({0, kAlice, kBob}), pick({0, kLlama, kQwen})});
-      daemon.ledger.Add(purges.back(), at);
+      AddPurge(daemon.ledger, purges.back(), at);
     } else if (const Daemon other = daemons[random() % daemons.size()]; step % 4 != 3) {
       daemon.ledger.Merge(Must(PurgeLedger::Parse(other.ledger.Serialize())));
       daemon.known.insert(other.known.begin(), other.known.end());
@@ -101,18 +102,24 @@ TEST(PurgeLedger, AChunkIsLiveExactlyIfItsWriterKnewTheSamePurgesOfIt) {
   }
 }
 
-TEST(PurgeLedger, ATenantThatPurgesEndlessNamesCostsTheOthersNothing) {
+// Purges of as many names, each by another run.
+std::vector<PurgeRecord> PurgesOfNames(NameTag tenant, size_t count, uint64_t first_run = 100) {
+  std::vector<PurgeRecord> purges;
+  for (uint64_t run = first_run; run < first_run + count; ++run)
+    purges.push_back({{tenant, run}, run});
+  return purges;
+}
+
+TEST(PurgeLedger, ATenantAtItsLimitIsRefusedMoreNamesAndNobodyElseIs) {
   PurgeLedger ledger;
-  const Origin bobs = StoredUnder(ledger, kBob, kLlama);
-  size_t largest_bytes = 0;
-  for (NameTag name = 1; name < PurgeLedger::kEntriesPerTenant + 100; ++name) {
-    const Origin own = StoredUnder(ledger, kAlice, name);
-    ledger.Add({kAlice, name}, 1);
-    ASSERT_EQ(ledger.Judge(own), Verdict::kPurged);
-    if (name == PurgeLedger::kEntriesPerTenant + 1) largest_bytes = ledger.Serialize().size();
-  }
-  EXPECT_EQ(ledger.Serialize().size(), largest_bytes);
-  EXPECT_EQ(ledger.Judge(bobs), Verdict::kLive);
+  const std::vector<PurgeRecord> purges = PurgesOfNames(kAlice, PurgeLedger::kEntriesPerTenant);
+  ledger.Add(purges);
+  EXPECT_TRUE(Fails(ledger.CheckRoomFor({{kAlice, kLlama}, 1}),
+                    absl::StatusCode::kResourceExhausted, "purge the whole tenant"));
+  EXPECT_OK(ledger.CheckRoomFor({purges[0].scope, purges[0].run, 2}));
+  EXPECT_OK(ledger.CheckRoomFor({{.tenant = kAlice}, 1}));
+  EXPECT_OK(ledger.CheckRoomFor({{kBob, kLlama}, 1}));
+  EXPECT_EQ(ledger.Judge(StoredUnder({}, kAlice, kLlama)), Verdict::kLive);
 }
 
 void Reseal(std::string& stored) {
@@ -120,32 +127,39 @@ void Reseal(std::string& stored) {
   std::memcpy(&stored[stored.size() - sizeof check], &check, sizeof check);
 }
 
-// Adds a whole era's purges of one name, each by another run.
-PurgeLedger Filled(const PurgeLedger& ledger) {
-  const uint64_t era = ledger.GenerationOf(kAlice, kLlama).era;
-  std::string stored = ledger.Serialize();
-  for (uint64_t run = 100; run < 100 + PurgeLedger::kEntriesPerEra; ++run) {
-    const std::array<uint64_t, 4> entry = {0, kQwen, run, era | uint64_t{1} << 32};
-    stored.insert(stored.size() - 8, reinterpret_cast<const char*>(entry.data()), sizeof entry);
-  }
-  Reseal(stored);
-  return Must(PurgeLedger::Parse(stored));
-}
-
-TEST(PurgeLedger, AFullOneStaysBoundedByPurgingEverything) {
+TEST(PurgeLedger, AFullOneRefusesUntilAPurgeOfEverythingCompactsIt) {
   PurgeLedger ledger;
-  for (int era = 0; era < 6; ++era) {
-    ledger = Filled(ledger);
+  for (uint64_t era = 0; era < 4; ++era) {
+    const Origin untouched = StoredUnder(ledger, kBob, kLlama);
+    ledger.Add(PurgesOfNames(0, PurgeLedger::kEntriesPerEra, (era + 1) << 20));
+    EXPECT_EQ(ledger.Judge(untouched), Verdict::kLive);
+    EXPECT_TRUE(Fails(ledger.CheckRoomFor({{.name = kQwen}, 1}),
+                      absl::StatusCode::kResourceExhausted, "kvloft purge --all"));
     PurgeLedger elsewhere = ledger;
-    const Origin before = StoredUnder(ledger, kBob, kLlama);
-    ledger.Add({.tenant = kAlice}, 1);
-    EXPECT_EQ(ledger.Judge(before), Verdict::kPurged);
+    ASSERT_OK(ledger.CheckRoomFor({}));
+    AddPurge(ledger, {}, era);
+    EXPECT_EQ(ledger.Judge(untouched), Verdict::kPurged);
+    EXPECT_OK(ledger.CheckRoomFor({{.name = kQwen}, 1}));
     EXPECT_LT(ledger.Serialize().size(), 33 * PurgeLedger::kEntriesPerEra);
     const Origin after = StoredUnder(ledger, kBob, kQwen);
-    elsewhere.Add({.name = kQwen}, 100);  // Still in the former era.
+    AddPurge(elsewhere, {.name = kQwen}, era);  // Still in the former era.
     ledger.Merge(elsewhere);
     EXPECT_EQ(ledger.Judge(after), Verdict::kPurged);
   }
+}
+
+TEST(PurgeLedger, APurgeIsTheSameInLedgersOfDifferentEras) {
+  PurgeLedger later;
+  later.Add(PurgesOfNames(0, PurgeLedger::kEntriesPerEra));
+  AddPurge(later, {}, 1);
+  const PurgeLedger before = later;
+  AddPurge(later, {.name = kQwen}, 2);
+  PurgeLedger first;
+  const Origin llama = StoredUnder(first, kBob, kLlama);
+  first.Add(before.NewsIn(later));
+  EXPECT_EQ(first.Judge(llama), Verdict::kLive);
+  EXPECT_EQ(first.Judge(StoredUnder({}, kBob, kQwen)), Verdict::kPurged);
+  EXPECT_TRUE(later.Has(PurgeLedger().NewsIn(first).at(0)));
 }
 
 // The file was written by format version 1 and must be read by every later one.
@@ -153,9 +167,9 @@ TEST(PurgeLedger, TheGoldenFileIsReadAndAnyDamageToItIsNoticed) {
   std::ifstream file(KVLOFT_SOURCE_DIR "/tests/arena/golden/v1/kvloft.purges", std::ios::binary);
   const std::string stored(std::istreambuf_iterator<char>(file), {});
   PurgeLedger expected;
-  expected.Add({.tenant = TagOf("alice")}, 1);
-  expected.Add({.tenant = TagOf("alice")}, 1);
-  expected.Add({.name = TagOf("llama")}, 2);
+  AddPurge(expected, {.tenant = TagOf("alice")}, 1);
+  AddPurge(expected, {.tenant = TagOf("alice")}, 1);
+  AddPurge(expected, {.name = TagOf("llama")}, 2);
   EXPECT_EQ(Must(PurgeLedger::Parse(stored)), expected);
   EXPECT_EQ(expected.Serialize(), stored);
   EXPECT_EQ(expected.GenerationOf(TagOf("alice"), TagOf("llama")), (Generation{0, 3, 0x336985ae}));

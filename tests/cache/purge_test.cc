@@ -221,7 +221,7 @@ TEST(Purge, ReachesATierThatWasAbsentAtTheTime) {
   node.Drain();
   node.disk_chunks = {};
   node.Restart();
-  ASSERT_OK(Purge(node, {.name = TagOf("llama")}));
+  EXPECT_TRUE(Fails(Purge(node, {.name = TagOf("llama")}), absl::StatusCode::kAborted, "is away"));
   node.disk_chunks = {16};
   ASSERT_THAT(secret.Traces(), ElementsAre(1));
   node.Restart();
@@ -237,19 +237,72 @@ TEST(Purge, OneThatIsLearntFromAnotherDaemonHoldsToo) {
   secret.Put(Prompt(1, 4));
   node.Drain();
   secret.Lookup(Prompt(1, 4));
+  const auto tell = [&] { node.cache->HearPeer({elsewhere.cache->HearPeer({}, "")}, "elsewhere"); };
+  tell();
   ASSERT_OK(Purge(elsewhere));
-  node.cache->LearnPurges(*elsewhere.cache->Purges());
+  tell();
   EXPECT_EQ(secret.Get(Prompt(1, 4)), 0U);
   EXPECT_TRUE(Eventually([&] { return node.cache->Tick(), secret.Traces().empty(); }));
 }
 
-TEST(Purge, AFolderWhoseLedgerIsDamagedIsErased) {
+TEST(Purge, AtTheLedgersLimitItIsRefusedAndEndsNothing) {
+  Node node(16);
+  Marker kept(node, "alice", "llama");
+  kept.Put(Prompt(1, 4));
+  std::vector<PurgeRecord> purges;
+  for (NameTag name = 1; name < PurgeLedger::kEntriesPerEra; ++name) purges.push_back({{0, name}});
+  const auto earlier = std::make_shared<PurgeLedger>();
+  earlier->Add(purges);
+  node.cache->HearPeer({.owed = earlier}, "elsewhere");
+  EXPECT_OK(Purge(node, {.name = TagOf("the last that fits")}));
+  EXPECT_TRUE(Fails(Purge(node, {.name = TagOf("one more")}), absl::StatusCode::kResourceExhausted,
+                    "nothing was purged"));
+  EXPECT_EQ(kept.Get(Prompt(1, 4)), 4U);
+  EXPECT_OK(Purge(node));
+  EXPECT_OK(Purge(node, {.name = TagOf("one more")}));
+}
+
+TEST(Purge, AFolderWhoseListOfPlacesIsDamagedKeepsItsChunksAndStillCatchesUp) {
+  Node node(16, {16});
+  Marker secret(node, "alice", "llama");
+  Marker other(node, "alice", "qwen");
+  for (Marker* client : {&secret, &other}) client->Put(Prompt(1, 4));
+  node.Drain();
+  node.disk_chunks = {};
+  node.Restart();
+  EXPECT_FALSE(Purge(node, {.name = TagOf("llama")}).ok());
+  std::ofstream(node.FileOf(1, kPlacesFileName)) << "all that is left of a list of places";
+  node.disk_chunks = {16};
+  node.Restart();
+  EXPECT_OK(Purge(node, {.name = TagOf("another")}));
+  node.RestartWithEmptyPool();
+  EXPECT_EQ(secret.Get(Prompt(1, 4)), 0U);
+  EXPECT_EQ(other.Get(Prompt(1, 4)), 4U);
+}
+
+TEST(Purge, ADamagedLedgerIsRestoredFromTheListOfPlaces) {
+  Node node(16, {16});
+  Marker later(node, "alice", "llama");
+  ASSERT_OK(Purge(node));
+  later.Put(Prompt(1, 4));
+  node.Drain();
+  node.Stop();
+  std::ofstream(node.FileOf(1, kPurgeFileName)) << "all that is left of a list of purges";
+  node.RestartWithEmptyPool();
+  EXPECT_EQ(later.Get(Prompt(1, 4)), 4U);
+  EXPECT_EQ(node.TierAt(1).checksum_failures, 1U);
+  node.RestartWithEmptyPool();
+  EXPECT_EQ(node.TierAt(1).checksum_failures, 0U);
+}
+
+TEST(Purge, AFolderThatHasLostBothCopiesOfItsLedgerIsErased) {
   Node node(16, {16});
   Marker secret(node, "alice", "llama");
   secret.Put(Prompt(1, 4));
   node.Drain();
   node.Stop();
   std::ofstream(node.FileOf(1, kPurgeFileName)) << "all that is left of a list of purges";
+  fs::remove(node.FileOf(1, kPlacesFileName));
   node.RestartWithEmptyPool();
   EXPECT_THAT(secret.Traces(), IsEmpty());
   EXPECT_EQ(secret.Get(Prompt(1, 4)), 0U);

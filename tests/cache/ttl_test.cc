@@ -107,6 +107,37 @@ TEST_F(Ttl, AClockThatIsSetBackLengthensNoLife) {
   EXPECT_EQ(alice_.Get(keys_), 4U);
 }
 
+// The next start has the right time, and so stands for the other daemons.
+TEST_F(Ttl, AClockThatWasAheadForAMomentDoesNoHarmOnceItIsRight) {
+  for (const absl::Duration step : {absl::Hours(48), -absl::Hours(48)}) {
+    wall_->Advance(step);
+    Pass(absl::Seconds(2));
+  }
+  alice_.Put(Prompt(2, 4));
+  node_.Drain();
+  Pass(absl::Minutes(59));
+  node_.Restart();
+  EXPECT_EQ(alice_.Get(Prompt(2, 4)), 4U);
+  Pass(absl::Minutes(1));
+  EXPECT_EQ(alice_.Get(Prompt(2, 4)), 0U);
+}
+
+TEST_F(Ttl, AClockThatWasAheadFromTheStartDoesNoHarmOnceItIsRight) {
+  wall_->Advance(absl::Hours(48));
+  node_.Restart();
+  alice_.Put(Prompt(2, 4));
+  Pass(absl::Minutes(30));
+  wall_->Advance(-absl::Hours(48));
+  alice_.Put(Prompt(3, 4));
+  node_.Drain();
+  Pass(absl::Minutes(29));
+  EXPECT_EQ(alice_.Get(Prompt(2, 4)), 4U);
+  Pass(absl::Minutes(1));
+  EXPECT_EQ(alice_.Get(Prompt(2, 4)), 0U);
+  node_.Restart();
+  EXPECT_EQ(alice_.Get(Prompt(3, 4)), 4U);
+}
+
 TEST_F(Ttl, AChunkFromTheFutureIsAMiss) {
   wall_->Advance(-absl::Hours(24));
   node_.Restart();

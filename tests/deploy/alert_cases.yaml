@@ -161,3 +161,12 @@
   fires_at: 61m
   labels: {instance: bad, tier: s3}
   summary: Tier s3 of bad still has purged chunks.
+
+- alert: KvloftPurgeWaitsForAbsentStorage
+  series:
+    kvloft_absent_storage_purge_pending{instance="bad"}: 1x70
+    kvloft_absent_storage_purge_pending{instance="good"}: 1x50 0+0x20
+  quiet_at: 59m
+  fires_at: 61m
+  labels: {instance: bad}
+  summary: A purge on bad waits for storage that is away.

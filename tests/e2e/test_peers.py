@@ -185,7 +185,9 @@ def test_a_purge_reaches_peers_both_ways_and_one_that_was_down(start_daemon):
     store(down, name="kept")
     down.kill()
 
-    assert ours.run("purge", "--namespace", "model").returncode == 0
+    pending = ours.run("purge", "--namespace", "model")
+    assert pending.returncode == 1
+    assert down.peer_address in pending.stderr
     assert held(up) == 0
     assert held(down.start()) == 0
     wait_until(lambda: held(follower) == 0, "the purge to be fetched")

@@ -113,6 +113,9 @@ def status_fields():
     with busy_daemon() as (daemon, tenant_status):
         yield from fields(daemon.status(), "status")
         yield from fields(tenant_status, "status")
+    with Daemon(disk="16MiB") as daemon:
+        daemon.disk = None
+        yield from fields(daemon.restart().status(), "status")
 
 
 def printed(*command):

@@ -46,7 +46,7 @@ class AskedTier final : public Tier {
   ListCursor List(uint64_t, std::vector<ChunkId>&) const override { return std::nullopt; }
   void SetRules(std::shared_ptr<const Rules>) override {}
   void Scrub(ScrubDone) override {}
-  std::shared_ptr<const PurgeLedger> Purges() const override { return nullptr; }
+  std::vector<PlaceReport> Places() const override { return {}; }
   void Probe(ProbeDone) override {}
   TierState State() const override { return {.reach = Reach::kPeers}; }
 };

@@ -321,6 +321,11 @@ absl::StatusOr<v1::PurgeResponse> Channel::Call(const v1::PurgeRequest& request,
   return link_->Call(link_->admin, &v1::Admin::Stub::Purge, request, deadline);
 }
 
+absl::StatusOr<v1::RetireResponse> Channel::Call(const v1::RetireRequest& request,
+                                                 Deadline deadline) {
+  return link_->Call(link_->admin, &v1::Admin::Stub::Retire, request, deadline);
+}
+
 absl::StatusOr<v1::PutResponse> Channel::Put(v1::PutRequest first,
                                              absl::Span<const std::string> chunks,
                                              Deadline deadline) {

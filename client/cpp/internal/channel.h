@@ -60,6 +60,7 @@ class Channel {
   absl::StatusOr<v1::StatusResponse> Call(const v1::StatusRequest&, Deadline);
   absl::StatusOr<v1::DrainResponse> Call(const v1::DrainRequest&, Deadline);
   absl::StatusOr<v1::PurgeResponse> Call(const v1::PurgeRequest&, Deadline);
+  absl::StatusOr<v1::RetireResponse> Call(const v1::RetireRequest&, Deadline);
 
   absl::StatusOr<v1::PutResponse> Put(v1::PutRequest first, absl::Span<const std::string> chunks,
                                       Deadline deadline);

@@ -39,7 +39,7 @@ void CheckedRead::CheckArrived() {
 }
 
 void CheckedRead::Finish(const absl::Status& status) {
-  Label label{pin_.placement().checksum, pin_.chunk().origin};
+  Label label{pin_.placement().checksum, pin_.OriginForPool()};
   if (checksum_.Of(0) == label.checksum) label.verified_bytes = pin_.chunk().size_bytes;
   pin_ = {};
   std::exchange(done_, nullptr)(status.ok() ? absl::StatusOr<Label>(label) : status);

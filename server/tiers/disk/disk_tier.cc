@@ -81,7 +81,6 @@ class DiskTier final : public Tier {
       : name_(std::move(name)), drives_(std::move(drives)) {
     for (const auto& drive : drives_) {
       capacity_bytes_ += drive->arena().capacity_bytes();
-      found_purges_->Merge(*drive->arena().found_purges());
     }
   }
 
@@ -134,12 +133,16 @@ class DiskTier final : public Tier {
   }
 
   void SetRules(std::shared_ptr<const Rules> rules) override {
-    for (const auto& drive : drives_) drive->arena().SetRules(rules);
+    for (const auto& drive : drives_) drive->arena().SetRules(*rules);
   }
 
   void Scrub(ScrubDone done) override { OnEveryDrive(&Drive::Scrub, std::move(done)); }
 
-  std::shared_ptr<const PurgeLedger> Purges() const override { return found_purges_; }
+  std::vector<PlaceReport> Places() const override {
+    std::vector<PlaceReport> reports;
+    for (const auto& drive : drives_) reports.push_back(drive->Place());
+    return reports;
+  }
 
   void Probe(ProbeDone done) override { OnEveryDrive(&Drive::Probe, std::move(done)); }
 
@@ -198,7 +201,6 @@ class DiskTier final : public Tier {
   const std::string name_;
   const std::vector<std::unique_ptr<Drive>> drives_;
   uint64_t capacity_bytes_ = 0;
-  const std::shared_ptr<PurgeLedger> found_purges_ = std::make_shared<PurgeLedger>();
 };
 
 }  // namespace

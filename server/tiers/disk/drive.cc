@@ -115,7 +115,9 @@ void Drive::Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> 
   scribe_.Post([this, chunk, checksum, pages = std::move(pages), done = std::move(done)]() mutable {
     if (const absl::Status status = RenewIfGone(); !status.ok()) return done(status);
     Refusal refusal{};
-    Pin pin = arena_.Allocate(chunk, Standing::kProven, &refusal);
+    ChunkInfo restated = chunk;
+    restated.origin = arena_.rules()->FromPool(chunk.origin);
+    Pin pin = arena_.Allocate(restated, Standing::kProven, &refusal);
     if (!pin && refusal == Refusal::kNotLive) return done(absl::AbortedError("it is not live"));
     if (!pin) return done(absl::ResourceExhaustedError("the drive is full of chunks in use"));
     ClearRetired();

@@ -22,7 +22,7 @@ namespace kvloft {
 class PinHold final : public Hold {
  public:
   explicit PinHold(Pin pin) : pin_(std::move(pin)) {}
-  Origin origin() const override { return pin_.chunk().origin; }
+  Origin origin() const override { return pin_.OriginForPool(); }
 
  private:
   Pin pin_;
@@ -44,6 +44,7 @@ class Drive {
   void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
              Tier::WriteDone done);
   void Scrub(Tier::ScrubDone done) { scrubber_.Scrub(std::move(done)); }
+  PlaceReport Place() const { return scrubber_.Report(); }
   void Probe(Tier::ProbeDone done);
 
  private:

@@ -22,10 +22,11 @@ constexpr absl::Duration kForgiveAfter = absl::Seconds(30);
 constexpr int kMaxReadCalls = 4;
 constexpr size_t kMaxWaitingReads = 16384;
 constexpr uint64_t kBytesPerTimeout = 16 * kMiB;
-constexpr int kMaxMessageBytes = 2 * kMiB;
+constexpr int kMaxMessageBytes = 9 * kMiB;
 static_assert(kMaxMessageBytes > kMaxPieceBytes + kMaxReadChunks * 64 &&
               kMaxMessageBytes > kMaxFindChunks * (sizeof(Origin) + 4) &&
-              kMaxMessageBytes > PurgeLedger::kMaxStoredBytes + kKiB);
+              kMaxMessageBytes >
+                  PlaceList::kMaxGroupLedgers * PurgeLedger::kMaxStoredBytes + 64 * kKiB);
 
 // No code of a peer's may pass for one that means something to the cache, such as NotFound.
 absl::Status FromGrpc(const grpc::Status& status) {
@@ -45,19 +46,6 @@ absl::Status FromGrpc(const grpc::Status& status) {
     default:
       return absl::UnavailableError(text);
   }
-}
-
-absl::StatusOr<Greeting> ReadGreeting(const v1::GreetResponse& response) {
-  const std::optional<DaemonId> daemon = DaemonId::FromBytes(response.daemon_id());
-  if (!daemon || response.purges_digest().size() != kIdBytes) {
-    return absl::DataLossError("its greeting is malformed");
-  }
-  Greeting greeting{.daemon = *daemon, .purges_digest = response.purges_digest()};
-  if (!response.purges().empty()) {
-    KVLOFT_ASSIGN_OR_RETURN(PurgeLedger purges, PurgeLedger::Parse(response.purges()));
-    greeting.purges = std::make_shared<PurgeLedger>(std::move(purges));
-  }
-  return greeting;
 }
 
 // Runs `done` with the status and the response of the call that `start` begins.
@@ -178,25 +166,19 @@ absl::StatusOr<PeerLink::ConnectionPtr> PeerLink::Connect() {
   return connection_ = connection;
 }
 
-void PeerLink::Greet(const SentLedger& ours, bool send_ledger,
-                     absl::AnyInvocable<void(absl::StatusOr<Greeting>)> done) {
+void PeerLink::Greet(const v1::GreetRequest& request,
+                     absl::AnyInvocable<void(const absl::Status&, const v1::GreetResponse&)> done) {
   const absl::StatusOr<ConnectionPtr> connection = Connect();
   if (!connection.ok()) {
     return calls_.Post(
-        [status = connection.status(), done = std::move(done)](bool) mutable { done(status); });
+        [status = connection.status(), done = std::move(done)](bool) mutable { done(status, {}); });
   }
-  v1::GreetRequest request;
-  request.set_purges_digest(ours.digest);
-  if (send_ledger) request.set_purges(ours.stored);
   CallOnce<v1::GreetResponse>(
       calls_, std::max(options_.timeout, options_.lookup_timeout),
       [&](grpc::ClientContext* context) {
         return (*connection)->questions->AsyncGreet(context, request, calls_.queue());
       },
-      [done = std::move(done)](const absl::Status& status,
-                               const v1::GreetResponse& response) mutable {
-        done(status.ok() ? ReadGreeting(response) : status);
-      });
+      std::move(done));
 }
 
 void PeerLink::BringUp() {

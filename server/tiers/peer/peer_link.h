@@ -21,17 +21,15 @@
 namespace kvloft {
 
 class OutgoingCalls;
+namespace v1 {
+class GreetRequest;
+class GreetResponse;
+}  // namespace v1
 
 struct LinkOptions {
   Credentials credentials;
   absl::Duration lookup_timeout;
   absl::Duration timeout;  // Of a greeting, and of each 16 MiB of a read.
-};
-
-struct Greeting {
-  DaemonId daemon;
-  std::string purges_digest;
-  std::shared_ptr<const PurgeLedger> purges;  // Null if they are ours.
 };
 
 class PeerLink : public std::enable_shared_from_this<PeerLink> {
@@ -48,8 +46,8 @@ class PeerLink : public std::enable_shared_from_this<PeerLink> {
   bool resting() const;
 
   // Connects afresh after a failure, which reads the credentials' files. One at a time.
-  void Greet(const SentLedger& ours, bool send_ledger,
-             absl::AnyInvocable<void(absl::StatusOr<Greeting>)> done);
+  void Greet(const v1::GreetRequest& request,
+             absl::AnyInvocable<void(const absl::Status&, const v1::GreetResponse&)> done);
   // After a greeting that has succeeded.
   void BringUp();
   // Fails the reads that wait, and hangs up.

@@ -101,20 +101,23 @@ class PeerTier final : public Tier {
   }
 
   void SetRules(std::shared_ptr<const Rules> rules) override {
-    sightings_.SetRules(rules);
-    roster_.AddPurges(*rules->purges);
+    sightings_.SetRules(*rules);
+    if (rules->places != nullptr) roster_.SetPlaces(rules->places);
   }
 
-  // A peer that is down learns of the purges from its next greeting, so nothing waits for it.
   void Scrub(ScrubDone done) override {
-    roster_.WhenInStep(3 * std::max(options_.link.timeout, options_.link.lookup_timeout),
-                       [done = std::move(done)](bool in_step) mutable {
-                         done(in_step ? absl::OkStatus()
-                                      : absl::UnavailableError("not every peer has been told yet"));
-                       });
+    roster_.WhenInStep(
+        3 * std::max(options_.link.timeout, options_.link.lookup_timeout),
+        [this, done = std::move(done)](bool in_step) mutable {
+          absl::Status status = roster_.CheckAllAreTold();
+          if (!in_step) {
+            status.Update(absl::UnavailableError("not every peer has been told yet"));
+          }
+          done(status);
+        });
   }
 
-  std::shared_ptr<const PurgeLedger> Purges() const override { return roster_.Purges(); }
+  std::vector<PlaceReport> Places() const override { return roster_.Places(); }
 
   // Peers come and go, so State tells how they are, and no outcome here is a failure.
   void Probe(ProbeDone done) override {
@@ -124,9 +127,11 @@ class PeerTier final : public Tier {
 
   TierState State() const override {
     const Roster::Summary summary = roster_.Summarise();
+    // A peer is of no use until the daemon's list of places has its group.
+    const size_t up = sightings_.met() ? summary.up : 0;
     return {.name = options_.name,
             .type = "peer",
-            .detail = absl::StrCat(absl::StrJoin(options_.targets, ", "), " (", summary.up, " of ",
+            .detail = absl::StrCat(absl::StrJoin(options_.targets, ", "), " (", up, " of ",
                                    summary.peers, " peers answer)"),
             .reach = Reach::kPeers,
             .healthy = summary.up > 0 || summary.trouble.ok(),
@@ -144,7 +149,10 @@ class PeerTier final : public Tier {
     PeerRead attempt{{read.chunk.id, source->size_bytes}, read.pages};
     attempt.done = [this, link = source->link, read = std::move(read), tries_left,
                     failure](absl::StatusOr<Label> label) mutable {
-      if (label.ok()) return read.done(std::move(label));
+      if (label.ok()) {
+        label->origin = sightings_.ToPool(label->origin);
+        return read.done(std::move(label));
+      }
       sightings_.Forget(read.chunk.id, link.get());
       TryNextPeer(std::move(read), tries_left - 1,
                   absl::IsNotFound(failure) ? label.status() : failure);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "common/status.h"
 #include "server/tiers/peer/outgoing_calls.h"
 
@@ -23,7 +24,8 @@ Roster::Roster(OutgoingCalls& calls, const std::vector<std::string>& targets, Li
     : calls_(calls),
       options_(std::move(options)),
       resolvers_(targets.begin(), targets.end()),
-      purges_(std::make_shared<SentLedger>(std::make_shared<PurgeLedger>())),
+      places_(std::make_shared<PlaceList>()),
+      groups_(std::make_shared<SentGroups>(*places_)),
       thread_(&Roster::Run, this) {}
 
 Roster::~Roster() {
@@ -60,24 +62,79 @@ Roster::Summary Roster::Summarise() const {
   return summary;
 }
 
-std::shared_ptr<const PurgeLedger> Roster::Purges() const {
+std::vector<PlaceReport> Roster::Places() const {
   MutexLock lock(mutex_);
-  return purges_->ledger;
+  std::vector<PlaceReport> reports = {{.kind = PlaceKind::kPeerGroup,
+                                       .location = last_teller_,
+                                       .reachable = resolved_,
+                                       .places = groups_->groups}};
+  for (const std::string& name : unresolved_) reports.push_back({PlaceKind::kPeer, name});
+  for (const auto& [address, member] : members_) {
+    if (member.duplicate) continue;
+    reports.push_back({.kind = PlaceKind::kPeer,
+                       .location = address,
+                       .reachable = member.link->up(),
+                       .purges = member.received});
+  }
+  return reports;
 }
 
-// Merges outside the lock, which lookups take.
-void Roster::AddPurges(const PurgeLedger& purges) {
+void Roster::SetPlaces(std::shared_ptr<const PlaceList> places) {
+  Hear({.groups = places}, "");
+  MutexLock lock(mutex_);
+  places_.swap(places);
+  const auto is_owed_more = [&](const auto& entry) {
+    const Place* const before = places->FindAwaited(entry.first);
+    const std::shared_ptr<const PurgeLedger> owed = OwedTo(entry.second);
+    return owed != nullptr && (before == nullptr || before->purges->version() != owed->version());
+  };
+  if (std::ranges::none_of(members_, is_owed_more)) return;
+  ++version_;
+  Wake();
+}
+
+absl::Status Roster::CheckAllAreTold() const {
+  std::vector<std::string> untold;
+  MutexLock lock(mutex_);
+  for (const std::string& name : unresolved_) {
+    const Place* const awaited = places_->FindAwaited(name);
+    if (awaited != nullptr && !awaited->retired) untold.push_back(name);
+  }
+  for (const auto& [address, member] : members_) {
+    if (OwedTo(member) != nullptr && !places_->IsRetired(address)) untold.push_back(address);
+  }
+  if (untold.empty()) return absl::OkStatus();
+  return absl::UnavailableError(
+      absl::StrCat("no peer answers at ", absl::StrJoin(untold, ", "), " to be told"));
+}
+
+// Merges outside the lock, which lookups take. `address` is empty for this daemon's own news.
+void Roster::Hear(const PeerPurges& told, const std::string& address) {
+  if (told.groups == nullptr && told.ledger == nullptr) return;
   while (true) {
-    const std::shared_ptr<const PurgeLedger> known = Purges();
-    const auto merged = std::make_shared<PurgeLedger>(*known);
-    if (!merged->Merge(purges)) return;
-    auto sent = std::make_shared<SentLedger>(merged);
+    std::shared_ptr<const SentGroups> known;
+    {
+      MutexLock lock(mutex_);
+      known = groups_;
+    }
+    PlaceList merged = *known->groups;
+    merged.Hear(told);
+    if (merged == *known->groups) return;
+    auto sent = std::make_shared<SentGroups>(merged);
     MutexLock lock(mutex_);
-    if (purges_->ledger != known) continue;
-    purges_ = std::move(sent);
+    if (groups_ != known) continue;
+    groups_ = std::move(sent);
+    if (!address.empty()) last_teller_ = address;
     ++version_;
     return Wake();
   }
+}
+
+std::shared_ptr<const PurgeLedger> Roster::OwedTo(const Member& member) const {
+  const Place* const awaited = places_->FindAwaited(member.link->address());
+  if (awaited == nullptr || member.duplicate || awaited->purges->empty()) return nullptr;
+  return member.received != nullptr && *member.received == *awaited->purges ? nullptr
+                                                                            : awaited->purges;
 }
 
 void Roster::WhenInStep(absl::Duration limit, absl::AnyInvocable<void(bool)> done) {
@@ -109,18 +166,23 @@ void Roster::FollowNames() {
   std::map<std::string, const Resolver*> wanted;
   absl::Status trouble;
   bool resolved = true;
+  std::vector<std::string> unresolved;
   for (const Resolver& resolver : resolvers_) {
     const std::optional<Resolver::Addresses> addresses = resolver.Current();
     resolved = resolved && addresses;
     trouble.Update(addresses ? addresses->status()
                              : absl::UnavailableError("no answer yet for " + resolver.dns_name()));
-    if (!addresses || !addresses->ok()) continue;
+    if (!addresses || !addresses->ok()) {
+      unresolved.push_back(resolver.dns_name());
+      continue;
+    }
     for (const std::string& address : **addresses) {
       if (wanted.size() < kMaxPeers) wanted.emplace(address, &resolver);
     }
   }
   MutexLock lock(mutex_);
   resolved_ = resolved;
+  unresolved_ = std::move(unresolved);
   name_trouble_ = trouble;
   std::erase_if(members_, [&](const auto& entry) {
     if (wanted.contains(entry.first)) return false;
@@ -138,62 +200,73 @@ void Roster::FollowNames() {
 }
 
 bool Roster::IsDue(const Member& member) const {
-  if (member.greeting || member.link->resting()) return false;
-  if (!member.last_greeted || (member.link->up() && member.told_version < version_)) return true;
+  if (member.greeting) return false;
+  // One that is down or resting is tried too, so that a purge does not fail for a peer that is
+  // back.
+  if (!member.last_greeted || member.tried_version < version_) return true;
+  if (member.link->resting()) return false;
   const absl::Time now = clock_.Now();
   const bool eager = !member.link->up() && !member.duplicate && now < member.last_heard + kEagerFor;
   return now >= *member.last_greeted + (eager ? kStepInterval : kGreetingInterval);
 }
 
 void Roster::GreetThoseDue() {
-  std::vector<std::pair<std::shared_ptr<PeerLink>, bool>> due;
-  std::shared_ptr<const SentLedger> purges;
-  uint64_t version = 0;
+  std::vector<std::pair<Member, Attempt>> due;
   {
     MutexLock lock(mutex_);
-    purges = purges_;
-    version = version_;
     for (auto& [address, member] : members_) {
       if (!IsDue(member)) continue;
       member.greeting = true;
-      due.emplace_back(member.link, member.purges_digest != purges->digest);
+      due.emplace_back(member, Attempt{version_, groups_, OwedTo(member)});
     }
   }
-  for (const auto& [link, send_ledger] : due) {
-    link->Greet(*purges, send_ledger,
-                [this, link = link, version](const absl::StatusOr<Greeting>& greeting) {
-                  Greeted(link, version, greeting);
-                });
+  for (const auto& [member, attempt] : due) {
+    const Greeting* const last = member.answer ? &*member.answer : nullptr;
+    member.link->Greet(WriteGreeting(*attempt.groups, last, attempt.owed.get()),
+                       [this, link = member.link, attempt = attempt](
+                           const absl::Status& status, const v1::GreetResponse& response) {
+                         Greeted(link, attempt,
+                                 status.ok() ? ReadAnswer(response, *attempt.groups) : status);
+                       });
   }
 }
 
-void Roster::Greeted(const std::shared_ptr<PeerLink>& link, uint64_t version,
-                     const absl::StatusOr<Greeting>& greeting) {
-  if (greeting.ok() && greeting->purges != nullptr) AddPurges(*greeting->purges);
+void Roster::Greeted(const std::shared_ptr<PeerLink>& link, const Attempt& attempt,
+                     absl::StatusOr<Greeting> greeting) {
+  if (greeting.ok()) Hear(std::exchange(greeting->told, {}), link->address());
   MutexLock lock(mutex_);
   const auto found = members_.find(link->address());
   if (stopping_ || found == members_.end() || found->second.link != link) return;
   Member& member = found->second;
-  member = {.link = link, .last_greeted = clock_.Now(), .last_heard = member.last_heard};
+  const std::optional<Greeting> last = std::exchange(member.answer, std::nullopt);
+  member.greeting = member.duplicate = false;
+  member.last_greeted = clock_.Now();
   if (!waiters_.empty()) Wake();
+  // Another release may have taken over the address, and the greeting was not written for it.
+  if (greeting.ok() && last && last->groups_digest.empty() != greeting->groups_digest.empty()) {
+    member.last_greeted.reset();
+    return;
+  }
+  member.tried_version = attempt.version;
   if (!greeting.ok()) return link->TakeDown(greeting.status());
 
   member.duplicate =
       greeting->daemon == ThisDaemon() || std::ranges::any_of(members_, [&](const auto& other) {
-        return other.second.link->up() && other.second.daemon == greeting->daemon;
+        const std::optional<Greeting>& answer = other.second.answer;
+        return other.second.link->up() && answer && answer->daemon == greeting->daemon;
       });
   member.last_heard = clock_.Now();
-  member.daemon = greeting->daemon;
-  member.purges_digest = greeting->purges_digest;
-  member.told_version = version;
-  if (!member.duplicate) return link->BringUp();
-  if (link->up()) link->TakeDown(absl::CancelledError("the daemon there is known already"));
+  member.answer = *std::move(greeting);
+  if (attempt.owed != nullptr) member.received = attempt.owed;
+  if (!member.duplicate && !link->resting()) link->BringUp();
+  if (member.duplicate && link->up()) {
+    link->TakeDown(absl::CancelledError("the daemon there is known already"));
+  }
 }
 
 bool Roster::InStep(uint64_t version) const {
   return resolved_ && std::ranges::all_of(members_, [version](const auto& entry) {
-           const Member& member = entry.second;
-           return member.last_greeted && (!member.link->up() || member.told_version >= version);
+           return entry.second.last_greeted && entry.second.tried_version >= version;
          });
 }
 

@@ -14,6 +14,7 @@
 #include "absl/functional/any_invocable.h"
 #include "common/clock.h"
 #include "common/mutex.h"
+#include "server/tiers/peer/greeting.h"
 #include "server/tiers/peer/peer_link.h"
 #include "server/tiers/peer/resolver.h"
 
@@ -35,11 +36,14 @@ class Roster {
   std::vector<std::shared_ptr<PeerLink>> Up() const;
   Summary Summarise() const;
 
-  // All that it has been told or has heard.
-  std::shared_ptr<const PurgeLedger> Purges() const;
-  void AddPurges(const PurgeLedger& purges);
-  // Runs `done` on its thread, once every peer has been greeted and each that is up has the purges
-  // known now. With false if `limit` passes first, or if the roster ends.
+  // As a Tier's: the groups that it has been told or has heard of, and each peer's address.
+  std::vector<PlaceReport> Places() const;
+  // The daemon's list, which has its groups and what each address is owed.
+  void SetPlaces(std::shared_ptr<const PlaceList> places);
+  // Names the peers that have not received what they are owed.
+  absl::Status CheckAllAreTold() const;
+  // Runs `done` on its thread, once a greeting with all that is known now has reached each peer or
+  // has failed. With false if `limit` passes first, or if the roster ends.
   void WhenInStep(absl::Duration limit, absl::AnyInvocable<void(bool)> done);
 
  private:
@@ -48,11 +52,16 @@ class Roster {
     bool greeting = false;
     std::optional<absl::Time> last_greeted;  // When it ended.
     absl::Time last_heard;                   // Or when it joined.
-    // From the last greeting, if that succeeded.
-    std::optional<DaemonId> daemon;
-    std::string purges_digest;
-    uint64_t told_version = 0;
-    bool duplicate = false;  // Of this daemon, or of another member.
+    uint64_t tried_version = 0;
+    std::shared_ptr<const PurgeLedger> received;  // The last that it was owed, and has been told.
+    std::optional<Greeting> answer;               // To the last greeting, if that succeeded.
+    bool duplicate = false;                       // Of this daemon, or of another member.
+  };
+  // What one greeting tells.
+  struct Attempt {
+    uint64_t version;
+    std::shared_ptr<const SentGroups> groups;
+    std::shared_ptr<const PurgeLedger> owed;
   };
   struct Waiter {
     uint64_t version;
@@ -64,8 +73,12 @@ class Roster {
   void FollowNames();
   void GreetThoseDue();
   bool IsDue(const Member& member) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Greeted(const std::shared_ptr<PeerLink>& link, uint64_t version,
-               const absl::StatusOr<Greeting>& greeting);
+  void Greeted(const std::shared_ptr<PeerLink>& link, const Attempt& attempt,
+               absl::StatusOr<Greeting> greeting);
+  void Hear(const PeerPurges& told, const std::string& address);
+  // Null if it is nothing.
+  std::shared_ptr<const PurgeLedger> OwedTo(const Member& member) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AnswerWaiters();
   bool InStep(uint64_t version) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Wake() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -82,8 +95,11 @@ class Roster {
   std::map<std::string, Member> members_ ABSL_GUARDED_BY(mutex_);  // By address.
   bool resolved_ ABSL_GUARDED_BY(mutex_) = false;                  // Every name has had an answer.
   absl::Status name_trouble_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<const SentLedger> purges_ ABSL_GUARDED_BY(mutex_);
-  uint64_t version_ ABSL_GUARDED_BY(mutex_) = 0;  // Counts their changes.
+  std::vector<std::string> unresolved_ ABSL_GUARDED_BY(mutex_);  // Names without addresses.
+  std::shared_ptr<const PlaceList> places_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<const SentGroups> groups_ ABSL_GUARDED_BY(mutex_);
+  std::string last_teller_ ABSL_GUARDED_BY(mutex_);  // The address that brought the latest news.
+  uint64_t version_ ABSL_GUARDED_BY(mutex_) = 0;     // Rises when there is more to tell.
   std::vector<Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;
 };

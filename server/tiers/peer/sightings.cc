@@ -21,9 +21,21 @@ class Sightings::Kept final : public Hold {
   const ChunkId id_;
 };
 
-void Sightings::SetRules(std::shared_ptr<const Rules> rules) {
+void Sightings::SetRules(const Rules& rules) {
+  const auto ledger = rules.places != nullptr ? rules.places->PeerLedger() : rules.purges;
+  if (ledger == nullptr) return;
   MutexLock lock(mutex_);
-  rules_ = std::move(rules);
+  rules_ = rules.For(ledger);
+}
+
+bool Sightings::met() const {
+  MutexLock lock(mutex_);
+  return rules_.has_value();
+}
+
+Origin Sightings::ToPool(const Origin& origin) const {
+  MutexLock lock(mutex_);
+  return rules_ ? rules_->ToPool(origin) : origin;
 }
 
 void Sightings::Note(const std::shared_ptr<PeerLink>& link, uint64_t question,
@@ -31,7 +43,7 @@ void Sightings::Note(const std::shared_ptr<PeerLink>& link, uint64_t question,
   findings.resize(chunks.size());
   MutexLock lock(mutex_);
   for (size_t i = 0; i < chunks.size(); ++i) {
-    if (findings[i] && !rules_->Live(*findings[i])) findings[i].reset();
+    if (findings[i] && !Live(*findings[i])) findings[i].reset();
     if (findings[i]) {
       Add(chunks[i], *findings[i], {link, question});
     } else if (const auto found = entries_.find(chunks[i].id); found != entries_.end()) {
@@ -81,7 +93,7 @@ const Sightings::Holder* Sightings::BestOf(const Entry& entry) const {
   for (const Holder& holder : entry.holders) {
     if (holder.link->up() && (best == nullptr || holder.question > best->question)) best = &holder;
   }
-  return rules_->Live(entry.origin) ? best : nullptr;
+  return Live(entry.origin) ? best : nullptr;
 }
 
 std::unique_ptr<Hold> Sightings::Keep(const ChunkId& id) {

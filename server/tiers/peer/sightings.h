@@ -23,8 +23,11 @@ class Sightings {
     uint32_t size_bytes = 0;
   };
 
-  // Chunks that are not live are not seen.
-  void SetRules(std::shared_ptr<const Rules> rules);
+  // Takes the pool's rules, and goes by their ledger for peers. Chunks that are not live under that
+  // are not seen, and none is while they have no such ledger.
+  void SetRules(const Rules& rules);
+  bool met() const;
+  Origin ToPool(const Origin& origin) const;
 
   // What one peer has answered to a question, which are numbered from 1 on. `findings` may be
   // empty, for no answer. It leaves those that count.
@@ -56,10 +59,13 @@ class Sightings {
   void Add(const ChunkInfo& chunk, const Origin& origin, Holder holder)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   const Holder* BestOf(const Entry& entry) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Live(const Origin& origin) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return rules_ && rules_->Live(origin);
+  }
   void Release(const ChunkId& id);
 
   mutable Mutex mutex_;
-  std::shared_ptr<const Rules> rules_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Rules>();
+  std::optional<Rules> rules_ ABSL_GUARDED_BY(mutex_);
   // An entry lasts while it is recent or held.
   absl::flat_hash_map<ChunkId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
   std::deque<ChunkId> by_age_ ABSL_GUARDED_BY(mutex_);

@@ -5,18 +5,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <memory>
 #include <optional>
 #include <string>
 #include <type_traits>
-#include <utility>
 #include <vector>
 
 #include "absl/strings/string_view.h"
 #include "common/id.h"
 #include "common/size.h"
 #include "server/arena/chunk.h"
-#include "server/arena/purge_ledger.h"
 #include "server/tiers/tier.h"
 
 namespace kvloft {
@@ -48,18 +45,6 @@ inline DaemonId ThisDaemon() {
   static const DaemonId id = DaemonId::Random();
   return id;
 }
-
-// A ledger with the forms in which it travels.
-struct SentLedger {
-  explicit SentLedger(std::shared_ptr<const PurgeLedger> purges)
-      : ledger(std::move(purges)),
-        stored(ledger->Serialize()),
-        digest(Id<PurgeLedger>::Digest(stored).view()) {}
-
-  std::shared_ptr<const PurgeLedger> ledger;
-  std::string stored;
-  std::string digest;
-};
 
 template <typename Record>
 void AppendRecord(const Record& record, std::string& packed) {

@@ -47,6 +47,7 @@ class PackWriter {
     uint64_t checksum;
     std::vector<Bytes> pages;
     Tier::WriteDone done;
+    bool restated = false;  // Its origin is under the tier's ledger, and no longer the pool's.
   };
   struct Draft {
     std::shared_ptr<PackContents> contents = std::make_shared<PackContents>();

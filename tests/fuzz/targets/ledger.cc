@@ -15,8 +15,7 @@ std::string WithCheck(absl::string_view body) {
 
 PurgeLedger Example() {
   PurgeLedger ledger;
-  for (const PurgeScope scope : {PurgeScope{}, {1, 0}, {0, 2}, {1, 2}, {1, 2}})
-    ledger.Add(scope, 7);
+  ledger.Add({{{}, 7}, {{1, 0}, 7}, {{0, 2}, 7}, {{1, 2}, 7, 2}});
   return ledger;
 }
 
@@ -44,7 +43,10 @@ bool Run(absl::string_view input) {
   Require(merged.Judge(origin) == Verdict::kLive, "a chunk that is stored now is live");
   for (const PurgeScope scope : {PurgeScope{}, {1, 0}, {0, 2}, {1, 2}}) {
     PurgeLedger purged = merged;
-    purged.Add(scope, 7);
+    const PurgeRecord purge{scope, 7, 3};
+    if (purged.Has(purge)) continue;
+    purged.Add({purge});
+    Require(!merged.NewsIn(purged).empty(), "a purge is news to a list that lacks it");
     Require(purged.Judge(origin) != Verdict::kLive, "a purge ends the chunks in its scope");
     CheckRoundTrip(purged);
     purged.Merge(merged);

@@ -398,6 +398,16 @@ class ReportAuditsResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
 
+class RetireRequest(_message.Message):
+    __slots__ = ["location"]
+    LOCATION_FIELD_NUMBER: _ClassVar[int]
+    location: str
+    def __init__(self, location: _Optional[str] = ...) -> None: ...
+
+class RetireResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
 class Sources(_message.Message):
     __slots__ = ["disk", "memory", "peer", "shared"]
     DISK_FIELD_NUMBER: _ClassVar[int]

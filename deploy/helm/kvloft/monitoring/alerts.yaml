@@ -149,3 +149,12 @@ groups:
           action: >-
             They are not served, but their bytes remain. Mend the tier, or make it writable, and
             the daemon erases them.
+
+      - alert: KvloftPurgeWaitsForAbsentStorage
+        expr: kvloft_absent_storage_purge_pending > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "A purge on {{ $labels.instance }} waits for storage that is away."
+          action: >-
+            kvloft status names it. Put it back in the settings, or destroy it and run kvloft retire.

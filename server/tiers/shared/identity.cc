@@ -1,0 +1,63 @@
+#include "server/tiers/shared/identity.h"
+
+#include <algorithm>
+
+namespace kvloft {
+
+void Identity::Identify(absl::Span<const JournalName> journal) {
+  using enum JournalName::Kind;
+  using enum PlaceReport::History;
+  MutexLock lock(mutex_);
+  // The ids stay when the folder is deleted, since this daemon writes the tier back.
+  std::vector<PlaceId>& ids = report_.ids;
+  bool used = false;
+  for (const JournalName& name : journal) {
+    used = used || name.kind != kMarker;
+    if (name.kind != kIdentity) continue;
+    const auto at = std::ranges::lower_bound(ids, name.id);
+    if (at == ids.end() || *at != name.id) ids.insert(at, name.id);
+  }
+  if (!std::exchange(identified_, true)) report_.history = used ? kUnrecorded : kNone;
+  if (!ids.empty()) report_.history = kRecorded;
+}
+
+PlaceReport Identity::Report() const {
+  MutexLock lock(mutex_);
+  return ReportLocked();
+}
+
+PlaceReport Identity::ReportLocked() const {
+  PlaceReport report = report_;
+  if (identified_) report.purges = catalog_.rules()->purges;
+  return report;
+}
+
+void Identity::SetRules(const Rules& rules) {
+  MutexLock lock(mutex_);
+  const Place* const place = rules.places ? rules.places->Find(ReportLocked()) : nullptr;
+  if (place != nullptr) {
+    rules_ = rules.For(place->purges);
+    if (place->id != IdOfLocation(report_.location)) id_ = place->id;
+  } else {
+    rules_ = rules.places ? rules.For(std::make_shared<PurgeLedger>()) : rules;
+  }
+  catalog_.SetRules(rules_);
+  met_ = place != nullptr || rules.places == nullptr;
+}
+
+std::optional<PlaceId> Identity::id() const {
+  MutexLock lock(mutex_);
+  return id_;
+}
+
+Origin Identity::FromPool(const Origin& origin) const {
+  MutexLock lock(mutex_);
+  return rules_.FromPool(origin);
+}
+
+Origin Identity::ToPool(const Origin& origin) const {
+  MutexLock lock(mutex_);
+  return rules_.ToPool(origin);
+}
+
+}  // namespace kvloft

@@ -1,0 +1,53 @@
+// Which place a shared tier is, and the rules by which chunks pass between it and the pool.
+//
+// A tier is *identified* once its ids and ledgers have been read, and *met* once the daemon's list
+// of places has it. Until then a purge may be waiting for it, so it neither serves nor takes
+// chunks. Any thread may call it.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "common/mutex.h"
+#include "server/arena/rules.h"
+#include "server/tiers/shared/catalog.h"
+#include "server/tiers/shared/format.h"
+
+namespace kvloft {
+
+class Identity {
+ public:
+  // `report` has the tier's location and volume.
+  Identity(Catalog& catalog, PlaceReport report) : catalog_(catalog), report_(std::move(report)) {}
+
+  // Takes a listing of the journal, once the catalog has every ledger in it.
+  void Identify(absl::Span<const JournalName> journal);
+  PlaceReport Report() const;
+
+  // Takes the pool's rules, and gives the catalog those of this place.
+  void SetRules(const Rules& rules);
+  bool met() const { return met_; }
+  // The id by which this daemon knows the tier, unless that is only derived from its location.
+  std::optional<PlaceId> id() const;
+
+  Origin FromPool(const Origin& origin) const;
+  Origin ToPool(const Origin& origin) const;
+
+ private:
+  PlaceReport ReportLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  Catalog& catalog_;
+  std::atomic<bool> met_ = false;
+  mutable Mutex mutex_;  // Before the catalog's.
+  PlaceReport report_ ABSL_GUARDED_BY(mutex_);
+  bool identified_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<PlaceId> id_ ABSL_GUARDED_BY(mutex_);
+  // The catalog's own rules will not do: they may have purges that the pool's ledger still lacks.
+  Rules rules_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace kvloft

@@ -1,0 +1,173 @@
+"""How far a purge reaches: all that its daemon has or has had, and nothing that it meets later."""
+
+import re
+import shutil
+
+import oracle
+import pytest
+from daemon import wait_until
+
+import kvloft
+import peers
+
+CHUNK_BYTES = 16 * oracle.KIB
+KEYS = oracle.chain("prompt", 8)
+OTHER_KEYS = oracle.chain("another prompt", 8)
+
+
+def store(daemon, keys=KEYS, name="model"):
+    with kvloft.connect(daemon.address, timeout=60) as client:
+        assert oracle.store(client.open(name, CHUNK_BYTES), keys) == len(keys)
+        client.drain()
+
+
+def load(daemon, keys=KEYS, name="model"):
+    with kvloft.connect(daemon.address, timeout=60) as client:
+        return oracle.load(client.open(name, CHUNK_BYTES), keys)
+
+
+def purge(daemon, *scope):
+    result = daemon.run("purge", *(scope or ["--all"]))
+    assert result.returncode == 0, result.stderr
+
+
+def failed_purge(daemon):
+    result = daemon.run("purge", "--all")
+    assert result.returncode == 1, result.stderr
+    return result.stderr
+
+
+def shared_tier(folder):
+    return ["--tier", f"type=fs,path={folder},size=64MiB,poll=20ms"]
+
+
+def reboot(daemon):
+    daemon.kill()
+    daemon.wipe_pool()
+    return daemon.start()
+
+
+@pytest.mark.parametrize("link", ["fs", "peer"])
+def test_a_node_and_a_fleet_that_were_each_purged_join_without_a_loss(start_daemon, tmp_path, link):
+    newcomer = start_daemon(disk="16MiB")
+    if link == "fs":
+        tier = shared_tier(tmp_path / "shared")
+        member = start_daemon(*tier, disk="16MiB")
+    else:
+        member = start_daemon(tcp=True, disk="16MiB")
+        tier = peers.tier(member.tcp_address)
+        peers.wait_for_peers(start_daemon(*tier), 1)
+    for daemon, keys in ((newcomer, OTHER_KEYS), (member, KEYS)):
+        purge(daemon)
+        store(daemon, keys)
+
+    newcomer.flags += tier
+    newcomer.restart()
+    wait_until(lambda: load(newcomer) == len(KEYS), "the fleet's chunks to reach the newcomer")
+    assert load(reboot(newcomer), OTHER_KEYS) == len(KEYS)
+    assert load(reboot(member)) == len(KEYS)
+    assert [tier["purged_chunks"] for tier in member.status()["tiers"]] in ([0, 0], [0, 0, 0])
+
+    # From now on they are one fleet.
+    purge(member)
+    wait_until(lambda: load(newcomer, OTHER_KEYS) == 0, "a later purge to reach the newcomer")
+    store(newcomer)
+    if link == "fs":
+        wait_until(lambda: load(member) == len(KEYS), "the newcomer's chunks to be shared")
+
+
+def test_a_drive_that_was_purged_elsewhere_and_a_purged_node_keep_their_chunks(start_daemon):
+    elsewhere, node = start_daemon(disk="16MiB"), start_daemon()
+    for daemon, keys in ((elsewhere, OTHER_KEYS), (node, KEYS)):
+        purge(daemon)
+        store(daemon, keys)
+    elsewhere.kill()
+    node.disk, node.disk_path = elsewhere.disk, elsewhere.disk_path
+    node.restart()
+    assert load(node) == load(node, OTHER_KEYS) == len(KEYS)
+
+
+@pytest.mark.parametrize("kind", ["disk", "fs"])
+def test_a_purge_names_a_tier_that_is_left_out_and_waits_for_it(start_daemon, tmp_path, kind):
+    folder = tmp_path / "tier"
+    tier = ["--tier", f"type={kind},path={folder},size=16MiB"]
+    daemon = start_daemon(*tier, disk="16MiB")
+    store(daemon)
+    daemon.flags = []
+    reboot(daemon)
+    assert str(folder) in failed_purge(daemon)
+
+    reboot(daemon)
+    (away,) = daemon.status()["absent_storage"]
+    assert (away["location"], away["purge_pending"]) == (str(folder), True)
+    assert daemon.metrics()["kvloft_absent_storage_purge_pending"] == 1
+    assert str(folder) in daemon.run("status").stdout
+
+    daemon.flags = tier
+    assert load(reboot(daemon)) == 0
+    with kvloft.connect(daemon.address, timeout=60) as client:
+        start = oracle.content(client.open("model", CHUNK_BYTES), KEYS[0])[:64]
+    wait_until(lambda: not any(t["purge_pending"] for t in daemon.status()["tiers"]), "erasing")
+    assert not any(start in path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    assert daemon.status()["absent_storage"] == []
+
+
+def test_a_retired_drive_holds_up_no_purge_and_is_purged_if_it_returns(start_daemon):
+    daemon = start_daemon(disk="16MiB")
+    store(daemon)
+    in_use = daemon.run("retire", str(daemon.disk_path))
+    assert in_use.returncode == 1
+    assert "is in use" in in_use.stderr
+    daemon.disk = None
+    daemon.restart()
+    assert daemon.status()["absent_storage"][0]["purge_pending"] is False
+    assert "kvloft retire" in failed_purge(daemon)
+
+    unknown = daemon.run("retire", "/no/such/drive")
+    assert unknown.returncode == 1
+    assert str(daemon.disk_path) in unknown.stderr
+    assert daemon.run("retire", f"{daemon.disk_path}/").returncode == 0
+    purge(daemon.restart())
+    daemon.disk = "16MiB"
+    assert load(daemon.restart()) == 0
+
+
+def test_a_purge_waits_for_a_peer_that_has_never_answered(start_daemon):
+    peer = start_daemon(tcp=True)
+    store(peer)
+    peer.kill()
+    daemon = start_daemon(*peers.tier(peer.tcp_address))
+    assert peer.tcp_address in failed_purge(daemon)
+    assert daemon.restart().tier("peer")["purge_pending"]
+    peer.start()
+    wait_until(lambda: not daemon.tier("peer")["purge_pending"], "the peer to be told")
+    assert load(peer) == load(daemon) == 0
+
+    peer.kill()
+    failed_purge(daemon)
+    assert daemon.run("retire", peer.tcp_address).returncode == 0
+    purge(daemon)
+
+
+def test_a_node_that_was_down_learns_a_purge_from_a_tier_that_was_deleted(start_daemon, tmp_path):
+    folder = tmp_path / "shared"
+    purger, down = (start_daemon(*shared_tier(folder), disk="16MiB") for _ in range(2))
+    store(down)
+    down.kill()
+    purge(purger)
+    purger.kill()
+    shutil.rmtree(folder)
+    purger.start()
+    wait_until(lambda: list(folder.glob("journal/*.purges")), "the purge to be written back")
+    assert load(down.start()) == 0
+
+
+def test_each_daemon_logs_a_purge_with_its_origin_and_what_it_removed(start_daemon, tmp_path):
+    folder = tmp_path / "shared"
+    purger, other = (start_daemon(*shared_tier(folder), disk="16MiB") for _ in range(2))
+    store(other)
+    purge(purger, "--namespace", "model")
+    purge_id = re.search(r"purge (\S+) of namespace 'model' .* is made here", purger.log())[1]
+    removed = f"purge {purge_id} removed 8 chunks from memory, 8 chunks from disk"
+    wait_until(lambda: removed in other.log(), removed)
+    assert re.search(f"purge {purge_id} of namespace 'model' .* comes from {folder}", other.log())
