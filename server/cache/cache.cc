@@ -12,6 +12,7 @@
 #include "server/cache/lookups.h"
 #include "server/cache/peering.h"
 #include "server/cache/stores.h"
+#include "server/cache/tier_sizes.h"
 
 namespace kvloft {
 namespace {
@@ -86,6 +87,7 @@ struct Cache::Parts {
   Events events{hierarchy, namespaces};
   Attachments attachments;
   Promoter promoter{hierarchy};
+  TierSizes sizes{hierarchy, promoter};
   Leases leases{hierarchy};
   Lookups lookups{hierarchy, promoter, leases};
   Loads loads{hierarchy, promoter, leases};
@@ -327,6 +329,7 @@ bool Cache::TierIsBusy() const {
 void Cache::Tick() {
   const bool stopped = parts_->stopped;
   for (TierGuard& guard : parts_->hierarchy.guards) guard.Tick(stopped);
+  parts_->sizes.Follow();
   for (TierAdmission& admission : parts_->hierarchy.admissions) admission.Tick();
   parts_->hierarchy.retention.Tick();
   parts_->hierarchy.keeps.Tick();

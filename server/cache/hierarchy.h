@@ -58,17 +58,15 @@ struct Hierarchy {
         workers(workers),
         clock(clock),
         counters(tiers.size() + 1),
-        traffic(pool, tiers),
+        traffic(pool.arena().policy(), tiers.size() + 1),
         read_costs(tiers.size() + 1, clock),
         retention(pool, tiers, clock, retention_config, std::move(wall_clock)),
         keeps(pool, tiers, retention, clock) {
-    uint64_t above_bytes = pool.memory().size();
     for (size_t i = 0; i < tiers.size(); ++i) {
       guards.emplace_back(*tiers[i], configs.empty() ? TierConfig() : configs[i],
                           pool.memory().size(), clock);
       reaches.push_back(tiers[i]->State().reach);
-      admissions.emplace_back(*tiers[i], i + 1, guards.back().config(), above_bytes, clock);
-      above_bytes = std::max(above_bytes, tiers[i]->State().capacity_bytes);
+      admissions.emplace_back(*tiers[i], i + 1, guards.back().config(), clock);
     }
   }
 

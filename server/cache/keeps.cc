@@ -19,9 +19,7 @@ constexpr size_t kRenewalsPerTick = 1024;
 }  // namespace
 
 Keeps::Room::Room(const TierState& tier)
-    : limit_bytes(tier.capacity_bytes / kTierPerShare),
-      holds_packs(tier.reach == Reach::kShared),
-      shares(limit_bytes, "kept bytes", "wait") {}
+    : holds_packs(tier.reach == Reach::kShared), shares(limit_bytes, "kept bytes", "wait") {}
 
 Keeps::Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Retention& retention,
              const Clock& clock)
@@ -64,6 +62,13 @@ bool Keeps::WouldKeep(uint32_t level, const ChunkId& id, uint64_t size_bytes) co
   const Wish& wish = found->second;
   const Room& room = rooms_[level];
   return room.shares.HeldBy(wish.tenant) + Charge(level, wish, size_bytes) <= room.limit_bytes;
+}
+
+void Keeps::SetCapacity(uint32_t level, uint64_t capacity_bytes) {
+  MutexLock lock(mutex_);
+  Room& room = rooms_[level];
+  room.limit_bytes = capacity_bytes / kTierPerShare;
+  room.shares.SetLimit(room.limit_bytes);
 }
 
 void Keeps::Tick() {

@@ -38,6 +38,7 @@ class Keeps {
   // Whether the chunk, and so many bytes with it, would be kept in that tier.
   bool WouldKeep(uint32_t level, const ChunkId& id, uint64_t size_bytes) const;
 
+  void SetCapacity(uint32_t level, uint64_t capacity_bytes);
   void Tick();
   uint64_t KeptBytes(uint32_t level) const;
 
@@ -58,7 +59,7 @@ class Keeps {
   struct Room {
     explicit Room(const TierState& tier);
 
-    const uint64_t limit_bytes;
+    uint64_t limit_bytes = 0;
     const bool holds_packs;  // Whole, for one chunk of theirs.
     Shares shares;
     uint64_t kept_bytes = 0;

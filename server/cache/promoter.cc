@@ -52,24 +52,24 @@ bool Promoter::Lane::TakesReadAhead() const {
          4 * reading_chunks < window_chunks;
 }
 
-Promoter::Promoter(Hierarchy& hierarchy) : hierarchy_(hierarchy), lanes_(hierarchy.end_level()) {
-  for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
-    const TierState state =
-        level == kPoolLevel ? hierarchy.pool.State() : hierarchy.tier(level).State();
-    // A distant tier hides its latency only if much of a prefix is asked for at once.
-    const uint64_t share_bytes =
-        hierarchy.pool.memory().size() / (state.reach == Reach::kShared ? 2 : 4);
-    const uint64_t reading_bytes = std::min(kWindowsPerLane * state.window_bytes, share_bytes);
-    lanes_[level] = {.window_bytes = state.window_bytes,
-                     .window_chunks = state.window_chunks,
-                     .max_reading_bytes = reading_bytes,
-                     .max_paired_bytes = hierarchy.pool.memory().size() / 3};
-    const Window& window = windows_.emplace_back(
-        Window{std::min(state.window_bytes, share_bytes), state.window_chunks});
-    hierarchy.read_costs.SetLimits(level, {.window_bytes = window.size_bytes,
-                                           .window_chunks = window.chunks,
-                                           .reading_bytes = reading_bytes});
-  }
+Promoter::Promoter(Hierarchy& hierarchy)
+    : hierarchy_(hierarchy), windows_(hierarchy.end_level()), lanes_(hierarchy.end_level()) {}
+
+void Promoter::SetWindow(Level level, Window wanted) {
+  const uint64_t pool_bytes = hierarchy_.pool.memory().size();
+  // A distant tier hides its latency only if much of a prefix is asked for at once.
+  const bool distant = level != kPoolLevel && hierarchy_.reach(level) == Reach::kShared;
+  const uint64_t share_bytes = pool_bytes / (distant ? 2 : 4);
+  MutexLock lock(mutex_);
+  Lane& lane = lanes_[level];
+  lane.window_bytes = wanted.size_bytes;
+  lane.window_chunks = windows_[level].chunks = wanted.chunks;
+  lane.max_reading_bytes = std::min(kWindowsPerLane * wanted.size_bytes, share_bytes);
+  lane.max_paired_bytes = pool_bytes / 3;
+  windows_[level].size_bytes = std::min(wanted.size_bytes, share_bytes);
+  hierarchy_.read_costs.SetLimits(level, {.window_bytes = windows_[level].size_bytes,
+                                          .window_chunks = wanted.chunks,
+                                          .reading_bytes = lane.max_reading_bytes});
 }
 
 void Promoter::Fetch(const ChunkInfo& chunk, const std::shared_ptr<Waiter>& waiter, size_t tag) {

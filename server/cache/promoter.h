@@ -54,7 +54,11 @@ class Promoter {
     uint64_t size_bytes;
     uint64_t chunks;
   };
-  Window WindowOf(Level level) const { return windows_[level]; }
+  Window WindowOf(Level level) const {
+    return {windows_[level].size_bytes, windows_[level].chunks};
+  }
+  // With the window that the level's TierState has.
+  void SetWindow(Level level, Window wanted);
 
   // The waiter must let go of what arrives without waiting for more to arrive.
   void Fetch(const ChunkInfo& chunk, const std::shared_ptr<Waiter>& waiter, size_t tag);
@@ -115,7 +119,12 @@ class Promoter {
   void Finish(const PromotionPtr& promotion, bool arrived);
 
   Hierarchy& hierarchy_;
-  std::vector<Window> windows_;  // By level, and never changed.
+  // Each load reads these for each chunk, so they need no lock.
+  struct AtomicWindow {
+    std::atomic<uint64_t> size_bytes;
+    std::atomic<uint64_t> chunks;
+  };
+  std::vector<AtomicWindow> windows_;  // By level.
   Mutex mutex_;
   absl::flat_hash_map<ChunkId, PromotionPtr> promotions_ ABSL_GUARDED_BY(mutex_);
   std::vector<Lane> lanes_ ABSL_GUARDED_BY(mutex_);  // By level. The pool's is unused.

@@ -35,10 +35,11 @@ Shares::Shares(uint64_t limit, std::string what, std::string remedy)
 absl::StatusOr<Shares::Claim> Shares::Take(absl::string_view party, uint64_t amount) {
   MutexLock lock(books_->mutex);
   const uint64_t held = books_->HeldBy(party);
-  const bool fits_alone = amount <= limit_ - held;
-  if (!fits_alone || (books_->total - held) / 2 > limit_ - held - amount) {
+  const uint64_t limit = limit_;
+  const bool fits_alone = held <= limit && amount <= limit - held;
+  if (!fits_alone || (books_->total - held) / 2 > limit - held - amount) {
     return absl::ResourceExhaustedError(
-        absl::StrCat("the limit of ", limit_, " ", what_, " is reached",
+        absl::StrCat("the limit of ", limit, " ", what_, " is reached",
                      fits_alone ? ", counting half of what others hold; " : "; ", remedy_));
   }
   books_->held[party] += amount;

@@ -5,6 +5,7 @@
 // limit.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -25,11 +26,13 @@ class Shares {
   // ResourceExhausted if the party may not hold that much more.
   absl::StatusOr<Claim> Take(absl::string_view party, uint64_t amount = 1);
   uint64_t HeldBy(absl::string_view party) const;
+  // Claims beyond a lowered limit stay.
+  void SetLimit(uint64_t limit) { limit_ = limit; }
 
  private:
   struct Books;
 
-  const uint64_t limit_;
+  std::atomic<uint64_t> limit_;
   const std::string what_;
   const std::string remedy_;
   const std::shared_ptr<Books> books_;

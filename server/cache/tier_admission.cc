@@ -25,17 +25,19 @@ Admission::Chunk ChunkAt(const Chain& chain, size_t index) {
 }  // namespace
 
 TierAdmission::TierAdmission(const Tier& tier, uint32_t level, const TierConfig& config,
-                             uint64_t above_bytes, const Clock& clock)
+                             const Clock& clock)
     : tier_(tier),
       level_(level),
       clock_(clock),
       learns_(!config.admit_all && !config.read_only),
       shared_(tier.State().reach == Reach::kShared),
-      admission_({.admit_all = config.admit_all,
-                  .budget_bytes_per_day = config.write_budget_bytes,
-                  .capacity_bytes = tier.State().capacity_bytes,
-                  .above_bytes = above_bytes},
+      admission_({.admit_all = config.admit_all, .budget_bytes_per_day = config.write_budget_bytes},
                  clock.Now()) {}
+
+void TierAdmission::SetSizes(uint64_t capacity_bytes, uint64_t above_bytes) {
+  MutexLock lock(mutex_);
+  admission_.SetSizes(capacity_bytes, above_bytes);
+}
 
 void TierAdmission::NoteLookup(const Chain& chain, uint32_t start, const Hit& hit,
                                bool new_request) {

@@ -17,9 +17,10 @@ struct Hit;
 
 class TierAdmission {
  public:
-  // See AdmissionOptions for `above_bytes`.
-  TierAdmission(const Tier& tier, uint32_t level, const TierConfig& config, uint64_t above_bytes,
-                const Clock& clock);
+  TierAdmission(const Tier& tier, uint32_t level, const TierConfig& config, const Clock& clock);
+
+  // See AdmissionOptions.
+  void SetSizes(uint64_t capacity_bytes, uint64_t above_bytes);
 
   // Of every lookup and prefetch.
   void NoteLookup(const Chain& chain, uint32_t start, const Hit& hit, bool new_request);

@@ -8,6 +8,9 @@
 namespace kvloft {
 namespace {
 
+// A capacity that follows the free space wavers by up to this part, which a curve ignores.
+constexpr uint64_t kCapacityPerWaver = 32;
+
 // What a position takes: always, and at most.
 struct PositionPages {
   explicit PositionPages(const Chain& chain) {
@@ -35,14 +38,22 @@ void AddIfSparse(const Chain& chain, size_t index, std::vector<CurveChunk>& chun
 
 }  // namespace
 
-Traffic::Traffic(Pool& pool, const std::vector<Tier*>& tiers) {
-  std::vector<TierState> states = {pool.State()};
-  for (const Tier* tier : tiers) states.push_back(tier->State());
-  for (const TierState& state : states) {
-    const uint64_t pages = state.capacity_bytes / kPageBytes;
+Traffic::Traffic(Policy policy, size_t levels) : policy_(policy), curve_pages_(levels) {
+  for (size_t level = 0; level < levels; ++level) curves_.emplace_back(policy, 0);
+}
+
+void Traffic::SetCapacity(size_t level, uint64_t capacity_bytes) {
+  const uint64_t pages = capacity_bytes / kPageBytes;
+  {
+    MutexLock lock(mutex_);
     largest_tier_pages_ = std::max(largest_tier_pages_, pages);
-    curves_.emplace_back(pool.arena().policy(), pages);
   }
+  MutexLock lock(curves_mutex_);
+  const auto [least, most] = std::minmax(pages, curve_pages_[level]);
+  // A tier without capacity is away, and is likely to return as it was.
+  if (pages == 0 || most - least <= most / kCapacityPerWaver) return;
+  curve_pages_[level] = pages;
+  curves_[level] = CapacityCurve(policy_, pages);
 }
 
 Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const Hit& hit) {

@@ -16,7 +16,6 @@ namespace kvloft {
 
 class Chain;
 class EngineBlocks;
-class Pool;
 struct Hit;
 
 class Traffic {
@@ -27,7 +26,10 @@ class Traffic {
     std::vector<Fate> fates;
   };
 
-  Traffic(Pool& pool, const std::vector<Tier*>& tiers);
+  Traffic(Policy policy, size_t levels);
+
+  // A level's curve begins anew if its capacity has changed by more than a little.
+  void SetCapacity(size_t level, uint64_t capacity_bytes);
 
   // The first lookup of a request.
   Request NoteLookup(const Chain& chain, uint32_t start, const Hit& hit);
@@ -45,13 +47,15 @@ class Traffic {
   Forecaster& ForecasterOf(const Chain& chain) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Use ForCurves(const Use& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  uint64_t largest_tier_pages_ = 0;
+  const Policy policy_;
   mutable Mutex mutex_;
+  uint64_t largest_tier_pages_ ABSL_GUARDED_BY(mutex_) = 0;  // So far.
   // One for each tenant, so that a flood neither ages another's chunks nor ousts its history.
   std::map<NameTag, Forecaster> forecasters_ ABSL_GUARDED_BY(mutex_);
   Tick latest_ ABSL_GUARDED_BY(mutex_) = 0;  // The curves' time.
   mutable Mutex curves_mutex_;
-  std::deque<CapacityCurve> curves_ ABSL_GUARDED_BY(curves_mutex_);  // By level, in pages.
+  std::deque<CapacityCurve> curves_ ABSL_GUARDED_BY(curves_mutex_);   // By level, in pages.
+  std::vector<uint64_t> curve_pages_ ABSL_GUARDED_BY(curves_mutex_);  // What each was made for.
 };
 
 }  // namespace kvloft

@@ -67,6 +67,11 @@ class Admission {
   void NoteLookup(const Lookup& lookup);
   // Other daemons have read so much of what this one wrote, in whichever scope. All share it.
   void NoteReadElsewhere(uint64_t size_bytes);
+  // See AdmissionOptions.
+  void SetSizes(uint64_t capacity_bytes, uint64_t above_bytes) {
+    options_.capacity_bytes = capacity_bytes;
+    options_.above_bytes = above_bytes;
+  }
 
   AdmissionState State(absl::Time now) const;
 
@@ -86,7 +91,7 @@ class Admission {
   size_t Deserving(const Scope& scope, const Offer& offer) const;
   void Credit(Scope& scope, double size_bytes) const;
 
-  const AdmissionOptions options_;
+  AdmissionOptions options_;
   std::optional<WriteBudget> budget_;
   KeyHistory history_;
   absl::flat_hash_map<uint64_t, Scope> scopes_;
