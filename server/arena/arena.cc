@@ -215,6 +215,20 @@ ListCursor Arena::List(uint64_t cursor, std::vector<ChunkId>& ids) const {
   return end < index_.end_number() ? ListCursor(end) : std::nullopt;
 }
 
+ListCursor Arena::Announce(uint64_t cursor, Change change) const {
+  MutexLock lock(mutex_);
+  if (!observer_) return std::nullopt;
+  const uint64_t end = std::min<uint64_t>(cursor + kEntriesListedAtOnce, index_.end_number());
+  for (; cursor < end; ++cursor) {
+    const ArenaEntry& entry = index_.At(cursor);
+    if (!entry.published()) continue;
+    if (change != Change::kStored || rules_->Live(entry.placement.chunk.origin)) {
+      observer_(entry.id(), change);
+    }
+  }
+  return end < index_.end_number() ? ListCursor(end) : std::nullopt;
+}
+
 std::vector<PageRange> Arena::Holes() const {
   MutexLock lock(mutex_);
   return space_.Holes();

@@ -135,6 +135,8 @@ class Arena {
   void Observe(Observer observer);
   // Appends the next few published chunks to `ids`.
   ListCursor List(uint64_t cursor, std::vector<ChunkId>& ids) const;
+  // Tells the observer of the next few, for an arena that joins or leaves a tier in use.
+  ListCursor Announce(uint64_t cursor, Change change) const;
 
   std::vector<PageRange> Holes() const;
   ArenaUsage Usage() const;

@@ -10,6 +10,8 @@
 #include <array>
 #include <filesystem>
 
+#include "absl/strings/cord.h"
+#include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
 #include "common/status.h"
 #include "server/arena/table_scan.h"
@@ -29,16 +31,21 @@ constexpr std::array kHarmlessNames = {"lost+found",    ".snapshot",         ".z
 constexpr int kLockAttempts = 100;
 constexpr absl::Duration kLockPause = absl::Milliseconds(10);
 
-absl::Status Unusable(absl::string_view cause) {
-  return InvalidArgument(cause, "; choose a path that this user can write to");
+constexpr char kErrnoPayload[] = "kvloft/errno";
+
+absl::Status Unusable(absl::string_view what, int error, bool writes = true) {
+  absl::Status status =
+      InvalidArgument(absl::ErrnoToStatus(error, what).message(),
+                      writes ? "; choose a path that this user can write to" : "");
+  status.SetPayload(kErrnoPayload, absl::Cord(absl::StrCat(error)));
+  return status;
 }
 
 absl::StatusOr<UniqueFd> OpenPath(const std::string& path, int flags) {
   UniqueFd fd(open(path.c_str(), flags | O_CLOEXEC, 0600));
   if (fd.valid()) return fd;
-  const absl::Status error = ErrnoError("cannot open ", path);
-  return (flags & O_ACCMODE) == O_RDONLY ? InvalidArgument(error.message())
-                                         : Unusable(error.message());
+  const int error = errno;
+  return Unusable("cannot open " + path, error, (flags & O_ACCMODE) != O_RDONLY);
 }
 
 // Whatever is not known to be absent, so that the next call reports a real error.
@@ -60,7 +67,7 @@ absl::Status MakeFolder(const fs::path& folder) {
   std::error_code error;
   if (fs::create_directories(folder, error)) fs::permissions(folder, fs::perms::owner_all, error);
   if (!error) return absl::OkStatus();
-  return Unusable(absl::StrCat("cannot create ", folder.string(), ": ", error.message()));
+  return Unusable("cannot create " + folder.string(), error.value());
 }
 
 absl::Status CheckOursOrEmpty(const std::string& folder) {
@@ -74,8 +81,7 @@ absl::Status CheckOursOrEmpty(const std::string& folder) {
     return InvalidArgument(folder, " is not kvloft's: it holds '", name,
                            "'; choose an empty or new folder, such as ", folder, "/kvloft");
   }
-  return error ? Unusable(absl::StrCat("cannot list ", folder, ": ", error.message()))
-               : absl::OkStatus();
+  return error ? Unusable("cannot list " + folder, error.value()) : absl::OkStatus();
 }
 
 absl::Status CheckVersion(const ArenaFiles& files) {
@@ -94,19 +100,6 @@ absl::Status CheckComplete(const ArenaFiles& files) {
     }
   }
   return absl::OkStatus();
-}
-
-// Otherwise an unmounted drive's chunks would fill the file system below its mount point.
-absl::Status CheckStillMounted(const ArenaFiles& files) {
-  struct stat before{};
-  struct stat now{};
-  fs::path nearest = files.folder;
-  while (stat(nearest.c_str(), &now) != 0 && nearest.has_relative_path()) {
-    nearest = nearest.parent_path();
-  }
-  if (fstat(files.lock.get(), &before) == 0 && before.st_dev == now.st_dev) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrCat(
-      files.folder, " is no longer on the same drive; mount that, or restart the daemon"));
 }
 
 void HideFromOthers(int fd) {
@@ -144,7 +137,10 @@ absl::StatusOr<ArenaFiles> ArenaFiles::Open(const std::string& folder, Access ac
                    .folder = folder,
                    .data_path = fs::path(folder) / kDataName,
                    .table_path = fs::path(folder) / kTableName};
-  if (writes) KVLOFT_RETURN_IF_ERROR(MakeFolder(folder));
+  if (writes) {
+    KVLOFT_ASSIGN_OR_RETURN(files.volume, MountedVolumeOf(folder, std::nullopt));
+    KVLOFT_RETURN_IF_ERROR(MakeFolder(folder));
+  }
   KVLOFT_ASSIGN_OR_RETURN(files.lock, OpenPath(folder, O_RDONLY | O_DIRECTORY));
   if (access != Access::kLook) {
     KVLOFT_RETURN_IF_ERROR(Lock(files.lock.get(), writes ? LOCK_EX : LOCK_SH, folder));
@@ -159,6 +155,12 @@ absl::StatusOr<ArenaFiles> ArenaFiles::Open(const std::string& folder, Access ac
     HideFromOthers(files.data.get());
   }
   return files;
+}
+
+int ArenaFiles::ErrnoOf(const absl::Status& error) {
+  int number = 0;
+  const auto payload = error.GetPayload(kErrnoPayload);
+  return payload && absl::SimpleAtoi(std::string(*payload), &number) ? number : 0;
 }
 
 absl::Status ArenaFiles::CheckContents(const std::string& folder) {
@@ -177,7 +179,7 @@ bool ArenaFiles::Gone() const {
 }
 
 absl::Status ArenaFiles::Renew() const {
-  KVLOFT_RETURN_IF_ERROR(CheckStillMounted(*this));
+  KVLOFT_RETURN_IF_ERROR(MountedVolumeOf(folder, volume).status());
   if (LeadsElsewhere(folder, lock.get())) {
     KVLOFT_RETURN_IF_ERROR(MakeFolder(folder));
     KVLOFT_ASSIGN_OR_RETURN(const UniqueFd opened, OpenPath(folder, O_RDONLY | O_DIRECTORY));

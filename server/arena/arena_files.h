@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/unique_fd.h"
+#include "server/arena/volume.h"
 
 namespace kvloft {
 
@@ -18,8 +19,11 @@ struct ArenaFiles {
 
   // InvalidArgument if the path cannot be used, or holds another format version or only files that
   // are not ours; all is then left as it was. AlreadyExists if a live process has the lock.
-  // DataLoss if one of the two files is missing, and is not to be created.
+  // DataLoss if one of the two files is missing, and is not to be created. Unavailable if
+  // /etc/fstab names a volume for the folder that is not mounted.
   static absl::StatusOr<ArenaFiles> Open(const std::string& folder, Access access = Access::kWrite);
+  // The errno with which the path turned out unusable, or 0 for any other error of Open.
+  static int ErrnoOf(const absl::Status& error);
   // What Open would say of the folder's contents. It changes nothing, and takes no lock.
   static absl::Status CheckContents(const std::string& folder);
   // Whether the folder has one of the two files.
@@ -28,7 +32,7 @@ struct ArenaFiles {
   // Whether either path has ceased to lead to the open file.
   bool Gone() const;
   // Puts new, empty files at the paths, under the same descriptors. It refuses what Open does, and
-  // another file system than before.
+  // the bare mount point of the volume that it was opened on.
   absl::Status Renew() const;
   // For kLook: whether a daemon may be writing.
   bool InUse() const;
@@ -44,6 +48,7 @@ struct ArenaFiles {
   UniqueFd lock;
   UniqueFd data;
   UniqueFd table;
+  Volume volume;  // Only for kWrite.
 };
 
 }  // namespace kvloft

@@ -11,6 +11,7 @@
 #include "server/arena/free_space.h"
 #include "server/arena/purge_file.h"
 #include "server/arena/table_scan.h"
+#include "server/arena/zeroing.h"
 
 namespace kvloft {
 namespace {
@@ -50,16 +51,26 @@ class Recovery {
     recovered_.chunks = TailsFirst(std::move(scan.chunks));
     if (files_.read_only) return std::move(recovered_);
     if (data_bytes > capacity_pages_ * kPageBytes) KVLOFT_RETURN_IF_ERROR(Shrink());
-    KVLOFT_RETURN_IF_ERROR(Resize(files_.data.get(), capacity_pages_ * kPageBytes));
+    KVLOFT_RETURN_IF_ERROR(ResizeData(capacity_pages_));
     return std::move(recovered_);
   }
 
  private:
+  // No later purge could reach the blocks that the file gives up, so they are overwritten first.
+  absl::Status ResizeData(uint64_t pages) {
+    const int data = files_.data.get();
+    KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, FileSize(data));
+    if (PagesFor(size_bytes) > pages) {
+      KVLOFT_RETURN_IF_ERROR(OverwriteOnDevice(data, {pages, PagesFor(size_bytes) - pages}));
+    }
+    return Resize(data, pages * kPageBytes);
+  }
+
   // Without its purges, any of the chunks may be one that must not be served or kept.
   absl::StatusOr<Recovered> StartAfresh() {
     LogWarning(files_.folder, ": ", kPurgeFileName, " is damaged, so all chunks are erased");
     KVLOFT_RETURN_IF_ERROR(Resize(files_.table.get(), SlotOffset(0)));
-    KVLOFT_RETURN_IF_ERROR(Resize(files_.data.get(), 0));
+    KVLOFT_RETURN_IF_ERROR(ResizeData(0));
     KVLOFT_RETURN_IF_ERROR(Resize(files_.data.get(), capacity_pages_ * kPageBytes));
     if (fsync(files_.table.get()) != 0 || fsync(files_.data.get()) != 0) {
       return ErrnoError("cannot sync its files");

@@ -2,6 +2,7 @@
 
 #include <mntent.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 #include <array>
@@ -18,6 +19,8 @@
 
 namespace kvloft {
 namespace {
+
+constexpr char kMountTable[] = "/proc/self/mountinfo";
 
 // Paths here have no slash at their end, so the root is the empty path.
 std::string WithoutLastSlash(absl::string_view path) {
@@ -37,7 +40,7 @@ std::string MountinfoPath(absl::string_view field) {
 // See proc_pid_mountinfo(5). A later line is mounted over an earlier one.
 void FindMount(const std::string& path, Volume& volume) {
   volume.inner_path = path;
-  std::ifstream mounts("/proc/self/mountinfo");
+  std::ifstream mounts(kMountTable);
   for (std::string line; std::getline(mounts, line);) {
     const std::vector<absl::string_view> fields = absl::StrSplit(line, ' ');
     if (fields.size() < 5) continue;
@@ -48,15 +51,32 @@ void FindMount(const std::string& path, Volume& volume) {
   }
 }
 
-absl::StatusOr<std::string> Resolved(const std::string& folder) {
+// Follows the links in as much of the path as can be read, which a failing drive may cut short.
+std::string Resolved(const std::string& folder) {
   std::error_code error;
-  const auto path = std::filesystem::weakly_canonical(std::filesystem::absolute(folder), error);
-  if (error) return absl::ErrnoToStatus(error.value(), folder);
+  const std::filesystem::path path = std::filesystem::absolute(folder, error).lexically_normal();
+  for (std::filesystem::path head = path; head.has_relative_path(); head = head.parent_path()) {
+    const std::filesystem::path real = std::filesystem::canonical(head, error);
+    if (error) continue;
+    return WithoutLastSlash(WithoutLastSlash(real.string()) +
+                            path.string().substr(WithoutLastSlash(head.string()).size()));
+  }
   return WithoutLastSlash(path.string());
+}
+
+// 0 if the file system does not answer.
+uint64_t FileSystemId(const std::string& path) {
+  struct statfs about{};
+  for (std::filesystem::path nearest = path + "/"; statfs(nearest.c_str(), &about) != 0;
+       nearest = nearest.parent_path()) {
+    if ((errno != ENOENT && errno != ENOTDIR) || !nearest.has_relative_path()) return 0;
+  }
+  return XXH3_64bits_withSeed(&about.f_fsid, sizeof about.f_fsid, about.f_type);
 }
 
 // A mount point that /etc/fstab has between the folder and the volume that it lies on now.
 std::optional<std::string> UnmountedInFstab(const std::string& path, const Volume& volume) {
+  if (access(kMountTable, R_OK) != 0) return std::nullopt;  // Nothing would seem to be mounted.
   const std::unique_ptr<FILE, int (*)(FILE*)> table(setmntent("/etc/fstab", "re"), endmntent);
   std::array<char, 4096> buffer{};
   for (mntent entry{};
@@ -72,25 +92,19 @@ std::optional<std::string> UnmountedInFstab(const std::string& path, const Volum
 }  // namespace
 
 absl::StatusOr<Volume> Volume::Of(const std::string& folder) {
-  KVLOFT_ASSIGN_OR_RETURN(const std::string path, Resolved(folder));
-  struct statfs about{};
-  for (std::filesystem::path nearest = path + "/"; statfs(nearest.c_str(), &about) != 0;
-       nearest = nearest.parent_path()) {
-    if ((errno != ENOENT && errno != ENOTDIR) || !nearest.has_relative_path()) {
-      return ErrnoError(folder);
-    }
-  }
-  Volume volume{XXH3_64bits_withSeed(&about.f_fsid, sizeof about.f_fsid, about.f_type)};
+  const std::string path = Resolved(folder);
+  Volume volume{FileSystemId(path)};
   FindMount(path, volume);
   return volume;
 }
 
 bool Volume::LiesBeneath(const Volume& former) const {
-  if (file_system_id == former.file_system_id) return false;
+  const bool same_file_system = file_system_id == former.file_system_id;
+  if (same_file_system && inner_path == former.inner_path) return false;
   const bool mount_has_gone =
       mount_point != former.mount_point && IsWithin(former.mount_point, mount_point);
-  return mount_has_gone ||
-         (inner_path != former.inner_path && absl::EndsWith(inner_path, former.inner_path));
+  return mount_has_gone || (!same_file_system && inner_path != former.inner_path &&
+                            absl::EndsWith(inner_path, former.inner_path));
 }
 
 absl::StatusOr<Volume> MountedVolumeOf(const std::string& folder,
@@ -101,8 +115,7 @@ absl::StatusOr<Volume> MountedVolumeOf(const std::string& folder,
         "the volume of ", folder, " is not mounted; mount it or, if it is gone for good, run ",
         "'kvloft retire ", folder, "' and restart the daemon"));
   }
-  KVLOFT_ASSIGN_OR_RETURN(const std::string path, Resolved(folder));
-  if (const std::optional<std::string> mount_point = UnmountedInFstab(path, volume)) {
+  if (const std::optional<std::string> mount_point = UnmountedInFstab(Resolved(folder), volume)) {
     return absl::UnavailableError(absl::StrCat("the volume of ", folder, " is not mounted; mount ",
                                                *mount_point, ", or take it out of /etc/fstab"));
   }

@@ -11,7 +11,8 @@
 namespace kvloft {
 
 struct Volume {
-  // Of `folder`, or of the nearest folder above it that exists.
+  // Of `folder`, or of the nearest folder above it that exists. A drive that answers only with
+  // errors is still known by its mount point.
   static absl::StatusOr<Volume> Of(const std::string& folder);
 
   // Whether this is what shows at a folder's path once `former` has been unmounted. A replaced

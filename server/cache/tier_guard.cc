@@ -21,6 +21,8 @@ constexpr absl::Duration kTimeoutWhileStopping = absl::Seconds(3);
 constexpr absl::Duration kLongestTick = absl::Milliseconds(250);
 // A breaker stays open while calls that were given up hold more than this part of the pool.
 constexpr uint64_t kStuckShareOfPool = 16;
+// It opens although the tier has left out what hangs, once they hold more than this part.
+constexpr uint64_t kIsolatedShareOfPool = 2;
 
 // The others are answers of a tier that works.
 bool IsFailure(const absl::Status& status) {
@@ -41,6 +43,7 @@ TierGuard::TierGuard(Tier& tier, TierConfig config, uint64_t pool_bytes, const C
       clock_(clock),
       guards_itself_(tier.State().reach == Reach::kPeers),
       max_stuck_bytes_(pool_bytes / kStuckShareOfPool),
+      max_isolated_bytes_(pool_bytes / kIsolatedShareOfPool),
       last_tick_(clock.Now()) {}
 
 TierGuard::~TierGuard() {
@@ -53,22 +56,23 @@ void TierGuard::Read(const ChunkInfo& chunk, absl::Span<const Bytes> pages, Page
   // Once the call can be given up, the arguments' owners may go at any time.
   const ChunkId id = chunk.id;
   const std::vector<Bytes> own_pages(pages.begin(), pages.end());
-  tier_.Read(id, own_pages, Watch(reads_, chunk.size_bytes, std::move(owner), std::move(done)));
+  tier_.Read(id, own_pages, Watch(reads_, chunk, std::move(owner), std::move(done)));
 }
 
 void TierGuard::Write(ChunkInfo chunk, uint64_t checksum, std::vector<Bytes> pages,
                       PagesOwner owner, Tier::WriteDone done) {
   tier_.Write(chunk, checksum, std::move(pages),
-              Watch(writes_, chunk.size_bytes, std::move(owner), std::move(done)));
+              Watch(writes_, chunk, std::move(owner), std::move(done)));
 }
 
 // Returns the callback for the tier.
 template <typename Done>
-Done TierGuard::Watch(Calls<Done>& calls, uint64_t size_bytes, PagesOwner owner, Done done) {
+Done TierGuard::Watch(Calls<Done>& calls, const ChunkInfo& chunk, PagesOwner owner, Done done) {
+  const uint64_t size_bytes = chunk.size_bytes;
   MutexLock lock(mutex_);
   const uint64_t number = next_number_++;
   calls.awaited.emplace_hint(calls.awaited.end(), number,
-                             typename Calls<Done>::Call{size_bytes, std::move(done)});
+                             typename Calls<Done>::Call{chunk.id, size_bytes, std::move(done)});
   ++unended_calls_;
   return [this, &calls, number, size_bytes, owner = std::move(owner)](auto result) mutable {
     owner = nullptr;
@@ -132,7 +136,8 @@ void TierGuard::GiveUpIfOverdue(Calls<Done>& calls, absl::Duration passed, absl:
     timeouts_ += given_up.size();
     for (const auto& [number, call] : given_up) stuck_bytes_ += call.size_bytes;
     overdue = Overdue(calls.verb, timeout);
-    Open(calls.open, overdue);
+    const bool isolated = tier_.Isolate(given_up.begin()->second.id);
+    if (!isolated || stuck_bytes_ > max_isolated_bytes_) Open(calls.open, overdue);
   }
   for (auto& [number, call] : given_up) call.done(overdue);
 }

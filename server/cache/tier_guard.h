@@ -4,7 +4,8 @@
 // The deadline is on the oldest read and the oldest write, from the moment each became the oldest.
 // So waiting behind a large load is no fault, and one call that hangs among others that end is.
 // Reads and writes each have a breaker, because a tier that is full can still be read. A deadline
-// or three errors in a row open it, and a probe that succeeds closes it.
+// or three errors in a row open it, and a probe that succeeds closes it. A deadline does not
+// open it if the tier can leave out the part that hangs.
 #pragma once
 
 #include <atomic>
@@ -64,6 +65,7 @@ class TierGuard {
   template <typename Done>
   struct Calls {
     struct Call {
+      ChunkId id;
       uint64_t size_bytes;
       Done done;
     };
@@ -75,7 +77,7 @@ class TierGuard {
   };
 
   template <typename Done>
-  Done Watch(Calls<Done>& calls, uint64_t size_bytes, PagesOwner owner, Done done);
+  Done Watch(Calls<Done>& calls, const ChunkInfo& chunk, PagesOwner owner, Done done);
   template <typename Done>
   Done End(Calls<Done>& calls, uint64_t number, uint64_t size_bytes, const absl::Status& status);
   template <typename Done>
@@ -96,6 +98,7 @@ class TierGuard {
   // Peers fail one by one, so their tier keeps a deadline and a breaker for each.
   const bool guards_itself_;
   const uint64_t max_stuck_bytes_;
+  const uint64_t max_isolated_bytes_;
 
   mutable Mutex mutex_;
   CondVar idle_;

@@ -122,6 +122,13 @@ void CheckTiers(const Json& tiers, Findings& findings) {
                           absl::StrCat(name, " is unhealthy: ", TextOrEmpty(tier, "last_error")),
                           "repair its drive, mount or server; the daemon takes it back by itself"});
     }
+    for (const Json& drive : tier.value("drives", Json::array())) {
+      if (drive.value("healthy", true)) continue;
+      findings.push_back({"drive_unhealthy", kProblem,
+                          absl::StrCat("drive ", TextOrEmpty(drive, "path"), " of ", name,
+                                       " is unhealthy: ", TextOrEmpty(drive, "last_error")),
+                          "repair, mount or replace it; the daemon takes it back by itself"});
+    }
     const double dropped = NumberOrZero(tier.at("dropped_chunks"), "backlog");
     if (dropped >
         kNotableShare * (NumberOrZero(tier, "chunks") + NumberOrZero(tier, "evicted_chunks"))) {

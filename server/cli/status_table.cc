@@ -170,6 +170,19 @@ std::string Tiers(const Json& status) {
   return table.Text();
 }
 
+std::string Drives(const Json& status) {
+  Table table({"DRIVE", "TIER", "HEALTH", "USED", "CAPACITY", "FULL", "ERRORS"});
+  for (const Json& tier : status.at("tiers")) {
+    for (const Json& drive : tier.value("drives", Json::array())) {
+      table.AddRow({Text(drive, "path"), Text(tier, "name"), Health(drive),
+                    Size(drive, "used_bytes"), Size(drive, "capacity_bytes"), Fullness(drive),
+                    Count(drive, "errors")});
+      table.AddNote("last error", Text(drive, "last_error"));
+    }
+  }
+  return table.Text();
+}
+
 std::string Tenant(const Json& item) {
   const std::string tenant = Printable(item.value("tenant", ""));
   return tenant == kDefaultTenant ? "" : tenant;
@@ -299,8 +312,8 @@ std::string Curves(const Json& status) {
 absl::StatusOr<std::string> StatusTable(const std::string& status_json) {
   try {
     const Json status = Json::parse(status_json);
-    return Scope(status) + Heading(status) + Summary(status) + Tiers(status) + Engines(status) +
-           Namespaces(status);
+    return Scope(status) + Heading(status) + Summary(status) + Tiers(status) + Drives(status) +
+           Engines(status) + Namespaces(status);
   } catch (const Json::exception& error) {
     return UnreadableStatus(error.what());
   }
@@ -310,7 +323,7 @@ absl::StatusOr<std::string> RatesTable(const RecentStatus& recent) {
   try {
     const Json status = Json::parse(recent.json);
     return Scope(status) + Heading(status) + RecentSummary(status, recent.span) +
-           RecentTiers(status, recent.span) + Curves(status) + Engines(status);
+           RecentTiers(status, recent.span) + Drives(status) + Curves(status) + Engines(status);
   } catch (const Json::exception& error) {
     return UnreadableStatus(error.what());
   }

@@ -150,6 +150,18 @@ void AddRetention(const TierStats& tier, Families& out) {
   }
 }
 
+void AddDrives(const TierState& tier, Families& out) {
+  for (const DriveState& drive : tier.drives) {
+    out.SetLabels({{"tier", tier.name}, {"path", drive.path}});
+    out.Gauge("kvloft_drive_healthy", "1 while the drive works, or else 0.", drive.healthy ? 1 : 0);
+    out.Gauge("kvloft_drive_capacity_bytes", "Room for chunks; 0 while it is out of service.",
+              drive.capacity_bytes);
+    out.Gauge("kvloft_drive_used_bytes", "Room that chunks take.", drive.used_bytes);
+    out.Counter("kvloft_drive_errors_total", "Failed calls, hangs and losses of its files.",
+                drive.errors);
+  }
+}
+
 void AddTier(const TierStats& tier, Families& out) {
   const TierState& state = tier.state;
   out.SetLabels({{"tier", state.name}, {"type", state.type}});
@@ -200,6 +212,7 @@ std::string PrometheusText(const CacheStats& stats) {
   AddAudits(stats, families);
   for (const TierStats& tier : stats.tiers) AddTier(tier, families);
   for (const TierStats& tier : stats.tiers) AddRetention(tier, families);
+  for (const TierStats& tier : stats.tiers) AddDrives(tier.state, families);
   return families.Text();
 }
 

@@ -23,6 +23,15 @@ Json TierJson(const TierStats& tier) {
                        {"used_bytes", usage.used_bytes},
                        {"quota_bytes", usage.quota_bytes}});
   }
+  Json drives = Json::array();
+  for (const DriveState& drive : tier.state.drives) {
+    drives.push_back({{"path", drive.path},
+                      {"healthy", drive.healthy},
+                      {"capacity_bytes", drive.capacity_bytes},
+                      {"used_bytes", drive.used_bytes},
+                      {"errors", drive.errors},
+                      {"last_error", drive.last_error}});
+  }
   return {
       {"name", tier.state.name},
       {"type", tier.state.type},
@@ -59,6 +68,7 @@ Json TierJson(const TierStats& tier) {
       {"write_allowance_bytes",
        tier.write_allowance_bytes ? Json(*tier.write_allowance_bytes) : Json()},
       {"kept_bytes", tier.kept_bytes},
+      {"drives", drives},
       {"_read_durations", tier.read_latency.counts},
       {"_write_durations", tier.write_latency.counts},
   };

@@ -23,8 +23,18 @@ struct Opening {
     under_way = false;
     if (!result.ok()) return;
     if (rules != nullptr) (*result)->SetRules(rules);
-    if (observer) (*result)->Observe(observer);
+    if (observer) Introduce(**result);
     tier = result->get();
+  }
+
+  // Whoever watches the events has listed the tier while it seemed empty.
+  void Introduce(Tier& opened) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    opened.Observe(observer);
+    for (ListCursor cursor = 0; cursor;) {
+      std::vector<ChunkId> ids;
+      cursor = opened.List(*cursor, ids);
+      for (const ChunkId& id : ids) observer(id, Change::kStored);
+    }
   }
 
   absl::Status status() {
@@ -48,7 +58,7 @@ struct Opening {
   Observer observer ABSL_GUARDED_BY(mutex);
 };
 
-// The cache asks for the reach and the windows only once, so they are those of the tier to come.
+// The cache asks for the reach only once, so it is that of the tier to come.
 TierState UnopenedState(const TierConfig& config) {
   TierState state{.name = config.name,
                   .type = config.type->name,
@@ -98,6 +108,10 @@ class LateTier final : public Tier {
              WriteDone done) override {
     if (tier() == nullptr) return Refuse(std::move(done));
     tier()->Write(chunk, checksum, std::move(pages), std::move(done));
+  }
+
+  bool Isolate(const ChunkId& overdue) override {
+    return tier() != nullptr && tier()->Isolate(overdue);
   }
 
   void Discard(const ChunkId& id) override {

@@ -24,6 +24,17 @@ namespace kvloft {
 // Whose chunks a tier holds: this daemon's, those of all that share it, or other daemons' own.
 enum class Reach : uint8_t { kLocal, kShared, kPeers };
 
+// One drive of a disk tier.
+struct DriveState {
+  std::string path;
+  bool in_service = false;  // It may be unhealthy all the same, such as when it is full.
+  bool healthy = false;
+  uint64_t capacity_bytes = 0;  // 0 while it is out of service.
+  uint64_t used_bytes = 0;
+  uint64_t errors = 0;
+  std::string last_error;
+};
+
 // What a tier, the pool included, knows of itself.
 struct TierState {
   void Add(const ArenaUsage& usage) {
@@ -44,7 +55,7 @@ struct TierState {
   std::string type;
   std::string detail;  // For people: where it lies and how it is reached.
   Reach reach = Reach::kLocal;
-  // How much must be asked of it at a time to keep it busy.
+  // How much must be asked of it at a time to keep it busy. Like the capacity, it may change.
   uint64_t window_bytes = 64 * kMiB;
   uint64_t window_chunks = 256;
   bool healthy = true;
@@ -61,6 +72,7 @@ struct TierState {
   // Of what the tier does by itself. The cache counts the reads and writes that fail.
   uint64_t io_errors = 0;
   std::string last_error;
+  std::vector<DriveState> drives;
 };
 
 // Keeps a chunk from eviction for as long as it exists.
@@ -83,7 +95,7 @@ struct Label {
 class Tier {
  public:
   // The caller verifies the label, unless the tier has. NotFound if the tier lacks the chunk,
-  // DataLoss if its bytes are gone.
+  // DataLoss if its bytes are gone, Aborted if a part of the tier failed and the rest works.
   using ReadDone = absl::AnyInvocable<void(absl::StatusOr<Label>)>;
   using ProbeDone = absl::AnyInvocable<void(absl::Status)>;
   using ScrubDone = absl::AnyInvocable<void(absl::Status)>;
@@ -115,6 +127,9 @@ class Tier {
   virtual void Read(const ChunkId& id, absl::Span<const Bytes> pages, ReadDone done) = 0;
   virtual void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
                      WriteDone done) = 0;
+  // The read or write of this chunk has missed its deadline. A tier of several parts leaves out the
+  // one that hangs, and returns true if the others go on.
+  virtual bool Isolate(const ChunkId& /*overdue*/) { return false; }
   // Forgets a chunk whose bytes have turned out wrong.
   virtual void Discard(const ChunkId& id) = 0;
 

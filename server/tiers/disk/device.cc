@@ -1,24 +1,53 @@
 #include "server/tiers/disk/device.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "common/log.h"
 #include "common/status.h"
+#include "server/arena/chunk.h"
 #include "server/tiers/disk/engines.h"
 
 namespace kvloft {
+namespace {
+
+// Chunks lie on pages of 4 KiB, and direct I/O must be in whole sectors. Linux tells the size of
+// those from 6.1 on, and otherwise a read has to show it.
+bool RefusesSinglePages(int fd) {
+#ifdef STATX_DIOALIGN
+  if (struct statx about{}; statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &about) == 0 &&
+                            (about.stx_mask & STATX_DIOALIGN) != 0 &&
+                            about.stx_dio_offset_align > kPageBytes) {
+    return true;
+  }
+#endif
+  const absl::StatusOr<Mapping> page = Mapping::Anonymous(kPageBytes);
+  return page.ok() && pread(fd, page->data(), kPageBytes, 0) < 0 && errno == EINVAL;
+}
+
+}  // namespace
+
+absl::StatusOr<DataFile> OpenDataFile(const std::string& path, bool read_only) {
+  const int flags = (read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC | O_NOFOLLOW;
+  DataFile file{.fd = UniqueFd(open(path.c_str(), flags | O_DIRECT))};
+  if (!file.fd.valid() && errno == EINVAL) file.why_cached = "the file system has no O_DIRECT";
+  if (file.fd.valid() && RefusesSinglePages(file.fd.get())) {
+    file.why_cached = "the drive's sectors are larger than the 4 KiB that O_DIRECT would need";
+  }
+  if (!file.why_cached.empty()) file.fd = UniqueFd(open(path.c_str(), flags));
+  if (!file.fd.valid()) return ErrnoError("cannot open ", path);
+  return file;
+}
 
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& path, IoEngine engine,
                                                    bool read_only) {
-  const int flags = (read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC | O_NOFOLLOW;
-  std::string cache_mode = "O_DIRECT";
-  UniqueFd file(open(path.c_str(), flags | O_DIRECT));
-  if (!file.valid() && errno == EINVAL) {
-    LogWarning(path, ": the file system has no O_DIRECT, so I/O goes through the page cache");
-    cache_mode = "page cache";
-    file = UniqueFd(open(path.c_str(), flags));
+  KVLOFT_ASSIGN_OR_RETURN(DataFile opened, OpenDataFile(path, read_only));
+  UniqueFd& file = opened.fd;
+  const std::string cache_mode = opened.why_cached.empty() ? "O_DIRECT" : "page cache";
+  if (!opened.why_cached.empty()) {
+    LogWarning(path, ": ", opened.why_cached, ", so I/O goes through the page cache");
   }
-  if (!file.valid()) return ErrnoError("cannot open ", path);
 
   if (engine != IoEngine::kThreads) {
     absl::StatusOr<std::unique_ptr<Device>> device = NewUringDevice(file, cache_mode);

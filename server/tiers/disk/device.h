@@ -8,6 +8,7 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "common/mapping.h"
+#include "common/unique_fd.h"
 
 namespace kvloft {
 
@@ -34,7 +35,13 @@ class Device {
   virtual std::string Describe() const = 0;
 };
 
-// Bypasses the page cache where the file system can.
+struct DataFile {
+  UniqueFd fd;
+  std::string why_cached;  // Empty if it bypasses the page cache.
+};
+
+// Both bypass the page cache where the file system and the drive can do that for single pages.
+absl::StatusOr<DataFile> OpenDataFile(const std::string& path, bool read_only = false);
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& path, IoEngine engine,
                                                    bool read_only = false);
 

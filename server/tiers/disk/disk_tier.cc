@@ -2,214 +2,365 @@
 
 #include <algorithm>
 #include <atomic>
-#include <functional>
+#include <bit>
+#include <optional>
+#include <utility>
 
-#include "common/file_io.h"
+#include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "common/hang_watch.h"
+#include "common/log.h"
 #include "common/status.h"
-#include "server/numa/binding.h"
-#include "server/numa/drive_node.h"
-#include "server/tiers/disk/drive.h"
+#include "server/tiers/disk/drive_bay.h"
+#include "server/tiers/disk/folder_watch.h"
 
 namespace kvloft {
 namespace {
 
-constexpr uint64_t kDefaultSharePercent = 80;
+using Bays = std::vector<std::shared_ptr<DriveBay>>;
 
-absl::StatusOr<uint64_t> ChooseSize(const DiskOptions& options, const ArenaFiles& files) {
-  if (options.read_only) {
-    KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, FileSize(files.data.get()));
-    return std::max(size_bytes, kPageBytes);
+// The next drive is opened once one has stood still for this long, so hung drives do not add up.
+constexpr absl::Duration kHeadStart = absl::Milliseconds(500);
+constexpr absl::Duration kOpeningPoll = absl::Milliseconds(10);
+constexpr absl::Duration kStopPatience = absl::Seconds(3);
+
+// One error that has the messages of all, or OK.
+absl::Status JoinErrors(const std::vector<absl::Status>& statuses) {
+  absl::Status first;
+  std::vector<absl::string_view> messages;
+  for (const absl::Status& status : statuses) {
+    first.Update(status);
+    if (!status.ok()) messages.push_back(status.message());
   }
-  KVLOFT_ASSIGN_OR_RETURN(const uint64_t room_bytes, files.RoomBytes());
-  if (options.size_bytes) {
-    const uint64_t share_bytes = *options.size_bytes / options.paths.size();
-    if (share_bytes < kPageBytes) {
-      return InvalidArgument("size is ", FormatSize(*options.size_bytes),
-                             ", less than the smallest chunk; give it a unit, such as 500GiB");
-    }
-    if (share_bytes > room_bytes) {
-      return InvalidArgument(files.folder, " has ", FormatSize(room_bytes), " free but ",
-                             options.paths.size() > 1 ? "its share of size is " : "size is ",
-                             FormatSize(share_bytes), "; lower size");
-    }
-    return share_bytes;
-  }
-  if (room_bytes == UINT64_MAX) {
-    return InvalidArgument("the file system of ", files.folder, " reports no size; set size");
-  }
-  // Free space wavers from one start to the next, and shrinking would move chunks.
-  KVLOFT_ASSIGN_OR_RETURN(const uint64_t former_bytes, FileSize(files.data.get()));
-  const uint64_t size_bytes = std::max(room_bytes / 100 * kDefaultSharePercent,
-                                       former_bytes <= room_bytes ? former_bytes : 0);
-  if (size_bytes < kPageBytes) return InvalidArgument(files.folder, " is full; free some space");
-  return size_bytes;
+  return first.ok() ? first : absl::Status(first.code(), absl::StrJoin(messages, "; "));
 }
 
-absl::StatusOr<std::unique_ptr<Drive>> OpenDrive(const DiskOptions& options,
-                                                 const std::string& folder) {
-  using enum ArenaFiles::Access;
-  absl::StatusOr<ArenaFiles> files = ArenaFiles::Open(folder, options.read_only ? kRead : kWrite);
-  if (absl::IsDataLoss(files.status())) {
-    return InvalidArgument(folder, ": ", files.status().message(),
-                           "; remove read-only or the tier");
-  }
-  KVLOFT_RETURN_IF_ERROR(files.status());
-  KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, ChooseSize(options, *files));
-  const int node = options.sockets.all().size() > 1 ? NodeOfFile(files->data_path) : kUnknownNode;
-  const OnCpus near(options.sockets.CpusNear(node));
-  Drive::NewDevice new_device = [options, path = files->data_path] {
-    auto device = OpenDevice(path, options.io, options.read_only);
-    if (device.ok() && options.wrap_device) device = options.wrap_device(*std::move(device));
-    return device;
-  };
-  KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, new_device());
-  const uint64_t pages = size_bytes / kPageBytes;
-  KVLOFT_ASSIGN_OR_RETURN(Recovered recovered, Recover(*files, pages));
-  if (!options.read_only) {
-    const absl::Status status = ReserveSpace(files->data.get(), 0, pages * kPageBytes);
-    if (!status.ok()) {
-      return InvalidArgument(files->data_path, ": ", status.message(), "; lower size");
+// A drive that has only failed is no reason to end the start. Where a mistake and a fault look
+// alike, it is a mistake if that holds for every drive, and none is known to have worked before.
+absl::Status FindMistake(const DiskOptions& options, const Bays& bays) {
+  size_t doubtful = 0;
+  for (size_t i = 0; i < bays.size(); ++i) {
+    const absl::Status outcome = bays[i]->FirstOutcome().value_or(absl::OkStatus());
+    if (absl::IsInvalidArgument(outcome) || absl::IsAlreadyExists(outcome)) return outcome;
+    if (absl::IsFailedPrecondition(outcome) && !options.former_volumes.contains(options.paths[i])) {
+      if (++doubtful == bays.size()) return InvalidArgument(outcome.message());
     }
   }
-  return std::make_unique<Drive>(*std::move(files), pages, std::move(recovered), options.policy,
-                                 std::move(device), std::move(new_device), options.checkers);
+  return absl::OkStatus();
 }
 
 class DiskTier final : public Tier {
  public:
-  DiskTier(std::string name, std::vector<std::unique_ptr<Drive>> drives)
-      : name_(std::move(name)), drives_(std::move(drives)) {
-    for (const auto& drive : drives_) {
-      capacity_bytes_ += drive->arena().capacity_bytes();
-      found_purges_->Merge(*drive->arena().found_purges());
+  explicit DiskTier(const DiskOptions& options) : name_(options.name) {
+    for (const std::string& folder : options.paths) {
+      bays_.push_back(std::make_shared<DriveBay>(options, folder));
     }
+    seen_purges_.resize(bays_.size());
+    for (const auto& bay : bays_) bay->Start(bays_);
+    watch_.emplace([this] {
+      for (const auto& bay : bays_) bay->Tick();
+    });
   }
 
-  bool Contains(const ChunkId& id) const override { return Holder(id).arena().Contains(id); }
+  ~DiskTier() override {
+    watch_.reset();
+    for (const auto& bay : bays_) bay->Stop();
+    absl::Duration patience = kStopPatience;
+    for (const auto& bay : bays_) bay->AwaitStop(patience);
+  }
+
+  // One after another, since folders that share a file system also share its free space.
+  absl::Status OpenDrives(const DiskOptions& options) {
+    for (const auto& bay : bays_) {
+      if (options.patience == absl::InfiniteDuration()) {
+        bay->OpenFirst();
+      } else {
+        RunUnlessItHangs([bay] { bay->OpenFirst(); }, kHeadStart);
+      }
+      KVLOFT_RETURN_IF_ERROR(FindMistake(options, bays_));
+    }
+    const auto opening = [](const auto& bay) { return !bay->FirstOutcome(); };
+    for (absl::Duration waited = kHeadStart;
+         waited < options.patience && std::ranges::any_of(bays_, opening); waited += kOpeningPoll) {
+      absl::SleepFor(kOpeningPoll);
+    }
+    KVLOFT_RETURN_IF_ERROR(FindMistake(options, bays_));
+    for (const DriveState& drive : State().drives) {
+      if (drive.in_service) continue;
+      LogError(name_, ": ", drive.last_error, "; serving without this drive until it works");
+    }
+    return absl::OkStatus();
+  }
+
+  bool Contains(const ChunkId& id) const override { return HolderOf(id).drive != nullptr; }
 
   std::unique_ptr<Hold> Keep(const ChunkId& id) override {
-    Pin pin = Holder(id).arena().Keep(id);
+    const std::shared_ptr<Drive> drive = HolderOf(id).drive;
+    Pin pin = drive != nullptr ? drive->arena().Keep(id) : Pin();
     return pin ? std::make_unique<PinHold>(std::move(pin)) : nullptr;
   }
 
   std::vector<std::unique_ptr<Hold>> KeepAll(absl::Span<const ChunkId> ids) override {
     std::vector<std::unique_ptr<Hold>> holds(ids.size());
-    for (const auto& drive : drives_) {
-      std::vector<Pin> pins = drive->arena().KeepAll(ids);
+    ForEachInService([&](Drive& drive) {
+      std::vector<Pin> pins = drive.arena().KeepAll(ids);
       for (size_t i = 0; i < ids.size(); ++i) {
         if (pins[i]) holds[i] = std::make_unique<PinHold>(std::move(pins[i]));
       }
-    }
+    });
     return holds;
   }
 
   void Touch(absl::Span<const ChunkId> chain, const Use& use) override {
-    for (const auto& drive : drives_) drive->arena().Touch(chain, use);
+    ForEachInService([&](Drive& drive) { drive.arena().Touch(chain, use); });
   }
 
   void Read(const ChunkId& id, absl::Span<const Bytes> pages, ReadDone done) override {
-    Holder(id).Read(id, pages, std::move(done));
+    DriveBay* const bay = HolderOf(id).bay;
+    if (bay != nullptr && bay->Read(id, pages, done)) return;
+    replies_.Post([done = std::move(done)]() mutable { done(absl::NotFoundError("")); });
   }
 
   void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
              WriteDone done) override {
-    Home(chunk.id).Write(chunk, checksum, std::move(pages), std::move(done));
+    Place(std::make_shared<PendingWrite>(
+        PendingWrite{chunk, checksum, std::move(pages), std::move(done)}));
+  }
+
+  bool Isolate(const ChunkId& overdue) override {
+    const auto culprit =
+        std::ranges::find_if(bays_, [&](const auto& bay) { return bay->BlameFor(overdue); });
+    const auto serving =
+        std::ranges::count_if(bays_, [](const auto& bay) { return bay->InService() != nullptr; });
+    const bool isolated = culprit != bays_.end() && (*culprit)->InService() == nullptr;
+    return serving > (isolated ? 0 : 1);
   }
 
   void Discard(const ChunkId& id) override {
-    Arena& arena = Holder(id).arena();
-    if (const Pin pin = arena.Find(id)) arena.Erase(pin);
+    ForEachInService([&](Drive& drive) { drive.Discard(id); });
   }
 
   void Observe(const Observer& observer) override {
-    for (const auto& drive : drives_) drive->arena().Observe(observer);
+    for (const auto& bay : bays_) bay->Observe(observer);
   }
 
   // The cursor joins a drive's number with that drive's own cursor.
   ListCursor List(uint64_t cursor, std::vector<ChunkId>& ids) const override {
-    const size_t drive = cursor % drives_.size();
-    const ListCursor next = drives_[drive]->arena().List(cursor / drives_.size(), ids);
-    if (next) return *next * drives_.size() + drive;
-    return drive + 1 < drives_.size() ? ListCursor(drive + 1) : std::nullopt;
+    const size_t number = cursor % bays_.size();
+    if (const std::shared_ptr<Drive> drive = bays_[number]->InService()) {
+      const ListCursor next = drive->arena().List(cursor / bays_.size(), ids);
+      if (next) return *next * bays_.size() + number;
+    }
+    return number + 1 < bays_.size() ? ListCursor(number + 1) : std::nullopt;
   }
 
   void SetRules(std::shared_ptr<const Rules> rules) override {
-    for (const auto& drive : drives_) drive->arena().SetRules(rules);
+    for (const auto& bay : bays_) bay->SetRules(rules);
   }
 
-  void Scrub(ScrubDone done) override { OnEveryDrive(&Drive::Scrub, std::move(done)); }
-
-  std::shared_ptr<const PurgeLedger> Purges() const override { return found_purges_; }
-
-  void Probe(ProbeDone done) override { OnEveryDrive(&Drive::Probe, std::move(done)); }
-
-  TierState State() const override {
-    TierState state{.name = name_, .type = "disk"};
-    state.window_bytes *= drives_.size();
-    state.window_chunks *= drives_.size();
-    for (const auto& drive : drives_) drive->AddTo(state);
-    return state;
+  void Scrub(ScrubDone done) override {
+    const auto outcome = std::make_shared<Outcome>(bays_.size(), std::move(done));
+    // It counts as one more drive, so that `done` never runs on the caller's stack.
+    ++outcome->left;
+    for (size_t i = 0; i < bays_.size(); ++i) {
+      bays_[i]->Scrub([outcome, i](absl::Status status) {
+        outcome->statuses[i] = std::move(status);
+        if (--outcome->left == 0) outcome->Finish(JoinErrors(outcome->statuses));
+      });
+    }
+    replies_.Post([outcome] {
+      if (--outcome->left == 0) outcome->Finish(JoinErrors(outcome->statuses));
+    });
   }
 
- private:
-  // `done` gets the first error, once all have ended.
-  void OnEveryDrive(void (Drive::*call)(ProbeDone), ProbeDone done) {
-    struct Outcome {
-      ProbeDone done;
-      std::vector<absl::Status> statuses;
-      std::atomic<size_t> left;
-    };
-    const auto outcome = std::make_shared<Outcome>();
-    outcome->done = std::move(done);
-    outcome->statuses.resize(drives_.size());
-    outcome->left = drives_.size();
-    for (size_t i = 0; i < drives_.size(); ++i) {
-      std::invoke(call, *drives_[i], [outcome, i](absl::Status status) {
+  std::shared_ptr<const PurgeLedger> Purges() const override {
+    MutexLock lock(purges_mutex_);
+    for (size_t i = 0; i < bays_.size(); ++i) {
+      const std::shared_ptr<const PurgeLedger> found = bays_[i]->found_purges();
+      if (std::exchange(seen_purges_[i], found) == found) continue;
+      if (PurgeLedger all = *found_purges_; all.Merge(*found)) {
+        found_purges_ = std::make_shared<PurgeLedger>(std::move(all));
+      }
+    }
+    return found_purges_;
+  }
+
+  // The first drive that works answers for the tier. The bays deal with those that do not.
+  void Probe(ProbeDone done) override {
+    const auto outcome = std::make_shared<Outcome>(bays_.size(), std::move(done));
+    for (size_t i = 0; i < bays_.size(); ++i) {
+      bays_[i]->Probe([outcome, i](absl::Status status) {
+        if (status.ok()) return outcome->Finish(status);
         outcome->statuses[i] = std::move(status);
         if (--outcome->left > 0) return;
-        absl::Status first_error;
-        for (const absl::Status& each : outcome->statuses) first_error.Update(each);
-        outcome->done(first_error);
+        const auto full = std::ranges::find_if(outcome->statuses, absl::IsResourceExhausted);
+        outcome->Finish(full != outcome->statuses.end() ? *full : JoinErrors(outcome->statuses));
       });
     }
   }
 
-  // Where a chunk is written: by its id, in proportion to the drives' sizes.
-  Drive& Home(const ChunkId& id) const {
-    uint64_t point = StableHash(id) % capacity_bytes_;
-    auto drive = drives_.begin();
-    for (; point >= (*drive)->arena().capacity_bytes(); ++drive) {
-      point -= (*drive)->arena().capacity_bytes();
+  TierState State() const override {
+    TierState state{.name = name_, .type = "disk", .io_errors = moved_writes_};
+    for (const auto& bay : bays_) bay->AddTo(state);
+    const uint64_t serving = std::ranges::count(state.drives, true, &DriveState::in_service);
+    state.healthy = serving > 0;
+    state.window_bytes *= std::max<uint64_t>(serving, 1);
+    state.window_chunks *= std::max<uint64_t>(serving, 1);
+    for (const DriveState& drive : state.drives) {
+      if (!drive.healthy || state.last_error.empty()) state.last_error = drive.last_error;
     }
-    return **drive;
+    return state;
+  }
+
+ private:
+  // What the drives have said to one call that went to all of them.
+  struct Outcome {
+    Outcome(size_t drives, ProbeDone done)
+        : done(std::move(done)), statuses(drives), left(drives) {}
+    void Finish(const absl::Status& status) {
+      if (!finished.exchange(true)) std::exchange(done, nullptr)(status);
+    }
+
+    ProbeDone done;
+    std::vector<absl::Status> statuses;
+    std::atomic<size_t> left;
+    std::atomic<bool> finished = false;
+  };
+
+  // A write goes from drive to drive until one takes it.
+  struct PendingWrite {
+    ChunkInfo chunk;
+    uint64_t checksum;
+    std::vector<Bytes> pages;
+    WriteDone done;
+    std::vector<const DriveBay*> failed_on;
+    absl::Status error;
+    bool met_loss = false;
+    bool has_waited = false;
+  };
+
+  struct Holder {
+    DriveBay* bay = nullptr;
+    std::shared_ptr<Drive> drive;
+  };
+
+  template <typename Visit>
+  void ForEachInService(Visit visit) const {
+    for (const auto& bay : bays_) {
+      if (const std::shared_ptr<Drive> drive = bay->InService()) visit(*drive);
+    }
+  }
+
+  // One of the eligible drives, by the hash and in proportion to their sizes. Null if none is.
+  template <typename Eligible>
+  DriveBay* Pick(uint64_t hash, Eligible eligible) const {
+    uint64_t total = 0;
+    for (const auto& bay : bays_) total += eligible(*bay) ? bay->weight() : 0;
+    if (total == 0) return nullptr;
+    uint64_t point = hash % total;
+    DriveBay* picked = nullptr;
+    for (const auto& bay : bays_) {
+      if (!eligible(*bay)) continue;
+      picked = bay.get();
+      const uint64_t weight = bay->weight();
+      if (point < weight) break;
+      point -= weight;
+    }
+    return picked;
+  }
+
+  // Where a chunk is written while that drive works.
+  DriveBay* Home(const ChunkId& id) const {
+    if (bays_.size() == 1) return bays_.front().get();
+    return Pick(StableHash(id), [](const DriveBay&) { return true; });
   }
 
   // Where a chunk lies. That is its home, and no other drive's lock is taken, unless the set of
-  // drives has changed since.
-  Drive& Holder(const ChunkId& id) const {
-    if (drives_.size() == 1) return *drives_.front();
-    Drive& home = Home(id);
-    if (home.arena().Contains(id)) return home;
-    const auto found =
-        std::ranges::find_if(drives_, [&](auto& drive) { return drive->arena().Contains(id); });
-    return found != drives_.end() ? **found : home;
+  // drives has changed since or its home was out of service.
+  Holder HolderOf(const ChunkId& id) const {
+    const auto ask = [&id](DriveBay& bay) {
+      std::shared_ptr<Drive> drive = bay.InService();
+      const bool holds = drive != nullptr && drive->arena().Contains(id);
+      return holds ? Holder{&bay, std::move(drive)} : Holder{};
+    };
+    DriveBay* const home = Home(id);
+    Holder holder = home != nullptr ? ask(*home) : Holder{};
+    for (size_t i = 0; holder.bay == nullptr && i < bays_.size(); ++i) {
+      if (bays_[i].get() != home) holder = ask(*bays_[i]);
+    }
+    return holder;
+  }
+
+  // The chunks of a drive that takes no writes are spread over those that do. A full drive is tried
+  // only when there is no other, since the table may have a free slot.
+  DriveBay* ChooseBay(const PendingWrite& write) const {
+    const auto usable = [&write](const DriveBay& bay) {
+      return bay.InService() != nullptr && std::ranges::count(write.failed_on, &bay) == 0;
+    };
+    const auto roomy = [&usable](const DriveBay& bay) { return bay.has_room() && usable(bay); };
+    if (DriveBay* home = Home(write.chunk.id); home != nullptr && roomy(*home)) return home;
+    const uint64_t other_hash = std::rotr(StableHash(write.chunk.id) * 0x9E3779B97F4A7C15U, 32);
+    DriveBay* const bay = Pick(other_hash, roomy);
+    return bay != nullptr || !write.error.ok() ? bay : Pick(other_hash, usable);
+  }
+
+  void Place(const std::shared_ptr<PendingWrite>& write) {
+    if (Send(write)) return;
+    if (!std::exchange(write->has_waited, true)) {
+      for (const auto& bay : bays_) {
+        if (bay->AfterRenewal([this, write] { Place(write); })) return;
+      }
+      if (Send(write)) return;  // The renewal may have ended just now.
+    }
+    if (write->error.ok()) write->error = absl::UnavailableError(State().last_error);
+    replies_.Post([write] { std::exchange(write->done, nullptr)(write->error); });
+  }
+
+  // False if no drive is left to try.
+  bool Send(const std::shared_ptr<PendingWrite>& write) {
+    while (DriveBay* const bay = ChooseBay(*write)) {
+      WriteDone done = [this, write, bay](absl::StatusOr<std::unique_ptr<Hold>> hold) {
+        if (!Drive::IsFault(hold.status())) {
+          if (!write->failed_on.empty()) ++moved_writes_;
+          return std::exchange(write->done, nullptr)(std::move(hold));
+        }
+        write->error = hold.status();
+        // A drive that has lost its files gets a second chance, with its new ones.
+        if (!Drive::IsLoss(hold.status()) || std::exchange(write->met_loss, true)) {
+          write->failed_on.push_back(bay);
+        }
+        Place(write);
+      };
+      if (bay->Write(write->chunk, write->checksum, write->pages, done)) return true;
+    }
+    return false;
   }
 
   const std::string name_;
-  const std::vector<std::unique_ptr<Drive>> drives_;
-  uint64_t capacity_bytes_ = 0;
-  const std::shared_ptr<PurgeLedger> found_purges_ = std::make_shared<PurgeLedger>();
+  Bays bays_;  // Never changed after the constructor.
+  // Writes that failed on one drive and went to another, so that the cache saw no error.
+  std::atomic<uint64_t> moved_writes_ = 0;
+  mutable Mutex purges_mutex_;
+  mutable std::vector<std::shared_ptr<const PurgeLedger>> seen_purges_
+      ABSL_GUARDED_BY(purges_mutex_);
+  mutable std::shared_ptr<const PurgeLedger> found_purges_ ABSL_GUARDED_BY(purges_mutex_) =
+      std::make_shared<PurgeLedger>();
+  Workers replies_{"kvloft-reply", 1};  // For the calls that reach no drive.
+  std::optional<FolderWatch> watch_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Tier>> OpenDiskTier(const DiskOptions& options) {
   if (options.paths.empty()) return InvalidArgument("it has no path; add path=FOLDER");
-  std::vector<std::unique_ptr<Drive>> drives;
-  for (const std::string& folder : options.paths) {
-    KVLOFT_ASSIGN_OR_RETURN(drives.emplace_back(), OpenDrive(options, folder));
+  if (!options.read_only && options.size_bytes &&
+      *options.size_bytes / options.paths.size() < kPageBytes) {
+    return InvalidArgument("size is ", FormatSize(*options.size_bytes),
+                           ", less than the smallest chunk; give it a unit, such as 500GiB");
   }
-  return std::make_unique<DiskTier>(options.name, std::move(drives));
+  auto tier = std::make_unique<DiskTier>(options);
+  KVLOFT_RETURN_IF_ERROR(tier->OpenDrives(options));
+  return tier;
 }
 
 }  // namespace kvloft

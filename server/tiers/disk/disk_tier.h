@@ -1,14 +1,18 @@
-// The disk tier: an arena on each local drive, with the chunks spread over them by key.
+// The disk tier: an arena on each local drive, with the chunks spread over them by key. Each drive
+// fails and returns by itself; see DriveBay.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/arena/volume.h"
 #include "server/numa/sockets.h"
 #include "server/policy/policy.h"
 #include "server/tiers/disk/device.h"
@@ -29,12 +33,19 @@ struct DiskOptions {
   int checkers = 2;  // Threads of each drive that checksum what it reads.
   // Each drive's threads run on its socket.
   Sockets sockets;
+  // By folder: the volume on which an earlier run found it. Nothing is created while that is away.
+  std::map<std::string, Volume> former_volumes;
+  // The tier's deadline. A drive's scrub or probe may stand still for a few times as long.
+  absl::Duration timeout = absl::Seconds(3);
+  // How long the opening waits for a drive that hangs. Such a drive joins when it answers.
+  absl::Duration patience = absl::InfiniteDuration();
   // Lets a test stand between the tier and each drive.
   std::function<std::unique_ptr<Device>(std::unique_ptr<Device>)> wrap_device;
 };
 
 // Adopts what an earlier daemon left in the folders. InvalidArgument if the options cannot work on
-// this machine, AlreadyExists if a live daemon has one of the folders.
+// this machine, AlreadyExists if a live daemon has one of the folders. A drive that fails is no
+// error: the tier begins without it, even if it is the only one.
 absl::StatusOr<std::unique_ptr<Tier>> OpenDiskTier(const DiskOptions& options);
 
 }  // namespace kvloft

@@ -16,7 +16,12 @@ absl::StatusOr<std::unique_ptr<Tier>> Open(const TierConfig& config) {
                       .read_only = config.read_only,
                       .policy = config.policy,
                       .checkers = ChecksumThreadsPerDevice(),
-                      .sockets = ThisMachine()};
+                      .sockets = ThisMachine(),
+                      .timeout = config.timeout,
+                      .patience = absl::Seconds(3)};
+  for (const std::string& folder : options.paths) {
+    if (const auto volume = config.FormerVolumeOf(folder)) options.former_volumes[folder] = *volume;
+  }
   if (config.Text("io") == "uring") options.io = IoEngine::kUring;
   if (config.Text("io") == "threads") options.io = IoEngine::kThreads;
   return OpenDiskTier(options);

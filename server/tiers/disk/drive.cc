@@ -1,9 +1,10 @@
 #include "server/tiers/disk/drive.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 
 #include "common/file_io.h"
-#include "common/log.h"
 #include "common/status.h"
 #include "server/arena/zeroing.h"
 #include "server/tiers/disk/checked_read.h"
@@ -47,48 +48,72 @@ uint64_t PageCount(absl::Span<const Bytes> pages) {
   return size_bytes / kPageBytes;
 }
 
+absl::Status LossOfFiles() {
+  return absl::FailedPreconditionError("its files were deleted, replaced or unmounted");
+}
+
+// A full file system is a fault of the drive, unlike a full arena.
+absl::Status WriteFault(const absl::Status& error) {
+  return absl::IsResourceExhausted(error) ? absl::OutOfRangeError(error.message())
+                                          : absl::InternalError(error.message());
+}
+
 }  // namespace
 
 Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Policy policy,
-             std::unique_ptr<Device> device, NewDevice new_device, int checkers)
+             std::unique_ptr<Device> device, int checkers)
     : files_(std::move(files)),
-      new_device_(std::move(new_device)),
+      description_(device->Describe()),
       arena_(
           capacity_pages, std::move(recovered), [this](uint32_t slot) { Retire(slot); }, policy),
       checkers_("kvloft-check", checkers),
-      device_(std::move(device)),
-      scrubber_(arena_, files_,
-                {.zero = [this](PageRange range) { return ZeroPages(files_.data.get(), range); },
-                 .clear_records = [this] { AwaitScribe(); }}) {
+      device_(std::move(device)) {
+  scrubber_.emplace(arena_, files_,
+                    Scrubber::Owner{.zero = [this](PageRange range) { return Erase(range); },
+                                    .clear_records = [this] { AwaitScribe(); }});
   arena_.NoteUnknownResidue();
-  if (files_.read_only) return;
-  // An idle drive is renewed one look after the loss, by when `rm -r` has removed the folder too.
-  watch_.emplace([this] {
-    if (!gone_ && !files_.Gone()) return;
-    scribe_.Post([this] {
-      if (gone_) return RenewIfGone().IgnoreError();
-      ForgetIfGone();
-    });
-    AwaitScribe();
-  });
 }
 
-Drive::~Drive() {
-  watch_.reset();
+void Drive::Close() {
+  if (closing_.exchange(true)) return;
+  scrubber_.reset();
   scribe_.WaitUntilIdle();
+  device_ = nullptr;
+  checkers_.WaitUntilIdle();
+  {
+    MutexLock lock(mutex_);
+    closed_ = true;
+  }
+  scribe_.WaitUntilIdle();
+  eraser_ = {};
+  files_.data = {};
+  files_.table = {};
+  files_.lock = {};
 }
 
-void Drive::AddTo(TierState& state) const {
-  state.Add(arena_.Usage());
-  state.healthy = state.healthy && !gone_;
-  {
-    MutexLock lock(device_mutex_);
-    absl::StrAppend(&state.detail, state.detail.empty() ? "" : ", ", files_.folder, " (",
-                    device_->Describe(), ")");
-  }
+Drive::Errors Drive::table_errors() const {
   MutexLock lock(mutex_);
-  state.io_errors += errors_;
-  if (!last_error_.ok()) state.last_error = std::string(last_error_.message());
+  return table_errors_;
+}
+
+absl::Status Drive::Look() const {
+  if (files_.Gone()) return LossOfFiles();
+  const int access = files_.read_only ? O_RDONLY : O_RDWR;
+  const UniqueFd table(open(files_.table_path.c_str(), access | O_NOFOLLOW | O_CLOEXEC));
+  // Other errors, such as a lack of descriptors, say nothing about the drive.
+  if (table.valid() || (errno != EIO && errno != EROFS && errno != ENOTCONN)) {
+    return absl::OkStatus();
+  }
+  return absl::InternalError(ErrnoError("cannot open ", files_.table_path).message());
+}
+
+absl::Status Drive::RoundTrip() const {
+  if (files_.Gone()) return LossOfFiles();
+  return files_.read_only ? absl::OkStatus() : WriteAndReadBack(files_);
+}
+
+void Drive::Discard(const ChunkId& id) {
+  if (const Pin pin = arena_.Find(id)) arena_.Erase(pin);
 }
 
 void Drive::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone done) {
@@ -106,29 +131,26 @@ void Drive::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDon
       std::make_shared<CheckedRead>(checkers_, std::move(pin), std::move(parts), std::move(done));
   for (size_t i = 0; i < requests.size(); ++i) {
     requests[i].done = [read, i](const absl::Status& status) { read->Arrived(i, status); };
-    Submit(std::move(requests[i]));
+    device_->Submit(std::move(requests[i]));
   }
 }
 
 void Drive::Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
                   Tier::WriteDone done) {
   scribe_.Post([this, chunk, checksum, pages = std::move(pages), done = std::move(done)]() mutable {
-    if (const absl::Status status = RenewIfGone(); !status.ok()) return done(status);
+    if (files_.Gone()) return done(LossOfFiles());
     Refusal refusal{};
     Pin pin = arena_.Allocate(chunk, Standing::kProven, &refusal);
     if (!pin && refusal == Refusal::kNotLive) return done(absl::AbortedError("it is not live"));
     if (!pin) return done(absl::ResourceExhaustedError("the drive is full of chunks in use"));
     ClearRetired();
     WritePages(std::move(pin), pages,
-               [this, checksum, losses = losses_, done = std::move(done)](
-                   Pin written, absl::Status status) mutable {
-                 scribe_.Post([this, checksum, losses, done = std::move(done),
-                               written = std::move(written), status = std::move(status)]() mutable {
-                   if (losses != losses_) status = absl::InternalError("its files were deleted");
+               [this, checksum, done = std::move(done)](Pin written, absl::Status status) mutable {
+                 scribe_.Post([this, checksum, done = std::move(done), written = std::move(written),
+                               status = std::move(status)]() mutable {
                    if (status.ok()) return done(Commit(std::move(written), checksum));
                    written = {};
-                   // A full file system is a fault of the drive, unlike a full arena.
-                   done(absl::InternalError(status.message()));
+                   done(WriteFault(status));
                  });
                });
   });
@@ -153,46 +175,42 @@ void Drive::WritePages(Pin pin, absl::Span<const Bytes> pages, Done done) {
       if (--progress->left > 0) return;
       std::exchange(progress->done, nullptr)(std::move(progress->pin), std::move(progress->status));
     };
-    Submit(std::move(request));
+    device_->Submit(std::move(request));
   }
-}
-
-void Drive::Submit(IoRequest request) {
-  MutexLock lock(device_mutex_);
-  device_->Submit(std::move(request));
 }
 
 void Drive::Probe(Tier::ProbeDone done) {
   scribe_.Post([this, done = std::move(done)]() mutable {
-    absl::Status status;
-    if (!files_.read_only) status = RenewIfGone();
-    if (!files_.read_only && status.ok()) status = WriteAndReadBack(files_);
+    const absl::Status status = RoundTrip();
     absl::StatusOr<Mapping> page = Mapping::Anonymous(kPageBytes);
     if (!page.ok()) return done(page.status());
     // The device has threads and a queue of its own, so it must answer too.
     const Bytes bytes = page->bytes();
-    Submit({.bytes = bytes,
-            .done = [this, status, page = *std::move(page),
-                     done = std::move(done)](const absl::Status& read) mutable {
-              done(read.ok() || absl::IsDataLoss(read)
-                       ? status
-                       : absl::InternalError(absl::StrCat(files_.folder, ": ", read.message())));
-            }});
+    device_->Submit(
+        {.bytes = bytes,
+         .done = [this, status, page = *std::move(page),
+                  done = std::move(done)](const absl::Status& read) mutable {
+           done(read.ok() || absl::IsDataLoss(read)
+                    ? status
+                    : absl::InternalError(absl::StrCat(files_.folder, ": ", read.message())));
+         }});
   });
 }
 
 absl::StatusOr<std::unique_ptr<Hold>> Drive::Commit(Pin pin, uint64_t checksum) {
   pin.Seal(checksum);
   if (const absl::Status status = WriteRecords(files_.table.get(), pin.placement()); !status.ok()) {
-    return absl::InternalError(status.message());
+    return WriteFault(status);
   }
-  arena_.Publish(pin);
+  if (!arena_.Publish(pin) && !arena_.rules()->Live(pin.chunk().origin)) {
+    return absl::AbortedError("it was purged or has expired while it was written");
+  }
   return std::make_unique<PinHold>(std::move(pin));
 }
 
 void Drive::Retire(uint32_t slot) {
-  if (files_.read_only || gone_) return;
   MutexLock lock(mutex_);
+  if (files_.read_only || closed_) return;
   if (retired_slots_.empty()) scribe_.Post([this] { ClearRetired(); });
   retired_slots_.push_back(slot);
 }
@@ -206,7 +224,8 @@ void Drive::ClearRetired() {
   // A record that stays by mistake fails its checksum once its space is reused.
   for (const uint32_t slot : slots) {
     if (const absl::Status status = ClearRecord(files_.table.get(), slot); !status.ok()) {
-      NoteError(WithContext(files_.table_path, status));
+      MutexLock lock(mutex_);
+      table_errors_ = {table_errors_.count + 1, WithContext(files_.table_path, status)};
     }
   }
 }
@@ -224,58 +243,20 @@ void Drive::AwaitScribe() {
   while (!reached) changed.Wait(mutex);
 }
 
-void Drive::NoteError(const absl::Status& error) {
-  MutexLock lock(mutex_);
-  ++errors_;
-  last_error_ = error;
-}
-
-absl::Status Drive::RenewIfGone() {
-  if (!ForgetIfGone()) return absl::OkStatus();
-  if (const absl::Status status = Renew(); !status.ok()) {
-    NoteError(status);
-    return absl::InternalError(status.message());
+// The zeros bypass the page cache as the chunks do, so the two never meet there.
+absl::Status Drive::Erase(PageRange range) {
+  if (!eraser_.valid()) {
+    if (files_.Gone()) return LossOfFiles();
+    KVLOFT_ASSIGN_OR_RETURN(DataFile file, OpenDataFile(files_.data_path));
+    if (files_.Gone()) return LossOfFiles();  // The path may have led to somebody else's file.
+    eraser_ = std::move(file.fd);
   }
-  gone_ = false;
-  scrubber_.StoreLedgerAgain();
-  LogInfo(files_.folder, " has new files, and writing resumes");
-  return absl::OkStatus();
-}
-
-bool Drive::ForgetIfGone() {
-  if (gone_) return true;
-  if (!files_.Gone()) return false;
-  gone_ = true;
-  ++losses_;
-  const std::string cause = files_.folder + ": its files were deleted or replaced";
-  LogError(cause, ", so its chunks are lost");
-  NoteError(absl::DataLossError(cause));
-  for (ListCursor cursor = 0; cursor;) {
-    std::vector<ChunkId> ids;
-    cursor = arena_.List(*cursor, ids);
-    for (const ChunkId& id : ids) {
-      if (const Pin pin = arena_.Find(id)) arena_.Erase(pin);
-    }
-  }
-  return true;
-}
-
-absl::Status Drive::Renew() {
-  KVLOFT_RETURN_IF_ERROR(files_.Renew());
-  KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, new_device_());
-  {
-    MutexLock lock(device_mutex_);
-    device_.swap(device);
-  }
-  device = nullptr;  // The file system frees the former file only now.
-  KVLOFT_ASSIGN_OR_RETURN(const uint64_t room_bytes, files_.RoomBytes());
-  if (room_bytes < arena_.capacity_bytes()) {
-    return absl::InternalError(absl::StrCat(files_.folder, " has ", FormatSize(room_bytes),
-                                            " free, and needs ",
-                                            FormatSize(arena_.capacity_bytes())));
-  }
-  KVLOFT_RETURN_IF_ERROR(Recover(files_, arena_.capacity_bytes() / kPageBytes).status());
-  return WithContext(files_.data_path, ReserveSpace(files_.data.get(), 0, arena_.capacity_bytes()));
+  const auto go_on = [this] {
+    ++scrub_steps_;
+    return !closing_;
+  };
+  KVLOFT_RETURN_IF_ERROR(OverwriteOnDevice(eraser_.get(), range, go_on));
+  return ZeroPages(files_.data.get(), range);
 }
 
 }  // namespace kvloft

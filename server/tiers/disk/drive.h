@@ -1,12 +1,11 @@
 // One drive of the disk tier: an arena over a data file. Calls behave as Tier's do.
-//
-// If its files are deleted while it runs, it forgets its chunks and starts again with new files.
+// It lasts from one opening of the files to their closing; DriveBay decides when those are.
 #pragma once
 
 #include <atomic>
-#include <functional>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "common/mutex.h"
@@ -14,7 +13,6 @@
 #include "server/arena/arena.h"
 #include "server/arena/scrubber.h"
 #include "server/tiers/disk/device.h"
-#include "server/tiers/disk/folder_watch.h"
 #include "server/tiers/tier.h"
 
 namespace kvloft {
@@ -30,21 +28,46 @@ class PinHold final : public Hold {
 
 class Drive {
  public:
-  using NewDevice = std::function<absl::StatusOr<std::unique_ptr<Device>>()>;
+  struct Errors {
+    uint64_t count = 0;
+    absl::Status last;
+  };
+
+  // Whether the error of a write is the drive's fault. Two of the faults have a remedy of their
+  // own: the files were deleted or replaced, and the file system is full.
+  static bool IsFault(const absl::Status& status) {
+    return !status.ok() && !absl::IsAborted(status) && !absl::IsResourceExhausted(status);
+  }
+  static bool IsLoss(const absl::Status& status) { return absl::IsFailedPrecondition(status); }
+  static bool IsFull(const absl::Status& status) { return absl::IsOutOfRange(status); }
 
   // Its threads run where the caller's does.
   Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Policy policy,
-        std::unique_ptr<Device> device, NewDevice new_device, int checkers);
-  ~Drive();
+        std::unique_ptr<Device> device, int checkers);
+  ~Drive() { Close(); }
 
   Arena& arena() { return arena_; }
-  void AddTo(TierState& state) const;
+  const std::string& description() const { return description_; }
+  // Of clearing records, which no caller waits for.
+  Errors table_errors() const;
+  // It grows while a scrub makes progress.
+  uint64_t scrub_steps() const { return scrub_steps_; }
 
   void Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone done);
   void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
              Tier::WriteDone done);
-  void Scrub(Tier::ScrubDone done) { scrubber_.Scrub(std::move(done)); }
+  void Discard(const ChunkId& id);
+  void Scrub(Tier::ScrubDone done) { scrubber_->Scrub(std::move(done)); }
   void Probe(Tier::ProbeDone done);
+
+  // The calls below wait for storage.
+  // Finds the faults that show without a read or a write: lost files, and a file system that has
+  // shut down or become read-only.
+  absl::Status Look() const;
+  absl::Status RoundTrip() const;
+  // Ends a scrub and closes every file. No other call may be under way, and only the arena may be
+  // used afterwards.
+  void Close();
 
  private:
   using Done = absl::AnyInvocable<void(Pin, absl::Status)>;
@@ -54,29 +77,23 @@ class Drive {
   void Retire(uint32_t slot);
   void ClearRetired();
   void AwaitScribe();
-  void Submit(IoRequest request);
-  void NoteError(const absl::Status& error);
-  // These run on the scribe.
-  absl::Status RenewIfGone();
-  bool ForgetIfGone();
-  absl::Status Renew();
+  absl::Status Erase(PageRange range);
 
-  const ArenaFiles files_;
-  const NewDevice new_device_;
+  ArenaFiles files_;
+  const std::string description_;
   mutable Mutex mutex_;
   std::vector<uint32_t> retired_slots_ ABSL_GUARDED_BY(mutex_);
-  uint64_t errors_ ABSL_GUARDED_BY(mutex_) = 0;
-  absl::Status last_error_ ABSL_GUARDED_BY(mutex_);
-  std::atomic<bool> gone_ = false;
-  uint64_t losses_ = 0;  // How often the files have gone. The scribe's.
+  Errors table_errors_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::atomic<bool> closing_ = false;
+  std::atomic<uint64_t> scrub_steps_ = 0;
   Arena arena_;
   // Makes every write to the table, which keeps a slot's clearing before its next record.
   Workers scribe_{"kvloft-table", 1};
   Workers checkers_;
-  mutable Mutex device_mutex_;
-  std::unique_ptr<Device> device_ ABSL_GUARDED_BY(device_mutex_);
-  Scrubber scrubber_;
-  std::optional<FolderWatch> watch_;
+  std::unique_ptr<Device> device_;
+  UniqueFd eraser_;  // The data file without the page cache, from the first erasure on.
+  std::optional<Scrubber> scrubber_;
 };
 
 }  // namespace kvloft

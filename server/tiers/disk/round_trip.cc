@@ -23,7 +23,12 @@ absl::Status RoundTrip(int folder_fd) {
   const Bytes sent = memory.bytes().first(kPageBytes);
   const Bytes back = memory.bytes().last(kPageBytes);
   std::ranges::fill(sent, std::byte{0xA5});
-  KVLOFT_RETURN_IF_ERROR(WriteAt(file.get(), 0, sent));
+  absl::Status written = WriteAt(file.get(), 0, sent);
+  if (absl::IsInvalidArgument(written)) {  // The drive's sectors are larger than a page.
+    fcntl(file.get(), F_SETFL, 0);
+    written = WriteAt(file.get(), 0, sent);
+  }
+  KVLOFT_RETURN_IF_ERROR(written);
   KVLOFT_RETURN_IF_ERROR(ReadAt(file.get(), 0, back));
   return std::ranges::equal(sent, back) ? absl::OkStatus()
                                         : absl::InternalError("it returns other bytes than it got");
@@ -33,8 +38,9 @@ absl::Status RoundTrip(int folder_fd) {
 
 absl::Status WriteAndReadBack(const ArenaFiles& files) {
   const absl::Status status = WithContext(files.folder, RoundTrip(files.lock.get()));
-  // The settings were judged when the drive was opened, and EINVAL must not pass for them.
-  return absl::IsInvalidArgument(status) ? absl::InternalError(status.message()) : status;
+  // Other codes mean something to the callers, and an errno must not pass for one of them.
+  if (status.ok() || absl::IsResourceExhausted(status)) return status;
+  return absl::InternalError(status.message());
 }
 
 }  // namespace kvloft

@@ -62,6 +62,7 @@ class UringDevice final : public Device {
   struct Started {
     IoRequest request;
     size_t moved_bytes = 0;
+    bool refused = false;  // The kernel has answered EAGAIN.
   };
 
   void Wake() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -124,13 +125,17 @@ class UringDevice final : public Device {
     io_uring_prep_rw(started->request.write ? IORING_OP_WRITE : IORING_OP_READ, entry, file_.get(),
                      rest.data(), rest.size(),
                      started->request.offset_bytes + started->moved_bytes);
+    // A worker of the kernel's may wait for what was lacking, so the retries do not spin.
+    if (started->refused) io_uring_sqe_set_flags(entry, IOSQE_ASYNC);
     io_uring_sqe_set_data(entry, started.release());
   }
 
   void Complete(std::unique_ptr<Started> started, int result) {
     IoRequest& request = started->request;
     if (result > 0) started->moved_bytes += result;
-    if (result == -EINTR || (result > 0 && started->moved_bytes < request.bytes.size())) {
+    if (result == -EAGAIN) started->refused = true;
+    if (result == -EINTR || result == -EAGAIN ||
+        (result > 0 && started->moved_bytes < request.bytes.size())) {
       Prepare(std::move(started));
       return;
     }

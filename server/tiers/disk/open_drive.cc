@@ -1,0 +1,123 @@
+#include "server/tiers/disk/open_drive.h"
+
+#include <algorithm>
+#include <system_error>
+#include <utility>
+
+#include "common/file_io.h"
+#include "common/status.h"
+#include "server/arena/zeroing.h"
+#include "server/numa/binding.h"
+#include "server/numa/drive_node.h"
+#include "server/tiers/disk/round_trip.h"
+
+namespace kvloft {
+namespace {
+
+constexpr uint64_t kDefaultSharePercent = 80;
+
+// A failed system call may have any code. Only a verdict on the settings or the contents keeps its.
+absl::Status FaultUnlessRefusal(const absl::Status& status) {
+  if (status.ok() || absl::IsInvalidArgument(status) || absl::IsAlreadyExists(status)) {
+    return status;
+  }
+  return absl::UnavailableError(status.message());
+}
+
+absl::Status JudgeFilesError(const std::string& folder, const absl::Status& error) {
+  if (absl::IsDataLoss(error)) {
+    return InvalidArgument(folder, ": ", error.message(), "; remove read-only or the tier");
+  }
+  switch (ArenaFiles::ErrnoOf(error)) {
+    case 0:
+      return FaultUnlessRefusal(error);
+    case EACCES:
+    case EEXIST:
+    case EISDIR:
+    case ELOOP:
+    case ENAMETOOLONG:
+    case ENOENT:
+    case ENOTDIR:
+    case EPERM:
+      return absl::FailedPreconditionError(error.message());
+    default:  // The advice about the path, which ends the message, does not apply.
+      return absl::UnavailableError(absl::StrCat(
+          error.message().substr(0, error.message().rfind("; ")), "; repair or replace the drive"));
+  }
+}
+
+absl::StatusOr<uint64_t> ChooseDriveSize(const DiskOptions& options, const ArenaFiles& files) {
+  const absl::StatusOr<uint64_t> former_bytes = FileSize(files.data.get());
+  KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(former_bytes.status()));
+  if (options.read_only) return std::max(*former_bytes, kPageBytes);
+  const absl::StatusOr<uint64_t> room = files.RoomBytes();
+  KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(room.status()));
+  const uint64_t room_bytes = *room;
+  if (room_bytes / 100 * kDefaultSharePercent < kPageBytes) {
+    if (*former_bytes >= kPageBytes && *former_bytes <= room_bytes) return *former_bytes;
+    return absl::FailedPreconditionError(absl::StrCat(files.folder, " is full; free some space"));
+  }
+  if (options.size_bytes) {
+    const uint64_t share_bytes = *options.size_bytes / options.paths.size();
+    if (share_bytes > room_bytes) {
+      return InvalidArgument(files.folder, " has ", FormatSize(room_bytes), " free but ",
+                             options.paths.size() > 1 ? "its share of size is " : "size is ",
+                             FormatSize(share_bytes), "; lower size");
+    }
+    return share_bytes;
+  }
+  if (room_bytes == UINT64_MAX) {
+    return InvalidArgument("the file system of ", files.folder, " reports no size; set size");
+  }
+  // Free space wavers from one start to the next, and shrinking would move chunks.
+  return std::max(room_bytes / 100 * kDefaultSharePercent,
+                  *former_bytes <= room_bytes ? *former_bytes : 0);
+}
+
+absl::Status ReserveDataFile(const ArenaFiles& files, uint64_t pages) {
+  const absl::Status status =
+      WithContext(files.data_path, ReserveSpace(files.data.get(), 0, pages * kPageBytes));
+  if (absl::IsResourceExhausted(status) || absl::IsOutOfRange(status)) {
+    return InvalidArgument(status.message(), "; lower size");
+  }
+  return status.ok() ? status : absl::UnavailableError(status.message());
+}
+
+absl::StatusOr<std::shared_ptr<Drive>> Adopt(const DiskOptions& options, ArenaFiles files) {
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, ChooseDriveSize(options, files));
+  const uint64_t pages = size_bytes / kPageBytes;
+  if (!options.read_only) AskForWritesInPlace(files.data.get());
+  absl::StatusOr<Recovered> recovered = Recover(files, pages);
+  KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(recovered.status()));
+  const int node = options.sockets.all().size() > 1 ? NodeOfFile(files.data_path) : kUnknownNode;
+  const OnCpus near(options.sockets.CpusNear(node));
+  absl::StatusOr<std::unique_ptr<Device>> device =
+      OpenDevice(files.data_path, options.io, options.read_only);
+  KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(device.status()));
+  if (!options.read_only) KVLOFT_RETURN_IF_ERROR(ReserveDataFile(files, pages));
+  if (options.wrap_device) device = options.wrap_device(*std::move(device));
+  return std::make_shared<Drive>(std::move(files), pages, *std::move(recovered), options.policy,
+                                 *std::move(device), options.checkers);
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Drive>> OpenDrive(const DiskOptions& options,
+                                                 const std::string& folder,
+                                                 std::optional<Volume>& volume, bool try_first) {
+  using enum ArenaFiles::Access;
+  KVLOFT_ASSIGN_OR_RETURN(volume, MountedVolumeOf(folder, volume));
+  absl::StatusOr<ArenaFiles> files = ArenaFiles::Open(folder, options.read_only ? kRead : kWrite);
+  if (!files.ok()) return JudgeFilesError(folder, files.status());
+  if (try_first && !options.read_only) {
+    const absl::Status status = WriteAndReadBack(*files);
+    if (!absl::IsResourceExhausted(status)) KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(status));
+  }
+  try {
+    return Adopt(options, *std::move(files));
+  } catch (const std::system_error& error) {
+    return absl::UnavailableError(absl::StrCat("cannot start its threads: ", error.what()));
+  }
+}
+
+}  // namespace kvloft
