@@ -46,6 +46,18 @@
   labels: {instance: bad, tier: s3}
   summary: Tier s3 of bad is failing.
 
+- alert: KvloftDriveFailing
+  series:
+    kvloft_drive_healthy{instance="bad", tier="disk", path="/a"}: 0+0x10
+    kvloft_drive_healthy{instance="bad", tier="disk", path="/b"}: 1+0x10
+    kvloft_tier_healthy{instance="bad", tier="disk"}: 1+0x10
+    kvloft_drive_healthy{instance="all failed", tier="disk", path="/a"}: 0+0x10
+    kvloft_tier_healthy{instance="all failed", tier="disk"}: 0+0x10
+  quiet_at: 4m
+  fires_at: 6m
+  labels: {instance: bad, tier: disk, path: /a}
+  summary: Drive /a of bad is failing.
+
 - alert: KvloftDamage
   series:
     kvloft_tier_checksum_failures_total{instance="bad", tier="disk"}: 0 0 0 1

@@ -114,6 +114,101 @@ TEST(Disk, OptionsThatCannotWorkNameTheFix) {
       Fails(OpenDiskTier({.paths = {folder / "kvloft.data/below"}}), kInvalid, "choose a path"));
 }
 
+TEST(Disk, AMistakeOnOneDriveEndsTheStartButAnUnusablePathDoesNot) {
+  const TempFolder folder;
+  DiskOptions options{.paths = {folder / "a", folder / "b"}, .size_bytes = kMiB};
+  std::ofstream(folder / "b") << "a file";
+  const TierState state = Must(OpenDiskTier(options))->State();
+  EXPECT_TRUE(state.healthy && state.drives[0].healthy && !state.drives[1].healthy);
+  std::filesystem::remove(folder / "b");
+  const auto other = Must(OpenDiskTier({.paths = {folder / "b"}, .size_bytes = kMiB}));
+  EXPECT_TRUE(Fails(OpenDiskTier(options), absl::StatusCode::kAlreadyExists, "in use"));
+  options.paths[1] = folder.path();
+  EXPECT_TRUE(Fails(OpenDiskTier(options), absl::StatusCode::kInvalidArgument, "not kvloft's"));
+}
+
+TEST(Disk, AnUnusablePathIsAFaultIfAnEarlierRunHasUsedIt) {
+  const TempFolder folder;
+  std::ofstream(folder / "a") << "a file";
+  const auto tier =
+      Must(OpenDiskTier({.paths = {folder / "a"},
+                         .size_bytes = kMiB,
+                         .former_volumes = {{folder / "a", Must(Volume::Of(folder / "a"))}}}));
+  EXPECT_FALSE(tier->State().healthy);
+  EXPECT_TRUE(absl::IsUnavailable(Write(*tier, TestChunk(1))));
+}
+
+TEST(Disk, MakesNothingWhereAnEarlierRunFoundAnotherVolumeMounted) {
+  const TempFolder folder;
+  const Volume former{1, std::filesystem::canonical(folder.path()), "/kv"};
+  const auto tier = Must(OpenDiskTier(
+      {.paths = {folder / "kv"}, .size_bytes = kMiB, .former_volumes = {{folder / "kv", former}}}));
+  EXPECT_THAT(tier->State().last_error, HasSubstr("is not mounted"));
+  EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
+}
+
+std::shared_ptr<const Rules> RulesAfterAPurge() {
+  const auto purges = std::make_shared<PurgeLedger>();
+  purges->Add({}, 1);
+  return std::make_shared<Rules>(Rules{.purges = purges});
+}
+
+TEST(Disk, ALateDriveBringsItsPurgesItsWindowAndItsChunks) {
+  const TempFolder folder;
+  const std::shared_ptr<const Rules> rules = RulesAfterAPurge();
+  ChunkInfo chunk = TestChunk(1);
+  chunk.origin = rules->Stamp(1, 1);
+  auto tier = Must(OpenDiskTier({.paths = {folder / "aside"}, .size_bytes = kMiB}));
+  tier->SetRules(rules);
+  ASSERT_OK(Write(*tier, chunk));
+  std::promise<absl::Status> scrubbed;
+  tier->Scrub([&](const absl::Status& status) { scrubbed.set_value(status); });
+  ASSERT_OK(scrubbed.get_future().get());
+
+  tier = nullptr;
+  std::filesystem::create_directory_symlink(folder / "late", folder / "link");
+  std::atomic<int> stored = 0;
+  tier = Must(OpenDiskTier({.paths = {folder / "a", folder / "link"}, .size_bytes = 2 * kMiB}));
+  tier->SetRules(std::make_shared<Rules>());
+  tier->Observe([&](const ChunkId&, Change change) { stored += change == Change::kStored; });
+  const std::shared_ptr<const PurgeLedger> before = tier->Purges();
+  const uint64_t window_bytes = tier->State().window_bytes;
+  std::filesystem::rename(folder / "aside", folder / "late");
+  ASSERT_TRUE(Eventually([&] { return stored == 1; }));
+  EXPECT_NE(tier->Purges(), before);
+  EXPECT_EQ(*tier->Purges(), *rules->purges);
+  EXPECT_EQ(tier->State().window_bytes, 2 * window_bytes);
+  EXPECT_OK(Read(*tier, chunk));
+}
+
+// Runs a function before each request.
+class InterruptedDevice final : public Device {
+ public:
+  InterruptedDevice(std::unique_ptr<Device> device, std::function<void()> interrupt)
+      : device_(std::move(device)), interrupt_(std::move(interrupt)) {}
+  void Submit(IoRequest request) override {
+    interrupt_();
+    device_->Submit(std::move(request));
+  }
+  std::string Describe() const override { return device_->Describe(); }
+
+ private:
+  const std::unique_ptr<Device> device_;
+  const std::function<void()> interrupt_;
+};
+
+TEST(Disk, AChunkThatIsPurgedWhileItIsWrittenEndsAsAborted) {
+  const TempFolder folder;
+  std::unique_ptr<Tier> tier;
+  const auto wrap = [&](std::unique_ptr<Device> device) {
+    return std::make_unique<InterruptedDevice>(std::move(device),
+                                               [&] { tier->SetRules(RulesAfterAPurge()); });
+  };
+  tier = Must(OpenDiskTier({.paths = {folder.path()}, .size_bytes = kMiB, .wrap_device = wrap}));
+  EXPECT_TRUE(absl::IsAborted(Write(*tier, TestChunk(1))));
+  EXPECT_EQ(tier->State().drives[0].errors, 0U);
+}
+
 // As the default seccomp profiles of containerd and Docker do, but for the calling thread only.
 bool ForbidUring() {
   std::array<sock_filter, 4> filter = {{

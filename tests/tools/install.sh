@@ -17,6 +17,7 @@ declare -A APT_PACKAGES=(
   [lint]="clang-format-19 clang-tidy-22 shellcheck ca-certificates python3-venv"
   [bench]="libgtest-dev libgmock-dev fio"
   [deploy]="iproute2"
+  [drives]="e2fsprogs xfsprogs btrfs-progs"
   [fuse]="fuse3"
   [package]="patchelf"
   [roots]="debootstrap buildah systemd-container git bash-completion zsh fish"

@@ -52,6 +52,16 @@ groups:
             kvloft status has its last error. Mend the drive, mount, bucket or network; the tier
             returns by itself.
 
+      - alert: KvloftDriveFailing
+        expr: kvloft_drive_healthy == 0 and ignoring (path) kvloft_tier_healthy == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Drive {{ $labels.path }} of {{ $labels.instance }} is failing."
+          action: >-
+            kvloft status has its last error. Repair, mount or replace it; the other drives serve
+            meanwhile, and it rejoins by itself.
+
       - alert: KvloftDamage
         expr: increase(kvloft_tier_checksum_failures_total[30m]) > 0
         labels: {severity: warning}

@@ -1,0 +1,224 @@
+"""The drives of one disk tier fail and return one by one. tests/drives has the real mounts."""
+
+import json
+import shutil
+import time
+
+import oracle
+import pytest
+from daemon import wait_until
+from oracle import KIB, chain, connect
+from test_disk_faults import Drive
+
+from tier_faults import last_tier
+
+CHUNK_BYTES = 16 * KIB
+BEFORE = chain("stored before the fault", 64)
+
+
+@pytest.fixture
+def faulty(tmp_path):
+    drive = Drive(tmp_path.resolve() / "faulty")
+    with drive.lock:
+        yield drive
+
+
+@pytest.fixture
+def node(start_daemon, faulty):
+    """Three drives, of which the second can be made to fail. They alone hold BEFORE."""
+    folders = [faulty.folder.with_name("first"), faulty.folder, faulty.folder.with_name("third")]
+    paths = ",".join(f"path={folder}" for folder in folders)
+    tier = f"type=disk,{paths},size=48MiB,admit=all,io=threads,timeout=1s"
+    daemon = start_daemon("--tier", tier, memory="4MiB", env=faulty.env)
+    with connect(daemon) as client:
+        oracle.store_on_every_tier(client, client.open("model", CHUNK_BYTES), BEFORE)
+    oracle.reboot(daemon)
+    return daemon
+
+
+def health(daemon):
+    return [drive["healthy"] for drive in last_tier(daemon)["drives"]]
+
+
+def write(daemon, name):
+    """Stores a new prompt, and returns how many of its 64 chunks the tier has taken."""
+    before = last_tier(daemon)["written_bytes"]
+    with connect(daemon) as client:
+        oracle.store_on_every_tier(client, client.open("model", CHUNK_BYTES), chain(name, 64))
+    return (last_tier(daemon)["written_bytes"] - before) // CHUNK_BYTES
+
+
+def load(daemon, keys):
+    with connect(daemon) as client:
+        return oracle.load(client.open("model", CHUNK_BYTES), keys)
+
+
+def load_from_disk(daemon, keys):
+    """Has other chunks push these out of the pool first."""
+    for number in range(5):
+        write(daemon, f"flood {number} at {time.monotonic()}")
+    return load(daemon, keys)
+
+
+def assert_rejoins(daemon, faulty):
+    faulty.heal()
+    wait_until(lambda: all(health(daemon)), "the drive to rejoin")
+    assert load(daemon, BEFORE) == len(BEFORE)
+
+
+def test_no_write_is_lost_to_a_drive_that_begins_to_fail(node, faulty):
+    faulty.fail()
+    assert write(node, "during") == 64
+    assert health(node) == [True, False, True]
+    assert load_from_disk(node, chain("during", 64)) == 64
+    tier = last_tier(node)
+    assert (tier["healthy"], tier["breaker_trips"]) == (True, 0)
+    assert tier["capacity_bytes"] == 32 * oracle.MIB
+    assert_rejoins(node, faulty)
+    assert load_from_disk(node, chain("during", 64)) == 64
+
+
+@pytest.mark.parametrize("fault", ["fail", "hang"])
+def test_reads_that_fail_or_hang_on_one_drive_leave_the_breaker_closed(node, faulty, fault):
+    getattr(faulty, fault)()
+    wait_until(lambda: load(node, BEFORE) < len(BEFORE) and not health(node)[1])
+    assert write(node, "during") == 64
+    assert health(node) == [True, False, True]
+    assert last_tier(node)["breaker_trips"] == 0
+    assert_rejoins(node, faulty)
+
+
+def test_writes_that_hang_on_one_drive_do_not_stop_the_others(node, faulty):
+    faulty.hang()
+    write(node, "finds the fault")
+    assert write(node, "during") == 64
+    assert last_tier(node)["breaker_trips"] == 0
+    began = time.monotonic()
+    assert node.terminate() == 0
+    assert time.monotonic() - began < 8
+
+
+@pytest.mark.parametrize("fault", ["fail", "hang"])
+def test_a_daemon_starts_without_one_drive_and_takes_it_in_later(node, faulty, fault):
+    node.kill()
+    getattr(faulty, fault)()
+    node.start()
+    assert health(node) == [True, False, True]
+    assert write(node, "during") == 64
+    assert_rejoins(node, faulty)
+
+
+def test_a_path_that_has_become_a_file_costs_one_drive_also_at_a_start(node, faulty):
+    shutil.rmtree(faulty.folder)
+    faulty.folder.touch()
+    assert write(node, "running") == 64
+    oracle.reboot(node)
+    assert health(node) == [True, False, True]
+    assert load(node, chain("running", 64)) == write(node, "after the start") == 64
+    faulty.folder.unlink()
+    wait_until(lambda: all(health(node)), "the folder to be made again")
+
+
+def test_a_returning_drive_drops_what_the_others_have_taken_since(node, faulty):
+    faulty.fail()
+    write(node, "finds the fault")
+    with connect(node) as client:
+        oracle.store_on_every_tier(client, client.open("model", CHUNK_BYTES), BEFORE)
+    assert_rejoins(node, faulty)
+    assert last_tier(node)["chunks"] == 2 * 64
+
+
+def test_a_purge_names_every_drive_that_is_away_and_holds_when_they_return(node, faulty):
+    third = faulty.folder.with_name("third")
+    third.rename(third.with_name("aside"))
+    third.touch()
+    faulty.fail()
+    write(node, "finds the faults")
+    assert health(node) == [True, False, False]
+    purge = node.run("purge", "--all")
+    assert purge.returncode == 1
+    assert str(faulty.folder) in purge.stderr
+    assert str(third) in purge.stderr
+
+    node.freeze()
+    third.unlink()
+    third.with_name("aside").rename(third)
+    node.thaw()
+    faulty.heal()
+    wait_until(lambda: not last_tier(node)["purge_pending"], "the purge to end")
+    assert last_tier(node)["chunks"] == 0
+    for folder in (faulty.folder, third):
+        assert not (folder / "kvloft.data").read_bytes().strip(b"\0")
+
+
+def test_a_purge_ends_and_names_a_drive_that_hangs(node, faulty):
+    faulty.hang()
+    purge = node.run("purge", "--all", "--timeout", "60s")
+    assert purge.returncode == 1
+    assert f"{faulty.folder}: erasing has made no progress" in purge.stderr
+    faulty.heal()
+    wait_until(lambda: not last_tier(node)["purge_pending"], "the purge to end")
+
+
+def test_status_metrics_and_doctor_show_each_drive(node, faulty):
+    faulty.fail()
+    write(node, "finds the fault")
+    first, failed, _ = last_tier(node)["drives"]
+    assert (first["errors"], first["last_error"]) == (0, "")
+    assert 0 < first["used_bytes"] < first["capacity_bytes"] == 16 * oracle.MIB
+    assert (failed["path"], failed["capacity_bytes"]) == (str(faulty.folder), 0)
+    assert failed["errors"] >= 3
+    assert "Input/output error" in failed["last_error"]
+
+    metrics = node.metrics()
+    for drive in (first, failed):
+        labels = f'{{tier="disk",path="{drive["path"]}"}}'
+        for name in ("healthy", "capacity_bytes", "used_bytes"):
+            assert metrics[f"kvloft_drive_{name}{labels}"] == drive[name]
+        assert metrics[f"kvloft_drive_errors_total{labels}"] >= drive["errors"]
+    rows = [line.split()[:3] for line in node.run("status").stdout.splitlines()]
+    assert [str(faulty.folder), "disk", "FAILING"] in rows
+    findings = json.loads(node.run("doctor", "--json").stdout)["findings"]
+    (finding,) = (each for each in findings if each["check"] == "drive_unhealthy")
+    assert str(faulty.folder) in json.dumps(finding)
+
+
+def test_a_drive_that_opens_late_keeps_chunks_and_has_a_curve(start_daemon, faulty):
+    daemon = start_daemon("--tier", faulty.tier(size="16MiB"), env=faulty.env)
+    daemon.kill()
+    faulty.fail()
+    daemon.start()
+    assert last_tier(daemon)["capacity_bytes"] == 0
+    faulty.heal()
+    wait_until(lambda: last_tier(daemon)["healthy"], "the drive to open")
+    wait_until(lambda: last_tier(daemon)["hit_rate_curve"][1]["capacity_bytes"] == 16 * oracle.MIB)
+    keys = chain("kept", 8)
+    with connect(daemon) as client:
+        cache = client.open("model", CHUNK_BYTES)
+        cache.put(keys, [oracle.content(cache, key) for key in keys], keep_seconds=600)
+        client.drain()
+    assert last_tier(daemon)["kept_bytes"] == len(keys) * CHUNK_BYTES
+
+
+def assert_serves_without_errors(daemon):
+    assert write(daemon, "prompt") == 64
+    oracle.reboot(daemon)
+    assert load(daemon, chain("prompt", 64)) == 64
+    assert daemon.run("purge", "--all").returncode == 0
+    assert (last_tier(daemon)["healthy"], last_tier(daemon)["io_errors"]) == (True, 0)
+
+
+def test_a_drive_with_large_sectors_works_through_the_page_cache(start_daemon, faulty):
+    faulty.folder.with_suffix(".sectors").touch()
+    daemon = start_daemon("--tier", faulty.tier(size="16MiB"), env=faulty.env)
+    assert_serves_without_errors(daemon)
+    assert "page cache" in last_tier(daemon)["detail"]
+
+
+def test_what_io_uring_refuses_for_now_is_tried_again(start_daemon, faulty):
+    env = faulty.env | {"KVLOFT_TEST_EAGAIN": "1"}
+    daemon = start_daemon("--tier", faulty.tier(size="16MiB", io="auto"), env=env)
+    if "io_uring" not in last_tier(daemon)["detail"]:
+        pytest.skip("this kernel forbids io_uring")
+    assert_serves_without_errors(daemon)
+    assert "answering EAGAIN" in daemon.log()
