@@ -120,6 +120,7 @@ struct Hierarchy {
   TokenCounters tokens;
   ReasonCounts<StoreDrop> dropped_stores;
   Suspects suspects;
+  std::atomic<bool> a_drive_is_away = false;  // TierSizes keeps it up to date.
   // Whatever will call back into the cache holds one of these.
   Tickets activity;
   std::deque<TierGuard> guards;

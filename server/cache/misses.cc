@@ -15,7 +15,8 @@ Miss WhyGone(const Hierarchy& hierarchy, const Chain& chain, uint32_t position) 
       return Miss::kOverQuota;
     }
   }
-  return Miss::kEvicted;
+  // Nobody knows what a closed drive holds, and it has a part of nearly every prompt.
+  return hierarchy.a_drive_is_away ? Miss::kTierDown : Miss::kEvicted;
 }
 
 // How many positions in a row, from this one on, a tier holds that is down.

@@ -8,11 +8,14 @@ namespace kvloft {
 void TierSizes::Follow() {
   MutexLock lock(mutex_);
   std::vector<Size> sizes;
+  bool a_drive_is_away = false;
   for (Level level = kPoolLevel; level < hierarchy_.end_level(); ++level) {
     const TierState state =
         level == kPoolLevel ? hierarchy_.pool.State() : hierarchy_.tier(level).State();
     sizes.push_back({state.capacity_bytes, state.window_bytes, state.window_chunks});
+    if (!std::ranges::all_of(state.drives, &DriveState::in_service)) a_drive_is_away = true;
   }
+  hierarchy_.a_drive_is_away = a_drive_is_away;
   if (sizes == sizes_) return;
   sizes_ = std::move(sizes);
   uint64_t above_bytes = 0;

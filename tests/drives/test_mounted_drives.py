@@ -202,7 +202,7 @@ def test_after_a_purge_the_bytes_are_not_on_the_device(start_daemon, make_volume
     if past == "afresh":
         (volume.folder / "kvloft.purges").write_text("damage")
     if past == "expired":
-        daemon.flags += ["--ttl", "1s"]
+        daemon.flags += ["--ttl", "2s"]
     oracle.reboot(daemon)
     if past == "expired":
         wait_until(lambda: last_tier(daemon)["chunks"] == 0, "the chunks to expire")

@@ -160,6 +160,14 @@ def test_a_purge_ends_and_names_a_drive_that_hangs(node, faulty):
     wait_until(lambda: not last_tier(node)["purge_pending"], "the purge to end")
 
 
+def test_misses_are_put_down_to_a_drive_that_is_away_and_not_to_eviction(node, faulty):
+    write(node, "prompt")
+    faulty.fail()
+    assert load_from_disk(node, chain("prompt", 64)) < 64
+    missed = node.status()["missed_tokens"]
+    assert (missed["tier_down"] > 0, missed["evicted"]) == (True, 0)
+
+
 def test_status_metrics_and_doctor_show_each_drive(node, faulty):
     faulty.fail()
     write(node, "finds the fault")
