@@ -8,6 +8,7 @@ import oracle
 import pytest
 from daemon import wait_until
 from oracle import KIB, chain, connect
+from test_confinement import WithMounts
 from test_disk_faults import Drive
 
 from tier_faults import last_tier
@@ -191,25 +192,30 @@ def test_status_metrics_and_doctor_show_each_drive(node, faulty):
     assert str(faulty.folder) in json.dumps(finding)
 
 
-def test_a_drive_that_opens_late_keeps_chunks_and_has_a_curve(start_daemon, faulty):
-    daemon = start_daemon("--tier", faulty.tier(size="16MiB"), env=faulty.env)
-    daemon.kill()
-    faulty.fail()
-    daemon.start()
-    assert last_tier(daemon)["capacity_bytes"] == 0
-    faulty.heal()
-    wait_until(lambda: last_tier(daemon)["healthy"], "the drive to open")
-    wait_until(lambda: last_tier(daemon)["hit_rate_curve"][1]["capacity_bytes"] == 16 * oracle.MIB)
-    keys = chain("kept", 8)
-    with connect(daemon) as client:
+def test_a_drive_that_opens_late_keeps_chunks_and_has_a_curve(faulty):
+    faulty.folder.mkdir()
+    daemon = WithMounts(f"mount -t tmpfs -o size=20m tmpfs {faulty.folder}", env=faulty.env)
+    daemon.flags = ["--tier", faulty.tier()]  # Without a size, only the drive can tell it.
+    faulty.hang()
+    with daemon, connect(daemon) as client:
+        assert last_tier(daemon)["capacity_bytes"] == 0
+        faulty.heal()
+        wait_until(lambda: last_tier(daemon)["healthy"], "the drive to open")
+        capacity_bytes = last_tier(daemon)["capacity_bytes"]
+        wait_until(
+            lambda: last_tier(daemon)["hit_rate_curve"][1]["capacity_bytes"] == capacity_bytes,
+            "the curve to be of the drive's size",
+        )
+        keys = chain("kept", 8)
         cache = client.open("model", CHUNK_BYTES)
         cache.put(keys, [oracle.content(cache, key) for key in keys], keep_seconds=600)
         client.drain()
-    assert last_tier(daemon)["kept_bytes"] == len(keys) * CHUNK_BYTES
+        assert last_tier(daemon)["kept_bytes"] == len(keys) * CHUNK_BYTES
 
 
 def assert_serves_without_errors(daemon):
     assert write(daemon, "prompt") == 64
+    assert last_tier(daemon)["io_errors"] == 0
     oracle.reboot(daemon)
     assert load(daemon, chain("prompt", 64)) == 64
     assert daemon.run("purge", "--all").returncode == 0
