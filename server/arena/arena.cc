@@ -83,6 +83,8 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
 void Arena::SetRules(const Rules& rules) {
   const Place* const place = rules.places ? rules.places->Find(place_.ids.front()) : nullptr;
   if (rules.places != nullptr && place == nullptr) return;
+  // The folder may have been in use elsewhere since the list last saw it.
+  if (place != nullptr && !met_ && !place->purges->NewsIn(*place_.purges).empty()) return;
   auto own = std::make_shared<const Rules>(place != nullptr ? rules.For(place->purges) : rules);
   MutexLock lock(mutex_);
   occupants_.SetRules(own);
@@ -215,6 +217,20 @@ ListCursor Arena::List(uint64_t cursor, std::vector<ChunkId>& ids) const {
   for (; cursor < end; ++cursor) {
     const ArenaEntry& entry = index_.At(cursor);
     if (entry.published() && rules_->Live(entry.placement.chunk.origin)) ids.push_back(entry.id());
+  }
+  return end < index_.end_number() ? ListCursor(end) : std::nullopt;
+}
+
+ListCursor Arena::Announce(uint64_t cursor, Change change) const {
+  MutexLock lock(mutex_);
+  if (!observer_) return std::nullopt;
+  const uint64_t end = std::min<uint64_t>(cursor + kEntriesListedAtOnce, index_.end_number());
+  for (; cursor < end; ++cursor) {
+    const ArenaEntry& entry = index_.At(cursor);
+    if (!entry.published()) continue;
+    if (change != Change::kStored || rules_->Live(entry.placement.chunk.origin)) {
+      observer_(entry.id(), change);
+    }
   }
   return end < index_.end_number() ? ListCursor(end) : std::nullopt;
 }
