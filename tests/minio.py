@@ -1,10 +1,12 @@
 """A real MinIO on loopback, with a small client of its own."""
 
+import base64
 import datetime
 import hashlib
 import hmac
 import http.client
 import itertools
+import json
 import os
 import shutil
 import ssl
@@ -115,10 +117,31 @@ class Minio:
             raise (FileNotFoundError if reply.status == 404 else OSError)(reply.status, text)
         return text
 
-    def new_bucket(self):
+    def new_bucket(self, object_lock=False):
         name = f"bucket-{next(self._numbers)}"
-        self.call("PUT", f"/{name}")
+        headers = {"x-amz-bucket-object-lock-enabled": "true"} if object_lock else {}
+        self.call("PUT", f"/{name}", headers=headers)
         return name
+
+    def configure(self, path, setting, xml, query=None):
+        """Sets such a thing as the `versioning` of a bucket or the `legal-hold` of an object."""
+        digest = base64.b64encode(hashlib.md5(xml.encode()).digest()).decode()
+        self.call(
+            "PUT", path, {setting: "", **(query or {})}, xml.encode(), {"content-md5": digest}
+        )
+
+    def versions(self, bucket):
+        """The key and the size of each version. A delete marker's size is None."""
+        versions, query = [], {"versions": ""}
+        while True:
+            page = ElementTree.fromstring(self.call("GET", f"/{bucket}", query))
+            for item in [*page.iterfind("{*}Version"), *page.iterfind("{*}DeleteMarker")]:
+                size = None if item.tag.endswith("Marker") else int(item.findtext("{*}Size"))
+                versions.append((item.findtext("{*}Key"), size))
+            if page.findtext("{*}IsTruncated") != "true":
+                return versions
+            query["key-marker"] = page.findtext("{*}NextKeyMarker")
+            query["version-id-marker"] = page.findtext("{*}NextVersionIdMarker")
 
     def sizes(self, bucket):
         """The size of each object, by its key."""
@@ -131,10 +154,12 @@ class Minio:
             if not query["continuation-token"]:
                 return sizes
 
-    def temporary_keys(self):
+    def temporary_keys(self, policy=None):
         """An access key, a secret key and a session token, from MinIO's own STS."""
         form = {"content-type": "application/x-www-form-urlencoded"}
         body = b"Action=AssumeRole&Version=2011-06-15"
+        if policy:
+            body += b"&" + urllib.parse.urlencode({"Policy": json.dumps(policy)}).encode()
         reply = ElementTree.fromstring(self.call("POST", "/", None, body, form, "sts"))
         fields = ("AccessKeyId", "SecretAccessKey", "SessionToken")
         return [reply.findtext(f".//{{*}}{field}") for field in fields]

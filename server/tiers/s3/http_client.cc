@@ -165,6 +165,9 @@ class Exchange {
         absl::StrSplit(absl::string_view(line.data(), line.size()), absl::MaxSplits(':', 1));
     const std::string value(absl::StripAsciiWhitespace(header.second));
     if (absl::EqualsIgnoreCase(header.first, "x-amz-bucket-region")) reply_.bucket_region = value;
+    if (absl::EqualsIgnoreCase(header.first, "x-amz-delete-marker")) {
+      reply_.delete_marker = absl::EqualsIgnoreCase(value, "true");
+    }
     if (absl::EqualsIgnoreCase(header.first, "date")) {
       if (const time_t date = curl_getdate(value.c_str(), nullptr); date > 0) {
         reply_.date = absl::FromTimeT(date);

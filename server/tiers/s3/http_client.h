@@ -49,6 +49,7 @@ struct HttpReply {
   uint64_t filled_bytes = 0;  // Of those spans.
   std::optional<absl::Time> date;
   std::string bucket_region;
+  bool delete_marker = false;
 };
 
 class HttpClient {

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <pugixml.hpp>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "common/status.h"
 
 namespace kvloft {
 namespace {
@@ -45,31 +48,64 @@ std::string UrlDecoded(absl::string_view text) {
   return decoded;
 }
 
+// Empty for an object that lies outside the prefix.
+std::string NameOf(const pugi::xml_node& object, bool encoded, absl::string_view prefix) {
+  const char* const text = object.child_value("Key");
+  const std::string key = encoded ? UrlDecoded(text) : text;
+  absl::string_view name = key;
+  return absl::ConsumePrefix(&name, prefix) ? std::string(name) : "";
+}
+
+// The element that says where the next page begins, or an empty text on the last page.
+absl::StatusOr<std::string> NextPage(const pugi::xml_node& listing, const char* element,
+                                     const char* call) {
+  // Anything else must not pass for an empty bucket, or for the end of one.
+  const std::string truncated = Text(listing, "IsTruncated");
+  if (truncated == "false") return "";
+  if (truncated != "true") {
+    return absl::UnavailableError("the answer is no S3 listing; check endpoint");
+  }
+  std::string next = Text(listing, element);
+  if (!next.empty() && next.size() <= kMaxTokenBytes) return next;
+  return absl::UnavailableError(
+      absl::StrCat("the listing breaks off without a usable token; the server must have ", call));
+}
+
 }  // namespace
 
 absl::StatusOr<ObjectPage> ParseListing(absl::string_view xml, absl::string_view prefix) {
   const pugi::xml_document document = Load(xml);
   const pugi::xml_node listing = document.child("ListBucketResult");
-  // Anything else must not pass for an empty bucket, or for the end of one.
-  const std::string truncated = Text(listing, "IsTruncated");
-  if (truncated != "true" && truncated != "false") {
-    return absl::UnavailableError("the answer is no S3 listing; check endpoint");
-  }
   ObjectPage page;
-  if (truncated == "true") {
-    page.next = Text(listing, "NextContinuationToken");
-    if (page.next.empty() || page.next.size() > kMaxTokenBytes) {
-      return absl::UnavailableError(
-          "the listing breaks off without a usable token; the server must have ListObjectsV2");
-    }
-  }
+  KVLOFT_ASSIGN_OR_RETURN(page.next, NextPage(listing, "NextContinuationToken", "ListObjectsV2"));
   const bool encoded = Text(listing, "EncodingType") == "url";
   for (const pugi::xml_node& object : listing.children("Contents")) {
-    const char* const text = object.child_value("Key");
-    const std::string key = encoded ? UrlDecoded(text) : text;
-    if (absl::string_view name = key; absl::ConsumePrefix(&name, prefix) && !name.empty()) {
-      page.names.emplace_back(name);
+    std::string name = NameOf(object, encoded, prefix);
+    if (!name.empty()) page.names.push_back(std::move(name));
+  }
+  return page;
+}
+
+absl::StatusOr<VersionPage> ParseVersions(absl::string_view xml, absl::string_view prefix) {
+  const pugi::xml_document document = Load(xml);
+  const pugi::xml_node listing = document.child("ListVersionsResult");
+  VersionPage page;
+  KVLOFT_ASSIGN_OR_RETURN(page.next, NextPage(listing, "NextKeyMarker", "ListObjectVersions"));
+  const bool encoded = Text(listing, "EncodingType") == "url";
+  if (encoded) page.next = UrlDecoded(page.next);
+  for (const pugi::xml_node& entry : listing.children()) {
+    const absl::string_view kind = entry.name();
+    if (kind != "Version" && kind != "DeleteMarker") continue;
+    ObjectVersion version{.name = NameOf(entry, encoded, prefix),
+                          .id = Text(entry, "VersionId"),
+                          .is_delete_marker = kind == "DeleteMarker",
+                          .is_latest = Text(entry, "IsLatest") == "true"};
+    // A delete without the id would only add a delete marker.
+    if (version.id.empty() || version.id.size() > kMaxTokenBytes) {
+      return absl::UnavailableError(
+          "the listing has a version without a usable id; check endpoint");
     }
+    if (!version.name.empty()) page.versions.push_back(std::move(version));
   }
   return page;
 }

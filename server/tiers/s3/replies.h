@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -13,6 +14,21 @@ namespace kvloft {
 
 // A page of ListObjectsV2. Names lose `prefix`, and those without it are left out.
 absl::StatusOr<ObjectPage> ParseListing(absl::string_view xml, absl::string_view prefix);
+
+struct ObjectVersion {
+  std::string name;
+  std::string id;  // Never empty. It is "null" for what was stored while versioning was off.
+  bool is_delete_marker = false;
+  bool is_latest = false;
+};
+
+struct VersionPage {
+  std::vector<ObjectVersion> versions;
+  std::string next;  // The key marker of the next page. Empty on the last.
+};
+
+// A page of ListObjectVersions, with names as in ParseListing.
+absl::StatusOr<VersionPage> ParseVersions(absl::string_view xml, absl::string_view prefix);
 
 // Each is a short word, or empty. The rest of an error may quote the request and so its token, and
 // is never read.

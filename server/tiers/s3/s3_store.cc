@@ -11,9 +11,11 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "common/mutex.h"
 #include "common/status.h"
 #include "server/tiers/s3/key_cache.h"
 #include "server/tiers/s3/replies.h"
+#include "server/tiers/shared/files.h"
 
 namespace kvloft {
 namespace {
@@ -24,6 +26,7 @@ constexpr absl::Duration kFirstBackoff = absl::Milliseconds(50);
 // A page of 1,000 of the longest keys, each byte encoded as three.
 constexpr uint64_t kMaxListingBytes = 4 * kMiB;
 constexpr size_t kMaxPrefixBytes = 512;
+constexpr absl::Duration kRoundTripPatience = absl::Seconds(2);
 
 bool IsOneOf(absl::string_view code, std::initializer_list<absl::string_view> codes) {
   return std::ranges::find(codes, code) != codes.end();
@@ -40,7 +43,17 @@ absl::Duration Backoff(int attempt) {
   return kFirstBackoff * (1 << (attempt - 1)) * std::uniform_real_distribution(0.5, 1.0)(random);
 }
 
+bool IsAws(const Endpoint& endpoint) { return absl::StrContains(endpoint.host, ".amazonaws.com"); }
+
+absl::Status SamePageAgain() {
+  return absl::UnavailableError("the server answers with the same page of the listing again");
+}
+
 struct Operation {
+  bool is_about_versions() const {
+    return query.contains("versions") || query.contains("versionId");
+  }
+
   std::string method;
   std::string key;  // Empty for the bucket itself.
   Fields query;
@@ -92,15 +105,37 @@ class Bucket final : public ObjectStore {
         const HttpReply reply,
         Run({.method = "GET", .query = query, .http = {.max_text_bytes = kMaxListingBytes}}));
     absl::StatusOr<ObjectPage> listed = ParseListing(reply.text, options_.url.prefix);
-    if (listed.ok() && !page.empty() && listed->next == page) {
-      return absl::UnavailableError("the server answers with the same page of the listing again");
-    }
+    if (listed.ok() && !page.empty() && listed->next == page) return SamePageAgain();
     return listed;
   }
 
+  // If versioning is enabled or suspended, a plain DELETE only hides the object behind a delete
+  // marker. The answer says so, and thus other buckets need no further request or permission.
   absl::Status Delete(const std::string& name) override {
-    const absl::Status status = Run({.method = "DELETE", .key = KeyOf(name)}).status();
-    return absl::IsNotFound(status) ? absl::OkStatus() : status;
+    if (!versioned_) {
+      const absl::Status status = Run({.method = "DELETE", .key = KeyOf(name)}).status();
+      if (!status.ok() && !absl::IsNotFound(status)) return status;
+      MutexLock lock(mutex_);
+      last_deleted_ = name;
+      has_deleted_.SignalAll();
+    }
+    return versioned_ ? DeleteVersions(name) : absl::OkStatus();
+  }
+
+  absl::StatusOr<ObjectPage> ListRemnants(const std::string& folder,
+                                          const std::string& page) override {
+    KVLOFT_RETURN_IF_ERROR(LearnVersioning());
+    if (!versioned_) return ObjectPage();
+    KVLOFT_ASSIGN_OR_RETURN(VersionPage listed, ListVersions(folder + "/", page));
+    ObjectPage remnants{.next = std::move(listed.next)};
+    for (ObjectVersion& version : listed.versions) {
+      // Somebody may want to restore a foreign object.
+      const bool ours = PackName::Parse(version.name) || JournalName::Parse(version.name);
+      if (ours && version.is_latest && version.is_delete_marker) {
+        remnants.names.push_back(std::move(version.name));
+      }
+    }
+    return remnants;
   }
 
   size_t parallel_reads() const override { return options_.parallel_reads; }
@@ -114,6 +149,60 @@ class Bucket final : public ObjectStore {
   };
 
   std::string KeyOf(const std::string& name) const { return options_.url.prefix + name; }
+
+  // The tier's round trip at start-up ends in a delete, so waiting for that saves making another.
+  bool WaitForADelete() {
+    MutexLock lock(mutex_);
+    while (!last_deleted_ && has_deleted_.WaitFor(mutex_, kRoundTripPatience)) {
+    }
+    return last_deleted_.has_value();
+  }
+
+  absl::Status LearnVersioning() {
+    if (!versioned_ && !WaitForADelete()) KVLOFT_RETURN_IF_ERROR(TryWriting(*this));
+    if (versioned_ || IsAws(endpoint_)) return absl::OkStatus();
+    // While versioning is suspended, MinIO tells of a delete marker only when the object is read.
+    std::string name;
+    {
+      MutexLock lock(mutex_);
+      name = std::exchange(last_deleted_, "").value_or("");
+    }
+    if (name.empty()) return absl::OkStatus();
+    std::byte first{};
+    const absl::Status status = Get(name, 0, {Bytes(&first, 1)});
+    if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) return status;
+    return absl::OkStatus();
+  }
+
+  // Of the names that start with `start`. An object's latest version comes first, and those that do
+  // not fit on its page are not on the next either.
+  absl::StatusOr<VersionPage> ListVersions(const std::string& start, const std::string& page) {
+    Fields query = {{"versions", ""}, {"encoding-type", "url"}, {"prefix", KeyOf(start)}};
+    if (!page.empty()) query["key-marker"] = page;
+    KVLOFT_ASSIGN_OR_RETURN(
+        const HttpReply reply,
+        Run({.method = "GET", .query = query, .http = {.max_text_bytes = kMaxListingBytes}}));
+    absl::StatusOr<VersionPage> listed = ParseVersions(reply.text, options_.url.prefix);
+    if (listed.ok() && !page.empty() && listed->next == page) return SamePageAgain();
+    return listed;
+  }
+
+  // A PUT that was repeated has left several.
+  absl::Status DeleteVersions(const std::string& name) {
+    for (int pages = 0; pages < kMaxAttempts; ++pages) {
+      KVLOFT_ASSIGN_OR_RETURN(VersionPage listed, ListVersions(name, ""));
+      std::erase_if(listed.versions, [&](const ObjectVersion& each) { return each.name != name; });
+      // The oldest goes first, so that a failure never brings a hidden object back.
+      for (auto each = listed.versions.rbegin(); each != listed.versions.rend(); ++each) {
+        absl::Status status =
+            Run({.method = "DELETE", .key = KeyOf(name), .query = {{"versionId", each->id}}})
+                .status();
+        if (!status.ok() && !absl::IsNotFound(status)) return status;
+      }
+      if (listed.next.empty() || listed.versions.empty()) return absl::OkStatus();
+    }
+    return absl::UnavailableError(absl::StrCat(KeyOf(name), " has yet more versions to delete"));
+  }
 
   // Every operation may be repeated, since no name is used twice.
   absl::StatusOr<HttpReply> Run(const Operation& operation) {
@@ -135,6 +224,7 @@ class Bucket final : public ObjectStore {
       return {WithContext(endpoint_.Url(), reply.status()),
               !absl::IsPermissionDenied(reply.status())};
     }
+    if (reply->delete_marker) versioned_ = true;
     if (reply->succeeded()) return {std::move(reply)};
     const AwsError error = ParseError(reply->text);
     const absl::Status refusal = Refusal(operation, *reply, error);
@@ -187,7 +277,7 @@ class Bucket final : public ObjectStore {
     }
     if (reply.status == 404 && !operation.key.empty() && operation.method != "PUT") {
       // A gateway that restarts says 404 too, and a pack that is taken for gone gets deleted.
-      return refusal(code == "NoSuchKey" ? kNotFound : kUnavailable);
+      return refusal(IsOneOf(code, {"NoSuchKey", "NoSuchVersion"}) ? kNotFound : kUnavailable);
     }
     if (reply.status == 416) return refusal(kDataLoss, ": ", operation.key, " ends too soon");
     const std::string& region = IsWord(reply.bucket_region) ? reply.bucket_region : error.region;
@@ -198,6 +288,13 @@ class Bucket final : public ObjectStore {
     if (RefusesKeys(code)) {
       return refusal(kPermissionDenied, ": it refuses the credentials; check ",
                      keys_->source_name());
+    }
+    if (operation.is_about_versions()) {
+      return refusal(kPermissionDenied, ": the bucket has versioning, and keeps the versions of ",
+                     operation.key.empty() ? "what is deleted" : operation.key, "; allow ",
+                     keys_->source_name(), " s3:ListBucketVersions and s3:DeleteObjectVersion in ",
+                     options_.url.Text(), " and lift any Object Lock, or use a bucket that has ",
+                     "never had versioning");
     }
     if (reply.status == 401 || reply.status == 403) {
       return refusal(kPermissionDenied, " to a ", operation.method, "; allow ",
@@ -215,15 +312,19 @@ class Bucket final : public ObjectStore {
   std::string root_;
   // How far the server's clock is ahead, as of its last complaint.
   std::atomic<int64_t> skew_seconds_ = 0;
+  // Whether an answer has told of a delete marker. A bucket can never be rid of versioning.
+  std::atomic<bool> versioned_ = false;
+  Mutex mutex_;
+  CondVar has_deleted_;
+  // Nothing before the first delete, and empty once the object has been checked for a marker.
+  std::optional<std::string> last_deleted_ ABSL_GUARDED_BY(mutex_);
 };
 
 // AWS prefers a host for each bucket, but its certificate covers only a plain label.
 Addressing UsualAddressing(const Endpoint& endpoint, absl::string_view bucket) {
   const bool plain_label = std::ranges::all_of(
       bucket, [](char c) { return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-'; });
-  return plain_label && absl::StrContains(endpoint.host, ".amazonaws.com")
-             ? Addressing::kVirtualHost
-             : Addressing::kPath;
+  return plain_label && IsAws(endpoint) ? Addressing::kVirtualHost : Addressing::kPath;
 }
 
 }  // namespace

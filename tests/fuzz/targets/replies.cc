@@ -27,6 +27,23 @@ bool CheckListing(absl::string_view xml) {
   return true;
 }
 
+bool CheckVersions(absl::string_view xml) {
+  const absl::StatusOr<VersionPage> all = ParseVersions(xml, "");
+  const absl::StatusOr<VersionPage> ours = ParseVersions(xml, "kv/");
+  Require(all.ok() == ours.ok(), "a listing of versions is one whatever the prefix");
+  if (!all.ok()) return false;
+  std::vector<std::string> expected;
+  for (const ObjectVersion& version : all->versions) {
+    Require(!version.name.empty() && !version.id.empty(), "a version has a name and an id");
+    if (version.name.starts_with("kv/") && version.name != "kv/") {
+      expected.push_back(version.name.substr(3));
+    }
+  }
+  Require(std::ranges::equal(ours->versions, expected, {}, &ObjectVersion::name),
+          "exactly the versions under the prefix are ours");
+  return true;
+}
+
 bool CheckError(absl::string_view xml) {
   const AwsError error = ParseError(xml);
   for (const std::string& word : {error.code, error.region}) {
@@ -65,25 +82,31 @@ bool CheckTokens(absl::string_view text) {
 
 bool Run(absl::string_view input) {
   bool accepted = false;
-  for (const auto check : {CheckListing, CheckError, CheckRole, CheckProfile, CheckTokens}) {
+  for (const auto check :
+       {CheckListing, CheckVersions, CheckError, CheckRole, CheckProfile, CheckTokens}) {
     accepted = check(input) || accepted;
   }
   return accepted;
 }
 
 std::vector<std::string> Seeds() {
-  return {("<?xml version=\"1.0\"?><ListBucketResult><IsTruncated>true</IsTruncated>"
-           "<NextContinuationToken>a&amp;b</NextContinuationToken><EncodingType>url</EncodingType>"
-           "<Contents><Key>kv%2Fpacks/a+b</Key></Contents><Contents><Key>other</Key></Contents>"
-           "</ListBucketResult>"),
-          "<Error> <Code>PermanentRedirect</Code> <Region>eu-west-1</Region> </Error>",
-          "<ErrorResponse> <Error><Code>ExpiredToken</Code></Error> </ErrorResponse>",
-          ("<AssumeRoleWithWebIdentityResponse> <AssumeRoleWithWebIdentityResult><Credentials>"
-           "<AccessKeyId>id</AccessKeyId><SecretAccessKey>secret</SecretAccessKey>"
-           "<SessionToken>token</SessionToken><Expiration>2030-01-01T00:00:00Z</Expiration>"
-           "</Credentials></AssumeRoleWithWebIdentityResult></AssumeRoleWithWebIdentityResponse>"),
-          "[profile other]\nregion = a\n; note\n[default]\naws_access_key_id = id\ns3 =\n  x = y\n",
-          "# The new one\n0123456789abcdef0123456789abcdef\n\n"};
+  return {
+      ("<?xml version=\"1.0\"?><ListBucketResult><IsTruncated>true</IsTruncated>"
+       "<NextContinuationToken>a&amp;b</NextContinuationToken><EncodingType>url</EncodingType>"
+       "<Contents><Key>kv%2Fpacks/a+b</Key></Contents><Contents><Key>other</Key></Contents>"
+       "</ListBucketResult>"),
+      ("<ListVersionsResult><IsTruncated>true</IsTruncated><NextKeyMarker>kv%2Fb</NextKeyMarker>"
+       "<EncodingType>url</EncodingType><DeleteMarker><Key>kv%2Fa</Key><VersionId>1</VersionId>"
+       "<IsLatest>true</IsLatest></DeleteMarker><Version><Key>other</Key>"
+       "<VersionId>null</VersionId></Version></ListVersionsResult>"),
+      "<Error> <Code>PermanentRedirect</Code> <Region>eu-west-1</Region> </Error>",
+      "<ErrorResponse> <Error><Code>ExpiredToken</Code></Error> </ErrorResponse>",
+      ("<AssumeRoleWithWebIdentityResponse> <AssumeRoleWithWebIdentityResult><Credentials>"
+       "<AccessKeyId>id</AccessKeyId><SecretAccessKey>secret</SecretAccessKey>"
+       "<SessionToken>token</SessionToken><Expiration>2030-01-01T00:00:00Z</Expiration>"
+       "</Credentials></AssumeRoleWithWebIdentityResult></AssumeRoleWithWebIdentityResponse>"),
+      "[profile other]\nregion = a\n; note\n[default]\naws_access_key_id = id\ns3 =\n  x = y\n",
+      "# The new one\n0123456789abcdef0123456789abcdef\n\n"};
 }
 
 const bool registered = Register({"replies", Run, Seeds});

@@ -82,6 +82,28 @@ TEST(S3Replies, NothingElsePassesForAnEmptyBucket) {
   }
 }
 
+TEST(S3Replies, AListingOfVersionsGivesEachWithItsId) {
+  const auto parse = [](const std::string& inside) {
+    return ParseVersions(
+        absl::StrCat("<ListVersionsResult><IsTruncated>true</IsTruncated><EncodingType>url",
+                     "</EncodingType>", inside, "</ListVersionsResult>"),
+        "a b/");
+  };
+  const std::string next = "<NextKeyMarker>a+b%2Fx</NextKeyMarker>";
+  const absl::StatusOr<VersionPage> page =
+      parse(next +
+            "<DeleteMarker><Key>a+b/x</Key><VersionId>1+1</VersionId><IsLatest>true</IsLatest>"
+            "</DeleteMarker><Version><Key>a+b/x</Key><VersionId>null</VersionId></Version>"
+            "<Version><Key>other</Key><VersionId>3</VersionId></Version>");
+  ASSERT_TRUE(page.ok()) << page.status();
+  EXPECT_THAT(page->versions, ElementsAre(testing::FieldsAre("x", "1+1", true, true),
+                                          testing::FieldsAre("x", "null", false, false)));
+  EXPECT_EQ(page->next, "a b/x");
+  EXPECT_FALSE(parse("").ok());
+  EXPECT_FALSE(parse(next + "<Version><Key>a+b/x</Key></Version>").ok());
+  EXPECT_FALSE(ParseVersions(Listing("<IsTruncated>false</IsTruncated>"), "").ok());
+}
+
 TEST(S3Replies, AnErrorGivesOnlyShortWords) {
   EXPECT_EQ(ParseError("<Error><Code>SlowDown</Code></Error>").code, "SlowDown");
   EXPECT_EQ(ParseError("<ErrorResponse><Error><Code>A</Code></Error></ErrorResponse>").code, "A");

@@ -159,6 +159,38 @@ TEST_F(S3StoreTest, AGatewaysOwn404DoesNotMeanThatTheObjectHasGone) {
   EXPECT_EQ(Get(Open({lost, lost, lost, lost, lost})).status().code(), kUnavailable);
 }
 
+TEST_F(S3StoreTest, ABucketWithoutVersioningIsNeverAskedAboutVersions) {
+  ObjectStore& store =
+      Open({kReply(204, "", "x-amz-delete-marker: false\r\n"), Refusal(404, "NoSuchKey")});
+  EXPECT_TRUE(store.Delete("name").ok());
+  EXPECT_TRUE(store.ListRemnants("packs", "").ok());
+  EXPECT_TRUE(store.ListRemnants("journal", "").ok());
+  EXPECT_THAT(server_->requests(), testing::ElementsAre(StartsWith("DELETE /bucket/p/name "),
+                                                        StartsWith("GET /bucket/p/name ")));
+}
+
+TEST_F(S3StoreTest, ADeleteMarkerIsFollowedByDeletingEveryVersionOldestFirst) {
+  const Answer marked = kReply(204, "", "x-amz-delete-marker: true\r\n");
+  const Answer versions = kReply(
+      200,
+      "<ListVersionsResult><IsTruncated>false</IsTruncated>"
+      "<DeleteMarker><Key>p/name</Key><VersionId>3</VersionId></DeleteMarker>"
+      "<Version><Key>p/name</Key><VersionId>2+</VersionId></Version>"
+      "<Version><Key>p/name</Key><VersionId>null</VersionId></Version>"
+      "<Version><Key>p/name.bak</Key><VersionId>4</VersionId></Version></ListVersionsResult>");
+  EXPECT_TRUE(
+      Open({marked, versions, Refusal(404, "NoSuchVersion"), kReply(204)}).Delete("name").ok());
+  EXPECT_THAT(server_->requests(),
+              testing::ElementsAre(StartsWith("DELETE /bucket/p/name "), HasSubstr("&versions="),
+                                   StartsWith("DELETE /bucket/p/name?versionId=null "),
+                                   StartsWith("DELETE /bucket/p/name?versionId=2%2B "),
+                                   StartsWith("DELETE /bucket/p/name?versionId=3 ")));
+
+  const absl::Status status = Open({marked, Refusal(403, "AccessDenied")}).Delete("name");
+  EXPECT_EQ(status.code(), kPermissionDenied);
+  EXPECT_THAT(status.message(), HasSubstr("s3:ListBucketVersions"));
+}
+
 TEST_F(S3StoreTest, RefusesAnswersWithoutBounds) {
   std::string headers;
   while (headers.size() < 70 * kKiB) headers += "x-filler: 1\r\n";
