@@ -20,10 +20,13 @@ from typing import Any, TypeVar
 
 ROOT = Path(__file__).resolve().parent.parent
 BIN_DIR = Path(os.environ.get("KVLOFT_BIN_DIR") or ROOT / "build" / "bin")
+IN_GUEST = bool(os.environ.get("KVLOFT_IN_GUEST"))  # That of tests/shared/guest.sh.
 
 T = TypeVar("T")
 
 _PORTS = itertools.cycle(random.SystemRandom().sample(range(10000, 32768), 4096))
+# On an emulated processor, quick polls would take half the time from what they wait for.
+_POLL_S = 0.1 if IN_GUEST else 0.005
 
 
 def wait_until(condition: Callable[[], T], what: str = "the condition", timeout_s: float = 20) -> T:
@@ -32,7 +35,7 @@ def wait_until(condition: Callable[[], T], what: str = "the condition", timeout_
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise AssertionError(f"waited {timeout_s} s for {what}")
-        time.sleep(0.005)
+        time.sleep(_POLL_S)
     return result
 
 

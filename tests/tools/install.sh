@@ -18,6 +18,7 @@ declare -A APT_PACKAGES=(
   [bench]="libgtest-dev libgmock-dev fio"
   [deploy]="iproute2"
   [fuse]="fuse3"
+  [guest]="e2fsprogs iproute2 netbase"
   [package]="patchelf"
   [roots]="debootstrap buildah systemd-container git bash-completion zsh fish"
 )
