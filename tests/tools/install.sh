@@ -19,6 +19,7 @@ declare -A APT_PACKAGES=(
   [deploy]="iproute2"
   [drives]="e2fsprogs xfsprogs btrfs-progs"
   [fuse]="fuse3"
+  [guest]="e2fsprogs iproute2 netbase"
   [package]="patchelf"
   [roots]="debootstrap buildah systemd-container git bash-completion zsh fish"
 )
