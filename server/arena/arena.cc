@@ -98,6 +98,24 @@ bool Arena::Contains(const ChunkId& id) const {
   return entry != nullptr && rules_->Live(entry->placement.chunk.origin);
 }
 
+std::optional<Placement> Arena::Peek(const ChunkId& id) const {
+  MutexLock lock(mutex_);
+  const ArenaEntry* entry = index_.Find(id);
+  if (entry == nullptr || !entry->sealed) return std::nullopt;
+  return entry->placement;
+}
+
+bool Arena::IsFilling(PageRange range) const {
+  const auto overlaps = [range](const Extent& extent) {
+    return extent.first_page < range.end() && range.first < extent.first_page + extent.pages;
+  };
+  MutexLock lock(mutex_);
+  return std::ranges::any_of(unpublished_, [&](const ArenaEntry* entry) {
+    return entry->stage == Stage::kFilling &&
+           std::ranges::any_of(entry->placement.extents, overlaps);
+  });
+}
+
 Pin Arena::Find(const ChunkId& id) {
   MutexLock lock(mutex_);
   ArenaEntry* entry = LiveEntryOf(id);
@@ -195,9 +213,11 @@ bool Arena::Publish(const Pin& pin) {
   return true;
 }
 
-void Arena::Erase(const Pin& pin) {
+bool Arena::Erase(const Pin& pin) {
   MutexLock lock(mutex_);
-  if (pin.entry_->stage == Stage::kPublished) Withdraw(*pin.entry_, Change::kDiscarded);
+  if (pin.entry_->stage != Stage::kPublished) return false;
+  Withdraw(*pin.entry_, Change::kDiscarded);
+  return true;
 }
 
 void Arena::Observe(Observer observer) {

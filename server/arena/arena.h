@@ -64,9 +64,12 @@ class Pin {
     entry_->sealed = true;
   }
 
-  // False for bytes that an earlier process wrote, until they have passed their checksum.
+  // False for bytes that an earlier process wrote, or that are in doubt, until they have passed
+  // their checksum.
   bool trusted() const { return entry_->trusted; }
   void Trust() const { entry_->trusted = true; }
+  // Only for a sealed chunk.
+  void Distrust() const { entry_->trusted = false; }
 
  private:
   friend class Arena;
@@ -108,6 +111,10 @@ class Arena {
   std::shared_ptr<const Rules> rules() const;
 
   bool Contains(const ChunkId& id) const;
+  // Where a sealed chunk lies now. Nothing keeps it there.
+  std::optional<Placement> Peek(const ChunkId& id) const;
+  // Whether some of these pages belong to a chunk that is allocated and has yet to be published.
+  bool IsFilling(PageRange range) const;
   // An empty Pin if the chunk is absent.
   Pin Find(const ChunkId& id);
   // For a pin that may last: empty also if the tenant has pinned all that it may.
@@ -128,8 +135,9 @@ class Arena {
   // All of its pages must have been written. False if the id has been published meanwhile, or the
   // chunk is no longer live. The space is then freed with the Pin.
   bool Publish(const Pin& pin);
-  // Unpublishes the chunk. Its space is freed with its last Pin.
-  void Erase(const Pin& pin);
+  // Unpublishes the chunk, and says whether it was still published. Its space is freed with its
+  // last Pin.
+  bool Erase(const Pin& pin);
 
   // Replaces the observer, which may be null. The former one is not running once this returns.
   void Observe(Observer observer);

@@ -10,6 +10,7 @@
 #include "server/cache/leases.h"
 #include "server/cache/loads.h"
 #include "server/cache/lookups.h"
+#include "server/cache/patrol.h"
 #include "server/cache/peering.h"
 #include "server/cache/stores.h"
 
@@ -86,6 +87,7 @@ struct Cache::Parts {
   Events events{hierarchy, namespaces};
   Attachments attachments;
   Promoter promoter{hierarchy};
+  Patrol patrol{hierarchy, promoter};
   Leases leases{hierarchy};
   Lookups lookups{hierarchy, promoter, leases};
   Loads loads{hierarchy, promoter, leases};
@@ -334,6 +336,8 @@ void Cache::Tick() {
   parts_->loads.EndUnwanted(stopped);
   parts_->leases.EndExpired();  // The loads have just renewed theirs.
   parts_->stores.EndUnwanted(stopped);
+  parts_->hierarchy.pool.Tick(parts_->hierarchy.clock.Now());
+  if (!stopped) parts_->patrol.Tick();
 }
 
 void Cache::Stop() {

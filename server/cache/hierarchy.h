@@ -15,6 +15,7 @@
 #include "common/workers.h"
 #include "server/cache/endings.h"
 #include "server/cache/keeps.h"
+#include "server/cache/pool_findings.h"
 #include "server/cache/read_costs.h"
 #include "server/cache/reasons.h"
 #include "server/cache/retention.h"
@@ -122,6 +123,7 @@ struct Hierarchy {
   TokenCounters tokens;
   ReasonCounts<StoreDrop> dropped_stores;
   Suspects suspects;
+  PoolFindings pool_findings;
   // Whatever will call back into the cache holds one of these.
   Tickets activity;
   std::deque<TierGuard> guards;

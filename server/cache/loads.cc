@@ -4,7 +4,9 @@
 #include <deque>
 
 #include "common/status.h"
+#include "server/arena/running_checksums.h"
 #include "server/cache/load_pins.h"
+#include "server/cache/read_judgement.h"
 
 namespace kvloft {
 namespace {
@@ -107,6 +109,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   struct Ready {
     size_t at;  // In chunks_.
     std::shared_ptr<const Resident> resident;
+    bool damaged = false;
   };
 
   // Applies an event, starts what can start, and answers if nothing is left to wait for.
@@ -185,10 +188,51 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
         AddReady(next_,
                  std::make_shared<Resident>(Resident{hierarchy_.pool.Pages(pin), std::move(pin)}));
       } else {
-        ++fetching_chunks_;
-        fetching_bytes_ += chunk.size_bytes;
-        loads_.promoter_.Fetch(chunk, shared_from_this(), next_);
+        Fetch(next_);
       }
+    }
+  }
+
+  void Fetch(size_t at) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const ChunkInfo chunk = ChunkAt(at);
+    ++fetching_chunks_;
+    fetching_bytes_ += chunk.size_bytes;
+    loads_.promoter_.Fetch(chunk, shared_from_this(), at);
+  }
+
+  // Whether the CPU makes the copy, and this rank has all of a block's bytes and not a slice.
+  bool CanVerify(size_t at) const {
+    const uint32_t group = lease_->chain().GroupAt(chunks_[at].index);
+    const Layout& layout = (*blocks_->registration().layouts)[group];
+    return !blocks_->memory().copies_by_dma() && layout.share_bytes() == layout.part_bytes();
+  }
+
+  bool MustVerify(const Ready& ready) const {
+    return !ready.resident->just_verified && CanVerify(ready.at);
+  }
+
+  // Null unless there is something to verify, and every byte of the members passes by in order.
+  std::unique_ptr<RunningChecksums> ChecksumsFor(const std::vector<Ready>& members,
+                                                 const Batch& batch) const {
+    if (std::ranges::none_of(members, [this](const Ready& ready) { return MustVerify(ready); }) ||
+        batch.CopyBytes() != batch.chunk_bytes) {
+      return nullptr;
+    }
+    auto checksums = std::make_unique<RunningChecksums>();
+    for (const Ready& member : members) checksums->Expect(ChunkAt(member.at));
+    return checksums;
+  }
+
+  // After the copy. A chunk that was copied only in part is read once more. One that is not sealed
+  // has only just been stored, and has no checksum to compare with.
+  void Verify(std::vector<Ready>& members, const RunningChecksums* checksums) const {
+    for (size_t i = 0; i < members.size(); ++i) {
+      const Resident& resident = *members[i].resident;
+      if (!MustVerify(members[i]) || !resident.pin.sealed()) continue;
+      std::optional<uint64_t> checksum = checksums != nullptr ? checksums->Of(i) : std::nullopt;
+      if (!checksum) checksum = Checksum(resident.pin.chunk(), resident.pages);
+      members[i].damaged = *checksum != resident.pin.placement().checksum;
+      if (members[i].damaged) DropDamaged(hierarchy_, resident.pin);
     }
   }
 
@@ -212,12 +256,18 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       return true;
     }
     ++batches_;
+    std::unique_ptr<RunningChecksums> checksums = ChecksumsFor(members, batch);
+    RunningChecksums* const running = checksums.get();
     EngineMemory::Done done = [self = shared_from_this(), members = std::move(members),
-                               size_bytes = batch.CopyBytes(),
+                               checksums = std::move(checksums), size_bytes = batch.CopyBytes(),
                                began = hierarchy_.clock.Now()](const absl::Status& status) mutable {
-      self->Copied(members, size_bytes, began, status);
+      self->Copied(members, checksums.get(), size_bytes, began, status);
     };
-    if (here != nullptr) {
+    if (running != nullptr) {
+      blocks_->memory().CopyAndShow(
+          Direction::kToEngine, std::move(batch.ranges),
+          [running](ConstBytes bytes) { running->Add(bytes); }, std::move(done));
+    } else if (here != nullptr) {
       // While more is being read, a quicker copy would gain nothing and slow the reads.
       const CopyThreads threads = fetching_chunks_ > 0 ? CopyThreads::kOne : CopyThreads::kAll;
       *here =
@@ -228,9 +278,10 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     return true;
   }
 
-  void Copied(std::vector<Ready>& members, uint64_t size_bytes, absl::Time began,
-              const absl::Status& status) {
+  void Copied(std::vector<Ready>& members, const RunningChecksums* checksums, uint64_t size_bytes,
+              absl::Time began, const absl::Status& status) {
     blocks_->Unclaim();
+    if (status.ok()) Verify(members, checksums);
     for (Ready& member : members) member.resident = nullptr;
     const absl::Time now = hierarchy_.clock.Now();
     if (status.ok()) {
@@ -242,8 +293,11 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       --batches_;
       for (const Ready& member : members) {
-        copied_[member.at] = status.ok();
+        copied_[member.at] = status.ok() && !member.damaged;
         if (!status.ok()) Fail(member.at, Miss::kCopyFailed);
+        if (!member.damaged) continue;
+        pool_damaged_ = promotes_ = true;
+        if (member.at < end_) Fetch(member.at);
       }
       while (leading_ < copied_.size() && copied_[leading_]) ++leading_;
       last_progress_ = std::max(last_progress_, now);
@@ -264,6 +318,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
       result = {chain.space().plain() ? static_cast<uint32_t>(delivered_) : 0, NameOf(failure_)};
       if (failure_ == Miss::kDamaged) SuspectTheUnread();
     }
+    LeaveToThePatrol();
     // Promoted chunks came in head first.
     if (promotes_) {
       hierarchy_.pool.arena().Touch(chain.ids().first(chain.Index(end, 0)),
@@ -280,14 +335,29 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     std::exchange(done_, nullptr)(std::move(result));
   }
 
+  void LeaveToThePatrol() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    std::vector<ChunkId> ids;
+    for (size_t at = 0; at < std::min(leading_, PoolFindings::kMaxChunks); ++at) {
+      if (chunks_[at].level == kPoolLevel && !CanVerify(at)) ids.push_back(ChunkAt(at).id);
+    }
+    if (!ids.empty()) hierarchy_.pool_findings.AddUnchecked(ids);
+  }
+
   void SuspectTheUnread() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     for (size_t at = leading_; at < chunks_.size(); ++at) {
-      if (!copied_[at]) hierarchy_.suspects.Add(ChunkAt(at).id);
+      if (!copied_[at]) Suspect(ChunkAt(at).id);
     }
     const auto end = static_cast<uint32_t>(blocks_->end());
     for (const FoundChunk& later : ChunksBetween(*lease_, end, end + others_.chunks_after)) {
-      hierarchy_.suspects.Add(lease_->chain().ids()[later.index]);
+      Suspect(lease_->chain().ids()[later.index]);
     }
+  }
+
+  void Suspect(const ChunkId& id) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    hierarchy_.suspects.Add(id);
+    if (!pool_damaged_) return;
+    // A store replaces the pool's copy of a suspect only if that is not trusted.
+    if (const Pin pin = hierarchy_.pool.arena().Find(id); pin && pin.sealed()) pin.Distrust();
   }
 
   // Where a load is all or none, its parts are settled together by the one that decides it. A
@@ -334,6 +404,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   uint64_t fetching_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   int batches_ ABSL_GUARDED_BY(mutex_) = 0;
   bool promotes_ ABSL_GUARDED_BY(mutex_) = false;
+  bool pool_damaged_ ABSL_GUARDED_BY(mutex_) = false;
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

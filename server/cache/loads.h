@@ -2,6 +2,9 @@
 //
 // A load walks its chunks head first, and copies each as it arrives, so reads, checksums and copies
 // overlap. It has only a window of them in hand at a time, so it may be larger than the pool.
+//
+// Where the CPU copies whole chunks it verifies them on the way. One that fails is dropped from the
+// pool, fetched from a tier and copied again. The other loads leave their chunks to the Patrol.
 #pragma once
 
 #include <memory>

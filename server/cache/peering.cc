@@ -71,11 +71,11 @@ class Loan : public std::enable_shared_from_this<Loan> {
       std::memcpy(pages_.data() + at, span.data(), size_bytes);
       at += size_bytes;
     }
-    if (!pin.sealed()) return Label{Checksum(chunk_, {pages_}), pin.chunk().origin};
-    const Label label{pin.placement().checksum, pin.chunk().origin};
-    if (pin.trusted() || label.checksum == Checksum(chunk_, {pages_})) return label;
-    ++hierarchy_.counters[kPoolLevel].checksum_failures;
-    pool.arena().Erase(pin);
+    const uint64_t checksum = Checksum(chunk_, {pages_});
+    if (!pin.sealed() || checksum == pin.placement().checksum) {
+      return Label{checksum, pin.chunk().origin};
+    }
+    DropDamaged(hierarchy_, pin);
     return std::nullopt;
   }
 

@@ -254,16 +254,17 @@ void Promoter::EndRead(Promotion& promotion) {
 
 void Promoter::VerifyInPool(const PromotionPtr& promotion, Pin pin) {
   std::vector<Bytes> pages = hierarchy_.pool.Pages(pin);
-  if (pin.trusted() ||
+  const bool trusted = pin.trusted();
+  if (trusted ||
       (pin.chunk().size_bytes == promotion->chunk.size_bytes && hierarchy_.pool.Back(pin).ok() &&
        Checksum(pin.chunk(), pages) == pin.placement().checksum)) {
-    pin.Trust();
-    promotion->resident = std::make_shared<Resident>(Resident{std::move(pages), std::move(pin)});
+    if (!trusted) pin.Trust();
+    promotion->resident = std::make_shared<Resident>(
+        Resident{.pages = std::move(pages), .pin = std::move(pin), .just_verified = !trusted});
     return Finish(promotion, true);
   }
-  ++hierarchy_.counters[kPoolLevel].checksum_failures;
   promotion->failure = Miss::kDamaged;
-  hierarchy_.pool.arena().Erase(pin);
+  DropDamaged(hierarchy_, pin);
   pin = {};
   MutexLock lock(mutex_);
   Enqueue(promotion, 1);
@@ -316,6 +317,7 @@ void Promoter::Accept(const PromotionPtr& promotion, const Label& label) {
     promotion->failure = verdict == Verdict::kExpired ? Miss::kExpired : Miss::kPurged;
     return TryFrom(promotion, promotion->level + 1);
   }
+  promotion->resident->just_verified = true;
   if (const Pin& pin = promotion->resident->pin) {
     pin.Inherit(label.origin);
     hierarchy_.pool.Seal(pin, label.checksum);

@@ -19,11 +19,13 @@
 
 namespace kvloft {
 
-// A chunk's verified bytes, which stay where they are for as long as this exists.
+// A chunk's bytes, which stay where they are for as long as this exists.
 struct Resident {
   std::vector<Bytes> pages;
   Pin pin;
   Mapping overflow;  // In place of the pin.
+  // They have passed their checksum on this very trip, so the copy need not check them again.
+  bool just_verified = false;
 };
 
 // Chunks that a load is likely to want. They are read as room allows, and may be evicted again.

@@ -27,4 +27,14 @@ std::optional<Miss> JudgeRead(Hierarchy& hierarchy, Level level, const ChunkInfo
   return Miss::kIoError;
 }
 
+void DropDamaged(Hierarchy& hierarchy, const Pin& pin) {
+  pin.Distrust();  // For the loads that have pinned it already.
+  if (!hierarchy.pool.arena().Erase(pin)) return;
+  ++hierarchy.counters[kPoolLevel].checksum_failures;
+  if (hierarchy.FindBelowPool(pin.chunk().id) == hierarchy.end_level()) {
+    hierarchy.traffic.NoteDamaged(pin.chunk());
+  }
+  hierarchy.pool_findings.AddDropped(pin.chunk());
+}
+
 }  // namespace kvloft

@@ -170,8 +170,8 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
     }
     for (const Reservation::Room& room : rooms) running->Expect(room.pin.chunk());
     blocks_->memory().CopyAndShow(
-        std::move(batch.ranges), [running](ConstBytes bytes) { running->Add(bytes); },
-        std::move(done));
+        Direction::kFromEngine, std::move(batch.ranges),
+        [running](ConstBytes bytes) { running->Add(bytes); }, std::move(done));
   }
 
   void Copied(Rooms rooms, const RunningChecksums* checksums, absl::Time began,

@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <functional>
 #include <iostream>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
@@ -118,6 +120,9 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   const SteadyClock clock;
   CudaIpc cuda(
       pool->memory(), [&pool](Bytes bytes) { return pool->FaultIn(bytes); }, ThisMachine());
+  static_assert(PoolRenewal::kStretchBytes == CudaIpc::kSlabBytes);
+  pool->SetUnpinning(std::bind_front(&CudaIpc::WhileUnpinned, &cuda));
+  const absl::Cleanup forget_cuda = [&pool] { pool->SetUnpinning(nullptr); };
   Workers workers("kvloft-copy", config.threads);
   Cache cache(*pool, tiers, workers, clock,
               {.tiers = config.tiers, .retention = RetentionOf(config)});

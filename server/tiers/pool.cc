@@ -5,31 +5,21 @@
 #include <sys/vfs.h>
 
 #include <algorithm>
-#include <cstddef>
 #include <cstring>
-#include <ranges>
 
 #include "common/file_io.h"
 #include "common/log.h"
 #include "common/status.h"
-#include "server/arena/zeroing.h"
 
 namespace kvloft {
 namespace {
 
-constexpr uint64_t kSlabPages = PoolPages::kSlabBytes / kPageBytes;
-constexpr uint64_t kTableStepBytes = 2048 * sizeof(Record);
 // What the daemon needs beside its pool.
 constexpr uint64_t kHeadroomBytes = 128 * kMiB;
 
 uint64_t FileSystemType(const ArenaFiles& files) {
   struct statfs status{};
   return fstatfs(files.data.get(), &status) == 0 ? status.f_type : 0;
-}
-
-auto SlabsOf(const Extent& extent) {
-  const uint64_t last_page = extent.first_page + extent.pages - 1;
-  return std::views::iota(extent.first_page / kSlabPages, last_page / kSlabPages + 1);
 }
 
 std::vector<uint64_t> InPages(std::vector<uint64_t> sizes_bytes) {
@@ -50,7 +40,7 @@ absl::StatusOr<Room> LeastRoom(const ArenaFiles& files, const MemoryLimits& limi
   };
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t free_bytes, files.RoomBytes());
   std::vector<Room> rooms = {
-      {free_bytes - std::min(free_bytes, kTableStepBytes),
+      {free_bytes - std::min(free_bytes, PoolTable::kStepBytes),
        absl::StrCat("the file system of ", files.folder, " has ", FormatSize(free_bytes), " free"),
        "enlarge it (in Docker, with --shm-size) or choose another memory-path"}};
   if (limits.cgroup_bytes) {
@@ -87,16 +77,6 @@ absl::StatusOr<uint64_t> ChooseSize(const PoolOptions& options, const ArenaFiles
   return size_bytes / kPageBytes * kPageBytes;
 }
 
-// The check comes last and goes first, so a kill between two stores leaves an empty slot.
-void StoreRecord(std::byte* slot, const Record& record) {
-  std::byte* const check = slot + offsetof(Record, check);
-  std::memset(check, 0, sizeof record.check);
-  std::atomic_signal_fence(std::memory_order_seq_cst);
-  std::memcpy(slot, &record, offsetof(Record, check));
-  std::atomic_signal_fence(std::memory_order_seq_cst);
-  std::memcpy(check, &record.check, sizeof record.check);
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Pool>> Pool::Open(const PoolOptions& options,
@@ -108,17 +88,12 @@ absl::StatusOr<std::unique_ptr<Pool>> Pool::Open(const PoolOptions& options,
   }
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, ChooseSize(options, files, limits));
   KVLOFT_ASSIGN_OR_RETURN(Recovered recovered, Recover(files, size_bytes / kPageBytes));
-  KVLOFT_ASSIGN_OR_RETURN(const uint64_t table_bytes, FileSize(files.table.get()));
-  KVLOFT_ASSIGN_OR_RETURN(Mapping data, Mapping::OfFile(files.data.get(), size_bytes));
-  KVLOFT_ASSIGN_OR_RETURN(
-      Mapping table, Mapping::OfFile(files.table.get(),
-                                     std::max(table_bytes, SlotOffset(size_bytes / kPageBytes))));
+  KVLOFT_ASSIGN_OR_RETURN(const SharedFd data_file, ShareFd(files.data.get()));
+  KVLOFT_ASSIGN_OR_RETURN(Mapping data, Mapping::OfFile(data_file->get(), size_bytes));
   std::unique_ptr<Pool> pool(
-      new Pool(std::move(files), std::move(data), std::move(table), std::move(recovered), options));
+      new Pool(std::move(files), data_file, std::move(data), std::move(recovered), options));
   KVLOFT_RETURN_IF_ERROR(pool->OrphanFreeSpace());
-  if (!pool->BackTable(table_bytes)) {
-    return InvalidArgument("the file system of ", options.path, " is full; free some space");
-  }
+  KVLOFT_RETURN_IF_ERROR(pool->table_.Attach(pool->files_, size_bytes / kPageBytes));
   if (FileSystemType(pool->files_) == TMPFS_MAGIC) {
     pool->pages_.FaultInAllInBackground();
   } else {
@@ -128,16 +103,15 @@ absl::StatusOr<std::unique_ptr<Pool>> Pool::Open(const PoolOptions& options,
   return pool;
 }
 
-Pool::Pool(ArenaFiles files, Mapping data, Mapping table, Recovered recovered,
+Pool::Pool(ArenaFiles files, const SharedFd& data_file, Mapping data, Recovered recovered,
            const PoolOptions& options)
     : files_(std::move(files)),
       data_(std::move(data)),
-      table_(std::move(table)),
-      pages_(files_.data.get(), files_.data_path, data_.bytes(), options.sockets),
+      pages_(data_file, files_.data_path, data_.bytes(), options.sockets),
       arena_(
           data_.size() / kPageBytes, std::move(recovered),
-          [this](uint32_t slot) { ClearSlot(slot); }, options.policy, InPages(pages_.zone_ends())) {
-}
+          [this](uint32_t slot) { table_.Clear(slot); }, options.policy,
+          InPages(pages_.zone_ends())) {}
 
 std::vector<Bytes> Pool::Pages(const Pin& pin) const {
   std::vector<Bytes> pages;
@@ -150,20 +124,14 @@ std::vector<Bytes> Pool::Pages(const Pin& pin) const {
 
 absl::Status Pool::Back(const Pin& pin) {
   for (const Extent& extent : pin.placement().extents) {
-    if (std::ranges::all_of(SlabsOf(extent),
-                            [this](size_t slab) { return pages_.Back(slab).ok(); }))
-      continue;
-    // The file system is full, but these very pages may be there already.
-    KVLOFT_RETURN_IF_ERROR(
-        ReserveSpace(files_.data.get(), extent.first_page * kPageBytes, extent.pages * kPageBytes));
+    KVLOFT_RETURN_IF_ERROR(pages_.Back({extent.first_page, extent.pages}));
   }
   return absl::OkStatus();
 }
 
 bool Pool::IsBacked(const Pin& pin) const {
   return std::ranges::all_of(pin.placement().extents, [this](const Extent& extent) {
-    return std::ranges::all_of(SlabsOf(extent),
-                               [this](size_t slab) { return pages_.IsBacked(slab); });
+    return pages_.IsBacked({extent.first_page, extent.pages});
   });
 }
 
@@ -177,19 +145,14 @@ void Pool::Pad(const Pin& pin) {
 void Pool::Seal(const Pin& pin, uint64_t checksum) {
   Pad(pin);
   pin.Seal(checksum);
-  const auto records = Record::Of(pin.placement());
-  for (size_t i = 0; i < records.size(); ++i) {
-    const uint64_t offset_bytes = SlotOffset(pin.placement().extents[i].slot);
-    // Without its record the chunk is still served until the daemon restarts.
-    if (!BackTable(offset_bytes + sizeof(Record))) return;
-    StoreRecord(table_.data() + offset_bytes, records[i]);
-  }
+  table_.Store(pin.placement());
 }
 
 TierState Pool::State() const {
   TierState state{
       .name = "memory", .type = "memory", .detail = files_.folder, .healthy = pages_.healthy()};
   state.Add(arena_.Usage());
+  renewal_.AddTo(state);
   return state;
 }
 
@@ -206,38 +169,6 @@ absl::Status Pool::OrphanFreeSpace() {
     break;
   }
   return absl::OkStatus();
-}
-
-// Never by punching: a GPU has pinned the pages, and would go on copying to the former ones.
-absl::Status Pool::Zero(PageRange range) {
-  for (uint64_t first = range.first, end = 0; first < range.end(); first = end) {
-    end = std::min(range.end(), (first / kSlabPages + 1) * kSlabPages);
-    if (pages_.IsBacked(first / kSlabPages)) {
-      std::memset(data_.data() + first * kPageBytes, 0, (end - first) * kPageBytes);
-    } else {
-      KVLOFT_RETURN_IF_ERROR(OverwritePages(files_.data.get(), {first, end - first}));
-    }
-  }
-  return absl::OkStatus();
-}
-
-void Pool::ClearSlot(uint32_t slot) {
-  if (SlotOffset(slot) + sizeof(Record) > table_backed_bytes_) return;
-  StoreRecord(table_.data() + SlotOffset(slot), Record{});
-}
-
-// `size_bytes` ends with a record, as the file always does.
-bool Pool::BackTable(uint64_t size_bytes) {
-  uint64_t backed_bytes = table_backed_bytes_;
-  if (size_bytes <= backed_bytes) return true;
-  size_bytes = std::min<uint64_t>(size_bytes + kTableStepBytes, table_.size());
-  if (posix_fallocate(files_.table.get(), backed_bytes, size_bytes - backed_bytes) != 0) {
-    return false;
-  }
-  while (backed_bytes < size_bytes &&
-         !table_backed_bytes_.compare_exchange_weak(backed_bytes, size_bytes)) {
-  }
-  return true;
 }
 
 }  // namespace kvloft

@@ -2,7 +2,6 @@
 // tier that engines copy to and from. Any thread may call it.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -17,6 +16,8 @@
 #include "server/numa/sockets.h"
 #include "server/tiers/memory_limits.h"
 #include "server/tiers/pool_pages.h"
+#include "server/tiers/pool_renewal.h"
+#include "server/tiers/pool_table.h"
 #include "server/tiers/tier.h"
 
 namespace kvloft {
@@ -43,13 +44,21 @@ class Pool {
   Bytes memory() const { return data_.bytes(); }
   // For a part of it that is about to be pinned. May wait for the kernel.
   absl::Status FaultIn(Bytes bytes) { return pages_.FaultIn(bytes); }
+  // Whoever pins must also say how to unpin, for when the pool moves to new files.
+  void SetUnpinning(PoolRenewal::WhileUnpinned unpinning) {
+    renewal_.SetUnpinning(std::move(unpinning));
+  }
   // The files that hold the memory once the daemon has gone.
   std::vector<std::string> files() const { return {files_.data_path, files_.table_path}; }
 
   Arena& arena() { return arena_; }
   std::vector<Bytes> Pages(const Pin& pin) const;
 
-  // Makes sure that touching the chunk's pages cannot raise SIGBUS. May wait for the kernel.
+  // For pages that no Pin keeps. See PoolPages::Read.
+  absl::Status Read(uint64_t first_page, Bytes bytes) { return pages_.Read(first_page, bytes); }
+
+  // Makes sure that touching the chunk's pages cannot raise SIGBUS. May wait for the kernel. A
+  // chunk must pass this or IsBacked before it is filled.
   absl::Status Back(const Pin& pin);
   // Whether Back has nothing to do. Never waits.
   bool IsBacked(const Pin& pin) const;
@@ -60,25 +69,28 @@ class Pool {
   // the kernel.
   void Seal(const Pin& pin, uint64_t checksum);
 
+  // Notices files that have been deleted. The owner calls it several times a second.
+  void Tick(absl::Time now) { renewal_.Tick(now); }
   // As a Tier's.
-  void Scrub(Tier::ScrubDone done) { scrubber_.Scrub(std::move(done)); }
+  void Scrub(Tier::ScrubDone done) {
+    renewal_.WithFolder(
+        [this, done = std::move(done)]() mutable { scrubber_.Scrub(std::move(done)); });
+  }
   TierState State() const;
 
  private:
-  Pool(ArenaFiles files, Mapping data, Mapping table, Recovered recovered,
+  Pool(ArenaFiles files, const SharedFd& data_file, Mapping data, Recovered recovered,
        const PoolOptions& options);
   absl::Status OrphanFreeSpace();
-  absl::Status Zero(PageRange range);
-  void ClearSlot(uint32_t slot);
-  bool BackTable(uint64_t size_bytes);
 
   const ArenaFiles files_;
   const Mapping data_;
-  const Mapping table_;
+  PoolTable table_;
   PoolPages pages_;
   Arena arena_;
-  std::atomic<uint64_t> table_backed_bytes_ = 0;
-  Scrubber scrubber_{arena_, files_, {.zero = [this](PageRange range) { return Zero(range); }}};
+  Scrubber scrubber_{
+      arena_, files_, {.zero = [this](PageRange range) { return pages_.Zero(range); }}};
+  PoolRenewal renewal_{files_, pages_, table_, arena_, scrubber_};
 };
 
 }  // namespace kvloft

@@ -77,11 +77,13 @@ class EngineMemory {
   // Only queues the work, so it may be called under a lock. `done` runs on another thread with no
   // lock held, once no byte will move any more, whether or not the copy succeeded.
   virtual void Copy(Direction direction, std::vector<CopyRange> ranges, Done done) = 0;
-  // A Copy from the engine. If the CPU makes it, `show` sees all the bytes on their way, in order
-  // and on one thread at a time, and else none of them.
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): an override keeps it.
-  virtual void CopyAndShow(std::vector<CopyRange> ranges, Show /*show*/, Done done) {
-    Copy(Direction::kFromEngine, std::move(ranges), std::move(done));
+  // A Copy. If the CPU makes it, `show` sees all the bytes on their way, in order and on one thread
+  // at a time, and else none of them.
+  virtual void CopyAndShow(
+      Direction direction, std::vector<CopyRange> ranges,
+      // NOLINTNEXTLINE(performance-unnecessary-value-param): overrides keep it.
+      Show /*show*/, Done done) {
+    Copy(direction, std::move(ranges), std::move(done));
   }
   // A Copy to the engine of bytes that are in this thread's cache. If the CPU makes it, its first
   // step is returned. The caller must run that once it holds no lock, and `done` may run within it.

@@ -45,9 +45,10 @@ class HostMemory final : public EngineMemory {
                                 std::move(done)));
   }
 
-  void CopyAndShow(std::vector<CopyRange> ranges, Show show, Done done) override {
-    workers_.Post(StartHostCopy(workers_, MovesOf(Direction::kFromEngine, ranges),
-                                CopyThreads::kOne, std::move(show), std::move(done)));
+  void CopyAndShow(Direction direction, std::vector<CopyRange> ranges, Show show,
+                   Done done) override {
+    workers_.Post(StartHostCopy(workers_, MovesOf(direction, ranges), CopyThreads::kOne,
+                                std::move(show), std::move(done)));
   }
 
   Step CopyFromThisThread(std::vector<CopyRange> ranges, CopyThreads threads, Done done) override {

@@ -54,8 +54,9 @@ class GatedMemory final : public EngineMemory {
   void Copy(Direction direction, std::vector<CopyRange> ranges, Done done) override {
     Pass(direction, std::move(ranges), nullptr, std::move(done));
   }
-  void CopyAndShow(std::vector<CopyRange> ranges, Show show, Done done) override {
-    Pass(Direction::kFromEngine, std::move(ranges), std::move(show), std::move(done));
+  void CopyAndShow(Direction direction, std::vector<CopyRange> ranges, Show show,
+                   Done done) override {
+    Pass(direction, std::move(ranges), std::move(show), std::move(done));
   }
 
  private:
@@ -67,7 +68,7 @@ class GatedMemory final : public EngineMemory {
         done(fail ? absl::InternalError("the GPU fell off the bus") : status);
       };
       if (show == nullptr) return memory->Copy(direction, std::move(ranges), std::move(ended));
-      memory->CopyAndShow(std::move(ranges), std::move(show), std::move(ended));
+      memory->CopyAndShow(direction, std::move(ranges), std::move(show), std::move(ended));
     });
   }
 

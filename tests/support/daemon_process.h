@@ -44,6 +44,7 @@ class DaemonProcess {
   }
 
   std::string address() const { return "unix://" + folder_ / "kvloft.sock"; }
+  const std::string& pool_path() const { return pool_.path(); }
   pid_t pid() const { return pid_; }
   std::string Log() const {
     return (std::ostringstream() << std::ifstream(folder_ / "log").rdbuf()).str();

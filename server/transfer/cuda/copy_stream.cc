@@ -90,6 +90,7 @@ CopyStream::~CopyStream() {
 void CopyStream::Copy(absl::Span<const DeviceRegion> regions, std::vector<CopyRange> ranges,
                       EngineMemory::Done done) {
   submitter_.Post([this, regions, ranges = std::move(ranges), done = std::move(done)]() mutable {
+    pool_.BeginCopy();
     absl::Status status = context_.health();
     status.Update(context_.MakeCurrent());
     const auto stretch_at = [this](const std::byte* host) { return pool_.Prepare(context_, host); };
@@ -97,6 +98,7 @@ void CopyStream::Copy(absl::Span<const DeviceRegion> regions, std::vector<CopyRa
     // Part of a batch that failed may be on the stream, so it is waited for like any other.
     waiter_.Post([this, mark = Mark(), status, done = std::move(done)]() mutable {
       status.Update(Wait(mark));
+      pool_.EndCopy();
       done(status);
     });
   });

@@ -87,6 +87,7 @@ class CudaIpc::Gpus {
     const absl::StatusOr<const CudaDriver*> driver = CudaDriver::Load();
     if (!driver.ok()) return WithContext("the daemon cannot use CUDA", driver.status());
     KVLOFT_ASSIGN_OR_RETURN(const CudaDevice* device, FindDevice(**driver, uuid));
+    MutexLock may_pin(before_pinning_);
     MutexLock lock(mutex_);
     if (!pinned_) pinned_.emplace(pool_, fault_in_);
     std::unique_ptr<Gpu>& gpu = gpus_[uuid];
@@ -98,6 +99,14 @@ class CudaIpc::Gpus {
     return gpu.get();
   }
 
+  absl::Status WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Status()> work) {
+    {
+      MutexLock no_pinning(before_pinning_);
+      if (pinned() == nullptr) return work();
+    }
+    return pinned()->WhileUnpinned(slab, work);
+  }
+
   absl::Status health() {
     MutexLock lock(mutex_);
     absl::Status status;
@@ -106,9 +115,15 @@ class CudaIpc::Gpus {
   }
 
  private:
+  PinnedPool* pinned() {
+    MutexLock lock(mutex_);
+    return pinned_ ? &*pinned_ : nullptr;
+  }
+
   const Bytes pool_;
   const FaultIn fault_in_;
   const Sockets sockets_;
+  Mutex before_pinning_;  // Keeps the first GPU from starting. It is taken before `mutex_`.
   Mutex mutex_;
   absl::flat_hash_map<GpuUuid, std::unique_ptr<Gpu>> gpus_ ABSL_GUARDED_BY(mutex_);
   // Destroyed first, because unpinning needs the GPUs' contexts.
@@ -139,6 +154,10 @@ absl::StatusOr<std::shared_ptr<EngineMemory>> CudaIpc::Map(absl::Span<const Cuda
   KVLOFT_RETURN_IF_ERROR(CheckFit(regions, allocations));
   KVLOFT_ASSIGN_OR_RETURN(Gpu* const gpu, gpus_->Get(uuid));
   return gpu->Map(regions, allocations);
+}
+
+absl::Status CudaIpc::WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Status()> work) {
+  return gpus_->WhileUnpinned(slab, work);
 }
 
 absl::Status CudaIpc::health() const { return gpus_->health(); }

@@ -7,9 +7,11 @@
 #include <memory>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "common/mapping.h"
+#include "common/size.h"
 #include "common/unique_fd.h"
 #include "server/numa/sockets.h"
 #include "server/transfer/engine_memory.h"
@@ -38,6 +40,10 @@ struct VmmAllocations {
 
 class CudaIpc {
  public:
+  // The pool is pinned in slabs, which are small enough that a copy which has to wait for its own
+  // is not held up for long.
+  static constexpr uint64_t kSlabBytes = 64 * kMiB;
+
   // Gives a part of the pool the pages that it is to keep, before they are pinned.
   using FaultIn = std::function<absl::Status(Bytes)>;
 
@@ -54,6 +60,10 @@ class CudaIpc {
   // The descriptors may be closed afterwards.
   absl::StatusOr<std::shared_ptr<EngineMemory>> Map(absl::Span<const CudaVmmRegion> regions,
                                                     const VmmAllocations& allocations);
+
+  // Runs `work`, which may replace the pages of one slab, while no GPU has them pinned or copies to
+  // or from them. Otherwise it says what is in the way. One thread at a time.
+  absl::Status WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Status()> work);
 
   // An error once a GPU is out of service, which only a restart mends. Never waits for the driver.
   absl::Status health() const;

@@ -3,6 +3,7 @@
 #include <limits>
 #include <utility>
 
+#include "common/clock.h"
 #include "common/log.h"
 #include "common/status.h"
 
@@ -59,10 +60,10 @@ bool PinnedPool::Pin(CudaContext& context, size_t index) {
   if (slabs_[index].state == State::kPinned) return true;
   {
     MutexLock lock(mutex_);
-    while (slabs_[index].state == State::kPinning) settled_.Wait(mutex_);
+    while (slabs_[index].state == State::kChanging) settled_.Wait(mutex_);
     if (slabs_[index].state != State::kUntried) return slabs_[index].state == State::kPinned;
     slabs_[index].owner = &context;
-    slabs_[index].state = State::kPinning;
+    slabs_[index].state = State::kChanging;
   }
   const absl::Status status = Register(context, SlabBytes(index));
   State state = State::kPinned;
@@ -73,10 +74,69 @@ bool PinnedPool::Pin(CudaContext& context, size_t index) {
                "lower --memory: ",
                status.message());
   }
+  Settle(index, state);
+  return status.ok();
+}
+
+void PinnedPool::BeginCopy() {
+  MutexLock lock(mutex_);
+  while (pausing_) settled_.Wait(mutex_);
+  ++copies_;
+}
+
+void PinnedPool::EndCopy() {
+  MutexLock lock(mutex_);
+  if (--copies_ == 0 && pausing_) settled_.SignalAll();
+}
+
+absl::Status PinnedPool::WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Status()> work) {
+  const size_t index = (slab.data() - pool_.data()) / kSlabBytes;
+  const std::optional<State> former = Seize(index);
+  if (!former) return absl::UnavailableError("a GPU's copies do not end");
+  CudaContext* const owner = *former == State::kPinned ? slabs_[index].owner : nullptr;
+  if (owner != nullptr) {
+    absl::Status unpinned = owner->MakeCurrent();
+    if (unpinned.ok()) {
+      unpinned = owner->Check(owner->driver().mem_host_unregister(SlabBytes(index).data()),
+                              "cuMemHostUnregister");
+    }
+    if (!unpinned.ok()) {
+      Settle(index, State::kPinned);
+      return unpinned;
+    }
+  }
+  absl::Status status = work();
+  Settle(index, State::kUntried);
+  if (owner != nullptr) {
+    background_.Post([this, owner, index] {
+      if (!closing_ && owner->MakeCurrent().ok()) Pin(*owner, index);
+    });
+  }
+  return status;
+}
+
+// Marks the slab as changing at a moment when no copy is under way, and returns its former state.
+// It gives up before long, because one GPU that stalls must not stop the others.
+std::optional<PinnedPool::State> PinnedPool::Seize(size_t index) {
+  constexpr absl::Duration kLongestPause = absl::Milliseconds(100);
+  const SteadyClock clock;
+  const absl::Time deadline = clock.Now() + kLongestPause;
+  MutexLock lock(mutex_);
+  const auto in_use = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return copies_ > 0 || slabs_[index].state == State::kChanging;
+  };
+  pausing_ = true;
+  while (in_use() && clock.Now() < deadline) settled_.WaitFor(mutex_, deadline - clock.Now());
+  pausing_ = false;
+  settled_.SignalAll();
+  if (in_use()) return std::nullopt;
+  return slabs_[index].state.exchange(State::kChanging);
+}
+
+void PinnedPool::Settle(size_t index, State state) {
   MutexLock lock(mutex_);
   slabs_[index].state = state;
   settled_.SignalAll();
-  return status.ok();
 }
 
 }  // namespace kvloft

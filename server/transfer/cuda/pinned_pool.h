@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "common/mapping.h"
@@ -19,8 +20,7 @@ namespace kvloft {
 
 class PinnedPool {
  public:
-  // Small enough that a copy which has to wait for its slab is not held up for long.
-  static constexpr uint64_t kSlabBytes = 64 * kMiB;
+  static constexpr uint64_t kSlabBytes = CudaIpc::kSlabBytes;
 
   PinnedPool(Bytes pool, CudaIpc::FaultIn fault_in);
   // No copy may be under way, and every context that was passed in must still exist.
@@ -33,8 +33,16 @@ class PinnedPool {
   // It takes no lock once the slab is pinned.
   HostStretch Prepare(CudaContext& context, const std::byte* host);
 
+  // A copy calls the first before it prepares its stretches, and the second once it has ended. The
+  // first waits while a slab is about to be unpinned.
+  void BeginCopy();
+  void EndCopy();
+  // See CudaIpc. Copies that need the slab wait for `work`, and the others only for those under
+  // way.
+  absl::Status WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Status()> work);
+
  private:
-  enum class State { kUntried, kPinning, kPinned, kPageable };
+  enum class State { kUntried, kChanging, kPinned, kPageable };
   struct Slab {
     std::atomic<State> state = State::kUntried;
     CudaContext* owner = nullptr;  // A portable registration still ends with its context.
@@ -43,12 +51,16 @@ class PinnedPool {
   Bytes SlabBytes(size_t index) const { return pool_.subspan(index * kSlabBytes, kSlabBytes); }
   absl::Status Register(CudaContext& context, Bytes slab);
   bool Pin(CudaContext& context, size_t index);
+  std::optional<State> Seize(size_t index);
+  void Settle(size_t index, State state);
 
   const Bytes pool_;
   const CudaIpc::FaultIn fault_in_;
   Mutex mutex_;
   CondVar settled_;
   std::vector<Slab> slabs_;  // They change only under the lock.
+  int64_t copies_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool pausing_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<bool> warned_ = false;
   std::atomic<bool> closing_ = false;
   Workers background_{"cuda-pin", 1};

@@ -180,6 +180,35 @@ TEST_F(RegisteredRank, ALoadCancelledOnTheStreamKeepsItsBlocksUntilTheCopyEnds) 
   EXPECT_TRUE(rank_.HoldsWhatIsExpected());
 }
 
+TEST_F(RegisteredRank, ADeletedPoolMovesToNewFilesOnlyOnceTheGpuHasLetGoOfItsPages) {
+  const auto status_has = [&](const std::string& text) {
+    return Eventually(
+        [&] { return Must(served_.client.StatusJson()).find(text) != std::string::npos; });
+  };
+  const std::string chunks = ChunksOf(2, 4);
+  rank_.Compute(chunks, blocks_);
+  ASSERT_EQ(Must(Store().Wait()), 4);
+  ASSERT_OK(served_.client.Drain());
+  Pause pause;
+  client::Transfer load = Load();
+  ASSERT_TRUE(Eventually([] { return counts().batches == 2; }));
+  std::filesystem::remove_all(served_.daemon.pool_path());
+  ASSERT_TRUE(status_has("copies do not end"));
+  pause.End();
+  EXPECT_EQ(Must(load.Wait()), 4);
+  ASSERT_TRUE(status_has(R"("healthy":true)"));
+  EXPECT_TRUE(rank_.RoundTrip(served_.cache, memory_, 3, 4));
+  EXPECT_EQ(counts().pinned_bytes, 16 * kMiB);
+  EXPECT_EQ(counts().pageable_copies, 0);
+
+  served_.daemon.KillAndRestart();
+  ASSERT_TRUE(Eventually([&] { return served_.cache.Lookup(keys_).ok(); }));
+  rank_.Forget();
+  rank_.Expect(chunks, blocks_);
+  EXPECT_EQ(Must(Load().Wait()), 4);
+  EXPECT_TRUE(rank_.HoldsWhatIsExpected());
+}
+
 TEST_F(RegisteredRank, AStickyErrorFailsTransfersUntilARestartThatKeepsTheCache) {
   rank_.Compute(ChunksOf(2, 4), blocks_);
   ASSERT_EQ(Must(Store().Wait()), 4);
