@@ -10,6 +10,7 @@
 #include "server/cache/leases.h"
 #include "server/cache/loads.h"
 #include "server/cache/lookups.h"
+#include "server/cache/patrol.h"
 #include "server/cache/peering.h"
 #include "server/cache/stores.h"
 #include "server/cache/tier_sizes.h"
@@ -96,6 +97,7 @@ struct Cache::Parts {
   Attachments attachments;
   Promoter promoter{hierarchy};
   TierSizes sizes{hierarchy, promoter};
+  Patrol patrol{hierarchy, promoter};
   Leases leases{hierarchy};
   Lookups lookups{hierarchy, promoter, leases};
   Loads loads{hierarchy, promoter, leases};
@@ -364,6 +366,8 @@ void Cache::Tick() {
   parts_->loads.EndUnwanted(stopped);
   parts_->leases.EndExpired();  // The loads have just renewed theirs.
   parts_->stores.EndUnwanted(stopped);
+  parts_->hierarchy.pool.Tick(parts_->hierarchy.clock.Now());
+  if (!stopped) parts_->patrol.Tick();
 }
 
 void Cache::Stop() {

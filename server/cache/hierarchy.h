@@ -15,6 +15,7 @@
 #include "common/workers.h"
 #include "server/cache/endings.h"
 #include "server/cache/keeps.h"
+#include "server/cache/pool_findings.h"
 #include "server/cache/read_costs.h"
 #include "server/cache/reasons.h"
 #include "server/cache/retention.h"
@@ -121,6 +122,7 @@ struct Hierarchy {
   ReasonCounts<StoreDrop> dropped_stores;
   Suspects suspects;
   std::atomic<bool> a_drive_is_away = false;  // TierSizes keeps it up to date.
+  PoolFindings pool_findings;
   // Whatever will call back into the cache holds one of these.
   Tickets activity;
   std::deque<TierGuard> guards;
