@@ -14,6 +14,7 @@
 #include "common/credentials.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "workload/json_limits.h"
 #include "workload/stopwatch.h"
 #include "workload/trace.h"
 
@@ -83,6 +84,12 @@ absl::StatusOr<std::string> Call(const std::string& url, const std::string& body
                    status == 401 ? absl::StrCat("; put its key in $", kApiKeyVariable) : ""));
 }
 
+// A value without members if the text is not JSON, or is beyond the limits.
+Json ParseAnswer(absl::string_view text) {
+  return CheckJsonLimits(text).ok() ? Json::parse(text.begin(), text.end(), nullptr, false)
+                                    : Json();
+}
+
 // Null where there is no such member.
 const Json& At(const Json& object, const char* name) {
   static const Json null;
@@ -111,7 +118,7 @@ class Events {
 
  private:
   void Take(absl::string_view text) {
-    const Json event = Json::parse(text.begin(), text.end(), nullptr, false);
+    const Json event = ParseAnswer(text);
     if (!At(event, "error").is_null()) error_ = Excerpt(text);
     if (!first_token_ && !At(event, "choices").empty()) first_token_ = stopwatch_.elapsed();
     const Json& cached = At(At(At(event, "usage"), "prompt_tokens_details"), "cached_tokens");
@@ -142,7 +149,7 @@ absl::StatusOr<CompletionServer> CompletionServer::Connect(std::string url,
   server.url_ = absl::StrCat(absl::StripSuffix(absl::StripSuffix(url, "/"), "/v1"), "/v1");
   KVLOFT_ASSIGN_OR_RETURN(const std::string text,
                           Call(server.url_ + "/models", "", [](std::string& /*unread*/) {}));
-  const Json listing = Json::parse(text, nullptr, false);
+  const Json listing = ParseAnswer(text);
   for (const Json& entry : At(listing, "data")) {
     const Json& id = At(entry, "id");
     if (!id.is_string() || (!model.empty() && id != model)) continue;

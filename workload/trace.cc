@@ -15,6 +15,7 @@
 #include "common/keys.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "workload/json_limits.h"
 #include "workload/progress.h"
 
 namespace kvloft {
@@ -118,6 +119,9 @@ std::optional<uint64_t> WholeNumber(const Json& value) {
 }
 
 absl::StatusOr<Json> ParseObject(absl::string_view line) {
+  if (const absl::Status bounded = CheckJsonLimits(line); !bounded.ok()) {
+    return InvalidArgument(bounded.message(), "; write one request a line, like ", kExample);
+  }
   Json object;
   try {
     object = Json::parse(line.begin(), line.end());
@@ -157,7 +161,7 @@ std::optional<std::vector<uint64_t>> TakePlainIds(absl::string_view line, std::s
   }
   std::vector<uint64_t> ids;
   for (const char *next = &line[open], *end = &line[close]; next != end;) {
-    if (!ids.empty() && *next != ',') return std::nullopt;
+    if (ids.size() > kMaxChunks || (!ids.empty() && *next != ',')) return std::nullopt;
     next += next[1] == ' ' ? 2 : 1;
     const std::from_chars_result read = std::from_chars(next, end, ids.emplace_back());
     if (read.ec != std::errc()) return std::nullopt;
@@ -191,7 +195,7 @@ absl::StatusOr<TraceRequest> ParseRequest(absl::string_view line) {
   if (absl::StartsWith(line, "\x1F?")) return InvalidArgument("it is gzipped; unpack it first");
   std::string rest;
   std::optional<std::vector<uint64_t>> ids = TakePlainIds(line, rest);
-  Json object = ids ? Json::parse(rest, nullptr, false) : Json();
+  Json object = ids && CheckJsonLimits(rest).ok() ? Json::parse(rest, nullptr, false) : Json();
   if (!object.contains("hash_ids") || !object["hash_ids"].is_array()) {
     ids.reset();
     KVLOFT_ASSIGN_OR_RETURN(object, ParseObject(line));

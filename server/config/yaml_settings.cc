@@ -1,11 +1,9 @@
 // Turns YAML into Settings. It knows the shape of a file; schema.h knows what keys mean.
 #include <fcntl.h>
-#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <cstring>
-#include <sstream>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -14,26 +12,12 @@
 #include "common/status.h"
 #include "common/unique_fd.h"
 #include "server/config/settings.h"
+#include "server/config/yaml_limits.h"
 
 namespace kvloft {
 namespace {
 
 constexpr size_t kMaxFileBytes = kMiB;
-constexpr int kMaxDocuments = 16;
-
-struct IgnoreEvents final : YAML::EventHandler {
-  using Mark = const YAML::Mark&;
-  using Text = const std::string&;
-  void OnDocumentStart(Mark) override {}
-  void OnDocumentEnd() override {}
-  void OnNull(Mark, YAML::anchor_t) override {}
-  void OnAlias(Mark, YAML::anchor_t) override {}
-  void OnScalar(Mark, Text, YAML::anchor_t, Text) override {}
-  void OnSequenceStart(Mark, Text, YAML::anchor_t, YAML::EmitterStyle::value) override {}
-  void OnSequenceEnd() override {}
-  void OnMapStart(Mark, Text, YAML::anchor_t, YAML::EmitterStyle::value) override {}
-  void OnMapEnd() override {}
-};
 
 class YamlReader {
  public:
@@ -55,18 +39,9 @@ class YamlReader {
     return mark.is_null() ? file_name_ : absl::StrCat(file_name_, " line ", mark.line + 1);
   }
 
-  // YAML::Load ignores all but the first document, and YAML::LoadAll never ends on a stray comma,
-  // so the documents are counted first.
+  // YAML::Load would ignore all but the first document.
   absl::StatusOr<YAML::Node> OnlyDocument(const std::string& text) const {
-    std::istringstream stream(text);
-    YAML::Parser parser(stream);
-    IgnoreEvents sink;
-    for (int documents = 1; parser.HandleNextDocument(sink); ++documents) {
-      if (documents > kMaxDocuments) {
-        return InvalidArgument(file_name_, ": this is not one YAML document; remove any comma or ",
-                               "'---' that stands outside the settings");
-      }
-    }
+    KVLOFT_RETURN_IF_ERROR(CheckYamlLimits(text, file_name_));
     std::vector<YAML::Node> filled;
     for (const YAML::Node& document : YAML::LoadAll(text)) {
       if (!document.IsNull()) filled.push_back(document);

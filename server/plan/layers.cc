@@ -12,6 +12,7 @@
 #include "absl/strings/str_replace.h"
 #include "common/status.h"
 #include "server/plan/fields.h"
+#include "workload/json_limits.h"
 
 namespace kvloft::plan {
 namespace {
@@ -21,7 +22,6 @@ using Json = Fields::Json;
 enum class Kind { kFull, kSliding, kChunked, kRecurrent, kNothing };
 
 constexpr uint64_t kMaxLayers = 4096;
-constexpr int kMaxJsonDepth = 64;
 constexpr uint64_t kMaxHeadElements = 1 << 24;
 constexpr uint64_t kMaxHeads = 4096;
 constexpr char kNotUnderstood[] = "which the planner does not understand, so it cannot size the KV";
@@ -370,14 +370,13 @@ absl::StatusOr<Json> Parse(const std::string& text) {
   if (absl::StartsWith(text, "\xFF\xFE") || absl::StartsWith(text, "\xFE\xFF")) {
     return InvalidArgument("it is UTF-16; save it as UTF-8, as the engine needs it too");
   }
-  // Copying a value recurses.
-  const auto shallow = [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    return depth < kMaxJsonDepth;
-  };
+  if (const absl::Status bounded = CheckJsonLimits(text); !bounded.ok()) {
+    return InvalidArgument(bounded.message(), "; give the model's config.json");
+  }
   try {
     // Python writes Infinity, as for Mamba's time_step_limit.
     Json config = Json::parse(absl::StrReplaceAll(text, {{"Infinity", "1e308"}, {"NaN", "null"}}),
-                              shallow, true, /*ignore_comments=*/true);
+                              nullptr, true, /*ignore_comments=*/true);
     if (config.is_object()) return config;
     return InvalidArgument("it ", Is(config), "; give the model's config.json");
   } catch (const Json::exception& error) {

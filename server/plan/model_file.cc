@@ -1,8 +1,10 @@
 #include "server/plan/model_file.h"
 
+#include <climits>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <iomanip>
 #include <utility>
 
 #include "absl/strings/str_replace.h"
@@ -31,7 +33,7 @@ fs::path HubCache() {
 
 absl::StatusOr<fs::path> FindSnapshot(const std::string& id) {
   const fs::path entry = HubCache() / ("models--" + absl::StrReplaceAll(id, {{"/", "--"}}));
-  if (std::string revision; std::ifstream(entry / "refs/main") >> revision) {
+  if (std::string revision; std::ifstream(entry / "refs/main") >> std::setw(NAME_MAX) >> revision) {
     return entry / "snapshots" / revision;
   }
   // A model that was fetched by its revision has no branch.
