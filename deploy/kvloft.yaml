@@ -14,3 +14,8 @@ memory-path: /dev/shm/kvloft
 #  - type: disk
 #    path: /var/cache/kvloft
 #    size: 1TB
+
+# Once there are tenants, only those with "admin: true" may see and purge everything.
+#tenants:
+#  - {name: search, user: search}
+#  - {name: ops, user: root, admin: true}

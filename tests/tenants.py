@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 import subprocess
 from pathlib import Path
+
+# Flags that make the tests' own user an admin, and leave it the tenant that it has anyway.
+OWN_USER_AS_ADMIN = ("--tenant", f"name=default,user={os.geteuid()},admin=true")
 
 
 def token_file(folder: Path, name: str) -> Path:

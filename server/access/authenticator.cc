@@ -73,7 +73,7 @@ absl::StatusOr<const TenantOptions*> Authenticator::TenantOf(const UnixUser& use
   for (const TenantOptions& tenant : tenants_) {
     if (std::ranges::count(tenant.users, user.uid) > 0) return &tenant;
   }
-  // They can read the pool's file anyway.
+  // They are let in so that a service manager can drain the daemon without a token.
   if (user.uid == 0 || user.uid == geteuid()) return &owner_;
   for (const TenantOptions& tenant : tenants_) {
     if (Overlap(tenant.groups, user.groups)) return &tenant;

@@ -43,7 +43,9 @@ class Authenticator {
   absl::StatusOr<const TenantOptions*> TenantOf(const UnixUser& user) const;
 
   const std::vector<TenantOptions> tenants_;
-  const TenantOptions owner_{.name = kDefaultTenant, .admin = true, .peer = true};
+  // Root and the daemon's user, where no tenant names them. Engines often run as one of the two, so
+  // they have no rights, not even those of a configured tenant of this name.
+  const TenantOptions owner_{.name = kDefaultTenant};
   const Keyring& keyring_;
   const bool exposed_;
 };

@@ -27,7 +27,8 @@ inline absl::Status RequireAdmin(const Caller& caller, absl::string_view action)
   if (caller.admin) return absl::OkStatus();
   return absl::PermissionDeniedError(
       absl::StrCat("tenant '", caller.tenant, "' may not ", action,
-                   "; call as a tenant with admin=true, or as the daemon's user on its socket"));
+                   "; call as a tenant that has admin=true, such as with --tenant "
+                   "name=ops,user=root,admin=true on the daemon"));
 }
 
 inline absl::Status RequirePeer(const Caller& caller) {

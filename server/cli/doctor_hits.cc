@@ -265,7 +265,17 @@ Findings DiagnoseStatus(const Json& status) {
        absl::StrFormat("version %s has hit %s of the %.0f tokens looked up since its start",
                        TextOrEmpty(status, "version"), Percent(HitRate(status)),
                        NumberOrZero(status, "lookup_tokens"))}};
-  CheckEngines(status.at("engines"), findings);
+  if (status.contains("only_tenant")) {
+    findings.push_back(
+        {"not_admin", kWarning,
+         absl::StrCat("these findings cover only the tenant ", TextOrEmpty(status, "only_tenant"),
+                      ", and lack the tiers' errors"),
+         "to see all, call as a tenant that has admin=true, by its user or with --token-file"});
+  }
+  // Engines of other tenants may well be attached.
+  if (!status.contains("only_tenant") || !status.at("engines").empty()) {
+    CheckEngines(status.at("engines"), findings);
+  }
   CheckTiers(status.at("tiers"), findings);
   const std::set<std::string> changed = CheckFingerprints(status.at("namespaces"), findings);
   for (const Json& space : status.at("namespaces")) {

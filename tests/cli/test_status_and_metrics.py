@@ -13,11 +13,13 @@ import pytest
 from command_line import CHUNK_BYTES, CHUNK_TOKENS, assert_refused, fetch, run, store
 from daemon import BIN_DIR, ROOT, http_get
 
+from tenants import OWN_USER_AS_ADMIN
+
 
 @pytest.fixture
 def used(start_daemon):
     """A daemon that has delivered 5 chunks from disk and 3 from memory, and has missed 2."""
-    daemon = start_daemon("--tenant", "name=default", disk="16MiB")
+    daemon = start_daemon(*OWN_USER_AS_ADMIN, disk="16MiB")
     store(daemon, 5)
     assert daemon.run("drain").returncode == 0
     daemon.kill()

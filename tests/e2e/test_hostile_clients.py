@@ -24,7 +24,7 @@ from wire import CHUNK_BYTES, SLOTS
 
 import kvloft
 from kvloft.v1 import kvloft_pb2 as pb
-from tenants import token_file, token_of
+from tenants import OWN_USER_AS_ADMIN, token_file, token_of
 
 EXHAUSTED = grpc.StatusCode.RESOURCE_EXHAUSTED
 KEYS = chain("bystander", 8)
@@ -37,7 +37,11 @@ def daemon(start_daemon, tmp_path):
     """The test's own user is the hostile one, and the bystander has a token."""
     token = token_file(tmp_path, "bystander")
     daemon = start_daemon(
-        "--tenant", f"name=bystander,token-file={token}", memory="32MiB", tcp=True
+        *OWN_USER_AS_ADMIN,
+        "--tenant",
+        f"name=bystander,token-file={token}",
+        memory="32MiB",
+        tcp=True,
     )
     daemon.token_file = token
     return daemon

@@ -15,8 +15,9 @@ from daemon import BIN_DIR, free_port, http_get, wait_until
 from oracle import KIB, chain
 
 import kvloft
+import peers
 from kvloft.v1 import kvloft_pb2 as pb
-from tenants import Authority, token_file, token_of
+from tenants import OWN_USER_AS_ADMIN, Authority, token_file, token_of
 
 UNAUTHENTICATED = grpc.StatusCode.UNAUTHENTICATED
 LOOPBACK = "IP:127.0.0.1"
@@ -108,6 +109,34 @@ def test_a_user_or_one_of_its_groups_names_the_tenant(start_daemon):
                 assert owner.register(owner.registration(), [owner.shared.fd]).code == code
         # A connection stays its user's, whoever uses it.
         assert json.loads(owner.call("Status", pb.StatusRequest()).json)["only_tenant"] == "a"
+
+
+@pytest.mark.parametrize("default_keys", [None, "quota=50%", "admin=true,peer=true,group=5000"])
+def test_with_tenants_the_daemons_own_user_has_no_rights(start_daemon, tmp_path, default_keys):
+    token = token_file(tmp_path, "a")
+    flags = ["--tenant", f"name=default,{default_keys}"] if default_keys else []
+    daemon = start_daemon(*flags, "--tenant", f"name=a,token-file={token}")
+    assert tenant_of(daemon.address, token_file=token) == "a"
+    status = daemon.status()
+    assert (status["only_tenant"], status["namespaces"]) == ("default", [])
+    for scope in (["--all"], ["--tenant", "a"]):
+        refused = daemon.run("purge", *scope)
+        assert (refused.returncode != 0, "admin=true" in refused.stderr) == (True, True)
+    denied = wire.refused(grpc.StatusCode.PERMISSION_DENIED, "no peer")
+    with peers.Caller(daemon.address, None) as caller, denied:
+        caller.call("Find")
+    checks = {
+        each["check"] for each in json.loads(daemon.run("doctor", "--json").stdout)["findings"]
+    }
+    assert ("not_admin" in checks, "no_engine" in checks) == (True, False)
+    # A service manager needs no token for this.
+    assert daemon.run("drain").returncode == 0
+
+
+def test_a_user_that_is_named_as_an_admin_is_one(start_daemon):
+    daemon = start_daemon("--tenant", f"name=ops,user={os.geteuid()},admin=true")
+    assert "only_tenant" not in daemon.status()
+    assert daemon.run("purge", "--all").returncode == 0
 
 
 def test_every_call_needs_a_token_and_no_output_shows_one(start_daemon, tmp_path):
@@ -219,7 +248,7 @@ def test_tls_with_a_token_serves_both_clients_and_no_plaintext(start_daemon, tmp
 
 def test_the_cpp_client_registers_memory_as_the_tenant_of_its_token(start_daemon, tmp_path):
     token, trace = token_file(tmp_path, "a"), tmp_path / "trace.jsonl"
-    daemon = start_daemon("--tenant", f"name=a,token-file={token}")
+    daemon = start_daemon(*OWN_USER_AS_ADMIN, "--tenant", f"name=a,token-file={token}")
     request = {"timestamp": 0, "input_length": 1024, "output_length": 1, "hash_ids": [1, 2]}
     trace.write_text(f"{json.dumps(request)}\n" * 2)
     command = [

@@ -14,7 +14,7 @@ from oracle import MIB
 from test_peers import CHUNK_BYTES, KEYS, held, load, opened, start_borrower, store
 
 import peers
-from tenants import Authority, token_file, token_of
+from tenants import OWN_USER_AS_ADMIN, Authority, token_file, token_of
 
 HASTY = "lookup-timeout=2s,timeout=2s"
 
@@ -213,7 +213,7 @@ def test_malformed_and_oversized_requests_are_refused_and_others_are_served(star
 
 
 def test_only_a_tenant_with_the_peer_right_may_ask_and_tenants_stay_apart(start_daemon, tmp_path):
-    tenants, tokens = [], {}
+    tenants, tokens = list(OWN_USER_AS_ADMIN), {}
     for name, right in {"a": "", "b": ",admin=true", "daemons": ",peer=true"}.items():
         tokens[name] = token_file(tmp_path, name)
         tenants += ["--tenant", f"name={name},token-file={tokens[name]}{right}"]

@@ -12,6 +12,7 @@ from wire import TIMEOUT_S, Wire
 
 import kvloft
 from kvloft.v1 import kvloft_pb2 as pb
+from tenants import OWN_USER_AS_ADMIN
 
 CHUNK_BYTES = 60_000  # Not whole pages.
 MARKER = b"<the secret prompt>"
@@ -165,7 +166,7 @@ def test_a_purge_must_say_what_it_is_for(daemon, client):
 @pytest.fixture
 def tenants(start_daemon, tmp_path):
     """A daemon, and a client each of Alice, who has a quota, and of Bob."""
-    flags = []
+    flags = list(OWN_USER_AS_ADMIN)
     for name, keys in (("alice", ",quota=25%,quota=memory:1MiB"), ("bob", "")):
         (tmp_path / name).write_text(name * 16)
         (tmp_path / name).chmod(0o600)

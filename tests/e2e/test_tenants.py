@@ -15,7 +15,7 @@ from wire import CHUNK_BYTES, SLOTS
 
 import kvloft
 from kvloft.v1 import kvloft_pb2 as pb
-from tenants import token_file, token_of
+from tenants import OWN_USER_AS_ADMIN, token_file, token_of
 
 SECRET = oracle.pattern(b"secret", SLOTS * CHUNK_BYTES)
 
@@ -28,7 +28,7 @@ def tokens(tmp_path_factory):
 
 @pytest.fixture
 def daemon(tokens):
-    flags = []
+    flags = list(OWN_USER_AS_ADMIN)
     for name, path in tokens.items():
         flags += ["--tenant", f"name={name},token-file={path},admin={name == 'operator'}"]
     with Daemon(*flags, disk="16MiB") as daemon:

@@ -12,7 +12,7 @@ import kvloft
 from completions_server import running_engine
 from model_shapes import MODELS
 from planner import plan, play, run, write_model, write_trace
-from tenants import token_file
+from tenants import OWN_USER_AS_ADMIN, token_file
 
 PUBLIC_BENCH_COMMANDS = ("generate", "play", "replay", "simulate")
 # The keys of these objects are data.
@@ -83,7 +83,9 @@ def busy_daemon():
     with tempfile.TemporaryDirectory() as folder:
         token = token_file(Path(folder), "guest")
         with (
-            Daemon("--tenant", f"name=guest,token-file={token}", disk="16MiB") as daemon,
+            Daemon(
+                *OWN_USER_AS_ADMIN, "--tenant", f"name=guest,token-file={token}", disk="16MiB"
+            ) as daemon,
             kvloft.connect(daemon.address, timeout=20, token_file=token) as client,
         ):
             cache = client.open("model", chunk_bytes=4096, chunk_tokens=1)

@@ -71,8 +71,8 @@ def engine_pod(node, objects, **security):
     return Pod(node, engine, [of_kind(objects, "PersistentVolume")]).initialise()
 
 
-def status(pod):
-    return json.loads(pod.run("kvloft", ["kvloft", "status", "--json"]))
+def status(pod, *flags):
+    return json.loads(pod.run("kvloft", ["kvloft", "status", "--json", *flags]))
 
 
 @pytest.mark.parametrize("name", [*SIDECARS, *VARIANTS])
@@ -147,5 +147,7 @@ def test_an_engine_hits_what_another_node_holds(new_node, variant):
     first, second = (start_engine(engine_pod(node, objects, **user)) for node in nodes)
     assert request(first) == "stored"
     pods[0].run("kvloft", ["kvloft", "drain"])
-    wait_until(lambda: "1 of 1" in status(pods[1])["tiers"][1]["detail"], "the peer", timeout_s=60)
+    admin = ["--token-file", "/etc/kvloft/secrets/tokens/support"] if variant == "tenants" else []
+    wait_until(lambda: "1 of 1" in status(pods[1], *admin)["tiers"][1]["detail"], "the peer", 60)
+    assert ("only_tenant" in status(pods[1])) == (variant == "tenants")
     assert request(second) == "hit"

@@ -30,7 +30,7 @@ tenants:
   config:
     tenants:
       - {name: search, user: 1000660000, quota: 25%}
-      - {name: support, token-file: /etc/kvloft/secrets/tokens/support}
+      - {name: support, token-file: /etc/kvloft/secrets/tokens/support, admin: true}
 
 scheduling:
   runAsUser: 1000660000
