@@ -22,6 +22,7 @@
 #include "common/address.h"
 #include "common/credential_flags.h"
 #include "common/duration.h"
+#include "common/exit_on_shortage.h"
 #include "common/status.h"
 #include "common/workers.h"
 
@@ -384,13 +385,17 @@ absl::Status Run(int argc, char** argv) {
   return InvalidArgument("name a subcommand");
 }
 
-}  // namespace
-}  // namespace kvloft::bench
-
-int main(int argc, char** argv) {
-  absl::Status status = kvloft::bench::Run(argc, argv);
+int ExitStatus(absl::Status status) {
   if (!std::cout.flush()) status.Update(absl::DataLossError("cannot write to standard output"));
   if (status.ok()) return 0;
   std::cerr << "kvloft-bench: " << status.message() << "\n";
   return absl::IsInvalidArgument(status) ? 2 : 1;
+}
+
+}  // namespace
+}  // namespace kvloft::bench
+
+int main(int argc, char** argv) {
+  kvloft::ExitOnShortage(kvloft::bench::ExitStatus);
+  return kvloft::bench::ExitStatus(kvloft::bench::Run(argc, argv));
 }

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "common/mutex.h"
+#include "common/threads.h"
 
 namespace kvloft {
 namespace {
@@ -16,6 +17,7 @@ namespace {
 constexpr absl::Duration kLook = absl::Milliseconds(100);
 
 struct Outcome {
+  absl::AnyInvocable<void()> task;
   Mutex mutex;
   CondVar changed;
   bool ended ABSL_GUARDED_BY(mutex) = false;
@@ -41,13 +43,22 @@ void BlockStopSignals() {
 
 bool RunUnlessItHangs(absl::AnyInvocable<void()> task, absl::Duration patience) {
   const auto outcome = std::make_shared<Outcome>();
-  std::thread thread([outcome, task = std::move(task)]() mutable {
-    BlockStopSignals();
-    task();
-    MutexLock lock(outcome->mutex);
-    outcome->ended = true;
-    outcome->changed.Signal();
+  outcome->task = std::move(task);
+  std::thread thread;
+  const absl::Status started = UnlessOutOfThreads([&] {
+    thread = std::thread([outcome] {
+      BlockStopSignals();
+      outcome->task();
+      MutexLock lock(outcome->mutex);
+      outcome->ended = true;
+      outcome->changed.Signal();
+    });
+    return absl::OkStatus();
   });
+  if (!started.ok()) {
+    outcome->task();
+    return true;
+  }
   {
     MutexLock lock(outcome->mutex);
     for (absl::Duration still, ran; !outcome->ended;) {

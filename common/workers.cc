@@ -5,13 +5,21 @@
 
 #include <algorithm>
 
+#include "absl/cleanup/cleanup.h"
+
 namespace kvloft {
 
 Workers::Workers(const std::string& name, int threads) {
+  // If a thread cannot be started, the exception skips the destructor.
+  absl::Cleanup join_the_others = [this] {
+    queue_.Close();
+    for (std::thread& thread : threads_) thread.join();
+  };
   for (int i = 0; i < threads; ++i) {
     std::thread& thread = threads_.emplace_back([this] { queue_.Serve(); });
     pthread_setname_np(thread.native_handle(), name.c_str());
   }
+  std::move(join_the_others).Cancel();
 }
 
 Workers::~Workers() {

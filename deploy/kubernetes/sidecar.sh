@@ -62,6 +62,7 @@ stop() {
   exit
 }
 
+trap '' HUP USR1 USR2
 trap stop TERM INT
 for ((pause_s = 1; ; pause_s = pause_s < LONGEST_PAUSE_S ? 2 * pause_s : pause_s)); do
   SECONDS=0

@@ -1,8 +1,10 @@
 #include "server/arena/arena.h"
 
 #include <algorithm>
+#include <atomic>
 #include <optional>
 
+#include "common/log.h"
 #include "server/arena/table_scan.h"
 
 namespace kvloft {
@@ -21,6 +23,14 @@ constexpr uint64_t kEntriesListedAtOnce = 1024;
 constexpr size_t kEntriesKeptAtOnce = 1024;
 
 bool IsPinned(const Ranked& entry) { return static_cast<const ArenaEntry&>(entry).pins > 0; }
+
+void WarnOnceOfFullIndex(uint64_t chunks) {
+  static std::atomic<bool> warned = false;
+  if (warned.exchange(true)) return;
+  LogWarning("the memory limit leaves a tier's index no room beyond ", chunks,
+             " chunks, so the tier ",
+             "evicts before it is full; raise the limit, lower memory or use larger chunks");
+}
 
 // Neighbours are taken together, so a full arena takes a single step.
 void TakeInOrder(const std::vector<PageRange>& ranges, FreeSpace& space) {
@@ -165,6 +175,14 @@ Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing, Refusal* refusal,
   if (pages > capacity_pages_ - pinned_pages_) return refuse(Refusal::kFull);
   Occupant& occupant = occupants_.For(chunk.origin.tenant);
   if (!occupants_.MayPin(occupant, pages, pinned_pages_)) return refuse(Refusal::kOverQuota);
+  if (index_.Full()) {
+    WarnOnceOfFullIndex(index_.size());
+    const bool over_share = OverProbationShare(occupant, pages, standing);
+    if (!EvictOne(over_share ? occupant : occupants_.Payer(occupant), over_share) &&
+        !EvictOne(occupant, false)) {
+      return refuse(Refusal::kFull);
+    }
+  }
   ArenaEntry* entry = &index_.Create();
   entry->placement.chunk = chunk;
   entry->placement.sequence = next_sequence_++;

@@ -9,10 +9,17 @@ namespace kvloft {
 EntryIndex::EntryIndex()
     : EntryIndex(Secrets{RandomBits(), RandomBits(), RandomBits(), RandomBits()}) {}
 
+bool EntryIndex::Full() const {
+  return free_numbers_.empty() && end_number_ % kSlabEntries == 0 &&
+         !MemoryBudget::OfProcess().IndexMayGrow(slabs_.size() * kChargedSlabBytes,
+                                                 kChargedSlabBytes);
+}
+
 ArenaEntry& EntryIndex::Create() {
   if (free_numbers_.empty()) {
     if (end_number_ % kSlabEntries == 0) {
       slabs_.push_back(std::make_unique<std::array<ArenaEntry, kSlabEntries>>());
+      charges_.push_back(MemoryBudget::OfProcess().TakeForIndex(kChargedSlabBytes));
     }
     free_numbers_.push_back(end_number_++);
   }

@@ -12,6 +12,7 @@
 
 #include "absl/numeric/int128.h"
 #include "absl/types/span.h"
+#include "common/memory_budget.h"
 #include "server/arena/entry.h"
 #include "server/policy/shards.h"
 
@@ -25,6 +26,8 @@ class EntryIndex {
   EntryIndex();
   explicit EntryIndex(const Secrets& secrets) : secrets_(secrets) {}
 
+  // Whether Create would take more memory than the process's MemoryBudget has for it.
+  bool Full() const;
   // An entry as it is by default, apart from its number.
   ArenaEntry& Create();
   // It must not be in the table.
@@ -56,6 +59,9 @@ class EntryIndex {
 
  private:
   static constexpr size_t kSlabEntries = 512;
+  // An entry is charged all that its chunk takes: also its cells, its rank, its keys in the
+  // policy's histories and its record in the pool's table.
+  static constexpr uint64_t kChargedSlabBytes = kSlabEntries * 384;
   static constexpr size_t kFoundAtFirst = 4;
   static constexpr size_t kFoundAtOnce = 64;
   static constexpr uint32_t kEntriesAhead = 16;
@@ -104,6 +110,7 @@ class EntryIndex {
 
   const Secrets secrets_;
   std::vector<std::unique_ptr<std::array<ArenaEntry, kSlabEntries>>> slabs_;
+  std::vector<MemoryBudget::Claim> charges_;  // One for each slab.
   std::deque<uint32_t> free_numbers_;
   uint32_t end_number_ = 0;
   Shards<Part> parts_;

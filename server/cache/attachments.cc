@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "common/memory_budget.h"
 #include "common/printable.h"
 #include "common/status.h"
 
@@ -166,7 +167,8 @@ EngineStats Attachment::Stats() const {
 
 Attachments::Attachments()
     : places_(kMaxAttachments, "attachments", "close some clients"),
-      pieces_(kMaxPieces, "pieces in all layouts", "unregister some memory") {}
+      pieces_(MemoryBudget::OfProcess().ScaledBound(kMaxPieces), "pieces in all layouts",
+              "unregister some memory") {}
 
 absl::StatusOr<AttachmentId> Attachments::Add(EngineInfo engine) {
   if (engine.engine.size() + engine.version.size() > kMaxShownBytes) {

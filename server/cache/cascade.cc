@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/memory_budget.h"
+
 namespace kvloft {
 namespace {
 
@@ -46,7 +48,7 @@ void Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request, Ticket t
   limits_ = {state.capacity_bytes, state.window_bytes, state.window_chunks};
   // Only what the pool holds can still be written, so this bounds the backlog.
   if (queued_bytes_ > hierarchy_.pool.memory().size() / 2 * 3) DropEvicted();
-  const bool overflows = chained_ids_ > kMaxChainedIds;
+  const bool overflows = chained_ids_ > MemoryBudget::OfProcess().ScaledBound(kMaxChainedIds);
   std::erase_if(job->unwritten, [&](size_t index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (queued_.contains(ids[index]) || tier_.Contains(ids[index])) return true;
     if (!overflows && guard_.writable()) return false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/memory_budget.h"
 #include "common/status.h"
 
 namespace kvloft {
@@ -17,7 +18,8 @@ constexpr size_t kRememberedRequests = 65536;
 Leases::Leases(Hierarchy& hierarchy)
     : hierarchy_(hierarchy),
       places_(kMaxLeases, "leases", "release unused hits"),
-      chunks_(kMaxLeasedChunks, "chunks in all leases", "release unused hits") {}
+      chunks_(MemoryBudget::OfProcess().ScaledBound(kMaxLeasedChunks), "chunks in all leases",
+              "release unused hits") {}
 
 Leases::Earlier Leases::NoteRequest(const RequestKey& key, const LookupParams& params,
                                     std::optional<LeaseId> lease) {

@@ -154,7 +154,7 @@ void Promoter::PumpLane(Level level) {
       if ((refusal == Refusal::kFull && lane.lent_pool_bytes > 0) ||
           lane.lent_overflow_bytes >= kOverflowBytes)
         return;
-      StartInOverflow(promotion, level);
+      if (!StartInOverflow(promotion, level)) return;
     }
   }
 }
@@ -207,9 +207,19 @@ bool Promoter::StartFromTier(const PromotionPtr& promotion, Level level, Refusal
   return true;
 }
 
-void Promoter::StartInOverflow(const PromotionPtr& promotion, Level level) {
-  BeginRead(*promotion, level, {}, lanes_[level].lent_overflow_bytes);
+// False if it must wait for a loan of its lane to end. With no memory and no loan, it is a miss.
+bool Promoter::StartInOverflow(const PromotionPtr& promotion, Level level) {
+  Lane& lane = lanes_[level];
+  MemoryBudget::Claim memory = MemoryBudget::OfProcess().TakeForBuffer(promotion->chunk.size_bytes);
+  if (memory == nullptr) {
+    if (lane.lent_overflow_bytes > 0) return false;
+    promotion->failure = Miss::kIoError;
+    hierarchy_.workers.Post([this, promotion] { Finish(promotion, false); });
+    return true;
+  }
+  BeginRead(*promotion, level, {.overflow_memory = std::move(memory)}, lane.lent_overflow_bytes);
   hierarchy_.workers.Post([this, promotion] { ReadIntoOverflow(promotion); });
+  return true;
 }
 
 void Promoter::ReadIntoOverflow(const PromotionPtr& promotion) {

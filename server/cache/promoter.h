@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "common/memory_budget.h"
 #include "common/mutex.h"
 #include "server/cache/hierarchy.h"
 
@@ -23,6 +24,7 @@ namespace kvloft {
 struct Resident {
   std::vector<Bytes> pages;
   Pin pin;
+  MemoryBudget::Claim overflow_memory;
   Mapping overflow;  // In place of the pin.
 };
 
@@ -99,7 +101,7 @@ class Promoter {
   bool StartFromPool(const PromotionPtr& promotion);
   bool StartFromTier(const PromotionPtr& promotion, Level level, Refusal& refusal)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void StartInOverflow(const PromotionPtr& promotion, Level level)
+  bool StartInOverflow(const PromotionPtr& promotion, Level level)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void BeginRead(Promotion& promotion, Level level, Resident resident, uint64_t& lent_bytes)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

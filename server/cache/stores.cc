@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/memory_budget.h"
 #include "common/status.h"
 #include "server/arena/running_checksums.h"
 
@@ -232,7 +233,8 @@ Stores::Stores(Hierarchy& hierarchy)
     : hierarchy_(hierarchy),
       waiting_places_(kMaxWaitingStores, "stores that wait for slices",
                       "check that every rank sends its own"),
-      chunks_(kMaxChainChunks, "chunks in the chains of all unfinished stores", "wait for some") {
+      chunks_(MemoryBudget::OfProcess().ScaledBound(kMaxChainChunks),
+              "chunks in the chains of all unfinished stores", "wait for some") {
   for (Level level = 1; level < hierarchy.end_level(); ++level) {
     cascades_.push_back(std::make_unique<Cascade>(hierarchy, level));
   }

@@ -21,6 +21,7 @@
 #include "common/size.h"
 #include "common/status.h"
 #include "server/arena/arena_files.h"
+#include "server/arena/chunk.h"
 #include "server/cli/doctor_finding.h"
 #include "server/tiers/memory_limits.h"
 #include "server/tiers/tier.h"
@@ -77,13 +78,14 @@ Finding FromError(const char* check, Severity severity, const absl::Status& erro
   return {check, severity, message.substr(0, split), message.substr(split + 2)};
 }
 
+// `largest_bytes` is the largest pool with which the daemon would start in that room.
 Finding CheckPoolFits(const char* check, const Config& config, uint64_t room_bytes,
-                      const std::string& what, const char* remedy) {
+                      uint64_t largest_bytes, const std::string& what, const char* remedy) {
   const std::string text = absl::StrCat(what, " ", FormatSize(room_bytes));
-  if (config.memory_bytes && *config.memory_bytes >= room_bytes) {
+  if (config.memory_bytes && *config.memory_bytes > largest_bytes) {
     return {check, kProblem,
             absl::StrCat(text, ", but memory is ", FormatSize(*config.memory_bytes)),
-            absl::StrCat("lower memory, or ", remedy)};
+            absl::StrCat("lower memory to under ", FormatSize(largest_bytes), ", or ", remedy)};
   }
   if (config.memory_bytes || room_bytes >= kLeastUsefulRoomBytes) return {check, kOk, text};
   return {check, kWarning, text + ", which leaves the pool tiny", remedy};
@@ -101,8 +103,9 @@ Finding CheckSharedMemory(const Config& config) {
   if (const absl::Status ours = ArenaFiles::CheckContents(path); !ours.ok()) {
     return FromError("shared_memory", kProblem, ours, "choose another memory-path");
   }
-  Finding room = CheckPoolFits("shared_memory", config, system->room_bytes, path + " has room for",
-                               "enlarge it (in Docker, with --shm-size)");
+  Finding room = CheckPoolFits("shared_memory", config, system->room_bytes,
+                               system->room_bytes - std::min(system->room_bytes, kPageBytes),
+                               path + " has room for", "enlarge it (in Docker, with --shm-size)");
   if (room.severity != kOk || system->in_memory) return room;
   return {"shared_memory", kWarning,
           path + " is not on tmpfs, so the pool would be written to a drive",
@@ -112,13 +115,14 @@ Finding CheckSharedMemory(const Config& config) {
 void CheckMemoryLimits(const Config& config, Findings& findings) {
   const MemoryLimits limits = MemoryLimits::Read();
   if (limits.available_bytes) {
-    findings.push_back(CheckPoolFits("memory", config,
-                                     *limits.available_bytes + HeldBytes(config.memory_path),
+    const uint64_t room_bytes = *limits.available_bytes + HeldBytes(config.memory_path);
+    findings.push_back(CheckPoolFits("memory", config, room_bytes, LargestPoolBytes(room_bytes),
                                      "the machine has available", "free some memory"));
   }
   // Version 1 of cgroups writes no limit as a huge one.
   findings.push_back(limits.cgroup_bytes && *limits.cgroup_bytes < uint64_t{1} << 62
                          ? CheckPoolFits("cgroup", config, *limits.cgroup_bytes,
+                                         LargestPoolBytes(*limits.cgroup_bytes),
                                          "the memory limit, which counts the pool, is",
                                          "raise the container's memory limit")
                          : Finding{"cgroup", kOk, "no memory limit"});

@@ -7,6 +7,7 @@
 #include "common/address.h"
 #include "common/credential_flags.h"
 #include "common/duration.h"
+#include "common/exit_on_shortage.h"
 #include "common/status.h"
 #include "server/cli/commands.h"
 #include "server/cli/completion.h"
@@ -312,6 +313,7 @@ absl::Status UnknownWord(const CLI::App& app) {
 }
 
 int Main(int argc, char** argv) {
+  ExitOnShortage(ExitStatus);
   CLI::App app("kvloft: a KV cache daemon for LLM serving", "kvloft");
   app.set_version_flag("--version", "kvloft " KVLOFT_VERSION, "Print the version and exit");
   app.require_subcommand(0, 1);

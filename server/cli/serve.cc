@@ -15,16 +15,19 @@
 #include "common/log_format.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "common/threads.h"
 #include "server/access/keyring.h"
 #include "server/access/loopback.h"
 #include "server/cache/cache.h"
 #include "server/cli/commands.h"
 #include "server/cli/exit_status.h"
+#include "server/cli/memory_plan.h"
 #include "server/cli/startup.h"
 #include "server/cli/stop_signal.h"
 #include "server/config/retention_schema.h"
 #include "server/metrics/status_json.h"
 #include "server/numa/topology.h"
+#include "server/rpc/grpc_threads.h"
 #include "server/rpc/library_logs.h"
 #include "server/rpc/server.h"
 #include "server/transfer/cuda/cuda_ipc.h"
@@ -35,12 +38,17 @@ namespace {
 // Both lie well within the 30 s after which Kubernetes sends SIGKILL.
 constexpr absl::Duration kDrainLimit = absl::Seconds(8);
 constexpr absl::Duration kStopLimit = absl::Seconds(12);
+// Its library would blame the address if it could not start them.
+constexpr int kThreadsOfMetrics = 9;
 
 void PrepareProcess() {
   AdoptLibraryLogs();
+  BeginGrpcStartUp();
   // A closed pipe and a file size limit become errors of the call that met them.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+  // A closed terminal or a log rotation sends these. Certificates and tokens are reread unasked.
+  for (const int signal : {SIGHUP, SIGUSR1, SIGUSR2}) std::signal(signal, SIG_IGN);
   // Each attachment takes several descriptors, and the usual soft limit is 1,024.
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
@@ -105,6 +113,7 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   StopSignal stop(kStopLimit);
   KVLOFT_RETURN_IF_ERROR(CheckSocketsAreFree(config));
   LogInfo("kvloft " KVLOFT_VERSION " is starting");
+  KVLOFT_RETURN_IF_ERROR(CheckSpareThreads(kThreadsOfMetrics));
   // First, so that a liveness probe passes during a long recovery.
   KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<HttpEndpoint> endpoint, StartMetrics(config));
   // It ends with the process, because destroying it would add seconds to every restart.
@@ -112,6 +121,7 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   // Before the pool, so that a mistake in a tier leaves no memory taken.
   KVLOFT_ASSIGN_OR_RETURN(const std::vector<std::unique_ptr<Tier>> owned_tiers, OpenTiers(config));
   KVLOFT_ASSIGN_OR_RETURN(const std::unique_ptr<Pool> pool, OpenPool(config));
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t message_bytes, PlanMemory(*pool));
   std::vector<Tier*> tiers(owned_tiers.size());
   std::ranges::transform(owned_tiers, tiers.begin(), &std::unique_ptr<Tier>::get);
 
@@ -131,10 +141,13 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
 
   absl::Status served = TryTiers(config, cache);
   if (served.ok()) {
-    served = Listen(
-        cache, workers,
-        {.addresses = config.listen, .access = config.access, .keyring = &keyring, .cuda = &cuda},
-        metrics, stop);
+    served = Listen(cache, workers,
+                    {.addresses = config.listen,
+                     .access = config.access,
+                     .keyring = &keyring,
+                     .cuda = &cuda,
+                     .message_bytes = message_bytes},
+                    metrics, stop);
   }
   DrainForAWhile(cache, clock, stop);
   LogThatThePoolStays(*pool);

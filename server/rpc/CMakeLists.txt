@@ -2,4 +2,4 @@ find_library(KVLOFT_GRPC_REFLECTION grpc++_reflection HINTS ${grpc_LIBDIR} REQUI
 
 kvloft_library(rpc kvloft_access kvloft_cache kvloft_common)
 target_link_libraries(kvloft_rpc PRIVATE kvloft_proto kvloft_peer_proto kvloft_transfer
-                      ${KVLOFT_GRPC_REFLECTION})
+                      ${KVLOFT_GRPC_REFLECTION} ${CMAKE_DL_LIBS})

@@ -1,4 +1,5 @@
-// Hands out buffers while each tenant's stay under its share of a limit. Any thread may call it.
+// Hands out buffers while each tenant's stay under its share of a limit, and all of them fit the
+// process's MemoryBudget. Any thread may call it.
 #pragma once
 
 #include <cstddef>
@@ -8,8 +9,9 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "common/mutex.h"
+#include "common/memory_budget.h"
 #include "server/cache/shares.h"
+#include "server/rpc/waiting_room.h"
 
 namespace kvloft {
 
@@ -17,23 +19,28 @@ class BufferBudget {
  public:
   struct Return {
     BufferBudget* budget;
-    Shares::Claim claim;
+    Shares::Claim share;
+    MemoryBudget::Claim memory;
     void operator()(const std::byte* data);
   };
   // Not zeroed. It must not outlive the budget.
   using Buffer = std::unique_ptr<std::byte[], Return>;
 
-  explicit BufferBudget(uint64_t limit_bytes)
-      : bytes_(limit_bytes, "bytes in the buffers of streams", "try again") {}
+  // The limit is lower where the process has little memory.
+  explicit BufferBudget(uint64_t limit_bytes);
 
-  // Waits for room. ResourceExhausted if `give_up`, which is asked now and then, says so first.
+  // Waits for room. ResourceExhausted if `give_up`, which is asked now and then, says so first, and
+  // at once if the buffer can never fit.
   absl::StatusOr<Buffer> Take(absl::string_view tenant, uint64_t size_bytes,
                               absl::FunctionRef<bool()> give_up);
 
  private:
-  Shares bytes_;
-  Mutex mutex_;
-  CondVar returned_;
+  absl::StatusOr<Buffer> TryTake(absl::string_view tenant, uint64_t size_bytes);
+
+  MemoryBudget& memory_ = MemoryBudget::OfProcess();
+  const uint64_t limit_bytes_;
+  Shares shares_;
+  WaitingRoom waiting_;
 };
 
 }  // namespace kvloft

@@ -19,7 +19,6 @@
 namespace kvloft {
 namespace {
 
-constexpr uint64_t kMaxConnections = 2048;
 constexpr absl::Duration kWarningInterval = absl::Seconds(10);
 
 struct Party {
@@ -62,9 +61,9 @@ void Sever(int fd, ino_t inode) {
 
 }  // namespace
 
-Connections::Connections()
-    : unix_places_(kMaxConnections, "connections of a user", "close some"),
-      tcp_places_(kMaxConnections, "connections of a host", "close some") {}
+Connections::Connections(uint64_t limit)
+    : unix_places_(limit, "connections of a user", "close some"),
+      tcp_places_(limit, "connections of a host", "close some") {}
 
 std::optional<int> Connections::Admit(const UniqueFd& connection) {
   const absl::StatusOr<Party> party = PartyOf(connection.get());

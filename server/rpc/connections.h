@@ -4,6 +4,7 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 
@@ -18,7 +19,8 @@ namespace kvloft {
 
 class Connections {
  public:
-  Connections();
+  // `limit` is shared out among the users, and apart from them among the hosts.
+  explicit Connections(uint64_t limit);
 
   // A descriptor of the connection for gRPC to own, or nothing if its user or host has too many.
   std::optional<int> Admit(const UniqueFd& connection);

@@ -14,7 +14,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
-#include "common/size.h"
 #include "common/status.h"
 #include "server/rpc/call_queue.h"
 
@@ -26,7 +25,6 @@ namespace {
 static_assert(GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR <= 51,
               "check that this gRPC keeps a connection's descriptor open until its last call ends");
 
-constexpr uint64_t kMaxMessageBytes = 512 * kMiB;
 constexpr absl::string_view kBearer = "Bearer ";
 
 std::atomic<Doorkeeper*> on_duty = nullptr;
@@ -47,11 +45,13 @@ class AroundHandlers final : public grpc::Server::GlobalCallbacks {
 
 }  // namespace
 
-Doorkeeper::Doorkeeper(const Authenticator& authenticator, const Connections& connections)
+Doorkeeper::Doorkeeper(const Authenticator& authenticator, const Connections& connections,
+                       uint64_t stream_limit, uint64_t message_limit_bytes)
     : authenticator_(authenticator),
       connections_(connections),
-      streams_(kMaxStreams, "streams at once", "wait for a Put, Get, Drain or Purge to end"),
-      message_bytes_(kMaxMessageBytes, "bytes in the messages of unfinished calls",
+      message_limit_bytes_(message_limit_bytes),
+      streams_(stream_limit, "streams at once", "wait for a Put, Get, Drain or Purge to end"),
+      message_bytes_(message_limit_bytes, "bytes in the messages of unfinished calls",
                      "read the answers to earlier calls") {
   on_duty = this;
   static std::once_flag once;

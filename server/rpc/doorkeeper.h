@@ -5,6 +5,7 @@
 #include <grpcpp/server_context.h>
 
 #include <cstddef>
+#include <cstdint>
 
 #include "absl/status/statusor.h"
 #include "server/access/authenticator.h"
@@ -27,7 +28,11 @@ class Doorkeeper {
   };
 
   // A process has one at a time, from before its server is built until that is gone.
-  Doorkeeper(const Authenticator& authenticator, const Connections& connections);
+  // Both limits are shared out among the tenants. The second is for unfinished calls.
+  Doorkeeper(const Authenticator& authenticator, const Connections& connections,
+             uint64_t stream_limit, uint64_t message_limit_bytes);
+
+  uint64_t message_limit_bytes() const { return message_limit_bytes_; }
 
   absl::StatusOr<Caller> Identify(const grpc::ServerContext& context) const;
   // For the thread that serves the call. It was decided before the handler began, and the place is
@@ -40,6 +45,7 @@ class Doorkeeper {
  private:
   const Authenticator& authenticator_;
   const Connections& connections_;
+  const uint64_t message_limit_bytes_;
   Shares streams_;
   Shares message_bytes_;
 };

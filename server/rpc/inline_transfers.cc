@@ -8,6 +8,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "common/keys.h"
+#include "common/memory_budget.h"
 #include "common/size.h"
 #include "common/status.h"
 #include "server/cache/namespaces.h"
@@ -18,22 +19,23 @@ namespace {
 
 constexpr uint64_t kMessageBytes = kMiB;
 constexpr uint64_t kBatchBytes = 4 * kMiB;
+// A Put's message, before and after it is parsed, with room for one that is larger than ours.
+constexpr uint64_t kReaderBytes = 3 * kMessageBytes;
 // Two of the largest chunks still leave room for 32 ordinary calls.
 constexpr uint64_t kBudgetBytes = 640 * kMiB;
-// For a buffer or a batch, however late the call's own deadline is.
+// For a turn to read, a buffer or a batch, however late the call's own deadline is.
 constexpr absl::Duration kLongestWait = absl::Seconds(30);
 
 uint64_t BatchChunks(uint64_t chunk_bytes, uint64_t chunks_left) {
-  return std::min(std::max<uint64_t>(kBatchBytes / chunk_bytes, 1), chunks_left);
+  const uint64_t batch_bytes = std::min(kBatchBytes, MemoryBudget::OfProcess().limit_bytes() / 32);
+  return std::min(std::max<uint64_t>(batch_bytes / chunk_bytes, 1), chunks_left);
 }
 
-absl::StatusOr<BufferBudget::Buffer> TakeBuffer(BufferBudget& budget, const std::string& tenant,
-                                                uint64_t size_bytes,
-                                                InlineTransfers::TimeLeft time_left) {
-  const SteadyClock clock;
-  const absl::Time deadline = clock.Now() + std::min(LoadTimeout(time_left()), kLongestWait);
-  return budget.Take(tenant, size_bytes,
-                     [&] { return clock.Now() > deadline || time_left() <= absl::ZeroDuration(); });
+// A function that says when a wait that begins now must end.
+auto WhenToGiveUp(InlineTransfers::TimeLeft time_left) {
+  const absl::Time deadline =
+      SteadyClock().Now() + std::min(LoadTimeout(time_left()), kLongestWait);
+  return [=] { return SteadyClock().Now() > deadline || time_left() <= absl::ZeroDuration(); };
 }
 
 template <typename Result = TransferResult, typename Start>
@@ -114,8 +116,8 @@ class Upload {
         continue;
       }
       if (buffer_ == nullptr) {
-        KVLOFT_ASSIGN_OR_RETURN(buffer_,
-                                TakeBuffer(budget_, chain_.tenant, batch_bytes_, time_left_));
+        KVLOFT_ASSIGN_OR_RETURN(
+            buffer_, budget_.Take(chain_.tenant, batch_bytes_, WhenToGiveUp(time_left_)));
       }
       const size_t size_bytes = std::min(data.size(), batch_bytes_ - filled_bytes_);
       std::memcpy(&buffer_[filled_bytes_], data.data(), size_bytes);
@@ -165,10 +167,18 @@ absl::Status Send(ConstBytes data, InlineTransfers::Write write) {
 
 }  // namespace
 
-InlineTransfers::InlineTransfers(Cache& cache) : cache_(cache), buffers_(kBudgetBytes) {}
+InlineTransfers::InlineTransfers(Cache& cache, uint64_t message_limit_bytes)
+    : cache_(cache),
+      buffers_(kBudgetBytes),
+      readers_(std::max<uint64_t>(message_limit_bytes / kReaderBytes, 1),
+               "Puts at once, which the daemon's memory limit sets,", "try again") {}
 
 absl::StatusOr<TransferResult> InlineTransfers::Put(const std::string& tenant, Read read,
                                                     TimeLeft time_left) {
+  const absl::Cleanup wake_the_next = [this] { waiting_to_read_.Wake(); };
+  KVLOFT_ASSIGN_OR_RETURN(
+      const Shares::Claim turn,
+      waiting_to_read_.Until([&] { return readers_.Take(tenant); }, WhenToGiveUp(time_left)));
   v1::PutRequest message;
   if (!read(message)) return InvalidArgument("the Put has no message; the first names the chain");
   KVLOFT_ASSIGN_OR_RETURN(Heading chain, ReadHeading(cache_, tenant, message));
@@ -194,8 +204,9 @@ absl::Status InlineTransfers::Get(const std::string& tenant, const v1::GetReques
   const absl::Cleanup release = [&] { cache_.Release(*hit.lease, tenant); };
 
   const uint64_t batch_chunks = BatchChunks(chunk_bytes, hit.count - request.start());
-  KVLOFT_ASSIGN_OR_RETURN(const BufferBudget::Buffer buffer,
-                          TakeBuffer(buffers_, tenant, batch_chunks * chunk_bytes, time_left));
+  KVLOFT_ASSIGN_OR_RETURN(
+      const BufferBudget::Buffer buffer,
+      buffers_.Take(tenant, batch_chunks * chunk_bytes, WhenToGiveUp(time_left)));
   for (uint32_t position = request.start(); position < hit.count; position += batch_chunks) {
     const uint64_t chunks = BatchChunks(chunk_bytes, hit.count - position);
     const Bytes batch(buffer.get(), chunks * chunk_bytes);

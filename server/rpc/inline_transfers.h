@@ -2,6 +2,7 @@
 // Each call keeps its thread until it ends. Any thread that may wait may call it.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -9,7 +10,9 @@
 #include "absl/time/time.h"
 #include "kvloft/v1/kvloft.pb.h"
 #include "server/cache/cache.h"
+#include "server/cache/shares.h"
 #include "server/rpc/buffer_budget.h"
+#include "server/rpc/waiting_room.h"
 
 namespace kvloft {
 
@@ -21,7 +24,8 @@ class InlineTransfers {
   using Read = absl::FunctionRef<bool(v1::PutRequest&)>;
   using Write = absl::FunctionRef<bool(const v1::GetResponse&)>;
 
-  explicit InlineTransfers(Cache& cache);
+  // As many Puts read at once as their messages fit `message_limit_bytes`, and the others wait.
+  InlineTransfers(Cache& cache, uint64_t message_limit_bytes);
 
   absl::StatusOr<TransferResult> Put(const std::string& tenant, Read read, TimeLeft time_left);
   absl::Status Get(const std::string& tenant, const v1::GetRequest& request, Write write,
@@ -30,6 +34,8 @@ class InlineTransfers {
  private:
   Cache& cache_;
   BufferBudget buffers_;
+  Shares readers_;
+  WaitingRoom waiting_to_read_;
 };
 
 }  // namespace kvloft

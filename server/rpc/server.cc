@@ -22,6 +22,7 @@
 #include "server/rpc/acceptor.h"
 #include "server/rpc/connections.h"
 #include "server/rpc/descriptor_service.h"
+#include "server/rpc/grpc_threads.h"
 #include "server/rpc/peer_service.h"
 #include "server/rpc/services.h"
 #include "server/rpc/tcp_listener.h"
@@ -33,10 +34,11 @@ namespace {
 
 // Room for the most keys of a call, and some millions of block ids.
 constexpr int kMaxRequestBytes = 16 << 20;
-// Of messages that have not arrived whole. Beyond it, gRPC cancels calls until they fit.
-constexpr size_t kMaxGrpcBytes = size_t{512} << 20;
+constexpr uint64_t kMaxGrpcBytes = 512 * kMiB;
+constexpr uint64_t kMaxHeldMessageBytes = 512 * kMiB;
 // Each stream of every tenant takes one, and for a moment so does a refusal.
 constexpr int kMaxGrpcThreads = 2 * Doorkeeper::kMaxStreams + 64;
+constexpr uint64_t kMaxConnections = 2048;
 constexpr int kMaxCallsOfConnection = 8192;
 constexpr int kHandshakeTimeoutMs = 20000;
 // Several, so that the first use of a GPU does not hold up other engines.
@@ -52,10 +54,16 @@ std::jthread EverySecond(std::function<void()> task) {
   });
 }
 
-void Configure(grpc::ServerBuilder& builder) {
+void Configure(grpc::ServerBuilder& builder, grpc::ResourceQuota& quota, uint64_t grpc_bytes) {
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-  builder.SetResourceQuota(
-      grpc::ResourceQuota("kvloft").SetMaxThreads(kMaxGrpcThreads).Resize(kMaxGrpcBytes));
+  builder.SetResourceQuota(quota.SetMaxThreads(kMaxGrpcThreads).Resize(grpc_bytes));
+  if (grpc_bytes < kMaxGrpcBytes) {
+    // gRPC would widen each stream's window to megabytes, and the streams that wait would fill it.
+    const uint64_t window_bytes = std::max(grpc_bytes / 4 / Doorkeeper::kMaxStreams, 16 * kKiB);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES,
+                               static_cast<int>(window_bytes));
+  }
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsOfConnection);
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeTimeoutMs);
   // Only a closed stream ends an attachment: we send no pings that a stopped client would miss, and
@@ -67,10 +75,34 @@ void Configure(grpc::ServerBuilder& builder) {
 
 }  // namespace
 
+// How the memory for messages is divided.
+struct MessageLimits {
+  explicit MessageLimits(const RpcOptions& options) {
+    const uint64_t all_bytes = std::max(options.message_bytes, 9 * kMiB);
+    grpc_bytes = std::min(all_bytes / 3 * 2, kMaxGrpcBytes);
+    // The shares of several tenants add up to twice their limit.
+    const int shares = options.access.tenants.empty() ? 1 : 2;
+    held_bytes = std::clamp((all_bytes - grpc_bytes) / shares, 3 * kMiB, kMaxHeldMessageBytes);
+    // A connection that has carried chunks keeps about 110 KiB, and a stream's thread about 100
+    // KiB.
+    connections = std::clamp<uint64_t>(options.message_bytes / (160 * kKiB), 16, kMaxConnections);
+    streams =
+        std::clamp<uint64_t>(options.message_bytes / (256 * kKiB), 8, Doorkeeper::kMaxStreams);
+  }
+
+  // Of messages that have not arrived whole. Beyond it, gRPC cancels calls until they fit.
+  uint64_t grpc_bytes;
+  // Of the messages that a tenant's unfinished calls hold.
+  uint64_t held_bytes;
+  uint64_t connections;
+  uint64_t streams;
+};
+
 struct RpcServer::Parts {
   Parts(Cache& cache, Workers& copy_workers, RpcOptions& options)
       : cache(cache),
         access(options.access),
+        limits(options),
         keyring(*options.keyring),
         authenticator(access, keyring,
                       std::ranges::any_of(options.addresses, ReachesBeyondLoopback)),
@@ -87,10 +119,11 @@ struct RpcServer::Parts {
 
   Cache& cache;
   const AccessOptions access;
+  const MessageLimits limits;
   Keyring& keyring;
   const Authenticator authenticator;
-  Connections connections;
-  Doorkeeper doorkeeper{authenticator, connections};
+  Connections connections{limits.connections};
+  Doorkeeper doorkeeper{authenticator, connections, limits.streams, limits.held_bytes};
   const std::shared_ptr<grpc::ServerCredentials> tcp_credentials = ListenerCredentials(keyring);
   std::vector<Address> addresses;
   std::vector<std::unique_ptr<UnixListener>> unix_listeners;
@@ -101,11 +134,16 @@ struct RpcServer::Parts {
   CacheService cache_service;
   AdminService admin_service;
   PeerService peer_service{cache, doorkeeper};
+  grpc::ResourceQuota quota{"kvloft"};
   std::optional<CallQueue> queue;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> grpc_door;
   std::unique_ptr<grpc::Server> server;
   std::unique_ptr<Acceptor> acceptor;
-  const std::jthread sweeper = EverySecond([this] { connections.Sweep(); });
+  const std::jthread sweeper = EverySecond([this] {
+    connections.Sweep();
+    ReplaceMissingGrpcThreads();
+    quota.SetMaxThreads(kMaxGrpcThreads + FailedStreamThreads());
+  });
   const std::jthread reloader = EverySecond([this] { keyring.Reload(); });
 };
 
@@ -141,7 +179,7 @@ absl::Status RpcServer::Parts::StartGrpc() {
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  Configure(builder);
+  Configure(builder, quota, limits.grpc_bytes);
   builder.RegisterService(&cache_service);
   builder.RegisterService(&admin_service);
   builder.RegisterService(&peer_service);
@@ -200,6 +238,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Cache& cache, Worker
     KVLOFT_RETURN_IF_ERROR(WithContext(address.target, parts->Listen(address)));
   }
   KVLOFT_RETURN_IF_ERROR(parts->StartGrpc());
+  EndGrpcStartUp();
   KVLOFT_RETURN_IF_ERROR(parts->StartAccepting());
   return std::unique_ptr<RpcServer>(new RpcServer(std::move(parts)));
 }

@@ -2,6 +2,7 @@
 // They turn messages into calls on the cache and decide nothing.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/address.h"
+#include "common/size.h"
 #include "common/workers.h"
 #include "server/access/access_options.h"
 #include "server/access/keyring.h"
@@ -19,12 +21,17 @@ namespace kvloft {
 class CudaIpc;
 
 struct RpcOptions {
+  // With this much, no limit of docs/protocol.md is lowered.
+  static constexpr uint64_t kAmpleMessageBytes = 1536 * kMiB;
+
   std::vector<Address> addresses;
   AccessOptions access;
   // Of `access`. The server reloads it.
   Keyring* keyring = nullptr;
   // Opens CUDA IPC regions. Without it their registration is refused.
   CudaIpc* cuda = nullptr;
+  // The memory for messages, in gRPC's buffers and in the hands of unfinished calls.
+  uint64_t message_bytes = kAmpleMessageBytes;
   // Writes what Admin.Status answers.
   std::function<std::string(const CacheStats&)> status_json;
 };

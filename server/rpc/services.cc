@@ -258,6 +258,7 @@ absl::StatusOr<TransferResult> CacheService::ServePut(grpc::ServerContext& conte
       patience = StallWatch::kLimit;
       progress_bytes = 0;
     }
+    message_bytes = nullptr;  // The former message is gone, and must not count against this one.
     message_bytes = doorkeeper_.AdmitMessage(stream.caller, message);
     return message_bytes.ok();
   };

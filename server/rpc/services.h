@@ -33,7 +33,7 @@ class CacheService final : public QueuedCacheService {
         doorkeeper_(doorkeeper),
         registrar_(registrar),
         registrations_(registrations),
-        inline_(cache) {}
+        inline_(cache, doorkeeper.message_limit_bytes()) {}
 
   // Call it once the server has started.
   void ServeOn(CallQueue& queue);

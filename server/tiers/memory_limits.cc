@@ -55,6 +55,20 @@ std::optional<uint64_t> CgroupBytes(const fs::path& root) {
 
 }  // namespace
 
+// Each page has an entry in the page table and one in the file's page cache, of about 8 bytes each.
+uint64_t KernelBytesFor(uint64_t pool_bytes) { return pool_bytes / 256; }
+
+uint64_t LeastBytesBesidePool(uint64_t pool_bytes) {
+  // The daemon keeps a 16th of all that is beside the pool in reserve.
+  return 24 * kMiB + KernelBytesFor(pool_bytes) / 15 * 16;
+}
+
+uint64_t LargestPoolBytes(uint64_t limit_bytes) {
+  const uint64_t beside_bytes =
+      std::max(std::min(128 * kMiB, limit_bytes / 4), LeastBytesBesidePool(limit_bytes));
+  return limit_bytes - std::min(limit_bytes, beside_bytes);
+}
+
 MemoryLimits MemoryLimits::Read(const std::string& root) {
   return {.available_bytes = AvailableBytes(root), .cgroup_bytes = CgroupBytes(root)};
 }

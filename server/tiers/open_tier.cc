@@ -1,11 +1,11 @@
 #include "server/tiers/open_tier.h"
 
 #include <atomic>
-#include <thread>
 #include <utility>
 
 #include "common/hang_watch.h"
 #include "common/mutex.h"
+#include "common/threads.h"
 #include "common/workers.h"
 #include "server/tiers/shared/shared_tier.h"
 #include "server/tiers/tier_type.h"
@@ -133,9 +133,10 @@ class LateTier final : public Tier {
     if (status.ok()) return tier()->Probe(std::move(done));
     if (opening_->BeginAgain()) {
       // Detached, because it may hang. A later probe finds the outcome.
-      std::thread([opening = opening_, config = config_] {
-        opening->End(config.type->open(config));
-      }).detach();
+      const absl::Status started = StartDetached([opening = opening_, config = config_] {
+        opening->End(UnlessOutOfThreads([&] { return config.type->open(config); }));
+      });
+      if (!started.ok()) opening_->End(started);
     }
     done(status);
   }
@@ -167,7 +168,10 @@ class LateTier final : public Tier {
 
 absl::StatusOr<std::unique_ptr<Tier>> OpenTier(const TierConfig& config) {
   auto opening = std::make_shared<Opening>();
-  if (RunUnlessItHangs([opening, config] { opening->End(config.type->open(config)); }, kPatience)) {
+  const auto open = [opening, config] {
+    opening->End(UnlessOutOfThreads([&] { return config.type->open(config); }));
+  };
+  if (RunUnlessItHangs(open, kPatience)) {
     MutexLock lock(opening->mutex);
     const bool may_return = config.type->shared && absl::IsUnavailable(opening->result.status());
     if (!may_return) return std::move(opening->result);

@@ -19,8 +19,6 @@ namespace {
 
 constexpr uint64_t kSlabPages = PoolPages::kSlabBytes / kPageBytes;
 constexpr uint64_t kTableStepBytes = 2048 * sizeof(Record);
-// What the daemon needs beside its pool.
-constexpr uint64_t kHeadroomBytes = 128 * kMiB;
 
 uint64_t FileSystemType(const ArenaFiles& files) {
   struct statfs status{};
@@ -45,9 +43,6 @@ struct Room {
 };
 
 absl::StatusOr<Room> LeastRoom(const ArenaFiles& files, const MemoryLimits& limits) {
-  const auto less_headroom = [](uint64_t size_bytes) {
-    return size_bytes - std::min(kHeadroomBytes, size_bytes / 4);
-  };
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t free_bytes, files.RoomBytes());
   std::vector<Room> rooms = {
       {free_bytes - std::min(free_bytes, kTableStepBytes),
@@ -55,13 +50,13 @@ absl::StatusOr<Room> LeastRoom(const ArenaFiles& files, const MemoryLimits& limi
        "enlarge it (in Docker, with --shm-size) or choose another memory-path"}};
   if (limits.cgroup_bytes) {
     rooms.push_back(
-        {less_headroom(*limits.cgroup_bytes),
+        {LargestPoolBytes(*limits.cgroup_bytes),
          absl::StrCat("the cgroup's memory limit is ", FormatSize(*limits.cgroup_bytes)),
          "raise the limit"});
   }
   if (limits.available_bytes) {
     const uint64_t available_bytes = *limits.available_bytes + files.HeldBytes();
-    rooms.push_back({less_headroom(available_bytes),
+    rooms.push_back({LargestPoolBytes(available_bytes),
                      absl::StrCat("the machine has ", FormatSize(available_bytes), " available"),
                      "free some memory"});
   }
@@ -78,6 +73,9 @@ absl::StatusOr<uint64_t> ChooseSize(const PoolOptions& options, const ArenaFiles
   if (size_bytes < kPageBytes) {
     return InvalidArgument("memory is ", FormatSize(size_bytes),
                            ", less than the smallest chunk; give it a unit, such as 64GiB");
+  }
+  if (room.size_bytes < kPageBytes) {
+    return InvalidArgument(room.cause, ", which leaves no room for a pool; ", room.remedy);
   }
   if (size_bytes > room.size_bytes) {
     return InvalidArgument("memory is ", FormatSize(size_bytes), " but ", room.cause,

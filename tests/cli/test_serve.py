@@ -142,3 +142,11 @@ def test_outlives_the_reader_of_its_log(unstarted):
     assert any(b"listening on" in line for line in unstarted.process.stderr)
     unstarted.process.stderr.close()
     assert unstarted.terminate() == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2])
+def test_a_signal_that_asks_for_a_reload_leaves_the_daemon_serving(daemon, number):
+    store(daemon, 2)
+    daemon.process.send_signal(number)
+    assert fetch(daemon, 2) == 2
+    assert daemon.terminate() == 0

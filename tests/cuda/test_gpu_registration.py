@@ -57,6 +57,12 @@ def test_a_failed_gpu_fails_the_health_check_and_turns_the_client_to_staging():
     assert "served again" in run("sticky_error.py", on_stand_in=True)
 
 
+def test_a_lack_of_threads_costs_only_that_registration():
+    said = run("out_of_threads.py", on_stand_in=True)
+    assert "cannot start a thread" in said
+    assert "registered afterwards" in said
+
+
 def test_the_gpu_rows_say_why_they_cannot_run():
     def bench(*flags):
         return subprocess.run(

@@ -2,7 +2,6 @@
 
 import os
 import select
-import shutil
 import subprocess
 import sys
 
@@ -13,6 +12,7 @@ from daemon import Daemon, wait_until
 from oracle import KIB, MIB, chain
 
 import kvloft
+from confined import WithMounts, cgroup_of
 
 # The same on every architecture.
 IO_URING_SETUP = 425
@@ -44,28 +44,7 @@ class WithoutSystemCall(Daemon):
 
 # Shell commands, in which $0 is the pool's folder.
 SMALL_TMPFS = 'mkdir -p "$0" && mount -t tmpfs -o size=32m tmpfs "$0"'
-# Only the files that state the limit, as cgroup v2 and v1 name them.
-SMALL_CGROUP = (
-    "mount -t tmpfs tmpfs /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir memory"
-    " && echo 50331648 > memory.max && cp memory.max memory/memory.limit_in_bytes"
-)
-
-
-class WithMounts(Daemon):
-    """`mounts` runs before it, in a mount namespace that only it can see."""
-
-    UNSHARE = ("unshare", "--mount", "--map-root-user")
-
-    def __init__(self, mounts, **options):
-        self._mounts = mounts
-        probe = [*self.UNSHARE, "mount", "-t", "tmpfs", "tmpfs", "/tmp"]
-        if not shutil.which("unshare") or subprocess.run(probe, check=False).returncode != 0:
-            pytest.skip("this process may not mount a tmpfs in a namespace of its own")
-        super().__init__(**options)
-
-    def command(self):
-        script = f'({self._mounts}) && exec "$@"'
-        return [*self.UNSHARE, "sh", "-c", script, str(self.memory_path), *super().command()]
+SMALL_CGROUP = cgroup_of(48 * MIB)
 
 
 def refusal(daemon):

@@ -15,6 +15,7 @@ from oracle import KIB, chain
 
 import kvloft
 import minio as minio_server
+from confined import WithThreadLimit
 from minio import ACCESS_KEY, SECRET_KEY, Minio
 
 KEYS = chain("prompt", 8)
@@ -236,6 +237,17 @@ def test_a_web_identity_is_renewed_early_from_the_latest_token(start_daemon, min
     wait_for_hit(daemon, "while renewing")
     said = all_that_it_says(daemon)
     assert not any(secret in said for secret in [*sts.issued, "web+token"])
+
+
+def test_a_web_identity_is_renewed_when_no_thread_can_start(minio, sts):
+    sts.lifetime_s = 8
+    with WithThreadLimit(*tier(minio, minio.new_bucket()), env=sts.env) as daemon:
+        with daemon.out_of_threads():
+            calls = len(sts.calls)
+            wait_until(lambda: len(sts.calls) > calls or not daemon.running, "a renewal")
+            assert daemon.running, daemon.log()
+        write(daemon)
+        assert daemon.tier("s3")["written_bytes"] > 0
 
 
 def test_keys_that_the_server_refuses_early_are_replaced(start_daemon, minio, sts):

@@ -42,13 +42,19 @@ TEST(Pool, KeepsSealedChunksAcrossARestartAndOrphansTheOtherPages) {
 TEST(Pool, APoolThatCannotFitIsRefusedWithTheLimitInTheWay) {
   const TempFolder folder("/dev/shm");
   EXPECT_TRUE(Fails(Pool::Open({folder.path(), kGiB << 20}, {}), kInvalid, "file system"));
-  EXPECT_TRUE(Fails(Pool::Open({folder.path(), 16 * kMiB}, {.cgroup_bytes = 16 * kMiB}), kInvalid,
-                    "cgroup's memory limit is 16 MiB"));
+  EXPECT_TRUE(Fails(Pool::Open({folder.path(), 16 * kMiB}, {.cgroup_bytes = 36 * kMiB}), kInvalid,
+                    "cgroup's memory limit is 36 MiB"));
   EXPECT_TRUE(Fails(Pool::Open({folder.path(), 16 * kMiB}, {.available_bytes = 8 * kMiB}), kInvalid,
                     "8 MiB available"));
   EXPECT_TRUE(Fails(Pool::Open({folder.path(), 64}), kInvalid, "give it a unit"));
-  EXPECT_EQ(Must(Pool::Open({folder.path()}, {.cgroup_bytes = 16 * kMiB}))->memory().size(),
-            3 * kMiB);
+  EXPECT_EQ(Must(Pool::Open({folder.path()}, {.cgroup_bytes = 48 * kMiB}))->memory().size(),
+            5 * kMiB);
+}
+
+TEST(MemoryLimits, ALargePoolMustLeaveRoomForItsPageTables) {
+  EXPECT_EQ(LargestPoolBytes(640 * kMiB), 512 * kMiB);
+  EXPECT_LT(LargestPoolBytes(256 * kGiB), 255 * kGiB);
+  EXPECT_EQ(LargestPoolBytes(24 * kMiB), 0U);
 }
 
 TEST(MemoryLimits, TakesTheLeastLimitAboveTheProcessInEitherCgroupVersion) {

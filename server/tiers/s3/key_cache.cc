@@ -1,8 +1,7 @@
 #include "server/tiers/s3/key_cache.h"
 
-#include <thread>
-
 #include "common/status.h"
+#include "common/threads.h"
 
 namespace kvloft {
 namespace {
@@ -28,7 +27,11 @@ bool KeyCache::Replace(const AwsKeys& refused) {
 void KeyCache::StartFetch() {
   if (fetching_ || clock_.Now() < last_fetch_ + kLeastBetweenFetches) return;
   fetching_ = true;
-  std::thread([self = shared_from_this()] { self->Fetch(); }).detach();
+  if (StartDetached([self = shared_from_this()] { self->Fetch(); }).ok()) return;
+  // The process is out of threads, so this one call waits for the fetch.
+  mutex_.Unlock();
+  Fetch();
+  mutex_.Lock();
 }
 
 void KeyCache::Fetch() {

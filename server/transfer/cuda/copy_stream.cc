@@ -6,6 +6,7 @@
 #include "absl/memory/memory.h"
 #include "common/log.h"
 #include "common/status.h"
+#include "common/threads.h"
 
 namespace kvloft {
 namespace {
@@ -66,7 +67,11 @@ absl::StatusOr<std::unique_ptr<CopyStream>> CopyStream::Create(CudaContext& cont
   CUstream stream = nullptr;
   KVLOFT_RETURN_IF_ERROR(context.Check(
       context.driver().stream_create(&stream, CU_STREAM_NON_BLOCKING), "cuStreamCreate"));
-  return absl::WrapUnique(new CopyStream(context, pool, direction, stream));
+  auto created = UnlessOutOfThreads([&]() -> absl::StatusOr<std::unique_ptr<CopyStream>> {
+    return absl::WrapUnique(new CopyStream(context, pool, direction, stream));
+  });
+  if (!created.ok()) context.driver().stream_destroy(stream);
+  return created;
 }
 
 CopyStream::CopyStream(CudaContext& context, PinnedPool& pool, Direction direction, CUstream stream)

@@ -9,6 +9,7 @@
 #include "common/cuda_driver.h"
 #include "common/mutex.h"
 #include "common/status.h"
+#include "common/threads.h"
 #include "server/numa/binding.h"
 #include "server/transfer/cuda/gpu.h"
 #include "server/transfer/cuda/pinned_pool.h"
@@ -88,14 +89,14 @@ class CudaIpc::Gpus {
     if (!driver.ok()) return WithContext("the daemon cannot use CUDA", driver.status());
     KVLOFT_ASSIGN_OR_RETURN(const CudaDevice* device, FindDevice(**driver, uuid));
     MutexLock lock(mutex_);
-    if (!pinned_) pinned_.emplace(pool_, fault_in_);
-    std::unique_ptr<Gpu>& gpu = gpus_[uuid];
-    if (gpu == nullptr) {
+    if (const auto known = gpus_.find(uuid); known != gpus_.end()) return known->second.get();
+    return UnlessOutOfThreads([&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<Gpu*> {
+      if (!pinned_) pinned_.emplace(pool_, fault_in_);
       // Its first thread starts the others, and those of the driver for its context.
       const OnCpus near(sockets_.CpusNear(device->numa_node));
-      gpu = std::make_unique<Gpu>(**driver, *device, *pinned_, sockets_);
-    }
-    return gpu.get();
+      auto gpu = std::make_unique<Gpu>(**driver, *device, *pinned_, sockets_);
+      return gpus_.emplace(uuid, std::move(gpu)).first->second.get();
+    });
   }
 
   absl::Status health() {
