@@ -19,6 +19,8 @@ namespace kvloft {
 namespace {
 
 constexpr absl::Duration kProbePoll = absl::Milliseconds(1);
+// A drive that hangs must not make a greeting miss its deadline.
+constexpr absl::Duration kOwedPurgePatience = absl::Milliseconds(500);
 
 TransferResult LeaseEnded() { return {.count = 0, .reason = "lease_ended"}; }
 
@@ -306,7 +308,14 @@ absl::Status Cache::Retire(const std::string& location, absl::AnyInvocable<bool(
 }
 
 std::shared_ptr<const PlaceList> Cache::HearPeer(const PeerPurges& told, absl::string_view peer) {
-  return parts_->hierarchy.retention.Hear(told, peer);
+  std::shared_ptr<const PlaceList> places = parts_->hierarchy.retention.Hear(told, peer);
+  if (told.owed == nullptr) return places;
+  // The peer's purge succeeds on this answer, so a restart must not make this daemon forget it.
+  absl::AnyInvocable<bool()> give_up = [waited = absl::ZeroDuration()]() mutable {
+    return (waited += kProbePoll) > kOwedPurgePatience;
+  };
+  parts_->AwaitStoredPlaces(give_up);
+  return places;
 }
 
 std::optional<Origin> Cache::FindToLend(const ChunkId& id) {
