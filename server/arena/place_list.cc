@@ -115,9 +115,20 @@ bool PlaceList::IsRetired(absl::string_view location) const {
 
 PlaceList PlaceList::PeerGroups() const {
   std::vector<Place> groups;
+  std::vector<Place> tiers;
   for (const Place& place : places_) {
-    if (place.kind != PlaceKind::kPeerGroup) continue;
-    groups.push_back({.id = place.id, .kind = place.kind, .purges = place.purges});
+    if (place.kind == PlaceKind::kPeerGroup) {
+      groups.push_back({.id = place.id, .kind = place.kind, .purges = place.purges});
+    }
+    // An id that follows from a location may stand for another tier on another node.
+    if (place.kind == PlaceKind::kSharedTier && place.acquaintance == Acquaintance::kMet &&
+        place.id != IdOfLocation(place.location)) {
+      tiers.push_back(place);
+    }
+  }
+  std::ranges::stable_sort(tiers, {}, &Place::retired);
+  for (const Place& tier : absl::MakeConstSpan(tiers).subspan(0, kMaxToldTiers)) {
+    groups.push_back({.id = tier.id, .kind = tier.kind, .retired = true, .purges = tier.purges});
   }
   return PlaceList(std::move(groups));
 }

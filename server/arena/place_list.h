@@ -38,7 +38,9 @@ struct PeerPurges {
 class PlaceList {
  public:
   // Groups of peers with different ledgers. Beyond this the youngest are forgotten.
-  static constexpr size_t kMaxGroupLedgers = 8;
+  static constexpr size_t kMaxGroupLedgers = 6;
+  // The shared tiers that peers are told of.
+  static constexpr size_t kMaxToldTiers = 2;
 
   PlaceList() = default;
   explicit PlaceList(std::vector<Place> places);
@@ -52,7 +54,9 @@ class PlaceList {
   // Whether the operator has retired what was last seen there.
   bool IsRetired(absl::string_view location) const;
 
-  // All that other daemons are told.
+  // All that other daemons are told: the groups, and the shared tiers by which two daemons may have
+  // met before they first greet. Those come retired and without a location, so that no purge of the
+  // listener waits for them.
   PlaceList PeerGroups() const;
   // The ledger by which origins are stated between peers. Null before any peer has been met.
   std::shared_ptr<const PurgeLedger> PeerLedger() const;

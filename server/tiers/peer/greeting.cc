@@ -41,7 +41,7 @@ SentGroups::SentGroups(const PlaceList& places)
     : groups(std::make_shared<PlaceList>(places.PeerGroups())),
       stored_groups(SerializePlaces(0, *groups)),
       groups_digest(DigestOf(stored_groups)),
-      ledger(groups->places().empty() ? std::make_shared<PurgeLedger>() : groups->PeerLedger()),
+      ledger(groups->PeerLedger() ? groups->PeerLedger() : std::make_shared<PurgeLedger>()),
       stored_ledger(ledger->Serialize()),
       ledger_digest(DigestOf(stored_ledger)) {}
 
@@ -105,7 +105,7 @@ absl::StatusOr<Greeting> ReadAnswer(const v1::GreetResponse& response, const Sen
   KVLOFT_ASSIGN_OR_RETURN(greeting.told.ledger, LedgerIn(response.purges()));
   // The two have met even if there was nothing to tell, so a group must begin.
   if (greeting.groups_digest.empty() && greeting.told.ledger == nullptr &&
-      ours.groups->places().empty()) {
+      ours.groups->PeerLedger() == nullptr) {
     greeting.told.ledger = ours.ledger;
   }
   return greeting;

@@ -26,7 +26,9 @@ constexpr int kMaxMessageBytes = 9 * kMiB;
 static_assert(kMaxMessageBytes > kMaxPieceBytes + kMaxReadChunks * 64 &&
               kMaxMessageBytes > kMaxFindChunks * (sizeof(Origin) + 4) &&
               kMaxMessageBytes >
-                  PlaceList::kMaxGroupLedgers * PurgeLedger::kMaxStoredBytes + 64 * kKiB);
+                  (PlaceList::kMaxGroupLedgers + PlaceList::kMaxToldTiers) *
+                          PurgeLedger::kMaxStoredBytes +
+                      64 * kKiB);
 
 // No code of a peer's may pass for one that means something to the cache, such as NotFound.
 absl::Status FromGrpc(const grpc::Status& status) {

@@ -34,7 +34,9 @@ PlaceReport Identity::ReportLocked() const {
 
 void Identity::SetRules(const Rules& rules) {
   MutexLock lock(mutex_);
-  const Place* const place = rules.places ? rules.places->Find(ReportLocked()) : nullptr;
+  const Place* place = rules.places ? rules.places->Find(ReportLocked()) : nullptr;
+  // A peer has told of it, and a purge may still be waiting for it at its location.
+  if (place != nullptr && place->location.empty()) place = nullptr;
   if (place != nullptr) {
     rules_ = rules.For(place->purges);
     if (place->id != IdOfLocation(report_.location)) id_ = place->id;
