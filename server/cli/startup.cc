@@ -7,12 +7,11 @@
 #include <map>
 
 #include "common/clock.h"
-#include "common/hang_watch.h"
 #include "common/log.h"
 #include "common/size.h"
 #include "common/status.h"
 #include "common/unique_fd.h"
-#include "server/arena/purge_file.h"
+#include "server/arena/former_volumes.h"
 #include "server/numa/topology.h"
 #include "server/tiers/open_tier.h"
 
@@ -20,7 +19,6 @@ namespace kvloft {
 namespace {
 
 constexpr absl::Duration kRoundTripWait = absl::Seconds(2);
-constexpr absl::Duration kRecallPatience = absl::Milliseconds(500);
 
 // A stopped daemon counts: the kernel accepts for it, or finds its queue full.
 bool Answers(const std::string& socket_path) {
@@ -31,31 +29,12 @@ bool Answers(const std::string& socket_path) {
          errno == EAGAIN;
 }
 
-// What the pool and the drives remember of the volumes that the tiers lay on. It must be known
-// before any tier is opened, which would create its folder.
-std::map<std::string, Volume> RecallVolumes(const Config& config) {
+std::vector<std::string> OwnFoldersIn(const Config& config) {
   std::vector<std::string> folders = {config.memory_path};
   for (const TierConfig& tier : config.tiers) {
     if (!tier.type->shared) std::ranges::copy(tier.Texts("path"), std::back_inserter(folders));
   }
-  std::map<PlaceId, Place> latest;
-  for (const std::string& folder : folders) {
-    const auto stored = std::make_shared<std::optional<StoredPlaces>>();
-    const auto read = [stored, folder] { *stored = ReadPlaces(folder).value_or(std::nullopt); };
-    if (!RunUnlessItHangs(read, kRecallPatience) || !*stored) continue;
-    for (const Place& place : (*stored)->list.places()) {
-      Place& known = latest[place.id];
-      if (place.revision >= known.revision) known = place;
-    }
-  }
-  std::map<std::string, Volume> volumes;
-  std::map<std::string, uint32_t> revisions;
-  for (const auto& [id, place] : latest) {
-    if (place.retired || !place.volume || place.revision < revisions[place.location]) continue;
-    revisions[place.location] = place.revision;
-    volumes[place.location] = *place.volume;
-  }
-  return volumes;
+  return folders;
 }
 
 void LogOpened(const TierState& tier) {
@@ -89,7 +68,7 @@ absl::StatusOr<std::unique_ptr<HttpEndpoint>> StartMetrics(const Config& config)
 
 absl::StatusOr<std::vector<std::unique_ptr<Tier>>> OpenTiers(const Config& config) {
   std::vector<std::unique_ptr<Tier>> tiers;
-  const std::map<std::string, Volume> former_volumes = RecallVolumes(config);
+  const std::map<std::string, Volume> former_volumes = RecallVolumes(OwnFoldersIn(config));
   for (TierConfig each : config.tiers) {
     each.former_volumes = former_volumes;
     absl::StatusOr<std::unique_ptr<Tier>> tier = OpenTier(each);
