@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <optional>
 
+#include "common/memory_budget.h"
 #include "server/cache/read_judgement.h"
 #include "server/numa/binding.h"
-
-#include "common/memory_budget.h"
 
 namespace kvloft {
 namespace {

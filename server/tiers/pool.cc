@@ -14,7 +14,6 @@
 namespace kvloft {
 namespace {
 
-
 uint64_t FileSystemType(const ArenaFiles& files) {
   struct statfs status{};
   return fstatfs(files.data.get(), &status) == 0 ? status.f_type : 0;

@@ -213,7 +213,8 @@ void DriveBay::Scrub(Tier::ScrubDone done) {
       scrub_stalled_ = absl::ZeroDuration();
       return BeginScrub();
     }
-    const bool retired = rules_ != nullptr && rules_->places != nullptr && rules_->places->IsRetired(folder_);
+    const bool retired =
+        rules_ != nullptr && rules_->places != nullptr && rules_->places->IsRetired(folder_);
     if (!retired) refusal = WhyAway();
   }
   done(refusal);
@@ -314,7 +315,8 @@ void DriveBay::TakeOutOfService(const absl::Status& cause) {
 
 absl::Status DriveBay::WhyAway() const {
   if (stopping_) return absl::CancelledError("the daemon is stopping");
-  if (in_service_ || arriving_ != nullptr) return Named(absl::UnavailableError("it is just joining"));
+  if (in_service_ || arriving_ != nullptr)
+    return Named(absl::UnavailableError("it is just joining"));
   if (!first_outcome_) return Named(absl::UnavailableError("it has hung since start-up"));
   return absl::UnavailableError(last_error_.message());
 }

@@ -25,10 +25,9 @@ constexpr uint64_t kBytesPerTimeout = 16 * kMiB;
 constexpr int kMaxMessageBytes = 9 * kMiB;
 static_assert(kMaxMessageBytes > kMaxPieceBytes + kMaxReadChunks * 64 &&
               kMaxMessageBytes > kMaxFindChunks * (sizeof(Origin) + 4) &&
-              kMaxMessageBytes >
-                  (PlaceList::kMaxGroupLedgers + PlaceList::kMaxToldTiers) *
-                          PurgeLedger::kMaxStoredBytes +
-                      64 * kKiB);
+              kMaxMessageBytes > (PlaceList::kMaxGroupLedgers + PlaceList::kMaxToldTiers) *
+                                         PurgeLedger::kMaxStoredBytes +
+                                     64 * kKiB);
 
 // No code of a peer's may pass for one that means something to the cache, such as NotFound.
 absl::Status FromGrpc(const grpc::Status& status) {
