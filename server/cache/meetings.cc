@@ -42,6 +42,10 @@ Meetings::Meetings(const Reports& reports, bool has_peers) : reports_(reports), 
     unrecorded = unrecorded || report.history == PlaceReport::History::kUnrecorded;
   }
   if (unrecorded && !recorded) list_.Inherit(all, has_peers);
+  // What shared tiers and peers have told already is left for the first round of news.
+  for (PlaceReport& report : std::views::join(reports_)) {
+    if (report.kind > PlaceKind::kDrive) report = {report.kind, report.location};
+  }
   MeetAll();
 }
 

@@ -81,10 +81,9 @@ Retention::Retention(Pool& pool, const std::vector<Tier*>& tiers, const Clock& c
     rules_.push_back(RulesFor(state, config, calendar_));
   }
   for (const TenantRetention& tenant : config.tenants) log_.NoteName(tenant.name);
-  // A shared tier may have been read already. What it told is news to the folders that were used.
+  // A folder that has been away learns from the others what it has missed.
   const auto was_used = [](const PlaceReport& report) {
-    return report.kind <= PlaceKind::kDrive && report.identified() &&
-           report.history != PlaceReport::History::kNone;
+    return report.identified() && report.history != PlaceReport::History::kNone;
   };
   for (const PlaceReport& report : std::views::join(meetings_.reports())) {
     if (!was_used(report)) continue;

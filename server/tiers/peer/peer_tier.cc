@@ -102,7 +102,7 @@ class PeerTier final : public Tier {
 
   void SetRules(std::shared_ptr<const Rules> rules) override {
     sightings_.SetRules(*rules);
-    if (rules->places != nullptr) roster_.SetPlaces(rules->places);
+    roster_.SetPlaces(rules->places != nullptr ? rules->places : std::make_shared<PlaceList>());
   }
 
   void Scrub(ScrubDone done) override {

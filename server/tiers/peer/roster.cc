@@ -88,7 +88,7 @@ void Roster::SetPlaces(std::shared_ptr<const PlaceList> places) {
     const std::shared_ptr<const PurgeLedger> owed = OwedTo(entry.second);
     return owed != nullptr && (before == nullptr || before->purges->version() != owed->version());
   };
-  if (std::ranges::none_of(members_, is_owed_more)) return;
+  if (std::exchange(introduced_, true) && std::ranges::none_of(members_, is_owed_more)) return;
   ++version_;
   Wake();
 }
@@ -200,7 +200,7 @@ void Roster::FollowNames() {
 }
 
 bool Roster::IsDue(const Member& member) const {
-  if (member.greeting) return false;
+  if (member.greeting || !introduced_) return false;
   // One that is down or resting is tried too, so that a purge does not fail for a peer that is
   // back.
   if (!member.last_greeted || member.tried_version < version_) return true;

@@ -97,6 +97,8 @@ class Roster {
   absl::Status name_trouble_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> unresolved_ ABSL_GUARDED_BY(mutex_);  // Names without addresses.
   std::shared_ptr<const PlaceList> places_ ABSL_GUARDED_BY(mutex_);
+  // It has had the list. A greeting before that would take old peers for strangers.
+  bool introduced_ ABSL_GUARDED_BY(mutex_) = false;
   std::shared_ptr<const SentGroups> groups_ ABSL_GUARDED_BY(mutex_);
   std::string last_teller_ ABSL_GUARDED_BY(mutex_);  // The address that brought the latest news.
   uint64_t version_ ABSL_GUARDED_BY(mutex_) = 0;     // Rises when there is more to tell.
