@@ -26,7 +26,7 @@ constexpr char kTableName[] = "kvloft.table";
 // What an unused file system has, and what is left of ours once the two files are removed.
 constexpr std::array kHarmlessNames = {"lost+found",    ".snapshot",         ".zfs",
                                        "kvloft.purges", "kvloft.purges.new", "kvloft.probe",
-                                       "kvloft.places", "kvloft.places.new"};
+                                       "kvloft.places", "kvloft.places.new", "kvloft.boot"};
 
 // A killed daemon keeps its lock until the kernel has torn down its mappings.
 constexpr int kLockAttempts = 100;

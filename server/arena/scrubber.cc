@@ -86,6 +86,7 @@ absl::Status Scrubber::Run() {
   if (purging || arena_.MayHoldExpired()) {
     for (ListCursor cursor = 0; (cursor = arena_.WithdrawDead(*cursor));) absl::SleepFor(kBreath);
   }
+  if (purging && owner_.drop_stale_records) status.Update(owner_.drop_stale_records());
   arena_.OweResidue(purging);
   unsynced_ = unsynced_ || purging;
   status.Update(WithContext(files_.data_path, EraseResidue(purging)));

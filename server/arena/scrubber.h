@@ -19,11 +19,13 @@ namespace kvloft {
 
 class Scrubber {
  public:
-  // What only the arena's owner can do. Both may wait.
+  // What only the arena's owner can do. Each may wait.
   struct Owner {
     std::function<absl::Status(PageRange)> zero;
     // Returns once the records of all slots retired so far are cleared. May be null.
     std::function<void()> clear_records;
+    // Drops the chunks whose pages hold another's bytes, before a purge erases. May be null.
+    std::function<absl::Status()> drop_stale_records;
   };
 
   // The arena and the files must outlive it.

@@ -5,6 +5,7 @@
 #include <future>
 
 #include "server/arena/purge_file.h"
+#include "server/tiers/disk/boot_mark.h"
 #include "tests/cache/marked_chunks.h"
 
 namespace kvloft {
@@ -212,6 +213,28 @@ TEST(Purge, StaleRecordsOverIntactBytesDoNotUndoIt) {
     EXPECT_TRUE(Eventually([&] { return secret.Traces().empty(); }));
     EXPECT_EQ(other.Get(Prompt(1, 4)), 4U);
   }
+}
+
+// As after a power loss that kept a chunk's bytes, and the record of the one that it replaced.
+TEST(Purge, ErasesBytesThatLieUnderAnotherChunksRecord) {
+  Node node(16, {4});
+  Marker other(node, "alice", "qwen");
+  Marker secret(node, "alice", "llama");
+  other.Put(Prompt(1, 4));
+  node.Drain();
+  const TempFolder before;
+  fs::copy(node.FileOf(1, "kvloft.table"), before.path());
+  secret.Put(Prompt(1, 2));
+  node.Drain();
+  node.Stop();
+  CopyFiles(before.path(), node.FileOf(1, ""));
+  std::ofstream(node.FileOf(1, kBootMarkName)) << "the id of another boot";
+  node.RestartWithEmptyPool();
+  node.Restart();  // A clean stop does not vouch for what was never verified.
+  ASSERT_THAT(secret.Traces(), ElementsAre(1));
+  ASSERT_OK(Purge(node, {.name = TagOf("llama")}));
+  EXPECT_THAT(secret.Traces(), IsEmpty());
+  EXPECT_EQ(node.TierAt(1).state.chunks, 2U);
 }
 
 TEST(Purge, ReachesATierThatWasAbsentAtTheTime) {

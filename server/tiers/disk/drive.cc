@@ -7,6 +7,7 @@
 #include "common/file_io.h"
 #include "common/status.h"
 #include "server/arena/zeroing.h"
+#include "server/tiers/disk/boot_mark.h"
 #include "server/tiers/disk/checked_read.h"
 #include "server/tiers/disk/round_trip.h"
 
@@ -61,16 +62,19 @@ absl::Status WriteFault(const absl::Status& error) {
 }  // namespace
 
 Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Policy policy,
-             std::unique_ptr<Device> device, int checkers)
+             std::unique_ptr<Device> device, int checkers, bool records_are_true)
     : files_(std::move(files)),
       description_(device->Describe()),
+      records_are_true_(records_are_true),
       arena_(
           capacity_pages, std::move(recovered), [this](uint32_t slot) { Retire(slot); }, policy),
       checkers_("kvloft-check", checkers),
       device_(std::move(device)) {
   scrubber_.emplace(arena_, files_,
                     Scrubber::Owner{.zero = [this](PageRange range) { return Erase(range); },
-                                    .clear_records = [this] { AwaitScribe(); }});
+                                    .clear_records = [this] { AwaitScribe(); },
+                                    .drop_stale_records = [this] { return DropStaleRecords(); }});
+  if (records_are_true && !files_.read_only) MarkOpen(files_);
   arena_.NoteUnknownResidue();
 }
 
@@ -85,6 +89,8 @@ void Drive::Close() {
     closed_ = true;
   }
   scribe_.WaitUntilIdle();
+  if (records_are_true_ && table_errors().count == 0 && !files_.read_only)
+    SyncAndMarkClosed(files_);
   eraser_ = {};
   files_.data = {};
   files_.table = {};
@@ -226,6 +232,7 @@ void Drive::ClearRetired() {
   // A record that stays by mistake fails its checksum once its space is reused.
   for (const uint32_t slot : slots) {
     if (const absl::Status status = ClearRecord(files_.table.get(), slot); !status.ok()) {
+      TakeBootMark(files_).IgnoreError();
       MutexLock lock(mutex_);
       table_errors_ = {table_errors_.count + 1, WithContext(files_.table_path, status)};
     }
@@ -245,14 +252,54 @@ void Drive::AwaitScribe() {
   while (!reached) changed.Wait(mutex);
 }
 
-// The zeros bypass the page cache as the chunks do, so the two never meet there.
-absl::Status Drive::Erase(PageRange range) {
-  if (!eraser_.valid()) {
-    if (files_.Gone()) return LossOfFiles();
-    KVLOFT_ASSIGN_OR_RETURN(DataFile file, OpenDataFile(files_.data_path));
-    if (files_.Gone()) return LossOfFiles();  // The path may have led to somebody else's file.
-    eraser_ = std::move(file.fd);
+// Scrubs bypass the page cache as the chunks do, so the two never meet there.
+absl::Status Drive::OpenEraser() {
+  if (eraser_.valid()) return absl::OkStatus();
+  if (files_.Gone()) return LossOfFiles();
+  KVLOFT_ASSIGN_OR_RETURN(DataFile file, OpenDataFile(files_.data_path));
+  if (files_.Gone()) return LossOfFiles();  // The path may have led to somebody else's file.
+  eraser_ = std::move(file.fd);
+  return absl::OkStatus();
+}
+
+absl::Status Drive::DropStaleRecords() {
+  if (records_are_true_) return absl::OkStatus();
+  KVLOFT_RETURN_IF_ERROR(OpenEraser());
+  KVLOFT_ASSIGN_OR_RETURN(const Mapping buffer, Mapping::Anonymous(kMaxReadBytes));
+  for (ListCursor cursor = 0; cursor;) {
+    std::vector<ChunkId> ids;
+    cursor = arena_.List(*cursor, ids);
+    for (const ChunkId& id : ids) {
+      const Pin pin = arena_.Find(id);
+      if (!pin || pin.trusted()) continue;
+      KVLOFT_ASSIGN_OR_RETURN(const bool intact, HoldsItsBytes(pin, buffer.bytes()));
+      intact ? pin.Trust() : Discard(id);
+    }
   }
+  AwaitScribe();  // Their records must have gone before the mark vouches for the rest.
+  records_are_true_ = true;
+  if (table_errors().count == 0) MarkOpen(files_);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Drive::HoldsItsBytes(const Pin& pin, Bytes buffer) {
+  RunningChecksums checksum;
+  checksum.Expect(pin.chunk());
+  for (const Extent& extent : pin.placement().extents) {
+    const uint64_t end_bytes = (extent.first_page + extent.pages) * kPageBytes;
+    for (uint64_t at = extent.first_page * kPageBytes; at < end_bytes; at += buffer.size()) {
+      if (closing_) return absl::CancelledError("the daemon is stopping");
+      const Bytes part = buffer.subspan(0, end_bytes - at);
+      KVLOFT_RETURN_IF_ERROR(WithContext(files_.data_path, ReadAt(eraser_.get(), at, part)));
+      checksum.Add(part);
+      ++scrub_steps_;
+    }
+  }
+  return checksum.Of(0) == pin.placement().checksum;
+}
+
+absl::Status Drive::Erase(PageRange range) {
+  KVLOFT_RETURN_IF_ERROR(OpenEraser());
   const auto go_on = [this] {
     ++scrub_steps_;
     return !closing_;

@@ -41,9 +41,10 @@ class Drive {
   static bool IsLoss(const absl::Status& status) { return absl::IsFailedPrecondition(status); }
   static bool IsFull(const absl::Status& status) { return absl::IsOutOfRange(status); }
 
-  // Its threads run where the caller's does.
+  // Its threads run where the caller's does. Unless `records_are_true` (see boot_mark.h), its first
+  // purge reads the chunks that it has adopted.
   Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Policy policy,
-        std::unique_ptr<Device> device, int checkers);
+        std::unique_ptr<Device> device, int checkers, bool records_are_true);
   ~Drive() { Close(); }
 
   Arena& arena() { return arena_; }
@@ -78,7 +79,11 @@ class Drive {
   void Retire(uint32_t slot);
   void ClearRetired();
   void AwaitScribe();
+  // These run on the scrubber's thread.
+  absl::Status OpenEraser();
   absl::Status Erase(PageRange range);
+  absl::Status DropStaleRecords();
+  absl::StatusOr<bool> HoldsItsBytes(const Pin& pin, Bytes buffer);
 
   ArenaFiles files_;
   const std::string description_;
@@ -87,6 +92,7 @@ class Drive {
   Errors table_errors_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<bool> closing_ = false;
+  bool records_are_true_;  // The scrubber's, while there is one.
   std::atomic<uint64_t> scrub_steps_ = 0;
   Arena arena_;
   // Makes every write to the table, which keeps a slot's clearing before its next record.

@@ -7,7 +7,6 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/status.h"
-#include "common/threads.h"
 #include "server/tiers/disk/drive_bay.h"
 #include "server/tiers/disk/open_drive.h"
 
@@ -119,8 +118,7 @@ void DriveBay::Look(Drive& drive) {
 
 // `late` is for every attempt but the first, which the tier's own probe follows.
 absl::Status DriveBay::Open(bool late) {
-  absl::StatusOr<std::shared_ptr<Drive>> drive =
-      UnlessOutOfThreads([&] { return OpenDrive(options_, folder_, volume_, late); });
+  absl::StatusOr<std::shared_ptr<Drive>> drive = OpenDrive(options_, folder_, volume_, late);
   absl::Status status = drive.status();
   if (status.ok() && late) status = ProbeAndWait(**drive);
   if (status.ok()) {

@@ -1,14 +1,15 @@
 #include "server/tiers/disk/open_drive.h"
 
 #include <algorithm>
-#include <system_error>
 #include <utility>
 
 #include "common/file_io.h"
 #include "common/status.h"
+#include "common/threads.h"
 #include "server/arena/zeroing.h"
 #include "server/numa/binding.h"
 #include "server/numa/drive_node.h"
+#include "server/tiers/disk/boot_mark.h"
 #include "server/tiers/disk/round_trip.h"
 
 namespace kvloft {
@@ -87,6 +88,9 @@ absl::StatusOr<std::shared_ptr<Drive>> Adopt(const DiskOptions& options, ArenaFi
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, ChooseDriveSize(options, files));
   const uint64_t pages = size_bytes / kPageBytes;
   if (!options.read_only) AskForWritesInPlace(files.data.get());
+  // Before recovery, which leaves records over other bytes if it is cut short while it shrinks.
+  const absl::StatusOr<bool> vouched_for = options.read_only ? true : TakeBootMark(files);
+  KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(vouched_for.status()));
   absl::StatusOr<Recovered> recovered = Recover(files, pages);
   KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(recovered.status()));
   const int node = options.sockets.all().size() > 1 ? NodeOfFile(files.data_path) : kUnknownNode;
@@ -96,8 +100,9 @@ absl::StatusOr<std::shared_ptr<Drive>> Adopt(const DiskOptions& options, ArenaFi
   KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(device.status()));
   if (!options.read_only) KVLOFT_RETURN_IF_ERROR(ReserveDataFile(files, pages));
   if (options.wrap_device) device = options.wrap_device(*std::move(device));
+  const bool records_are_true = *vouched_for || recovered->chunks.empty();
   return std::make_shared<Drive>(std::move(files), pages, *std::move(recovered), options.policy,
-                                 *std::move(device), options.checkers);
+                                 *std::move(device), options.checkers, records_are_true);
 }
 
 }  // namespace
@@ -113,11 +118,7 @@ absl::StatusOr<std::shared_ptr<Drive>> OpenDrive(const DiskOptions& options,
     const absl::Status status = WriteAndReadBack(*files);
     if (!absl::IsResourceExhausted(status)) KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(status));
   }
-  try {
-    return Adopt(options, *std::move(files));
-  } catch (const std::system_error& error) {
-    return absl::UnavailableError(absl::StrCat("cannot start its threads: ", error.what()));
-  }
+  return UnlessOutOfThreads([&] { return Adopt(options, *std::move(files)); });
 }
 
 }  // namespace kvloft
