@@ -81,7 +81,7 @@ struct PlaceReport {
 
   PlaceKind kind = PlaceKind::kDrive;
   std::string location;
-  // For groups of peers: every name in the settings has been resolved, or has failed to be.
+  // For groups of peers: every name in the settings has been resolved.
   bool reachable = false;
   History history = History::kRecorded;
   // A shared tier may have none yet, or several if daemons have begun it at the same moment.

@@ -7,6 +7,7 @@
 #include <tuple>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/random_bits.h"
 #include "common/status.h"
@@ -17,8 +18,7 @@ namespace {
 using History = PlaceReport::History;
 using LedgerPtr = std::shared_ptr<const PurgeLedger>;
 
-// These are the same on every daemon that was upgraded from the first release.
-constexpr PlaceId kFirstReleaseId = 1;
+// The group of every daemon that the first release ran with peers.
 constexpr PlaceId kFirstReleasePeersId = 2;
 
 // Every member keeps the smallest ids of its group, and any one in common shows that two daemons
@@ -32,16 +32,19 @@ PlaceId AwaitedId(absl::string_view location) {
 
 bool IsArena(PlaceKind kind) { return kind == PlaceKind::kPool || kind == PlaceKind::kDrive; }
 
+// The kubelet deletes an emptyDir with its pod, and the next pod's has another path.
+bool IsSameFolder(const Volume& now, const Volume& earlier) {
+  return absl::StrContains(earlier.inner_path, "/kubernetes.io~empty-dir/") ||
+         (now.file_system_id == earlier.file_system_id && now.inner_path == earlier.inner_path);
+}
+
 // If so, and they are not the same place, then the earlier one has been deleted. A pool's file
 // system is another after each reboot.
 bool LiesWhereItLay(const PlaceReport& report, const Place& earlier) {
-  const auto file_system = [](const std::optional<Volume>& volume) {
-    return volume ? volume->file_system_id : 0;
-  };
   return earlier.acquaintance == Acquaintance::kMet && earlier.kind == report.kind &&
          earlier.location == report.location &&
          (report.kind == PlaceKind::kPool ||
-          file_system(earlier.volume) == file_system(report.volume));
+          IsSameFolder(report.volume.value_or(Volume()), earlier.volume.value_or(Volume())));
 }
 
 bool HasIdOf(const PlaceReport& report, const Place& place) {
@@ -91,9 +94,13 @@ const Place* PlaceList::Find(PlaceId id) const {
 
 const Place* PlaceList::Find(const PlaceReport& report) const {
   if (!report.identified()) return nullptr;
+  const Place* told_by_peer = nullptr;
   for (const PlaceId id : report.ids) {
-    if (const Place* place = Find(id)) return place;
+    const Place* const place = Find(id);
+    if (place != nullptr && !place->location.empty()) return place;
+    if (told_by_peer == nullptr) told_by_peer = place;
   }
+  if (told_by_peer != nullptr) return told_by_peer;
   // A place that has lost its id, or has been given its first, is known by where it lies.
   const bool lost_its_id = report.ids.empty() || report.history == History::kUnrecorded;
   for (const Place& place : places_) {
@@ -222,16 +229,14 @@ void PlaceList::EnsurePeerGroup() {
   if (PeerLedger() == nullptr) Hear({.ledger = std::make_shared<PurgeLedger>()});
 }
 
-void PlaceList::Inherit(absl::Span<const PlaceReport> reports, bool has_peers) {
+void PlaceList::Inherit(absl::Span<const PlaceReport> reports) {
   const auto purges = std::make_shared<PurgeLedger>();
   for (const PlaceReport& report : reports) {
     if (IsArena(report.kind) && report.identified()) purges->Merge(*report.purges);
   }
-  Insert({.id = kFirstReleaseId, .kind = PlaceKind::kFirstRelease, .purges = purges});
-  if (has_peers) {
-    Insert({.id = kFirstReleasePeersId, .kind = PlaceKind::kPeerGroup, .purges = purges});
-  }
+  Insert({.id = RandomBits(), .kind = PlaceKind::kFirstRelease, .purges = purges});
   for (const PlaceReport& report : reports) {
+    if (report.kind == PlaceKind::kPeerGroup) InheritPeers();
     if (report.kind != PlaceKind::kSharedTier) continue;
     Insert({.id = AwaitedId(report.location),
             .kind = report.kind,
@@ -239,6 +244,13 @@ void PlaceList::Inherit(absl::Span<const PlaceReport> reports, bool has_peers) {
             .location = report.location,
             .purges = purges});
   }
+}
+
+void PlaceList::InheritPeers() {
+  const Place* const first_release = FindFirstRelease();
+  if (first_release == nullptr || PeerLedger() != nullptr) return;
+  Insert(
+      {.id = kFirstReleasePeersId, .kind = PlaceKind::kPeerGroup, .purges = first_release->purges});
 }
 
 absl::Status PlaceList::CheckRoomFor(const PurgeRecord& purge) const {
@@ -272,6 +284,13 @@ void PlaceList::Await(PlaceKind kind, const std::string& location) {
   ShareEqualLedgers();
 }
 
+void PlaceList::PassDebt(PlaceId awaited, PlaceKind kind, const std::string& location) {
+  Await(kind, location);
+  LedgerPtr& owed = Edit(AwaitedId(location))->purges;
+  owed = With(owed, AllOf(*Find(awaited)->purges));
+  ShareEqualLedgers();
+}
+
 void PlaceList::Forget(PlaceId id) {
   std::erase_if(places_, [id](const Place& place) { return place.id == id; });
 }
@@ -296,6 +315,11 @@ bool operator==(const PlaceList& a, const PlaceList& b) {
   });
 }
 
+const Place* PlaceList::FindFirstRelease() const {
+  const auto found = std::ranges::find(places_, PlaceKind::kFirstRelease, &Place::kind);
+  return found != places_.end() ? &*found : nullptr;
+}
+
 Place* PlaceList::Edit(PlaceId id) { return const_cast<Place*>(Find(id)); }
 
 uint32_t PlaceList::NextRevision() const {
@@ -317,7 +341,7 @@ LedgerPtr PlaceList::FirstLedgerOf(const PlaceReport& report) const {
   if (awaited != nullptr && awaited->acquaintance == Acquaintance::kInherited) {
     return awaited->purges;
   }
-  const Place* const first_release = Find(kFirstReleaseId);
+  const Place* const first_release = FindFirstRelease();
   if (report.history == History::kUnrecorded && first_release != nullptr) {
     return first_release->purges;
   }

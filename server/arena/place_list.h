@@ -69,13 +69,17 @@ class PlaceList {
   // Begins a group of peers, unless it has one.
   void EnsurePeerGroup();
   // For a daemon whose pool and drives were written by the first release, before it meets them.
-  // They count as having met the shared tiers among `reports`, and its peers if it `has_peers`.
-  void Inherit(absl::Span<const PlaceReport> reports, bool has_peers);
+  // They count as having met the shared tiers and the peers among `reports`.
+  void Inherit(absl::Span<const PlaceReport> reports);
+  // Has a daemon that was upgraded so, and has no group yet, join that of all such daemons.
+  void InheritPeers();
 
   absl::Status CheckRoomFor(const PurgeRecord& purge) const;
   void AddToAll(absl::Span<const PurgeRecord> purges);
   // Keeps the purges from now on for whatever turns up at a location.
   void Await(PlaceKind kind, const std::string& location);
+  // Has a location owed all that an awaited place is.
+  void PassDebt(PlaceId awaited, PlaceKind kind, const std::string& location);
   void Forget(PlaceId id);
   void Retire(PlaceId id);
   void NoteErased(PlaceId id, uint64_t version);
@@ -83,6 +87,7 @@ class PlaceList {
   friend bool operator==(const PlaceList& a, const PlaceList& b);
 
  private:
+  const Place* FindFirstRelease() const;
   Place* Edit(PlaceId id);
   uint32_t NextRevision() const;
   Place& Insert(Place place);

@@ -1,6 +1,9 @@
 #include "server/arena/volume.h"
 
+#include <fcntl.h>
+#include <linux/magic.h>
 #include <mntent.h>
+#include <sys/ioctl.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 #include <xxhash.h>
@@ -16,6 +19,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/status.h"
+#include "common/unique_fd.h"
 
 namespace kvloft {
 namespace {
@@ -37,8 +41,10 @@ std::string MountinfoPath(absl::string_view field) {
   return WithoutLastSlash(path);
 }
 
-// See proc_pid_mountinfo(5). A later line is mounted over an earlier one.
-void FindMount(const std::string& path, Volume& volume) {
+// See proc_pid_mountinfo(5). A later line is mounted over an earlier one. Returns the path on the
+// server, if it is a network file system.
+std::string FindMount(const std::string& path, Volume& volume) {
+  std::string exported;
   volume.inner_path = path;
   std::ifstream mounts(kMountTable);
   for (std::string line; std::getline(mounts, line);) {
@@ -48,7 +54,11 @@ void FindMount(const std::string& path, Volume& volume) {
     if (!IsWithin(path, mount_point) || mount_point.size() < volume.mount_point.size()) continue;
     volume.mount_point = mount_point;
     volume.inner_path = MountinfoPath(fields[3]) + path.substr(mount_point.size());
+    const absl::string_view source = fields[fields.size() - 2];
+    const size_t after_server = source.find_last_of(":=");
+    exported = after_server != source.npos ? source.substr(after_server) : "";
   }
+  return exported;
 }
 
 // Follows the links in as much of the path as can be read, which a failing drive may cut short.
@@ -64,14 +74,29 @@ std::string Resolved(const std::string& folder) {
   return WithoutLastSlash(path.string());
 }
 
-// 0 if the file system does not answer.
-uint64_t FileSystemId(const std::string& path) {
+// The id that statfs gives for XFS is its device's number, which a replacement in the same slot has
+// too. This is XFS_IOC_FSGEOMETRY_V1, of ioctl_xfs_fsgeometry(2).
+std::optional<uint64_t> XfsId(const char* folder) {
+  struct Geometry {
+    std::array<uint64_t, 8> sizes;
+    std::array<char, 16> uuid;
+    std::array<uint32_t, 8> features;
+  } geometry{};
+  const UniqueFd fd(open(folder, O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  if (ioctl(fd.get(), _IOR('X', 100, Geometry), &geometry) != 0) return std::nullopt;
+  return XXH3_64bits(geometry.uuid.data(), geometry.uuid.size());
+}
+
+// 0 if the file system does not answer. The exports of one server may have the same f_fsid.
+uint64_t FileSystemId(const std::string& path, const std::string& exported) {
   struct statfs about{};
-  for (std::filesystem::path nearest = path + "/"; statfs(nearest.c_str(), &about) != 0;
-       nearest = nearest.parent_path()) {
+  std::filesystem::path nearest = path + "/";
+  for (; statfs(nearest.c_str(), &about) != 0; nearest = nearest.parent_path()) {
     if ((errno != ENOENT && errno != ENOTDIR) || !nearest.has_relative_path()) return 0;
   }
-  return XXH3_64bits_withSeed(&about.f_fsid, sizeof about.f_fsid, about.f_type);
+  if (about.f_type == XFS_SUPER_MAGIC) return XfsId(nearest.c_str()).value_or(0);
+  return XXH3_64bits_withSeed(&about.f_fsid, sizeof about.f_fsid,
+                              XXH3_64bits_withSeed(exported.data(), exported.size(), about.f_type));
 }
 
 // A mount point that /etc/fstab has between the folder and the volume that it lies on now.
@@ -93,8 +118,9 @@ std::optional<std::string> UnmountedInFstab(const std::string& path, const Volum
 
 absl::StatusOr<Volume> Volume::Of(const std::string& folder) {
   const std::string path = Resolved(folder);
-  Volume volume{FileSystemId(path)};
-  FindMount(path, volume);
+  Volume volume;
+  const std::string exported = FindMount(path, volume);
+  volume.file_system_id = FileSystemId(path, exported);
   return volume;
 }
 

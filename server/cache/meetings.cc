@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
@@ -30,7 +31,7 @@ PlaceReport ReportAt(const std::vector<PlaceReport>& reports, const PlaceReport&
 
 }  // namespace
 
-Meetings::Meetings(const Reports& reports, bool has_peers) : reports_(reports), run_(RandomBits()) {
+Meetings::Meetings(const Reports& reports) : reports_(reports), run_(RandomBits()) {
   std::vector<PlaceReport> all;
   std::ranges::copy(std::views::join(reports), std::back_inserter(all));
   bool recorded = false;
@@ -41,7 +42,7 @@ Meetings::Meetings(const Reports& reports, bool has_peers) : reports_(reports), 
     recorded = recorded || report.places != nullptr;
     unrecorded = unrecorded || report.history == PlaceReport::History::kUnrecorded;
   }
-  if (unrecorded && !recorded) list_.Inherit(all, has_peers);
+  if (unrecorded && !recorded) list_.Inherit(all);
   // What shared tiers and peers have told already is left for the first round of news.
   for (PlaceReport& report : std::views::join(reports_)) {
     if (report.kind > PlaceKind::kDrive) report = {report.kind, report.location};
@@ -93,9 +94,13 @@ void Meetings::Take(const News& news) {
     merged_a_list_ = merged_a_list_ || HoldsChunks(report.kind);
   }
   Meet(report);
-  if (report.kind != PlaceKind::kPeer || !report.identified()) return;
   const Place* const awaited = list_.FindAwaited(report.location);
-  if (awaited != nullptr && *awaited->purges == *report.purges) list_.Forget(awaited->id);
+  if (report.kind != PlaceKind::kPeer || awaited == nullptr) return;
+  // One that is owed nothing is listed only because it was retired.
+  const bool settled = awaited->purges->empty()
+                           ? report.reachable
+                           : report.identified() && *awaited->purges == *report.purges;
+  if (settled) list_.Forget(awaited->id);
 }
 
 void Meetings::Replace(Reports reports) {
@@ -110,15 +115,29 @@ void Meetings::ForgetUnlistedPeers() {
   const auto is_resolving = [](const PlaceReport& report) {
     return report.kind == PlaceKind::kPeerGroup && !report.reachable;
   };
-  if (std::ranges::any_of(std::views::join(reports_), is_resolving)) return;
-  std::vector<PlaceId> unlisted;
+  const bool resolving = std::ranges::any_of(std::views::join(reports_), is_resolving);
+  std::vector<Place> unlisted;
   for (const Place& place : list_.places()) {
-    if (place.kind == PlaceKind::kPeer && !IsPresent(place)) unlisted.push_back(place.id);
+    if (place.kind == PlaceKind::kPeer && !IsPresent(place)) unlisted.push_back(place);
   }
-  for (const PlaceId id : unlisted) list_.Forget(id);
+  for (const Place& place : unlisted) {
+    // A DNS name has no port. It is listed until it resolves, and its addresses are then owed.
+    const bool is_name = !absl::StrContains(place.location, ':');
+    for (const PlaceReport& report : std::views::join(reports_)) {
+      if (is_name && !place.retired && report.kind == PlaceKind::kPeer) {
+        list_.PassDebt(place.id, report.kind, report.location);
+      }
+    }
+    if (is_name || !resolving) list_.Forget(place.id);
+  }
 }
 
 void Meetings::Hear(const PeerPurges& told) {
+  // A daemon that only lends cannot tell from its settings that the first release had it as a peer.
+  const auto greets = [](const PlaceReport& report) {
+    return report.kind == PlaceKind::kPeerGroup;
+  };
+  if (std::ranges::none_of(std::views::join(reports_), greets)) list_.InheritPeers();
   list_.Hear(told);
   list_.EnsurePeerGroup();
 }

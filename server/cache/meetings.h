@@ -19,8 +19,8 @@ class Meetings {
   // By level.
   using Reports = std::vector<std::vector<PlaceReport>>;
 
-  // Meets the pool and the drives. `has_peers` if other daemons can greet this one, or it them.
-  Meetings(const Reports& reports, bool has_peers);
+  // Meets the pool and the drives.
+  explicit Meetings(const Reports& reports);
 
   const PlaceList& list() const { return list_; }
   const Place& pool() const { return *list_.Find(reports_[0][0]); }

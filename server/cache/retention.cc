@@ -72,7 +72,7 @@ Retention::Retention(Pool& pool, const std::vector<Tier*>& tiers, const Clock& c
       config_(config),
       calendar_(std::make_shared<Calendar>(std::move(wall), clock)),
       erasures_(std::make_shared<Erasures>(tiers.size() + 1, SweepInterval(config))),
-      meetings_(ReadReports(), config.has_peers),
+      meetings_(ReadReports()),
       published_(std::make_shared<PlaceList>()) {
   MutexLock lock(change_mutex_);
   for (size_t level = 0; level <= tiers.size(); ++level) {

@@ -90,10 +90,6 @@ RetentionConfig RetentionOf(const Config& config) {
   if (!tenants.empty() && std::ranges::count(tenants, kDefaultTenant, &TenantOptions::name) == 0) {
     retention.tenants.push_back({.name = kDefaultTenant});
   }
-  retention.has_peers = !std::ranges::all_of(config.listen, &Address::is_unix) ||
-                        std::ranges::any_of(config.tiers, [](const TierConfig& tier) {
-                          return tier.type->name == "peer";
-                        });
   return retention;
 }
 

@@ -27,8 +27,6 @@ struct RetentionConfig {
   absl::Duration ttl = absl::InfiniteDuration();
   // All that are configured, with rules of their own or without.
   std::vector<TenantRetention> tenants;
-  // Whether the daemon greets others, or listens where they can greet it.
-  bool has_peers = false;
 };
 
 }  // namespace kvloft

@@ -99,6 +99,42 @@ TEST(PlaceList, AFolderThatWasDeletedIsRetiredAndADriveThatWasSwappedIsNot) {
   EXPECT_TRUE(Applies(list, 21, kOfAlice));  // Somebody may have kept a copy.
 }
 
+TEST(PlaceList, AnotherFolderThatIsMountedAtTheSamePathReplacesOnlyAnEmptyDir) {
+  for (const std::string kind : {"kubernetes.io~csi", "kubernetes.io~empty-dir"}) {
+    PlaceList list;
+    for (const PlaceId id : {21, 22}) {
+      PlaceReport report = ReportOf(id);
+      report.location = "/mnt/disk-0";
+      report.volume =
+          Volume{1, "/mnt/disk-0", absl::StrCat("/pods/", id, "/volumes/", kind, "/kv")};
+      list.Meet(report);
+    }
+    EXPECT_EQ(list.Find(21)->retired, kind == "kubernetes.io~empty-dir");
+  }
+}
+
+TEST(PlaceList, TwoNodesThatWereUpgradedApartHaveNotMet) {
+  std::vector<PlaceList> lists(2);
+  for (const PlaceId number : {0, 1}) {
+    PlaceReport drive = ReportOf(kDriveId + number);
+    drive.history = PlaceReport::History::kUnrecorded;
+    lists[number].Inherit({drive});
+    lists[number].Meet(drive);
+  }
+  lists[0].AddToAll({kOfAlice});
+  lists[1].Merge(lists[0]);
+  EXPECT_FALSE(Applies(lists[1], kDriveId + 1, kOfAlice));
+}
+
+TEST(PlaceList, ATierStaysTheSamePlaceWhenAPeerTellsOfItByAnotherId) {
+  PlaceList list = ListOf({kTierId + 1});
+  PlaceList peer = ListOf({kTierId});
+  Greet(peer, list);
+  PlaceReport report = ReportOf(kTierId + 1);
+  report.ids = {kTierId, kTierId + 1};
+  EXPECT_EQ(list.Find(report)->location, report.location);
+}
+
 TEST(PlaceList, APeerThatWasDownIsKnownAgainAfterAllOthersHaveBeenReplaced) {
   PlaceList down = ListOf({kPoolId});
   PlaceList member;
@@ -167,9 +203,6 @@ PlaceList GoldenList() {
 TEST(PlaceList, TheGoldenFileIsReadAndAnyDamageToItIsNoticed) {
   std::ifstream file(KVLOFT_SOURCE_DIR "/tests/arena/golden/v1/kvloft.places", std::ios::binary);
   const std::string stored(std::istreambuf_iterator<char>(file), {});
-  if (stored.empty())
-    std::ofstream(KVLOFT_SOURCE_DIR "/tests/arena/golden/v1/kvloft.places")
-        << SerializePlaces(kDriveId, GoldenList());  // GEN
   const StoredPlaces read = Must(ParsePlaces(stored));
   EXPECT_EQ(read.holder, kDriveId);
   EXPECT_TRUE(read.list == GoldenList());

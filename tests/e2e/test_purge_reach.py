@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import oracle
 import pytest
@@ -147,6 +148,24 @@ def test_a_purge_waits_for_a_peer_that_has_never_answered(start_daemon):
     failed_purge(daemon)
     assert daemon.run("retire", peer.tcp_address).returncode == 0
     purge(daemon)
+
+
+def test_a_purge_waits_for_peers_whose_name_does_not_resolve_yet(start_daemon, tmp_path):
+    library = next(Path("/usr/lib").glob("*/libnss_wrapper.so"), None)
+    if library is None:
+        pytest.skip("libnss-wrapper, which gives the daemon a hosts file, is not installed")
+    peer, hosts = start_daemon(tcp=True), tmp_path / "hosts"
+    store(peer)
+    hosts.write_text("")
+    daemon = start_daemon(
+        *peers.tier(peer.tcp_address.replace("127.0.0.1", "peers.test")),
+        env={"LD_PRELOAD": str(library), "NSS_WRAPPER_HOSTS": str(hosts)},
+    )
+    assert "peers.test" in failed_purge(daemon)
+    (tmp_path / "new").write_text("127.0.0.1 peers.test\n")
+    (tmp_path / "new").rename(hosts)
+    wait_until(lambda: not daemon.tier("peer")["purge_pending"], "the peer to be told")
+    assert load(peer) == load(daemon) == 0
 
 
 def test_a_node_that_was_down_learns_a_purge_from_a_tier_that_was_deleted(start_daemon, tmp_path):

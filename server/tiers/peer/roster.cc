@@ -18,12 +18,21 @@ constexpr absl::Duration kGreetingInterval = absl::Seconds(1);
 // A peer that has just gone or come is likely to be starting, so it is tried at every step.
 constexpr absl::Duration kEagerFor = absl::Seconds(10);
 
+std::vector<std::string> NamesOf(const std::deque<Resolver>& resolvers) {
+  std::vector<std::string> names;
+  for (const Resolver& resolver : resolvers) {
+    if (!resolver.dns_name().empty()) names.push_back(resolver.dns_name());
+  }
+  return names;
+}
+
 }  // namespace
 
 Roster::Roster(OutgoingCalls& calls, const std::vector<std::string>& targets, LinkOptions options)
     : calls_(calls),
       options_(std::move(options)),
       resolvers_(targets.begin(), targets.end()),
+      unresolved_(NamesOf(resolvers_)),
       places_(std::make_shared<PlaceList>()),
       groups_(std::make_shared<SentGroups>(*places_)),
       thread_(&Roster::Run, this) {}
@@ -66,7 +75,7 @@ std::vector<PlaceReport> Roster::Places() const {
   MutexLock lock(mutex_);
   std::vector<PlaceReport> reports = {{.kind = PlaceKind::kPeerGroup,
                                        .location = last_teller_,
-                                       .reachable = resolved_,
+                                       .reachable = resolved_ && unresolved_.empty(),
                                        .places = groups_->groups}};
   for (const std::string& name : unresolved_) reports.push_back({PlaceKind::kPeer, name});
   for (const auto& [address, member] : members_) {
@@ -96,9 +105,8 @@ void Roster::SetPlaces(std::shared_ptr<const PlaceList> places) {
 absl::Status Roster::CheckAllAreTold() const {
   std::vector<std::string> untold;
   MutexLock lock(mutex_);
-  for (const std::string& name : unresolved_) {
-    const Place* const awaited = places_->FindAwaited(name);
-    if (awaited != nullptr && !awaited->retired) untold.push_back(name);
+  for (const Resolver& resolver : resolvers_) {
+    if (IsOwedByName(resolver.dns_name())) untold.push_back(resolver.dns_name());
   }
   for (const auto& [address, member] : members_) {
     if (OwedTo(member) != nullptr && !places_->IsRetired(address)) untold.push_back(address);
@@ -119,7 +127,7 @@ void Roster::Hear(const PeerPurges& told, const std::string& address) {
     }
     PlaceList merged = *known->groups;
     merged.Hear(told);
-    if (merged == *known->groups) return;
+    if (merged.PeerGroups() == *known->groups) return;
     auto sent = std::make_shared<SentGroups>(merged);
     MutexLock lock(mutex_);
     if (groups_ != known) continue;
@@ -128,6 +136,11 @@ void Roster::Hear(const PeerPurges& told, const std::string& address) {
     ++version_;
     return Wake();
   }
+}
+
+bool Roster::IsOwedByName(const std::string& dns_name) const {
+  const Place* const awaited = places_->FindAwaited(dns_name);
+  return awaited != nullptr && !awaited->retired;
 }
 
 std::shared_ptr<const PurgeLedger> Roster::OwedTo(const Member& member) const {
@@ -195,12 +208,14 @@ void Roster::FollowNames() {
     std::string& certified_name = options.credentials.tls_server_name;
     if (certified_name.empty()) certified_name = resolver->dns_name();
     members_[address] = {.link = std::make_shared<PeerLink>(calls_, address, std::move(options)),
+                         .dns_name = resolver->dns_name(),
                          .last_heard = clock_.Now()};
   }
 }
 
 bool Roster::IsDue(const Member& member) const {
-  if (member.greeting || !introduced_) return false;
+  // What its name is owed passes to its address first, or it would be greeted as a stranger.
+  if (member.greeting || !introduced_ || IsOwedByName(member.dns_name)) return false;
   // One that is down or resting is tried too, so that a purge does not fail for a peer that is
   // back.
   if (!member.last_greeted || member.tried_version < version_) return true;

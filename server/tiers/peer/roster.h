@@ -49,6 +49,7 @@ class Roster {
  private:
   struct Member {
     std::shared_ptr<PeerLink> link;
+    std::string dns_name;  // Empty for an address in the settings.
     bool greeting = false;
     std::optional<absl::Time> last_greeted;  // When it ended.
     absl::Time last_heard;                   // Or when it joined.
@@ -76,6 +77,7 @@ class Roster {
   void Greeted(const std::shared_ptr<PeerLink>& link, const Attempt& attempt,
                absl::StatusOr<Greeting> greeting);
   void Hear(const PeerPurges& told, const std::string& address);
+  bool IsOwedByName(const std::string& dns_name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Null if it is nothing.
   std::shared_ptr<const PurgeLedger> OwedTo(const Member& member) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
