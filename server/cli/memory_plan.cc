@@ -15,8 +15,8 @@
 namespace kvloft {
 namespace {
 
-// For the threads, the libraries and the small tables of an idle daemon.
-constexpr uint64_t kIdleDaemonBytes = 8 * kMiB;
+// For the threads, the libraries and the tables whose size is fixed.
+constexpr uint64_t kFixedBytes = 16 * kMiB;
 // With less than this beside the pool, the daemon cannot afford what malloc keeps for later.
 constexpr uint64_t kAmpleBytes = 4 * kGiB;
 
@@ -57,7 +57,7 @@ absl::StatusOr<uint64_t> PlanMemory(const Pool& pool) {
   // A 16th is given to nobody. It is for what grows with the load and is not counted, such as
   // stacks.
   const uint64_t usable_bytes =
-      beside_bytes - beside_bytes / 16 - kIdleDaemonBytes - KernelBytesFor(pool.memory().size());
+      beside_bytes - beside_bytes / 16 - kFixedBytes - KernelBytesFor(pool.memory().size());
   MemoryBudget& budget = MemoryBudget::OfProcess();
   if (budget.index_bytes() > usable_bytes) {
     return InvalidArgument("the indexes of the adopted chunks take ",

@@ -60,7 +60,7 @@ uint64_t KernelBytesFor(uint64_t pool_bytes) { return pool_bytes / 256; }
 
 uint64_t LeastBytesBesidePool(uint64_t pool_bytes) {
   // The daemon keeps a 16th of all that is beside the pool in reserve.
-  return 24 * kMiB + KernelBytesFor(pool_bytes) / 15 * 16;
+  return 30 * kMiB + KernelBytesFor(pool_bytes) / 15 * 16;
 }
 
 uint64_t LargestPoolBytes(uint64_t limit_bytes) {

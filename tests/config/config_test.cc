@@ -234,8 +234,8 @@ TEST_F(ConfigTest, AMistakeInAFileNamesTheLineTheKeyAndTheFix) {
       {"memory: 1G\nlisten: [a", "line 2: this is not YAML"},
       {"memory: 1G\n---\nthreads: 2", "line 3: a second YAML document"},
       {",", "this is not one YAML document"},
-      {"tiers: &a [*a]", "tier 1: expected keys"},
-      {std::string(100'000, '['), "this is not YAML"},
+      {"tiers: &a [*a]", "nests without end"},
+      {std::string(100'000, '['), "limit of 16 levels"},
   };
   for (const auto& [text, message] : cases) {
     EXPECT_TRUE(Refused(FromYaml(text), message)) << text.substr(0, 100);

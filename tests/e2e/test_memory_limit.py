@@ -80,5 +80,5 @@ def test_an_index_that_would_outgrow_the_limit_evicts_and_the_newest_chunks_hit(
             client.drain()
         assert oracle.store(cache, chain("last", 8)) == oracle.get(cache, chain("last", 8)) == 8
         held = sum(tier["chunks"] for tier in daemon.status()["tiers"])
-        assert 8 * MIB < 384 * held < 16 * MIB
+        assert 4 * MIB < 384 * held < 10 * MIB
         assert "index no room beyond" in daemon.log()

@@ -48,13 +48,13 @@ TEST(Pool, APoolThatCannotFitIsRefusedWithTheLimitInTheWay) {
                     "8 MiB available"));
   EXPECT_TRUE(Fails(Pool::Open({folder.path(), 64}), kInvalid, "give it a unit"));
   EXPECT_EQ(Must(Pool::Open({folder.path()}, {.cgroup_bytes = 48 * kMiB}))->memory().size(),
-            5 * kMiB);
+            4 * kMiB);
 }
 
 TEST(MemoryLimits, ALargePoolMustLeaveRoomForItsPageTables) {
   EXPECT_EQ(LargestPoolBytes(640 * kMiB), 512 * kMiB);
   EXPECT_LT(LargestPoolBytes(256 * kGiB), 255 * kGiB);
-  EXPECT_EQ(LargestPoolBytes(24 * kMiB), 0U);
+  EXPECT_EQ(LargestPoolBytes(30 * kMiB), 0U);
 }
 
 TEST(MemoryLimits, TakesTheLeastLimitAboveTheProcessInEitherCgroupVersion) {
