@@ -80,7 +80,7 @@ def test_a_read_only_daemon_that_found_no_journal_learns_of_a_purge(join, storag
 
 
 def test_a_journal_file_that_leaves_its_folders_timestamp_as_it_was_is_found(join, storage):
-    reader, writer = join(read_only="true"), join()
+    reader, writer = join(read_only="true", poll="20ms"), join(poll="20ms")
     for number in range(1, 7):  # Several fall into one tick of the server's clock.
         writer.store(chain(number, 1))
         wait_until(lambda: reader.tier()["chunks"] == number, "the pack", 10)  # noqa: B023
