@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a command on Debian's own kernel under QEMU, for file systems that the host's kernel may lack.
+# Runs a command on Debian's own kernel under QEMU, for file systems that the host's may lack.
 #
 #   guest.sh UNPACKED "MODULE..." COMMAND [ARGUMENT...]
 #
@@ -12,7 +12,7 @@ set -euo pipefail
 unpacked=$(realpath -- "${1:?name the folder that the guest is unpacked in}")
 read -r -a modules <<<"virtio_pci virtio_blk 9pnet_virtio 9p overlay $2"
 shift 2
-[[ $(uname -m) == x86_64 ]] || { echo "the guest runs this host's programs, as x86-64" >&2 && exit 1; }
+[[ $(uname -m) == x86_64 ]] || { echo "the guest needs an x86-64 host" >&2 && exit 1; }
 
 kernel=$(basename "$unpacked"/lib/modules/*)
 libraries=$unpacked/usr/lib/x86_64-linux-gnu
@@ -58,7 +58,8 @@ exec /busybox switch_root /root /bin/bash -c \
   'bash /run/command 2>&1 | cat; echo \${PIPESTATUS[0]} >/dev/ttyS1; /run/busybox poweroff -fn'
 INIT
 chmod +x "$folder/initramfs/init"
-(cd "$folder/initramfs" && find . | "$unpacked/bin/busybox" cpio -o -H newc 2>/dev/null) >"$folder/initrd"
+(cd "$folder/initramfs" && find . | "$unpacked/bin/busybox" cpio -o -H newc 2>/dev/null) \
+  >"$folder/initrd"
 
 # With fixed addresses, QEMU translates a program once and not for each process.
 LD_LIBRARY_PATH=$libraries:${libraries/usr\/lib/lib} QEMU_MODULE_DIR=$libraries/qemu \

@@ -113,7 +113,7 @@ class Bucket final : public ObjectStore {
   // marker. The answer says so, and thus other buckets need no further request or permission.
   absl::Status Delete(const std::string& name) override {
     if (!versioned_) {
-      const absl::Status status = Run({.method = "DELETE", .key = KeyOf(name)}).status();
+      absl::Status status = Run({.method = "DELETE", .key = KeyOf(name)}).status();
       if (!status.ok() && !absl::IsNotFound(status)) return status;
       MutexLock lock(mutex_);
       last_deleted_ = name;
@@ -169,7 +169,7 @@ class Bucket final : public ObjectStore {
     }
     if (name.empty()) return absl::OkStatus();
     std::byte first{};
-    const absl::Status status = Get(name, 0, {Bytes(&first, 1)});
+    absl::Status status = Get(name, 0, {Bytes(&first, 1)});
     if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) return status;
     return absl::OkStatus();
   }
