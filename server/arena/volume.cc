@@ -56,7 +56,8 @@ std::string FindMount(const std::string& path, Volume& volume) {
     volume.inner_path = MountinfoPath(fields[3]) + path.substr(mount_point.size());
     const absl::string_view source = fields[fields.size() - 2];
     const size_t after_server = source.find_last_of(":=");
-    exported = after_server != source.npos ? source.substr(after_server) : "";
+    exported =
+        after_server != absl::string_view::npos ? std::string(source.substr(after_server)) : "";
   }
   return exported;
 }

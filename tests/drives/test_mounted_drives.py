@@ -157,6 +157,43 @@ def test_nothing_is_made_where_a_drive_is_pulled_from_under_the_daemon(start_dae
     assert last_tier(daemon)["chunks"] == len(KEYS)
 
 
+def test_a_purge_waits_for_a_drive_that_was_unmounted_before_the_start(start_daemon, make_volume):
+    stays, goes = make_volume("stays"), make_volume("goes")
+    daemon = start_daemon(*tier(stays, goes))
+    cache = store(daemon, KEYS)
+    daemon.kill()
+    wait_until(goes.unmount)
+    oracle.reboot(daemon)
+    wait_until_missed(daemon, goes)
+    pending = daemon.run("purge", "--all")
+    assert pending.returncode == 1
+    assert str(goes.folder) in pending.stderr
+    assert daemon.run("retire", str(goes.folder)).returncode == 0
+    assert daemon.run("purge", "--namespace", "other").returncode == 0
+
+    daemon.kill()
+    goes.mount()
+    oracle.reboot(daemon)
+    assert load(daemon, KEYS) == 0
+    wait_until(lambda: not last_tier(daemon)["purge_pending"], "the drive to be erased")
+    assert goes.chunks_on_device(cache, KEYS) == 0
+
+
+@pytest.mark.parametrize("kind", ["ext4", "xfs"])
+def test_a_purge_waits_for_a_drive_that_was_swapped_for_another(start_daemon, make_volume, kind):
+    volume = make_volume("drive", kind)
+    daemon = start_daemon(*tier(volume))
+    store(daemon, KEYS)
+    daemon.kill()
+    wait_until(volume.unmount)
+    volume.format()
+    volume.mount()
+    daemon.start()
+    assert f"{volume.folder} is away" in daemon.run("purge", "--all").stderr
+    assert daemon.run("retire", str(volume.folder)).returncode == 0
+    assert daemon.run("purge", "--all").returncode == 0
+
+
 def test_nothing_is_made_beneath_a_mount_point_of_fstab(start_daemon, make_volume, tmp_path):
     volume = make_volume("a drive")
     assert volume.unmount()

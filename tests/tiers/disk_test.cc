@@ -149,11 +149,11 @@ TEST(Disk, MakesNothingWhereAnEarlierRunFoundAnotherVolumeMounted) {
 
 std::shared_ptr<const Rules> RulesAfterAPurge() {
   const auto purges = std::make_shared<PurgeLedger>();
-  purges->Add({}, 1);
+  purges->Add({PurgeRecord{.run = 1}});
   return std::make_shared<Rules>(Rules{.purges = purges});
 }
 
-TEST(Disk, ALateDriveBringsItsPurgesItsWindowAndItsChunks) {
+TEST(Disk, ALateDriveReportsItsPurgesAndServesOnceItHasBeenMet) {
   const TempFolder folder;
   const std::shared_ptr<const Rules> rules = RulesAfterAPurge();
   ChunkInfo chunk = TestChunk(1);
@@ -169,14 +169,20 @@ TEST(Disk, ALateDriveBringsItsPurgesItsWindowAndItsChunks) {
   std::filesystem::create_directory_symlink(folder / "late", folder / "link");
   std::atomic<int> stored = 0;
   tier = Must(OpenDiskTier({.paths = {folder / "a", folder / "link"}, .size_bytes = 2 * kMiB}));
-  tier->SetRules(std::make_shared<Rules>());
+  PlaceList places;
+  const auto meet = [&](size_t drive) {
+    places.Meet(tier->Places()[drive]);
+    tier->SetRules(std::make_shared<Rules>(Rules{.places = std::make_shared<PlaceList>(places)}));
+  };
+  meet(0);
   tier->Observe([&](const ChunkId&, Change change) { stored += change == Change::kStored; });
-  const std::shared_ptr<const PurgeLedger> before = tier->Purges();
   const uint64_t window_bytes = tier->State().window_bytes;
   std::filesystem::rename(folder / "aside", folder / "late");
+  ASSERT_TRUE(Eventually([&] { return tier->Places()[1].identified(); }));
+  EXPECT_EQ(*tier->Places()[1].purges, *rules->purges);
+  EXPECT_FALSE(tier->Contains(chunk.id));
+  meet(1);
   ASSERT_TRUE(Eventually([&] { return stored == 1; }));
-  EXPECT_NE(tier->Purges(), before);
-  EXPECT_EQ(*tier->Purges(), *rules->purges);
   EXPECT_EQ(tier->State().window_bytes, 2 * window_bytes);
   EXPECT_OK(Read(*tier, chunk));
 }

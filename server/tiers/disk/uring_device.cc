@@ -7,6 +7,7 @@
 
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "common/clock.h"
 #include "common/mutex.h"
 #include "common/status.h"
@@ -47,7 +48,9 @@ class UringDevice final : public Device {
       return absl::UnimplementedError("io_uring is too old; it needs Linux 5.6");
     }
     file_ = std::move(file);
+    absl::Cleanup exit_ring = [this] { io_uring_queue_exit(&ring_); };  // If no thread can start.
     thread_ = std::thread(&UringDevice::Run, this);
+    std::move(exit_ring).Cancel();
     return absl::OkStatus();
   }
 
