@@ -292,7 +292,10 @@ absl::Status Cache::Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up,
     Tick();
   } while (!retention.Await(purge, kTickInterval) && !give_up());
   retention.Tick();  // So that the log has what was removed.
-  return retention.Outcome(purge);
+  KVLOFT_RETURN_IF_ERROR(retention.Outcome(purge));
+  // A drive that is taken out next must not be remembered as waiting for this purge.
+  parts_->AwaitStoredPlaces(give_up);
+  return absl::OkStatus();
 }
 
 NameTag Cache::TagForPurge(absl::string_view name) {

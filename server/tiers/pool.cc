@@ -10,6 +10,7 @@
 #include "common/file_io.h"
 #include "common/log.h"
 #include "common/status.h"
+#include "server/arena/purge_file.h"
 
 namespace kvloft {
 namespace {
@@ -143,6 +144,11 @@ void Pool::Seal(const Pin& pin, uint64_t checksum) {
   Pad(pin);
   pin.Seal(checksum);
   table_.Store(pin.placement());
+}
+
+std::vector<std::string> Pool::files() const {
+  return {files_.data_path, files_.table_path, absl::StrCat(files_.folder, "/", kPurgeFileName),
+          absl::StrCat(files_.folder, "/", kPlacesFileName)};
 }
 
 PlaceReport Pool::Place() const {

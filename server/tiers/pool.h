@@ -48,8 +48,8 @@ class Pool {
   void SetUnpinning(PoolRenewal::WhileUnpinned unpinning) {
     renewal_.SetUnpinning(std::move(unpinning));
   }
-  // The files that hold the memory once the daemon has gone.
-  std::vector<std::string> files() const { return {files_.data_path, files_.table_path}; }
+  // The files that it leaves once the daemon has gone.
+  std::vector<std::string> files() const;
 
   Arena& arena() { return arena_; }
   std::vector<Bytes> Pages(const Pin& pin) const;

@@ -25,6 +25,7 @@ def test_help_lists_the_subcommands():
         "fsck",
         "plan",
         "purge",
+        "retire",
         "doctor",
         "completion",
     ]

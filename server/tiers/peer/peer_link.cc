@@ -22,12 +22,13 @@ constexpr absl::Duration kForgiveAfter = absl::Seconds(30);
 constexpr int kMaxReadCalls = 4;
 constexpr size_t kMaxWaitingReads = 16384;
 constexpr uint64_t kBytesPerTimeout = 16 * kMiB;
-constexpr int kMaxMessageBytes = 9 * kMiB;
-static_assert(kMaxMessageBytes > kMaxPieceBytes + kMaxReadChunks * 64 &&
-              kMaxMessageBytes > kMaxFindChunks * (sizeof(Origin) + 4) &&
-              kMaxMessageBytes > (PlaceList::kMaxGroupLedgers + PlaceList::kMaxToldTiers) *
-                                         PurgeLedger::kMaxStoredBytes +
-                                     64 * kKiB);
+constexpr int kMaxReadMessageBytes = 2 * kMiB;
+static_assert(kMaxReadMessageBytes > kMaxPieceBytes + kMaxReadChunks * 64);
+constexpr int kMaxAnswerBytes = 9 * kMiB;
+static_assert(kMaxAnswerBytes > kMaxFindChunks * (sizeof(Origin) + 4) &&
+              kMaxAnswerBytes > (PlaceList::kMaxGroupLedgers + PlaceList::kMaxToldTiers) *
+                                        PurgeLedger::kMaxStoredBytes +
+                                    64 * kKiB);
 
 // No code of a peer's may pass for one that means something to the cache, such as NotFound.
 absl::Status FromGrpc(const grpc::Status& status) {
@@ -151,7 +152,6 @@ absl::StatusOr<PeerLink::ConnectionPtr> PeerLink::Connect() {
     if (connection_ != nullptr) return connection_;
   }
   grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   // A compressed message could swell past the limit.
@@ -159,8 +159,10 @@ absl::StatusOr<PeerLink::ConnectionPtr> PeerLink::Connect() {
   const std::string target = absl::StrCat(address_[0] == '[' ? "ipv6:" : "ipv4:", address_);
   const auto connection = std::make_shared<Connection>();
   for (std::unique_ptr<v1::Peer::Stub>* stub : {&connection->questions, &connection->chunks}) {
-    KVLOFT_ASSIGN_OR_RETURN(const auto channel,
-                            OpenTcpChannel(target, options_.credentials, arguments));
+    grpc::ChannelArguments own = arguments;
+    own.SetMaxReceiveMessageSize(stub == &connection->chunks ? kMaxReadMessageBytes
+                                                             : kMaxAnswerBytes);
+    KVLOFT_ASSIGN_OR_RETURN(const auto channel, OpenTcpChannel(target, options_.credentials, own));
     *stub = v1::Peer::NewStub(channel);
   }
   MutexLock lock(mutex_);
