@@ -181,7 +181,7 @@ def test_a_purge_waits_for_a_drive_that_was_unmounted_before_the_start(start_dae
 
 @pytest.mark.parametrize("kind", ["ext4", "xfs"])
 def test_a_purge_waits_for_a_drive_that_was_swapped_for_another(start_daemon, make_volume, kind):
-    volume = make_volume("drive", kind)
+    volume = make_volume("drive", kind=kind)
     daemon = start_daemon(*tier(volume))
     store(daemon, KEYS)
     daemon.kill()
