@@ -109,6 +109,8 @@ absl::Status Roster::CheckAllAreTold() const {
     if (IsOwedByName(resolver.dns_name())) untold.push_back(resolver.dns_name());
   }
   for (const auto& [address, member] : members_) {
+    // One that is up has answered its last greeting, and is owed only what has come since.
+    if (member.link->up()) continue;
     if (OwedTo(member) != nullptr && !places_->IsRetired(address)) untold.push_back(address);
   }
   if (untold.empty()) return absl::OkStatus();
