@@ -1,38 +1,60 @@
 #include "tests/simulation/daemon.h"
 
 #include "common/status.h"
+#include "server/arena/former_volumes.h"
 #include "server/tiers/disk/disk_tier.h"
 #include "tests/simulation/machine/dice.h"
 #include "tests/simulation/machine/scheduler.h"
 
 namespace kvloft::simulation {
-namespace {
 
-CacheOptions OptionsFor(const World& world) {
-  CacheOptions options;
-  for (size_t i = 0; i < world.disks.size(); ++i) {
-    options.tiers.push_back({.name = absl::StrCat("disk", i),
-                             .timeout = absl::Milliseconds(400),
-                             .admit_all = world.roomy || dice.OneIn(2)});
-  }
-  for (uint32_t tenant = 0; tenant < kTenants; ++tenant) {
-    options.retention.tenants.push_back({.name = Space{tenant}.tenant_name(),
-                                         .ttl = world.model.ttl[tenant],
-                                         .quotas = {{.percent = 100 * world.share}}});
-  }
-  return options;
+void DaemonSettings::AddDisk(const std::vector<std::string>& folders, uint64_t pages,
+                             bool admit_all) {
+  DiskOptions options{.name = absl::StrCat("disk", tiers.size()),
+                      .paths = folders,
+                      .size_bytes = pages * folders.size() * kPageBytes,
+                      .io = IoEngine::kThreads,
+                      .policy = pool.policy};
+  AddTier({.name = options.name, .timeout = absl::Milliseconds(400), .admit_all = admit_all},
+          [options](const TierConfig& config) mutable {
+            options.former_volumes = config.former_volumes;
+            options.timeout = config.timeout;
+            return OpenDiskTier(options);
+          });
+  drives.insert(drives.end(), folders.begin(), folders.end());
 }
 
-}  // namespace
+void DaemonSettings::AddTier(TierConfig config, OpenTier open) {
+  tiers.push_back(std::move(config));
+  openers.push_back(std::move(open));
+}
 
-absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const World& world) {
+RetentionConfig RetentionOf(const Ttls& ttls, double share) {
+  RetentionConfig retention;
+  for (uint32_t tenant = 0; tenant < kTenants; ++tenant) {
+    retention.tenants.push_back({.name = Space{tenant}.tenant_name(),
+                                 .ttl = ttls[tenant],
+                                 .quotas = {{.percent = 100 * share}}});
+  }
+  return retention;
+}
+
+absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonSettings& settings) {
   std::unique_ptr<Daemon> daemon(new Daemon);
-  KVLOFT_RETURN_IF_ERROR(daemon->OpenTiers(world));
   std::vector<Tier*> tiers;
-  tiers.reserve(daemon->tiers_.size());
-  for (const auto& tier : daemon->tiers_) tiers.push_back(tier.get());
-  daemon->cache_ = std::make_unique<Cache>(*daemon->pool_, tiers, daemon->workers_, daemon->clock_,
-                                           OptionsFor(world));
+  std::vector<std::string> folders = settings.drives;
+  folders.push_back(settings.pool.path);
+  const std::map<std::string, Volume> former_volumes = RecallVolumes(folders);
+  for (size_t i = 0; i < settings.tiers.size(); ++i) {
+    TierConfig config = settings.tiers[i];
+    config.former_volumes = former_volumes;
+    KVLOFT_ASSIGN_OR_RETURN(daemon->tiers_.emplace_back(), settings.openers[i](config));
+    tiers.push_back(daemon->tiers_.back().get());
+  }
+  KVLOFT_ASSIGN_OR_RETURN(daemon->pool_, Pool::Open(settings.pool, {}));
+  daemon->cache_ = std::make_unique<Cache>(
+      *daemon->pool_, tiers, daemon->workers_, daemon->clock_,
+      CacheOptions{.tiers = settings.tiers, .retention = settings.retention});
   daemon->ticker_ = std::thread(&Daemon::Tick, daemon.get());
   daemon->cache_->ProbeTiers([] { return false; });
   return daemon;
@@ -41,20 +63,6 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const World& world) {
 Daemon::~Daemon() {
   stopping_ = true;
   if (ticker_.joinable()) ticker_.join();
-}
-
-absl::Status Daemon::OpenTiers(const World& world) {
-  for (const Disk& disk : world.disks) {
-    const DiskOptions options{.name = absl::StrCat("disk", tiers_.size()),
-                              .paths = disk.folders,
-                              .size_bytes = disk.pages * disk.folders.size() * kPageBytes,
-                              .io = IoEngine::kThreads,
-                              .policy = world.policy};
-    KVLOFT_ASSIGN_OR_RETURN(tiers_.emplace_back(), OpenDiskTier(options));
-  }
-  KVLOFT_ASSIGN_OR_RETURN(
-      pool_, Pool::Open({kPoolFolder, world.pool_pages * kPageBytes, world.policy}, {}));
-  return absl::OkStatus();
 }
 
 // Unevenly, since a seed's traffic lasts about as long as one interval.

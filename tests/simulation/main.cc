@@ -17,6 +17,7 @@
 #include <string>
 
 #include "common/id.h"
+#include "tests/simulation/fleet/director.h"
 #include "tests/simulation/machine/dice.h"
 #include "tests/simulation/machine/heap.h"
 #include "tests/simulation/machine/report.h"
@@ -41,7 +42,7 @@ constexpr uint64_t kLeastHitPercent = 15;
   std::filesystem::current_path(folder);
   RestartHeap();
   dice.Seed(seed);
-  PlayWorld();
+  seed % 2 == 0 ? PlayFleet() : PlayWorld();
   Note(kSeeds);
   Note(kSteps, Steps());
   tally->digest += dice.Roll();

@@ -31,12 +31,17 @@ uint32_t KeyNumber(uint32_t conversation, uint32_t position) {
   return (position < 2 ? conversation % 2 : conversation) * kMaxChunks + position;
 }
 
+Key KeyOf(uint64_t number) {
+  const std::array<uint64_t, 2> words = {number, Mix(number)};
+  Key key;
+  std::memcpy(key.bytes.data(), words.data(), kIdBytes);
+  return key;
+}
+
 std::vector<Key> KeysOf(uint32_t conversation, uint32_t chunks) {
   std::vector<Key> keys(chunks);
   for (uint32_t position = 0; position < chunks; ++position) {
-    const uint64_t number = KeyNumber(conversation, position);
-    const std::array<uint64_t, 2> words = {number, Mix(number)};
-    std::memcpy(keys[position].bytes.data(), words.data(), kIdBytes);
+    keys[position] = KeyOf(KeyNumber(conversation, position));
   }
   return keys;
 }
@@ -46,6 +51,41 @@ Version VersionOf(uint64_t word) { return word >> 32; }
 void Fill(const ChunkName& chunk, Version version, absl::Span<uint64_t> words) {
   uint64_t next = FirstWord(chunk, version);
   for (uint64_t& word : words) word = next++;
+}
+
+Version CheckWords(const ChunkName& chunk, absl::Span<const uint64_t> words, size_t stores) {
+  const Version version = VersionOf(words.front());
+  const uint64_t first = FirstWord(chunk, version);
+  for (size_t i = 0; i < words.size(); ++i) {
+    if (words[i] == first + i && version < stores) continue;
+    Violation("wrong bytes in ", Describe(chunk), ": word ", i, " is ", absl::Hex(words[i]),
+              " and not ", absl::Hex(first + i));
+  }
+  return version;
+}
+
+void FindVersions(absl::Span<const uint64_t> words, absl::FunctionRef<void(Version)> visit) {
+  // A flipped bit may turn one word into another store's, but not two in a row.
+  for (size_t i = 0; i + 1 < words.size(); i += 16) {
+    if (IsMarked(words[i]) && words[i + 1] == words[i] + 1) visit(VersionOf(words[i]));
+  }
+}
+
+Scope Scope::Random() {
+  Scope scope;
+  if (dice.OneIn(2)) scope.tenant = dice.Below(kTenants);
+  if (dice.OneIn(2)) scope.model = dice.OneIn(3);
+  return scope;
+}
+
+PurgeScope Scope::Tags() const {
+  return {tenant ? TagOf(Space{.tenant = *tenant}.tenant_name()) : 0,
+          model ? TagOf(Space{.model = *model}.model_name()) : 0};
+}
+
+std::string Scope::Describe() const {
+  return absl::StrCat(tenant ? Space{.tenant = *tenant}.tenant_name() : "any tenant", ", ",
+                      model ? Space{.model = *model}.model_name() : "any model");
 }
 
 bool Scope::Covers(const Space& space) const {
@@ -63,10 +103,6 @@ void Model::NoteClockJump() {
 void Model::NoteDamage() {
   damaged_ = true;
   promised_.clear();
-}
-
-void Model::NoteStaleRecords() {
-  for (Store& store : stores_) store.may_linger = store.may_linger || store.purged == kNotYet;
 }
 
 void Model::NoteEndOfProcess() {
@@ -120,13 +156,7 @@ void Model::Promise(const ChunkName& chunk, const Moment& moment) {
 
 void Model::CheckServed(const ChunkName& chunk, absl::Span<const uint64_t> words,
                         const Moment& lookup, const Moment& load) const {
-  const Version version = VersionOf(words.front());
-  const uint64_t first = FirstWord(chunk, version);
-  for (size_t i = 0; i < words.size(); ++i) {
-    if (words[i] == first + i && version < stores_.size()) continue;
-    Violation("wrong bytes in ", Describe(chunk), ": word ", i, " is ", absl::Hex(words[i]),
-              " and not ", absl::Hex(first + i));
-  }
+  const Version version = CheckWords(chunk, words, stores_.size());
   const Store& store = stores_[version];
   if (store.space != chunk.space) Violation("foreign bytes were served as ", Describe(chunk));
   if (store.purged < load.order) {
@@ -139,15 +169,11 @@ void Model::CheckServed(const ChunkName& chunk, absl::Span<const uint64_t> words
 }
 
 void Model::CheckErased(const std::string& path) const {
-  // A flipped bit may turn one word into another store's, but not two in a row.
   Scan(path, [&](absl::Span<const uint64_t> words) {
-    for (size_t i = 0; i + 1 < words.size(); i += 16) {
-      if (!IsMarked(words[i]) || words[i + 1] != words[i] + 1) continue;
-      const Version version = VersionOf(words[i]);
-      if (version >= stores_.size() || stores_[version].purged == kNotYet) continue;
-      if (stores_[version].may_linger) continue;
+    FindVersions(words, [&](Version version) {
+      if (version >= stores_.size() || stores_[version].purged == kNotYet) return;
       Violation("purged bytes are left in ", path, ", of store ", version);
-    }
+    });
   });
 }
 

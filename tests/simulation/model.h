@@ -10,8 +10,10 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "server/arena/purge_ledger.h"
 #include "server/cache/requests.h"
 
 namespace kvloft::simulation {
@@ -41,19 +43,29 @@ struct ChunkName {
 
 // Some conversations begin alike.
 uint32_t KeyNumber(uint32_t conversation, uint32_t position);
+Key KeyOf(uint64_t number);
 std::vector<Key> KeysOf(uint32_t conversation, uint32_t chunks = kMaxChunks);
 
 // Each store writes bytes of its own, and each word says which store and place it belongs to.
 using Version = uint16_t;
 Version VersionOf(uint64_t word);
 void Fill(const ChunkName& chunk, Version version, absl::Span<uint64_t> words);
+// The words must be exactly those that one of the first `stores` versions has for the chunk.
+Version CheckWords(const ChunkName& chunk, absl::Span<const uint64_t> words, size_t stores);
+// Visits the version of each piece of a chunk that lies among the words.
+void FindVersions(absl::Span<const uint64_t> words, absl::FunctionRef<void(Version)> visit);
 
 struct Scope {
   std::optional<uint32_t> tenant;
   std::optional<uint32_t> model;
 
+  static Scope Random();
   bool Covers(const Space& space) const;
+  PurgeScope Tags() const;
+  std::string Describe() const;
 };
+
+using Ttls = std::array<absl::Duration, kTenants>;
 
 struct Moment {
   uint64_t order = 0;
@@ -67,9 +79,6 @@ class Model {
   void NoteClockJump();
   // Bytes or records may have been lost or changed, on any tier.
   void NoteDamage();
-  // A drive's records may name pages that hold another chunk's bytes. A purge does not read the
-  // chunks that it keeps, so it may leave those bytes there, and a read bring them to the pool.
-  void NoteStaleRecords();
   void NoteEndOfProcess();
   bool damaged() const { return damaged_; }
 
@@ -94,7 +103,7 @@ class Model {
   // The file must hold nothing that a purge has covered.
   void CheckErased(const std::string& path) const;
 
-  std::array<absl::Duration, kTenants> ttl = {absl::InfiniteDuration(), absl::InfiniteDuration()};
+  Ttls ttl = {absl::InfiniteDuration(), absl::InfiniteDuration()};
 
  private:
   static constexpr uint64_t kNotYet = UINT64_MAX;
@@ -104,7 +113,6 @@ class Model {
     uint64_t begun = kNotYet;
     absl::Time stamped_by = absl::InfiniteFuture();
     uint64_t purged = kNotYet;
-    bool may_linger = false;
   };
 
   struct Purge {

@@ -24,6 +24,18 @@ enum Count : uint8_t {
   kChecksumFailures,
   kEvictions,
   kExpiries,
+  kFleets,
+  kFirstMeetings,
+  kSparedPrompts,
+  kPromptsAfterWrongClocks,
+  kPurgedPrompts,
+  kPendingPurges,
+  kRetirements,
+  kPartitions,
+  kLostPlaces,
+  kDamagedPools,
+  kSharedChunks,
+  kLentChunks,
   kCounts,
 };
 
@@ -44,6 +56,18 @@ inline constexpr std::array<const char*, kCounts> kCountNames = {
     "checksum failures",
     "chunks evicted",
     "chunks expired",
+    "fleets",
+    "first meetings",
+    "prompts that had to outlive a stranger's purge",
+    "prompts that had to be found after a wrong clock",
+    "prompts that had to miss in a fleet",
+    "purges that had to stay pending",
+    "places retired",
+    "partitions",
+    "pools and drives lost in a fleet",
+    "live pools damaged",
+    "chunks found on a shared tier",
+    "chunks found on a peer",
 };
 
 // In memory that all processes of the run share.

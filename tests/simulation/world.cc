@@ -28,6 +28,15 @@ std::vector<std::string> FoldersOf(const World& world) {
   return folders;
 }
 
+DaemonSettings SettingsOf(const World& world) {
+  DaemonSettings settings{.pool = {kPoolFolder, world.pool_pages * kPageBytes, world.policy},
+                          .retention = RetentionOf(world.model.ttl, world.share)};
+  for (const Disk& disk : world.disks) {
+    settings.AddDisk(disk.folders, disk.pages, world.roomy || dice.OneIn(2));
+  }
+  return settings;
+}
+
 void CheckErased(const World& world) {
   for (const std::string& folder : FoldersOf(world)) {
     world.model.CheckErased(folder + "/kvloft.data");
@@ -68,7 +77,7 @@ class Run {
 
   void Play() {
     const std::optional<std::set<ChunkName>> expected = std::exchange(held_, std::nullopt);
-    auto daemon = Daemon::Start(world_);
+    auto daemon = Daemon::Start(SettingsOf(world_));
     if (!daemon.ok() && world_.drives_fail) return;
     daemon_ = Must(std::move(daemon));
     started = true;
@@ -123,16 +132,10 @@ class Run {
   }
 
   void Purge() {
-    const Space named{static_cast<uint32_t>(dice.Below(kTenants)), dice.OneIn(3)};
-    Scope scope;
-    if (dice.OneIn(2)) scope.tenant = named.tenant;
-    if (dice.OneIn(2)) scope.model = named.model;
-    Trace("purge: ", scope.tenant ? named.tenant_name() : "any tenant", ", ",
-          scope.model ? named.model_name() : "any model");
+    const Scope scope = Scope::Random();
+    Trace("purge: ", scope.Describe());
     const size_t purge = world_.model.BeginPurge(scope);
-    const absl::Status status = cache().Purge({scope.tenant ? TagOf(named.tenant_name()) : 0,
-                                               scope.model ? TagOf(named.model_name()) : 0},
-                                              [] { return false; });
+    const absl::Status status = cache().Purge(scope.Tags(), [] { return false; });
     Trace("the purge ends: ", status.ToString());
     if (!status.ok() && !world_.drives_fail) Violation("a purge failed: ", status.ToString());
     world_.model.EndPurge(purge, status.ok());
@@ -247,8 +250,7 @@ bool MeddleWhileDown(World& world, bool& shrunk) {
     Trace("power loss");
     Note(kPowerLosses);
     world.model.NoteDamage();
-    world.model.NoteStaleRecords();
-    LosePower();
+    for (const Disk& disk : world.disks) std::ranges::for_each(disk.folders, LosePower);
     std::filesystem::remove_all(kPoolFolder);
     CheckErased(world);
     kept = false;
@@ -286,12 +288,11 @@ void PlayWorld() {
     const Pace pace{.switch_odds = dice.Pick<uint64_t>({3, 10, 50}),
                     .stall_odds = dice.Pick<uint64_t>({0, 10, 100}),
                     .fatal_step = dice.OneIn(8) ? dice.Below(300) : UINT64_MAX};
-    if (!RunProcess(pace, [&run] { run.Play(); })) {
+    if (!JoinProcess(StartProcess(0, pace, [&run] { run.Play(); }))) {
       Trace("killed");
       Note(kKills);
     }
     world.model.NoteEndOfProcess();
-    if (world.drives_fail) world.model.NoteStaleRecords();
     // Shrinking overwrites the chunks that it drops, and then writes the table anew.
     if (shrunk && !run.started) world.model.NoteDamage();
     if (!MeddleWhileDown(world, shrunk)) held.reset();

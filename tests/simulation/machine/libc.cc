@@ -4,15 +4,21 @@
 #undef _FORTIFY_SOURCE
 
 #include <fcntl.h>
+#include <mntent.h>
 #include <pthread.h>
 #include <sys/random.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdarg>
+#include <cstdio>
+#include <cstring>
 #include <ctime>
 
 #include "absl/time/clock.h"
 #include "tests/simulation/machine/dice.h"
+#include "tests/simulation/machine/mounts.h"
 #include "tests/simulation/machine/scheduler.h"
 #include "tests/simulation/machine/storage.h"
 
@@ -54,6 +60,8 @@ int pthread_join(pthread_t thread, void** /*result*/) {
   return 0;
 }
 
+// No thread seems to compute while another waits for it.
+int pthread_getcpuclockid(pthread_t /*thread*/, clockid_t* /*clock*/) noexcept { return ENOENT; }
 int pthread_detach(pthread_t /*thread*/) noexcept { return 0; }
 int pthread_setname_np(pthread_t /*thread*/, const char* /*name*/) noexcept { return 0; }
 
@@ -108,6 +116,33 @@ int nanosleep(const timespec* duration, timespec* /*left*/) {
 ssize_t getrandom(void* buffer, size_t size_bytes, unsigned /*flags*/) {
   for (size_t i = 0; i < size_bytes; ++i) static_cast<char*>(buffer)[i] = sim::dice.Roll();
   return size_bytes;
+}
+
+int open(const char* path, int flags, ...) {
+  va_list arguments;
+  va_start(arguments, flags);
+  const mode_t mode = (flags & O_CREAT) != 0 ? va_arg(arguments, mode_t) : 0600;
+  va_end(arguments);
+  const int fd = syscall(SYS_openat, AT_FDCWD, path, flags, mode);
+  sim::NoteOpened(fd);
+  return fd;
+}
+
+int close(int fd) {
+  sim::NoteClosed(fd);
+  return syscall(SYS_close, fd);
+}
+
+// This is what std::ifstream calls.
+FILE* fopen64(const char* path, const char* mode) {
+  return fopen(std::strcmp(path, "/proc/self/mountinfo") == 0 ? sim::kMountTable : path, mode);
+}
+
+// There is no /etc/fstab.
+FILE* setmntent(const char* /*path*/, const char* /*mode*/) noexcept { return nullptr; }
+
+int statfs(const char* path, struct statfs* about) noexcept {
+  return sim::DescribeVolume(path, about);
 }
 
 ssize_t pread(int fd, void* buffer, size_t size_bytes, off_t offset_bytes) {

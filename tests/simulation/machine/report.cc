@@ -13,8 +13,8 @@ void WriteLog(LogLevel /*level*/, absl::string_view message) {
 }
 
 void simulation::WriteTrace(absl::string_view line) {
-  std::fprintf(stderr, "%14.6f thread %-3zu %.*s\n", absl::ToDoubleSeconds(Uptime()), ThisThread(),
-               static_cast<int>(line.size()), line.data());
+  std::fprintf(stderr, "%14.6f node %zu thread %-3zu %.*s\n", absl::ToDoubleSeconds(Uptime()),
+               ThisMachine(), ThisThread(), static_cast<int>(line.size()), line.data());
 }
 
 }  // namespace kvloft

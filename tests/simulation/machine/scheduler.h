@@ -1,6 +1,6 @@
-// The simulated machine's processor and clocks. Every thread of the code under test is a fiber of
-// one real thread. The dice choose which one runs, at each lock, wait and file operation, and time
-// passes only as they say. libc.cc connects the code under test to this.
+// The processors and clocks of the simulated machines. Every thread of the code under test is a
+// fiber of one real thread. The dice choose which one runs, at each lock, wait and file operation,
+// and time passes only as they say. libc.cc connects the code under test to this.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,11 @@
 
 namespace kvloft::simulation {
 
+// Each has a wall clock of its own. The real thread, which directs the others, is on machine 0.
+inline constexpr size_t kMachines = 3;
+
 using ThreadId = size_t;
+using ProcessId = size_t;
 
 struct Pace {
   // The odds against losing the processor at a lock, and against then losing it for milliseconds.
@@ -21,15 +25,30 @@ struct Pace {
   uint64_t fatal_step = UINT64_MAX;
 };
 
-// Runs `main` and the threads that it starts. False if the process was killed: then no destructor
-// has run, and its descriptors are closed. A deadlock or an endless wait is a violation.
-bool RunProcess(const Pace& pace, std::function<void()> main);
-// Kills the process a few steps from now.
-void KillWithin(uint64_t steps);
+// A process ends with its last thread. If it is killed first, no destructor runs. Either way its
+// descriptors are closed. A deadlock or an endless wait is a violation.
+ProcessId StartProcess(size_t machine, const Pace& pace, std::function<void()> main);
+// False if it was killed.
+bool JoinProcess(ProcessId process);
+bool IsAlive(ProcessId process);
+ProcessId ThisProcess();
+size_t ThisMachine();
+// Kills the process after a few more of its steps.
+void KillWithin(uint64_t steps, ProcessId process = ThisProcess());
+// Kills the calling process at once.
+[[noreturn]] void Exit();
+// While this is false, no thread stalls.
+void AllowStalls(bool allowed);
 
-ThreadId StartThread(std::function<void()> body);
-void JoinThread(ThreadId thread);
-// 0 outside RunProcess.
+// The descriptor is closed at the end of the process that has opened it.
+void NoteOpened(int fd);
+void NoteClosed(int fd);
+
+// The process must be alive.
+ThreadId StartThread(std::function<void()> body, ProcessId process = ThisProcess());
+// False if the thread was killed.
+bool JoinThread(ThreadId thread);
+// 0 for the real one.
 ThreadId ThisThread();
 
 // A point at which another thread may run.
@@ -40,14 +59,16 @@ bool Wait(const void* channel, absl::Duration deadline = absl::InfiniteDuration(
 void WakeOne(const void* channel);
 void WakeAll(const void* channel);
 
+// The true time, which is the same on all machines.
 absl::Duration Uptime();
+// What the wall clock of the caller's machine reads.
 absl::Time WallTime();
-// What the wall clock would read if it had never been set back.
+// What it would read if it had never been set back.
 absl::Time LatestWallTime();
-// Both clocks leap forward, as when the machine is suspended.
+// All clocks leap forward, as when the machines are suspended.
 void Suspend(absl::Duration duration);
-// The wall clock alone is set, forward or back.
-void StepWallClock(absl::Duration step);
+// One wall clock alone is set, forward or back.
+void StepWallClock(absl::Duration step, size_t machine = 0);
 
 // Counts the steps of all processes so far.
 uint64_t Steps();

@@ -144,9 +144,8 @@ void LosePowerIn(const fs::path& path) {
 
 void SetDriveFaults(DriveFaults faults) { drive_faults = faults; }
 
-void LosePower() {
-  if (!fs::exists(kDrives)) return;
-  for (const auto& [name, inode] : NamesIn(kDrives)) LosePowerIn(fs::path(kDrives) / name);
+void LosePower(const std::string& folder) {
+  if (fs::exists(folder)) LosePowerIn(folder);
 }
 
 void Scan(const std::string& path, absl::FunctionRef<void(absl::Span<const uint64_t>)> visit) {

@@ -1,4 +1,4 @@
-// The simulated machine's drives: the files and folders under kDrives in the working folder. They
+// The simulated machines' drives: the files and folders under kDrives in the working folder. They
 // are real files, but each operation takes simulated time and may fail, and what has not been
 // synced may not survive a power loss. Operations on other files are only steps.
 #pragma once
@@ -23,9 +23,9 @@ struct DriveFaults {
 };
 void SetDriveFaults(DriveFaults faults);
 
-// Of the changes since a file's last sync, any may be lost or torn, whatever their order. A name
-// that was made or replaced since its folder's last sync may be as it was then.
-void LosePower();
+// On one drive. Of the changes since a file's last sync, any may be lost or torn, whatever their
+// order. A name that was made or replaced since its folder's last sync may be as it was then.
+void LosePower(const std::string& folder);
 
 // For the simulation's own use: these take no time, never fail, and are durable at once.
 void Scan(const std::string& path, absl::FunctionRef<void(absl::Span<const uint64_t>)> visit);
