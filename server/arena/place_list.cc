@@ -100,7 +100,6 @@ const Place* PlaceList::Find(const PlaceReport& report) const {
     if (place != nullptr && !place->location.empty()) return place;
     if (told_by_peer == nullptr) told_by_peer = place;
   }
-  if (told_by_peer != nullptr) return told_by_peer;
   // A place that has lost its id, or has been given its first, is known by where it lies.
   const bool lost_its_id = report.ids.empty() || report.history == History::kUnrecorded;
   for (const Place& place : places_) {
@@ -108,7 +107,7 @@ const Place* PlaceList::Find(const PlaceReport& report) const {
     const bool had_no_id = place.id == IdOfLocation(place.location);
     if (!place.retired && (lost_its_id || had_no_id)) return &place;
   }
-  return report.ids.empty() ? Find(IdOfLocation(report.location)) : nullptr;
+  return report.ids.empty() ? Find(IdOfLocation(report.location)) : told_by_peer;
 }
 
 const Place* PlaceList::FindAwaited(absl::string_view location) const {
