@@ -37,12 +37,12 @@ void Bans::Memory::Adopt(const Memory& place) {
   had |= place.had;
 }
 
-void Bans::NoteStart(const Node& node) {
-  Memory& daemon = daemons_[node.index] = {.had = node.reachable()};
+void Bans::NoteStart(const Node& node, Places read) {
+  Memory& daemon = daemons_[node.index] = {.had = read};
   for (const PlaceName place : kOwnPlaces) {
     if (node.present()[place]) daemon.Adopt(own_places_[node.index][place]);
   }
-  if (node.reachable()[kSharedTier] && shared_tier_has_id_) daemon.Greet(shared_tier_);
+  if (read[kSharedTier] && shared_tier_has_id_) daemon.Greet(shared_tier_);
   for (const Node& peer : fleet_.nodes) {
     if (fleet_.Reaches(node, peer)) daemon.Greet(daemons_[peer.index]);
   }
@@ -117,6 +117,7 @@ void Bans::NoteRetirement(const Node& node, PlaceName place) {
 
 Version Bans::BeginStore(const Node& node, const Prompt& prompt) {
   stores_.push_back({prompt, daemons_[node.index].met, Uptime(), node.clock_error});
+  if (node.configured[kSharedTier]) on_shared_tier_ |= VersionsOf(prompt);
   return stores_.size() - 1;
 }
 
@@ -175,6 +176,9 @@ void Bans::Tell(const Node& node, size_t purge, const Circle& circle) {
 
 Versions Bans::Covered(const Memory& memory, size_t purge) const {
   Versions versions = purges_[purge].earlier;
+  // A shared tier does not say who has met it. To a daemon that had not heard of it by the purge,
+  // it is a stranger, whoever has written to it.
+  if ((memory.met_at_purge[purge] & shared_tier_.met).none()) versions &= ~on_shared_tier_;
   for (size_t version = 0; version < stores_.size(); ++version) {
     if ((stores_[version].met & memory.met_at_purge[purge]).none()) versions.reset(version);
   }

@@ -20,8 +20,8 @@ class Bans {
  public:
   explicit Bans(const Fleet& fleet);
 
-  // The daemon has opened its places and heard from all that it reaches.
-  void NoteStart(const Node& node);
+  // The daemon has read these places, and heard from the peers that it reaches.
+  void NoteStart(const Node& node, Places read);
   // Every daemon has had the time to hear from all that it reaches, and to write that down.
   void NoteCalm();
   // An empty pool or drive takes its place.
@@ -101,6 +101,7 @@ class Bans {
   std::array<Memory, kNodes> daemons_;
   std::vector<Store> stores_;  // By version.
   std::vector<Purge> purges_;
+  Versions on_shared_tier_;  // Perhaps.
 };
 
 }  // namespace kvloft::simulation

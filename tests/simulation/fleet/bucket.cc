@@ -1,8 +1,10 @@
 #include "tests/simulation/fleet/bucket.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "common/status.h"
+#include "server/tiers/shared/format.h"
 #include "tests/simulation/machine/dice.h"
 
 namespace kvloft::simulation {
@@ -18,7 +20,7 @@ class Bucket::Connection final : public ObjectStore {
     }
     KVLOFT_RETURN_IF_ERROR(Travel());
     if (dice.OneIn(4)) {
-      objects_[name] = {bytes.substr(0, dice.Below(bytes.size())), Uptime()};
+      objects_[name] = {bytes.substr(0, dice.Below(bytes.size())), Uptime(), /*whole=*/false};
       KVLOFT_RETURN_IF_ERROR(Travel());
     }
     objects_[name] = {std::move(bytes), Uptime()};
@@ -75,6 +77,12 @@ class Bucket::Connection final : public ObjectStore {
 
 std::unique_ptr<ObjectStore> Bucket::ConnectFrom(const Node& node) {
   return std::make_unique<Connection>(*this, node);
+}
+
+bool Bucket::Torn() const {
+  return std::ranges::any_of(objects_, [](const auto& object) {
+    return !object.second.whole && object.first.starts_with(kJournalFolder);
+  });
 }
 
 void Bucket::Scan(absl::Duration before,

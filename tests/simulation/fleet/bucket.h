@@ -17,6 +17,8 @@ namespace kvloft::simulation {
 class Bucket {
  public:
   std::unique_ptr<ObjectStore> ConnectFrom(const Node& node);
+  // Whether a file of the journal is half written.
+  bool Torn() const;
   // Visits the objects that were written before that uptime.
   void Scan(absl::Duration before, absl::FunctionRef<void(absl::Span<const uint64_t>)> visit) const;
 
@@ -25,6 +27,7 @@ class Bucket {
   struct Object {
     std::string bytes;
     absl::Duration written;
+    bool whole = true;
   };
 
   std::map<std::string, Object> objects_;

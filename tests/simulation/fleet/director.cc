@@ -139,6 +139,7 @@ class Director {
           node.unmounted.to_string(), ", peers ", node.peers.to_string(),
           node.small_pool ? ", a small pool" : "");
     world_.promises.NoteStarting(node);
+    const bool was_torn = world_.bucket.Torn();
     const Pace pace{.switch_odds = dice.Pick<uint64_t>({3, 10, 50}),
                     .stall_odds = dice.Pick<uint64_t>({0, 0, 30, 100})};
     node.process = StartProcess(node.index, pace, [this, &node] {
@@ -148,7 +149,10 @@ class Director {
     if (dice.OneIn(12)) return Kill(node, 500);
     while (!node.serving) Sleep(absl::Milliseconds(1));
     node.clock_right_from = Uptime();
-    world_.bans.NoteStart(node);
+    // It does not use a shared tier whose only ledger is half written, for the grace period.
+    const bool doubts = node.configured[kSharedTier] && (was_torn || world_.bucket.Torn());
+    fleet_.disturbed = fleet_.disturbed || doubts;
+    world_.bans.NoteStart(node, doubts ? node.reachable().reset(kSharedTier) : node.reachable());
     JoinThread(Visit(node, [](Client& client, const Node& node) {
       client.CheckHoldings(node.present().reset(kSharedTier));
     }));
