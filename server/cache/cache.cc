@@ -20,7 +20,7 @@ namespace {
 
 constexpr absl::Duration kProbePoll = absl::Milliseconds(1);
 // A drive that hangs must not make a greeting miss its deadline.
-constexpr absl::Duration kOwedPurgePatience = absl::Milliseconds(500);
+constexpr absl::Duration kGreetingPatience = absl::Milliseconds(500);
 
 TransferResult LeaseEnded() { return {.count = 0, .reason = "lease_ended"}; }
 
@@ -312,10 +312,11 @@ absl::Status Cache::Retire(const std::string& location, absl::AnyInvocable<bool(
 
 std::shared_ptr<const PlaceList> Cache::HearPeer(const PeerPurges& told, absl::string_view peer) {
   std::shared_ptr<const PlaceList> places = parts_->hierarchy.retention.Hear(told, peer);
-  if (told.owed == nullptr) return places;
-  // The peer's purge succeeds on this answer, so a restart must not make this daemon forget it.
+  if (told.owed == nullptr && told.groups == nullptr) return places;
+  // On this answer the peer's purge succeeds, and it counts this daemon as met. A restart must not
+  // make this daemon forget either.
   absl::AnyInvocable<bool()> give_up = [waited = absl::ZeroDuration()]() mutable {
-    return (waited += kProbePoll) > kOwedPurgePatience;
+    return (waited += kProbePoll) > kGreetingPatience;
   };
   parts_->AwaitStoredPlaces(give_up);
   return places;
