@@ -8,7 +8,7 @@ bin=$1 seeds=$2 jobs=$3
 
 for patch in "$(dirname -- "$0")"/planted/*.patch; do
   bug=$(basename -- "$patch" .patch)
-  if output=$("$bin/kvloft-simulation-$bug" 1 20000 2>&1) || [[ $output != *Seed* ]]; then
+  if output=$("$bin/kvloft-simulation-$bug" 1 40000 2>&1) || [[ $output != *Seed* ]]; then
     printf 'The planted bug "%s" was not caught:\n%s\n' "$bug" "$output" >&2
     exit 1
   fi

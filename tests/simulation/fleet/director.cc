@@ -38,6 +38,7 @@ class Director {
     for (Node& node : fleet_.nodes) {
       if (!node.up() && !dice.OneIn(5)) Start(node);
     }
+    if (dice.OneIn(4)) BeginWithClockAhead(AnyNode());
     // Each seed has much of some kinds of event and none of others, which makes for long stories.
     std::vector<void (Director::*)(Node&)> events = {&Director::Restart};
     for (const auto event : {&Director::Restart, &Director::Purge, &Director::Purge,
@@ -88,6 +89,14 @@ class Director {
     Calm();
     if (stranger.up()) Stop(stranger);
     while (!stranger.configured[kSharedTier] && stranger.peers.none()) ChooseCompany(stranger);
+  }
+
+  // For a moment only, so that all that follows must be as if it had never been.
+  void BeginWithClockAhead(Node& node) {
+    world_.promises.NoteWrongClock();
+    SetClockError(node, kMostClockError);
+    Sleep(2 * Cache::kTickInterval);
+    SetClockError(node, absl::ZeroDuration());
   }
 
   static void AddDrive(Node& node, PlaceName drive) {
