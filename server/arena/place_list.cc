@@ -82,7 +82,7 @@ bool IsOlderGroup(const Place& a, const Place& b) {
 PlaceId IdOfLocation(absl::string_view location) { return TagOf(location); }
 
 PlaceList::PlaceList(std::vector<Place> places) : places_(std::move(places)) {
-  std::ranges::stable_sort(places_, {}, &Place::id);
+  std::ranges::sort(places_, {}, &Place::id);
   places_.erase(std::ranges::unique(places_, {}, &Place::id).begin(), places_.end());
   Tidy();
 }
@@ -132,7 +132,7 @@ PlaceList PlaceList::PeerGroups() const {
       tiers.push_back(place);
     }
   }
-  std::ranges::stable_sort(tiers, {}, &Place::retired);
+  std::ranges::sort(tiers, {}, [](const Place& tier) { return std::pair(tier.retired, tier.id); });
   for (const Place& tier : absl::MakeConstSpan(tiers).subspan(0, kMaxToldTiers)) {
     groups.push_back({.id = tier.id, .kind = tier.kind, .retired = true, .purges = tier.purges});
   }

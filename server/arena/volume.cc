@@ -107,7 +107,7 @@ std::optional<std::string> UnmountedInFstab(const std::string& path, const Volum
   std::array<char, 4096> buffer{};
   for (mntent entry{};
        table != nullptr && getmntent_r(table.get(), &entry, buffer.data(), buffer.size());) {
-    const std::string mount_point = WithoutLastSlash(entry.mnt_dir);
+    std::string mount_point = WithoutLastSlash(entry.mnt_dir);
     if (IsWithin(path, mount_point) && mount_point.size() > volume.mount_point.size()) {
       return mount_point;
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -61,8 +62,9 @@ void Meetings::Meet(const PlaceReport& report) {
 void Meetings::MeetAll() {
   std::vector<PlaceReport> all;
   std::ranges::copy(std::views::join(reports_), std::back_inserter(all));
-  std::ranges::stable_sort(all, {}, [this](const PlaceReport& report) {
-    return std::pair(list_.Find(report) == nullptr, report.history == PlaceReport::History::kNone);
+  std::ranges::sort(all, {}, [this](const PlaceReport& report) {
+    return std::tuple(list_.Find(report) == nullptr, report.history == PlaceReport::History::kNone,
+                      report.kind);
   });
   for (const PlaceReport& report : all) Meet(report);
 }
@@ -81,7 +83,7 @@ std::vector<Meetings::News> Meetings::NewsAmong(const Reports& reports) const {
       news.push_back({report, arrived, report.places != nullptr && report.places != former.places});
     }
   }
-  std::ranges::stable_partition(news, [this](const News& each) {
+  std::ranges::partition(news, [this](const News& each) {
     return !HoldsChunks(each.report.kind) || list_.Find(each.report) != nullptr;
   });
   return news;

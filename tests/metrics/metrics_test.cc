@@ -94,7 +94,8 @@ TEST(StatusJsonTest, HasTheDaemonItsTiersItsEnginesAndItsNamespaces) {
 
 TEST(StatusJsonTest, EmptyListsAndMapsKeepTheirKind) {
   EXPECT_THAT(StatusJson({}), HasSubstr(R"("missed_tokens":{},)"));
-  EXPECT_THAT(StatusJson({}), EndsWith(R"("tiers":[],"absent_storage":[],"engines":[],"namespaces":[]})"));
+  EXPECT_THAT(StatusJson({}),
+              EndsWith(R"("tiers":[],"absent_storage":[],"engines":[],"namespaces":[]})"));
 }
 
 TEST(StatusJsonTest, ReplacesBytesThatAreNotUtf8) {

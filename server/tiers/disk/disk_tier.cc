@@ -40,7 +40,7 @@ absl::Status JoinErrors(const std::vector<absl::Status>& statuses) {
 absl::Status FindMistake(const DiskOptions& options, const Bays& bays) {
   size_t doubtful = 0;
   for (size_t i = 0; i < bays.size(); ++i) {
-    const absl::Status outcome = bays[i]->FirstOutcome().value_or(absl::OkStatus());
+    absl::Status outcome = bays[i]->FirstOutcome().value_or(absl::OkStatus());
     if (absl::IsInvalidArgument(outcome) || absl::IsAlreadyExists(outcome)) return outcome;
     if (absl::IsFailedPrecondition(outcome) && !options.former_volumes.contains(options.paths[i])) {
       if (++doubtful == bays.size()) return InvalidArgument(outcome.message());

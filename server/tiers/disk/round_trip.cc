@@ -37,7 +37,7 @@ absl::Status RoundTrip(int folder_fd) {
 }  // namespace
 
 absl::Status WriteAndReadBack(const ArenaFiles& files) {
-  const absl::Status status = WithContext(files.folder, RoundTrip(files.lock.get()));
+  absl::Status status = WithContext(files.folder, RoundTrip(files.lock.get()));
   // Other codes mean something to the callers, and an errno must not pass for one of them.
   if (status.ok() || absl::IsResourceExhausted(status)) return status;
   return absl::InternalError(status.message());

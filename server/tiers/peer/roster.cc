@@ -92,7 +92,7 @@ void Roster::SetPlaces(std::shared_ptr<const PlaceList> places) {
   Hear({.groups = places}, "");
   MutexLock lock(mutex_);
   places_.swap(places);
-  const auto is_owed_more = [&](const auto& entry) {
+  const auto is_owed_more = [&](const auto& entry) ABSL_NO_THREAD_SAFETY_ANALYSIS {
     const Place* const before = places->FindAwaited(entry.first);
     const std::shared_ptr<const PurgeLedger> owed = OwedTo(entry.second);
     return owed != nullptr && (before == nullptr || before->purges->version() != owed->version());
