@@ -134,14 +134,14 @@ absl::Duration PoolTrials::TimeChecksums() const {
   return watch.elapsed();
 }
 
-absl::StatusOr<BareDrive> BareDrive::Open(const Rig& rig, bool write) {
+absl::StatusOr<BareDrive> BareDrive::Open(const Rig& rig, Mapping memory, bool write) {
   constexpr uint32_t kPasses = 3;
   constexpr uint64_t kTriedBytes = 256 * kMiB;
   BareDrive drive;
   drive.write_ = write;
   drive.size_bytes_ = rig.sets().size_bytes();
   KVLOFT_ASSIGN_OR_RETURN(drive.file_, BareFile::Open(rig.daemon().disk_file()));
-  KVLOFT_ASSIGN_OR_RETURN(drive.pool_, MapExisting(rig.daemon().pool_file()));
+  drive.pool_ = std::move(memory);
   const auto time = [&](uint32_t depth) {
     return drive.file_->Time(drive.MoveOf(0, std::min(drive.size_bytes_, kTriedBytes), depth));
   };
@@ -198,6 +198,7 @@ absl::StatusOr<ReadTrials> ReadTrials::Start(const Machine& machine, const Chunk
   if (pool_bytes < sets.chunk_bytes) {
     return absl::UnimplementedError("its pool would not hold a chunk; raise --prefix");
   }
+  KVLOFT_RETURN_IF_ERROR(CheckRoom("--memory-path", machine.memory_path, 2 * pool_bytes));
   KVLOFT_ASSIGN_OR_RETURN(Rig rig,
                           StartRig(machine, sets, pool_bytes, (kSets + 1) * sets.size_bytes()));
   for (uint32_t set = 0; set < kSets; ++set) {
@@ -205,7 +206,10 @@ absl::StatusOr<ReadTrials> ReadTrials::Start(const Machine& machine, const Chunk
   }
   const uint32_t other_chunks = std::min(sets.chunks, sets.Within(pool_bytes).chunks);
   KVLOFT_RETURN_IF_ERROR(StoreThrough(rig, kSets, other_chunks, pool_bytes));
-  KVLOFT_ASSIGN_OR_RETURN(BareDrive drive, BareDrive::Open(rig, /*write=*/false));
+  // Not the pool itself, whose patrol would find the chunks damaged and read them again.
+  KVLOFT_ASSIGN_OR_RETURN(Mapping memory, MapLikeThePool(machine.memory_path, pool_bytes));
+  KVLOFT_ASSIGN_OR_RETURN(BareDrive drive,
+                          BareDrive::Open(rig, std::move(memory), /*write=*/false));
   for (uint32_t set = 0; set < kSets; ++set) KVLOFT_RETURN_IF_ERROR(drive.CheckPlace(sets, set));
   return ReadTrials(std::move(rig), std::move(drive));
 }
@@ -218,7 +222,8 @@ absl::StatusOr<WriteTrials> WriteTrials::Start(const Machine& machine, const Chu
   KVLOFT_ASSIGN_OR_RETURN(Rig rig, StartRig(machine, sets, kWritePoolSets * sets.size_bytes(),
                                             kWriteDiskSets * sets.size_bytes()));
   KVLOFT_RETURN_IF_ERROR(StoreEach(rig, 0, kWriteDiskSets));
-  KVLOFT_ASSIGN_OR_RETURN(BareDrive drive, BareDrive::Open(rig, /*write=*/true));
+  KVLOFT_ASSIGN_OR_RETURN(Mapping pool, MapExisting(rig.daemon().pool_file()));
+  KVLOFT_ASSIGN_OR_RETURN(BareDrive drive, BareDrive::Open(rig, std::move(pool), /*write=*/true));
   return WriteTrials(std::move(rig), std::move(drive), kWriteDiskSets);
 }
 

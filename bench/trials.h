@@ -50,12 +50,12 @@ class PoolTrials {
 };
 
 // Where a file lies on the drive, and how scattered the pages are that it is read into, each change
-// the rate severalfold. So bare I/O uses the daemon's own file and pool. That spoils the chunks
-// that it overwrites, which must not be loaded again.
+// the rate severalfold. So bare I/O uses the daemon's own file, and memory like its pool. A write
+// spoils the chunks that it lands on, which must not be loaded again.
 class BareDrive {
  public:
   // Takes the fastest of several depths.
-  static absl::StatusOr<BareDrive> Open(const Rig& rig, bool write);
+  static absl::StatusOr<BareDrive> Open(const Rig& rig, Mapping memory, bool write);
 
   // Of the place in the file that a set would have if the sets lay in order.
   absl::StatusOr<absl::Duration> Time(uint32_t set) const {
