@@ -1,11 +1,8 @@
 #include "server/cache/cascade.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "common/memory_budget.h"
-#include "server/cache/read_judgement.h"
-#include "server/numa/binding.h"
 
 namespace kvloft {
 namespace {
@@ -28,20 +25,12 @@ struct Cascade::Job {
   size_t held_end = 0;
 };
 
-struct Cascade::Outgoing {
-  std::shared_ptr<Job> job;
-  ChunkInfo chunk;
-  Pin pin;
-  std::optional<bool> intact;  // Under the cascade's lock.
-};
-
 Cascade::Cascade(Hierarchy& hierarchy, Level level)
     : hierarchy_(hierarchy),
       level_(level),
       tier_(hierarchy.tier(level)),
       guard_(hierarchy.guard(level)),
-      counters_(hierarchy.counters[level]),
-      checkers_("kvloft-verify", guard_.config().read_only ? 0 : ChecksumThreadsPerDevice()) {}
+      counters_(hierarchy.counters[level]) {}
 
 void Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request, Ticket ticket) {
   if (guard_.config().read_only) return;
@@ -148,36 +137,11 @@ void Cascade::Write(const std::shared_ptr<Job>& job, const ChunkInfo& chunk) {
   ++job->writing;
   ++writing_chunks_;
   writing_bytes_ += chunk.size_bytes;
-  const auto outgoing = std::make_shared<Outgoing>(Outgoing{job, chunk, std::move(pin)});
-  outgoing_.push_back(outgoing);
-  checkers_.Post([this, outgoing] { Verify(*outgoing); });
-}
-
-void Cascade::Verify(Outgoing& outgoing) {
-  Pool& pool = hierarchy_.pool;
-  const Pin& pin = outgoing.pin;
-  const bool intact = (pin.trusted() || pool.Back(pin).ok()) &&
-                      Checksum(pin.chunk(), pool.Pages(pin)) == pin.placement().checksum;
-  if (!intact) DropDamaged(hierarchy_, pin);
-  MutexLock lock(mutex_);
-  outgoing.intact = intact;
-  for (; !outgoing_.empty() && outgoing_.front()->intact.has_value(); outgoing_.pop_front()) {
-    Send(*outgoing_.front());
-  }
-  Pump();
-}
-
-void Cascade::Send(Outgoing& outgoing) {
-  Pin pin = std::move(outgoing.pin);
-  if (const bool down = !guard_.writable(); down || outgoing.intact != true) {
-    dropped_.Add(down ? CascadeDrop::kTierDown : CascadeDrop::kBacklog, 1);
-    return EndWrite(*outgoing.job, outgoing.chunk);
-  }
   const ChunkInfo stored = pin.chunk();
   const uint64_t checksum = pin.placement().checksum;
   std::vector<Bytes> pages = hierarchy_.pool.Pages(pin);
   guard_.Write(stored, checksum, std::move(pages), std::make_shared<Pin>(std::move(pin)),
-               [this, job = outgoing.job, chunk = outgoing.chunk,
+               [this, job, chunk,
                 began = hierarchy_.clock.Now()](absl::StatusOr<std::unique_ptr<Hold>> hold) {
                  if (hold.ok()) counters_.write_latency.Record(hierarchy_.clock.Now() - began);
                  Written(*job, chunk, std::move(hold));
@@ -201,16 +165,12 @@ void Cascade::Written(Job& job, const ChunkInfo& chunk,
     ++counters_.io_errors;
     dropped_.Add(CascadeDrop::kIoError, 1);
   }
-  EndWrite(job, chunk);
-  Pump();
-}
-
-void Cascade::EndWrite(Job& job, const ChunkInfo& chunk) {
   --job.writing;
   --writing_chunks_;
   writing_bytes_ -= chunk.size_bytes;
   Unqueue(chunk);
   EndIfDone(job);
+  Pump();
 }
 
 void Cascade::EndIfDone(Job& job) {

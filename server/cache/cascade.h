@@ -2,8 +2,7 @@
 // call it.
 //
 // The backlog is a list of names and pins nothing, so a slow tier loses what the pool evicts in the
-// meantime, which is tails first, and delays nobody. Each chunk passes its checksum before the tier
-// sees it, so that damage in the pool does not spread.
+// meantime, which is tails first, and delays nobody.
 #pragma once
 
 #include <deque>
@@ -30,7 +29,6 @@ class Cascade {
 
  private:
   struct Job;
-  struct Outgoing;
   // The tier's own, as of the last store: one without a size follows the room that it finds.
   struct Limits {
     uint64_t capacity_bytes = 0;
@@ -44,9 +42,6 @@ class Cascade {
   bool Begin(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Write(const std::shared_ptr<Job>& job, const ChunkInfo& chunk)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Verify(Outgoing& outgoing);
-  void Send(Outgoing& outgoing) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void EndWrite(Job& job, const ChunkInfo& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Written(Job& job, const ChunkInfo& chunk, absl::StatusOr<std::unique_ptr<Hold>> hold);
   void EndIfDone(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void DropEvicted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -62,15 +57,12 @@ class Cascade {
   mutable Mutex mutex_;
   Limits limits_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
-  // The writes that are being verified, or wait for an earlier one to be, so as to stay in order.
-  std::deque<std::shared_ptr<Outgoing>> outgoing_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<ChunkId> queued_ ABSL_GUARDED_BY(mutex_);  // With those being written.
   uint64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t chained_ids_ ABSL_GUARDED_BY(mutex_) = 0;  // In the chains of all jobs.
   uint64_t begun_chain_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t writing_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t writing_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  Workers checkers_;  // Its own, so that writes do not wait behind the copies of loads.
 };
 
 }  // namespace kvloft

@@ -19,7 +19,7 @@ void PatrolOneStep(Node& node) {
   node.workers.WaitUntilIdle();
 }
 
-TEST(PoolDamage, DoesNotReachATier) {
+TEST(PoolDamage, ThatReachesATierIsAMissThereTooAndOneStoreMendsBoth) {
   Node node(16, {16});
   Rank engine(node);
   node.gates[0].writes.Close();
@@ -27,9 +27,8 @@ TEST(PoolDamage, DoesNotReachATier) {
   FlipInPool(node, 5 * kChunkBytes);
   node.gates[0].writes.Open();
   node.Drain();
-  EXPECT_EQ(node.TierAt(0).checksum_failures, 1U);
-  EXPECT_EQ(node.TierAt(1).state.chunks, 7U);
   EXPECT_EQ(engine.Restore(Prompt(1, 8)), 5U);
+  EXPECT_EQ(node.TierAt(0).checksum_failures, 1U);
   EXPECT_EQ(MissedChunks(node, "damaged"), 3U);
   ASSERT_EQ(engine.Store(Prompt(1, 8)), 8U);
   node.Drain();
