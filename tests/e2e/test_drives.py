@@ -1,13 +1,14 @@
 """The drives of one disk tier fail and return one by one. tests/drives has the real mounts."""
 
 import json
+import os
 import shutil
 import time
 
 import oracle
 import pytest
 from daemon import wait_until
-from oracle import KIB, chain, connect
+from oracle import KIB, MIB, chain, connect
 from test_confinement import WithMounts
 from test_disk_faults import Drive
 
@@ -211,6 +212,22 @@ def test_a_drive_that_opens_late_keeps_chunks_and_has_a_curve(faulty):
         cache.put(keys, [oracle.content(cache, key) for key in keys], keep_seconds=600)
         client.drain()
         assert last_tier(daemon)["kept_bytes"] == len(keys) * CHUNK_BYTES
+
+
+def test_a_quota_in_bytes_holds_on_a_drive_that_opens_late(faulty):
+    faulty.folder.mkdir()
+    daemon = WithMounts(f"mount -t tmpfs -o size=20m tmpfs {faulty.folder}", env=faulty.env)
+    tenant = f"name=default,user={os.geteuid()},admin=true,quota=disk:1MiB"
+    daemon.flags = ["--tier", faulty.tier(), "--tenant", tenant]
+    faulty.hang()
+    with daemon, connect(daemon) as client:
+        faulty.heal()
+        wait_until(lambda: last_tier(daemon)["healthy"], "the drive to open")
+        wait_until(lambda: last_tier(daemon)["tenants"][0]["quota_bytes"] == MIB, "the quota")
+        for number in range(4):
+            oracle.store(client.open("model", CHUNK_BYTES), chain(number, 32))
+            client.drain()
+        assert 0 < last_tier(daemon)["used_bytes"] <= MIB
 
 
 def assert_serves_without_errors(daemon):
