@@ -35,7 +35,8 @@ void Arena::OweResidue(bool under_pins_too) {
   residue_.OweAllUsed();
   if (!under_pins_too) return;
   for (ArenaEntry* entry : unpublished_) {
-    if (entry->stage == ArenaEntry::Stage::kFilling ||
+    // The pages of one that is being filled, or was never verified, may hold anybody's bytes.
+    if (entry->stage == ArenaEntry::Stage::kFilling || !entry->trusted ||
         rules_->purges->Judge(entry->placement.chunk.origin) != Verdict::kLive) {
       SetTainted(*entry, true);
     }

@@ -1,5 +1,8 @@
 #include "server/config/rules.h"
 
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
 #include <map>
 
 #include "absl/strings/ascii.h"
@@ -28,6 +31,13 @@ absl::Status UnknownKey(const std::string& written, const std::vector<KeyHelp>& 
   return InvalidArgument(start, Suggest(key, names));
 }
 
+// Whether YAML can carry it unchanged, as `serve --check` must when it prints the settings.
+bool IsText(const std::string& value) {
+  YAML::Emitter quoted;
+  quoted << YAML::DoubleQuoted << value;
+  return YAML::Load(quoted.c_str()).Scalar() == value;
+}
+
 absl::Status CheckShape(const KeyHelp& key, const Setting& setting) {
   const std::vector<std::string>& values = setting.values;
   if (setting.nested) {
@@ -40,6 +50,9 @@ absl::Status CheckShape(const KeyHelp& key, const Setting& setting) {
   if (values.size() > (key.repeats ? kMaxValues : 1)) {
     return InvalidArgument(values.size(), " values are given; keep ",
                            key.repeats ? absl::StrCat("at most ", kMaxValues) : "one");
+  }
+  if (!std::ranges::all_of(values, IsText)) {
+    return InvalidArgument("the value is not UTF-8 text; type it again, and save a file as UTF-8");
   }
   return absl::OkStatus();
 }

@@ -69,6 +69,18 @@ TEST_F(ArenaTest, EvictsNothingForAChunkThatPinsLeaveNoRoomFor) {
   EXPECT_THAT(Held(), ElementsAre(0));
 }
 
+// Its pages may hold another chunk's bytes, which the purge may cover.
+TEST_F(ArenaTest, APurgeWaitsForADamagedChunkThatIsStillPinned) {
+  ASSERT_TRUE(Add(0));
+  Pin pin = arena_.Find(TestChunk(0).id);
+  pin.Distrust();
+  arena_.Erase(pin);
+  arena_.OweResidue(true);
+  EXPECT_TRUE(arena_.debt().under_pins);
+  pin = {};
+  EXPECT_TRUE(arena_.debt().in_free_space);
+}
+
 TEST_F(ArenaTest, KeepsAnErasedChunksSpaceUntilItsLastPinIsGone) {
   ASSERT_TRUE(Add(0));
   Pin pin = arena_.Find(TestChunk(0).id);

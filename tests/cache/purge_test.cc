@@ -216,10 +216,7 @@ TEST(Purge, StaleRecordsOverIntactBytesDoNotUndoIt) {
 }
 
 // As after a power loss that kept a chunk's bytes, and the record of the one that it replaced.
-TEST(Purge, ErasesBytesThatLieUnderAnotherChunksRecord) {
-  Node node(16, {4});
-  Marker other(node, "alice", "qwen");
-  Marker secret(node, "alice", "llama");
+void HideUnderStaleRecords(Node& node, Marker& secret, Marker& other) {
   other.Put(Prompt(1, 4));
   node.Drain();
   const TempFolder before;
@@ -230,11 +227,29 @@ TEST(Purge, ErasesBytesThatLieUnderAnotherChunksRecord) {
   CopyFiles(before.path(), node.FileOf(1, ""));
   std::ofstream(node.FileOf(1, kBootMarkName)) << "the id of another boot";
   node.RestartWithEmptyPool();
+}
+
+TEST(Purge, ErasesBytesThatLieUnderAnotherChunksRecord) {
+  Node node(16, {4});
+  Marker other(node, "alice", "qwen");
+  Marker secret(node, "alice", "llama");
+  HideUnderStaleRecords(node, secret, other);
   node.Restart();  // A clean stop does not vouch for what was never verified.
   ASSERT_THAT(secret.Traces(), ElementsAre(1));
   ASSERT_OK(Purge(node, {.name = TagOf("llama")}));
   EXPECT_THAT(secret.Traces(), IsEmpty());
   EXPECT_EQ(node.TierAt(1).state.chunks, 2U);
+}
+
+// The pool may be scrubbed before the drive, so no purge would find them there.
+TEST(Purge, BytesUnderAnotherChunksRecordAreNotLeftInThePoolByALoad) {
+  Node node(16, {4});
+  Marker other(node, "alice", "qwen");
+  Marker secret(node, "alice", "llama");
+  HideUnderStaleRecords(node, secret, other);
+  ASSERT_EQ(other.Get(Prompt(1, 4)), 2U);
+  node.Stop();
+  EXPECT_THAT(secret.Traces(), ElementsAre(1));
 }
 
 TEST(Purge, ReachesATierThatWasAbsentAtTheTime) {

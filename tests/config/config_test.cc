@@ -200,6 +200,8 @@ TEST_F(ConfigTest, AMistakeInAFileNamesTheLineTheKeyAndTheFix) {
       {"memory: 1G\nmemory: 2G", "line 2: memory is given twice, first in k.yaml line 1"},
       {"memory-path: /a\nmemory_path: /b", "line 2: memory-path is given twice"},
       {"tiers: []\ntier: []", "line 2: tiers is given twice"},
+      {"memory-path: /donn\xE9s", "line 1: memory-path: the value is not UTF-8 text"},
+      {"memory-path: /a\xEF\xBF\xBF", "line 1: memory-path: the value is not UTF-8 text"},
       {"memory:", "line 1: memory: the value is missing; write SIZE"},
       {"memory: [1G, 2G]", "memory: 2 values are given; keep one"},
       {"memory:\n  size: 1G", "line 1: memory: it takes SIZE, and has keys or lists under it"},

@@ -1,5 +1,6 @@
 #include "server/tiers/disk/checked_read.h"
 
+#include <cstring>
 #include <utility>
 
 namespace kvloft {
@@ -40,7 +41,13 @@ void CheckedRead::CheckArrived() {
 
 void CheckedRead::Finish(const absl::Status& status) {
   Label label{pin_.placement().checksum, pin_.OriginForPool()};
-  if (checksum_.Of(0) == label.checksum) label.verified_bytes = pin_.chunk().size_bytes;
+  if (checksum_.Of(0) == label.checksum) {
+    label.verified_bytes = pin_.chunk().size_bytes;
+  } else {
+    // After a power loss they may be the bytes of a purged chunk, and the pool may have been
+    // scrubbed already. The drive's scrub waits for the pin, so they are gone before it ends.
+    for (const Bytes part : parts_) std::memset(part.data(), 0, part.size());
+  }
   pin_ = {};
   std::exchange(done_, nullptr)(status.ok() ? absl::StatusOr<Label>(label) : status);
 }
