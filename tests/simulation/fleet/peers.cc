@@ -146,7 +146,7 @@ class Peers final : public Tier {
 
   // Nothing if the question or the answer is lost. `serve` may outlive the caller's process.
   template <typename Serve>
-  std::optional<std::invoke_result_t<Serve, Cache&>> Call(Node& peer, Serve serve) {
+  std::optional<std::invoke_result_t<Serve, Cache&>> Call(Node& peer, const Serve& serve) {
     const auto answer = std::make_shared<std::optional<std::invoke_result_t<Serve, Cache&>>>();
     const auto travel = [&] {
       Sleep(absl::Microseconds(dice.Below(dice.Pick({50, 500}))));
