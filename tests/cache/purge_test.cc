@@ -252,6 +252,23 @@ TEST(Purge, BytesUnderAnotherChunksRecordAreNotLeftInThePoolByALoad) {
   EXPECT_THAT(secret.Traces(), ElementsAre(1));
 }
 
+// As after a power loss that tore the write of a chunk's last page, beyond the chunk's end.
+TEST(Purge, ErasesBytesThatLieInThePaddingOfAnIntactChunk) {
+  Node node(16, {4});
+  Marker other(node, "alice", "qwen", kChunkBytes - 1024);
+  const Marker secret(node, "alice", "llama");
+  other.Put(Prompt(1, 2));
+  node.Drain();
+  node.Stop();
+  std::fstream(node.FileOf(1, "kvloft.data")).seekp(kChunkBytes - 512) << "<alice/llama>";
+  std::ofstream(node.FileOf(1, kBootMarkName)) << "the id of another boot";
+  node.RestartWithEmptyPool();
+  ASSERT_THAT(secret.Traces(), ElementsAre(1));
+  ASSERT_OK(Purge(node, {.name = TagOf("llama")}));
+  EXPECT_THAT(secret.Traces(), IsEmpty());
+  EXPECT_EQ(node.TierAt(1).state.chunks, 1U);
+}
+
 TEST(Purge, ReachesATierThatWasAbsentAtTheTime) {
   Node node(16, {16});
   Marker secret(node, "alice", "llama");

@@ -285,17 +285,22 @@ absl::Status Drive::DropStaleRecords() {
 absl::StatusOr<bool> Drive::HoldsItsBytes(const Pin& pin, Bytes buffer) {
   RunningChecksums checksum;
   checksum.Expect(pin.chunk());
+  Bytes part;
   for (const Extent& extent : pin.placement().extents) {
     const uint64_t end_bytes = (extent.first_page + extent.pages) * kPageBytes;
     for (uint64_t at = extent.first_page * kPageBytes; at < end_bytes; at += buffer.size()) {
       if (closing_) return absl::CancelledError("the daemon is stopping");
-      const Bytes part = buffer.subspan(0, end_bytes - at);
+      part = buffer.subspan(0, end_bytes - at);
       KVLOFT_RETURN_IF_ERROR(WithContext(files_.data_path, ReadAt(eraser_.get(), at, part)));
       checksum.Add(part);
       ++scrub_steps_;
     }
   }
-  return checksum.Of(0) == pin.placement().checksum;
+  // The rest of its last page was written as zeros. A torn write leaves a former chunk's bytes
+  // there, which the checksum does not cover.
+  const Bytes padding = part.last(-uint64_t{pin.chunk().size_bytes} % kPageBytes);
+  return checksum.Of(0) == pin.placement().checksum &&
+         std::ranges::all_of(padding, [](std::byte each) { return each == std::byte{0}; });
 }
 
 absl::Status Drive::Erase(PageRange range) {
