@@ -1,7 +1,5 @@
 #include "server/arena/place_format.h"
 
-#include <xxhash.h>
-
 #include <algorithm>
 #include <array>
 #include <utility>
@@ -105,19 +103,15 @@ std::string SerializePlaces(PlaceId holder, const PlaceList& list) {
                                  .places = static_cast<uint32_t>(list.places().size())});
   for (const auto& ledger : ledgers) PackText(bytes, ledger->Serialize());
   bytes += places;
-  PackFields(bytes, uint64_t{XXH3_64bits(bytes.data(), bytes.size())});
+  PackChecksum(bytes);
   return bytes;
 }
 
 absl::StatusOr<StoredPlaces> ParsePlaces(absl::string_view stored) {
   absl::Status damaged = absl::DataLossError("the list of places is damaged");
-  if (stored.size() < sizeof(uint64_t)) return damaged;
-  absl::string_view body = stored.substr(0, stored.size() - sizeof(uint64_t));
-  stored.remove_prefix(body.size());
-  uint64_t check = 0;
+  absl::string_view body = stored;
   PlacesHeader header;
-  if (!UnpackFields(stored, check) || check != XXH3_64bits(body.data(), body.size()) ||
-      !UnpackFields(body, header) || header.magic != kPlacesMagic) {
+  if (!UnpackChecksum(body) || !UnpackFields(body, header) || header.magic != kPlacesMagic) {
     return damaged;
   }
   if (header.version != kPlacesVersion) {

@@ -51,13 +51,9 @@ void AddTo(Generation& sum, uint32_t purges, uint32_t digest) {
 
 absl::StatusOr<PurgeLedger> PurgeLedger::Parse(absl::string_view stored) {
   absl::Status damaged = absl::DataLossError("the list of purges is damaged");
-  if (stored.size() < sizeof(uint64_t)) return damaged;
-  absl::string_view body = stored.substr(0, stored.size() - sizeof(uint64_t));
-  stored.remove_prefix(body.size());
-  uint64_t check = 0;
+  absl::string_view body = stored;
   StoredHeader header;
-  if (!UnpackFields(stored, check) || check != XXH3_64bits(body.data(), body.size()) ||
-      !UnpackFields(body, header)) {
+  if (!UnpackChecksum(body) || !UnpackFields(body, header)) {
     return damaged;
   }
   if (header.magic != kLedgerMagic) return damaged;
@@ -83,7 +79,7 @@ std::string PurgeLedger::Serialize() const {
   std::string bytes;
   PackFields(bytes, StoredHeader{.era = era_});
   for (const auto& [key, count] : counts_) PackFields(bytes, Stored(key, count));
-  PackFields(bytes, uint64_t{XXH3_64bits(bytes.data(), bytes.size())});
+  PackChecksum(bytes);
   return bytes;
 }
 
