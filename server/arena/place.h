@@ -45,6 +45,16 @@ enum class Acquaintance : uint8_t {
   kInherited = 2,
 };
 
+// Whether a drive's own list shows that its daemon has met peers. The numbers are stored, and of
+// two accounts of a drive the higher holds.
+enum class PeerRecord : uint8_t {
+  kNoPeers = 0,
+  kWritten = 1,
+  // The drive was away when the daemon first met peers. They are told of it, so that they know the
+  // daemon again if this drive is all that it has left.
+  kMissed = 2,
+};
+
 // What a daemon remembers of a place.
 struct Place {
   // Whether it may hold bytes that a purge covers.
@@ -57,6 +67,7 @@ struct Place {
   Acquaintance acquaintance = Acquaintance::kMet;
   // No purge waits for it. They still apply to it if it comes back.
   bool retired = false;
+  PeerRecord peer_record = PeerRecord::kNoPeers;
   // Of two accounts of a place, the one with the higher revision has its location and standing.
   uint32_t revision = 0;
   std::string location;  // A path, a bucket's URL or an address.

@@ -36,7 +36,8 @@ struct PlaceFields {
   Acquaintance acquaintance{};
   uint8_t retired = 0;
   uint8_t has_volume = 0;
-  uint32_t unused = 0;
+  PeerRecord peer_record{};
+  std::array<uint8_t, 3> unused{};
 };
 static_assert(sizeof(PlacesHeader) == 32 && sizeof(PlaceFields) == 40);
 
@@ -59,7 +60,7 @@ void PackPlace(std::string& bytes, const Place& place, uint32_t ledger) {
   const Volume volume = place.volume.value_or(Volume());
   PackFields(bytes, PlaceFields{place.id, place.erased_version, volume.file_system_id, ledger,
                                 place.revision, place.kind, place.acquaintance, place.retired,
-                                place.volume.has_value()});
+                                place.volume.has_value(), place.peer_record});
   for (const std::string* text : {&place.location, &volume.mount_point, &volume.inner_path}) {
     PackText(bytes, *text);
   }
@@ -68,13 +69,15 @@ void PackPlace(std::string& bytes, const Place& place, uint32_t ledger) {
 bool UnpackPlace(absl::string_view& bytes, const Ledgers& ledgers, Place& place) {
   PlaceFields fields;
   if (!UnpackFields(bytes, fields) || fields.ledger >= ledgers.size() ||
-      fields.kind > PlaceKind::kFirstRelease || fields.acquaintance > Acquaintance::kInherited) {
+      fields.kind > PlaceKind::kFirstRelease || fields.acquaintance > Acquaintance::kInherited ||
+      fields.peer_record > PeerRecord::kMissed) {
     return false;
   }
   place = {.id = fields.id,
            .kind = fields.kind,
            .acquaintance = fields.acquaintance,
            .retired = fields.retired != 0,
+           .peer_record = fields.peer_record,
            .revision = fields.revision,
            .erased_version = fields.erased_version,
            .purges = ledgers[fields.ledger]};

@@ -122,7 +122,15 @@ bool PlaceList::IsRetired(absl::string_view location) const {
 PlaceList PlaceList::PeerGroups() const {
   std::vector<Place> groups;
   std::vector<Place> tiers;
+  std::vector<Place> drives;
   for (const Place& place : places_) {
+    if (place.kind == PlaceKind::kDrive && place.peer_record == PeerRecord::kMissed) {
+      drives.push_back({.id = place.id,
+                        .kind = place.kind,
+                        .retired = true,
+                        .peer_record = place.peer_record,
+                        .purges = place.purges});
+    }
     if (place.kind == PlaceKind::kPeerGroup) {
       groups.push_back({.id = place.id, .kind = place.kind, .purges = place.purges});
     }
@@ -136,6 +144,11 @@ PlaceList PlaceList::PeerGroups() const {
   for (const Place& tier : absl::MakeConstSpan(tiers).subspan(0, kMaxToldTiers)) {
     groups.push_back({.id = tier.id, .kind = tier.kind, .retired = true, .purges = tier.purges});
   }
+  // Those with the fewest purges have joined last, and so are the likeliest to be away still.
+  std::ranges::sort(
+      drives, {}, [](const Place& drive) { return std::pair(drive.purges->version(), drive.id); });
+  std::ranges::copy(absl::MakeConstSpan(drives).subspan(0, kMaxToldDrives),
+                    std::back_inserter(groups));
   return PlaceList(std::move(groups));
 }
 
@@ -175,7 +188,9 @@ void PlaceList::Merge(const PlaceList& other) {
     }
     const LedgerPtr purges = MergedWith(our->purges, *their.purges);
     const uint64_t erased_version = std::max(our->erased_version, their.erased_version);
+    const PeerRecord peer_record = std::max(our->peer_record, their.peer_record);
     if (their.revision > our->revision) *our = their;
+    our->peer_record = peer_record;
     our->purges = purges;
     our->erased_version = erased_version;
   }
@@ -226,6 +241,16 @@ void PlaceList::Hear(const PeerPurges& told) {
 
 void PlaceList::EnsurePeerGroup() {
   if (PeerLedger() == nullptr) Hear({.ledger = std::make_shared<PurgeLedger>()});
+}
+
+void PlaceList::RecordPeers(absl::FunctionRef<bool(const Place& drive)> is_in_use) {
+  if (PeerLedger() == nullptr) return;
+  for (Place& place : places_) {
+    if (place.kind == PlaceKind::kDrive && place.acquaintance == Acquaintance::kMet &&
+        place.peer_record == PeerRecord::kNoPeers) {
+      place.peer_record = is_in_use(place) ? PeerRecord::kWritten : PeerRecord::kMissed;
+    }
+  }
 }
 
 void PlaceList::Inherit(absl::Span<const PlaceReport> reports) {

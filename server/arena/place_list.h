@@ -19,6 +19,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
@@ -39,8 +40,10 @@ class PlaceList {
  public:
   // Groups of peers with different ledgers. Beyond this the youngest are forgotten.
   static constexpr size_t kMaxGroupLedgers = 6;
-  // The shared tiers that peers are told of.
+  // The shared tiers and the drives that peers are told of.
   static constexpr size_t kMaxToldTiers = 2;
+  static constexpr size_t kMaxToldDrives = 4;
+  static constexpr size_t kMaxToldLedgers = kMaxGroupLedgers + kMaxToldTiers + kMaxToldDrives;
 
   PlaceList() = default;
   explicit PlaceList(std::vector<Place> places);
@@ -54,9 +57,9 @@ class PlaceList {
   // Whether the operator has retired what was last seen there.
   bool IsRetired(absl::string_view location) const;
 
-  // All that other daemons are told: the groups, and the shared tiers by which two daemons may have
-  // met before they first greet. Those come retired and without a location, so that no purge of the
-  // listener waits for them.
+  // All that other daemons are told: the groups, the shared tiers by which two daemons may have met
+  // before they first greet, and the drives that have missed a first greeting. Tiers and drives
+  // come retired and without a location, so that no purge of the listener waits for them.
   PlaceList PeerGroups() const;
   // The ledger by which origins are stated between peers. Null before any peer has been met.
   std::shared_ptr<const PurgeLedger> PeerLedger() const;
@@ -68,6 +71,8 @@ class PlaceList {
   void Hear(const PeerPurges& told);
   // Begins a group of peers, unless it has one.
   void EnsurePeerGroup();
+  // Once it has a group, settles the peer record of each drive that has none.
+  void RecordPeers(absl::FunctionRef<bool(const Place& drive)> is_in_use);
   // For a daemon whose pool and drives were written by the first release, before it meets them.
   // They count as having met the shared tiers and the peers among `reports`.
   void Inherit(absl::Span<const PlaceReport> reports);

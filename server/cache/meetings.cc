@@ -49,6 +49,7 @@ Meetings::Meetings(const Reports& reports) : reports_(reports), run_(RandomBits(
     if (report.kind > PlaceKind::kDrive) report = {report.kind, report.location};
   }
   MeetAll();
+  RecordPeers();
 }
 
 // A retired place stays so until it is within reach again.
@@ -110,6 +111,15 @@ void Meetings::Replace(Reports reports) {
   // An old list may still await places that have turned up since.
   if (std::exchange(merged_a_list_, false)) MeetAll();
   ForgetUnlistedPeers();
+  RecordPeers();
+}
+
+void Meetings::RecordPeers() {
+  list_.RecordPeers([this](const Place& drive) {
+    return std::ranges::any_of(std::views::join(reports_), [&](const PlaceReport& report) {
+      return report.reachable && list_.Find(report) == &drive;
+    });
+  });
 }
 
 // Pods come and go with their addresses. One that comes back learns the purges from its group.
@@ -142,6 +152,7 @@ void Meetings::Hear(const PeerPurges& told) {
   if (std::ranges::none_of(std::views::join(reports_), greets)) list_.InheritPeers();
   list_.Hear(told);
   list_.EnsurePeerGroup();
+  RecordPeers();
 }
 
 absl::StatusOr<PurgeRecord> Meetings::Purge(PurgeScope scope) {

@@ -57,6 +57,7 @@ class Meetings {
   void Meet(const PlaceReport& report);
   void MeetAll();
   void ForgetUnlistedPeers();
+  void RecordPeers();
 
   PlaceList list_;
   Reports reports_;

@@ -156,6 +156,24 @@ TEST(PlaceList, APeerThatWasDownIsKnownAgainAfterAllOthersHaveBeenReplaced) {
   EXPECT_EQ(*down.PeerLedger(), *stranger.PeerLedger());
 }
 
+TEST(PlaceList, PeersKnowADaemonAgainByADriveThatMissedTheirFirstGreeting) {
+  PlaceList lender = ListOf({kPoolId, kDriveId});
+  lender.AddToAll({kOfBob});
+  PlaceList on_the_drive = lender;
+  lender.EnsurePeerGroup();
+  lender.RecordPeers([](const Place& drive) { return drive.id != kDriveId; });
+  PlaceList peer = ListOf({kPoolId + 1});
+  Greet(peer, lender);
+  EXPECT_EQ(peer.Find(kPoolId), nullptr);
+  EXPECT_TRUE(Must(ParsePlaces(SerializePlaces(0, peer))).list == peer);
+
+  on_the_drive.AddToAll({kOfAlice});
+  Greet(peer, on_the_drive);
+  EXPECT_TRUE(Applies(peer, kPoolId + 1, kOfAlice));
+  EXPECT_FALSE(Applies(peer, kPoolId + 1, kOfBob));
+  EXPECT_FALSE(peer.Find(kDriveId)->purge_pending());
+}
+
 TEST(PlaceList, StaysBoundedAndKeepsTheOldestGroup) {
   PlaceList list = ListOf({kPoolId});
   list.EnsurePeerGroup();

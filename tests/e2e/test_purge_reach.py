@@ -190,3 +190,18 @@ def test_each_daemon_logs_a_purge_with_its_origin_and_what_it_removed(start_daem
     removed = f"purge {purge_id} removed 8 chunks from memory, 8 chunks from disk"
     wait_until(lambda: removed in other.log(), removed)
     assert re.search(f"purge {purge_id} of namespace 'model' .* comes from {folder}", other.log())
+
+
+def test_a_lender_whose_drive_missed_its_first_peer_is_known_again_by_that_drive(start_daemon):
+    lender = start_daemon(tcp=True, disk="16MiB")
+    lender.disk = None
+    lender.restart()
+    peer = start_daemon(*peers.tier(lender.tcp_address), disk="16MiB")
+    peers.wait_for_peers(peer, 1)
+    store(peer)
+    peer.kill()
+    lender.disk = "16MiB"
+    purge(reboot(lender))
+    peer.start()
+    peers.wait_for_peers(peer, 1)
+    wait_until(lambda: load(peer) == 0, "the purge to arrive")

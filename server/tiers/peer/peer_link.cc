@@ -24,11 +24,10 @@ constexpr size_t kMaxWaitingReads = 16384;
 constexpr uint64_t kBytesPerTimeout = 16 * kMiB;
 constexpr int kMaxReadMessageBytes = 2 * kMiB;
 static_assert(kMaxReadMessageBytes > kMaxPieceBytes + kMaxReadChunks * 64);
-constexpr int kMaxAnswerBytes = 9 * kMiB;
+constexpr int kMaxAnswerBytes = 13 * kMiB;
 static_assert(kMaxAnswerBytes > kMaxFindChunks * (sizeof(Origin) + 4) &&
-              kMaxAnswerBytes > (PlaceList::kMaxGroupLedgers + PlaceList::kMaxToldTiers) *
-                                        PurgeLedger::kMaxStoredBytes +
-                                    64 * kKiB);
+              kMaxAnswerBytes >
+                  PlaceList::kMaxToldLedgers * PurgeLedger::kMaxStoredBytes + 64 * kKiB);
 
 // No code of a peer's may pass for one that means something to the cache, such as NotFound.
 absl::Status FromGrpc(const grpc::Status& status) {
