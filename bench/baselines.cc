@@ -17,7 +17,7 @@
 #include "common/file_io.h"
 #include "common/size.h"
 #include "common/status.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 #include "workload/stopwatch.h"
 
 namespace kvloft::bench {

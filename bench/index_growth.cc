@@ -3,7 +3,7 @@
 #include "bench/prompt_rig.h"
 #include "server/arena/arena.h"
 #include "server/policy/admission.h"
-#include "server/policy/forecaster.h"
+#include "server/policy/reuse_predictor.h"
 #include "workload/stopwatch.h"
 
 namespace kvloft::bench {

@@ -24,7 +24,7 @@
 #include "common/duration.h"
 #include "common/exit_on_shortage.h"
 #include "common/status.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 
 namespace kvloft::bench {
 namespace {

@@ -11,8 +11,8 @@
 #include "absl/time/time.h"
 #include "bench/chunk_sets.h"
 #include "client/cpp/client.h"
+#include "common/thread_pool.h"
 #include "common/unique_fd.h"
-#include "common/workers.h"
 
 namespace kvloft::bench {
 

@@ -11,7 +11,7 @@
 
 #include "common/id.h"
 #include "common/status.h"
-#include "server/tiers/s3/key_sources.h"
+#include "server/tiers/s3/credentials_providers.h"
 #include "server/tiers/s3/s3_store.h"
 #include "server/tiers/shared/files.h"
 #include "server/tiers/shared/format.h"

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <vector>
 
-#include "server/policy/forecaster.h"
+#include "server/policy/reuse_predictor.h"
 #include "server/policy/simulated_tier.h"
 
 namespace kvloft::bench {

@@ -12,7 +12,7 @@
 #include "common/size.h"
 #include "common/status.h"
 #include "common/streaming_copy.h"
-#include "server/arena/chunk.h"
+#include "server/core/chunk.h"
 #include "workload/stopwatch.h"
 
 namespace kvloft::bench {

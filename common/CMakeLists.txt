@@ -1,8 +1,8 @@
 find_package(spdlog REQUIRED)
 
-kvloft_library(common Threads::Threads absl::any_invocable absl::cleanup absl::flat_hash_map
-               absl::flat_hash_set absl::span absl::status absl::statusor absl::str_format
-               absl::strings absl::time)
+kvloft_library(common Threads::Threads absl::any_invocable absl::btree absl::cleanup
+               absl::flat_hash_map absl::flat_hash_set absl::span absl::status absl::statusor
+               absl::str_format absl::strings absl::time)
 target_link_libraries(kvloft_common PRIVATE OpenSSL::Crypto nlohmann_json::nlohmann_json
                       spdlog::spdlog ${CMAKE_DL_LIBS})
 target_compile_definitions(kvloft_common PUBLIC KVLOFT_VERSION="${PROJECT_VERSION}")

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 
 namespace kvloft {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "server/tiers/retention_config.h"
+#include "server/core/retention_config.h"
 
 namespace kvloft {
 

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "common/log.h"
-#include "server/arena/table_scan.h"
+#include "server/arena/format/table_scan.h"
 
 namespace kvloft {
 namespace {

@@ -4,9 +4,9 @@
 #include <atomic>
 #include <cstdint>
 
-#include "server/arena/table.h"
+#include "server/arena/format/table.h"
+#include "server/policy/eviction_order.h"
 #include "server/policy/lru.h"
-#include "server/policy/ranking.h"
 
 namespace kvloft {
 

@@ -1,1 +1,1 @@
-kvloft_library(cache kvloft_tiers kvloft_transfer)
+kvloft_library(cache kvloft_pool kvloft_transfer)

@@ -14,12 +14,12 @@
 #include "absl/strings/string_view.h"
 #include "common/clock.h"
 #include "common/mapping.h"
+#include "common/thread_pool.h"
 #include "common/unique_fd.h"
-#include "common/workers.h"
-#include "server/cache/event_stream.h"
+#include "server/cache/events/event_stream.h"
 #include "server/cache/requests.h"
 #include "server/cache/stats.h"
-#include "server/tiers/retention_config.h"
+#include "server/core/retention_config.h"
 #include "server/tiers/tier.h"
 #include "server/tiers/tier_config.h"
 #include "server/transfer/engine_memory.h"
@@ -109,7 +109,7 @@ class Cache {
   // answer. `peer` is for the log. Not for an RPC thread.
   std::shared_ptr<const PlaceList> HearPeer(const PeerPurges& told, absl::string_view peer);
 
-  // For other daemons, whatever the tenant. See peering.h.
+  // For other daemons, whatever the tenant. See peer_reads.h.
   std::optional<Origin> FindToLend(const ChunkId& id);
   void Lend(const ChunkInfo& chunk, Bytes pages, std::shared_ptr<const void> owner,
             Tier::ReadDone done);

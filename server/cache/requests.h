@@ -13,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/id.h"
-#include "server/arena/origin.h"
+#include "server/core/origin.h"
 #include "server/policy/prefill_cost.h"
 
 namespace kvloft {

@@ -9,7 +9,7 @@
 
 #include "common/histogram.h"
 #include "server/cache/requests.h"
-#include "server/policy/capacity_curve.h"
+#include "server/policy/hit_ratio_curve.h"
 #include "server/policy/read_meter.h"
 #include "server/tiers/tier.h"
 

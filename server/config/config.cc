@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "common/status.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 #include "server/config/access_schema.h"
 #include "server/config/retention_schema.h"
 #include "server/config/schema.h"

@@ -6,7 +6,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/config/config.h"
-#include "server/tiers/retention_config.h"
+#include "server/core/retention_config.h"
 
 namespace kvloft {
 

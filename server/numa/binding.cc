@@ -9,7 +9,7 @@
 #include <array>
 #include <cstdint>
 
-#include "common/workers.h"
+#include "common/thread_pool.h"
 
 namespace kvloft {
 namespace {

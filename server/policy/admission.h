@@ -13,7 +13,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
-#include "server/policy/key_history.h"
+#include "server/policy/ghost_table.h"
 #include "server/policy/write_budget.h"
 
 namespace kvloft {

@@ -7,7 +7,7 @@
 
 #include "absl/container/node_hash_map.h"
 #include "absl/types/span.h"
-#include "server/policy/ranking.h"
+#include "server/policy/eviction_order.h"
 
 namespace kvloft {
 

@@ -18,8 +18,8 @@
 #include "absl/status/statusor.h"
 #include "common/mutex.h"
 #include "common/status.h"
-#include "common/workers.h"
-#include "server/rpc/doorkeeper.h"
+#include "common/thread_pool.h"
+#include "server/rpc/limits/call_limiter.h"
 
 namespace kvloft {
 

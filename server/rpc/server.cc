@@ -19,15 +19,15 @@
 
 #include "common/status.h"
 #include "server/access/loopback.h"
-#include "server/rpc/acceptor.h"
-#include "server/rpc/connections.h"
-#include "server/rpc/descriptor_service.h"
 #include "server/rpc/grpc_threads.h"
-#include "server/rpc/peer_service.h"
-#include "server/rpc/services.h"
-#include "server/rpc/tcp_listener.h"
-#include "server/rpc/tls_credentials.h"
-#include "server/rpc/unix_listener.h"
+#include "server/rpc/net/acceptor.h"
+#include "server/rpc/net/connections.h"
+#include "server/rpc/net/tcp_listener.h"
+#include "server/rpc/net/tls_credentials.h"
+#include "server/rpc/net/unix_listener.h"
+#include "server/rpc/services/descriptor_service.h"
+#include "server/rpc/services/peer_service.h"
+#include "server/rpc/services/services.h"
 
 namespace kvloft {
 namespace {

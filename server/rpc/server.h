@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "common/address.h"
 #include "common/size.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 #include "server/access/access_options.h"
 #include "server/access/keyring.h"
 #include "server/cache/cache.h"

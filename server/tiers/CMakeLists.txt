@@ -1,6 +1,7 @@
-pkg_check_modules(uring REQUIRED IMPORTED_TARGET liburing)
-pkg_check_modules(s3 REQUIRED IMPORTED_TARGET libcurl pugixml)
+# The interface. Each type of tier is a target of its own, and `registry` lists them all.
+add_library(kvloft_tier STATIC tier_config.cc)
+target_link_libraries(kvloft_tier PUBLIC kvloft_core kvloft_policy)
 
-kvloft_library(tiers kvloft_arena kvloft_numa)
-target_link_libraries(kvloft_tiers PRIVATE PkgConfig::uring PkgConfig::s3 OpenSSL::Crypto
-                      kvloft_peer_proto)
+foreach(folder pool disk shared fs s3 peer registry)
+  add_subdirectory(${folder})
+endforeach()

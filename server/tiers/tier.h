@@ -13,10 +13,10 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "common/mapping.h"
-#include "server/arena/chunk.h"
-#include "server/arena/observer.h"
-#include "server/arena/rules.h"
-#include "server/arena/usage.h"
+#include "server/core/chunk.h"
+#include "server/core/observer.h"
+#include "server/core/retention_rules.h"
+#include "server/core/usage.h"
 #include "server/policy/forecast.h"
 
 namespace kvloft {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "server/arena/volume.h"
+#include "server/core/volume.h"
 #include "server/policy/policy.h"
 
 namespace kvloft {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/size.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 #include "server/transfer/engine_memory.h"
 
 namespace kvloft {

@@ -7,8 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "common/mapping.h"
+#include "common/thread_pool.h"
 #include "common/unique_fd.h"
-#include "common/workers.h"
 #include "server/transfer/engine_memory.h"
 
 namespace kvloft {

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "server/policy/forecaster.h"
+#include "server/policy/reuse_predictor.h"
 #include "tests/support/chunks.h"
 #include "tests/support/purges.h"
 #include "tests/support/testing.h"

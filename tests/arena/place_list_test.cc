@@ -1,10 +1,10 @@
-#include "server/arena/place_list.h"
+#include "server/core/place_list.h"
 
 #include <fstream>
 #include <iterator>
 
-#include "server/arena/place_format.h"
-#include "server/arena/rules.h"
+#include "server/core/place_format.h"
+#include "server/core/retention_rules.h"
 #include "tests/support/testing.h"
 
 namespace kvloft {

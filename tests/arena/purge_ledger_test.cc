@@ -1,4 +1,4 @@
-#include "server/arena/purge_ledger.h"
+#include "server/core/purge_ledger.h"
 
 #include <xxhash.h>
 

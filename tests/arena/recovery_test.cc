@@ -1,4 +1,4 @@
-#include "server/arena/recovery.h"
+#include "server/arena/format/recovery.h"
 
 #include "common/file_io.h"
 #include "tests/support/chunks.h"

@@ -1,4 +1,4 @@
-#include "server/arena/running_checksums.h"
+#include "server/core/running_checksums.h"
 
 #include <random>
 

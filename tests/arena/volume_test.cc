@@ -1,4 +1,4 @@
-#include "server/arena/volume.h"
+#include "server/core/volume.h"
 
 #include "tests/support/testing.h"
 

@@ -1,6 +1,6 @@
 #include <fstream>
 
-#include "server/cache/change_log.h"
+#include "server/cache/events/change_log.h"
 #include "tests/cache/node.h"
 
 namespace kvloft {

@@ -11,7 +11,7 @@
 #include "common/mutex.h"
 #include "server/cache/cache.h"
 #include "server/tiers/disk/device.h"
-#include "server/tiers/pool.h"
+#include "server/tiers/pool/pool.h"
 #include "tests/support/testing.h"
 
 namespace kvloft {

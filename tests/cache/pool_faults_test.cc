@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "server/cache/patrol.h"
+#include "server/cache/tiering/patrol.h"
 #include "tests/cache/node.h"
 
 namespace kvloft {

@@ -4,7 +4,7 @@
 #include <fstream>
 #include <future>
 
-#include "server/arena/purge_file.h"
+#include "server/arena/format/purge_file.h"
 #include "server/tiers/disk/boot_mark.h"
 #include "tests/cache/marked_chunks.h"
 

@@ -1,9 +1,8 @@
-#include "server/cache/shares.h"
-
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "common/fair_limiter.h"
 #include "tests/cache/node.h"
 
 namespace kvloft {

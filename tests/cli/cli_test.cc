@@ -2,10 +2,10 @@
 #include <csignal>
 
 #include "server/access/loopback.h"
-#include "server/cli/startup.h"
-#include "server/cli/status_table.h"
-#include "server/cli/status_window.h"
-#include "server/cli/stop_signal.h"
+#include "server/cli/serve/startup.h"
+#include "server/cli/serve/stop_signal.h"
+#include "server/cli/status/status_table.h"
+#include "server/cli/status/status_window.h"
 #include "server/metrics/status_json.h"
 #include "tests/support/testing.h"
 

@@ -10,7 +10,7 @@
 #include "common/file_io.h"
 #include "common/keys.h"
 #include "common/size.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 #include "tests/support/testing.h"
 
 namespace kvloft {

@@ -5,7 +5,7 @@
 #include "absl/strings/str_replace.h"
 #include "common/size.h"
 #include "common/status.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 #include "tests/support/testing.h"
 
 namespace kvloft {

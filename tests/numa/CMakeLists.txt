@@ -1,1 +1,1 @@
-kvloft_test(numa kvloft_tiers PkgConfig::hwloc)
+kvloft_test(numa kvloft_disk_tier kvloft_pool PkgConfig::hwloc)

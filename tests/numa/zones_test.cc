@@ -11,7 +11,7 @@
 #include "server/numa/drive_node.h"
 #include "server/numa/topology.h"
 #include "server/tiers/disk/disk_tier.h"
-#include "server/tiers/pool.h"
+#include "server/tiers/pool/pool.h"
 #include "tests/support/chunks.h"
 #include "tests/support/testing.h"
 

@@ -1,7 +1,6 @@
-#include "server/policy/capacity_curve.h"
-
 #include <gtest/gtest.h>
 
+#include "server/policy/hit_ratio_curve.h"
 #include "tests/policy/workloads.h"
 
 namespace kvloft {

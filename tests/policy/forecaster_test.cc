@@ -1,7 +1,6 @@
-#include "server/policy/forecaster.h"
-
 #include <gtest/gtest.h>
 
+#include "server/policy/reuse_predictor.h"
 #include "tests/policy/workloads.h"
 
 namespace kvloft {

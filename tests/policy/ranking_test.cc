@@ -1,10 +1,9 @@
-#include "server/policy/ranking.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <random>
 
+#include "server/policy/eviction_order.h"
 #include "tests/policy/workloads.h"
 
 namespace kvloft {

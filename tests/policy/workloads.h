@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "server/policy/forecaster.h"
+#include "server/policy/reuse_predictor.h"
 #include "server/policy/simulated_tier.h"
 
 namespace kvloft {

@@ -1,7 +1,7 @@
 #include "tests/simulation/daemon.h"
 
 #include "common/status.h"
-#include "server/arena/former_volumes.h"
+#include "server/arena/format/former_volumes.h"
 #include "server/tiers/disk/disk_tier.h"
 #include "tests/simulation/machine/dice.h"
 #include "tests/simulation/machine/scheduler.h"

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "server/cache/cache.h"
-#include "server/tiers/pool.h"
+#include "server/tiers/pool/pool.h"
 #include "tests/simulation/model.h"
 
 namespace kvloft::simulation {

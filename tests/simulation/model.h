@@ -13,8 +13,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
-#include "server/arena/purge_ledger.h"
 #include "server/cache/requests.h"
+#include "server/core/purge_ledger.h"
 
 namespace kvloft::simulation {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "server/arena/chunk.h"
+#include "server/core/chunk.h"
 
 namespace kvloft {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "server/arena/purge_ledger.h"
+#include "server/core/purge_ledger.h"
 
 namespace kvloft {
 

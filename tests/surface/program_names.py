@@ -65,13 +65,13 @@ def configuration():
     for item, keys in item_keys().items():
         for key, value in keys.items():
             yield from with_choices(f"{item}: {key}", value)
-    options = (ROOT / "server/cli/plan_options.cc").read_text()
+    options = (ROOT / "server/cli/plan/plan_options.cc").read_text()
     speed_rules = re.search(r"SpeedRules\(\) \{\n.*?\n\}\n", options, re.S)[0]
     yield from (f"plan tier: {key}" for key in re.findall(r'\{\{"(\w+)"\}', speed_rules))
 
 
 def variables():
-    for folder in ("client", "common", "server", "workload"):
+    for folder in ("client", "common", "planner", "server", "workload"):
         for pattern in ("*.cc", "*.h", "*.py"):
             for path in (ROOT / folder).rglob(pattern):
                 yield from re.findall(r'"(KVLOFT_[A-Z_]+)"', path.read_text())

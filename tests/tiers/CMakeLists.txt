@@ -1,1 +1,1 @@
-kvloft_test(tiers kvloft_tiers)
+kvloft_test(tiers kvloft_pool kvloft_tiers)

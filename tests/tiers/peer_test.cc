@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "server/tiers/open_tier.h"
 #include "server/tiers/peer/peer_type.h"
+#include "server/tiers/registry/open_tier.h"
 #include "tests/support/testing.h"
 
 namespace kvloft {

@@ -1,4 +1,4 @@
-#include "server/tiers/pool.h"
+#include "server/tiers/pool/pool.h"
 
 #include <fstream>
 

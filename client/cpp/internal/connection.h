@@ -7,7 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "client/cpp/internal/session.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 
 namespace kvloft::client::internal {
 

@@ -9,7 +9,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "server/arena/arena_files.h"
+#include "server/arena/format/arena_files.h"
 
 namespace kvloft {
 

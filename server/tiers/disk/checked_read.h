@@ -8,9 +8,9 @@
 
 #include "absl/status/status.h"
 #include "common/mutex.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 #include "server/arena/arena.h"
-#include "server/arena/running_checksums.h"
+#include "server/core/running_checksums.h"
 #include "server/tiers/tier.h"
 
 namespace kvloft {

@@ -6,7 +6,7 @@
 
 #include "common/log.h"
 #include "common/status.h"
-#include "server/arena/chunk.h"
+#include "server/core/chunk.h"
 #include "server/tiers/disk/engines.h"
 
 namespace kvloft {

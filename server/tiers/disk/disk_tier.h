@@ -12,7 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/arena/volume.h"
+#include "server/core/volume.h"
 #include "server/numa/sockets.h"
 #include "server/policy/policy.h"
 #include "server/tiers/disk/device.h"

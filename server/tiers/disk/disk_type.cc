@@ -1,9 +1,9 @@
 #include "server/tiers/disk/disk_type.h"
 
-#include "server/arena/arena_files.h"
+#include "server/arena/format/arena_files.h"
+#include "server/arena/format/arena_inspection.h"
 #include "server/numa/binding.h"
 #include "server/numa/topology.h"
-#include "server/tiers/arena_inspection.h"
 #include "server/tiers/disk/disk_tier.h"
 
 namespace kvloft {

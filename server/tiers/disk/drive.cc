@@ -6,7 +6,7 @@
 
 #include "common/file_io.h"
 #include "common/status.h"
-#include "server/arena/zeroing.h"
+#include "server/arena/erase/zeroing.h"
 #include "server/tiers/disk/boot_mark.h"
 #include "server/tiers/disk/checked_read.h"
 #include "server/tiers/disk/round_trip.h"

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "common/mutex.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 #include "server/arena/arena.h"
-#include "server/arena/scrubber.h"
+#include "server/arena/erase/eraser.h"
 #include "server/tiers/disk/device.h"
 #include "server/tiers/tier.h"
 

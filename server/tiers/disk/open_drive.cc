@@ -6,7 +6,7 @@
 #include "common/file_io.h"
 #include "common/status.h"
 #include "common/threads.h"
-#include "server/arena/zeroing.h"
+#include "server/arena/erase/zeroing.h"
 #include "server/numa/binding.h"
 #include "server/numa/drive_node.h"
 #include "server/tiers/disk/boot_mark.h"

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/arena/volume.h"
+#include "server/core/volume.h"
 #include "server/tiers/disk/disk_tier.h"
 #include "server/tiers/disk/drive.h"
 

@@ -7,7 +7,7 @@
 
 #include "common/file_io.h"
 #include "common/status.h"
-#include "server/arena/chunk.h"
+#include "server/core/chunk.h"
 
 namespace kvloft {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "server/arena/arena_files.h"
+#include "server/arena/format/arena_files.h"
 
 namespace kvloft {
 

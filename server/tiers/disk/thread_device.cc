@@ -4,7 +4,7 @@
 #include "common/clock.h"
 #include "common/file_io.h"
 #include "common/mutex.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 #include "server/tiers/disk/engines.h"
 #include "server/tiers/disk/io_queue.h"
 

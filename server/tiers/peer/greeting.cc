@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "common/status.h"
-#include "server/arena/place_format.h"
+#include "server/core/place_format.h"
 
 namespace kvloft {
 namespace {

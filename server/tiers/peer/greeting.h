@@ -1,7 +1,7 @@
 // Both ends of a greeting, in which two daemons tell each other of their purges.
 //
 // A daemon of the first release sends and expects one ledger. Later ones send their groups of peers
-// (server/arena/place_list.h), and the digest of those shows that they do. Either is left out when
+// (server/core/place_list.h), and the digest of those shows that they do. Either is left out when
 // the other side is known to have the same.
 #pragma once
 
@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "kvloft/v1/peer.pb.h"
-#include "server/arena/place_list.h"
+#include "server/core/place_list.h"
 #include "server/tiers/peer/wire.h"
 
 namespace kvloft {

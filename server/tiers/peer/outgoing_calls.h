@@ -13,7 +13,7 @@
 #include "absl/time/time.h"
 #include "common/credentials.h"
 #include "common/mutex.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 
 namespace kvloft {
 

@@ -6,9 +6,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "server/tiers/peer/location_cache.h"
+#include "server/tiers/peer/membership.h"
 #include "server/tiers/peer/outgoing_calls.h"
-#include "server/tiers/peer/roster.h"
-#include "server/tiers/peer/sightings.h"
 
 namespace kvloft {
 namespace {

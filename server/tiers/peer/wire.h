@@ -13,7 +13,7 @@
 #include "absl/strings/string_view.h"
 #include "common/id.h"
 #include "common/size.h"
-#include "server/arena/chunk.h"
+#include "server/core/chunk.h"
 #include "server/tiers/tier.h"
 
 namespace kvloft {

@@ -13,7 +13,7 @@
 #include "absl/time/clock.h"
 #include "common/mutex.h"
 #include "common/status.h"
-#include "server/tiers/s3/key_cache.h"
+#include "server/tiers/s3/credentials_cache.h"
 #include "server/tiers/s3/replies.h"
 #include "server/tiers/shared/files.h"
 

@@ -10,7 +10,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/hash/hash.h"
-#include "server/arena/chunk.h"
+#include "server/core/chunk.h"
 
 namespace kvloft {
 

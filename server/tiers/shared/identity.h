@@ -13,7 +13,7 @@
 
 #include "absl/types/span.h"
 #include "common/mutex.h"
-#include "server/arena/rules.h"
+#include "server/core/retention_rules.h"
 #include "server/tiers/shared/catalog.h"
 #include "server/tiers/shared/format.h"
 

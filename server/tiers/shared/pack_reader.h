@@ -8,7 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "common/mutex.h"
-#include "server/tiers/shared/site.h"
+#include "server/tiers/shared/context.h"
 
 namespace kvloft {
 

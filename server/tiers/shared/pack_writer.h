@@ -15,7 +15,7 @@
 
 #include "absl/status/status.h"
 #include "common/mutex.h"
-#include "server/tiers/shared/site.h"
+#include "server/tiers/shared/context.h"
 
 namespace kvloft {
 

@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 #include "server/transfer/cuda/context.h"
 #include "server/transfer/cuda/copy_plan.h"
 #include "server/transfer/cuda/pinned_pool.h"

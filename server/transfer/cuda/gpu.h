@@ -12,7 +12,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 #include "server/numa/binding.h"
 #include "server/numa/sockets.h"
 #include "server/transfer/cuda/context.h"

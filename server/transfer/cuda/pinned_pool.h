@@ -11,7 +11,7 @@
 #include "common/mapping.h"
 #include "common/mutex.h"
 #include "common/size.h"
-#include "common/workers.h"
+#include "common/thread_pool.h"
 #include "server/transfer/cuda/context.h"
 #include "server/transfer/cuda/copy_plan.h"
 #include "server/transfer/cuda/cuda_ipc.h"

@@ -14,8 +14,8 @@
 #include "common/fence.h"
 #include "common/file_io.h"
 #include "server/access/caller.h"
-#include "server/rpc/descriptor_service.h"
-#include "server/tiers/pool.h"
+#include "server/rpc/services/descriptor_service.h"
+#include "server/tiers/pool/pool.h"
 #include "tests/fuzz/target.h"
 
 namespace kvloft::fuzz {

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "absl/numeric/int128.h"
-#include "server/arena/chunk.h"
+#include "server/core/chunk.h"
 #include "tests/fuzz/target.h"
 
 namespace kvloft::fuzz {

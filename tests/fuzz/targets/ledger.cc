@@ -2,7 +2,7 @@
 
 #include <xxhash.h>
 
-#include "server/arena/purge_ledger.h"
+#include "server/core/purge_ledger.h"
 #include "tests/fuzz/target.h"
 
 namespace kvloft::fuzz {

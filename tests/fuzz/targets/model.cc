@@ -1,6 +1,6 @@
 // A model's config.json, as `kvloft plan` reads it.
 
-#include "server/plan/layers.h"
+#include "planner/layers.h"
 #include "tests/fuzz/target.h"
 
 namespace kvloft::fuzz {

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "server/arena/place_format.h"
+#include "server/core/place_format.h"
 #include "tests/fuzz/target.h"
 
 namespace kvloft::fuzz {

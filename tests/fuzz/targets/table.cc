@@ -1,6 +1,6 @@
 // An arena's table, as any crash or damage may leave it. Recovery must make a consistent arena.
 
-#include "server/arena/table.h"
+#include "server/arena/format/table.h"
 
 #include <xxhash.h>
 
@@ -9,7 +9,7 @@
 
 #include "common/file_io.h"
 #include "server/arena/arena.h"
-#include "server/arena/recovery.h"
+#include "server/arena/format/recovery.h"
 #include "tests/fuzz/target.h"
 
 namespace kvloft::fuzz {

@@ -11,7 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
-#include "server/tiers/s3/key_sources.h"
+#include "server/tiers/s3/credentials_providers.h"
 #include "server/tiers/s3/s3_store.h"
 #include "tests/tiers/s3/scripted_server.h"
 

@@ -1,0 +1,2 @@
+kvloft_library(planner kvloft_policy kvloft_workload)
+target_link_libraries(kvloft_planner PRIVATE nlohmann_json::nlohmann_json)

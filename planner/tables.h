@@ -1,0 +1,26 @@
+// The figures of a plan in words, for the terminal and the HTML page alike.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "planner/report.h"
+
+namespace kvloft::plan {
+
+inline constexpr char kMeasured[] = "measured";
+inline constexpr char kGiven[] = "given";
+inline constexpr char kPredicted[] = "predicted";
+
+struct Table {
+  std::string title;
+  // The first is the header. The last cell of each says where its figures come from.
+  std::vector<std::vector<std::string>> rows;
+};
+
+std::vector<Table> TablesOf(const Plan& plan);
+
+std::string FormatSeconds(double seconds);
+std::string FormatShare(double share);
+
+}  // namespace kvloft::plan

@@ -1,0 +1,130 @@
+#include "server/arena/erase/eraser.h"
+
+#include <unistd.h>
+
+#include <utility>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "common/status.h"
+#include "server/arena/format/purge_file.h"
+
+namespace kvloft {
+namespace {
+
+// For the transfers that still pin pages with purged bytes in them.
+constexpr absl::Duration kPatience = absl::Seconds(30);
+constexpr absl::Duration kPause = absl::Milliseconds(2);
+// Between two steps. The arena's lock is not fair, so lookups might otherwise wait for them all.
+constexpr absl::Duration kBreath = absl::Microseconds(20);
+
+}  // namespace
+
+Scrubber::Scrubber(Arena& arena, const ArenaFiles& files, Owner owner)
+    : arena_(arena),
+      files_(files),
+      owner_(std::move(owner)),
+      stored_places_(arena.place().places),
+      stored_(arena.place().purges) {}
+
+Scrubber::~Scrubber() { stopping_ = true; }
+
+void Scrubber::Scrub(absl::AnyInvocable<void(absl::Status)> done) {
+  thread_.Post([this, done = std::move(done)]() mutable { done(Run()); });
+}
+
+void Scrubber::StoreLedgerAgain() {
+  thread_.Post([this] {
+    stored_places_ = nullptr;
+    StorePlaces().IgnoreError();  // The next scrub tries again.
+    // If this fails the chunks are ahead of their folder's ledger, so misses after a restart.
+    stored_ = arena_.rules()->purges;
+    if (stored_->empty() || !WritePurges(files_, *stored_).ok()) {
+      stored_ = std::make_shared<PurgeLedger>();
+    }
+  });
+}
+
+PlaceReport Scrubber::Report() const {
+  PlaceReport report = arena_.place();
+  const std::shared_ptr<const PlaceList> latest = arena_.rules()->places;
+  MutexLock lock(mutex_);
+  report.storing_places = !files_.read_only && latest != tried_places_;
+  return report;
+}
+
+absl::Status Scrubber::StorePlaces() {
+  const std::shared_ptr<const PlaceList> places = arena_.rules()->places;
+  if (places == nullptr) return absl::OkStatus();
+  absl::Status status;
+  if (stored_places_ != places && (stored_places_ == nullptr || *stored_places_ != *places)) {
+    status = WritePlaces(files_, arena_.place().ids.front(), *places);
+  }
+  if (status.ok()) stored_places_ = places;
+  MutexLock lock(mutex_);
+  tried_places_ = places;
+  return status;
+}
+
+absl::Status Scrubber::Run() {
+  const std::shared_ptr<const Rules> rules = arena_.rules();
+  if (files_.read_only) {
+    if (*rules->purges == *stored_) return absl::OkStatus();
+    return absl::FailedPreconditionError(absl::StrCat(
+        files_.folder, " is read-only, so what is purged is only hidden there; to erase it, start ",
+        "once without read-only"));
+  }
+  const bool purging = *rules->purges != *erased_;
+  // A file system too full for these files is no reason to keep the bytes.
+  absl::Status status = StorePlaces();
+  if (*rules->purges != *stored_) {
+    const absl::Status written = WritePurges(files_, *rules->purges);
+    if (written.ok()) stored_ = rules->purges;
+    status.Update(written);
+  }
+  if (!purging && !rules->Expires()) return status;
+  if (purging || arena_.MayHoldExpired()) {
+    for (ListCursor cursor = 0; (cursor = arena_.WithdrawDead(*cursor));) absl::SleepFor(kBreath);
+  }
+  if (purging && owner_.drop_stale_records) status.Update(owner_.drop_stale_records());
+  arena_.OweResidue(purging);
+  unsynced_ = unsynced_ || purging;
+  status.Update(WithContext(files_.data_path, EraseResidue(purging)));
+  status.Update(Sync());
+  if (status.ok()) erased_ = rules->purges;
+  return status;
+}
+
+// What has only expired is not waited for: a later scrub finds it.
+absl::Status Scrubber::EraseResidue(bool purging) {
+  for (absl::Duration waited; waited < kPatience;) {
+    if (stopping_) return absl::CancelledError("the daemon is stopping");
+    // Erasing may take long, and a meeting must not wait that long to be remembered.
+    if (Report().storing_places) StorePlaces().IgnoreError();
+    const std::vector<PageRange> ranges = arena_.BorrowResidue();
+    // Or a crash would leave records of zeroed pages, which would count as damage.
+    if (!ranges.empty() && owner_.clear_records) owner_.clear_records();
+    absl::Status status;
+    for (const PageRange& range : ranges) status.Update(owner_.zero(range));
+    arena_.ReturnResidue(ranges, status.ok());
+    KVLOFT_RETURN_IF_ERROR(status);
+    unsynced_ = unsynced_ || !ranges.empty();
+    const Arena::Debt debt = arena_.debt();
+    if (debt.in_free_space) continue;
+    if (!purging || !debt.under_pins) return absl::OkStatus();
+    absl::SleepFor(kPause);
+    waited += kPause;
+  }
+  return absl::DeadlineExceededError("a transfer that does not end still uses some of the bytes");
+}
+
+absl::Status Scrubber::Sync() {
+  if (!unsynced_) return absl::OkStatus();
+  if (owner_.clear_records) owner_.clear_records();
+  if (fdatasync(files_.data.get()) != 0) return ErrnoError("cannot sync ", files_.data_path);
+  if (fdatasync(files_.table.get()) != 0) return ErrnoError("cannot sync ", files_.table_path);
+  unsynced_ = false;
+  return absl::OkStatus();
+}
+
+}  // namespace kvloft

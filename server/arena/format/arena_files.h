@@ -1,0 +1,54 @@
+// An arena's folder, locked against other daemons, with its two files open.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/unique_fd.h"
+#include "server/core/volume.h"
+
+namespace kvloft {
+
+struct ArenaFiles {
+  enum class Access : uint8_t {
+    kWrite,  // Creates what is missing.
+    kRead,   // Shares the folder with other readers.
+    kLook,   // Reads, and takes no lock.
+  };
+
+  // InvalidArgument if the path cannot be used, or holds another format version or only files that
+  // are not ours; all is then left as it was. AlreadyExists if a live process has the lock.
+  // DataLoss if one of the two files is missing, and is not to be created. Unavailable if
+  // /etc/fstab names a volume for the folder that is not mounted.
+  static absl::StatusOr<ArenaFiles> Open(const std::string& folder, Access access = Access::kWrite);
+  // The errno with which the path turned out unusable, or 0 for any other error of Open.
+  static int ErrnoOf(const absl::Status& error);
+  // What Open would say of the folder's contents. It changes nothing, and takes no lock.
+  static absl::Status CheckContents(const std::string& folder);
+  // Whether the folder has one of the two files.
+  static bool LieIn(const std::string& folder);
+
+  // Whether either path has ceased to lead to the open file.
+  bool Gone() const;
+  // Puts new, empty files at the paths, under the same descriptors. It refuses what Open does, and
+  // the bare mount point of the volume that it was opened on.
+  absl::Status Renew() const;
+  // For kLook: whether a daemon may be writing.
+  bool InUse() const;
+
+  // The space that the files take now, and the most that their file system has for them.
+  uint64_t HeldBytes() const;
+  absl::StatusOr<uint64_t> RoomBytes() const;
+
+  bool read_only = false;
+  std::string folder;
+  std::string data_path;
+  std::string table_path;
+  UniqueFd lock;
+  UniqueFd data;
+  UniqueFd table;
+  Volume volume;  // Only for kWrite.
+};
+
+}  // namespace kvloft

@@ -1,0 +1,76 @@
+#include "server/arena/format/purge_file.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <string>
+
+#include "common/file_io.h"
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+Bytes BytesIn(std::string& text) {
+  return {reinterpret_cast<std::byte*>(text.data()), text.size()};
+}
+
+// Nothing if there is no such file.
+absl::StatusOr<std::optional<std::string>> ReadWhole(const std::string& folder, const char* name,
+                                                     uint64_t max_bytes) {
+  const std::string path = absl::StrCat(folder, "/", name);
+  const UniqueFd file(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_CLOEXEC));
+  if (!file.valid()) {
+    if (errno == ENOENT) return std::nullopt;
+    return ErrnoError("cannot open ", path);
+  }
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, FileSize(file.get()));
+  std::string stored(std::min(size_bytes, max_bytes), '\0');
+  KVLOFT_RETURN_IF_ERROR(WithContext(path, ReadAt(file.get(), 0, BytesIn(stored))));
+  return stored;
+}
+
+absl::Status ReplaceWhole(const ArenaFiles& files, const char* name, std::string stored) {
+  // The path may lead to somebody else's file now, or to none that a restart would read.
+  if (files.Gone()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the files in ", files.folder, " were removed, replaced or unmounted"));
+  }
+  const std::string path = absl::StrCat(files.folder, "/", name);
+  const std::string draft = path + ".new";
+  const UniqueFd file(
+      open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600));
+  if (!file.valid()) return ErrnoError("cannot create ", draft);
+  KVLOFT_RETURN_IF_ERROR(WithContext(draft, WriteAt(file.get(), 0, BytesIn(stored))));
+  if (fsync(file.get()) != 0) return ErrnoError("cannot sync ", draft);
+  if (std::rename(draft.c_str(), path.c_str()) != 0) return ErrnoError("cannot replace ", path);
+  if (fsync(files.lock.get()) != 0) return ErrnoError("cannot sync ", files.folder);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<PurgeLedger> ReadPurges(const ArenaFiles& files) {
+  KVLOFT_ASSIGN_OR_RETURN(const std::optional<std::string> stored,
+                          ReadWhole(files.folder, kPurgeFileName, PurgeLedger::kMaxStoredBytes));
+  return stored ? PurgeLedger::Parse(*stored) : PurgeLedger();
+}
+
+absl::StatusOr<std::optional<StoredPlaces>> ReadPlaces(const std::string& folder) {
+  KVLOFT_ASSIGN_OR_RETURN(const std::optional<std::string> stored,
+                          ReadWhole(folder, kPlacesFileName, kMaxStoredPlacesBytes));
+  if (!stored) return std::nullopt;
+  return ParsePlaces(*stored);
+}
+
+absl::Status WritePurges(const ArenaFiles& files, const PurgeLedger& purges) {
+  return ReplaceWhole(files, kPurgeFileName, purges.Serialize());
+}
+
+absl::Status WritePlaces(const ArenaFiles& files, PlaceId holder, const PlaceList& places) {
+  return ReplaceWhole(files, kPlacesFileName, SerializePlaces(holder, places));
+}
+
+}  // namespace kvloft

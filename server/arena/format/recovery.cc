@@ -1,0 +1,211 @@
+#include "server/arena/format/recovery.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "common/file_io.h"
+#include "common/log.h"
+#include "common/random_bits.h"
+#include "common/status.h"
+#include "server/arena/erase/zeroing.h"
+#include "server/arena/format/purge_file.h"
+#include "server/arena/format/table_scan.h"
+#include "server/arena/free_space.h"
+
+namespace kvloft {
+namespace {
+
+constexpr uint64_t kPagesPerMove = 1024;
+
+// The order of use is lost with the process. Depth keeps what matters most: tails go first.
+std::vector<Placement> TailsFirst(std::vector<Placement> latest_first) {
+  // Sorting the placements themselves would take most of a restart.
+  std::vector<uint64_t> order(latest_first.size());
+  for (uint64_t i = 0; i < order.size(); ++i) {
+    order[i] = uint64_t{latest_first[i].chunk.position} << 32 | i;
+  }
+  std::ranges::sort(order, std::greater());
+  std::vector<Placement> chunks;
+  chunks.reserve(order.size());
+  for (const uint64_t each : order) chunks.push_back(std::move(latest_first[each & UINT32_MAX]));
+  return chunks;
+}
+
+class Recovery {
+ public:
+  Recovery(const ArenaFiles& files, uint64_t capacity_pages)
+      : files_(files), capacity_pages_(capacity_pages) {}
+
+  // `spare` is the copy of the folder's ledger in its list of places, or null.
+  absl::StatusOr<Recovered> Run(const PurgeLedger* spare) {
+    KVLOFT_ASSIGN_OR_RETURN(const uint64_t data_bytes, FileSize(files_.data.get()));
+    absl::StatusOr<PurgeLedger> purges = ReadPurges(files_);
+    if (!purges.ok() && !absl::IsDataLoss(purges.status())) return purges.status();
+    KVLOFT_ASSIGN_OR_RETURN(TableScan scan, ScanTable(files_.table.get(), data_bytes));
+    // Records check themselves, so a damaged header or a torn end is only counted and mended.
+    const bool frame_damaged = data_bytes > 0 && (!scan.header_intact || scan.torn);
+    recovered_.damaged = scan.corrupt_slots.size() + scan.lost.size() + (frame_damaged ? 1 : 0);
+    if (!files_.read_only) KVLOFT_RETURN_IF_ERROR(MendTable(scan));
+    if (!purges.ok() && spare != nullptr) {
+      if (!files_.read_only) KVLOFT_RETURN_IF_ERROR(WritePurges(files_, *spare));
+      purges = *spare;
+      ++recovered_.damaged;
+    }
+    if (!purges.ok()) return files_.read_only ? Recovered{.damaged = 1} : StartAfresh();
+    recovered_.place.purges = std::make_shared<PurgeLedger>(*std::move(purges));
+    recovered_.chunks = TailsFirst(std::move(scan.chunks));
+    if (files_.read_only) return std::move(recovered_);
+    if (data_bytes > capacity_pages_ * kPageBytes) KVLOFT_RETURN_IF_ERROR(Shrink());
+    KVLOFT_RETURN_IF_ERROR(ResizeData(capacity_pages_));
+    return std::move(recovered_);
+  }
+
+ private:
+  // No later purge could reach the blocks that the file gives up, so they are overwritten first.
+  absl::Status ResizeData(uint64_t pages) {
+    const int data = files_.data.get();
+    KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, FileSize(data));
+    if (PagesFor(size_bytes) > pages) {
+      KVLOFT_RETURN_IF_ERROR(OverwriteOnDevice(data, {pages, PagesFor(size_bytes) - pages}));
+    }
+    return Resize(data, pages * kPageBytes);
+  }
+
+  // Without its purges, any of the chunks may be one that must not be served or kept.
+  absl::StatusOr<Recovered> StartAfresh() {
+    LogWarning(files_.folder, ": ", kPurgeFileName, " is damaged, so all chunks are erased");
+    KVLOFT_RETURN_IF_ERROR(Resize(files_.table.get(), SlotOffset(0)));
+    KVLOFT_RETURN_IF_ERROR(ResizeData(0));
+    KVLOFT_RETURN_IF_ERROR(Resize(files_.data.get(), capacity_pages_ * kPageBytes));
+    if (fsync(files_.table.get()) != 0 || fsync(files_.data.get()) != 0) {
+      return ErrnoError("cannot sync its files");
+    }
+    KVLOFT_RETURN_IF_ERROR(WritePurges(files_, PurgeLedger()));
+    return Recovered{.damaged = recovered_.damaged + 1};
+  }
+
+  absl::Status MendTable(const TableScan& scan) {
+    const int table = files_.table.get();
+    if (!scan.header_intact || scan.torn) {
+      KVLOFT_RETURN_IF_ERROR(Resize(table, SlotOffset(scan.slots)));
+      KVLOFT_RETURN_IF_ERROR(WriteAt(table, 0, BytesOf(TableHeader::ForVersion(kTableVersion))));
+    }
+    for (const std::vector<uint32_t>* slots : {&scan.corrupt_slots, &scan.stale_slots}) {
+      for (const uint32_t slot : *slots) KVLOFT_RETURN_IF_ERROR(ClearRecord(table, slot));
+    }
+    for (const Placement& lost : scan.lost) {
+      for (const Extent& extent : lost.extents) {
+        KVLOFT_RETURN_IF_ERROR(ClearRecord(table, extent.slot));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Shrink() {
+    std::vector<Placement>& chunks = recovered_.chunks;
+    auto kept = chunks.end();
+    for (uint64_t pages = 0; kept != chunks.begin(); --kept) {
+      pages += PagesFor(std::prev(kept)->chunk.size_bytes);
+      if (pages > capacity_pages_) break;
+    }
+    LogInfo(files_.folder, ": shrinking to ", FormatSize(capacity_pages_ * kPageBytes),
+            ", keeping ", chunks.end() - kept, " of ", chunks.size(), " chunks");
+    chunks.erase(chunks.begin(), kept);
+
+    FreeSpace space(capacity_pages_);
+    for (const Placement& placement : chunks) {
+      for (const Extent& extent : placement.extents) {
+        if (const PageRange inside = Inside(extent); inside.count > 0) space.Take(inside);
+      }
+    }
+    // Until the table is rewritten, a crash leaves the kept chunks where their records say.
+    uint32_t next_slot = 0;
+    for (Placement& placement : chunks) KVLOFT_RETURN_IF_ERROR(MoveIn(placement, space, next_slot));
+    KVLOFT_RETURN_IF_ERROR(Resize(files_.table.get(), SlotOffset(0)));
+    for (const Placement& placement : chunks) {
+      KVLOFT_RETURN_IF_ERROR(WriteRecords(files_.table.get(), placement));
+    }
+    return absl::OkStatus();
+  }
+
+  // The part of the extent that lies before the new end.
+  PageRange Inside(const Extent& extent) const {
+    const uint64_t room = capacity_pages_ - std::min(capacity_pages_, extent.first_page);
+    return {extent.first_page, std::min<uint64_t>(extent.pages, room)};
+  }
+
+  absl::Status MoveIn(Placement& placement, FreeSpace& space, uint32_t& next_slot) {
+    const auto add = [&](PageRange range) {
+      placement.extents.push_back({range.first, static_cast<uint32_t>(range.count), next_slot++});
+    };
+    const auto former = placement.extents;
+    placement.extents.clear();
+    for (const Extent& extent : former) {
+      const PageRange inside = Inside(extent);
+      if (inside.count > 0) add(inside);
+      uint64_t from_page = inside.end();
+      for (const PageRange& target : space.Allocate(extent.pages - inside.count)) {
+        KVLOFT_RETURN_IF_ERROR(CopyPages(from_page, target));
+        from_page += target.count;
+        add(target);
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CopyPages(uint64_t from_page, PageRange target) {
+    buffer_.resize(kPagesPerMove * kPageBytes);
+    for (uint64_t done = 0; done < target.count; done += kPagesPerMove) {
+      const Bytes bytes(buffer_.data(), std::min(kPagesPerMove, target.count - done) * kPageBytes);
+      KVLOFT_RETURN_IF_ERROR(ReadAt(files_.data.get(), (from_page + done) * kPageBytes, bytes));
+      KVLOFT_RETURN_IF_ERROR(WriteAt(files_.data.get(), (target.first + done) * kPageBytes, bytes));
+    }
+    return absl::OkStatus();
+  }
+
+  const ArenaFiles& files_;
+  const uint64_t capacity_pages_;
+  Recovered recovered_;
+  std::vector<std::byte> buffer_;
+};
+
+void Identify(const ArenaFiles& files, std::optional<StoredPlaces> stored, Recovered& recovered) {
+  PlaceReport& place = recovered.place;
+  place.location = files.folder;
+  place.reachable = true;
+  if (const absl::StatusOr<Volume> volume = Volume::Of(files.folder); volume.ok()) {
+    place.volume = *volume;
+  }
+  if (stored) {
+    place.ids = {stored->holder};
+    place.places = std::make_shared<PlaceList>(std::move(stored->list));
+    return;
+  }
+  place.ids = {files.read_only ? IdOfLocation(files.folder) : RandomBits()};
+  const bool unused = recovered.chunks.empty() && place.purges->empty();
+  place.history = unused ? PlaceReport::History::kNone : PlaceReport::History::kUnrecorded;
+}
+
+}  // namespace
+
+absl::StatusOr<Recovered> Recover(const ArenaFiles& files, uint64_t capacity_pages) {
+  absl::StatusOr<std::optional<StoredPlaces>> stored = ReadPlaces(files.folder);
+  if (absl::IsDataLoss(stored.status())) {
+    LogWarning(files.folder, ": ", kPlacesFileName, " is damaged, and will be written anew");
+    stored = std::nullopt;
+  }
+  if (!stored.ok()) return WithContext(files.folder, stored.status());
+  const Place* const own = *stored ? (*stored)->list.Find((*stored)->holder) : nullptr;
+  absl::StatusOr<Recovered> recovered =
+      Recovery(files, capacity_pages).Run(own != nullptr ? own->purges.get() : nullptr);
+  if (!recovered.ok()) return WithContext(files.folder, recovered.status());
+  Identify(files, *std::move(stored), *recovered);
+  if (recovered->damaged > 0) {
+    LogWarning(files.folder, ": left out ", recovered->damaged, " damaged entries");
+  }
+  return recovered;
+}
+
+}  // namespace kvloft

@@ -1,0 +1,42 @@
+// Tells clients which tier holds which chunk, now and from now on. Any thread may call it.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "common/fair_limiter.h"
+#include "server/cache/events/change_log.h"
+#include "server/cache/events/event_stream.h"
+#include "server/cache/model/namespaces.h"
+#include "server/cache/tiering/hierarchy.h"
+
+namespace kvloft {
+
+class Events {
+ public:
+  // Observes every tier for as long as it exists.
+  Events(Hierarchy& hierarchy, const Namespaces& namespaces);
+  // No stream may be left.
+  ~Events();
+
+  // Of one namespace, or of all if `only` is null.
+  absl::StatusOr<std::unique_ptr<EventStream>> Watch(std::shared_ptr<const Namespace> only,
+                                                     const WatchParams& params);
+  absl::StatusOr<std::vector<ChunkEvent>> Locate(const Namespace& space,
+                                                 absl::Span<const Key> keys) const;
+
+ private:
+  class Stream;
+
+  void Observe(Level level, const Observer& observer) const;
+  std::vector<ChunkEvent> Runs(absl::Span<const ChunkChange> changes) const;
+
+  const Hierarchy& hierarchy_;
+  const Namespaces& namespaces_;
+  std::vector<std::string> tier_names_;  // By level.
+  Shares places_;
+  ChangeLog log_;
+};
+
+}  // namespace kvloft

@@ -1,0 +1,155 @@
+#include "server/cache/feedback/access_tracker.h"
+
+#include <algorithm>
+
+#include "server/cache/model/engine_blocks.h"
+#include "server/cache/read/prefix_match.h"
+
+namespace kvloft {
+namespace {
+
+// A capacity that follows the free space wavers by up to this part, which a curve ignores.
+constexpr uint64_t kCapacityPerWaver = 32;
+
+// What a position takes: always, and at most.
+struct PositionPages {
+  explicit PositionPages(const Chain& chain) {
+    for (const GroupSpec& group : chain.space().spec().groups) {
+      full += PagesFor(group.chunk_bytes);
+      if (group.window_chunks == 0) dense += PagesFor(group.chunk_bytes);
+    }
+  }
+
+  uint32_t dense = 0;
+  uint32_t full = 0;
+};
+
+std::vector<CurveChunk> DenseChunks(absl::Span<const uint64_t> hashes, PositionPages pages) {
+  std::vector<CurveChunk> chunks(hashes.size(), {.size = pages.dense});
+  for (size_t i = 0; i < hashes.size(); ++i) chunks[i].hash = hashes[i];
+  return chunks;
+}
+
+void AddIfSparse(const Chain& chain, size_t index, std::vector<CurveChunk>& chunks) {
+  if (chain.space().spec().groups[chain.GroupAt(index)].window_chunks == 0) return;
+  const ChunkInfo chunk = chain.At(index);
+  chunks[chunk.position].size += PagesFor(chunk.size_bytes);
+}
+
+}  // namespace
+
+Traffic::Traffic(Policy policy, size_t levels) : policy_(policy), curve_pages_(levels) {
+  for (size_t level = 0; level < levels; ++level) curves_.emplace_back(policy, 0);
+}
+
+void Traffic::SetCapacity(size_t level, uint64_t capacity_bytes) {
+  const uint64_t pages = capacity_bytes / kPageBytes;
+  {
+    MutexLock lock(mutex_);
+    largest_tier_pages_ = std::max(largest_tier_pages_, pages);
+  }
+  MutexLock lock(curves_mutex_);
+  const auto [least, most] = std::minmax(pages, curve_pages_[level]);
+  // A tier without capacity is away, and is likely to return as it was.
+  if (pages == 0 || most - least <= most / kCapacityPerWaver) return;
+  curve_pages_[level] = pages;
+  curves_[level] = CapacityCurve(policy_, pages);
+}
+
+Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const Hit& hit) {
+  const PositionPages pages(chain);
+  const absl::Span<const uint64_t> hashes = chain.position_hashes();
+  std::vector<CurveChunk> chunks = DenseChunks(hashes, pages);
+  if (pages.dense < pages.full) {
+    for (const FoundChunk& found : hit.chunks) AddIfSparse(chain, found.index, chunks);
+  }
+  Request request;
+  Use for_curves;
+  {
+    MutexLock lock(mutex_);
+    Forecaster& forecaster = ForecasterOf(chain);
+    request.use = forecaster.Begin(hashes);
+    request.use.tenant = chain.space().tenant_tag();
+    for_curves = ForCurves(request.use);
+    // They may be from before a restart.
+    forecaster.SetFate(hashes.subspan(start, hit.held_end - start), Fate::kStored);
+    request.fates.reserve(hashes.size() - hit.partial_end);
+    for (uint32_t position = start; position < hashes.size(); ++position) {
+      const Fate fate =
+          position < hit.held_end ? Fate::kStored : forecaster.FateOf(hashes[position]);
+      chunks[position].stored_before = fate == Fate::kStored;
+      if (position >= hit.partial_end) request.fates.push_back(fate);
+    }
+  }
+  MutexLock lock(curves_mutex_);
+  for (CapacityCurve& curve : curves_) {
+    curve.Lookup({chunks, pages.full, for_curves}, start, hit.end,
+                 chain.space().spec().chunk_tokens);
+  }
+  return request;
+}
+
+Use Traffic::NoteStore(const Chain& chain, const EngineBlocks& blocks) {
+  const PositionPages pages(chain);
+  const absl::Span<const uint64_t> hashes = chain.position_hashes();
+  std::vector<CurveChunk> chunks = DenseChunks(hashes.first(blocks.end()), pages);
+  const size_t end = chain.Index(blocks.end(), 0);
+  for (size_t index = chain.Index(blocks.start(), 0); index < end; ++index) {
+    if (blocks.Has(chain.At(index).position, chain.GroupAt(index))) {
+      AddIfSparse(chain, index, chunks);
+    }
+  }
+  Use use;
+  Use for_curves;
+  {
+    MutexLock lock(mutex_);
+    use = ForecasterOf(chain).Continue(hashes);
+    use.tenant = chain.space().tenant_tag();
+    for_curves = ForCurves(use);
+  }
+  MutexLock lock(curves_mutex_);
+  for (CapacityCurve& curve : curves_) curve.Store({chunks, pages.full, for_curves});
+  return use;
+}
+
+void Traffic::NoteFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate) {
+  if (begin >= end) return;
+  const absl::Span<const uint64_t> hashes = chain.position_hashes().subspan(begin, end - begin);
+  MutexLock lock(mutex_);
+  ForecasterOf(chain).SetFate(hashes, fate);
+}
+
+void Traffic::NoteDamaged(const ChunkInfo& chunk) {
+  MutexLock lock(mutex_);
+  forecasters_[chunk.origin.tenant].SetFate({StableHash(chunk.id)}, Fate::kDamaged);
+}
+
+Use Traffic::Recall(const Chain& chain) const {
+  const absl::Span<const uint64_t> hashes = chain.position_hashes();
+  MutexLock lock(mutex_);
+  const auto found = forecasters_.find(chain.space().tenant_tag());
+  Use use = found != forecasters_.end() ? found->second.Recall(hashes) : Use();
+  use.tenant = chain.space().tenant_tag();
+  return use;
+}
+
+std::vector<CurvePoint> Traffic::Curve(size_t level) const {
+  MutexLock lock(curves_mutex_);
+  std::vector<CurvePoint> points = curves_[level].Points();
+  for (CurvePoint& point : points) point.capacity *= kPageBytes;
+  return points;
+}
+
+Forecaster& Traffic::ForecasterOf(const Chain& chain) {
+  Forecaster& forecaster = forecasters_[chain.space().tenant_tag()];
+  forecaster.Cover(largest_tier_pages_ / PositionPages(chain).full / forecasters_.size());
+  return forecaster;
+}
+
+// The tenants' forecasts cannot be compared, so a curve of several goes by the order of use alone.
+Use Traffic::ForCurves(const Use& use) {
+  latest_ = std::max(latest_ + (forecasters_.size() > 1 ? 1 : 0), use.time);
+  return forecasters_.size() > 1 ? Use{.request = use.request, .time = latest_} : use;
+}
+
+}  // namespace kvloft

@@ -1,0 +1,46 @@
+// Which chunks were lately purged or expired, so that a miss can say so. It forgets the oldest. Any
+// thread may call it, under a tier's lock too.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+
+#include "common/mutex.h"
+#include "server/cache/reasons.h"
+#include "server/core/chunk.h"
+#include "server/core/observer.h"
+#include "server/policy/ghost_table.h"
+
+namespace kvloft {
+
+class Endings {
+ public:
+  void Note(const ChunkId& id, Change change) {
+    const bool ends = change == Change::kPurged || change == Change::kExpired;
+    if (!ends && !(any_ && change == Change::kStored)) return;
+    const uint64_t hash = StableHash(id);
+    MutexLock lock(mutex_);
+    if (ends || history_.Get(hash) != 0) history_.Set(hash, ValueOf(change));
+    any_ = true;
+  }
+
+  // Nothing if the chunk did not end that way, or has been stored since.
+  std::optional<Miss> Of(const ChunkId& id) const {
+    if (!any_) return std::nullopt;
+    MutexLock lock(mutex_);
+    const uint32_t value = history_.Get(StableHash(id));
+    if (value == ValueOf(Change::kPurged)) return Miss::kPurged;
+    if (value == ValueOf(Change::kExpired)) return Miss::kExpired;
+    return std::nullopt;
+  }
+
+ private:
+  static uint32_t ValueOf(Change change) { return static_cast<uint32_t>(change) + 1; }
+
+  std::atomic<bool> any_ = false;
+  mutable Mutex mutex_;
+  KeyHistory history_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace kvloft

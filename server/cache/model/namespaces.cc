@@ -1,0 +1,191 @@
+#include "server/cache/model/namespaces.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+constexpr size_t kMaxNamespaces = 1024;  // Of each tenant.
+constexpr size_t kMaxFields = 1024;
+constexpr size_t kMaxGroups = 64;
+constexpr size_t kMaxTextBytes = 64 * kKiB;
+
+// Stored chunks are named by this, so it must never change. Lengths keep the fields apart.
+NamespaceId IdOf(const NamespaceSpec& spec) {
+  std::string text = "kvloft.namespace.v1";
+  const auto add = [&text](const absl::AlphaNum& field) {
+    absl::StrAppend(&text, " ", field.size(), ":", field);
+  };
+  add(spec.tenant);
+  add(spec.name);
+  add(spec.chunk_tokens);
+  add(spec.groups.size());
+  for (const GroupSpec& group : spec.groups) {
+    add(group.chunk_bytes);
+    add(group.window_chunks);
+  }
+  for (const auto& [field, value] : spec.fingerprint) {
+    add(field);
+    add(value);
+  }
+  return NamespaceId::Digest(text);
+}
+
+absl::Status Check(const NamespaceSpec& spec) {
+  if (spec.name.empty()) return InvalidArgument("the namespace has no name; use the model's");
+  if (spec.chunk_tokens == 0) return InvalidArgument("chunk_tokens is 0; it must be at least 1");
+  if (spec.groups.empty() || spec.groups.size() > kMaxGroups) {
+    return InvalidArgument("a namespace has 1 to ", kMaxGroups, " groups, not ",
+                           spec.groups.size());
+  }
+  for (const GroupSpec& group : spec.groups) {
+    if (group.chunk_bytes < kMinChunkBytes || group.chunk_bytes > kMaxChunkBytes) {
+      return InvalidArgument("chunk_bytes is ", group.chunk_bytes, "; it must be from ",
+                             FormatSize(kMinChunkBytes), " to ", FormatSize(kMaxChunkBytes));
+    }
+  }
+  if (spec.fingerprint.size() > kMaxFields) {
+    return InvalidArgument("a fingerprint has at most ", kMaxFields, " fields; join some");
+  }
+  size_t text_bytes = spec.name.size();
+  for (const auto& [field, value] : spec.fingerprint) text_bytes += field.size() + value.size();
+  if (text_bytes > kMaxTextBytes) {
+    return InvalidArgument("the name and the fingerprint take ", text_bytes,
+                           " bytes and the limit is ", kMaxTextBytes, "; hash the long fields");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Namespace::Namespace(NamespaceSpec spec)
+    : spec_(std::move(spec)), id_(IdOf(spec_)), unstamped_{TagOf(spec_.tenant), TagOf(spec_.name)} {
+  for (size_t group = 0; group < spec_.groups.size(); ++group) {
+    spaces_.push_back(SpaceId::Digest(absl::StrCat(id_.view(), group)));
+  }
+}
+
+Chain::Chain(std::shared_ptr<const Namespace> space, absl::Span<const Key> keys,
+             const Origin& stamp)
+    : namespace_(std::move(space)),
+      stamp_(stamp),
+      positions_(keys.size()),
+      ids_(keys.size() * namespace_->groups()) {
+  const size_t groups = namespace_->groups();
+  ChunkId* const ids = ids_.data();
+  for (size_t group = 0; group < groups; ++group) {
+    const SpaceId space_id = namespace_->space_id(group);
+    for (size_t i = 0; i < keys.size(); ++i) ids[i * groups + group] = {space_id, keys[i]};
+  }
+}
+
+absl::Span<const uint64_t> Chain::hashes() const {
+  std::call_once(hashed_, [this] {
+    hashes_.resize(ids_.size());
+    std::ranges::transform(ids_, hashes_.begin(), StableHash);
+    for (uint32_t position = 0; namespace_->groups() > 1 && position < positions_; ++position) {
+      position_hashes_.push_back(hashes_[Index(position, 0)]);
+    }
+  });
+  return hashes_;
+}
+
+absl::Span<const uint64_t> Chain::position_hashes() const {
+  const absl::Span<const uint64_t> all = hashes();
+  return namespace_->groups() > 1 ? position_hashes_ : all;
+}
+
+absl::Status CheckKeys(absl::Span<const Key> keys, uint32_t start) {
+  if (keys.size() > kMaxKeys) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the call has ", keys.size(), " keys and the limit is ", kMaxKeys, "; use larger chunks"));
+  }
+  if (start > keys.size()) {
+    return InvalidArgument("start is ", start, " but there are only ", keys.size(),
+                           " keys; send the whole chain");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<NamespaceId> Namespaces::Open(NamespaceSpec spec) {
+  KVLOFT_RETURN_IF_ERROR(Check(spec));
+  auto space = std::make_shared<const Namespace>(std::move(spec));
+  const NamespaceId id = space->id();
+  MutexLock lock(mutex_);
+  if (!entries_.contains(id) && !MakeRoom(space->spec().tenant)) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("all ", kMaxNamespaces, " namespaces are in use; close some"));
+  }
+  for (uint32_t group = 0; group < space->groups(); ++group) {
+    names_[space->space_id(group)] = {id, group};
+  }
+  entries_.try_emplace(id, Entry{std::move(space)}).first->second.last_use = ++uses_;
+  return id;
+}
+
+absl::StatusOr<std::shared_ptr<const Namespace>> Namespaces::Find(NamespaceId id,
+                                                                  absl::string_view tenant) {
+  MutexLock lock(mutex_);
+  const auto found = entries_.find(id);
+  if (found == entries_.end() || found->second.space->spec().tenant != tenant) {
+    return absl::NotFoundError("unknown namespace; open it again");
+  }
+  found->second.last_use = ++uses_;
+  return found->second.space;
+}
+
+std::optional<GroupName> Namespaces::NameOf(SpaceId space) const {
+  MutexLock lock(mutex_);
+  const auto found = names_.find(space);
+  if (found == names_.end()) return std::nullopt;
+  return found->second;
+}
+
+bool Namespaces::IsOpenFor(SpaceId space, absl::string_view tenant) const {
+  MutexLock lock(mutex_);
+  const auto found = names_.find(space);
+  return found != names_.end() &&
+         entries_.at(found->second.namespace_id).space->spec().tenant == tenant;
+}
+
+std::vector<NamespaceStats> Namespaces::Stats() const {
+  std::vector<std::shared_ptr<const Namespace>> spaces;
+  {
+    MutexLock lock(mutex_);
+    for (const auto& [id, entry] : entries_) spaces.push_back(entry.space);
+  }
+  std::vector<NamespaceStats> stats;
+  stats.reserve(spaces.size());
+  for (const auto& space : spaces) {
+    const TokenCounters& tokens = space->tokens();
+    const RequestCounters& requests = space->requests();
+    stats.push_back({space->id(), space->spec(), tokens.lookup, tokens.hit, tokens.missed.Read(),
+                     requests.lookups, requests.short_lookups, requests.engine_tokens});
+  }
+  std::ranges::sort(stats, {},
+                    [](const NamespaceStats& s) { return std::tie(s.spec.name, s.id.bytes); });
+  return stats;
+}
+
+// At its limit, the tenant loses the idle namespace that it used least recently.
+bool Namespaces::MakeRoom(absl::string_view tenant) {
+  size_t open = 0;
+  auto oldest = entries_.end();
+  for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+    if (entry->second.space->spec().tenant != tenant) continue;
+    ++open;
+    if (entry->second.space.use_count() > 1) continue;
+    if (oldest == entries_.end() || entry->second.last_use < oldest->second.last_use)
+      oldest = entry;
+  }
+  if (open < kMaxNamespaces) return true;
+  if (oldest == entries_.end()) return false;
+  const Namespace& space = *oldest->second.space;
+  for (uint32_t group = 0; group < space.groups(); ++group) names_.erase(space.space_id(group));
+  entries_.erase(oldest);
+  return true;
+}
+
+}  // namespace kvloft

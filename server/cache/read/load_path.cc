@@ -1,0 +1,442 @@
+#include "server/cache/read/load_path.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "common/status.h"
+#include "server/cache/read/load_pins.h"
+#include "server/cache/tiering/verify_read.h"
+#include "server/core/running_checksums.h"
+
+namespace kvloft {
+namespace {
+
+absl::Span<const FoundChunk> ChunksBetween(const Lease& lease, uint32_t start, uint32_t end) {
+  const absl::Span<const FoundChunk> chunks = lease.chunks();
+  const auto first_at = [&](uint32_t position) {
+    return std::ranges::lower_bound(chunks, lease.chain().Index(position, 0), {},
+                                    &FoundChunk::index);
+  };
+  return absl::MakeConstSpan(first_at(start), first_at(end));
+}
+
+// The lease's chunks that the blocks are for.
+absl::StatusOr<absl::Span<const FoundChunk>> ChunksToLoad(const Lease& lease,
+                                                          const EngineBlocks& blocks,
+                                                          OtherParts others) {
+  const Chain& chain = lease.chain();
+  if (chain.space().id() != blocks.registration().space->id()) {
+    return InvalidArgument("the lease and the memory belong to different namespaces");
+  }
+  const int64_t start = int64_t{blocks.start()} - others.chunks_before;
+  const uint64_t end = blocks.end() + others.chunks_after;
+  const bool whole = start == lease.start() && end == lease.end();
+  const bool within = start >= lease.start() && end <= lease.end();
+  if (!whole && !(within && chain.space().plain())) {
+    return InvalidArgument("the load is for chunks ", start, " to ", end, " but the hit is ",
+                           lease.start(), " to ", lease.end(),
+                           within ? "; with several groups or a window, load it whole"
+                                  : "; give blocks for the chunks of the hit only");
+  }
+  const absl::Span<const FoundChunk> chunks = ChunksBetween(lease, blocks.start(), blocks.end());
+  for (const FoundChunk& found : chunks) {
+    const uint32_t position = chain.At(found.index).position;
+    const uint32_t group = chain.GroupAt(found.index);
+    // A window is only a bound on what the engine needs.
+    if (chain.space().spec().groups[group].window_chunks == 0 && !blocks.HasAny(position, group)) {
+      return InvalidArgument("group ", group, " needs chunk ", position,
+                             " but has only negative block ids for it");
+    }
+  }
+  return chunks;
+}
+
+}  // namespace
+
+class Loads::Load final : public Promoter::Waiter, public std::enable_shared_from_this<Load> {
+ public:
+  Load(Loads& loads, std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
+       std::shared_ptr<Lease> lease, absl::Span<const FoundChunk> chunks, Timeouts timeouts,
+       TransferDone done)
+      : ticket_(loads.hierarchy_.activity.Issue()),
+        loads_(loads),
+        hierarchy_(loads.hierarchy_),
+        others_(others),
+        lease_id_(lease_id),
+        stamp_(lease->chain().stamp()),
+        began_(hierarchy_.clock.Now()),
+        timeouts_(timeouts),
+        blocks_(std::move(blocks)),
+        lease_(std::move(lease)),
+        chunks_(chunks),
+        done_(std::move(done)),
+        pins_(hierarchy_, *lease_, chunks, absl::HashOf(lease_id) | 1),
+        copied_(chunks.size()),
+        end_(chunks.size()),
+        last_progress_(began_) {}
+
+  LeaseId lease_id() const { return lease_id_; }
+
+  void Check(bool abort) {
+    // These take locks that all loads share, and so not under the one that this load's GPU needs.
+    const bool purged = hierarchy_.retention.Purged(stamp_);
+    const absl::Time expiry = pins_.FindExpiry();
+    Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      pins_.SetExpiry(expiry);
+      if (abort || !blocks_->Wanted()) Fail(leading_, Miss::kCancelled);
+      if (purged) Fail(leading_, Miss::kPurged);
+      if (hierarchy_.clock.Now() >= Deadline()) Fail(leading_, Miss::kDeadline);
+    });
+  }
+
+  // This thread has just checksummed the chunk, so it is the quickest to copy it, and wakes no
+  // other.
+  void Arrived(size_t tag, std::shared_ptr<const Resident> chunk, Miss failure) override {
+    EngineMemory::Step copy;
+    Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      --fetching_chunks_;
+      fetching_bytes_ -= ChunkAt(tag).size_bytes;
+      if (chunk == nullptr) return Fail(tag, WhyAbsent(tag, failure));
+      pins_.NoteLoad(chunk->pin);
+      AddReady(tag, std::move(chunk));
+      Gather();
+      StartBatch(&copy);
+    });
+    if (copy != nullptr) copy();
+  }
+
+ private:
+  struct Ready {
+    size_t at;  // In chunks_.
+    std::shared_ptr<const Resident> resident;
+    bool damaged = false;
+  };
+
+  // Applies an event, starts what can start, and answers if nothing is left to wait for.
+  template <typename Event>
+  void Step(Event event) {
+    {
+      MutexLock lock(mutex_);
+      if (finished_) return;
+      event();
+      do {
+        Gather();
+      } while (StartBatch());
+      if (batches_ > 0 || leading_ < end_) return;
+      finished_ = true;
+      ready_.clear();
+      pins_.Clear();
+    }
+    Finish();
+  }
+
+  ChunkInfo ChunkAt(size_t at) const { return lease_->chain().At(chunks_[at].index); }
+
+  // Whether the client follows the load on the fence page, and keeps what it sees arrive.
+  bool followed() const { return timeouts_.progress.has_value(); }
+
+  absl::Time Deadline() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return std::min(began_ + timeouts_.whole,
+                    last_progress_ + timeouts_.progress.value_or(absl::InfiniteDuration()));
+  }
+
+  // How many positions lie whole before `chunks_[at]`, with those of the load's earlier parts. It
+  // is 0 if every group has a window, since a leading part then holds nothing to go on from.
+  uint32_t PositionsBefore(size_t at) const {
+    if (std::ranges::count(lease_->chain().space().spec().groups, 0U, &GroupSpec::window_chunks) ==
+        0) {
+      return 0;
+    }
+    const uint64_t end = at < chunks_.size() ? ChunkAt(at).position : blocks_->end();
+    return static_cast<uint32_t>(others_.chunks_before + end - blocks_->start());
+  }
+
+  Miss WhyAbsent(size_t at, Miss failure) const {
+    if (lease_->purged()) return Miss::kPurged;
+    // A chunk that cannot have been evicted is absent because an earlier read found it damaged.
+    const bool discarded = failure == Miss::kEvicted && lease_->Keeps(ChunkAt(at).position);
+    return discarded ? Miss::kDamaged : failure;
+  }
+
+  // Nothing from `at` on can be delivered.
+  void Fail(size_t at, Miss reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (at >= end_) return;
+    end_ = followed() || lease_->chain().space().plain() ? at : 0;
+    failure_ = reason;
+  }
+
+  void AddReady(size_t at, std::shared_ptr<const Resident> resident)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    ready_bytes_ += ChunkAt(at).size_bytes;
+    ready_.push_back({at, std::move(resident)});
+  }
+
+  void Gather() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    for (; next_ < end_; ++next_) {
+      const auto [window_bytes, window_chunks] = loads_.promoter_.WindowOf(chunks_[next_].level);
+      // Reads must not pause while a burst of arrivals waits to be copied.
+      const bool reads = chunks_[next_].level != kPoolLevel;
+      const uint64_t ready_limit_bytes = std::max(blocks_->batch_bytes(), reads ? window_bytes : 0);
+      if (ready_bytes_ >= ready_limit_bytes || fetching_chunks_ >= window_chunks ||
+          (fetching_chunks_ > 1 && fetching_bytes_ >= window_bytes)) {
+        return;
+      }
+      const ChunkInfo chunk = ChunkAt(next_);
+      promotes_ = promotes_ || reads;
+      Pin pin = pins_.Take(next_, chunk.id);
+      if (pin && pin.trusted()) {
+        AddReady(next_,
+                 std::make_shared<Resident>(Resident{hierarchy_.pool.Pages(pin), std::move(pin)}));
+      } else {
+        Fetch(next_);
+      }
+    }
+  }
+
+  void Fetch(size_t at) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const ChunkInfo chunk = ChunkAt(at);
+    ++fetching_chunks_;
+    fetching_bytes_ += chunk.size_bytes;
+    loads_.promoter_.Fetch(chunk, shared_from_this(), at);
+  }
+
+  // Whether the CPU makes the copy, and this rank has all of a block's bytes and not a slice.
+  bool CanVerify(size_t at) const {
+    const uint32_t group = lease_->chain().GroupAt(chunks_[at].index);
+    const Layout& layout = (*blocks_->registration().layouts)[group];
+    return !blocks_->memory().copies_by_dma() && layout.share_bytes() == layout.part_bytes();
+  }
+
+  bool MustVerify(const Ready& ready) const {
+    return !ready.resident->just_verified && CanVerify(ready.at);
+  }
+
+  // Null unless there is something to verify, and every byte of the members passes by in order.
+  std::unique_ptr<RunningChecksums> ChecksumsFor(const std::vector<Ready>& members,
+                                                 const Batch& batch) const {
+    if (std::ranges::none_of(members, [this](const Ready& ready) { return MustVerify(ready); }) ||
+        batch.CopyBytes() != batch.chunk_bytes) {
+      return nullptr;
+    }
+    auto checksums = std::make_unique<RunningChecksums>();
+    for (const Ready& member : members) checksums->Expect(ChunkAt(member.at));
+    return checksums;
+  }
+
+  // After the copy. A chunk that was copied only in part is read once more. One that is not sealed
+  // has only just been stored, and has no checksum to compare with.
+  void Verify(std::vector<Ready>& members, const RunningChecksums* checksums) const {
+    for (size_t i = 0; i < members.size(); ++i) {
+      const Resident& resident = *members[i].resident;
+      if (!MustVerify(members[i]) || !resident.pin.sealed()) continue;
+      std::optional<uint64_t> checksum = checksums != nullptr ? checksums->Of(i) : std::nullopt;
+      if (!checksum) checksum = Checksum(resident.pin.chunk(), resident.pages);
+      members[i].damaged = *checksum != resident.pin.placement().checksum;
+      if (members[i].damaged) DropDamaged(hierarchy_, resident.pin);
+    }
+  }
+
+  // False if there is nothing more to do for now. With `here`, the caller takes a part in the copy.
+  bool StartBatch(EngineMemory::Step* here = nullptr) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (ready_.empty() || batches_ == blocks_->memory().batches_in_flight()) return false;
+    Batch batch;
+    std::vector<Ready> members;
+    for (; !ready_.empty() && !blocks_->Full(batch); ready_.pop_front()) {
+      Ready& ready = ready_.front();
+      const ChunkInfo chunk = ChunkAt(ready.at);
+      ready_bytes_ -= chunk.size_bytes;
+      if (ready.at >= end_) continue;
+      blocks_->Plan(Direction::kToEngine, chunk, lease_->chain().GroupAt(chunks_[ready.at].index),
+                    ready.resident->pages, batch);
+      members.push_back(std::move(ready));
+    }
+    if (members.empty()) return true;
+    if (!blocks_->Claim()) {
+      Fail(leading_, Miss::kCancelled);
+      return true;
+    }
+    ++batches_;
+    std::unique_ptr<RunningChecksums> checksums = ChecksumsFor(members, batch);
+    RunningChecksums* const running = checksums.get();
+    EngineMemory::Done done = [self = shared_from_this(), members = std::move(members),
+                               checksums = std::move(checksums), size_bytes = batch.CopyBytes(),
+                               began = hierarchy_.clock.Now()](const absl::Status& status) mutable {
+      self->Copied(members, checksums.get(), size_bytes, began, status);
+    };
+    if (running != nullptr) {
+      blocks_->memory().CopyAndShow(
+          Direction::kToEngine, std::move(batch.ranges),
+          [running](ConstBytes bytes) { running->Add(bytes); }, std::move(done));
+    } else if (here != nullptr) {
+      // While more is being read, a quicker copy would gain nothing and slow the reads.
+      const CopyThreads threads = fetching_chunks_ > 0 ? CopyThreads::kOne : CopyThreads::kAll;
+      *here =
+          blocks_->memory().CopyFromThisThread(std::move(batch.ranges), threads, std::move(done));
+    } else {
+      blocks_->memory().Copy(Direction::kToEngine, std::move(batch.ranges), std::move(done));
+    }
+    return true;
+  }
+
+  void Copied(std::vector<Ready>& members, const RunningChecksums* checksums, uint64_t size_bytes,
+              absl::Time began, const absl::Status& status) {
+    blocks_->Unclaim();
+    if (status.ok()) Verify(members, checksums);
+    for (Ready& member : members) member.resident = nullptr;
+    const absl::Time now = hierarchy_.clock.Now();
+    if (status.ok()) {
+      hierarchy_.counters[kPoolLevel].read_bytes += size_bytes;
+      hierarchy_.counters[kPoolLevel].read_latency.Record(now - began);
+    } else {
+      blocks_->NoteError(status);
+    }
+    Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      --batches_;
+      for (const Ready& member : members) {
+        copied_[member.at] = status.ok() && !member.damaged;
+        if (!status.ok()) Fail(member.at, Miss::kCopyFailed);
+        if (!member.damaged) continue;
+        pool_damaged_ = promotes_ = true;
+        if (member.at < end_) Fetch(member.at);
+      }
+      while (leading_ < copied_.size() && copied_[leading_]) ++leading_;
+      last_progress_ = std::max(last_progress_, now);
+      if (!followed() || blocks_->ReportProgress(PositionsBefore(leading_))) delivered_ = leading_;
+    });
+  }
+
+  // Runs once, after which no step changes anything. All is let go of before the answer.
+  void Finish() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    const Chain& chain = lease_->chain();
+    const uint32_t start = blocks_->start();
+    const auto end = static_cast<uint32_t>(blocks_->end());
+    TransferResult result{.count = end - start};
+    // A call for no chunks is how a client gives up the later parts.
+    const bool short_of_it =
+        delivered_ < chunks_.size() || (start == end && others_.chunks_after > 0);
+    if (short_of_it) {
+      result = {chain.space().plain() ? static_cast<uint32_t>(delivered_) : 0, NameOf(failure_)};
+      if (failure_ == Miss::kDamaged) SuspectTheUnread();
+    }
+    LeaveToThePatrol();
+    // Promoted chunks came in head first.
+    if (promotes_) {
+      hierarchy_.pool.arena().Touch(chain.ids().first(chain.Index(end, 0)),
+                                    hierarchy_.traffic.Recall(chain));
+    }
+    Settle(result.count, short_of_it);
+    lease_ = nullptr;
+    blocks_ = nullptr;
+    loads_.latency_.Record(hierarchy_.clock.Now() - began_);
+    {
+      MutexLock lock(loads_.mutex_);
+      loads_.loads_.erase(shared_from_this());
+    }
+    std::exchange(done_, nullptr)(std::move(result));
+  }
+
+  void LeaveToThePatrol() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    std::vector<ChunkId> ids;
+    for (size_t at = 0; at < std::min(leading_, PoolFindings::kMaxChunks); ++at) {
+      if (chunks_[at].level == kPoolLevel && !CanVerify(at)) ids.push_back(ChunkAt(at).id);
+    }
+    if (!ids.empty()) hierarchy_.pool_findings.AddUnchecked(ids);
+  }
+
+  void SuspectTheUnread() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    for (size_t at = leading_; at < chunks_.size(); ++at) {
+      if (!copied_[at]) Suspect(ChunkAt(at).id);
+    }
+    const auto end = static_cast<uint32_t>(blocks_->end());
+    for (const FoundChunk& later : ChunksBetween(*lease_, end, end + others_.chunks_after)) {
+      Suspect(lease_->chain().ids()[later.index]);
+    }
+  }
+
+  void Suspect(const ChunkId& id) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    hierarchy_.suspects.Add(id);
+    if (!pool_damaged_) return;
+    // A store replaces the pool's copy of a suspect only if that is not trusted.
+    if (const Pin pin = hierarchy_.pool.arena().Find(id); pin && pin.sealed()) pin.Distrust();
+  }
+
+  // Where a load is all or none, its parts are settled together by the one that decides it. A
+  // client that follows it keeps the leading positions even so, and those count as hits.
+  void Settle(uint32_t count, bool short_of_it) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    const bool plain = lease_->chain().space().plain();
+    if (!plain && !short_of_it && others_.chunks_after > 0) return;
+    const uint32_t start = blocks_->start() - (plain ? 0 : others_.chunks_before);
+    const uint32_t end = blocks_->end() + (short_of_it ? others_.chunks_after : 0);
+    const uint32_t kept = !plain && followed() ? PositionsBefore(delivered_) : count;
+    const uint32_t arrived_end = short_of_it ? start + kept : end;
+    const bool settled = lease_->Settle(start, arrived_end, end, failure_);
+    loads_.leases_.AfterLoad(lease_id_, arrived_end > start, settled);
+  }
+
+  const Ticket ticket_;
+  Loads& loads_;
+  Hierarchy& hierarchy_;
+  const OtherParts others_;
+  const LeaseId lease_id_;
+  const Origin stamp_;
+  const absl::Time began_;
+  const Timeouts timeouts_;
+  // These do not change until Finish.
+  std::unique_ptr<EngineBlocks> blocks_;
+  std::shared_ptr<Lease> lease_;
+  const absl::Span<const FoundChunk> chunks_;
+  TransferDone done_;
+
+  Mutex mutex_;
+  LoadPins pins_;  // Under the lock, apart from FindExpiry.
+  std::vector<bool> copied_ ABSL_GUARDED_BY(mutex_);
+  size_t leading_ ABSL_GUARDED_BY(mutex_) = 0;  // The first chunk that is not copied.
+  size_t next_ ABSL_GUARDED_BY(mutex_) = 0;     // The first that is not asked for.
+  size_t end_ ABSL_GUARDED_BY(mutex_);          // The first that is given up.
+  // The first that the client cannot know to be copied. It stays behind `leading_` once a client
+  // that follows the load has cancelled it.
+  size_t delivered_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Time last_progress_ ABSL_GUARDED_BY(mutex_);
+  Miss failure_ ABSL_GUARDED_BY(mutex_) = Miss::kCancelled;
+  std::deque<Ready> ready_ ABSL_GUARDED_BY(mutex_);
+  uint64_t ready_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t fetching_chunks_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t fetching_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  int batches_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool promotes_ ABSL_GUARDED_BY(mutex_) = false;
+  bool pool_damaged_ ABSL_GUARDED_BY(mutex_) = false;
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+absl::Status Loads::Start(std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
+                          std::shared_ptr<Lease> lease, Timeouts timeouts, TransferDone& done) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto chunks, ChunksToLoad(*lease, *blocks, others));
+  if (others.chunks_after == 0) lease->CancelReadAhead();
+  const auto load = std::make_shared<Load>(*this, std::move(blocks), others, lease_id,
+                                           std::move(lease), chunks, timeouts, std::move(done));
+  {
+    MutexLock lock(mutex_);
+    loads_.insert(load);
+  }
+  load->Check(false);
+  return absl::OkStatus();
+}
+
+void Loads::EndUnwanted(bool all) {
+  std::vector<std::shared_ptr<Load>> loads;
+  {
+    MutexLock lock(mutex_);
+    loads.assign(loads_.begin(), loads_.end());
+  }
+  for (const auto& load : loads) {
+    leases_.Renew(load->lease_id());
+    load->Check(all);
+  }
+}
+
+size_t Loads::size() const {
+  MutexLock lock(mutex_);
+  return loads_.size();
+}
+
+}  // namespace kvloft

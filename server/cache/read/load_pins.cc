@@ -1,0 +1,47 @@
+#include "server/cache/read/load_pins.h"
+
+#include <utility>
+
+namespace kvloft {
+
+LoadPins::LoadPins(Hierarchy& hierarchy, const Lease& lease, absl::Span<const FoundChunk> chunks,
+                   uint32_t request)
+    : hierarchy_(hierarchy),
+      request_(request),
+      ledger_changes_(hierarchy.retention.ledger_changes()),
+      oldest_(lease.chain().stamp()),
+      pins_(chunks.size()) {
+  if (lease.streams()) return;
+  std::vector<ChunkId> ids;
+  ids.reserve(chunks.size());
+  for (const FoundChunk& found : chunks) {
+    if (found.level == kPoolLevel) ids.push_back(lease.chain().ids()[found.index]);
+  }
+  std::vector<Pin> kept = hierarchy.pool.arena().KeepAll(ids);
+  hierarchy.pool.arena().NoteLoad(kept, request);
+  for (size_t at = 0, next = 0; at < chunks.size(); ++at) {
+    if (chunks[at].level != kPoolLevel) continue;
+    const Pin& pin = pins_[at] = std::move(kept[next++]);
+    if (pin && pin.chunk().origin.stored_at_seconds < oldest_.stored_at_seconds) {
+      oldest_ = pin.chunk().origin;
+    }
+  }
+}
+
+Pin LoadPins::Take(size_t at, const ChunkId& id) {
+  Pin pin = std::move(pins_[at]);
+  if (pin && hierarchy_.clock.Now() < expiry_ &&
+      hierarchy_.retention.ledger_changes() == ledger_changes_) {
+    return pin;
+  }
+  pin = hierarchy_.pool.arena().Find(id);
+  if (pin) NoteLoad(pin);
+  return pin;
+}
+
+absl::Time LoadPins::FindExpiry() const {
+  const absl::Time now = hierarchy_.clock.Now();  // First, so that a pause makes it earlier.
+  return now + hierarchy_.retention.LifeLeft(oldest_);
+}
+
+}  // namespace kvloft

@@ -1,0 +1,160 @@
+#include "server/cache/read/lookup_path.h"
+
+#include <algorithm>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "common/status.h"
+#include "server/cache/feedback/miss_accounting.h"
+#include "server/cache/tiering/peer_reads.h"
+
+namespace kvloft {
+namespace {
+
+absl::Status CheckLookup(const LookupParams& params, uint32_t chunk_tokens) {
+  KVLOFT_RETURN_IF_ERROR(CheckKeys(params.keys, params.start));
+  if (params.last_chunk_tokens > (params.counts_misses ? 0 : chunk_tokens)) {
+    return InvalidArgument("last_chunk_tokens must be at most the chunk's ", chunk_tokens,
+                           " tokens, and needs a lookup that counts no misses");
+  }
+  if (params.lease_time <= Leases::kMaxLifetime) return absl::OkStatus();
+  return InvalidArgument("a lease lasts at most ", absl::FormatDuration(Leases::kMaxLifetime));
+}
+
+void CountRequest(const Namespace& space, uint32_t start, uint32_t limit) {
+  RequestCounters& requests = space.requests();
+  ++requests.lookups;
+  if (limit == 0) ++requests.short_lookups;
+  requests.engine_tokens += uint64_t{start} * space.spec().chunk_tokens;
+}
+
+Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, const LookupParams& params,
+                    const Hit& hit) {
+  const Traffic::Request request = hierarchy.traffic.NoteLookup(chain, params.start, hit);
+  if (params.counts_misses) CountMisses(hierarchy, chain, hit, request.fates);
+  hierarchy.read_costs.NoteTooSlow(chain, hit);
+  return request.use;
+}
+
+}  // namespace
+
+void Lookups::Start(std::shared_ptr<const Namespace> space, std::shared_ptr<Attachment> owner,
+                    LookupParams params, Peers peers, LookupDone done) {
+  if (const absl::Status status = CheckLookup(params, space->spec().chunk_tokens); !status.ok()) {
+    if (owner != nullptr) owner->NoteError(status);
+    return done(status);
+  }
+  if (owner != nullptr && params.prefill) owner->NotePrefill(*params.prefill);
+  Lookup lookup{hierarchy_.clock.Now(), std::move(owner), std::move(params)};
+  const Origin stamp = hierarchy_.retention.Stamp(space->tenant_tag(), space->name_tag());
+  const auto chain = lookup.chain = std::make_shared<const Chain>(
+      std::move(space), absl::MakeConstSpan(lookup.params.keys).first(lookup.params.end()), stamp);
+  if (peers == Peers::kLeaveOut || std::ranges::count(hierarchy_.reaches, Reach::kPeers) == 0) {
+    return Answer(std::move(lookup), {}, std::move(done));
+  }
+  std::vector<FoundChunk> head = FindHeadBeforePeers(hierarchy_, *chain, lookup.params.start);
+  const size_t head_end = chain->Index(lookup.params.start, 0) + head.size();
+  AskPeers(
+      hierarchy_, *chain, head_end,
+      [this, lookup = std::move(lookup), head = std::move(head), done = std::move(done)]() mutable {
+        Answer(std::move(lookup), std::move(head), std::move(done));
+      });
+}
+
+void Lookups::CatchUp() {
+  if (unlearned_ == 0) return;
+  MutexLock learning(learning_mutex_);
+  std::vector<Lookup> answered;
+  {
+    MutexLock lock(mutex_);
+    answered.swap(answered_);
+  }
+  for (Lookup& lookup : answered) {
+    Learn(lookup);
+    if (lookup.lease != nullptr) lookup.lease->NoteLearned();
+    lookup = {};
+    --unlearned_;
+  }
+}
+
+void Lookups::Answer(Lookup lookup, std::vector<FoundChunk> head, LookupDone done) {
+  lookup.hit = std::make_shared<Hit>(FindHit(hierarchy_, *lookup.chain, lookup.params.start,
+                                             lookup.params.prefill, std::move(head)));
+  absl::StatusOr<LookupResult> result = TakeLease(lookup);
+  if (!result.ok() && lookup.owner != nullptr) lookup.owner->NoteError(result.status());
+  latency_.Record(hierarchy_.clock.Now() - lookup.began);
+  {
+    MutexLock lock(mutex_);
+    answered_.push_back(std::move(lookup));
+    ++unlearned_;
+  }
+  done(std::move(result));
+  std::this_thread::yield();  // The kernel may have woken the client on this core.
+  CatchUp();
+}
+
+absl::StatusOr<LookupResult> Lookups::TakeLease(Lookup& lookup) {
+  const LookupParams& params = lookup.params;
+  LookupResult result{.count = lookup.hit->end,
+                      .reach = lookup.hit->reach,
+                      .sources = SourcesOf(hierarchy_, *lookup.chain, params.start, *lookup.hit)};
+  if (params.readers == 0) return result;
+  if (result.count > params.start) result.lease = LeaseId::Random();
+  std::optional<Leases::RequestKey> request;
+  if (lookup.owner != nullptr && !params.request_id.empty()) {
+    request.emplace(lookup.owner->number(), absl::HashOf(params.request_id));
+    lookup.earlier = leases_.NoteRequest(*request, params, result.lease);
+  }
+  if (!result.lease) return result;
+  lookup.lease = std::make_shared<Lease>(hierarchy_, lookup.chain, lookup.hit, params);
+  if (params.counts_misses && lookup.earlier.request.counted_unloaded) lookup.lease->Supersede();
+  KVLOFT_RETURN_IF_ERROR(
+      leases_.Add(*result.lease, lookup.lease, lookup.owner, request, params.lease_time));
+  return result;
+}
+
+void Lookups::Learn(Lookup& lookup) {
+  lookup.earlier.lease = nullptr;
+  const Leases::Request& earlier = lookup.earlier.request;
+  const Chain& chain = *lookup.chain;
+  const Hit& hit = *lookup.hit;
+  const uint32_t start = lookup.params.start;
+  const uint32_t limit = chain.positions();
+  const bool prefetch = lookup.params.readers == 0;
+  const bool counts = !prefetch && lookup.params.counts_misses;
+  const uint64_t counted = earlier.counted_chunks.value_or(0);
+  // A request whose engine held all of it has counted nothing, and may need more by now.
+  const bool repeated = earlier.seen && (counted > 0 || limit == start || !counts);
+  const bool first = !prefetch && !repeated;
+  const Use use = first ? NoteFirstLookup(hierarchy_, chain, lookup.params, hit)
+                        : hierarchy_.traffic.Recall(chain);
+  hierarchy_.Touch(chain.ids().first(chain.Index(hit.end, 0)), use, Standing::kOnProbation);
+  for (TierAdmission& admission : hierarchy_.admissions) {
+    admission.NoteLookup(chain, start, hit, first);
+  }
+  if (hit.below_pool) StartReadAhead(lookup);
+  if (!hit.probes.empty()) promoter_.Prefetch(hit.probes);
+  if (!counts) return;
+  if (!earlier.counted_chunks) CountRequest(chain.space(), start, limit);
+  const uint64_t chunks = std::max<uint64_t>(limit - start, counted) - counted;
+  CountLookup(hierarchy_, chain.space(), chunks * chain.space().spec().chunk_tokens);
+}
+
+// A quarter of the pool at most, so that it does not displace its own head.
+void Lookups::StartReadAhead(const Lookup& lookup) {
+  std::vector<ChunkInfo> chunks;
+  uint64_t size_bytes = 0;
+  for (const FoundChunk& found : lookup.hit->chunks) {
+    if (found.level == kPoolLevel) continue;
+    const ChunkInfo chunk = lookup.chain->At(found.index);
+    size_bytes += chunk.size_bytes;
+    if (size_bytes > hierarchy_.pool.memory().size() / 4) break;
+    chunks.push_back(chunk);
+  }
+  if (chunks.empty()) return;
+  std::shared_ptr<ReadAhead> read_ahead = promoter_.Prefetch(std::move(chunks));
+  if (lookup.lease != nullptr) lookup.lease->Own(std::move(read_ahead));
+}
+
+}  // namespace kvloft

@@ -1,0 +1,108 @@
+// Gives the pool and every tier their rules (the purges, the TTL and the quotas), and has them
+// scrubbed until each has caught up. server/core/place_list.h tells how far a purge reaches. Any
+// thread may call it; under a lock, only those calls that are const, apart from Outcome and Absent.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/clock.h"
+#include "common/mutex.h"
+#include "server/cache/retention/erase_progress.h"
+#include "server/cache/retention/place_tracker.h"
+#include "server/cache/retention/purge_log.h"
+#include "server/cache/stats.h"
+#include "server/core/retention_config.h"
+#include "server/core/retention_rules.h"
+#include "server/tiers/tier.h"
+
+namespace kvloft {
+
+class Pool;
+
+class Retention {
+ public:
+  // `wall` is the time of day, or null for the system's.
+  Retention(Pool& pool, const std::vector<Tier*>& tiers, const Clock& clock,
+            const RetentionConfig& config, std::shared_ptr<const Clock> wall);
+
+  // For a chunk that is stored now. Origins here are under the pool's ledger.
+  Origin Stamp(NameTag tenant, NameTag name) const;
+  Verdict Judge(const Origin& origin) const;
+  bool Purged(const Origin& origin) const;
+  // Until the chunk expires, which may be never.
+  absl::Duration LifeLeft(const Origin& origin) const;
+  // Restates an origin for a peer that borrows the chunk.
+  Origin ForPeers(const Origin& origin) const;
+  // Above 0, and rises whenever Purged may have a new answer. It takes no lock.
+  uint64_t ledger_changes() const { return ledger_changes_; }
+  // Whether some tier is erasing what a purge covers.
+  bool Purging() const;
+  // Whether a store that began then and waits for its client has kept a purge waiting long enough.
+  bool HoldsUpPurge(absl::Time began) const;
+  bool has_tenants() const { return !config_.tenants.empty(); }
+  double ShareOf(size_t level, NameTag tenant) const;
+  // Adds to what the tier has said of itself. Level 0 is the pool.
+  void Report(size_t level, TierStats& stats) const;
+  std::vector<AbsentPlace> Absent() const;
+  // Whether the pool or a drive has yet to store what the daemon knows of its places.
+  bool StoringPlaces() const;
+
+  // Lets the log call a tenant or a namespace by its name.
+  void NoteName(absl::string_view name) { log_.NoteName(name); }
+  // No tier serves the scope's chunks once it returns. The number is for Await. ResourceExhausted
+  // if a ledger is at its limit.
+  absl::StatusOr<uint64_t> Purge(PurgeScope scope, absl::string_view caller);
+  // Waits at most `timeout`, and returns whether every tier has scrubbed or failed to since then.
+  bool Await(uint64_t purge, absl::Duration timeout);
+  // Names the tiers that have not erased what the purge covers, and the places that are away.
+  absl::Status Outcome(uint64_t purge) const;
+  absl::Status Retire(const std::string& location);
+  // Takes in a peer's greeting, and returns the list from which to answer it.
+  std::shared_ptr<const PlaceList> Hear(const PeerPurges& told, absl::string_view peer);
+
+  // Learns from the tiers, and starts the scrubs that are due.
+  void Tick();
+
+ private:
+  TierState StateAt(size_t level) const;
+  Meetings::Reports ReadReports() const;
+  PurgeLog::Counts CountPurged() const;
+  // These two return whether the tiers need new rules.
+  bool FollowReports() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
+  bool FollowCapacities() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
+  void LogNews(const PurgeLedger& known, absl::string_view source)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
+  uint64_t Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
+  void StartScrubs() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
+
+  Pool& pool_;
+  const std::vector<Tier*> tiers_;
+  const Clock& clock_;
+  const RetentionConfig config_;
+  const std::shared_ptr<Calendar> calendar_;
+  const std::shared_ptr<Erasures> erasures_;
+  std::vector<std::string> names_;  // By level. They never change.
+
+  // Held while the tiers are told of a change, so that they learn the changes in order. It comes
+  // before the tiers' locks and mutex_.
+  mutable Mutex change_mutex_;
+  Meetings meetings_ ABSL_GUARDED_BY(change_mutex_);
+  PurgeLog log_;  // Under change_mutex_, apart from its names.
+  uint64_t latest_change_ ABSL_GUARDED_BY(change_mutex_) = 0;
+  uint64_t logged_change_ ABSL_GUARDED_BY(change_mutex_) = 0;  // The log waits for its scrubs.
+  std::shared_ptr<const PlaceList> published_ ABSL_GUARDED_BY(change_mutex_);
+
+  mutable Mutex mutex_;
+  std::vector<Rules> rules_ ABSL_GUARDED_BY(mutex_);  // By level.
+  Rules peer_rules_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<uint64_t> ledger_changes_ = 0;
+};
+
+}  // namespace kvloft

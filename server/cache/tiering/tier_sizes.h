@@ -1,0 +1,38 @@
+// Tells the parts of the cache how large each tier is, and how much to ask of it at a time. Both
+// change when a tier opens late, and when a drive fails or returns. Any thread may call it.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "common/mutex.h"
+#include "server/cache/tiering/hierarchy.h"
+#include "server/cache/tiering/promoter.h"
+
+namespace kvloft {
+
+class TierSizes {
+ public:
+  TierSizes(Hierarchy& hierarchy, Promoter& promoter) : hierarchy_(hierarchy), promoter_(promoter) {
+    Follow();
+  }
+
+  // Reads the sizes, and passes them on if any has changed.
+  void Follow();
+
+ private:
+  struct Size {
+    friend bool operator==(const Size&, const Size&) = default;
+
+    uint64_t capacity_bytes;
+    uint64_t window_bytes;
+    uint64_t window_chunks;
+  };
+
+  Hierarchy& hierarchy_;
+  Promoter& promoter_;
+  Mutex mutex_;
+  std::vector<Size> sizes_ ABSL_GUARDED_BY(mutex_);  // By level.
+};
+
+}  // namespace kvloft

@@ -1,0 +1,105 @@
+#include "server/cache/write/store.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+std::vector<bool> Offered(const Chain& chain, const EngineBlocks& blocks) {
+  std::vector<bool> offered(chain.ids().size());
+  for (size_t index = chain.Index(blocks.start(), 0); index < offered.size(); ++index) {
+    offered[index] = blocks.Has(chain.At(index).position, chain.GroupAt(index));
+  }
+  return offered;
+}
+
+}  // namespace
+
+Store::Store(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain,
+             const EngineBlocks& some_slice, uint32_t slices)
+    : hierarchy_(hierarchy),
+      chain_(std::move(chain)),
+      slices_(slices),
+      offered_(Offered(*chain_, some_slice)) {}
+
+absl::StatusOr<std::shared_ptr<Reservation>> Store::Join(const Chain& chain,
+                                                         const EngineBlocks& blocks,
+                                                         uint32_t slices) {
+  MutexLock lock(mutex_);
+  joined_.push_back(blocks.registration().layouts);
+  if (absl::Status status = CheckFit(chain, blocks, slices); !status.ok()) {
+    GiveUpLocked(StoreDrop::kIncomplete);
+    return status;
+  }
+  // Only now, so that a wrong request evicts nothing.
+  if (joined_.size() == 1 && !given_up_) {
+    reservation_ = std::make_shared<Reservation>(hierarchy_, chain_, blocks, slices_);
+    result_ = reservation_->result();
+  }
+  if (reservation_ != nullptr && blocks.attachment() != nullptr) {
+    ranks_.push_back(blocks.attachment());
+  }
+  return reservation_;
+}
+
+TransferResult Store::EndSlice(std::optional<StoreDrop> failure,
+                               std::shared_ptr<Reservation>& to_publish) {
+  MutexLock lock(mutex_);
+  if (failure) GiveUpLocked(*failure);
+  if (++ended_slices_ == slices_) to_publish = std::move(reservation_);
+  return result_;
+}
+
+void Store::GiveUp(StoreDrop reason) {
+  MutexLock lock(mutex_);
+  GiveUpLocked(reason);
+}
+
+void Store::GiveWayToPurge() {
+  MutexLock lock(mutex_);
+  if (reservation_ == nullptr) return;
+  if (const std::optional<StoreDrop> reason = reservation_->InTheWayOfPurge())
+    GiveUpLocked(*reason);
+}
+
+bool Store::Orphaned() const {
+  MutexLock lock(mutex_);
+  return std::ranges::any_of(ranks_, &Attachment::ended);
+}
+
+bool Store::holds_room() const {
+  MutexLock lock(mutex_);
+  return reservation_ != nullptr;
+}
+
+absl::Status Store::CheckFit(const Chain& chain, const EngineBlocks& blocks,
+                             uint32_t slices) const {
+  if (&chain != chain_.get() &&
+      (slices != slices_ || chain.ids() != chain_->ids() || Offered(chain, blocks) != offered_)) {
+    return InvalidArgument("the slices of a store must agree on its keys, its chunks and slices; ",
+                           "give each store an id of its own");
+  }
+  if (joined_.size() < slices_) return absl::OkStatus();
+  for (uint32_t group = 0; group < chain.space().groups(); ++group) {
+    std::vector<const Layout*> layouts;
+    layouts.reserve(joined_.size());
+    for (const auto& slice : joined_) layouts.push_back(&(*slice)[group]);
+    if (const absl::Status status = Layout::CheckTiling(layouts); !status.ok()) {
+      return WithContext(absl::StrCat("group ", group), status);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Store::GiveUpLocked(StoreDrop reason) {
+  given_up_ = true;
+  if (reservation_ == nullptr) return;
+  reservation_->GiveUp(reason);
+  result_ = {reservation_->held_already(), NameOf(reason)};
+  reservation_ = nullptr;
+  ranks_.clear();  // A dead rank's fence page must not wait for the late slices.
+}
+
+}  // namespace kvloft

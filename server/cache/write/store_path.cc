@@ -1,0 +1,366 @@
+#include "server/cache/write/store_path.h"
+
+#include <algorithm>
+
+#include "common/memory_budget.h"
+#include "common/status.h"
+#include "server/core/running_checksums.h"
+
+namespace kvloft {
+namespace {
+
+constexpr uint32_t kMaxSlices = 1024;
+constexpr size_t kMaxStoreIdBytes = 64;
+constexpr size_t kMaxWaitingStores = 4096;
+constexpr uint64_t kMaxChainChunks = uint64_t{1} << 24;
+constexpr absl::Duration kSliceTimeout = absl::Seconds(30);
+
+}  // namespace
+
+// Copies one rank's share of a store, a few batches at a time so that loads can pass between them.
+// One that comes in parts copies what each has blocks for, answers it, and waits for the next.
+class Stores::Slice : public std::enable_shared_from_this<Slice> {
+ public:
+  Slice(Stores& stores, Joined joined, std::unique_ptr<EngineBlocks> blocks, bool in_parts,
+        TransferDone done)
+      : ticket_(stores.hierarchy_.activity.Issue()),
+        stores_(stores),
+        hierarchy_(stores.hierarchy_),
+        began_(hierarchy_.clock.Now()),
+        key_(in_parts ? std::optional(KeyOf(*blocks)) : std::nullopt),
+        store_(std::move(joined.store)),
+        reservation_(std::move(joined.reservation)),
+        rooms_(reservation_ != nullptr ? reservation_->rooms() : Rooms()),
+        blocks_(std::move(blocks)),
+        done_(std::move(done)),
+        end_(in_parts ? 0 : rooms_.size()) {
+    ++stores_.slices_;
+  }
+
+  static SliceKey KeyOf(const EngineBlocks& blocks) {
+    return {blocks.attachment()->number(), blocks.generation()};
+  }
+
+  // Whether Run only queues copies, so that a GPU need not wait behind the workers' other tasks.
+  bool StartsAtOnce() const {
+    return blocks_->memory().copies_by_dma() && !rooms_.empty() &&
+           std::ranges::all_of(
+               rooms_, [this](const auto& room) { return hierarchy_.pool.IsBacked(room.pin); });
+  }
+
+  // On a worker thread, unless it StartsAtOnce.
+  void Run() {
+    const bool backed = std::ranges::all_of(
+        rooms_, [this](const auto& room) { return hierarchy_.pool.Back(room.pin).ok(); });
+    Step(0, backed ? std::nullopt : std::optional(StoreDrop::kNoMemory));
+  }
+
+  // A part that does not fit is an error, and gives the slice up.
+  absl::Status Continue(std::unique_ptr<EngineBlocks> part, TransferDone& done) {
+    absl::Status status;
+    {
+      MutexLock lock(mutex_);
+      if (!part_deadline_) {
+        if (finished_ || failure_) return absl::NotFoundError("the store has ended");
+        return InvalidArgument("the store is being copied; send a part once the last is answered");
+      }
+      part_deadline_.reset();
+      status = Admit(std::move(part));
+      if (status.ok()) done_ = std::move(done);
+    }
+    Step(0, status.ok() ? std::nullopt : std::optional(StoreDrop::kIncomplete));
+    return status;
+  }
+
+  // Only between parts: a copy under way makes its own checks.
+  void EndIfUnwanted(absl::Time now, bool all) {
+    {
+      MutexLock lock(mutex_);
+      if (!part_deadline_) return;
+      failure_ = reservation_->InTheWayOfPurge();
+      if (all || now >= *part_deadline_) failure_ = StoreDrop::kIncomplete;
+      if (!blocks_->Wanted()) failure_ = StoreDrop::kCancelled;
+      if (!failure_) return;
+      part_deadline_.reset();
+    }
+    Step(0, std::nullopt);
+  }
+
+ private:
+  using Rooms = absl::Span<Reservation::Room>;
+
+  absl::Status Admit(std::unique_ptr<EngineBlocks> part) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    // Its layouts are the ones that were checked against the other slices'.
+    if (&part->registration() != &blocks_->registration()) {
+      return InvalidArgument("a part must name the memory that its opening named");
+    }
+    const Chain& chain = reservation_->chain();
+    for (; end_ < rooms_.size() && chain.At(rooms_[end_].index).position < part->end(); ++end_) {
+      const size_t index = rooms_[end_].index;
+      if (!part->Has(chain.At(index).position, chain.GroupAt(index))) {
+        return InvalidArgument("the part has no blocks for chunk ", chain.At(index).position,
+                               " of group ", chain.GroupAt(index),
+                               "; send the wanted chunks in order");
+      }
+    }
+    blocks_ = std::move(part);
+    return absl::OkStatus();
+  }
+
+  void Step(int ended_batches, std::optional<StoreDrop> failure) {
+    bool finished = false;
+    TransferDone answer;
+    TransferResult result{.awaits_part = true};
+    {
+      MutexLock lock(mutex_);
+      batches_ -= ended_batches;
+      if (!failure_) failure_ = failure;
+      // The check after the last batch is the one that counts: it proves that the client had not
+      // taken its blocks back while any of them was being read.
+      if (!failure_ && !blocks_->Wanted()) failure_ = StoreDrop::kCancelled;
+      if (!failure_ && !rooms_.empty() && NewlyPurged()) failure_ = StoreDrop::kPurged;
+      while (!failure_ && next_ < end_ && batches_ < blocks_->memory().batches_in_flight()) {
+        StartBatch();
+      }
+      if (batches_ > 0) return;
+      failure = failure_;
+      finished = finished_ = failure || next_ == rooms_.size();
+      if (!finished_) {
+        part_deadline_ = hierarchy_.clock.Now() + kSliceTimeout;
+        answer = std::exchange(done_, nullptr);
+        if (next_ == 0) result.wanted = WantedChunks();
+      }
+    }
+    if (finished) return Finish(failure);
+    answer(std::move(result));
+  }
+
+  // The ledger's lock is shared by all GPUs, so a batch asks only after a change.
+  bool NewlyPurged() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const uint64_t changes = hierarchy_.retention.ledger_changes();
+    return std::exchange(ledger_changes_, changes) != changes && reservation_->purged();
+  }
+
+  std::vector<uint32_t> WantedChunks() const {
+    std::vector<uint32_t> wanted(rooms_.size());
+    std::ranges::transform(rooms_, wanted.begin(), &Reservation::Room::index);
+    return wanted;
+  }
+
+  void StartBatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    Batch batch;
+    const size_t first = next_;
+    for (; next_ < end_ && !blocks_->Full(batch); ++next_) {
+      const Reservation::Room& room = rooms_[next_];
+      blocks_->Plan(Direction::kFromEngine, room.pin.chunk(),
+                    reservation_->chain().GroupAt(room.index), hierarchy_.pool.Pages(room.pin),
+                    batch);
+    }
+    ++batches_;
+    const Rooms rooms = rooms_.subspan(first, next_ - first);
+    // The only slice has every byte of its chunks, in order.
+    auto checksums = store_->slices() == 1 ? std::make_unique<RunningChecksums>() : nullptr;
+    RunningChecksums* const running = checksums.get();
+    EngineMemory::Done done = [self = shared_from_this(), rooms, checksums = std::move(checksums),
+                               began = hierarchy_.clock.Now()](const absl::Status& status) {
+      self->Copied(rooms, checksums.get(), began, status);
+    };
+    if (running == nullptr) {
+      return blocks_->memory().Copy(Direction::kFromEngine, std::move(batch.ranges),
+                                    std::move(done));
+    }
+    for (const Reservation::Room& room : rooms) running->Expect(room.pin.chunk());
+    blocks_->memory().CopyAndShow(
+        Direction::kFromEngine, std::move(batch.ranges),
+        [running](ConstBytes bytes) { running->Add(bytes); }, std::move(done));
+  }
+
+  void Copied(Rooms rooms, const RunningChecksums* checksums, absl::Time began,
+              const absl::Status& status) {
+    if (!status.ok()) {
+      blocks_->NoteError(status);
+      return Step(1, StoreDrop::kCopyFailed);
+    }
+    hierarchy_.counters[kPoolLevel].write_latency.Record(hierarchy_.clock.Now() - began);
+    for (size_t i = 0; checksums != nullptr && i < rooms.size(); ++i) {
+      rooms[i].checksum = checksums->Of(i);
+    }
+    Step(1, std::nullopt);
+  }
+
+  void Finish(std::optional<StoreDrop> failure) {
+    blocks_ = nullptr;
+    reservation_ = nullptr;
+    // Before any slice is answered as the last, so that a drain after that answer waits for it.
+    Ticket undrained = stores_.undrained_.Issue();
+    std::shared_ptr<Reservation> whole;
+    TransferResult result = store_->EndSlice(failure, whole);
+    if (whole != nullptr) whole->Publish(stores_.cascades_, undrained);
+    whole = nullptr;
+    undrained = nullptr;
+    stores_.latency_.Record(hierarchy_.clock.Now() - began_);
+    if (key_) {
+      MutexLock lock(stores_.mutex_);
+      stores_.in_parts_.erase(*key_);
+    }
+    --stores_.slices_;
+    if (done_ != nullptr) std::exchange(done_, nullptr)(std::move(result));
+  }
+
+  const Ticket ticket_;
+  Stores& stores_;
+  Hierarchy& hierarchy_;
+  const absl::Time began_;
+  const std::optional<SliceKey> key_;
+  const std::shared_ptr<Store> store_;
+  // These change only between parts, and in Finish.
+  std::shared_ptr<Reservation> reservation_;
+  const Rooms rooms_;
+  std::unique_ptr<EngineBlocks> blocks_;
+  TransferDone done_;
+
+  Mutex mutex_;
+  size_t next_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t end_ ABSL_GUARDED_BY(mutex_);  // The first room that the client has given no blocks for.
+  int batches_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t ledger_changes_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<absl::Time> part_deadline_ ABSL_GUARDED_BY(mutex_);  // Set while it waits for one.
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<StoreDrop> failure_ ABSL_GUARDED_BY(mutex_);
+};
+
+Stores::Stores(Hierarchy& hierarchy)
+    : hierarchy_(hierarchy),
+      waiting_places_(kMaxWaitingStores, "stores that wait for slices",
+                      "check that every rank sends its own"),
+      chunks_(MemoryBudget::OfProcess().ScaledBound(kMaxChainChunks),
+              "chunks in the chains of all unfinished stores", "wait for some") {
+  for (Level level = 1; level < hierarchy.end_level(); ++level) {
+    cascades_.push_back(std::make_unique<Cascade>(hierarchy, level));
+  }
+}
+
+absl::Status Stores::Start(std::unique_ptr<EngineBlocks> blocks, const StoreParams& params,
+                           TransferDone& done) {
+  if (params.stage == StoreStage::kPart) return Continue(std::move(blocks), done);
+  const std::vector<Key>& keys = params.keys;
+  const uint32_t slices = params.slices;
+  const std::string& store_id = params.store_id;
+  KVLOFT_RETURN_IF_ERROR(CheckKeys(keys, blocks->start()));
+  if (blocks->end() > keys.size()) {
+    return InvalidArgument("the store is for chunks ", blocks->start(), " to ", blocks->end(),
+                           " but there are only ", keys.size(), " keys; send the whole chain");
+  }
+  if (slices > kMaxSlices) return InvalidArgument("a store has at most ", kMaxSlices, " slices");
+  if (slices > 1 && (store_id.empty() || store_id.size() > kMaxStoreIdBytes)) {
+    return InvalidArgument("a store of several slices needs a store_id of 1 to ", kMaxStoreIdBytes,
+                           " bytes");
+  }
+  KVLOFT_ASSIGN_OR_RETURN(Joined joined, Join(params, *blocks, std::max(slices, 1U), store_id));
+  if (joined.reservation) hierarchy_.keeps.Add(joined.reservation->chain(), *blocks, params.keep);
+  if (params.stage == StoreStage::kWhole) {
+    auto slice = std::make_shared<Slice>(*this, std::move(joined), std::move(blocks), false,
+                                         std::move(done));
+    if (slice->StartsAtOnce()) {
+      slice->Run();
+    } else {
+      hierarchy_.workers.Post([slice = std::move(slice)] { slice->Run(); });
+    }
+    return absl::OkStatus();
+  }
+  MutexLock lock(mutex_);
+  const auto [entry, is_new] = in_parts_.try_emplace(Slice::KeyOf(*blocks));
+  if (!is_new) {
+    joined.store->GiveUp(StoreDrop::kIncomplete);
+    return InvalidArgument("another store has this fence; give each a generation of its own");
+  }
+  entry->second =
+      std::make_shared<Slice>(*this, std::move(joined), std::move(blocks), true, std::move(done));
+  hierarchy_.workers.Post([slice = entry->second] { slice->Run(); });
+  return absl::OkStatus();
+}
+
+absl::Status Stores::Continue(std::unique_ptr<EngineBlocks> part, TransferDone& done) {
+  std::shared_ptr<Slice> slice;
+  {
+    MutexLock lock(mutex_);
+    const auto found = in_parts_.find(Slice::KeyOf(*part));
+    if (found != in_parts_.end()) slice = found->second;
+  }
+  absl::Status status =
+      slice != nullptr ? slice->Continue(std::move(part), done) : absl::NotFoundError("");
+  if (!absl::IsNotFound(status)) return status;
+  // It was given up between its parts, and a dropped store is no error.
+  std::exchange(done, nullptr)(TransferResult{.reason = NameOf(StoreDrop::kIncomplete)});
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Stores::Joined> Stores::Join(const StoreParams& params, const EngineBlocks& blocks,
+                                            uint32_t slices, const std::string& store_id) {
+  const std::shared_ptr<const Namespace>& space = blocks.registration().space;
+  const std::string& tenant = space->spec().tenant;
+  KVLOFT_ASSIGN_OR_RETURN(auto chunks, chunks_.Take(tenant, params.keys.size() * space->groups()));
+  Origin stamp = hierarchy_.retention.Stamp(space->tenant_tag(), space->name_tag());
+  stamp.generation = params.generation.value_or(stamp.generation);
+  const auto chain = std::make_shared<const Chain>(space, params.keys, stamp);
+  Joined joined{.store = Keeping(std::make_shared<Store>(hierarchy_, chain, blocks, slices),
+                                 std::move(chunks))};
+  if (slices > 1) {
+    KVLOFT_ASSIGN_OR_RETURN(joined.store, Meet(*space, store_id, std::move(joined.store)));
+  }
+  KVLOFT_ASSIGN_OR_RETURN(joined.reservation, joined.store->Join(*chain, blocks, slices));
+  return joined;
+}
+
+absl::StatusOr<std::shared_ptr<Store>> Stores::Meet(const Namespace& space,
+                                                    const std::string& store_id,
+                                                    std::shared_ptr<Store> own) {
+  const std::pair key(space.id(), store_id);
+  MutexLock lock(mutex_);
+  const auto found = waiting_.find(key);
+  if (found != waiting_.end()) {
+    std::shared_ptr<Store> store = found->second.store;
+    if (--found->second.absent_slices == 0) waiting_.erase(found);
+    return store;
+  }
+  KVLOFT_ASSIGN_OR_RETURN(Shares::Claim place, waiting_places_.Take(space.spec().tenant));
+  waiting_[key] = {own, own->slices() - 1, hierarchy_.clock.Now() + kSliceTimeout,
+                   std::move(place)};
+  return own;
+}
+
+// Each store's own lock may be held for as long as it reserves room, so none is taken under ours.
+std::vector<std::shared_ptr<Store>> Stores::WaitingStores() const {
+  std::vector<std::shared_ptr<Store>> all;
+  MutexLock lock(mutex_);
+  all.reserve(waiting_.size());
+  for (const auto& [key, waiting] : waiting_) all.push_back(waiting.store);
+  return all;
+}
+
+void Stores::EndUnwanted(bool all) {
+  const absl::Time now = hierarchy_.clock.Now();
+  std::vector<std::shared_ptr<Slice>> slices;
+  std::vector<std::shared_ptr<Store>> overdue;
+  {
+    MutexLock lock(mutex_);
+    for (const auto& [key, slice] : in_parts_) slices.push_back(slice);
+    absl::erase_if(waiting_, [&](const auto& entry) {
+      const bool ends = all || now >= entry.second.deadline;
+      if (ends) overdue.push_back(entry.second.store);
+      return ends;
+    });
+  }
+  for (const auto& slice : slices) slice->EndIfUnwanted(now, all);
+  for (const auto& store : overdue) store->GiveUp(StoreDrop::kIncomplete);
+  for (const auto& store : WaitingStores()) {
+    if (store->Orphaned()) store->GiveUp(StoreDrop::kIncomplete);
+    store->GiveWayToPurge();
+  }
+}
+
+size_t Stores::size() const {
+  return slices_ + std::ranges::count_if(WaitingStores(), &Store::holds_room);
+}
+
+}  // namespace kvloft

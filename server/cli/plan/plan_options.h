@@ -1,0 +1,38 @@
+// The flags of `kvloft plan`, after they have been judged.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "planner/inputs.h"
+#include "server/config/settings.h"
+#include "server/tiers/tier_config.h"
+
+namespace kvloft {
+
+struct PlanOptions {
+  std::string model;
+  plan::EngineSetup engine;
+  // Without the KV size, the prefill curve and the speeds that are still to be measured.
+  plan::Deployment deployment;
+  std::vector<TierConfig> tier_configs;  // One for each candidate.
+  plan::ProbeOptions probe;
+
+  std::vector<plan::PrefillPoint> prefill;
+  std::string server;
+  std::string served_model;
+
+  std::string trace;
+  plan::Users users;
+  std::optional<double> baseline_seconds;
+
+  std::string html_path;
+  std::string config_path;
+};
+
+// Every error is InvalidArgument.
+absl::StatusOr<PlanOptions> ReadPlanOptions(const std::vector<Setting>& settings);
+
+}  // namespace kvloft

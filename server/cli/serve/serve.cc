@@ -1,0 +1,179 @@
+// `kvloft serve`: puts the daemon together, and takes it apart on a signal.
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+#include <fstream>
+#include <functional>
+#include <iostream>
+#include <thread>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
+#include "absl/time/clock.h"
+#include "common/log.h"
+#include "common/log_format.h"
+#include "common/size.h"
+#include "common/status.h"
+#include "common/threads.h"
+#include "server/access/keyring.h"
+#include "server/access/loopback.h"
+#include "server/cache/cache.h"
+#include "server/cli/commands.h"
+#include "server/cli/exit_status.h"
+#include "server/cli/serve/memory_plan.h"
+#include "server/cli/serve/startup.h"
+#include "server/cli/serve/stop_signal.h"
+#include "server/config/retention_schema.h"
+#include "server/metrics/status_json.h"
+#include "server/numa/topology.h"
+#include "server/rpc/grpc_threads.h"
+#include "server/rpc/library_logs.h"
+#include "server/rpc/server.h"
+#include "server/transfer/cuda/cuda_ipc.h"
+
+namespace kvloft {
+namespace {
+
+// Both lie well within the 30 s after which Kubernetes sends SIGKILL.
+constexpr absl::Duration kDrainLimit = absl::Seconds(8);
+constexpr absl::Duration kStopLimit = absl::Seconds(12);
+// Its library would blame the address if it could not start them.
+constexpr int kThreadsOfMetrics = 9;
+
+void PrepareProcess() {
+  AdoptLibraryLogs();
+  BeginGrpcStartUp();
+  // A closed pipe and a file size limit become errors of the call that met them.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  // A closed terminal or a log rotation sends these. Certificates and tokens are reread unasked.
+  for (const int signal : {SIGHUP, SIGUSR1, SIGUSR2}) std::signal(signal, SIG_IGN);
+  // Each attachment takes several descriptors, and the usual soft limit is 1,024.
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
+  // Chunks pass through the heap, and no purge reaches a core dump. See core(5).
+  std::ofstream("/proc/self/coredump_filter") << "0";
+  // hwloc's plugins would load OpenCL, X11 and GPU libraries, for devices that we do not ask about.
+  setenv("HWLOC_PLUGINS_PATH", "/dev/null", /*replace=*/0);
+}
+
+std::string ShellQuoted(const std::string& word) {
+  const auto plain = [](char c) { return absl::ascii_isalnum(c) || absl::StrContains("/._-", c); };
+  if (std::ranges::all_of(word, plain)) return word;
+  return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", R"('\'')"}}), "'");
+}
+
+void LogThatThePoolStays(const Pool& pool) {
+  std::string command = "rm -f";
+  for (const std::string& file : pool.files()) absl::StrAppend(&command, " ", ShellQuoted(file));
+  LogInfo("the memory pool (", FormatSize(pool.memory().size()),
+          ") outlives the daemon, and the next start adopts it. To free it, run: ", command);
+}
+
+void LogListening(const RpcServer& server, const AccessOptions& access,
+                  const HttpEndpoint* metrics) {
+  if (metrics != nullptr) LogInfo("metrics on http://", metrics->address(), "/metrics");
+  for (const Address& address : server.addresses()) {
+    LogInfo("listening on ", address.target);
+    if (ReachesBeyondLoopback(address) && !access.secure()) {
+      LogWarning(address.target, " has no ",
+                 access.authenticates() ? "encryption" : "authentication",
+                 ": others may read and store chunks, so keep it on a trusted network");
+    }
+  }
+}
+
+// Answers clients until a signal comes.
+absl::Status Listen(Cache& cache, Workers& workers, RpcOptions options, HttpEndpoint* metrics,
+                    const StopSignal& stop) {
+  options.status_json = StatusJson;
+  const absl::StatusOr<std::unique_ptr<RpcServer>> server =
+      RpcServer::Start(cache, workers, options);
+  if (!server.ok()) return WithContext("listen", server.status());
+  if (metrics != nullptr) metrics->SetReady([&cache] { return cache.Stats(); });
+  LogListening(**server, options.access, metrics);
+  stop.Wait();
+  if (metrics != nullptr) metrics->SetNotReady();
+  return absl::OkStatus();
+}
+
+void DrainForAWhile(Cache& cache, const Clock& clock, StopSignal& stop) {
+  const absl::Time deadline = clock.Now() + kDrainLimit;
+  if (cache.Drain([&] { return stop.hurry() || clock.Now() >= deadline; })) {
+    stop.SetWorkDone();
+  } else {
+    LogWarning("stopping before every chunk has reached every tier; to wait for that, run ",
+               "'kvloft drain' first");
+  }
+}
+
+absl::Status Serve(const Config& config, Keyring& keyring) {
+  PrepareProcess();
+  StopSignal stop(kStopLimit);
+  KVLOFT_RETURN_IF_ERROR(CheckSocketsAreFree(config));
+  LogInfo("kvloft " KVLOFT_VERSION " is starting");
+  KVLOFT_RETURN_IF_ERROR(CheckSpareThreads(kThreadsOfMetrics));
+  // First, so that a liveness probe passes during a long recovery.
+  KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<HttpEndpoint> endpoint, StartMetrics(config));
+  // It ends with the process, because destroying it would add seconds to every restart.
+  static HttpEndpoint* const metrics = endpoint.release();
+  // Before the pool, so that a mistake in a tier leaves no memory taken.
+  KVLOFT_ASSIGN_OR_RETURN(const std::vector<std::unique_ptr<Tier>> owned_tiers, OpenTiers(config));
+  KVLOFT_ASSIGN_OR_RETURN(const std::unique_ptr<Pool> pool, OpenPool(config));
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t message_bytes, PlanMemory(*pool));
+  std::vector<Tier*> tiers(owned_tiers.size());
+  std::ranges::transform(owned_tiers, tiers.begin(), &std::unique_ptr<Tier>::get);
+
+  const SteadyClock clock;
+  CudaIpc cuda(
+      pool->memory(), [&pool](Bytes bytes) { return pool->FaultIn(bytes); }, ThisMachine());
+  static_assert(PoolRenewal::kStretchBytes == CudaIpc::kSlabBytes);
+  pool->SetUnpinning(std::bind_front(&CudaIpc::WhileUnpinned, &cuda));
+  const absl::Cleanup forget_cuda = [&pool] { pool->SetUnpinning(nullptr); };
+  Workers workers("kvloft-copy", config.threads);
+  Cache cache(*pool, tiers, workers, clock,
+              {.tiers = config.tiers, .retention = RetentionOf(config)});
+  const std::jthread ticker([&cache, &cuda](const std::stop_token& token) {
+    for (; !token.stop_requested(); absl::SleepFor(Cache::kTickInterval)) {
+      cache.Tick();
+      const absl::Status health = cuda.health();
+      if (!health.ok() && metrics != nullptr) metrics->SetBroken(health);
+    }
+  });
+
+  absl::Status served = TryTiers(config, cache);
+  if (served.ok()) {
+    served = Listen(cache, workers,
+                    {.addresses = config.listen,
+                     .access = config.access,
+                     .keyring = &keyring,
+                     .cuda = &cuda,
+                     .message_bytes = message_bytes},
+                    metrics, stop);
+  }
+  DrainForAWhile(cache, clock, stop);
+  LogThatThePoolStays(*pool);
+  // The destructors would wait for it, and every tier survives a kill.
+  if (cache.TierIsBusy()) std::_Exit(ExitStatus(served));
+  return served;
+}
+
+}  // namespace
+
+absl::Status RunServe(const ServeArguments& arguments) {
+  KVLOFT_ASSIGN_OR_RETURN(const Config config, ReadConfig(arguments.config));
+  if (!arguments.check) SetLogFormat(config.log_format);
+  KVLOFT_ASSIGN_OR_RETURN(const std::unique_ptr<Keyring> keyring, Keyring::Open(config.access));
+  if (!arguments.check) return Serve(config, *keyring);
+  std::cout << "# The settings are valid. Folders, free space and ports are checked at start-up.\n"
+            << FormatConfig(config);
+  return absl::OkStatus();
+}
+
+}  // namespace kvloft

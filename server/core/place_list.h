@@ -1,0 +1,111 @@
+// The places that a daemon has met, each with the ledger of the purges that apply to it. It is a
+// plain value, of which the pool and every drive store a copy (docs/formats.md).
+//
+// Two rules give a purge its reach:
+//
+// 1. A purge that is new in the ledger of a listed place is added to the ledger of every listed
+//    place. So it follows each path that a copy can have taken, and waits in the list for a place
+//    that is away.
+// 2. A place that is met for the first time joins with the ledger that it has. What it knew does
+//    not apply to the others, and what they knew does not apply to it.
+//
+// Ledgers therefore differ between places, and a chunk's generation means something only under the
+// ledger of the place that holds it. Rules::FromPool and ToPool restate it as a copy is made.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
+#include "server/core/place.h"
+
+namespace kvloft {
+
+// What one daemon tells another in a greeting. Any part may be null.
+struct PeerPurges {
+  std::shared_ptr<const PlaceList> groups;
+  // A daemon of the first release knows no groups, and tells its one ledger.
+  std::shared_ptr<const PurgeLedger> ledger;
+  // The teller's purges that are meant for this very daemon, whether the two have met or not.
+  std::shared_ptr<const PurgeLedger> owed;
+};
+
+class PlaceList {
+ public:
+  // Groups of peers with different ledgers. Beyond this the youngest are forgotten.
+  static constexpr size_t kMaxGroupLedgers = 6;
+  // The shared tiers and the drives that peers are told of.
+  static constexpr size_t kMaxToldTiers = 2;
+  static constexpr size_t kMaxToldDrives = 4;
+  static constexpr size_t kMaxToldLedgers = kMaxGroupLedgers + kMaxToldTiers + kMaxToldDrives;
+
+  PlaceList() = default;
+  explicit PlaceList(std::vector<Place> places);
+
+  // In order of id.
+  absl::Span<const Place> places() const { return places_; }
+  // These give null for a place that is not listed.
+  const Place* Find(PlaceId id) const;
+  const Place* Find(const PlaceReport& report) const;
+  const Place* FindAwaited(absl::string_view location) const;
+  // Whether the operator has retired what was last seen there.
+  bool IsRetired(absl::string_view location) const;
+
+  // All that other daemons are told: the groups, the shared tiers by which two daemons may have met
+  // before they first greet, and the drives that have missed a first greeting. Tiers and drives
+  // come retired and without a location, so that no purge of the listener waits for them.
+  PlaceList PeerGroups() const;
+  // The ledger by which origins are stated between peers. Null before any peer has been met.
+  std::shared_ptr<const PurgeLedger> PeerLedger() const;
+
+  // Takes in another daemon's list, or an earlier run's.
+  void Merge(const PlaceList& other);
+  // Takes in an identified place, apart from the list that it reports.
+  void Meet(const PlaceReport& report);
+  void Hear(const PeerPurges& told);
+  // Begins a group of peers, unless it has one.
+  void EnsurePeerGroup();
+  // Once it has a group, settles the peer record of each drive that has none.
+  void RecordPeers(absl::FunctionRef<bool(const Place& drive)> is_in_use);
+  // For a daemon whose pool and drives were written by the first release, before it meets them.
+  // They count as having met the shared tiers and the peers among `reports`.
+  void Inherit(absl::Span<const PlaceReport> reports);
+  // Has a daemon that was upgraded so, and has no group yet, join that of all such daemons.
+  void InheritPeers();
+
+  absl::Status CheckRoomFor(const PurgeRecord& purge) const;
+  void AddToAll(absl::Span<const PurgeRecord> purges);
+  // Keeps the purges from now on for whatever turns up at a location.
+  void Await(PlaceKind kind, const std::string& location);
+  // Has a location owed all that an awaited place is.
+  void PassDebt(PlaceId awaited, PlaceKind kind, const std::string& location);
+  void Forget(PlaceId id);
+  void Retire(PlaceId id);
+  void NoteErased(PlaceId id, uint64_t version);
+
+  friend bool operator==(const PlaceList& a, const PlaceList& b);
+
+ private:
+  const Place* FindFirstRelease() const;
+  Place* Edit(PlaceId id);
+  uint32_t NextRevision() const;
+  Place& Insert(Place place);
+  std::shared_ptr<const PurgeLedger> FirstLedgerOf(const PlaceReport& report) const;
+  void Learn(PlaceId id, const PurgeLedger& purges);
+  void SettleDebts(PlaceId id, const std::string& location);
+  void Describe(PlaceId id, const PlaceReport& report);
+  void Tidy();
+  void ShareEqualLedgers();
+  void BoundGroups();
+  void BoundRetired();
+
+  std::vector<Place> places_;
+};
+
+}  // namespace kvloft

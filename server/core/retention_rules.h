@@ -1,0 +1,58 @@
+// What a tier may keep: the purges, each tenant's TTL, and each tenant's share of the tier. Once it
+// is shared it never changes, and any thread may call it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/time/time.h"
+#include "server/core/origin.h"
+#include "server/core/place_list.h"
+#include "server/core/purge_ledger.h"
+#include "server/core/ttl_clock.h"
+
+namespace kvloft {
+
+struct TenantRule {
+  friend bool operator==(const TenantRule&, const TenantRule&) = default;
+
+  absl::Duration ttl = absl::InfiniteDuration();
+  // The most of the tier that the tenant may fill, from 0 to 1. Below that, a full tier evicts from
+  // the tenant that has used the largest part of its share.
+  double share = 1;
+};
+
+// The default keeps everything that was stored before any purge.
+struct Rules {
+  const TenantRule& Of(NameTag tenant) const;
+  // Whether any tenant has a TTL.
+  bool Expires() const;
+
+  // For a chunk that is stored now.
+  Origin Stamp(NameTag tenant, NameTag name) const;
+  // Until the chunk expires, which may be never.
+  absl::Duration LifeLeft(const Origin& origin) const;
+  Verdict Judge(const Origin& origin) const;
+  bool Live(const Origin& origin) const { return Judge(origin) == Verdict::kLive; }
+
+  // A tier is given the pool's rules, and turns them into those of each of its places with this.
+  Rules For(std::shared_ptr<const PurgeLedger> ledger_of_place) const;
+  // These restate the origin of a chunk that is copied between the pool and the place. One that is
+  // purged where it comes from is not live where it goes.
+  Origin FromPool(const Origin& origin) const;
+  Origin ToPool(const Origin& origin) const;
+
+  // Never null.
+  std::shared_ptr<const PurgeLedger> purges = std::make_shared<PurgeLedger>();
+  // Null in the pool's own rules.
+  std::shared_ptr<const PurgeLedger> pool_purges;
+  // Null where one ledger holds for all places.
+  std::shared_ptr<const PlaceList> places;
+  // It may be null where there is no TTL.
+  std::shared_ptr<const Calendar> calendar;
+  absl::flat_hash_map<NameTag, TenantRule> tenants;
+  TenantRule others;
+};
+
+}  // namespace kvloft

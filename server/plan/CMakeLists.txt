@@ -1,2 +1,0 @@
-kvloft_library(plan kvloft_policy kvloft_workload)
-target_link_libraries(kvloft_plan PRIVATE nlohmann_json::nlohmann_json)

@@ -1,0 +1,38 @@
+#include "server/policy/ghost_table.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace kvloft {
+
+void KeyHistory::Allow(uint64_t keys) {
+  allowed_keys_ = std::clamp<uint64_t>(keys, allowed_keys_, kMostKeys);
+}
+
+void KeyHistory::Set(uint64_t hash, uint32_t value) {
+  Shard& shard = shards_[hash % kShards];
+  // Buckets begin to overflow well before the shard is full.
+  const size_t room = shard.buckets.size() * kWays;
+  if (shard.keys >= room / 4 && room * kShards < allowed_keys_) Grow(shard);
+  Bucket& bucket = shard.buckets[SlotTagOf(hash) & (shard.buckets.size() - 1)];
+  // Those before the key's own entry, or else the first empty or the last one, move back.
+  Entry moved{SlotTagOf(hash), value};
+  for (Entry& entry : bucket) {
+    std::swap(entry, moved);
+    if (moved.tag == SlotTagOf(hash) || moved.value == 0) break;
+  }
+  shard.keys += moved.value == 0;
+}
+
+void KeyHistory::Grow(Shard& shard) {
+  std::vector<Bucket> buckets(std::max<size_t>(2 * shard.buckets.size(), 1));
+  for (const Bucket& bucket : shard.buckets) {
+    for (const Entry& entry : bucket) {
+      if (entry.value == 0) break;
+      *std::ranges::find(buckets[entry.tag & (buckets.size() - 1)], 0U, &Entry::value) = entry;
+    }
+  }
+  shard.buckets = std::move(buckets);
+}
+
+}  // namespace kvloft

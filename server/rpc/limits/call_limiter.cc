@@ -1,0 +1,96 @@
+#include "server/rpc/limits/call_limiter.h"
+
+#include <grpcpp/security/auth_context.h>
+#include <grpcpp/server.h>
+#include <grpcpp/version_info.h>
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "common/status.h"
+#include "server/rpc/call_queue.h"
+
+namespace kvloft {
+namespace {
+
+// A call names its Unix connection only by the number of the descriptor. Later versions of gRPC
+// close that while calls remain, and the number may by then be another user's.
+static_assert(GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR <= 51,
+              "check that this gRPC keeps a connection's descriptor open until its last call ends");
+
+constexpr absl::string_view kBearer = "Bearer ";
+
+std::atomic<Doorkeeper*> on_duty = nullptr;
+thread_local std::optional<absl::StatusOr<Doorkeeper::Stream>> stream_of_thread;
+
+// Sees every call that keeps a thread, also reflection and a call whose message is malformed.
+class AroundHandlers final : public grpc::Server::GlobalCallbacks {
+ public:
+  void PreSynchronousRequest(grpc::ServerContext* context) override {
+    const absl::Status admitted = on_duty.load()->AdmitStream(*context).status();
+    // An ordinary answer would keep the thread for as long as the client does not read it.
+    if (!admitted.ok()) Interrupt(*context, admitted);
+  }
+  void PostSynchronousRequest(grpc::ServerContext* /*context*/) override {
+    stream_of_thread.reset();
+  }
+};
+
+}  // namespace
+
+Doorkeeper::Doorkeeper(const Authenticator& authenticator, const Connections& connections,
+                       uint64_t stream_limit, uint64_t message_limit_bytes)
+    : authenticator_(authenticator),
+      connections_(connections),
+      message_limit_bytes_(message_limit_bytes),
+      streams_(stream_limit, "streams at once", "wait for a Put, Get, Drain or Purge to end"),
+      message_bytes_(message_limit_bytes, "bytes in the messages of unfinished calls",
+                     "read the answers to earlier calls") {
+  on_duty = this;
+  static std::once_flag once;
+  std::call_once(once, [] { grpc::Server::SetGlobalCallbacks(new AroundHandlers); });
+}
+
+absl::StatusOr<Caller> Doorkeeper::Identify(const grpc::ServerContext& context) const {
+  Evidence evidence;
+  const auto& headers = context.client_metadata();
+  if (const auto header = headers.find("authorization"); header != headers.end()) {
+    const absl::string_view value(header->second.data(), header->second.size());
+    evidence.token = absl::StartsWithIgnoreCase(value, kBearer) ? value.substr(kBearer.size()) : "";
+  }
+  const std::string peer = context.peer();
+  absl::string_view number = peer;
+  if (int fd = -1; absl::ConsumePrefix(&number, "fd:") && absl::SimpleAtoi(number, &fd)) {
+    evidence.user = connections_.UserOf(fd);
+  } else if (const std::shared_ptr<const grpc::AuthContext> tls = context.auth_context()) {
+    for (const grpc::string_ref& name : tls->GetPeerIdentity()) {
+      evidence.certificate_names.emplace_back(name.data(), name.size());
+    }
+  }
+  return authenticator_.Identify(evidence);
+}
+
+absl::StatusOr<Doorkeeper::Stream> Doorkeeper::AdmitStream(const grpc::ServerContext& context) {
+  const auto admit = [&]() -> absl::StatusOr<Stream> {
+    Stream stream;
+    KVLOFT_ASSIGN_OR_RETURN(stream.caller, Identify(context));
+    KVLOFT_ASSIGN_OR_RETURN(stream.place, streams_.Take(stream.caller.tenant));
+    return stream;
+  };
+  if (!stream_of_thread) stream_of_thread = admit();
+  return *stream_of_thread;
+}
+
+absl::StatusOr<Shares::Claim> Doorkeeper::AdmitMessage(const Caller& caller,
+                                                       const google::protobuf::Message& message) {
+  return message_bytes_.Take(caller.tenant, kCallOverheadBytes + message.SpaceUsedLong());
+}
+
+}  // namespace kvloft

@@ -1,0 +1,47 @@
+#include "server/rpc/limits/stall_watch.h"
+
+#include <pthread.h>
+
+namespace kvloft {
+
+StallWatch::StallWatch() : thread_([this] { Watch(); }) {
+  pthread_setname_np(thread_.native_handle(), "kvloft-stalls");
+}
+
+StallWatch::~StallWatch() {
+  {
+    MutexLock lock(mutex_);
+    stopping_ = true;
+  }
+  stop_.Signal();
+  thread_.join();
+}
+
+bool StallWatch::Run(absl::Duration& patience, absl::FunctionRef<bool()> step,
+                     absl::FunctionRef<void()> interrupt) {
+  const absl::Time deadline = clock_.Now() + patience;
+  mutex_.Lock();
+  const auto watched = steps_.insert(steps_.end(), {deadline, interrupt});
+  mutex_.Unlock();
+  const bool result = step();
+  patience = deadline - clock_.Now();
+  if (patience <= absl::ZeroDuration()) interrupt();  // Many short steps escape the thread.
+  MutexLock lock(mutex_);
+  steps_.erase(watched);
+  return result;
+}
+
+void StallWatch::Watch() {
+  MutexLock lock(mutex_);
+  while (!stopping_) {
+    stop_.WaitFor(mutex_, absl::Seconds(1));
+    const absl::Time now = clock_.Now();
+    for (Step& step : steps_) {
+      if (now < step.deadline) continue;
+      step.deadline = absl::InfiniteFuture();
+      step.interrupt();  // Under the lock, which keeps Run from returning meanwhile.
+    }
+  }
+}
+
+}  // namespace kvloft

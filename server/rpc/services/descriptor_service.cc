@@ -1,0 +1,137 @@
+#include "server/rpc/services/descriptor_service.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <iterator>
+#include <memory>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "common/mutex.h"
+#include "common/status.h"
+#include "server/rpc/messages.h"
+
+namespace kvloft {
+namespace {
+
+constexpr size_t kMaxDescriptors = 16384;
+constexpr absl::Duration kMoreDescriptorsTimeout = absl::Seconds(5);
+
+// Becomes readable once this process is gone, or is -1. Neither it nor the other end of the pipe is
+// ever closed: a copy may land in an engine's memory for as long as any thread lives.
+int ExitDescriptor() {
+  static Mutex mutex;
+  static int descriptor = -1;
+  MutexLock lock(mutex);
+  if (descriptor < 0) descriptor = static_cast<int>(syscall(SYS_pidfd_open, getpid(), 0));
+  std::array<int, 2> ends{};
+  if (descriptor < 0 && pipe2(ends.data(), O_CLOEXEC) == 0) descriptor = ends[0];
+  return descriptor;
+}
+
+bool AwaitPacket(const UniqueFd& connection, absl::Time deadline) {
+  pollfd readable{.fd = connection.get(), .events = POLLIN};
+  const int64_t left_ms = absl::ToInt64Milliseconds(deadline - absl::Now());
+  return left_ms > 0 && TEMP_FAILURE_RETRY(poll(&readable, 1, static_cast<int>(left_ms))) > 0;
+}
+
+// Closing on unread packets would reset the connection, and the client would lose its answer. One
+// that is still sending gets EPIPE, and can read the answer then.
+void DiscardUnread(const UniqueFd& connection) {
+  shutdown(connection.get(), SHUT_RD);
+  for (char first = 0; recv(connection.get(), &first, 1, 0) > 0;) {
+  }
+}
+
+absl::Status ReceiveMore(const UniqueFd& connection, size_t count,
+                         std::vector<UniqueFd>& descriptors) {
+  const size_t total = descriptors.size() + count;
+  if (total > kMaxDescriptors) {
+    return absl::ResourceExhaustedError(absl::StrCat("a registration has at most ", kMaxDescriptors,
+                                                     " descriptors; use larger allocations"));
+  }
+  const absl::Time deadline = absl::Now() + kMoreDescriptorsTimeout;
+  while (descriptors.size() < total) {
+    if (!AwaitPacket(connection, deadline)) {
+      return InvalidArgument("only ", descriptors.size(), " of ", total,
+                             " descriptors came; send the others at once");
+    }
+    KVLOFT_ASSIGN_OR_RETURN(Packet packet, ReceivePacket(connection.get()));
+    std::ranges::move(packet.descriptors, std::back_inserter(descriptors));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void DescriptorService::Serve(UniqueFd connection) {
+  const absl::StatusOr<UnixUser> user = UserOfSocket(connection.get());
+  if (!user.ok()) return Respond(connection, user.status());
+  // By user, since the token has not been read yet.
+  workers_.Post(
+      absl::StrCat("user ", user->uid),
+      [this, user = *user, connection = std::move(connection)](const absl::Status& admitted) {
+        if (!admitted.ok()) return Respond(connection, admitted);
+        absl::StatusOr<Packet> packet = ReceivePacket(connection.get());
+        if (!packet.ok()) return Respond(connection, packet.status());
+        // The descriptors are closed before the answer, since each keeps its memory allocated.
+        const absl::StatusOr<Answer> answer = Handle(connection, user, *std::move(packet));
+        Respond(connection, answer);
+      });
+}
+
+absl::StatusOr<DescriptorService::Answer> DescriptorService::Handle(const UniqueFd& connection,
+                                                                    const UnixUser& user,
+                                                                    Packet packet) {
+  v1::DescriptorRequest request;
+  if (!request.ParseFromString(packet.data)) {
+    return InvalidArgument("the packet is not a kvloft.v1.DescriptorRequest");
+  }
+  Evidence evidence{.user = std::make_shared<const UnixUser>(user)};
+  if (!request.token().empty()) evidence.token = request.token();
+  KVLOFT_ASSIGN_OR_RETURN(const Caller caller, authenticator_.Identify(evidence));
+  KVLOFT_RETURN_IF_ERROR(ReceiveMore(connection, request.more_descriptors(), packet.descriptors));
+  Answer answer{.tenant = caller.tenant};
+  if (request.has_register_memory()) {
+    KVLOFT_ASSIGN_OR_RETURN(answer.attachment,
+                            ReadAttachmentId(request.register_memory().attachment()));
+    KVLOFT_ASSIGN_OR_RETURN(
+        answer.memory,
+        registrar_.Register(caller.tenant, request.register_memory(), packet.descriptors));
+  } else if (request.has_open_fence()) {
+    KVLOFT_ASSIGN_OR_RETURN(const AttachmentId attachment,
+                            ReadAttachmentId(request.open_fence().attachment()));
+    if (ExitDescriptor() < 0) return ErrnoError("cannot open a pidfd or a pipe");
+    KVLOFT_ASSIGN_OR_RETURN(answer.fence, cache_.OpenFence(attachment, caller.tenant));
+  } else {
+    return InvalidArgument("the request has no call; set open_fence or register_memory");
+  }
+  return answer;
+}
+
+void DescriptorService::Respond(const UniqueFd& connection, const absl::StatusOr<Answer>& answer) {
+  v1::DescriptorResponse response;
+  response.set_code(static_cast<int>(answer.status().code()));
+  // Never empty, because an empty packet reads like a closed socket.
+  response.set_message(answer.ok() ? "ok" : std::string(answer.status().message()));
+  std::vector<int> descriptors;
+  if (answer.ok()) {
+    response.set_memory(static_cast<uint64_t>(answer->memory));
+    if (answer->fence.valid()) descriptors = {answer->fence.get(), ExitDescriptor()};
+  }
+  DiscardUnread(connection);
+  const absl::Status sent = SendPacket(connection.get(), response.SerializeAsString(), descriptors);
+  // A client that has given up could never unregister it.
+  if (!sent.ok() && answer.ok() && answer->memory != MemoryId{}) {
+    cache_.UnregisterMemory(answer->attachment, answer->memory, nullptr, answer->tenant)
+        .IgnoreError();
+  }
+}
+
+}  // namespace kvloft

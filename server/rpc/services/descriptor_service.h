@@ -1,0 +1,43 @@
+// Answers the descriptor socket: one request and one response on each connection.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/descriptor_passing.h"
+#include "common/unique_fd.h"
+#include "server/access/authenticator.h"
+#include "server/cache/cache.h"
+#include "server/rpc/limits/fair_thread_pool.h"
+#include "server/rpc/services/registrar.h"
+
+namespace kvloft {
+
+class DescriptorService {
+ public:
+  // The requests are served on `workers`, which must be stopped before this object goes.
+  DescriptorService(Cache& cache, const Authenticator& authenticator, Registrar& registrar,
+                    BoundedWorkers& workers)
+      : cache_(cache), authenticator_(authenticator), registrar_(registrar), workers_(workers) {}
+
+  // `connection` is non-blocking and has something to read. Any thread may call it; it never waits.
+  void Serve(UniqueFd connection);
+
+ private:
+  struct Answer {
+    std::string tenant;
+    AttachmentId attachment;
+    MemoryId memory{};
+    UniqueFd fence;
+  };
+
+  absl::StatusOr<Answer> Handle(const UniqueFd& connection, const UnixUser& user, Packet packet);
+  void Respond(const UniqueFd& connection, const absl::StatusOr<Answer>& answer);
+
+  Cache& cache_;
+  const Authenticator& authenticator_;
+  Registrar& registrar_;
+  BoundedWorkers& workers_;
+};
+
+}  // namespace kvloft

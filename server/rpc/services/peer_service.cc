@@ -1,0 +1,182 @@
+#include "server/rpc/services/peer_service.h"
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/escaping.h"
+#include "common/mutex.h"
+#include "common/status.h"
+
+namespace kvloft {
+namespace {
+
+using GreetCall = UnaryCall<v1::GreetRequest, v1::GreetResponse>;
+using FindCall = UnaryCall<v1::FindRequest, v1::FindResponse>;
+
+constexpr size_t kMaxHostBytes = 256;
+
+// A tenant's share of it holds one of the largest chunks.
+constexpr uint64_t kLendingBytes = 640 * kMiB;
+
+absl::StatusOr<v1::FindResponse> FindChunks(Cache& cache, const FindCall& call) {
+  KVLOFT_RETURN_IF_ERROR(RequirePeer(call.caller()));
+  const auto ids = UnpackRecords<ChunkId>(call.request().chunk_ids(), kMaxFindChunks);
+  if (!ids) return InvalidArgument("chunk_ids must be up to ", kMaxFindChunks, " whole ids");
+  v1::FindResponse response;
+  for (uint32_t index = 0; index < ids->size(); ++index) {
+    if (const std::optional<Origin> origin = cache.FindToLend((*ids)[index])) {
+      response.add_found(index);
+      AppendRecord(*origin, *response.mutable_origins());
+    }
+  }
+  return response;
+}
+
+uint64_t PaddedBytes(const WantedChunk& chunk) { return PagesFor(chunk.size_bytes) * kPageBytes; }
+
+// The chunks of one Read, each on pages of its own in one buffer.
+class Batch : public std::enable_shared_from_this<Batch> {
+ public:
+  using GiveUp = absl::FunctionRef<bool()>;
+
+  static absl::StatusOr<std::shared_ptr<Batch>> Of(const v1::ReadRequest& request,
+                                                   const std::string& tenant,
+                                                   std::shared_ptr<BufferBudget> budget,
+                                                   GiveUp give_up) {
+    auto chunks = UnpackRecords<WantedChunk>(request.chunks(), kMaxReadChunks);
+    if (!chunks) return InvalidArgument("chunks must be up to ", kMaxReadChunks, " whole records");
+    uint64_t size_bytes = 0;
+    for (const WantedChunk& chunk : *chunks) {
+      size_bytes += PaddedBytes(chunk);
+      if (chunk.size_bytes < kMinChunkBytes ||
+          size_bytes > (chunks->size() == 1 ? kMaxChunkBytes : kMaxReadBytes)) {
+        return InvalidArgument("ask for one chunk, or for up to ", FormatSize(kMaxReadBytes));
+      }
+    }
+    auto batch = std::make_shared<Batch>();
+    batch->chunks_ = *std::move(chunks);
+    batch->budget_ = std::move(budget);
+    KVLOFT_ASSIGN_OR_RETURN(batch->buffer_,
+                            batch->budget_->Take(tenant, size_bytes + kPageBytes, give_up));
+    return batch;
+  }
+
+  // For each chunk, nothing if it is not to be had.
+  absl::StatusOr<std::vector<std::optional<Label>>> Fill(Cache& cache, GiveUp give_up) {
+    {
+      MutexLock lock(mutex_);
+      labels_.resize(chunks_.size());
+    }
+    std::byte* pages = FirstPage();
+    for (size_t i = 0; i < chunks_.size(); pages += PaddedBytes(chunks_[i++])) {
+      cache.Lend({chunks_[i].id, chunks_[i].size_bytes}, {pages, PaddedBytes(chunks_[i])},
+                 shared_from_this(), [this, i](const absl::StatusOr<Label>& label) {
+                   MutexLock lock(mutex_);
+                   if (label.ok()) labels_[i] = *label;
+                   if (++answered_ == chunks_.size()) filled_.Signal();
+                 });
+    }
+    while (!give_up()) {
+      MutexLock lock(mutex_);
+      if (answered_ < chunks_.size()) filled_.WaitFor(mutex_, Cache::kTickInterval);
+      if (answered_ == chunks_.size()) return labels_;
+    }
+    return absl::CancelledError("the peer has left");
+  }
+
+  bool Send(absl::Span<const std::optional<Label>> labels,
+            absl::FunctionRef<bool(const v1::ReadResponse&)> write) const {
+    v1::ReadResponse message;
+    for (uint32_t i = 0; i < labels.size(); ++i) {
+      if (!labels[i]) continue;
+      message.add_found(i);
+      AppendRecord(SentLabel{labels[i]->checksum, labels[i]->origin}, *message.mutable_labels());
+    }
+    const auto* pages = reinterpret_cast<const char*>(FirstPage());
+    for (size_t i = 0; i < chunks_.size(); pages += PaddedBytes(chunks_[i++])) {
+      for (absl::string_view left(pages, labels[i] ? chunks_[i].size_bytes : 0); !left.empty();) {
+        if (message.data().size() == kMaxPieceBytes) {
+          if (!write(message)) return false;
+          message.Clear();
+        }
+        const absl::string_view piece = left.substr(0, kMaxPieceBytes - message.data().size());
+        message.mutable_data()->append(piece.data(), piece.size());
+        left.remove_prefix(piece.size());
+      }
+    }
+    return write(message);
+  }
+
+ private:
+  std::byte* FirstPage() const {
+    return buffer_.get() + -reinterpret_cast<uintptr_t>(buffer_.get()) % kPageBytes;
+  }
+
+  std::vector<WantedChunk> chunks_;
+  std::shared_ptr<BufferBudget> budget_;
+  BufferBudget::Buffer buffer_;
+  Mutex mutex_;
+  CondVar filled_;
+  std::vector<std::optional<Label>> labels_ ABSL_GUARDED_BY(mutex_);
+  size_t answered_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace
+
+PeerService::PeerService(Cache& cache, Doorkeeper& doorkeeper)
+    : cache_(cache),
+      doorkeeper_(doorkeeper),
+      buffers_(std::make_shared<BufferBudget>(kLendingBytes)) {}
+
+void PeerService::ServeOn(CallQueue& queue) {
+  FindCall::Serve(queue, this, &PeerService::RequestFind,
+                  [this](const auto& call) { call->Finish(FindChunks(cache_, *call)); });
+  GreetCall::Serve(queue, this, &PeerService::RequestGreet, [this](const auto& call) {
+    if (const absl::Status right = RequirePeer(call->caller()); !right.ok()) {
+      return call->Finish(right);
+    }
+    greeter_.Post(call->caller().tenant, [this, call](const absl::Status& admitted) {
+      call->Finish(admitted.ok() ? Answer(call->request()) : admitted);
+    });
+  });
+}
+
+absl::StatusOr<v1::GreetResponse> PeerService::Answer(const v1::GreetRequest& request) {
+  // A daemon that reaches itself has met nobody.
+  if (request.daemon_id() == ThisDaemon().view()) return WriteAnswer(groups_, request);
+  KVLOFT_ASSIGN_OR_RETURN(const PeerPurges told, ReadGreeting(request));
+  const std::string peer = request.host().empty()
+                               ? "that called, of the first release"
+                               : "on " + absl::CEscape(request.host().substr(0, kMaxHostBytes));
+  if (auto places = cache_.HearPeer(told, peer); places != places_) {
+    places_ = std::move(places);
+    groups_ = SentGroups(*places_);
+  }
+  return WriteAnswer(groups_, request);
+}
+
+grpc::Status PeerService::Read(grpc::ServerContext* context, const v1::ReadRequest* request,
+                               grpc::ServerWriter<v1::ReadResponse>* writer) {
+  return ToGrpc(Lend(*context, *request, *writer));
+}
+
+absl::Status PeerService::Lend(grpc::ServerContext& context, const v1::ReadRequest& request,
+                               grpc::ServerWriter<v1::ReadResponse>& writer) {
+  KVLOFT_ASSIGN_OR_RETURN(const Doorkeeper::Stream stream, doorkeeper_.AdmitStream(context));
+  KVLOFT_RETURN_IF_ERROR(RequirePeer(stream.caller));
+  const auto left = [&context] { return context.IsCancelled(); };
+  KVLOFT_ASSIGN_OR_RETURN(const auto batch,
+                          Batch::Of(request, stream.caller.tenant, buffers_, left));
+  KVLOFT_ASSIGN_OR_RETURN(const auto labels, batch->Fill(cache_, left));
+  const bool sent = batch->Send(labels, [&](const v1::ReadResponse& message) {
+    absl::Duration patience = StallWatch::kLimit;
+    return stalls_.Run(
+        patience, [&] { return writer.Write(message); }, [&] { context.TryCancel(); });
+  });
+  return sent ? absl::OkStatus() : absl::CancelledError("the peer has left");
+}
+
+}  // namespace kvloft

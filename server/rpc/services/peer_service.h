@@ -1,0 +1,46 @@
+// The service kvloft.v1.Peer: what other daemons ask of this one.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "kvloft/v1/peer.grpc.pb.h"
+#include "server/cache/cache.h"
+#include "server/rpc/call_queue.h"
+#include "server/rpc/limits/buffer_budget.h"
+#include "server/rpc/limits/call_limiter.h"
+#include "server/rpc/limits/fair_thread_pool.h"
+#include "server/rpc/limits/stall_watch.h"
+#include "server/tiers/peer/greeting.h"
+
+namespace kvloft {
+
+// Read keeps one of gRPC's own threads, as Get does.
+class PeerService final
+    : public v1::Peer::WithAsyncMethod_Greet<v1::Peer::WithAsyncMethod_Find<v1::Peer::Service>> {
+ public:
+  PeerService(Cache& cache, Doorkeeper& doorkeeper);
+
+  // Call it once the server has started.
+  void ServeOn(CallQueue& queue);
+
+  grpc::Status Read(grpc::ServerContext* context, const v1::ReadRequest* request,
+                    grpc::ServerWriter<v1::ReadResponse>* writer) override;
+
+ private:
+  absl::StatusOr<v1::GreetResponse> Answer(const v1::GreetRequest& request);
+  absl::Status Lend(grpc::ServerContext& context, const v1::ReadRequest& request,
+                    grpc::ServerWriter<v1::ReadResponse>& writer);
+
+  Cache& cache_;
+  Doorkeeper& doorkeeper_;
+  // A drive that hangs keeps its buffer, and so this, beyond the service's end.
+  const std::shared_ptr<BufferBudget> buffers_;
+  StallWatch stalls_;
+  // The daemon's list at the last answer, and its groups. Only the greeter touches them.
+  std::shared_ptr<const PlaceList> places_ = std::make_shared<PlaceList>();
+  SentGroups groups_{*places_};
+  BoundedWorkers greeter_{"kvloft-greet", 1, "greetings"};
+};
+
+}  // namespace kvloft

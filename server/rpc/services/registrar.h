@@ -1,0 +1,52 @@
+// Maps an engine's memory and registers it with the cache. Any thread may call it.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "common/fair_limiter.h"
+#include "common/mutex.h"
+#include "common/unique_fd.h"
+#include "kvloft/v1/kvloft.pb.h"
+#include "server/cache/cache.h"
+#include "server/transfer/cuda/cuda_ipc.h"
+#include "server/transfer/host_memory.h"
+
+namespace kvloft {
+
+class Registrar {
+ public:
+  // `cuda` may be null.
+  Registrar(Cache& cache, Workers& copy_workers, CudaIpc* cuda);
+
+  // Waits for the kernel or the CUDA driver, so it is not for an RPC thread or a copy worker.
+  absl::StatusOr<MemoryId> Register(const std::string& tenant,
+                                    const v1::RegisterMemoryRequest& request,
+                                    absl::Span<const UniqueFd> descriptors);
+
+ private:
+  using Mapped = absl::StatusOr<std::shared_ptr<EngineMemory>>;
+
+  Mapped Map(const std::string& tenant, const v1::RegisterMemoryRequest& request,
+             absl::Span<const UniqueFd> descriptors);
+  Mapped MapHost(const std::string& tenant, absl::Span<const UniqueFd> descriptors,
+                 absl::Span<const HostRegion> regions, std::string staging_reason);
+  absl::StatusOr<Shares::Claim> ClaimHandles(const std::string& tenant,
+                                             absl::Span<const CudaIpcRegion> regions);
+
+  Cache& cache_;
+  Workers& copy_workers_;
+  CudaIpc* const cuda_;
+  // The daemon could allocate nothing once its mappings or its address space ran out.
+  Shares mappings_;
+  Shares mapped_bytes_;
+  Mutex mutex_;
+  // The tenant of each CUDA IPC handle in use. Unlike a descriptor, a handle might be guessed.
+  absl::flat_hash_map<std::string, std::weak_ptr<const std::string>> handles_
+      ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace kvloft

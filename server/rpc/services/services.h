@@ -1,0 +1,91 @@
+// The services kvloft.v1.Cache and kvloft.v1.Admin.
+//
+// What engines wait for is served on the call queue. Put, Get and Drain each keep one of gRPC's own
+// threads, so however many of them there are, lookups, transfers and Status are still answered.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "kvloft/v1/kvloft.grpc.pb.h"
+#include "server/cache/cache.h"
+#include "server/rpc/call_queue.h"
+#include "server/rpc/limits/fair_thread_pool.h"
+#include "server/rpc/limits/stall_watch.h"
+#include "server/rpc/services/event_service.h"
+#include "server/rpc/services/inline_transfers.h"
+#include "server/rpc/services/registrar.h"
+
+namespace kvloft {
+
+using QueuedCacheService =
+    v1::Cache::WithAsyncMethod_Attach<v1::Cache::WithAsyncMethod_OpenNamespace<
+        v1::Cache::WithAsyncMethod_RegisterMemory<v1::Cache::WithAsyncMethod_UnregisterMemory<
+            v1::Cache::WithAsyncMethod_Lookup<v1::Cache::WithAsyncMethod_Load<
+                v1::Cache::WithAsyncMethod_Release<v1::Cache::WithAsyncMethod_Store<
+                    v1::Cache::WithAsyncMethod_ReportAudits<v1::Cache::Service>>>>>>>>>;
+
+class CacheService final : public QueuedCacheService {
+ public:
+  CacheService(Cache& cache, Doorkeeper& doorkeeper, Registrar& registrar,
+               BoundedWorkers& registrations)
+      : cache_(cache),
+        doorkeeper_(doorkeeper),
+        registrar_(registrar),
+        registrations_(registrations),
+        inline_(cache, doorkeeper.message_limit_bytes()) {}
+
+  // Call it once the server has started.
+  void ServeOn(CallQueue& queue);
+
+  grpc::Status Put(grpc::ServerContext* context, grpc::ServerReader<v1::PutRequest>* reader,
+                   v1::PutResponse* response) override;
+  grpc::Status Get(grpc::ServerContext* context, const v1::GetRequest* request,
+                   grpc::ServerWriter<v1::GetResponse>* writer) override;
+
+ private:
+  void ServeAttach(CallQueue& queue);
+  absl::StatusOr<TransferResult> ServePut(grpc::ServerContext& context,
+                                          grpc::ServerReader<v1::PutRequest>& reader);
+  absl::Status ServeGet(grpc::ServerContext& context, const v1::GetRequest& request,
+                        grpc::ServerWriter<v1::GetResponse>& writer);
+  bool UnlessStalled(grpc::ServerContext& context, absl::Duration& patience,
+                     absl::FunctionRef<bool()> step);
+
+  Cache& cache_;
+  Doorkeeper& doorkeeper_;
+  Registrar& registrar_;
+  BoundedWorkers& registrations_;
+  const BootId boot_id_ = BootId::Random();
+  InlineTransfers inline_;
+  StallWatch stalls_;
+};
+
+class AdminService final : public QueuedAdminService {
+ public:
+  AdminService(Cache& cache, Doorkeeper& doorkeeper,
+               std::function<std::string(const CacheStats&)> status_json)
+      : cache_(cache),
+        doorkeeper_(doorkeeper),
+        status_json_(std::move(status_json)),
+        events_(cache, doorkeeper) {}
+
+  // Call it once the server has started.
+  void ServeOn(CallQueue& queue);
+
+  grpc::Status Drain(grpc::ServerContext* context, const v1::DrainRequest* request,
+                     v1::DrainResponse* response) override;
+  grpc::Status Purge(grpc::ServerContext* context, const v1::PurgeRequest* request,
+                     v1::PurgeResponse* response) override;
+  grpc::Status Retire(grpc::ServerContext* context, const v1::RetireRequest* request,
+                      v1::RetireResponse* response) override;
+
+ private:
+  Cache& cache_;
+  Doorkeeper& doorkeeper_;
+  const std::function<std::string(const CacheStats&)> status_json_;
+  BoundedWorkers status_workers_{"kvloft-status", 1, "Status calls"};
+  EventService events_;
+};
+
+}  // namespace kvloft

@@ -1,0 +1,2 @@
+kvloft_library(peer_tier kvloft_tier)
+target_link_libraries(kvloft_peer_tier PRIVATE kvloft_peer_proto)

@@ -1,0 +1,122 @@
+#include "server/tiers/peer/location_cache.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace kvloft {
+namespace {
+
+constexpr size_t kMaxRecent = 2 * kMaxFindChunks;
+constexpr size_t kMaxHolders = 3;
+
+}  // namespace
+
+class Sightings::Kept final : public Hold {
+ public:
+  Kept(Sightings& sightings, const ChunkId& id) : sightings_(sightings), id_(id) {}
+  ~Kept() override { sightings_.Release(id_); }
+
+ private:
+  Sightings& sightings_;
+  const ChunkId id_;
+};
+
+void Sightings::SetRules(const Rules& rules) {
+  const auto ledger = rules.places != nullptr ? rules.places->PeerLedger() : rules.purges;
+  if (ledger == nullptr) return;
+  MutexLock lock(mutex_);
+  rules_ = rules.For(ledger);
+}
+
+bool Sightings::met() const {
+  MutexLock lock(mutex_);
+  return rules_.has_value();
+}
+
+Origin Sightings::ToPool(const Origin& origin) const {
+  MutexLock lock(mutex_);
+  return rules_ ? rules_->ToPool(origin) : origin;
+}
+
+void Sightings::Note(const std::shared_ptr<PeerLink>& link, uint64_t question,
+                     absl::Span<const ChunkInfo> chunks, Findings& findings) {
+  findings.resize(chunks.size());
+  MutexLock lock(mutex_);
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    if (findings[i] && !Live(*findings[i])) findings[i].reset();
+    if (findings[i]) {
+      Add(chunks[i], *findings[i], {link, question});
+    } else if (const auto found = entries_.find(chunks[i].id); found != entries_.end()) {
+      // An earlier lease may still try it.
+      for (Holder& holder : found->second.holders) {
+        if (holder.link == link && holder.question <= question) holder.question = 0;
+      }
+    }
+  }
+}
+
+void Sightings::Add(const ChunkInfo& chunk, const Origin& origin, Holder holder) {
+  Entry& entry = entries_[chunk.id];
+  entry.origin = origin;
+  entry.size_bytes = chunk.size_bytes;
+  auto place = std::ranges::find(entry.holders, holder.link, &Holder::link);
+  if (place == entry.holders.end()) {
+    if (entry.holders.size() < kMaxHolders) entry.holders.emplace_back();
+    place = entry.holders.back().link == nullptr
+                ? entry.holders.end() - 1
+                : std::ranges::min_element(entry.holders, {}, &Holder::question);
+  }
+  if (place->question < holder.question) *place = std::move(holder);
+
+  if (std::exchange(entry.recent, true)) return;
+  by_age_.push_back(chunk.id);
+  if (by_age_.size() <= kMaxRecent) return;
+  const auto oldest = entries_.find(by_age_.front());
+  by_age_.pop_front();
+  oldest->second.recent = false;
+  if (oldest->second.holds == 0) entries_.erase(oldest);
+}
+
+void Sightings::Forget(const ChunkId& id, const PeerLink* link) {
+  MutexLock lock(mutex_);
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) return;
+  auto& holders = found->second.holders;
+  const auto gone = std::ranges::remove_if(holders, [link](const Holder& holder) {
+    return link == nullptr || holder.link.get() == link;
+  });
+  holders.erase(gone.begin(), gone.end());
+}
+
+const Sightings::Holder* Sightings::BestOf(const Entry& entry) const {
+  const Holder* best = nullptr;
+  for (const Holder& holder : entry.holders) {
+    if (holder.link->up() && (best == nullptr || holder.question > best->question)) best = &holder;
+  }
+  return Live(entry.origin) ? best : nullptr;
+}
+
+std::unique_ptr<Hold> Sightings::Keep(const ChunkId& id) {
+  MutexLock lock(mutex_);
+  const auto found = entries_.find(id);
+  const Holder* const best = found == entries_.end() ? nullptr : BestOf(found->second);
+  if (best == nullptr || best->question == 0) return nullptr;
+  ++found->second.holds;
+  return std::make_unique<Kept>(*this, id);
+}
+
+std::optional<Sightings::Source> Sightings::Best(const ChunkId& id) const {
+  MutexLock lock(mutex_);
+  const auto found = entries_.find(id);
+  const Holder* const best = found == entries_.end() ? nullptr : BestOf(found->second);
+  if (best == nullptr) return std::nullopt;
+  return Source{best->link, found->second.size_bytes};
+}
+
+void Sightings::Release(const ChunkId& id) {
+  MutexLock lock(mutex_);
+  const auto found = entries_.find(id);
+  if (--found->second.holds == 0 && !found->second.recent) entries_.erase(found);
+}
+
+}  // namespace kvloft

@@ -1,0 +1,306 @@
+#include "server/tiers/peer/membership.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "common/status.h"
+#include "server/tiers/peer/outgoing_calls.h"
+
+namespace kvloft {
+namespace {
+
+constexpr size_t kMaxPeers = 256;
+constexpr absl::Duration kStepInterval = absl::Milliseconds(100);
+constexpr absl::Duration kGreetingInterval = absl::Seconds(1);
+// A peer that has just gone or come is likely to be starting, so it is tried at every step.
+constexpr absl::Duration kEagerFor = absl::Seconds(10);
+
+std::vector<std::string> NamesOf(const std::deque<Resolver>& resolvers) {
+  std::vector<std::string> names;
+  for (const Resolver& resolver : resolvers) {
+    if (!resolver.dns_name().empty()) names.push_back(resolver.dns_name());
+  }
+  return names;
+}
+
+}  // namespace
+
+Roster::Roster(OutgoingCalls& calls, const std::vector<std::string>& targets, LinkOptions options)
+    : calls_(calls),
+      options_(std::move(options)),
+      resolvers_(targets.begin(), targets.end()),
+      unresolved_(NamesOf(resolvers_)),
+      places_(std::make_shared<PlaceList>()),
+      groups_(std::make_shared<SentGroups>(*places_)),
+      thread_(&Roster::Run, this) {}
+
+Roster::~Roster() {
+  {
+    MutexLock lock(mutex_);
+    stopping_ = true;
+    Wake();
+  }
+  thread_.join();
+  for (const auto& link : Up()) link->TakeDown(absl::CancelledError("the daemon is stopping"));
+  calls_.Close();
+  AnswerWaiters();
+}
+
+std::vector<std::shared_ptr<PeerLink>> Roster::Up() const {
+  std::vector<std::shared_ptr<PeerLink>> links;
+  MutexLock lock(mutex_);
+  for (const auto& [address, member] : members_) {
+    if (member.link->up()) links.push_back(member.link);
+  }
+  return links;
+}
+
+Roster::Summary Roster::Summarise() const {
+  MutexLock lock(mutex_);
+  Summary summary{.trouble = name_trouble_};
+  for (const auto& [address, member] : members_) {
+    if (member.duplicate) continue;
+    const absl::Status failure = member.link->failure();
+    ++summary.peers;
+    if (failure.ok()) ++summary.up;
+    summary.trouble.Update(WithContext(address, failure));
+  }
+  return summary;
+}
+
+std::vector<PlaceReport> Roster::Places() const {
+  MutexLock lock(mutex_);
+  std::vector<PlaceReport> reports = {{.kind = PlaceKind::kPeerGroup,
+                                       .location = last_teller_,
+                                       .reachable = resolved_ && unresolved_.empty(),
+                                       .places = groups_->groups}};
+  for (const std::string& name : unresolved_) reports.push_back({PlaceKind::kPeer, name});
+  for (const auto& [address, member] : members_) {
+    if (member.duplicate) continue;
+    reports.push_back({.kind = PlaceKind::kPeer,
+                       .location = address,
+                       .reachable = member.link->up(),
+                       .purges = member.received});
+  }
+  return reports;
+}
+
+void Roster::SetPlaces(std::shared_ptr<const PlaceList> places) {
+  Hear({.groups = places}, "");
+  MutexLock lock(mutex_);
+  places_.swap(places);
+  const auto is_owed_more = [&](const auto& entry) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    const Place* const before = places->FindAwaited(entry.first);
+    const std::shared_ptr<const PurgeLedger> owed = OwedTo(entry.second);
+    return owed != nullptr && (before == nullptr || before->purges->version() != owed->version());
+  };
+  if (std::exchange(introduced_, true) && std::ranges::none_of(members_, is_owed_more)) return;
+  ++version_;
+  Wake();
+}
+
+absl::Status Roster::CheckAllAreTold() const {
+  std::vector<std::string> untold;
+  MutexLock lock(mutex_);
+  for (const Resolver& resolver : resolvers_) {
+    if (IsOwedByName(resolver.dns_name())) untold.push_back(resolver.dns_name());
+  }
+  for (const auto& [address, member] : members_) {
+    // One that is up has answered its last greeting, and is owed only what has come since.
+    if (member.link->up()) continue;
+    if (OwedTo(member) != nullptr && !places_->IsRetired(address)) untold.push_back(address);
+  }
+  if (untold.empty()) return absl::OkStatus();
+  return absl::UnavailableError(
+      absl::StrCat("no peer answers at ", absl::StrJoin(untold, ", "), " to be told"));
+}
+
+// Merges outside the lock, which lookups take. `address` is empty for this daemon's own news.
+void Roster::Hear(const PeerPurges& told, const std::string& address) {
+  if (told.groups == nullptr && told.ledger == nullptr) return;
+  while (true) {
+    std::shared_ptr<const SentGroups> known;
+    {
+      MutexLock lock(mutex_);
+      known = groups_;
+    }
+    PlaceList merged = *known->groups;
+    merged.Hear(told);
+    if (merged.PeerGroups() == *known->groups) return;
+    auto sent = std::make_shared<SentGroups>(merged);
+    MutexLock lock(mutex_);
+    if (groups_ != known) continue;
+    groups_ = std::move(sent);
+    if (!address.empty()) last_teller_ = address;
+    ++version_;
+    return Wake();
+  }
+}
+
+bool Roster::IsOwedByName(const std::string& dns_name) const {
+  const Place* const awaited = places_->FindAwaited(dns_name);
+  return awaited != nullptr && !awaited->retired;
+}
+
+std::shared_ptr<const PurgeLedger> Roster::OwedTo(const Member& member) const {
+  const Place* const awaited = places_->FindAwaited(member.link->address());
+  if (awaited == nullptr || member.duplicate || awaited->purges->empty()) return nullptr;
+  return member.received != nullptr && *member.received == *awaited->purges ? nullptr
+                                                                            : awaited->purges;
+}
+
+void Roster::WhenInStep(absl::Duration limit, absl::AnyInvocable<void(bool)> done) {
+  MutexLock lock(mutex_);
+  waiters_.push_back({version_, clock_.Now() + limit, std::move(done)});
+  Wake();
+}
+
+void Roster::Wake() {
+  woken_ = true;
+  wake_.Signal();
+}
+
+void Roster::Run() {
+  pthread_setname_np(pthread_self(), "kvloft-roster");
+  while (true) {
+    calls_.RefreshToken();
+    FollowNames();
+    GreetThoseDue();
+    AnswerWaiters();
+    MutexLock lock(mutex_);
+    if (!woken_) wake_.WaitFor(mutex_, kStepInterval);
+    woken_ = false;
+    if (stopping_) return;
+  }
+}
+
+void Roster::FollowNames() {
+  std::map<std::string, const Resolver*> wanted;
+  absl::Status trouble;
+  bool resolved = true;
+  std::vector<std::string> unresolved;
+  for (const Resolver& resolver : resolvers_) {
+    const std::optional<Resolver::Addresses> addresses = resolver.Current();
+    resolved = resolved && addresses;
+    trouble.Update(addresses ? addresses->status()
+                             : absl::UnavailableError("no answer yet for " + resolver.dns_name()));
+    if (!addresses || !addresses->ok()) {
+      unresolved.push_back(resolver.dns_name());
+      continue;
+    }
+    for (const std::string& address : **addresses) {
+      if (wanted.size() < kMaxPeers) wanted.emplace(address, &resolver);
+    }
+  }
+  MutexLock lock(mutex_);
+  resolved_ = resolved;
+  unresolved_ = std::move(unresolved);
+  name_trouble_ = trouble;
+  std::erase_if(members_, [&](const auto& entry) {
+    if (wanted.contains(entry.first)) return false;
+    entry.second.link->TakeDown(absl::CancelledError("its name no longer has this address"));
+    return true;
+  });
+  for (const auto& [address, resolver] : wanted) {
+    if (members_.contains(address)) continue;
+    LinkOptions options = options_;
+    std::string& certified_name = options.credentials.tls_server_name;
+    if (certified_name.empty()) certified_name = resolver->dns_name();
+    members_[address] = {.link = std::make_shared<PeerLink>(calls_, address, std::move(options)),
+                         .dns_name = resolver->dns_name(),
+                         .last_heard = clock_.Now()};
+  }
+}
+
+bool Roster::IsDue(const Member& member) const {
+  // What its name is owed passes to its address first, or it would be greeted as a stranger.
+  if (member.greeting || !introduced_ || IsOwedByName(member.dns_name)) return false;
+  // One that is down or resting is tried too, so that a purge does not fail for a peer that is
+  // back.
+  if (!member.last_greeted || member.tried_version < version_) return true;
+  if (member.link->resting()) return false;
+  const absl::Time now = clock_.Now();
+  const bool eager = !member.link->up() && !member.duplicate && now < member.last_heard + kEagerFor;
+  return now >= *member.last_greeted + (eager ? kStepInterval : kGreetingInterval);
+}
+
+void Roster::GreetThoseDue() {
+  std::vector<std::pair<Member, Attempt>> due;
+  {
+    MutexLock lock(mutex_);
+    for (auto& [address, member] : members_) {
+      if (!IsDue(member)) continue;
+      member.greeting = true;
+      due.emplace_back(member, Attempt{version_, groups_, OwedTo(member)});
+    }
+  }
+  for (const auto& [member, attempt] : due) {
+    const Greeting* const last = member.answer ? &*member.answer : nullptr;
+    member.link->Greet(WriteGreeting(*attempt.groups, last, attempt.owed.get()),
+                       [this, link = member.link, attempt = attempt](
+                           const absl::Status& status, const v1::GreetResponse& response) {
+                         Greeted(link, attempt,
+                                 status.ok() ? ReadAnswer(response, *attempt.groups) : status);
+                       });
+  }
+}
+
+void Roster::Greeted(const std::shared_ptr<PeerLink>& link, const Attempt& attempt,
+                     absl::StatusOr<Greeting> greeting) {
+  if (greeting.ok()) Hear(std::exchange(greeting->told, {}), link->address());
+  MutexLock lock(mutex_);
+  const auto found = members_.find(link->address());
+  if (stopping_ || found == members_.end() || found->second.link != link) return;
+  Member& member = found->second;
+  const std::optional<Greeting> last = std::exchange(member.answer, std::nullopt);
+  member.greeting = member.duplicate = false;
+  member.last_greeted = clock_.Now();
+  if (!waiters_.empty()) Wake();
+  // Another release may have taken over the address, and the greeting was not written for it.
+  if (greeting.ok() && last && last->groups_digest.empty() != greeting->groups_digest.empty()) {
+    member.last_greeted.reset();
+    return;
+  }
+  member.tried_version = attempt.version;
+  if (!greeting.ok()) return link->TakeDown(greeting.status());
+
+  member.duplicate =
+      greeting->daemon == ThisDaemon() || std::ranges::any_of(members_, [&](const auto& other) {
+        const std::optional<Greeting>& answer = other.second.answer;
+        return other.second.link->up() && answer && answer->daemon == greeting->daemon;
+      });
+  member.last_heard = clock_.Now();
+  member.answer = *std::move(greeting);
+  if (attempt.owed != nullptr) member.received = attempt.owed;
+  if (!member.duplicate && !link->resting()) link->BringUp();
+  if (member.duplicate && link->up()) {
+    link->TakeDown(absl::CancelledError("the daemon there is known already"));
+  }
+}
+
+bool Roster::InStep(uint64_t version) const {
+  return resolved_ && std::ranges::all_of(members_, [version](const auto& entry) {
+           return entry.second.last_greeted && entry.second.tried_version >= version;
+         });
+}
+
+void Roster::AnswerWaiters() {
+  std::vector<std::pair<absl::AnyInvocable<void(bool)>, bool>> answers;
+  {
+    MutexLock lock(mutex_);
+    for (Waiter& waiter : std::exchange(waiters_, {})) {
+      const bool in_step = !stopping_ && InStep(waiter.version);
+      if (in_step || stopping_ || clock_.Now() >= waiter.deadline) {
+        answers.emplace_back(std::move(waiter.done), in_step);
+      } else {
+        waiters_.push_back(std::move(waiter));
+      }
+    }
+  }
+  for (auto& [done, in_step] : answers) done(in_step);
+}
+
+}  // namespace kvloft

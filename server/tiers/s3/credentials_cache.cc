@@ -1,0 +1,53 @@
+#include "server/tiers/s3/credentials_cache.h"
+
+#include "common/status.h"
+#include "common/threads.h"
+
+namespace kvloft {
+namespace {
+
+constexpr absl::Duration kLeastBetweenFetches = absl::Seconds(1);
+
+}  // namespace
+
+absl::StatusOr<AwsKeys> KeyCache::Get() {
+  MutexLock lock(mutex_);
+  if (clock_.Now() >= refresh_at_) StartFetch();
+  while (fetching_ && clock_.Now() >= expiry_) fetched_.Wait(mutex_);
+  return keys_;
+}
+
+bool KeyCache::Replace(const AwsKeys& refused) {
+  MutexLock lock(mutex_);
+  if (keys_.ok() && *keys_ == refused) StartFetch();
+  while (fetching_) fetched_.Wait(mutex_);
+  return keys_.ok() && *keys_ != refused;
+}
+
+void KeyCache::StartFetch() {
+  if (fetching_ || clock_.Now() < last_fetch_ + kLeastBetweenFetches) return;
+  fetching_ = true;
+  if (StartDetached([self = shared_from_this()] { self->Fetch(); }).ok()) return;
+  // The process is out of threads, so this one call waits for the fetch.
+  mutex_.Unlock();
+  Fetch();
+  mutex_.Lock();
+}
+
+void KeyCache::Fetch() {
+  const absl::Time began = clock_.Now();
+  absl::StatusOr<FetchedKeys> fetched = source_.fetch();
+  MutexLock lock(mutex_);
+  last_fetch_ = clock_.Now();
+  if (fetched.ok()) {
+    keys_ = std::move(fetched->keys);
+    refresh_at_ = began + fetched->refresh_after;
+    expiry_ = began + fetched->lifetime;
+  } else if (last_fetch_ >= expiry_) {
+    keys_ = WithContext(source_.name, fetched.status());
+  }
+  fetching_ = false;
+  fetched_.SignalAll();
+}
+
+}  // namespace kvloft

@@ -1,0 +1,1 @@
+kvloft_test(planner kvloft_planner)
