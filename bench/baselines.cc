@@ -173,7 +173,7 @@ absl::StatusOr<uint64_t> BareFile::MoveByUring(const Move& move) {
 
 uint64_t BareFile::MoveByThreads(const Move& move) const {
   std::atomic<uint64_t> moved_bytes = 0;
-  Workers threads("bench-io", static_cast<int>(move.depth));
+  ThreadPool threads("bench-io", static_cast<int>(move.depth));
   for (uint64_t at = 0; at < move.size_bytes; at += move.piece_bytes) {
     threads.Post([&, at, piece = PieceAt(move, at), offset_bytes = move.offset_bytes + at] {
       moved_bytes += move.write ? pwrite(fd_.get(), piece.data(), piece.size(), offset_bytes)

@@ -153,7 +153,7 @@ absl::StatusOr<Comparison> CompareBehind(const Rig& rig, const Engine& other,
 
 // The first `count` engines load a set between them, in kClients prompts.
 absl::StatusOr<absl::Duration> TimeClients(const Rig& rig, const std::vector<Engine>& engines,
-                                           uint32_t count, Workers& threads) {
+                                           uint32_t count, ThreadPool& threads) {
   const Prefix all = rig.sets().Whole(0);
   const uint32_t chunks = rig.sets().chunks / kClients;
   std::vector<absl::Status> statuses(count);
@@ -232,7 +232,7 @@ Comparisons MeasureClients(const TransferOptions& options, const ChunkSets& larg
                             Engine::Attach(rig.daemon().address(), rig.engine().memory()));
     engines.push_back(std::move(engine));
   }
-  Workers threads("bench-client", kClients);
+  ThreadPool threads("bench-client", kClients);
   const auto time = [&](uint32_t count) { return TimeClients(rig, engines, count, threads); };
   KVLOFT_ASSIGN_OR_RETURN(const uint32_t best,
                           Fastest("choosing the clients", {1, 2, 4, 16}, 3, time));

@@ -14,7 +14,7 @@ class GrowingIndex {
   explicit GrowingIndex(uint64_t chunks)
       : arena_(chunks, {}, [](uint32_t /*slot*/) {}),
         admission_({.capacity_bytes = chunks * kPageBytes}, absl::UnixEpoch()) {
-    forecaster_.Cover(chunks);
+    predictor_.Cover(chunks);
   }
 
   void Store(absl::Span<const Key> keys) {
@@ -25,7 +25,7 @@ class GrowingIndex {
       hashes.push_back(StableHash(ids.emplace_back(ChunkId{.key = keys[position]})));
       offered.push_back({hashes.back(), kPageBytes, position});
     }
-    const Use use = forecaster_.Continue(hashes);
+    const Access use = predictor_.Continue(hashes);
     admission_.Judge({.request = use.request, .chunks = offered}, absl::UnixEpoch());
     for (uint32_t position = 0; position < keys.size(); ++position) {
       const Pin pin = arena_.Allocate({ids[position], kPageBytes, position});
@@ -36,7 +36,7 @@ class GrowingIndex {
 
  private:
   Arena arena_;
-  Forecaster forecaster_;
+  ReusePredictor predictor_;
   Admission admission_;
 };
 

@@ -46,7 +46,7 @@ class PagedMemory {
   const UniqueFd file_;
   const Mapping mapping_;
   std::vector<int32_t> block_ids_;
-  Workers workers_;
+  ThreadPool workers_;
 };
 
 }  // namespace kvloft::bench

@@ -29,7 +29,7 @@ struct Download {
 // tier's driver.
 class Downloader {
  public:
-  Downloader(const AwsKeys& keys, const std::string& region) {
+  Downloader(const AwsCredentials& keys, const std::string& region) {
     AddHeader(absl::StrCat("x-amz-content-sha256: ", kEmptyPayloadHash));
     if (!keys.session_token.empty()) AddHeader("x-amz-security-token: " + keys.session_token);
     CURL* const curl = curl_.get();
@@ -74,7 +74,7 @@ class Downloader {
 
 class ScratchBucket final : public SharedStorage {
  public:
-  ScratchBucket(S3Options options, std::unique_ptr<ObjectStore> store, AwsKeys keys)
+  ScratchBucket(S3Options options, std::unique_ptr<ObjectStore> store, AwsCredentials keys)
       : options_(std::move(options)), store_(std::move(store)), keys_(std::move(keys)) {}
   ~ScratchBucket() override {
     for (const std::string& name : Names("").value_or(std::vector<std::string>())) {
@@ -136,7 +136,7 @@ class ScratchBucket final : public SharedStorage {
 
   const S3Options options_;
   const std::unique_ptr<ObjectStore> store_;
-  const AwsKeys keys_;
+  const AwsCredentials keys_;
   std::vector<Downloader> downloaders_;
   size_t packs_taken_ = 0;
 };
@@ -153,7 +153,7 @@ absl::StatusOr<std::unique_ptr<SharedStorage>> CreateScratchBucket(const SharedO
   KVLOFT_ASSIGN_OR_RETURN(s3.region, FindRegion(""));
   KVLOFT_ASSIGN_OR_RETURN(S3Store store, OpenS3Store(s3));
   const auto http = std::make_shared<HttpClient>(FirstVariable({"AWS_CA_BUNDLE"}));
-  KVLOFT_ASSIGN_OR_RETURN(const KeySource source, FindKeySource("", s3.region, http));
+  KVLOFT_ASSIGN_OR_RETURN(const CredentialsProvider source, FindKeySource("", s3.region, http));
   KVLOFT_ASSIGN_OR_RETURN(FetchedKeys fetched, source.fetch());
   return std::make_unique<ScratchBucket>(std::move(s3), std::move(store.objects),
                                          std::move(fetched.keys));

@@ -10,8 +10,8 @@ namespace kvloft::bench {
 
 SimulateResult Simulate(absl::Span<const TraceRequest> trace, const SimulateOptions& options) {
   SimulateResult result{.options = options, .requests = trace.size()};
-  Forecaster forecaster;
-  forecaster.Cover(options.chunks);
+  ReusePredictor predictor;
+  predictor.Cover(options.chunks);
   SimulatedTier tier(options.policy, options.chunks);
   for (const TraceRequest& request : trace) {
     std::vector<uint64_t> hashes;
@@ -21,8 +21,8 @@ SimulateResult Simulate(absl::Span<const TraceRequest> trace, const SimulateOpti
       chain.push_back({.hash = hashes.back(), .position = static_cast<uint32_t>(chain.size())});
     }
     result.input_tokens += request.input_tokens;
-    result.hit_tokens += tier.Lookup(chain, forecaster.Begin(hashes)) * kTraceChunkTokens;
-    tier.Store(chain, forecaster.Continue(hashes));
+    result.hit_tokens += tier.Lookup(chain, predictor.Begin(hashes)) * kTraceChunkTokens;
+    tier.Store(chain, predictor.Continue(hashes));
   }
   return result;
 }

@@ -8,7 +8,7 @@
 
 namespace kvloft {
 
-struct Shares::Books {
+struct FairLimiter::Books {
   uint64_t HeldBy(absl::string_view party) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     const auto found = held.find(party);
     return found == held.end() ? 0 : found->second;
@@ -26,13 +26,13 @@ struct Shares::Books {
   uint64_t total ABSL_GUARDED_BY(mutex) = 0;
 };
 
-Shares::Shares(uint64_t limit, std::string what, std::string remedy)
+FairLimiter::FairLimiter(uint64_t limit, std::string what, std::string remedy)
     : limit_(limit),
       what_(std::move(what)),
       remedy_(std::move(remedy)),
       books_(std::make_shared<Books>()) {}
 
-absl::StatusOr<Shares::Claim> Shares::Take(absl::string_view party, uint64_t amount) {
+absl::StatusOr<FairLimiter::Permit> FairLimiter::Take(absl::string_view party, uint64_t amount) {
   MutexLock lock(books_->mutex);
   const uint64_t held = books_->HeldBy(party);
   const uint64_t limit = limit_;
@@ -44,12 +44,12 @@ absl::StatusOr<Shares::Claim> Shares::Take(absl::string_view party, uint64_t amo
   }
   books_->held[party] += amount;
   books_->total += amount;
-  return Claim(books_.get(), [books = books_, party = std::string(party), amount](const void*) {
+  return Permit(books_.get(), [books = books_, party = std::string(party), amount](const void*) {
     books->GiveBack(party, amount);
   });
 }
 
-uint64_t Shares::HeldBy(absl::string_view party) const {
+uint64_t FairLimiter::HeldBy(absl::string_view party) const {
   MutexLock lock(books_->mutex);
   return books_->HeldBy(party);
 }

@@ -15,16 +15,16 @@
 
 namespace kvloft {
 
-class Shares {
+class FairLimiter {
  public:
-  // Gives its amount back when the last copy is gone. It may outlive the Shares.
-  using Claim = std::shared_ptr<const void>;
+  // Gives its amount back when the last copy is gone. It may outlive the FairLimiter.
+  using Permit = std::shared_ptr<const void>;
 
   // A refusal reads "the limit of <limit> <what> is reached; <remedy>".
-  Shares(uint64_t limit, std::string what, std::string remedy);
+  FairLimiter(uint64_t limit, std::string what, std::string remedy);
 
   // ResourceExhausted if the party may not hold that much more.
-  absl::StatusOr<Claim> Take(absl::string_view party, uint64_t amount = 1);
+  absl::StatusOr<Permit> Take(absl::string_view party, uint64_t amount = 1);
   uint64_t HeldBy(absl::string_view party) const;
   // Claims beyond a lowered limit stay.
   void SetLimit(uint64_t limit) { limit_ = limit; }
@@ -40,7 +40,7 @@ class Shares {
 
 // The same object, which keeps `claims` for as long as it exists.
 template <typename T, typename... Claims>
-std::shared_ptr<T> Keeping(std::shared_ptr<T> object, Claims... claims) {
+std::shared_ptr<T> WithPermits(std::shared_ptr<T> object, Claims... claims) {
   T* const pointer = object.get();
   return {pointer, [object = std::move(object), ... claims = std::move(claims)](T*) mutable {
             object = nullptr;

@@ -11,11 +11,11 @@
 namespace kvloft {
 
 // The work lasts until the last copy of its ticket is gone.
-using Ticket = std::shared_ptr<const void>;
+using InflightGuard = std::shared_ptr<const void>;
 
-class Tickets {
+class InflightTracker {
  public:
-  Ticket Issue() {
+  InflightGuard Issue() {
     MutexLock lock(mutex_);
     open_.insert(next_);
     return {this, [this, number = next_++](const void* /*unused*/) { Close(number); }};

@@ -9,7 +9,7 @@
 
 namespace kvloft {
 
-Workers::Workers(const std::string& name, int threads) {
+ThreadPool::ThreadPool(const std::string& name, int threads) {
   // If a thread cannot be started, the exception skips the destructor.
   absl::Cleanup join_the_others = [this] {
     queue_.Close();
@@ -22,7 +22,7 @@ Workers::Workers(const std::string& name, int threads) {
   std::move(join_the_others).Cancel();
 }
 
-Workers::~Workers() {
+ThreadPool::~ThreadPool() {
   queue_.Close();
   for (std::thread& thread : threads_) thread.join();
 }

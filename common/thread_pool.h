@@ -10,14 +10,14 @@
 
 namespace kvloft {
 
-class Workers {
+class ThreadPool {
  public:
   using Task = TaskQueue::Task;
 
   // `name` shows in top and gdb, and is at most 15 characters long.
-  Workers(const std::string& name, int threads);
+  ThreadPool(const std::string& name, int threads);
   // Runs what is queued, and what that posts, and then joins.
-  ~Workers();
+  ~ThreadPool();
 
   // Never runs `task` on the caller's stack. Callers bound how much they post.
   void Post(Task task) { queue_.Push(std::move(task)); }

@@ -23,7 +23,7 @@ absl::Status StartDetached(absl::AnyInvocable<void()> task) {
 
 absl::Status CheckSpareThreads(int count) {
   return UnlessOutOfThreads([count] {
-    const Workers spare("kvloft-spare", count);
+    const ThreadPool spare("kvloft-spare", count);
     return absl::OkStatus();
   });
 }

@@ -1,9 +1,9 @@
 // Starting threads in a process that may have run out of them, as under a pids limit or
 // RLIMIT_NPROC.
 //
-// std::thread and Workers throw when no thread can be started. During start-up nobody catches that,
-// and the program ends with a message. Whatever starts a thread later does it through one of these
-// functions, so that the shortage costs one call.
+// std::thread and ThreadPool throw when no thread can be started. During start-up nobody catches
+// that, and the program ends with a message. Whatever starts a thread later does it through one of
+// these functions, so that the shortage costs one call.
 #pragma once
 
 #include <system_error>

@@ -93,7 +93,7 @@ class Simulator {
     result_.hit_tokens_by_capacity.resize(options.capacities_bytes.size());
   }
 
-  void Cover(uint64_t runs) { forecaster_.Cover(runs); }
+  void Cover(uint64_t runs) { predictor_.Cover(runs); }
 
   void Play(uint64_t number, const TraceRequest& request, const Reuse& reuse) {
     Replica& replica = replicas_[ChainHash(number, 0) % replicas_.size()];
@@ -208,11 +208,11 @@ class Simulator {
     };
     const uint64_t gpu_end = tokens_ + request.output_tokens;
     set_tail(gpu_end - gpu_end % kv_.gpu_step_tokens);
-    replica.gpu.Store(chain_, Use());
+    replica.gpu.Store(chain_, Access());
     set_tail(tokens_ - tokens_ % kv_.chunk_tokens);
     std::vector<uint64_t> hashes(chain_.size());
     std::ranges::transform(chain_, hashes.begin(), &SimulatedChunk::hash);
-    const Use use = forecaster_.Begin(hashes);
+    const Access use = predictor_.Begin(hashes);
     replica.memory.Store(chain_, use);
     for (size_t i = 0; i < deployment_.tiers.size(); ++i) TierOf(replica, i).Store(chain_, use);
     for (SimulatedTier& tier : replica.curve) tier.Store(chain_, use);
@@ -221,7 +221,7 @@ class Simulator {
   const Deployment& deployment_;
   const KvSize& kv_;
   const Grid grid_;
-  Forecaster forecaster_;
+  ReusePredictor predictor_;
   std::deque<Replica> replicas_;
   Simulation result_;
 

@@ -22,7 +22,7 @@ constexpr uint64_t kMostEvictedPerPage = 2;
 constexpr uint64_t kEntriesListedAtOnce = 1024;
 constexpr size_t kEntriesKeptAtOnce = 1024;
 
-bool IsPinned(const Ranked& entry) { return static_cast<const ArenaEntry&>(entry).pins > 0; }
+bool IsPinned(const EvictionNode& entry) { return static_cast<const ArenaEntry&>(entry).pins > 0; }
 
 void WarnOnceOfFullIndex(uint64_t chunks) {
   static std::atomic<bool> warned = false;
@@ -62,10 +62,10 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
       damaged_at_start_(recovered.damaged),
       place_(std::move(recovered.place)),
       retire_slot_(std::move(retire_slot)),
-      rules_(std::make_shared<Rules>(Rules{.purges = place_.purges})),
-      occupants_(capacity_pages, policy),
+      rules_(std::make_shared<RetentionRules>(RetentionRules{.purges = place_.purges})),
+      tenants_(capacity_pages, policy),
       space_(capacity_pages, zone_ends),
-      residue_(capacity_pages) {
+      dirty_regions_(capacity_pages) {
   TakeInOrder(RangesOf(recovered.chunks), space_);
   std::vector<bool> slot_taken;
   for (Placement& placement : recovered.chunks) {
@@ -81,7 +81,7 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
     entry.stage = Stage::kPublished;
     index_.Insert(entry);
     Rank(entry);
-    occupants_.Of(entry).pages += entry.size;
+    tenants_.Of(entry).pages += entry.size;
     ++entries_by_pages_[entry.size];
   }
   next_slot_ = slot_taken.size();
@@ -90,20 +90,21 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
   }
 }
 
-void Arena::SetRules(const Rules& rules) {
+void Arena::SetRules(const RetentionRules& rules) {
   const Place* const place = rules.places ? rules.places->Find(place_.ids.front()) : nullptr;
   if (rules.places != nullptr && place == nullptr) return;
   // The folder may have been in use elsewhere since the list last saw it.
   if (place != nullptr && !met_ && !place->purges->NewsIn(*place_.purges).empty()) return;
-  auto own = std::make_shared<const Rules>(place != nullptr ? rules.For(place->purges) : rules);
+  auto own =
+      std::make_shared<const RetentionRules>(place != nullptr ? rules.For(place->purges) : rules);
   MutexLock lock(mutex_);
-  occupants_.SetRules(own);
+  tenants_.SetRules(own);
   rules_.swap(own);
   next_expiry_ = absl::InfinitePast();
   met_ = true;
 }
 
-std::shared_ptr<const Rules> Arena::rules() const {
+std::shared_ptr<const RetentionRules> Arena::rules() const {
   MutexLock lock(mutex_);
   return rules_;
 }
@@ -138,13 +139,13 @@ Pin Arena::Find(const ChunkId& id) {
   return entry != nullptr ? NewPin(*entry) : Pin();
 }
 
-Pin Arena::Keep(const ChunkId& id) {
+Pin Arena::TryPin(const ChunkId& id) {
   MutexLock lock(mutex_);
   ArenaEntry* entry = LiveEntryOf(id);
   return entry != nullptr ? NewLastingPin(*entry) : Pin();
 }
 
-std::vector<Pin> Arena::KeepAll(absl::Span<const ChunkId> ids) {
+std::vector<Pin> Arena::TryPinAll(absl::Span<const ChunkId> ids) {
   std::vector<Pin> pins;
   pins.reserve(ids.size());
   while (pins.size() < ids.size()) KeepSome(ids.subspan(pins.size(), kEntriesKeptAtOnce), pins);
@@ -175,36 +176,36 @@ void Arena::NoteLoad(absl::Span<const Pin> pins, uint32_t request) {
   }
 }
 
-void Arena::Touch(absl::Span<const ChunkId> chain, const Use& use, Standing standing) {
+void Arena::Touch(absl::Span<const ChunkId> chain, const Access& use, Segment standing) {
   MutexLock lock(mutex_);
-  occupants_.For(use.tenant).ranking->Advance(use);
+  tenants_.For(use.tenant).ranking->Advance(use);
   index_.FindEachBackwards(chain, [&](ArenaEntry* entry) ABSL_NO_THREAD_SAFETY_ANALYSIS {
     if (entry == nullptr) return;
-    Occupant& occupant = occupants_.Of(*entry);
+    TenantState& occupant = tenants_.Of(*entry);
     occupant.ranking->Touch(*entry, use, entry->placement.chunk.position);
     if (!occupant.probation.Contains(*entry)) return;
-    standing == Standing::kProven ? EndProbation(*entry) : occupant.probation.MarkUsed(*entry);
+    standing == Segment::kProven ? EndProbation(*entry) : occupant.probation.MarkUsed(*entry);
   });
 }
 
-Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing, Refusal* refusal,
+Pin Arena::Allocate(const ChunkInfo& chunk, Segment standing, AllocError* refusal,
                     std::optional<uint32_t> zone) {
-  const auto refuse = [refusal](Refusal reason) {
+  const auto refuse = [refusal](AllocError reason) {
     if (refusal != nullptr) *refusal = reason;
     return Pin();
   };
   const uint64_t pages = PagesFor(chunk.size_bytes);
   MutexLock lock(mutex_);
-  if (!rules_->Live(chunk.origin)) return refuse(Refusal::kNotLive);
-  if (pages > capacity_pages_ - pinned_pages_) return refuse(Refusal::kFull);
-  Occupant& occupant = occupants_.For(chunk.origin.tenant);
-  if (!occupants_.MayPin(occupant, pages, pinned_pages_)) return refuse(Refusal::kOverQuota);
+  if (!rules_->Live(chunk.origin)) return refuse(AllocError::kNotLive);
+  if (pages > capacity_pages_ - pinned_pages_) return refuse(AllocError::kFull);
+  TenantState& occupant = tenants_.For(chunk.origin.tenant);
+  if (!tenants_.MayPin(occupant, pages, pinned_pages_)) return refuse(AllocError::kOverQuota);
   if (index_.Full()) {
     WarnOnceOfFullIndex(index_.size());
     const bool over_share = OverProbationShare(occupant, pages, standing);
-    if (!EvictOne(over_share ? occupant : occupants_.Payer(occupant), over_share) &&
+    if (!EvictOne(over_share ? occupant : tenants_.VictimTenant(occupant), over_share) &&
         !EvictOne(occupant, false)) {
-      return refuse(Refusal::kFull);
+      return refuse(AllocError::kFull);
     }
   }
   ArenaEntry* entry = &index_.Create();
@@ -216,7 +217,7 @@ Pin Arena::Allocate(const ChunkInfo& chunk, Standing standing, Refusal* refusal,
   if (!MakeRoom(occupant, pages, standing)) {
     occupant.ranking->Remove(*entry);
     index_.Destroy(*entry);
-    return refuse(Refusal::kFull);
+    return refuse(AllocError::kFull);
   }
   GiveSpace(*entry, standing, zone);
   return {this, entry};
@@ -288,7 +289,7 @@ ArenaUsage Arena::Usage() const {
                    .damaged_at_start = damaged_at_start_,
                    .purged_chunks = purged_chunks_,
                    .expired_chunks = expired_chunks_};
-  for (const Occupant& occupant : occupants_.all()) {
+  for (const TenantState& occupant : tenants_.all()) {
     usage.used_bytes_by_tenant[occupant.tenant] = occupant.pages * kPageBytes;
   }
   return usage;
@@ -302,14 +303,14 @@ ArenaEntry* Arena::LiveEntryOf(const ChunkId& id) {
 Pin Arena::NewPin(ArenaEntry& entry) {
   if (entry.pins++ == 0) {
     pinned_pages_ += entry.size;
-    occupants_.Of(entry).pinned_pages += entry.size;
+    tenants_.Of(entry).pinned_pages += entry.size;
   }
   return {this, &entry};
 }
 
 Pin Arena::NewLastingPin(ArenaEntry& entry) {
   const bool allowed =
-      entry.pins > 0 || occupants_.MayPin(occupants_.Of(entry), entry.size, pinned_pages_);
+      entry.pins > 0 || tenants_.MayPin(tenants_.Of(entry), entry.size, pinned_pages_);
   return allowed ? NewPin(entry) : Pin();
 }
 
@@ -319,7 +320,7 @@ void Arena::Unpin(ArenaEntry& entry) {
   }
   MutexLock lock(mutex_);
   if (--entry.pins > 0) return;
-  Occupant& occupant = occupants_.Of(entry);
+  TenantState& occupant = tenants_.Of(entry);
   pinned_pages_ -= entry.size;
   occupant.pinned_pages -= entry.size;
   if (entry.stage == Stage::kPublished) return;
@@ -330,13 +331,13 @@ void Arena::Unpin(ArenaEntry& entry) {
 
 void Arena::Rank(ArenaEntry& entry) {
   const ChunkInfo& chunk = entry.placement.chunk;
-  Occupant& occupant = occupants_.For(chunk.origin.tenant);
+  TenantState& occupant = tenants_.For(chunk.origin.tenant);
   entry.occupant = occupant.number;
   entry.size = PagesFor(chunk.size_bytes);
   occupant.ranking->Add(entry, StableHash(chunk.id));
 }
 
-bool Arena::MakeRoom(Occupant& asker, uint64_t pages, Standing standing) {
+bool Arena::MakeRoom(TenantState& asker, uint64_t pages, Segment standing) {
   const bool mixed = entries_by_pages_.size() > (entries_by_pages_.contains(pages) ? 1 : 0);
   const uint64_t slack = mixed || zones_matter_ ? capacity_pages_ * kSlackPercent / 100 : 0;
   const uint64_t most_free = FreePages() + kMostEvictedPerPage * pages;
@@ -346,15 +347,15 @@ bool Arena::MakeRoom(Occupant& asker, uint64_t pages, Standing standing) {
   }
   while (FreePages() < wanted || space_.free_pages() < pages) {
     const bool over_share = OverProbationShare(asker, pages, standing);
-    if (!EvictOne(over_share ? asker : occupants_.Payer(asker), over_share)) break;
+    if (!EvictOne(over_share ? asker : tenants_.VictimTenant(asker), over_share)) break;
   }
   return space_.free_pages() >= pages;
 }
 
 // A tenant's room is its quota, less what it could get only by evicting those who have less.
-bool Arena::OverProbationShare(Occupant& asker, uint64_t pages, Standing standing) {
-  if (standing != Standing::kOnProbation) return false;
-  const Occupant& payer = occupants_.Payer(asker);
+bool Arena::OverProbationShare(TenantState& asker, uint64_t pages, Segment standing) {
+  if (standing != Segment::kOnProbation) return false;
+  const TenantState& payer = tenants_.VictimTenant(asker);
   const uint64_t room_pages =
       asker.pages + FreePages() + (payer.pages - std::min(payer.pages, asker.pages)) / 2;
   const uint64_t own_pages = std::min(asker.quota_pages, room_pages);
@@ -363,7 +364,7 @@ bool Arena::OverProbationShare(Occupant& asker, uint64_t pages, Standing standin
   return asker.probation_pages + pages > share_pages;
 }
 
-bool Arena::EvictOne(Occupant& occupant, bool on_probation) {
+bool Arena::EvictOne(TenantState& occupant, bool on_probation) {
   ArenaEntry* victim = on_probation ? occupant.probation.Victim(IsPinned)
                                     : static_cast<ArenaEntry*>(occupant.ranking->Victim(IsPinned));
   if (victim == nullptr) return false;
@@ -374,19 +375,19 @@ bool Arena::EvictOne(Occupant& occupant, bool on_probation) {
   return true;
 }
 
-void Arena::GiveSpace(ArenaEntry& entry, Standing standing, std::optional<uint32_t> zone) {
+void Arena::GiveSpace(ArenaEntry& entry, Segment standing, std::optional<uint32_t> zone) {
   for (const PageRange& range : space_.Allocate(entry.size, zone)) {
     entry.placement.extents.push_back(
         {range.first, static_cast<uint32_t>(range.count), TakeSlot()});
-    if (residue_.Owes(range)) SetTainted(entry, true);
+    if (dirty_regions_.Owes(range)) SetTainted(entry, true);
   }
   unpublished_.insert(&entry);
   ++entries_by_pages_[entry.size];
   pinned_pages_ += entry.size;
-  Occupant& occupant = occupants_.Of(entry);
+  TenantState& occupant = tenants_.Of(entry);
   occupant.pages += entry.size;
   occupant.pinned_pages += entry.size;
-  if (standing == Standing::kOnProbation) {
+  if (standing == Segment::kOnProbation) {
     occupant.probation.MarkUsed(entry);
     occupant.probation_pages += entry.size;
   }
@@ -400,7 +401,7 @@ uint32_t Arena::TakeSlot() {
 }
 
 void Arena::EndProbation(ArenaEntry& entry) {
-  Occupant& occupant = occupants_.Of(entry);
+  TenantState& occupant = tenants_.Of(entry);
   if (!occupant.probation.Contains(entry)) return;
   occupant.probation.Remove(entry);
   occupant.probation_pages -= entry.size;
@@ -409,7 +410,7 @@ void Arena::EndProbation(ArenaEntry& entry) {
 void Arena::NoteExpiry(const ArenaEntry& entry) {
   const Origin& origin = entry.placement.chunk.origin;
   if (rules_->Of(origin.tenant).ttl == absl::InfiniteDuration()) return;
-  const absl::Time now = rules_->calendar->Now();  // First, so that a pause makes it earlier.
+  const absl::Time now = rules_->ttl_clock->Now();  // First, so that a pause makes it earlier.
   next_expiry_ = std::min(next_expiry_, now + rules_->LifeLeft(origin));
 }
 
@@ -420,7 +421,7 @@ void Arena::SetTainted(ArenaEntry& entry, bool tainted) {
 bool Arena::WithdrawIfDead(ArenaEntry& entry) {
   const Origin& origin = entry.placement.chunk.origin;
   if (rules_->Live(origin)) return false;
-  const bool purged = rules_->purges->Judge(origin) != Verdict::kLive;
+  const bool purged = rules_->purges->Judge(origin) != Liveness::kLive;
   ++(purged ? purged_chunks_ : expired_chunks_);
   Withdraw(entry, purged ? Change::kPurged : Change::kExpired);
   return true;
@@ -432,7 +433,7 @@ void Arena::Withdraw(ArenaEntry& entry, Change change) {
     unpublished_.insert(&entry);
     return;
   }
-  occupants_.Of(entry).ranking->Remove(entry);
+  tenants_.Of(entry).ranking->Remove(entry);
   Destroy(&entry);
 }
 
@@ -449,10 +450,11 @@ void Arena::Destroy(ArenaEntry* entry) {
     free_slots_.push_back(extent.slot);
     const PageRange range{extent.first_page, extent.pages};
     space_.Free(range);
-    residue_.Mark(range, entry->tainted ? Residue::State::kOwed : Residue::State::kUsed);
+    dirty_regions_.Mark(range,
+                        entry->tainted ? DirtyRegions::State::kOwed : DirtyRegions::State::kUsed);
   }
   SetTainted(*entry, false);
-  occupants_.Of(*entry).pages -= entry->size;
+  tenants_.Of(*entry).pages -= entry->size;
   if (--entries_by_pages_[entry->size] == 0) entries_by_pages_.erase(entry->size);
   index_.Destroy(*entry);
 }

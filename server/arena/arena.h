@@ -86,9 +86,9 @@ class Pin {
 // A promoted chunk is on probation until it proves useful in the pool. Such chunks displace others
 // only until they fill half of their tenant's room, and then each other, so no flood of them
 // flushes it.
-enum class Standing { kProven, kOnProbation };
+enum class Segment { kProven, kOnProbation };
 
-enum class Refusal : uint8_t {
+enum class AllocError : uint8_t {
   kFull,       // Of pinned chunks, or of those of tenants that have less.
   kOverQuota,  // The tenant has pinned all that it may.
   kNotLive,
@@ -111,11 +111,11 @@ class Arena {
   // What its folder held when it was opened.
   const PlaceReport& place() const { return place_; }
   // Takes the pool's rules, and goes by the ledger that they list for this place.
-  void SetRules(const Rules& rules);
+  void SetRules(const RetentionRules& rules);
   // False until rules list this place. Before that it may hold chunks that a purge is waiting to
   // end, so it must not be used.
   bool met() const { return met_; }
-  std::shared_ptr<const Rules> rules() const;
+  std::shared_ptr<const RetentionRules> rules() const;
 
   bool Contains(const ChunkId& id) const;
   // Where a sealed chunk lies now. Nothing keeps it there.
@@ -125,20 +125,20 @@ class Arena {
   // An empty Pin if the chunk is absent.
   Pin Find(const ChunkId& id);
   // For a pin that may last: empty also if the tenant has pinned all that it may.
-  Pin Keep(const ChunkId& id);
+  Pin TryPin(const ChunkId& id);
   // The same for each id in order, at a fraction of the cost.
-  std::vector<Pin> KeepAll(absl::Span<const ChunkId> ids);
+  std::vector<Pin> TryPinAll(absl::Span<const ChunkId> ids);
   // The second request that loads a chunk ends its probation. `request` is a number other than 0.
   // Empty pins are skipped.
   void NoteLoad(absl::Span<const Pin> pins, uint32_t request);
   // Marks a chain, given head first, as just used. kProven ends its probation.
-  void Touch(absl::Span<const ChunkId> chain, const Use& use,
-             Standing standing = Standing::kOnProbation);
+  void Touch(absl::Span<const ChunkId> chain, const Access& use,
+             Segment standing = Segment::kOnProbation);
 
   // Evicts what it must. An empty Pin if it cannot, and then `refusal` says why. `zone` is a
   // wish for where the chunk lies, and has no say in what is evicted.
-  Pin Allocate(const ChunkInfo& chunk, Standing standing = Standing::kProven,
-               Refusal* refusal = nullptr, std::optional<uint32_t> zone = std::nullopt);
+  Pin Allocate(const ChunkInfo& chunk, Segment standing = Segment::kProven,
+               AllocError* refusal = nullptr, std::optional<uint32_t> zone = std::nullopt);
   // All of its pages must have been written. False if the id has been published meanwhile, or the
   // chunk is no longer live. The space is then freed with the Pin.
   bool Publish(const Pin& pin);
@@ -157,16 +157,16 @@ class Arena {
   ArenaUsage Usage() const;
 
   // Any of the free space may hold bytes that an earlier process left.
-  void NoteUnknownResidue();
+  void MarkAllFreeSpaceDirty();
   // The steps of a scrub, in order. None holds the lock for long.
   bool MayHoldExpired() const;
   ListCursor WithdrawDead(uint64_t cursor);
   // All used free space is owed from now on. So may be the pages of unpublished chunks that are
   // purged or unfinished, unless these are published after all.
-  void OweResidue(bool under_pins_too);
+  void MarkForErase(bool under_pins_too);
   // Takes some of the owed free space out of use, to be erased and returned.
-  std::vector<PageRange> BorrowResidue();
-  void ReturnResidue(absl::Span<const PageRange> ranges, bool erased);
+  std::vector<PageRange> TakeRangesToErase();
+  void ReturnErasedRanges(absl::Span<const PageRange> ranges, bool erased);
   struct Debt {
     bool in_free_space = false;
     bool under_pins = false;
@@ -185,12 +185,12 @@ class Arena {
   Pin NewLastingPin(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Unpin(ArenaEntry& entry);
   void Rank(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool MakeRoom(Occupant& asker, uint64_t pages, Standing standing)
+  bool MakeRoom(TenantState& asker, uint64_t pages, Segment standing)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool OverProbationShare(Occupant& asker, uint64_t pages, Standing standing)
+  bool OverProbationShare(TenantState& asker, uint64_t pages, Segment standing)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool EvictOne(Occupant& occupant, bool on_probation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void GiveSpace(ArenaEntry& entry, Standing standing, std::optional<uint32_t> zone)
+  bool EvictOne(TenantState& occupant, bool on_probation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void GiveSpace(ArenaEntry& entry, Segment standing, std::optional<uint32_t> zone)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint32_t TakeSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndProbation(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -210,15 +210,15 @@ class Arena {
   std::atomic<bool> met_ = false;
 
   mutable Mutex mutex_;
-  std::shared_ptr<const Rules> rules_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<const RetentionRules> rules_ ABSL_GUARDED_BY(mutex_);
   // An entry lives while it is published or pinned.
   EntryIndex index_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<ArenaEntry*> unpublished_ ABSL_GUARDED_BY(mutex_);
   Observer observer_ ABSL_GUARDED_BY(mutex_);
-  Occupants occupants_ ABSL_GUARDED_BY(mutex_);
+  TenantLedger tenants_ ABSL_GUARDED_BY(mutex_);
   FreeSpace space_ ABSL_GUARDED_BY(mutex_);
   bool zones_matter_ ABSL_GUARDED_BY(mutex_) = false;  // Since one of several was wished for.
-  Residue residue_ ABSL_GUARDED_BY(mutex_);
+  DirtyRegions dirty_regions_ ABSL_GUARDED_BY(mutex_);
   uint64_t borrowed_pages_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t tainted_entries_ ABSL_GUARDED_BY(mutex_) = 0;
   // No published chunk expires before this.

@@ -11,7 +11,7 @@
 namespace kvloft {
 
 // Its size is in pages.
-struct ArenaEntry : Ranked {
+struct ArenaEntry : EvictionNode {
   enum class Stage : uint8_t { kFilling, kPublished, kWithdrawn };
 
   const ChunkId& id() const { return placement.chunk.id; }

@@ -14,44 +14,44 @@
 
 namespace kvloft {
 
-struct Occupant {
+struct TenantState {
   NameTag tenant = 0;
   uint32_t number = 0;
   uint64_t quota_pages = 0;
   // Of all its entries. Those that are not published are pinned, so never victims.
-  std::unique_ptr<Ranking> ranking;
+  std::unique_ptr<EvictionOrder> ranking;
   Lru<ArenaEntry, &ArenaEntry::probation_rank> probation;
   uint64_t pages = 0;
   uint64_t pinned_pages = 0;
   uint64_t probation_pages = 0;
 };
 
-class Occupants {
+class TenantLedger {
  public:
-  Occupants(uint64_t capacity_pages, Policy policy)
+  TenantLedger(uint64_t capacity_pages, Policy policy)
       : capacity_pages_(capacity_pages), policy_(policy) {}
 
-  void SetRules(std::shared_ptr<const Rules> rules);
+  void SetRules(std::shared_ptr<const RetentionRules> rules);
 
   // Adds the tenant if it is new.
-  Occupant& For(NameTag tenant);
-  Occupant& Of(const ArenaEntry& entry) { return occupants_[entry.occupant]; }
-  const std::deque<Occupant>& all() const { return occupants_; }
+  TenantState& For(NameTag tenant);
+  TenantState& Of(const ArenaEntry& entry) { return tenants_[entry.occupant]; }
+  const std::deque<TenantState>& all() const { return tenants_; }
 
   // Whether the occupant may pin this much more while all together pin `pinned_pages`: within its
   // quota and, among several tenants, half of what the others leave. One chunk may pass that half.
-  bool MayPin(const Occupant& occupant, uint64_t pages, uint64_t pinned_pages) const;
+  bool MayPin(const TenantState& occupant, uint64_t pages, uint64_t pinned_pages) const;
   // Who gives up a chunk so that `asker` gets room: whoever has used the most of its quota, and
   // never one that has used less of it than the asker has.
-  Occupant& Payer(Occupant& asker);
+  TenantState& VictimTenant(TenantState& asker);
 
  private:
   uint64_t QuotaPages(NameTag tenant) const;
 
   const uint64_t capacity_pages_;
   const Policy policy_;
-  std::shared_ptr<const Rules> rules_ = std::make_shared<Rules>();
-  std::deque<Occupant> occupants_;
+  std::shared_ptr<const RetentionRules> rules_ = std::make_shared<RetentionRules>();
+  std::deque<TenantState> tenants_;
   absl::flat_hash_map<NameTag, uint32_t> numbers_;
 };
 

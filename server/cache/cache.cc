@@ -39,7 +39,7 @@ TierStats StatsOf(TierState state, const TierCounters& counters) {
 
 }  // namespace
 
-struct Cache::Parts {
+struct Cache::Impl {
   absl::Status CheckServing() const {
     return stopped ? absl::UnavailableError("the daemon is stopping") : absl::OkStatus();
   }
@@ -76,7 +76,7 @@ struct Cache::Parts {
     return EngineBlocks::Inline(std::move(space), start, chunks, hierarchy.workers);
   }
 
-  void Lookup(LookupParams params, Lookups::Peers peers, LookupDone done) {
+  void Lookup(LookupParams params, LookupPath::Peers peers, LookupDone done) {
     absl::StatusOr<std::shared_ptr<Attachment>> owner = nullptr;
     if (params.attachment) owner = FindAttachment(*params.attachment, params.tenant);
     if (!owner.ok()) return done(owner.status());
@@ -100,68 +100,68 @@ struct Cache::Parts {
   Promoter promoter{hierarchy};
   TierSizes sizes{hierarchy, promoter};
   Patrol patrol{hierarchy, promoter};
-  Leases leases{hierarchy};
-  Lookups lookups{hierarchy, promoter, leases};
-  Loads loads{hierarchy, promoter, leases};
-  Stores stores{hierarchy};
+  LeaseTable leases{hierarchy};
+  LookupPath lookups{hierarchy, promoter, leases};
+  LoadPath loads{hierarchy, promoter, leases};
+  StorePath stores{hierarchy};
   std::atomic<uint64_t> audits_passed = 0;
   std::atomic<uint64_t> audits_failed = 0;
   std::atomic<bool> stopped = false;
 };
 
-Cache::Cache(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock,
+Cache::Cache(Pool& pool, const std::vector<Tier*>& tiers, ThreadPool& workers, const Clock& clock,
              const CacheOptions& options)
-    : parts_(new Parts{.hierarchy{pool, tiers, workers, clock, options.tiers, options.retention,
-                                  options.wall_clock}}) {}
+    : impl_(new Impl{.hierarchy{pool, tiers, workers, clock, options.tiers, options.retention,
+                                options.wall_clock}}) {}
 
 Cache::~Cache() {
   Stop();
-  parts_->hierarchy.activity.WaitForAll();
-  parts_->stores.undrained().WaitForAll();
-  parts_->hierarchy.workers.WaitUntilIdle();
+  impl_->hierarchy.activity.WaitForAll();
+  impl_->stores.undrained().WaitForAll();
+  impl_->hierarchy.workers.WaitUntilIdle();
 }
 
 absl::StatusOr<AttachmentId> Cache::Attach(EngineInfo engine) {
-  KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
-  return parts_->attachments.Add(std::move(engine));
+  KVLOFT_RETURN_IF_ERROR(impl_->CheckServing());
+  return impl_->attachments.Add(std::move(engine));
 }
 
 void Cache::Detach(AttachmentId attachment) {
-  parts_->attachments.End(attachment);
-  parts_->leases.EndOrphans();
+  impl_->attachments.End(attachment);
+  impl_->leases.EndOrphans();
   Tick();
 }
 
 absl::StatusOr<UniqueFd> Cache::OpenFence(AttachmentId attachment, absl::string_view tenant) {
-  KVLOFT_ASSIGN_OR_RETURN(const auto found, parts_->FindAttachment(attachment, tenant));
+  KVLOFT_ASSIGN_OR_RETURN(const auto found, impl_->FindAttachment(attachment, tenant));
   return found->OpenFence();
 }
 
 void Cache::NoteError(AttachmentId attachment, const absl::Status& error,
                       absl::string_view tenant) {
   if (error.ok()) return;
-  if (const auto found = parts_->attachments.Find(attachment, tenant); found.ok()) {
+  if (const auto found = impl_->attachments.Find(attachment, tenant); found.ok()) {
     (*found)->NoteError(error);
   }
 }
 
 absl::Status Cache::ReportAudits(const AuditReport& report) {
   KVLOFT_ASSIGN_OR_RETURN(const auto owner,
-                          parts_->FindAttachment(report.attachment, report.tenant));
+                          impl_->FindAttachment(report.attachment, report.tenant));
   KVLOFT_ASSIGN_OR_RETURN(const auto space,
-                          parts_->FindNamespace(report.namespace_id, report.tenant));
+                          impl_->FindNamespace(report.namespace_id, report.tenant));
   KVLOFT_ASSIGN_OR_RETURN(std::optional<std::string> news, owner->NoteAudits(*space, report));
-  parts_->audits_passed += report.passed;
-  parts_->audits_failed += report.failed;
+  impl_->audits_passed += report.passed;
+  impl_->audits_failed += report.failed;
   // The caller may be an RPC thread, which must not wait for the log.
-  if (news) parts_->hierarchy.workers.Post([line = *std::move(news)] { LogError(line); });
+  if (news) impl_->hierarchy.workers.Post([line = *std::move(news)] { LogError(line); });
   return absl::OkStatus();
 }
 
 absl::StatusOr<NamespaceId> Cache::OpenNamespace(NamespaceSpec spec) {
-  KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
-  parts_->hierarchy.retention.NoteName(spec.name);
-  return parts_->namespaces.Open(std::move(spec));
+  KVLOFT_RETURN_IF_ERROR(impl_->CheckServing());
+  impl_->hierarchy.retention.NoteName(spec.name);
+  return impl_->namespaces.Open(std::move(spec));
 }
 
 absl::StatusOr<MemoryId> Cache::RegisterMemory(AttachmentId attachment, NamespaceId namespace_id,
@@ -169,9 +169,9 @@ absl::StatusOr<MemoryId> Cache::RegisterMemory(AttachmentId attachment, Namespac
                                                const std::vector<LayoutSpec>& layouts,
                                                absl::string_view tenant) {
   auto id = [&]() -> absl::StatusOr<MemoryId> {
-    KVLOFT_ASSIGN_OR_RETURN(const auto owner, parts_->FindAttachment(attachment, tenant));
-    KVLOFT_ASSIGN_OR_RETURN(auto space, parts_->FindNamespace(namespace_id, tenant));
-    KVLOFT_ASSIGN_OR_RETURN(auto pieces, parts_->attachments.ClaimPieces(tenant, layouts));
+    KVLOFT_ASSIGN_OR_RETURN(const auto owner, impl_->FindAttachment(attachment, tenant));
+    KVLOFT_ASSIGN_OR_RETURN(auto space, impl_->FindNamespace(namespace_id, tenant));
+    KVLOFT_ASSIGN_OR_RETURN(auto pieces, impl_->attachments.ClaimPieces(tenant, layouts));
     KVLOFT_ASSIGN_OR_RETURN(
         auto registration,
         Registration::Create(std::move(space), std::move(memory), layouts, std::move(pieces)));
@@ -183,76 +183,76 @@ absl::StatusOr<MemoryId> Cache::RegisterMemory(AttachmentId attachment, Namespac
 
 absl::Status Cache::UnregisterMemory(AttachmentId attachment, MemoryId memory,
                                      std::shared_ptr<void> kept, absl::string_view tenant) {
-  KVLOFT_ASSIGN_OR_RETURN(const auto owner, parts_->FindAttachment(attachment, tenant));
+  KVLOFT_ASSIGN_OR_RETURN(const auto owner, impl_->FindAttachment(attachment, tenant));
   KVLOFT_ASSIGN_OR_RETURN(const auto registration, owner->Unregister(memory));
   registration->memory->KeepUntilUnmapped(std::move(kept));
   return absl::OkStatus();
 }
 
 void Cache::Lookup(LookupParams params, LookupDone done) {
-  parts_->Lookup(std::move(params), Lookups::Peers::kAsk, std::move(done));
+  impl_->Lookup(std::move(params), LookupPath::Peers::kAsk, std::move(done));
 }
 
 absl::StatusOr<LookupResult> Cache::Lookup(const LookupParams& params) {
   absl::StatusOr<LookupResult> result;
-  parts_->Lookup(params, Lookups::Peers::kLeaveOut,
-                 [&result](absl::StatusOr<LookupResult> answer) { result = std::move(answer); });
+  impl_->Lookup(params, LookupPath::Peers::kLeaveOut,
+                [&result](absl::StatusOr<LookupResult> answer) { result = std::move(answer); });
   return result;
 }
 
 void Cache::Release(LeaseId lease, absl::string_view tenant) {
-  parts_->lookups.CatchUp();
-  parts_->leases.Release(lease, tenant);
+  impl_->lookups.FlushPendingAccesses();
+  impl_->leases.Release(lease, tenant);
 }
 
 void Cache::Load(LoadParams params, TransferDone done) {
   const AttachmentId attachment = params.transfer.attachment;
   const std::string tenant = params.transfer.tenant;
-  auto blocks = parts_->Blocks(std::move(params.transfer));
+  auto blocks = impl_->Blocks(std::move(params.transfer));
   absl::Status status = blocks.status();
   if (status.ok()) {
-    std::shared_ptr<Lease> lease = parts_->leases.FindForLoad(params.lease, tenant);
+    std::shared_ptr<Lease> lease = impl_->leases.FindForLoad(params.lease, tenant);
     if (lease == nullptr) return done(LeaseEnded());
-    parts_->lookups.CatchUp(*lease);
-    status = parts_->loads.Start(*std::move(blocks), params.others, params.lease, std::move(lease),
-                                 {params.timeout, params.progress_timeout}, done);
+    impl_->lookups.FlushPendingAccesses(*lease);
+    status = impl_->loads.Start(*std::move(blocks), params.others, params.lease, std::move(lease),
+                                {params.timeout, params.progress_timeout}, done);
   }
   NoteError(attachment, status, tenant);
   if (!status.ok()) done(status);
 }
 
 void Cache::Store(StoreParams params, TransferDone done) {
-  parts_->lookups.CatchUp();
+  impl_->lookups.FlushPendingAccesses();
   const AttachmentId attachment = params.transfer.attachment;
   const std::string tenant = params.transfer.tenant;
-  auto blocks = parts_->Blocks(std::move(params.transfer));
+  auto blocks = impl_->Blocks(std::move(params.transfer));
   const absl::Status status =
-      blocks.ok() ? parts_->stores.Start(*std::move(blocks), params, done) : blocks.status();
+      blocks.ok() ? impl_->stores.Start(*std::move(blocks), params, done) : blocks.status();
   NoteError(attachment, status, tenant);
   if (!status.ok()) done(status);
 }
 
 absl::StatusOr<uint64_t> Cache::InlineChunkBytes(NamespaceId namespace_id,
                                                  absl::string_view tenant) {
-  KVLOFT_ASSIGN_OR_RETURN(const auto space, parts_->FindPlainNamespace(namespace_id, tenant));
+  KVLOFT_ASSIGN_OR_RETURN(const auto space, impl_->FindPlainNamespace(namespace_id, tenant));
   return space->spec().groups[0].chunk_bytes;
 }
 
 absl::StatusOr<Generation> Cache::InlineGeneration(NamespaceId namespace_id,
                                                    absl::string_view tenant) {
-  KVLOFT_ASSIGN_OR_RETURN(const auto space, parts_->FindPlainNamespace(namespace_id, tenant));
-  return parts_->hierarchy.retention.Stamp(space->tenant_tag(), space->name_tag()).generation;
+  KVLOFT_ASSIGN_OR_RETURN(const auto space, impl_->FindPlainNamespace(namespace_id, tenant));
+  return impl_->hierarchy.retention.Stamp(space->tenant_tag(), space->name_tag()).generation;
 }
 
 void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
                        TransferDone done, absl::string_view tenant) {
-  std::shared_ptr<Lease> found = parts_->leases.FindForLoad(lease, tenant);
+  std::shared_ptr<Lease> found = impl_->leases.FindForLoad(lease, tenant);
   if (found == nullptr) return done(LeaseEnded());
-  parts_->lookups.CatchUp(*found);
-  auto blocks = parts_->InlineBlocks(found->chain().space().id(), tenant, start, chunks);
+  impl_->lookups.FlushPendingAccesses(*found);
+  auto blocks = impl_->InlineBlocks(found->chain().space().id(), tenant, start, chunks);
   const absl::Status status = blocks.ok()
-                                  ? parts_->loads.Start(*std::move(blocks), {}, lease,
-                                                        std::move(found), {.whole = timeout}, done)
+                                  ? impl_->loads.Start(*std::move(blocks), {}, lease,
+                                                       std::move(found), {.whole = timeout}, done)
                                   : blocks.status();
   if (!status.ok()) done(status);
 }
@@ -260,18 +260,18 @@ void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Durati
 void Cache::StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, uint32_t start,
                         Bytes chunks, TransferDone done, absl::string_view tenant,
                         absl::Duration keep, std::optional<Generation> generation) {
-  parts_->lookups.CatchUp();
-  auto blocks = parts_->InlineBlocks(namespace_id, tenant, start, chunks);
+  impl_->lookups.FlushPendingAccesses();
+  auto blocks = impl_->InlineBlocks(namespace_id, tenant, start, chunks);
   const absl::Status status =
       blocks.ok()
-          ? parts_->stores.Start(*std::move(blocks),
-                                 {.keys = keys, .keep = keep, .generation = generation}, done)
+          ? impl_->stores.Start(*std::move(blocks),
+                                {.keys = keys, .keep = keep, .generation = generation}, done)
           : blocks.status();
   if (!status.ok()) done(status);
 }
 
 bool Cache::Drain(absl::AnyInvocable<bool()> give_up) {
-  Tickets& undrained = parts_->stores.undrained();
+  InflightTracker& undrained = impl_->stores.undrained();
   // Twice, since a later store of the same chain may have queued an earlier one's chunks first.
   for (int round = 0; round < 2; ++round) {
     const uint64_t mark = undrained.Mark();
@@ -284,143 +284,143 @@ bool Cache::Drain(absl::AnyInvocable<bool()> give_up) {
 
 absl::Status Cache::Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up,
                           absl::string_view caller) {
-  KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
-  Retention& retention = parts_->hierarchy.retention;
+  KVLOFT_RETURN_IF_ERROR(impl_->CheckServing());
+  Retention& retention = impl_->hierarchy.retention;
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t purge, retention.Purge(scope, caller));
-  parts_->leases.EndPurged();
+  impl_->leases.EndPurged();
   do {
     Tick();
   } while (!retention.Await(purge, kTickInterval) && !give_up());
   retention.Tick();  // So that the log has what was removed.
   KVLOFT_RETURN_IF_ERROR(retention.Outcome(purge));
   // A drive that is taken out next must not be remembered as waiting for this purge.
-  parts_->AwaitStoredPlaces(give_up);
+  impl_->AwaitStoredPlaces(give_up);
   return absl::OkStatus();
 }
 
 NameTag Cache::TagForPurge(absl::string_view name) {
-  parts_->hierarchy.retention.NoteName(name);
+  impl_->hierarchy.retention.NoteName(name);
   return TagOf(name);
 }
 
 absl::Status Cache::Retire(const std::string& location, absl::AnyInvocable<bool()> give_up) {
-  KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
-  KVLOFT_RETURN_IF_ERROR(parts_->hierarchy.retention.Retire(location));
-  parts_->AwaitStoredPlaces(give_up);
+  KVLOFT_RETURN_IF_ERROR(impl_->CheckServing());
+  KVLOFT_RETURN_IF_ERROR(impl_->hierarchy.retention.Retire(location));
+  impl_->AwaitStoredPlaces(give_up);
   return absl::OkStatus();
 }
 
 std::shared_ptr<const PlaceList> Cache::HearPeer(const PeerPurges& told, absl::string_view peer) {
-  std::shared_ptr<const PlaceList> places = parts_->hierarchy.retention.Hear(told, peer);
+  std::shared_ptr<const PlaceList> places = impl_->hierarchy.retention.Hear(told, peer);
   if (told.owed == nullptr && told.groups == nullptr) return places;
   // On this answer the peer's purge succeeds, and it counts this daemon as met. A restart must not
   // make this daemon forget either.
   absl::AnyInvocable<bool()> give_up = [waited = absl::ZeroDuration()]() mutable {
     return (waited += kProbePoll) > kGreetingPatience;
   };
-  parts_->AwaitStoredPlaces(give_up);
+  impl_->AwaitStoredPlaces(give_up);
   return places;
 }
 
-std::optional<Origin> Cache::FindToLend(const ChunkId& id) {
-  const std::optional<Origin> origin = kvloft::FindToLend(parts_->hierarchy, id);
-  return origin ? std::optional(parts_->hierarchy.retention.ForPeers(*origin)) : std::nullopt;
+std::optional<Origin> Cache::FindForPeer(const ChunkId& id) {
+  const std::optional<Origin> origin = kvloft::FindForPeer(impl_->hierarchy, id);
+  return origin ? std::optional(impl_->hierarchy.retention.ForPeers(*origin)) : std::nullopt;
 }
 
-void Cache::Lend(const ChunkInfo& chunk, Bytes pages, std::shared_ptr<const void> owner,
-                 Tier::ReadDone done) {
-  kvloft::Lend(parts_->hierarchy, chunk, pages, std::move(owner),
-               [&retention = parts_->hierarchy.retention,
-                done = std::move(done)](absl::StatusOr<Label> label) mutable {
-                 if (label.ok()) label->origin = retention.ForPeers(label->origin);
-                 done(std::move(label));
-               });
+void Cache::ServePeerRead(const ChunkInfo& chunk, Bytes pages, std::shared_ptr<const void> owner,
+                          Tier::ReadDone done) {
+  kvloft::ServePeerRead(impl_->hierarchy, chunk, pages, std::move(owner),
+                        [&retention = impl_->hierarchy.retention,
+                         done = std::move(done)](absl::StatusOr<ReadResult> label) mutable {
+                          if (label.ok()) label->origin = retention.ForPeers(label->origin);
+                          done(std::move(label));
+                        });
 }
 
 absl::StatusOr<std::unique_ptr<EventStream>> Cache::WatchEvents(const WatchParams& params) {
-  KVLOFT_RETURN_IF_ERROR(parts_->CheckServing());
+  KVLOFT_RETURN_IF_ERROR(impl_->CheckServing());
   std::shared_ptr<const Namespace> only;
   if (params.namespace_id) {
-    KVLOFT_ASSIGN_OR_RETURN(only, parts_->FindNamespace(*params.namespace_id, params.tenant));
+    KVLOFT_ASSIGN_OR_RETURN(only, impl_->FindNamespace(*params.namespace_id, params.tenant));
   }
-  return parts_->events.Watch(std::move(only), params);
+  return impl_->events.Watch(std::move(only), params);
 }
 
 absl::StatusOr<std::vector<ChunkEvent>> Cache::Locate(NamespaceId namespace_id,
                                                       absl::Span<const Key> keys,
                                                       absl::string_view tenant) {
-  KVLOFT_ASSIGN_OR_RETURN(const auto space, parts_->FindNamespace(namespace_id, tenant));
-  return parts_->events.Locate(*space, keys);
+  KVLOFT_ASSIGN_OR_RETURN(const auto space, impl_->FindNamespace(namespace_id, tenant));
+  return impl_->events.Locate(*space, keys);
 }
 
 std::vector<std::optional<absl::Status>> Cache::ProbeTiers(absl::AnyInvocable<bool()> give_up) {
   std::vector<std::optional<absl::Status>> outcomes;
-  for (TierGuard& guard : parts_->hierarchy.guards) guard.StartFirstProbe();
-  for (const TierGuard& guard : parts_->hierarchy.guards) {
+  for (TierGuard& guard : impl_->hierarchy.guards) guard.StartFirstProbe();
+  for (const TierGuard& guard : impl_->hierarchy.guards) {
     while (!guard.FirstProbeOutcome() && !give_up()) absl::SleepFor(kProbePoll);
     outcomes.push_back(guard.FirstProbeOutcome());
   }
-  parts_->AwaitStoredPlaces(give_up);
+  impl_->AwaitStoredPlaces(give_up);
   return outcomes;
 }
 
 bool Cache::TierIsBusy() const {
-  return std::ranges::any_of(parts_->hierarchy.guards, &TierGuard::busy);
+  return std::ranges::any_of(impl_->hierarchy.guards, &TierGuard::busy);
 }
 
 void Cache::Tick() {
-  const bool stopped = parts_->stopped;
-  for (TierGuard& guard : parts_->hierarchy.guards) guard.Tick(stopped);
-  parts_->sizes.Follow();
-  for (TierAdmission& admission : parts_->hierarchy.admissions) admission.Tick();
-  parts_->hierarchy.retention.Tick();
-  parts_->hierarchy.keeps.Tick();
-  if (parts_->hierarchy.retention.Purging()) parts_->leases.EndPurged();
-  parts_->loads.EndUnwanted(stopped);
-  parts_->leases.EndExpired();  // The loads have just renewed theirs.
-  parts_->stores.EndUnwanted(stopped);
-  parts_->hierarchy.pool.Tick(parts_->hierarchy.clock.Now());
-  if (!stopped) parts_->patrol.Tick();
+  const bool stopped = impl_->stopped;
+  for (TierGuard& guard : impl_->hierarchy.guards) guard.Tick(stopped);
+  impl_->sizes.Follow();
+  for (TierAdmission& admission : impl_->hierarchy.admissions) admission.Tick();
+  impl_->hierarchy.retention.Tick();
+  impl_->hierarchy.timed_pins.Tick();
+  if (impl_->hierarchy.retention.Purging()) impl_->leases.EndPurged();
+  impl_->loads.CancelExpired(stopped);
+  impl_->leases.EndExpired();  // The loads have just renewed theirs.
+  impl_->stores.CancelExpired(stopped);
+  impl_->hierarchy.pool.Tick(impl_->hierarchy.clock.Now());
+  if (!stopped) impl_->patrol.Tick();
 }
 
 void Cache::Stop() {
-  parts_->stopped = true;
-  parts_->attachments.EndAll();
-  parts_->leases.EndAll();
-  parts_->promoter.Stop();
+  impl_->stopped = true;
+  impl_->attachments.EndAll();
+  impl_->leases.EndAll();
+  impl_->promoter.Stop();
   Tick();
 }
 
 CacheStats Cache::Stats() const {
-  parts_->lookups.CatchUp();
-  const Hierarchy& hierarchy = parts_->hierarchy;
-  CacheStats stats{.leases = parts_->leases.size(),
-                   .transfers_in_flight = parts_->loads.size() + parts_->stores.size(),
+  impl_->lookups.FlushPendingAccesses();
+  const Hierarchy& hierarchy = impl_->hierarchy;
+  CacheStats stats{.leases = impl_->leases.size(),
+                   .transfers_in_flight = impl_->loads.size() + impl_->stores.size(),
                    .lookup_tokens = hierarchy.tokens.lookup,
                    .hit_tokens = hierarchy.tokens.hit,
                    .missed_tokens = hierarchy.tokens.missed.Read(),
-                   .lookup_latency = parts_->lookups.latency(),
-                   .load_latency = parts_->loads.latency(),
-                   .store_latency = parts_->stores.latency(),
+                   .lookup_latency = impl_->lookups.latency(),
+                   .load_latency = impl_->loads.latency(),
+                   .store_latency = impl_->stores.latency(),
                    .absent_storage = hierarchy.retention.Absent(),
-                   .engines = parts_->attachments.Stats(),
-                   .namespaces = parts_->namespaces.Stats(),
-                   .audits = {parts_->audits_passed, parts_->audits_failed}};
+                   .engines = impl_->attachments.Stats(),
+                   .namespaces = impl_->namespaces.Stats(),
+                   .audits = {impl_->audits_passed, impl_->audits_failed}};
   stats.tiers.push_back(StatsOf(hierarchy.pool.State(), hierarchy.counters[kPoolLevel]));
   stats.tiers.back().dropped_chunks = hierarchy.dropped_stores.Read();
   for (Level level = 1; level < hierarchy.end_level(); ++level) {
     stats.tiers.push_back(StatsOf(hierarchy.tier(level).State(), hierarchy.counters[level]));
     hierarchy.guard(level).Report(stats.tiers.back());
-    stats.tiers.back().backlog_bytes = parts_->stores.cascade(level).MeasureBacklogBytes();
-    stats.tiers.back().dropped_chunks = parts_->stores.cascade(level).dropped_chunks();
+    stats.tiers.back().backlog_bytes = impl_->stores.cascade(level).MeasureBacklogBytes();
+    stats.tiers.back().dropped_chunks = impl_->stores.cascade(level).dropped_chunks();
     stats.tiers.back().read_speed = hierarchy.read_costs.Speed(level);
     const AdmissionState admission = hierarchy.admissions[level - 1].State();
     stats.tiers.back().unread_namespaces = admission.reduced_scopes;
     stats.tiers.back().write_allowance_bytes = admission.allowance_bytes;
   }
   for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
-    stats.tiers[level].curve = hierarchy.traffic.Curve(level);
-    stats.tiers[level].kept_bytes = hierarchy.keeps.KeptBytes(level);
+    stats.tiers[level].curve = hierarchy.access_tracker.Curve(level);
+    stats.tiers[level].kept_bytes = hierarchy.timed_pins.KeptBytes(level);
     hierarchy.retention.Report(level, stats.tiers[level]);
   }
   return stats;
@@ -430,8 +430,8 @@ CacheStats Cache::Stats() const {
 CacheStats Cache::StatsFor(absl::string_view tenant) const {
   CacheStats all = Stats();
   CacheStats own{.only_tenant = std::string(tenant),
-                 .leases = parts_->leases.HeldBy(tenant),
-                 .transfers_in_flight = parts_->attachments.TransfersOf(tenant),
+                 .leases = impl_->leases.HeldBy(tenant),
+                 .transfers_in_flight = impl_->attachments.TransfersOf(tenant),
                  .missed_tokens = ReasonCounts<Miss>().Read()};
   for (const TierStats& tier : all.tiers) {
     TierState& state = own.tiers.emplace_back().state;

@@ -42,7 +42,7 @@ class Cache {
   static constexpr absl::Duration kTickInterval = absl::Milliseconds(50);
 
   // `tiers` are asked in the order given. `workers` copy and checksum. All must outlive the cache.
-  Cache(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock,
+  Cache(Pool& pool, const std::vector<Tier*>& tiers, ThreadPool& workers, const Clock& clock,
         const CacheOptions& options = {});
   // Stops, and waits for the reads, writes and copies under way. No call may be running.
   ~Cache();
@@ -110,9 +110,9 @@ class Cache {
   std::shared_ptr<const PlaceList> HearPeer(const PeerPurges& told, absl::string_view peer);
 
   // For other daemons, whatever the tenant. See peer_reads.h.
-  std::optional<Origin> FindToLend(const ChunkId& id);
-  void Lend(const ChunkInfo& chunk, Bytes pages, std::shared_ptr<const void> owner,
-            Tier::ReadDone done);
+  std::optional<Origin> FindForPeer(const ChunkId& id);
+  void ServePeerRead(const ChunkInfo& chunk, Bytes pages, std::shared_ptr<const void> owner,
+                     Tier::ReadDone done);
 
   // Every change after the call is in the stream.
   absl::StatusOr<std::unique_ptr<EventStream>> WatchEvents(const WatchParams& params);
@@ -136,8 +136,8 @@ class Cache {
   CacheStats StatsFor(absl::string_view tenant) const;
 
  private:
-  struct Parts;
-  const std::unique_ptr<Parts> parts_;
+  struct Impl;
+  const std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace kvloft

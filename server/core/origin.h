@@ -33,7 +33,7 @@ struct Origin {
 };
 static_assert(sizeof(Origin) == 32 && std::has_unique_object_representations_v<Origin>);
 
-enum class Verdict : uint8_t {
+enum class Liveness : uint8_t {
   kLive,
   // Never to be served again, and to be erased.
   kPurged,

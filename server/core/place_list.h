@@ -10,7 +10,8 @@
 //    not apply to the others, and what they knew does not apply to it.
 //
 // Ledgers therefore differ between places, and a chunk's generation means something only under the
-// ledger of the place that holds it. Rules::FromPool and ToPool restate it as a copy is made.
+// ledger of the place that holds it. RetentionRules::FromPool and ToPool restate it as a copy is
+// made.
 #pragma once
 
 #include <cstddef>

@@ -162,13 +162,13 @@ Generation PurgeLedger::GenerationOf(NameTag tenant, NameTag name) const {
   return generation;
 }
 
-Verdict PurgeLedger::Judge(const Origin& origin) const {
+Liveness PurgeLedger::Judge(const Origin& origin) const {
   const Generation& then = origin.generation;
   const Generation now = GenerationOf(origin.tenant, origin.name);
-  if (then == now) return Verdict::kLive;
+  if (then == now) return Liveness::kLive;
   // Fewer purges than are known here means that one of these came after the store.
   const bool older = std::tie(then.era, then.purges) < std::tie(now.era, now.purges);
-  return older ? Verdict::kPurged : Verdict::kAhead;
+  return older ? Liveness::kPurged : Liveness::kAhead;
 }
 
 PurgeLedger::EntryKey PurgeLedger::KeyOf(const PurgeRecord& purge, uint32_t era) {

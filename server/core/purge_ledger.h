@@ -74,7 +74,7 @@ class PurgeLedger {
   // For a chunk that is stored now.
   Generation GenerationOf(NameTag tenant, NameTag name) const;
   // Never kExpired.
-  Verdict Judge(const Origin& origin) const;
+  Liveness Judge(const Origin& origin) const;
 
   friend bool operator==(const PurgeLedger& a, const PurgeLedger& b) {
     return &a == &b || (a.version_ == b.version_ && a.era_ == b.era_ && a.counts_ == b.counts_);

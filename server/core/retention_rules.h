@@ -24,7 +24,7 @@ struct TenantRule {
 };
 
 // The default keeps everything that was stored before any purge.
-struct Rules {
+struct RetentionRules {
   const TenantRule& Of(NameTag tenant) const;
   // Whether any tenant has a TTL.
   bool Expires() const;
@@ -33,11 +33,11 @@ struct Rules {
   Origin Stamp(NameTag tenant, NameTag name) const;
   // Until the chunk expires, which may be never.
   absl::Duration LifeLeft(const Origin& origin) const;
-  Verdict Judge(const Origin& origin) const;
-  bool Live(const Origin& origin) const { return Judge(origin) == Verdict::kLive; }
+  Liveness Judge(const Origin& origin) const;
+  bool Live(const Origin& origin) const { return Judge(origin) == Liveness::kLive; }
 
   // A tier is given the pool's rules, and turns them into those of each of its places with this.
-  Rules For(std::shared_ptr<const PurgeLedger> ledger_of_place) const;
+  RetentionRules For(std::shared_ptr<const PurgeLedger> ledger_of_place) const;
   // These restate the origin of a chunk that is copied between the pool and the place. One that is
   // purged where it comes from is not live where it goes.
   Origin FromPool(const Origin& origin) const;
@@ -50,7 +50,7 @@ struct Rules {
   // Null where one ledger holds for all places.
   std::shared_ptr<const PlaceList> places;
   // It may be null where there is no TTL.
-  std::shared_ptr<const Calendar> calendar;
+  std::shared_ptr<const TtlClock> ttl_clock;
   absl::flat_hash_map<NameTag, TenantRule> tenants;
   TenantRule others;
 };

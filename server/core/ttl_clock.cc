@@ -19,18 +19,18 @@ absl::Time WholeSeconds(absl::Time time) {
 
 }  // namespace
 
-Calendar::Calendar(std::shared_ptr<const Clock> wall, const Clock& steady)
+TtlClock::TtlClock(std::shared_ptr<const Clock> wall, const Clock& steady)
     : wall_(std::move(wall)), followed_at_(steady.Now()) {
   const absl::Time now = ReadWall();
   settings_.push_back({now, now, now - followed_at_});
 }
 
-absl::Time Calendar::Now() const {
+absl::Time TtlClock::Now() const {
   MutexLock lock(mutex_);
   return Observe();
 }
 
-Calendar::Age Calendar::AgeOf(absl::Time stored_at, absl::Duration ttl) const {
+TtlClock::Age TtlClock::AgeOf(absl::Time stored_at, absl::Duration ttl) const {
   MutexLock lock(mutex_);
   const absl::Duration by_clock = Observe() - stored_at;
   const Setting& present = settings_.back();
@@ -55,7 +55,7 @@ Calendar::Age Calendar::AgeOf(absl::Time stored_at, absl::Duration ttl) const {
   return {by_clock, by_clock + std::max(stamped_under->lead - present.lead, absl::ZeroDuration())};
 }
 
-bool Calendar::Follow(const Clock& steady) {
+bool TtlClock::Follow(const Clock& steady) {
   MutexLock lock(mutex_);
   const absl::Time before = steady.Now();
   const absl::Time day = Observe();
@@ -73,11 +73,11 @@ bool Calendar::Follow(const Clock& steady) {
   return std::exchange(was_set_, false);
 }
 
-absl::Time Calendar::ReadWall() const { return wall_ != nullptr ? wall_->Now() : absl::Now(); }
+absl::Time TtlClock::ReadWall() const { return wall_ != nullptr ? wall_->Now() : absl::Now(); }
 
 // A step back is noticed at once, or every chunk would seem to come from the future until the next
 // comparison.
-absl::Time Calendar::Observe() const {
+absl::Time TtlClock::Observe() const {
   const absl::Time now = ReadWall();
   Setting& present = settings_.back();
   if (now < present.last - kSmallestStep) {
@@ -87,7 +87,7 @@ absl::Time Calendar::Observe() const {
   return present.last = std::max(present.last, now);
 }
 
-void Calendar::Begin(const Setting& setting) const {
+void TtlClock::Begin(const Setting& setting) const {
   // The first stays, since all that was stored before this run goes by it.
   if (settings_.size() == kMaxSettings) settings_.erase(settings_.begin() + 1);
   settings_.push_back(setting);

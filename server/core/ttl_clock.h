@@ -15,7 +15,7 @@
 
 namespace kvloft {
 
-class Calendar {
+class TtlClock {
  public:
   // How far another daemon's clock may be ahead. Its chunks then live that much longer here.
   static constexpr absl::Duration kMaxSkew = absl::Minutes(1);
@@ -27,7 +27,7 @@ class Calendar {
   };
 
   // Null stands for the system's clock. `steady` is only read here.
-  Calendar(std::shared_ptr<const Clock> wall, const Clock& steady);
+  TtlClock(std::shared_ptr<const Clock> wall, const Clock& steady);
 
   absl::Time Now() const;
   // `ttl` is the chunk's. It decides what to assume where two settings have shown the same time.

@@ -42,7 +42,7 @@ struct RingLink {
 // The chunks that one request was the last to use, tail first: either those that it shares with
 // other conversations or its own. It is a member of the `branches` of the cohort that has its head.
 struct Cohort : RingLink {
-  RankedList chunks;
+  EvictionList chunks;
   RingLink branches;
   LruLink<Cohort> link;
   Tick time = 0;
@@ -53,20 +53,20 @@ struct Cohort : RingLink {
   bool shared = false;
 };
 
-class AdaptiveRanking final : public Ranking {
+class AdaptiveOrder final : public EvictionOrder {
  public:
-  void Add(Ranked& chunk, uint64_t /*hash*/) override {
+  void Add(EvictionNode& chunk, uint64_t /*hash*/) override {
     Put(chunk, CohortFor(untouched_, 0, kUnknownKind));
   }
 
-  void Advance(const Use& use) override {
+  void Advance(const Access& use) override {
     victim_ = nullptr;
     if (use.time < now_) return;
     now_ = use.time;
     forecast_ = use.forecast;
   }
 
-  void Touch(Ranked& chunk, const Use& use, uint32_t position) override {
+  void Touch(EvictionNode& chunk, const Access& use, uint32_t position) override {
     const bool shared = position < use.shared_end;
     Cohort& from = cohorts_[chunk.place];
     Cohort& to = shared ? CohortFor(shared_, use.request, use.shared_kind)
@@ -84,10 +84,10 @@ class AdaptiveRanking final : public Ranking {
     Put(chunk, to);
   }
 
-  Ranked* Victim(InUse in_use) override {
+  EvictionNode* Victim(InUse in_use) override {
     if (victim_ == nullptr || in_use(*victim_->chunks.coldest())) victim_ = Worst(in_use);
     if (victim_ != nullptr) return victim_->chunks.coldest();
-    Ranked* victim = nullptr;
+    EvictionNode* victim = nullptr;
     by_age_.Victim([&](Cohort& cohort) {
       victim = cohort.chunks.Victim(in_use);
       return victim == nullptr;
@@ -95,14 +95,14 @@ class AdaptiveRanking final : public Ranking {
     return victim;
   }
 
-  void Remove(Ranked& chunk) override {
+  void Remove(EvictionNode& chunk) override {
     Cohort& cohort = cohorts_[chunk.place];
     cohort.chunks.Remove(chunk);
     if (cohort.chunks.size() == 0) Close(cohort);
   }
 
  private:
-  static void Put(Ranked& chunk, Cohort& cohort) {
+  static void Put(EvictionNode& chunk, Cohort& cohort) {
     chunk.place = cohort.number;
     cohort.chunks.MarkUsed(chunk);
   }
@@ -204,6 +204,6 @@ class AdaptiveRanking final : public Ranking {
 
 }  // namespace
 
-std::unique_ptr<Ranking> NewAdaptiveRanking() { return std::make_unique<AdaptiveRanking>(); }
+std::unique_ptr<EvictionOrder> NewAdaptiveOrder() { return std::make_unique<AdaptiveOrder>(); }
 
 }  // namespace kvloft

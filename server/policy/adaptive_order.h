@@ -7,6 +7,6 @@
 
 namespace kvloft {
 
-std::unique_ptr<Ranking> NewAdaptiveRanking();
+std::unique_ptr<EvictionOrder> NewAdaptiveOrder();
 
 }  // namespace kvloft

@@ -41,7 +41,7 @@ class Admission {
   // The chunks of one prompt that the tier lacks, head first.
   struct Offer {
     uint64_t scope = 0;
-    uint32_t request = 0;  // See Use.
+    uint32_t request = 0;  // See Access.
     absl::Span<const Chunk> chunks;
     bool promised = false;  // Its client has said that it will be read.
   };
@@ -93,7 +93,7 @@ class Admission {
 
   AdmissionOptions options_;
   std::optional<WriteBudget> budget_;
-  KeyHistory history_;
+  GhostTable history_;
   absl::flat_hash_map<uint64_t, Scope> scopes_;
   uint64_t uses_ = 0;
 };

@@ -68,11 +68,11 @@ constexpr uint32_t kFrequent = UINT32_MAX;
 
 constexpr int kTriesOnTheFirstSide = 16;
 
-class ArcRanking final : public Ranking {
+class ArcOrder final : public EvictionOrder {
  public:
-  explicit ArcRanking(uint64_t capacity) : capacity_(capacity) {}
+  explicit ArcOrder(uint64_t capacity) : capacity_(capacity) {}
 
-  void Add(Ranked& chunk, uint64_t hash) override {
+  void Add(EvictionNode& chunk, uint64_t hash) override {
     const double recent = std::max<uint64_t>(recent_.ghosts.size(), 1);
     const double frequent = std::max<uint64_t>(frequent_.ghosts.size(), 1);
     chunk.place = kFrequent;
@@ -88,7 +88,7 @@ class ArcRanking final : public Ranking {
     TrimGhosts();
   }
 
-  void Touch(Ranked& chunk, const Use& use, uint32_t /*position*/) override {
+  void Touch(EvictionNode& chunk, const Access& use, uint32_t /*position*/) override {
     Remove(chunk);
     if (chunk.place != use.request) {
       chunk.place = chunk.place == kUntouched ? use.request : kFrequent;
@@ -96,38 +96,38 @@ class ArcRanking final : public Ranking {
     Link(chunk);
   }
 
-  Ranked* Victim(InUse in_use) override {
+  EvictionNode* Victim(InUse in_use) override {
     const bool recent_first = static_cast<double>(recent_.size) > recent_target_;
-    RankedList& first = (recent_first ? recent_ : frequent_).chunks;
-    RankedList& second = (recent_first ? frequent_ : recent_).chunks;
+    EvictionList& first = (recent_first ? recent_ : frequent_).chunks;
+    EvictionList& second = (recent_first ? frequent_ : recent_).chunks;
     // A side may hold nothing but the chunks of one long store, which asks again for each of them.
     int tries = kTriesOnTheFirstSide;
-    Ranked* victim =
-        first.Victim([&](const Ranked& chunk) { return in_use(chunk) && --tries > 0; });
+    EvictionNode* victim =
+        first.Victim([&](const EvictionNode& chunk) { return in_use(chunk) && --tries > 0; });
     if (tries == 0 || victim == nullptr) victim = second.Victim(in_use);
     return victim != nullptr ? victim : first.Victim(in_use);
   }
 
-  void Remove(Ranked& chunk) override {
+  void Remove(EvictionNode& chunk) override {
     SideOf(chunk).chunks.Remove(chunk);
     SideOf(chunk).size -= chunk.size;
   }
 
-  void Evict(Ranked& chunk, uint64_t hash) override {
+  void Evict(EvictionNode& chunk, uint64_t hash) override {
     Remove(chunk);
     SideOf(chunk).ghosts.Add(TagOf(hash), chunk.size);
   }
 
  private:
   struct Side {
-    RankedList chunks;
+    EvictionList chunks;
     uint64_t size = 0;
     Ghosts ghosts;
   };
 
-  Side& SideOf(const Ranked& chunk) { return chunk.place == kFrequent ? frequent_ : recent_; }
+  Side& SideOf(const EvictionNode& chunk) { return chunk.place == kFrequent ? frequent_ : recent_; }
 
-  void Link(Ranked& chunk) {
+  void Link(EvictionNode& chunk) {
     SideOf(chunk).chunks.MarkUsed(chunk);
     SideOf(chunk).size += chunk.size;
   }
@@ -147,8 +147,8 @@ class ArcRanking final : public Ranking {
 
 }  // namespace
 
-std::unique_ptr<Ranking> NewArcRanking(uint64_t capacity) {
-  return std::make_unique<ArcRanking>(capacity);
+std::unique_ptr<EvictionOrder> NewArcOrder(uint64_t capacity) {
+  return std::make_unique<ArcOrder>(capacity);
 }
 
 }  // namespace kvloft

@@ -10,6 +10,6 @@
 
 namespace kvloft {
 
-std::unique_ptr<Ranking> NewArcRanking(uint64_t capacity);
+std::unique_ptr<EvictionOrder> NewArcOrder(uint64_t capacity);
 
 }  // namespace kvloft

@@ -6,24 +6,24 @@
 namespace kvloft {
 namespace {
 
-class LruRanking final : public Ranking {
+class LruOrder final : public EvictionOrder {
  public:
-  void Add(Ranked& chunk, uint64_t /*hash*/) override { chunks_.MarkUsed(chunk); }
-  void Touch(Ranked& chunk, const Use& /*use*/, uint32_t /*position*/) override {
+  void Add(EvictionNode& chunk, uint64_t /*hash*/) override { chunks_.MarkUsed(chunk); }
+  void Touch(EvictionNode& chunk, const Access& /*use*/, uint32_t /*position*/) override {
     chunks_.MarkUsed(chunk);
   }
-  Ranked* Victim(InUse in_use) override { return chunks_.Victim(in_use); }
-  void Remove(Ranked& chunk) override { chunks_.Remove(chunk); }
+  EvictionNode* Victim(InUse in_use) override { return chunks_.Victim(in_use); }
+  void Remove(EvictionNode& chunk) override { chunks_.Remove(chunk); }
 
  private:
-  RankedList chunks_;
+  EvictionList chunks_;
 };
 
 }  // namespace
 
-std::unique_ptr<Ranking> Ranking::Create(Policy policy, uint64_t capacity) {
-  if (policy == Policy::kLru) return std::make_unique<LruRanking>();
-  return policy == Policy::kArc ? NewArcRanking(capacity) : NewAdaptiveRanking();
+std::unique_ptr<EvictionOrder> EvictionOrder::Create(Policy policy, uint64_t capacity) {
+  if (policy == Policy::kLru) return std::make_unique<LruOrder>();
+  return policy == Policy::kArc ? NewArcOrder(capacity) : NewAdaptiveOrder();
 }
 
 }  // namespace kvloft

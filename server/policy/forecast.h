@@ -47,7 +47,7 @@ struct Forecast {
 };
 
 // What the tiers are told when a request uses a chain.
-struct Use {
+struct Access {
   // The same for a request's lookup and all its stores. Neither 0 nor UINT32_MAX.
   uint32_t request = 1;
   Tick time = 0;

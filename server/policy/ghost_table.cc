@@ -5,11 +5,11 @@
 
 namespace kvloft {
 
-void KeyHistory::Allow(uint64_t keys) {
+void GhostTable::Allow(uint64_t keys) {
   allowed_keys_ = std::clamp<uint64_t>(keys, allowed_keys_, kMostKeys);
 }
 
-void KeyHistory::Set(uint64_t hash, uint32_t value) {
+void GhostTable::Set(uint64_t hash, uint32_t value) {
   Shard& shard = shards_[hash % kShards];
   // Buckets begin to overflow well before the shard is full.
   const size_t room = shard.buckets.size() * kWays;
@@ -24,7 +24,7 @@ void KeyHistory::Set(uint64_t hash, uint32_t value) {
   shard.keys += moved.value == 0;
 }
 
-void KeyHistory::Grow(Shard& shard) {
+void GhostTable::Grow(Shard& shard) {
   std::vector<Bucket> buckets(std::max<size_t>(2 * shard.buckets.size(), 1));
   for (const Bucket& bucket : shard.buckets) {
     for (const Entry& entry : bucket) {

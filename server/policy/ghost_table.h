@@ -10,7 +10,7 @@
 
 namespace kvloft {
 
-class KeyHistory {
+class GhostTable {
  public:
   static constexpr size_t kLeastKeys = size_t{1} << 19;
   static constexpr size_t kMostKeys = size_t{1} << 23;

@@ -25,13 +25,13 @@ std::vector<uint32_t> AllPositions(const CurveChain& chain) {
 
 }  // namespace
 
-CapacityCurve::CapacityCurve(Policy policy, uint64_t capacity) {
+HitRatioCurve::HitRatioCurve(Policy policy, uint64_t capacity) {
   for (const double scale : kScales) {
     models_.emplace_back(policy, scale, static_cast<double>(capacity) * scale);
   }
 }
 
-void CapacityCurve::Lookup(const CurveChain& chain, uint32_t start, uint32_t hit_end,
+void HitRatioCurve::Lookup(const CurveChain& chain, uint32_t start, uint32_t hit_end,
                            uint32_t tokens) {
   const absl::Span<const CurveChunk> wanted = chain.chunks.subspan(start);
   const double fade = ++lookups_ % kLookupsPerHalving == 0 ? 0.5 : 1;
@@ -58,7 +58,7 @@ void CapacityCurve::Lookup(const CurveChain& chain, uint32_t start, uint32_t hit
   }
 }
 
-void CapacityCurve::Store(const CurveChain& chain) {
+void HitRatioCurve::Store(const CurveChain& chain) {
   std::vector<uint32_t> positions = AllPositions(chain);
   for (Model& model : models_) {
     model.Sample(chain, positions);
@@ -66,7 +66,7 @@ void CapacityCurve::Store(const CurveChain& chain) {
   }
 }
 
-std::vector<CurvePoint> CapacityCurve::Points() const {
+std::vector<CurvePoint> HitRatioCurve::Points() const {
   std::vector<CurvePoint> points;
   points.reserve(models_.size());
   for (const Model& model : models_) {
@@ -76,7 +76,7 @@ std::vector<CurvePoint> CapacityCurve::Points() const {
   return points;
 }
 
-double CapacityCurve::Model::Sample(const CurveChain& chain, std::vector<uint32_t>& positions) {
+double HitRatioCurve::Model::Sample(const CurveChain& chain, std::vector<uint32_t>& positions) {
   const double weight =
       std::max(static_cast<double>(capacity) / kSampledChunks / chain.full_size, 1.0);
   std::erase_if(positions, [&](uint32_t position) {

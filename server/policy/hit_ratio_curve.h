@@ -29,14 +29,14 @@ struct CurveChunk {
 struct CurveChain {
   absl::Span<const CurveChunk> chunks;
   uint32_t full_size = 1;  // The most that a position of such a chain takes.
-  const Use& use;
+  const Access& use;
 };
 
-class CapacityCurve {
+class HitRatioCurve {
  public:
   static constexpr std::array kScales = {0.5, 1.0, 2.0, 4.0, 8.0};
 
-  CapacityCurve(Policy policy, uint64_t capacity);
+  HitRatioCurve(Policy policy, uint64_t capacity);
 
   // Counts the positions from `start` on, each as `tokens`. The real cache hit those before
   // `hit_end`, so no store will bring them, although one would if it had missed them.

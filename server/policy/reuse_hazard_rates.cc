@@ -72,23 +72,23 @@ ByAge WorthOf(const ByAge& rates) {
 
 }  // namespace
 
-Kind ReturnRates::KindOf(const Traits& traits) {
+Kind ReuseHazardRates::KindOf(const Traits& traits) {
   const auto [found, added] = kinds_.try_emplace(traits, records_.size());
   if (added) records_.push_back({.traits = traits});
   return found->second;
 }
 
-void ReturnRates::AddWaiting(Kind kind, size_t bin, double weight, Tick time) {
+void ReuseHazardRates::AddWaiting(Kind kind, size_t bin, double weight, Tick time) {
   records_[kind].waiting[bin] += weight;
   records_[kind].waited[bin] -= weight * static_cast<double>(time - settled_);
 }
 
-void ReturnRates::AddReturn(Kind kind, size_t bin, double weight, Tick time) {
+void ReuseHazardRates::AddReturn(Kind kind, size_t bin, double weight, Tick time) {
   AddWaiting(kind, bin, -weight, time);
   records_[kind].returns[bin] += weight;
 }
 
-std::shared_ptr<const Forecast> ReturnRates::Predict(Tick now) {
+std::shared_ptr<const Forecast> ReuseHazardRates::Predict(Tick now) {
   Settle(now);
   const ByAge overall = OverallRates();
   std::vector<ByAge> rates(records_.size(), overall);
@@ -109,7 +109,7 @@ std::shared_ptr<const Forecast> ReturnRates::Predict(Tick now) {
   return std::make_shared<const Forecast>(Forecast{std::move(rates)});
 }
 
-void ReturnRates::Settle(Tick now) {
+void ReuseHazardRates::Settle(Tick now) {
   const auto ticks = static_cast<double>(now - settled_);
   settled_ = now;
   ByAge keep;
@@ -125,7 +125,7 @@ void ReturnRates::Settle(Tick now) {
 }
 
 // Where evidence ends the rate is guessed to fall as the age grows, which is what LRU assumes.
-ByAge ReturnRates::OverallRates() const {
+ByAge ReuseHazardRates::OverallRates() const {
   ByAge returns{};
   ByAge waited{};
   for (const Record& record : records_) {
@@ -148,7 +148,7 @@ ByAge ReturnRates::OverallRates() const {
 }
 
 // Scales the rates by what each level of the trait has had beyond what they predict.
-void ReturnRates::ApplyTrait(size_t trait, std::vector<ByAge>& rates) const {
+void ReuseHazardRates::ApplyTrait(size_t trait, std::vector<ByAge>& rates) const {
   std::array<ByAge, kTraitLevels> seen{};
   std::array<ByAge, kTraitLevels> expected{};
   for (size_t kind = 0; kind < records_.size(); ++kind) {

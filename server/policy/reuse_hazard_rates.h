@@ -20,7 +20,7 @@ inline constexpr size_t kTraits = 5;
 inline constexpr uint8_t kTraitLevels = 11;
 using Traits = std::array<uint8_t, kTraits>;  // Each is less than kTraitLevels.
 
-class ReturnRates {
+class ReuseHazardRates {
  public:
   Kind KindOf(const Traits& traits);
 

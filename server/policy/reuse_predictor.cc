@@ -33,7 +33,7 @@ constexpr uint8_t kAbandoned = 7;
 constexpr size_t kKeysAhead = 16;
 
 template <typename Visit>
-void ForEachKey(const KeyHistory& history, Forecaster::Keys keys, Visit visit) {
+void ForEachKey(const GhostTable& history, ReusePredictor::Keys keys, Visit visit) {
   for (size_t i = 0; i < keys.size(); ++i) {
     if (i + kKeysAhead < keys.size()) history.Prefetch(keys[i + kKeysAhead]);
     visit(keys[i]);
@@ -51,15 +51,15 @@ uint32_t RequestAt(Tick time) { return time % (UINT32_MAX - 1) + 1; }
 
 }  // namespace
 
-void Forecaster::Cover(uint64_t chunks) { history_.Allow(chunks * kHistoryPerChunk); }
+void ReusePredictor::Cover(uint64_t chunks) { history_.Allow(chunks * kHistoryPerChunk); }
 
 // The next turn often rewrites the end of the last, but gets further than that one did. Chains that
 // only share a prefix leave it at the same point each time.
-bool Forecaster::Match::GoesOn() const {
+bool ReusePredictor::Match::GoesOn() const {
   return wait->shares == 0 && (end >= wait->end || end > wait->matched_end);
 }
 
-Use Forecaster::Begin(Keys keys) {
+Access ReusePredictor::Begin(Keys keys) {
   const Match match = MatchOf(keys);
   // The very same chain at once is the same request: another rank's lookup, or a retry.
   if (match.end == keys.size() &&
@@ -70,7 +70,7 @@ Use Forecaster::Begin(Keys keys) {
   NoteReturns(keys);
   const Wait shared = SharedPart(match);
   const Wait own = OwnPart(match, shared.end, keys.size());
-  Use use{RequestAt(now_), now_, shared.end, shared.kind, own.kind};
+  Access use{RequestAt(now_), now_, shared.end, shared.kind, own.kind};
   if (match.wait) Abandon(match, use);
   Open(shared, keys.first(shared.end));
   Open(own, keys.subspan(shared.end));
@@ -79,7 +79,7 @@ Use Forecaster::Begin(Keys keys) {
   return use;
 }
 
-Use Forecaster::Continue(Keys keys) {
+Access ReusePredictor::Continue(Keys keys) {
   const Match match = MatchOf(keys);
   if (match.end == keys.size()) return UseOf(match);
   if (!match.wait || match.wait->shares > 0 || match.wait->end != match.end) return Begin(keys);
@@ -93,9 +93,9 @@ Use Forecaster::Continue(Keys keys) {
   return UseOf(match);
 }
 
-Use Forecaster::Recall(Keys keys) const { return UseOf(MatchOf(keys)); }
+Access ReusePredictor::Recall(Keys keys) const { return UseOf(MatchOf(keys)); }
 
-void Forecaster::SetFate(Keys keys, Fate fate) {
+void ReusePredictor::SetFate(Keys keys, Fate fate) {
   ForEachKey(history_, keys, [&](uint64_t key) {
     const uint32_t value = history_.Get(key);
     const uint32_t wanted = (value & ~kFateMask) | static_cast<uint32_t>(fate);
@@ -103,17 +103,17 @@ void Forecaster::SetFate(Keys keys, Fate fate) {
   });
 }
 
-Fate Forecaster::FateOf(uint64_t key) const {
+Fate ReusePredictor::FateOf(uint64_t key) const {
   return static_cast<Fate>(history_.Get(key) & kFateMask);
 }
 
-uint32_t Forecaster::WaitNumberOf(uint64_t key) const {
+uint32_t ReusePredictor::WaitNumberOf(uint64_t key) const {
   const uint32_t value = history_.Get(key) >> kFateBits;
   const Wait& wait = waits_[value >> kGenerationBits];
   return wait.keys_left > 0 && wait.generation == (value & kGenerationMask) ? wait.number : 0;
 }
 
-Forecaster::Match Forecaster::MatchOf(Keys keys) const {
+ReusePredictor::Match ReusePredictor::MatchOf(Keys keys) const {
   Match match;
   for (uint32_t end = keys.size(); end > 0 && !match.before; --end) {
     if (end > kKeysAhead) history_.Prefetch(keys[end - 1 - kKeysAhead]);
@@ -129,8 +129,8 @@ Forecaster::Match Forecaster::MatchOf(Keys keys) const {
   return match;
 }
 
-Use Forecaster::UseOf(const Match& match) const {
-  Use use{.request = RequestAt(now_), .time = now_, .forecast = forecast_};
+Access ReusePredictor::UseOf(const Match& match) const {
+  Access use{.request = RequestAt(now_), .time = now_, .forecast = forecast_};
   if (!match.wait) return use;
   use.request = match.wait->request;
   if (match.wait->shares > 0) {
@@ -146,7 +146,7 @@ Use Forecaster::UseOf(const Match& match) const {
   return use;
 }
 
-void Forecaster::Advance() {
+void ReusePredictor::Advance() {
   ++now_;
   for (size_t bin = 0; bin + 1 < kAgeBins; ++bin) {
     while (Wait* wait = by_age_[bin].coldest()) {
@@ -160,7 +160,7 @@ void Forecaster::Advance() {
   }
 }
 
-void Forecaster::NoteReturns(Keys keys) {
+void ReusePredictor::NoteReturns(Keys keys) {
   ForEachKey(history_, keys, [&](uint64_t key) {
     const uint32_t number = WaitNumberOf(key);
     if (number == 0) return;
@@ -172,7 +172,7 @@ void Forecaster::NoteReturns(Keys keys) {
 
 // A prefix is shared from when a chain branches off it, until one conversation has had it to itself
 // for as many turns as others have used it.
-Forecaster::Wait Forecaster::SharedPart(const Match& match) {
+ReusePredictor::Wait ReusePredictor::SharedPart(const Match& match) {
   if (!match.wait) return {};
   const bool branches = !match.GoesOn();
   const std::optional<Wait>& last = branches ? match.wait : match.before;
@@ -187,7 +187,7 @@ Forecaster::Wait Forecaster::SharedPart(const Match& match) {
   return part;
 }
 
-Forecaster::Wait Forecaster::OwnPart(const Match& match, uint32_t begin, uint32_t end) {
+ReusePredictor::Wait ReusePredictor::OwnPart(const Match& match, uint32_t begin, uint32_t end) {
   Wait part{.end = end, .matched_end = match.end};
   if (begin == end) return part;
   float pause = 0;
@@ -209,7 +209,7 @@ Forecaster::Wait Forecaster::OwnPart(const Match& match, uint32_t begin, uint32_
 }
 
 // Gives what a chain leaves behind of the one before it a kind of its own.
-void Forecaster::Abandon(const Match& match, Use& use) {
+void ReusePredictor::Abandon(const Match& match, Access& use) {
   Wait& wait = waits_[match.wait->number];
   if (wait.shares > 0 || wait.keys_left == 0) return;
   use.abandoned_request = wait.request;
@@ -220,16 +220,16 @@ void Forecaster::Abandon(const Match& match, Use& use) {
   rates_.AddWaiting(wait.kind, wait.bin, wait.weight(), now_);
 }
 
-float Forecaster::PauseSince(const Wait& wait) const {
+float ReusePredictor::PauseSince(const Wait& wait) const {
   return std::log2(static_cast<float>(now_ - wait.since + 1));
 }
 
 // From 1 to 5, in doublings around the mean, so that it means the same under any load.
-uint8_t Forecaster::PauseLevel(float pause) const {
+uint8_t ReusePredictor::PauseLevel(float pause) const {
   return static_cast<uint8_t>(std::clamp(3.5F + pause - mean_pause_, 1.0F, 5.0F));
 }
 
-void Forecaster::Open(Wait wait, Keys keys) {
+void ReusePredictor::Open(Wait wait, Keys keys) {
   if (keys.empty()) return;
   if (closed_.empty() && waits_.size() == kMaxWaits) DropOldest();
   if (closed_.empty()) {
@@ -248,19 +248,19 @@ void Forecaster::Open(Wait wait, Keys keys) {
 }
 
 // Puts the wait's whole weight on the books, and makes these keys name it.
-void Forecaster::Enrol(const Wait& wait, Keys keys) {
+void ReusePredictor::Enrol(const Wait& wait, Keys keys) {
   rates_.AddWaiting(wait.kind, wait.bin, wait.weight(), now_);
   const uint32_t name = (wait.number << kGenerationBits | wait.generation) << kFateBits;
   ForEachKey(history_, keys,
              [&](uint64_t key) { history_.Set(key, name | (history_.Get(key) & kFateMask)); });
 }
 
-void Forecaster::Close(Wait& wait) {
+void ReusePredictor::Close(Wait& wait) {
   by_age_[wait.bin].Remove(wait);
   closed_.push_back(wait.number);
 }
 
-void Forecaster::DropOldest() {
+void ReusePredictor::DropOldest() {
   size_t bin = kAgeBins - 1;
   while (by_age_[bin].size() == 0) --bin;
   Wait& wait = *by_age_[bin].coldest();

@@ -23,7 +23,7 @@ namespace kvloft {
 enum class Fate : uint8_t { kNeverOffered, kStored, kDeclined, kFailed, kDamaged };
 inline constexpr size_t kFates = 5;
 
-class Forecaster {
+class ReusePredictor {
  public:
   using Keys = absl::Span<const uint64_t>;
 
@@ -31,11 +31,11 @@ class Forecaster {
   void Cover(uint64_t chunks);
 
   // A new request looks the chain up.
-  Use Begin(Keys keys);
+  Access Begin(Keys keys);
   // A store. It belongs to the request whose chain it repeats, begins or extends, if there is one.
-  Use Continue(Keys keys);
+  Access Continue(Keys keys);
   // The latest request that used the chain. Learns nothing.
-  Use Recall(Keys keys) const;
+  Access Recall(Keys keys) const;
 
   // For keys that Begin or Continue has seen.
   void SetFate(Keys keys, Fate fate);
@@ -77,13 +77,13 @@ class Forecaster {
   // 0 if the key is in no wait.
   uint32_t WaitNumberOf(uint64_t key) const;
   Match MatchOf(Keys keys) const;
-  Use UseOf(const Match& match) const;
+  Access UseOf(const Match& match) const;
 
   void Advance();
   void NoteReturns(Keys keys);
   Wait SharedPart(const Match& match);
   Wait OwnPart(const Match& match, uint32_t begin, uint32_t end);
-  void Abandon(const Match& match, Use& use);
+  void Abandon(const Match& match, Access& use);
   float PauseSince(const Wait& wait) const;
   uint8_t PauseLevel(float pause) const;
 
@@ -92,8 +92,8 @@ class Forecaster {
   void Close(Wait& wait);
   void DropOldest();
 
-  KeyHistory history_;
-  ReturnRates rates_;
+  GhostTable history_;
+  ReuseHazardRates rates_;
   std::deque<Wait> waits_{1};  // Number 0 is never used.
   std::vector<uint32_t> closed_;
   std::array<Lru<Wait, &Wait::link>, kAgeBins> by_age_;

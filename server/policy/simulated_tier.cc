@@ -2,14 +2,14 @@
 
 namespace kvloft {
 
-size_t SimulatedTier::Lookup(absl::Span<const SimulatedChunk> chain, const Use& use) {
+size_t SimulatedTier::Lookup(absl::Span<const SimulatedChunk> chain, const Access& use) {
   size_t held = 0;
   while (held < chain.size() && Contains(chain[held].hash)) ++held;
   Touch(chain.first(held), use);
   return held;
 }
 
-void SimulatedTier::Store(absl::Span<const SimulatedChunk> chain, const Use& use) {
+void SimulatedTier::Store(absl::Span<const SimulatedChunk> chain, const Access& use) {
   ++stores_;
   Touch(chain, use);
   uint64_t kept = 0;
@@ -31,7 +31,7 @@ void SimulatedTier::Store(absl::Span<const SimulatedChunk> chain, const Use& use
   if (grew) Touch(chain, use);
 }
 
-void SimulatedTier::Touch(absl::Span<const SimulatedChunk> chain, const Use& use) {
+void SimulatedTier::Touch(absl::Span<const SimulatedChunk> chain, const Access& use) {
   ranking_->Advance(use);
   for (auto chunk = chain.rbegin(); chunk != chain.rend(); ++chunk) {
     const auto found = entries_.find(chunk->hash);
@@ -40,8 +40,9 @@ void SimulatedTier::Touch(absl::Span<const SimulatedChunk> chain, const Use& use
 }
 
 void SimulatedTier::EvictOne() {
-  auto& victim = static_cast<Entry&>(*ranking_->Victim(
-      [this](const Ranked& chunk) { return static_cast<const Entry&>(chunk).kept_by == stores_; }));
+  auto& victim = static_cast<Entry&>(*ranking_->Victim([this](const EvictionNode& chunk) {
+    return static_cast<const Entry&>(chunk).kept_by == stores_;
+  }));
   const uint64_t hash = victim.hash;
   ranking_->Evict(victim, hash);
   used_ -= victim.size;

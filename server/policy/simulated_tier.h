@@ -20,26 +20,26 @@ struct SimulatedChunk {
 class SimulatedTier {
  public:
   SimulatedTier(Policy policy, uint64_t capacity)
-      : capacity_(capacity), ranking_(Ranking::Create(policy, capacity)) {}
+      : capacity_(capacity), ranking_(EvictionOrder::Create(policy, capacity)) {}
 
   bool Contains(uint64_t hash) const { return entries_.contains(hash); }
 
   // Chains are given head first. Returns how many leading chunks are held, and marks those as used.
-  size_t Lookup(absl::Span<const SimulatedChunk> chain, const Use& use);
+  size_t Lookup(absl::Span<const SimulatedChunk> chain, const Access& use);
   // Takes the chunks that it lacks, until only the chain's own head could make room.
-  void Store(absl::Span<const SimulatedChunk> chain, const Use& use);
+  void Store(absl::Span<const SimulatedChunk> chain, const Access& use);
 
  private:
-  struct Entry : Ranked {
+  struct Entry : EvictionNode {
     uint64_t hash = 0;
     uint64_t kept_by = 0;  // The latest store that must not evict it.
   };
 
-  void Touch(absl::Span<const SimulatedChunk> chain, const Use& use);
+  void Touch(absl::Span<const SimulatedChunk> chain, const Access& use);
   void EvictOne();
 
   const uint64_t capacity_;
-  const std::unique_ptr<Ranking> ranking_;
+  const std::unique_ptr<EvictionOrder> ranking_;
   absl::node_hash_map<uint64_t, Entry> entries_;
   uint64_t used_ = 0;
   uint64_t stores_ = 0;

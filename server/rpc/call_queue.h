@@ -60,8 +60,9 @@ class CallQueue {
     CallQueue& queue_;
   };
 
-  CallQueue(std::unique_ptr<grpc::ServerCompletionQueue> queue, Doorkeeper& doorkeeper, int threads)
-      : queue_(std::move(queue)), doorkeeper_(doorkeeper), threads_("kvloft-rpc", threads) {
+  CallQueue(std::unique_ptr<grpc::ServerCompletionQueue> queue, CallLimiter& call_limiter,
+            int threads)
+      : queue_(std::move(queue)), call_limiter_(call_limiter), threads_("kvloft-rpc", threads) {
     for (int i = 0; i < threads; ++i) threads_.Post([this] { Run(); });
   }
 
@@ -76,7 +77,7 @@ class CallQueue {
   }
 
   grpc::ServerCompletionQueue* get() const { return queue_.get(); }
-  Doorkeeper& doorkeeper() const { return doorkeeper_; }
+  CallLimiter& call_limiter() const { return call_limiter_; }
   // The tag for one operation. The queue deletes it after running it.
   static Completion* Tag(Completion completion) { return new Completion(std::move(completion)); }
 
@@ -91,11 +92,11 @@ class CallQueue {
   }
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
-  Doorkeeper& doorkeeper_;
+  CallLimiter& call_limiter_;
   Mutex mutex_;
   CondVar released_;
   int holds_ ABSL_GUARDED_BY(mutex_) = 0;
-  Workers threads_;
+  ThreadPool threads_;
 };
 
 template <typename Request, typename Response>
@@ -122,7 +123,7 @@ class UnaryCall : public std::enable_shared_from_this<UnaryCall<Request, Respons
   }
 
   explicit UnaryCall(CallQueue& queue)
-      : hold_(queue), doorkeeper_(queue.doorkeeper()), writer_(&context_) {}
+      : hold_(queue), call_limiter_(queue.call_limiter()), writer_(&context_) {}
 
   const grpc::ServerContext& context() const { return context_; }
   const Caller& caller() const { return caller_; }
@@ -138,23 +139,23 @@ class UnaryCall : public std::enable_shared_from_this<UnaryCall<Request, Respons
 
  private:
   absl::Status Admit() {
-    KVLOFT_ASSIGN_OR_RETURN(caller_, doorkeeper_.Identify(context_));
-    KVLOFT_ASSIGN_OR_RETURN(request_bytes_, doorkeeper_.AdmitMessage(caller_, request_));
+    KVLOFT_ASSIGN_OR_RETURN(caller_, call_limiter_.Identify(context_));
+    KVLOFT_ASSIGN_OR_RETURN(request_bytes_, call_limiter_.AdmitMessage(caller_, request_));
     return absl::OkStatus();
   }
 
   // A short answer, such as that of a call which has changed something, is never refused.
   absl::Status AdmitAnswer(const Response& response) {
-    if (response.ByteSizeLong() < Doorkeeper::kCallOverheadBytes) return absl::OkStatus();
-    KVLOFT_ASSIGN_OR_RETURN(response_bytes_, doorkeeper_.AdmitMessage(caller_, response));
+    if (response.ByteSizeLong() < CallLimiter::kCallOverheadBytes) return absl::OkStatus();
+    KVLOFT_ASSIGN_OR_RETURN(response_bytes_, call_limiter_.AdmitMessage(caller_, response));
     return absl::OkStatus();
   }
 
   const CallQueue::Hold hold_;
-  Doorkeeper& doorkeeper_;
+  CallLimiter& call_limiter_;
   Caller caller_;
-  Shares::Claim request_bytes_;
-  Shares::Claim response_bytes_;
+  FairLimiter::Permit request_bytes_;
+  FairLimiter::Permit response_bytes_;
   grpc::ServerContext context_;
   Request request_;
   grpc::ServerAsyncResponseWriter<Response> writer_;

@@ -37,7 +37,7 @@ constexpr int kMaxRequestBytes = 16 << 20;
 constexpr uint64_t kMaxGrpcBytes = 512 * kMiB;
 constexpr uint64_t kMaxHeldMessageBytes = 512 * kMiB;
 // Each stream of every tenant takes one, and for a moment so does a refusal.
-constexpr int kMaxGrpcThreads = 2 * Doorkeeper::kMaxStreams + 64;
+constexpr int kMaxGrpcThreads = 2 * CallLimiter::kMaxStreams + 64;
 constexpr uint64_t kMaxConnections = 2048;
 constexpr int kMaxCallsOfConnection = 8192;
 constexpr int kHandshakeTimeoutMs = 20000;
@@ -59,7 +59,7 @@ void Configure(grpc::ServerBuilder& builder, grpc::ResourceQuota& quota, uint64_
   builder.SetResourceQuota(quota.SetMaxThreads(kMaxGrpcThreads).Resize(grpc_bytes));
   if (grpc_bytes < kMaxGrpcBytes) {
     // gRPC would widen each stream's window to megabytes, and the streams that wait would fill it.
-    const uint64_t window_bytes = std::max(grpc_bytes / 4 / Doorkeeper::kMaxStreams, 16 * kKiB);
+    const uint64_t window_bytes = std::max(grpc_bytes / 4 / CallLimiter::kMaxStreams, 16 * kKiB);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES,
                                static_cast<int>(window_bytes));
@@ -87,7 +87,7 @@ struct MessageLimits {
     // KiB.
     connections = std::clamp<uint64_t>(options.message_bytes / (160 * kKiB), 16, kMaxConnections);
     streams =
-        std::clamp<uint64_t>(options.message_bytes / (256 * kKiB), 8, Doorkeeper::kMaxStreams);
+        std::clamp<uint64_t>(options.message_bytes / (256 * kKiB), 8, CallLimiter::kMaxStreams);
   }
 
   // Of messages that have not arrived whole. Beyond it, gRPC cancels calls until they fit.
@@ -98,8 +98,8 @@ struct MessageLimits {
   uint64_t streams;
 };
 
-struct RpcServer::Parts {
-  Parts(Cache& cache, Workers& copy_workers, RpcOptions& options)
+struct RpcServer::Impl {
+  Impl(Cache& cache, ThreadPool& copy_workers, RpcOptions& options)
       : cache(cache),
         access(options.access),
         limits(options),
@@ -109,9 +109,9 @@ struct RpcServer::Parts {
         registrar(cache, copy_workers, options.cuda),
         registrations(std::in_place, "kvloft-register", kRegistrationThreads, "registrations"),
         descriptor_service(cache, authenticator, registrar, *registrations),
-        cache_service(cache, doorkeeper, registrar, *registrations),
-        admin_service(cache, doorkeeper, std::move(options.status_json)) {}
-  ~Parts();
+        cache_service(cache, call_limiter, registrar, *registrations),
+        admin_service(cache, call_limiter, std::move(options.status_json)) {}
+  ~Impl();
 
   absl::Status Listen(const Address& address);
   absl::Status StartGrpc();
@@ -123,17 +123,17 @@ struct RpcServer::Parts {
   Keyring& keyring;
   const Authenticator authenticator;
   Connections connections{limits.connections};
-  Doorkeeper doorkeeper{authenticator, connections, limits.streams, limits.held_bytes};
+  CallLimiter call_limiter{authenticator, connections, limits.streams, limits.held_bytes};
   const std::shared_ptr<grpc::ServerCredentials> tcp_credentials = ListenerCredentials(keyring);
   std::vector<Address> addresses;
   std::vector<std::unique_ptr<UnixListener>> unix_listeners;
   std::vector<TcpListener> tcp_listeners;
   Registrar registrar;
-  std::optional<BoundedWorkers> registrations;
+  std::optional<FairThreadPool> registrations;
   DescriptorService descriptor_service;
   CacheService cache_service;
   AdminService admin_service;
-  PeerService peer_service{cache, doorkeeper};
+  PeerService peer_service{cache, call_limiter};
   grpc::ResourceQuota quota{"kvloft"};
   std::optional<CallQueue> queue;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> grpc_door;
@@ -147,7 +147,7 @@ struct RpcServer::Parts {
   const std::jthread reloader = EverySecond([this] { keyring.Reload(); });
 };
 
-RpcServer::Parts::~Parts() {
+RpcServer::Impl::~Impl() {
   acceptor.reset();
   if (server != nullptr) {
     cache.Stop();
@@ -158,7 +158,7 @@ RpcServer::Parts::~Parts() {
   registrations.reset();
 }
 
-absl::Status RpcServer::Parts::Listen(const Address& address) {
+absl::Status RpcServer::Impl::Listen(const Address& address) {
   if (std::ranges::count(addresses, address.target, &Address::target) > 0) {
     return InvalidArgument("it is given twice; remove one");
   }
@@ -173,7 +173,7 @@ absl::Status RpcServer::Parts::Listen(const Address& address) {
   return absl::OkStatus();
 }
 
-absl::Status RpcServer::Parts::StartGrpc() {
+absl::Status RpcServer::Impl::StartGrpc() {
   // Never undone: after a write to a full socket, gRPC takes up to 10 s to shut its library down.
   grpc_init();
   grpc::EnableDefaultHealthCheckService(true);
@@ -187,7 +187,7 @@ absl::Status RpcServer::Parts::StartGrpc() {
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, tcp_credentials);
   std::unique_ptr<grpc::ServerCompletionQueue> completions = builder.AddCompletionQueue();
   server = builder.BuildAndStart();
-  queue.emplace(std::move(completions), doorkeeper, std::clamp(UsableCores() / 4, 2, 4));
+  queue.emplace(std::move(completions), call_limiter, std::clamp(UsableCores() / 4, 2, 4));
   if (server == nullptr) return absl::InternalError("gRPC did not start; its log above says why");
 
   cache_service.ServeOn(*queue);
@@ -199,7 +199,7 @@ absl::Status RpcServer::Parts::StartGrpc() {
   return absl::OkStatus();
 }
 
-absl::Status RpcServer::Parts::StartAccepting() {
+absl::Status RpcServer::Impl::StartAccepting() {
   // This way its calls name the descriptor, and so the user.
   const auto unix_to_grpc = [this](UniqueFd connection) {
     const std::optional<int> fd = connections.Admit(connection);
@@ -231,9 +231,9 @@ absl::Status RpcServer::Parts::StartAccepting() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Cache& cache, Workers& copy_workers,
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Cache& cache, ThreadPool& copy_workers,
                                                             RpcOptions options) {
-  auto parts = std::make_unique<Parts>(cache, copy_workers, options);
+  auto parts = std::make_unique<Impl>(cache, copy_workers, options);
   for (const Address& address : options.addresses) {
     KVLOFT_RETURN_IF_ERROR(WithContext(address.target, parts->Listen(address)));
   }
@@ -243,10 +243,10 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Cache& cache, Worker
   return std::unique_ptr<RpcServer>(new RpcServer(std::move(parts)));
 }
 
-RpcServer::RpcServer(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
+RpcServer::RpcServer(std::unique_ptr<Impl> parts) : impl_(std::move(parts)) {}
 
 RpcServer::~RpcServer() = default;
 
-const std::vector<Address>& RpcServer::addresses() const { return parts_->addresses; }
+const std::vector<Address>& RpcServer::addresses() const { return impl_->addresses; }
 
 }  // namespace kvloft

@@ -42,7 +42,7 @@ class RpcServer {
   // the workers and what `options` points to must outlive the server.
   // AlreadyExists if a live daemon has one of the sockets or a port is taken; InvalidArgument if an
   // address cannot work on this machine.
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Cache& cache, Workers& copy_workers,
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Cache& cache, ThreadPool& copy_workers,
                                                           RpcOptions options);
   // Calls Cache::Stop, ends every call and removes the sockets. It does not wait for clients, but
   // it does wait for the cache to answer the transfers under way, so keep calling Cache::Tick.
@@ -52,10 +52,10 @@ class RpcServer {
   const std::vector<Address>& addresses() const;
 
  private:
-  struct Parts;
-  explicit RpcServer(std::unique_ptr<Parts> parts);
+  struct Impl;
+  explicit RpcServer(std::unique_ptr<Impl> parts);
 
-  const std::unique_ptr<Parts> parts_;
+  const std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace kvloft

@@ -22,7 +22,7 @@
 namespace kvloft {
 
 // Whose chunks a tier holds: this daemon's, those of all that share it, or other daemons' own.
-enum class Reach : uint8_t { kLocal, kShared, kPeers };
+enum class TierScope : uint8_t { kLocal, kShared, kPeers };
 
 // One drive of a disk tier.
 struct DriveState {
@@ -54,7 +54,7 @@ struct TierState {
   std::string name;
   std::string type;
   std::string detail;  // For people: where it lies and how it is reached.
-  Reach reach = Reach::kLocal;
+  TierScope reach = TierScope::kLocal;
   // How much must be asked of it at a time to keep it busy. Like the capacity, it may change.
   uint64_t window_bytes = 64 * kMiB;
   uint64_t window_chunks = 256;
@@ -76,15 +76,15 @@ struct TierState {
 };
 
 // Keeps a chunk from eviction for as long as it exists.
-class Hold {
+class TierPin {
  public:
-  virtual ~Hold() = default;
-  // Only a tier of Reach::kLocal must know it.
+  virtual ~TierPin() = default;
+  // Only a tier of TierScope::kLocal must know it.
   virtual Origin origin() const { return {}; }
 };
 
 // What was written with a chunk's bytes.
-struct Label {
+struct ReadResult {
   uint64_t checksum = 0;
   Origin origin;
   // The chunk's size, if the tier has found the checksum right itself. It has then called back on
@@ -96,31 +96,32 @@ class Tier {
  public:
   // The caller verifies the label, unless the tier has. NotFound if the tier lacks the chunk,
   // DataLoss if its bytes are gone, Aborted if a part of the tier failed and the rest works.
-  using ReadDone = absl::AnyInvocable<void(absl::StatusOr<Label>)>;
+  using ReadDone = absl::AnyInvocable<void(absl::StatusOr<ReadResult>)>;
   using ProbeDone = absl::AnyInvocable<void(absl::Status)>;
-  using ScrubDone = absl::AnyInvocable<void(absl::Status)>;
+  using EraseDone = absl::AnyInvocable<void(absl::Status)>;
   // ResourceExhausted if nothing can be evicted to make room, Aborted if the chunk is not live.
-  using WriteDone = absl::AnyInvocable<void(absl::StatusOr<std::unique_ptr<Hold>>)>;
+  using WriteDone = absl::AnyInvocable<void(absl::StatusOr<std::unique_ptr<TierPin>>)>;
 
   // No read or write may be under way. A scrub that is ends with an error.
   virtual ~Tier() = default;
 
-  // A tier of Reach::kPeers has no index. This finds out who holds the chunks, for the calls below.
+  // A tier of TierScope::kPeers has no index. This finds out who holds the chunks, for the calls
+  // below.
   virtual void Ask(const std::vector<ChunkInfo>& /*chunks*/, absl::AnyInvocable<void()> done) {
     done();
   }
 
   virtual bool Contains(const ChunkId& id) const = 0;
   // Null if the tier lacks the chunk.
-  virtual std::unique_ptr<Hold> Keep(const ChunkId& id) = 0;
+  virtual std::unique_ptr<TierPin> TryPin(const ChunkId& id) = 0;
   // The same for each id in order. A tier may have a quicker way.
-  virtual std::vector<std::unique_ptr<Hold>> KeepAll(absl::Span<const ChunkId> ids) {
-    std::vector<std::unique_ptr<Hold>> holds(ids.size());
-    for (size_t i = 0; i < ids.size(); ++i) holds[i] = Keep(ids[i]);
+  virtual std::vector<std::unique_ptr<TierPin>> TryPinAll(absl::Span<const ChunkId> ids) {
+    std::vector<std::unique_ptr<TierPin>> holds(ids.size());
+    for (size_t i = 0; i < ids.size(); ++i) holds[i] = TryPin(ids[i]);
     return holds;
   }
   // Marks a chain, given head first, as just used.
-  virtual void Touch(absl::Span<const ChunkId> chain, const Use& use) = 0;
+  virtual void Touch(absl::Span<const ChunkId> chain, const Access& use) = 0;
 
   // `pages` are page-aligned, and add up to the chunk's size rounded up to a page. The
   // list itself need not outlast the call.
@@ -143,12 +144,12 @@ class Tier {
   // after each change. They are the pool's rules, and the origins in the calls above are under the
   // pool's ledger. The tier goes by the ledger that the rules list for each of its places, and does
   // not use a place that they do not list.
-  virtual void SetRules(std::shared_ptr<const Rules> rules) = 0;
+  virtual void SetRules(std::shared_ptr<const RetentionRules> rules) = 0;
   // Makes the purges of the last rules survive a power loss, and erases the bytes of every chunk
   // that is purged or expired: also of those that were evicted before, or are being written. It is
   // called at start-up, after each purge and now and then under a TTL, never twice at once, and
   // must cost next to nothing when there is nothing to do. It may take long, but must end.
-  virtual void Scrub(ScrubDone done) = 0;
+  virtual void EraseDead(EraseDone done) = 0;
   // One for each location in its settings, with the purges that it has found there or heard of. It
   // is asked every tick, so a pointer changes only with what it points to.
   virtual std::vector<PlaceReport> Places() const = 0;

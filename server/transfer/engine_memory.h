@@ -15,7 +15,7 @@
 
 namespace kvloft {
 
-class Workers;
+class ThreadPool;
 
 enum class Direction { kToEngine, kFromEngine };
 
@@ -67,7 +67,7 @@ class EngineMemory {
   // The socket on which the chunks of a store should lie, if this rank is the first of `slices`.
   virtual std::optional<uint32_t> SocketForStore(uint32_t /*slices*/) const { return std::nullopt; }
   // Its device's own threads for the checksums of what it stores, or null. They outlast the cache.
-  virtual Workers* checkers() const { return nullptr; }
+  virtual ThreadPool* checkers() const { return nullptr; }
   // How many bytes to hand to one Copy, and how many Copy calls of one transfer to keep under way.
   virtual uint64_t batch_bytes() const = 0;
   virtual int batches_in_flight() const = 0;

@@ -12,7 +12,7 @@ namespace {
 
 class HostCopy : public std::enable_shared_from_this<HostCopy> {
  public:
-  HostCopy(Workers& workers, std::vector<HostMove> moves, EngineMemory::Show show,
+  HostCopy(ThreadPool& workers, std::vector<HostMove> moves, EngineMemory::Show show,
            EngineMemory::Done done)
       : workers_(workers),
         moves_(std::move(moves)),
@@ -73,7 +73,7 @@ class HostCopy : public std::enable_shared_from_this<HostCopy> {
     }
   }
 
-  Workers& workers_;
+  ThreadPool& workers_;
   const std::vector<HostMove> moves_;
   std::vector<uint64_t> starts_;  // Of each move, in the bytes of all.
   uint64_t size_bytes_ = 0;
@@ -86,8 +86,9 @@ class HostCopy : public std::enable_shared_from_this<HostCopy> {
 
 }  // namespace
 
-EngineMemory::Step StartHostCopy(Workers& workers, std::vector<HostMove> moves, CopyThreads threads,
-                                 EngineMemory::Show show, EngineMemory::Done done) {
+EngineMemory::Step StartHostCopy(ThreadPool& workers, std::vector<HostMove> moves,
+                                 CopyThreads threads, EngineMemory::Show show,
+                                 EngineMemory::Done done) {
   return std::make_shared<HostCopy>(workers, std::move(moves), std::move(show), std::move(done))
       ->Start(threads);
 }

@@ -23,7 +23,7 @@ struct HostMove {
 
 // As EngineMemory::Copy, but the caller must run or post the step that it returns. `show` may be
 // null, and needs kOne otherwise.
-[[nodiscard]] EngineMemory::Step StartHostCopy(Workers& workers, std::vector<HostMove> moves,
+[[nodiscard]] EngineMemory::Step StartHostCopy(ThreadPool& workers, std::vector<HostMove> moves,
                                                CopyThreads threads, EngineMemory::Show show,
                                                EngineMemory::Done done);
 

@@ -15,7 +15,7 @@ namespace {
 
 class HostMemory final : public EngineMemory {
  public:
-  HostMemory(std::vector<Mapping> mappings, std::vector<Bytes> regions, Workers& workers,
+  HostMemory(std::vector<Mapping> mappings, std::vector<Bytes> regions, ThreadPool& workers,
              std::string staging_reason)
       : mappings_(std::move(mappings)),
         regions_(std::move(regions)),
@@ -72,7 +72,7 @@ class HostMemory final : public EngineMemory {
   std::vector<Mapping> mappings_;
   const std::vector<Bytes> regions_;
   std::vector<uint64_t> region_sizes_;
-  Workers& workers_;
+  ThreadPool& workers_;
   const std::string staging_reason_;
 };
 
@@ -97,7 +97,7 @@ absl::StatusOr<Mapping> MapSealed(int fd) {
 
 absl::StatusOr<std::shared_ptr<EngineMemory>> MapHostMemory(absl::Span<const UniqueFd> descriptors,
                                                             absl::Span<const HostRegion> regions,
-                                                            Workers& workers,
+                                                            ThreadPool& workers,
                                                             std::string staging_reason) {
   std::vector<Mapping> mappings;
   for (const UniqueFd& descriptor : descriptors) {
@@ -125,7 +125,7 @@ absl::StatusOr<std::shared_ptr<EngineMemory>> MapHostMemory(absl::Span<const Uni
                                       std::move(staging_reason));
 }
 
-std::shared_ptr<EngineMemory> BorrowHostMemory(Bytes bytes, Workers& workers) {
+std::shared_ptr<EngineMemory> BorrowHostMemory(Bytes bytes, ThreadPool& workers) {
   return std::make_shared<HostMemory>(std::vector<Mapping>(), std::vector{bytes}, workers, "");
 }
 

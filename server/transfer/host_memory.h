@@ -24,10 +24,10 @@ struct HostRegion {
 // client's buffer. Not for an RPC thread.
 absl::StatusOr<std::shared_ptr<EngineMemory>> MapHostMemory(absl::Span<const UniqueFd> descriptors,
                                                             absl::Span<const HostRegion> regions,
-                                                            Workers& workers,
+                                                            ThreadPool& workers,
                                                             std::string staging_reason = "");
 
 // The daemon's own memory as one region. It must stay valid while copies are under way.
-std::shared_ptr<EngineMemory> BorrowHostMemory(Bytes bytes, Workers& workers);
+std::shared_ptr<EngineMemory> BorrowHostMemory(Bytes bytes, ThreadPool& workers);
 
 }  // namespace kvloft

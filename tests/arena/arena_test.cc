@@ -35,7 +35,7 @@ TEST(Checksum, IgnoresHowTheBytesAreSplitButNotWhoseTheyAre) {
 
 class ArenaTest : public testing::Test {
  protected:
-  bool Add(int number, Standing standing = Standing::kProven) {
+  bool Add(int number, Segment standing = Segment::kProven) {
     const Pin pin = arena_.Allocate(TestChunk(number), standing);
     if (pin) pin.Seal(0);
     return pin && arena_.Publish(pin);
@@ -75,7 +75,7 @@ TEST_F(ArenaTest, APurgeWaitsForADamagedChunkThatIsStillPinned) {
   Pin pin = arena_.Find(TestChunk(0).id);
   pin.Distrust();
   arena_.Erase(pin);
-  arena_.OweResidue(true);
+  arena_.MarkForErase(true);
   EXPECT_TRUE(arena_.debt().under_pins);
   pin = {};
   EXPECT_TRUE(arena_.debt().in_free_space);
@@ -102,7 +102,7 @@ TEST_F(ArenaTest, KeepsAllOfABatchButWhatIsAbsentOrPurged) {
   arena_.SetRules({.purges = purges});
   std::vector<ChunkId> ids;
   for (const int number : {0, 1, 1, 9, 2, 0}) ids.push_back(TestChunk(number).id);
-  const std::vector<Pin> pins = arena_.KeepAll(ids);
+  const std::vector<Pin> pins = arena_.TryPinAll(ids);
   std::vector<bool> kept;
   kept.reserve(pins.size());
   for (const Pin& pin : pins) kept.push_back(static_cast<bool>(pin));
@@ -113,7 +113,7 @@ TEST_F(ArenaTest, KeepsAllOfABatchButWhatIsAbsentOrPurged) {
 
 TEST_F(ArenaTest, ChunksOnProbationDisplaceAtMostHalfOfTheOthers) {
   for (const int number : {0, 1, 2, 3}) ASSERT_TRUE(Add(number));
-  for (int number = 10; number < 20; ++number) ASSERT_TRUE(Add(number, Standing::kOnProbation));
+  for (int number = 10; number < 20; ++number) ASSERT_TRUE(Add(number, Segment::kOnProbation));
   EXPECT_THAT(Held(), ElementsAre(2, 3, 18, 19));
 }
 
@@ -165,7 +165,7 @@ TEST_P(EveryPolicy, AFullTierOfLargeAndSmallChunksHoldsNineTenthsOfItsSize) {
   constexpr uint64_t kSizeBytes = 4096 * kMiB;
   constexpr std::array<uint32_t, 3> kChunkBytes = {kMiB, 5 * kMiB, 80 * kMiB};
   Arena arena(kSizeBytes / kPageBytes, {}, [](uint32_t /*slot*/) {}, *PolicyNamed(GetParam()));
-  Forecaster forecaster;
+  ReusePredictor predictor;
   std::mt19937 random(3);
   std::vector<uint32_t> lengths(90);
   uint64_t least_bytes = kSizeBytes;
@@ -180,7 +180,7 @@ TEST_P(EveryPolicy, AFullTierOfLargeAndSmallChunksHoldsNineTenthsOfItsSize) {
       ids.push_back(chunks.back().id);
       hashes.push_back(StableHash(ids.back()));
     }
-    const Use use = forecaster.Begin(hashes);
+    const Access use = predictor.Begin(hashes);
     arena.Touch(ids, use);
     std::vector<Pin> pins;
     for (const ChunkInfo& chunk : chunks) {

@@ -194,14 +194,14 @@ TEST(PlaceList, StaysBoundedAndKeepsTheOldestGroup) {
 }
 
 TEST(PlaceList, AChunkIsLiveWhereItGoesOnlyIfItWasWhereItComesFrom) {
-  const Rules pool{.purges = LedgerWith({kOfAlice})};
-  const Rules tier = pool.For(LedgerWith({{kOfAlice.scope, 5}, kOfBob}));
+  const RetentionRules pool{.purges = LedgerWith({kOfAlice})};
+  const RetentionRules tier = pool.For(LedgerWith({{kOfAlice.scope, 5}, kOfBob}));
   const Origin stored = pool.Stamp(1, 7);
   EXPECT_FALSE(tier.Live(stored));
   EXPECT_TRUE(tier.Live(tier.FromPool(stored)));
   EXPECT_EQ(tier.ToPool(tier.FromPool(stored)), stored);
-  EXPECT_FALSE(tier.Live(tier.FromPool(Rules().Stamp(1, 7))));
-  EXPECT_FALSE(pool.Live(tier.ToPool(Rules().Stamp(3, 7))));
+  EXPECT_FALSE(tier.Live(tier.FromPool(RetentionRules().Stamp(1, 7))));
+  EXPECT_FALSE(pool.Live(tier.ToPool(RetentionRules().Stamp(3, 7))));
 }
 
 PlaceList GoldenList() {

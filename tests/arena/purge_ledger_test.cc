@@ -33,8 +33,8 @@ std::string EndedBy(PurgeScope scope) {
   std::string ended;
   for (const NameTag tenant : {kAlice, kBob}) {
     for (const NameTag name : {kLlama, kQwen}) {
-      ended += ledger.Judge(StoredUnder({}, tenant, name)) == Verdict::kPurged ? 'x' : '-';
-      EXPECT_EQ(ledger.Judge(StoredUnder(ledger, tenant, name)), Verdict::kLive);
+      ended += ledger.Judge(StoredUnder({}, tenant, name)) == Liveness::kPurged ? 'x' : '-';
+      EXPECT_EQ(ledger.Judge(StoredUnder(ledger, tenant, name)), Liveness::kLive);
     }
   }
   return ended;
@@ -53,10 +53,10 @@ TEST(PurgeLedger, PurgesOnTwoDaemonsThatKnowNothingOfEachOtherBothHold) {
   AddPurge(here, {}, 1);
   const Origin between = StoredUnder(here, kAlice, kLlama);
   AddPurge(there, {}, 2);
-  EXPECT_EQ(there.Judge(between), Verdict::kAhead);
+  EXPECT_EQ(there.Judge(between), Liveness::kAhead);
   EXPECT_TRUE(here.Merge(there));
   EXPECT_FALSE(here.Merge(there));
-  EXPECT_EQ(here.Judge(between), Verdict::kPurged);
+  EXPECT_EQ(here.Judge(between), Liveness::kPurged);
 }
 
 TEST(PurgeLedger, AChunkIsLiveExactlyIfItsWriterKnewTheSamePurgesOfIt) {
@@ -94,10 +94,10 @@ TEST(PurgeLedger, AChunkIsLiveExactlyIfItsWriterKnewTheSamePurgesOfIt) {
     chunks.emplace_back(stored, daemon.Covering(stored.tenant, stored.name, purges));
     for (const auto& [origin, then] : chunks) {
       const std::set<int> now = daemon.Covering(origin.tenant, origin.name, purges);
-      const Verdict verdict = daemon.ledger.Judge(origin);
-      ASSERT_EQ(verdict == Verdict::kLive, now == then) << step;
-      ASSERT_FALSE(verdict == Verdict::kPurged && std::ranges::includes(then, now)) << step;
-      ASSERT_FALSE(verdict == Verdict::kAhead && std::ranges::includes(now, then)) << step;
+      const Liveness verdict = daemon.ledger.Judge(origin);
+      ASSERT_EQ(verdict == Liveness::kLive, now == then) << step;
+      ASSERT_FALSE(verdict == Liveness::kPurged && std::ranges::includes(then, now)) << step;
+      ASSERT_FALSE(verdict == Liveness::kAhead && std::ranges::includes(now, then)) << step;
     }
   }
 }
@@ -119,7 +119,7 @@ TEST(PurgeLedger, ATenantAtItsLimitIsRefusedMoreNamesAndNobodyElseIs) {
   EXPECT_OK(ledger.CheckRoomFor({purges[0].scope, purges[0].run, 2}));
   EXPECT_OK(ledger.CheckRoomFor({{.tenant = kAlice}, 1}));
   EXPECT_OK(ledger.CheckRoomFor({{kBob, kLlama}, 1}));
-  EXPECT_EQ(ledger.Judge(StoredUnder({}, kAlice, kLlama)), Verdict::kLive);
+  EXPECT_EQ(ledger.Judge(StoredUnder({}, kAlice, kLlama)), Liveness::kLive);
 }
 
 void Reseal(std::string& stored) {
@@ -132,19 +132,19 @@ TEST(PurgeLedger, AFullOneRefusesUntilAPurgeOfEverythingCompactsIt) {
   for (uint64_t era = 0; era < 4; ++era) {
     const Origin untouched = StoredUnder(ledger, kBob, kLlama);
     ledger.Add(PurgesOfNames(0, PurgeLedger::kEntriesPerEra, (era + 1) << 20));
-    EXPECT_EQ(ledger.Judge(untouched), Verdict::kLive);
+    EXPECT_EQ(ledger.Judge(untouched), Liveness::kLive);
     EXPECT_TRUE(Fails(ledger.CheckRoomFor({{.name = kQwen}, 1}),
                       absl::StatusCode::kResourceExhausted, "kvloft purge --all"));
     PurgeLedger elsewhere = ledger;
     ASSERT_OK(ledger.CheckRoomFor({}));
     AddPurge(ledger, {}, era);
-    EXPECT_EQ(ledger.Judge(untouched), Verdict::kPurged);
+    EXPECT_EQ(ledger.Judge(untouched), Liveness::kPurged);
     EXPECT_OK(ledger.CheckRoomFor({{.name = kQwen}, 1}));
     EXPECT_LT(ledger.Serialize().size(), 33 * PurgeLedger::kEntriesPerEra);
     const Origin after = StoredUnder(ledger, kBob, kQwen);
     AddPurge(elsewhere, {.name = kQwen}, era);  // Still in the former era.
     ledger.Merge(elsewhere);
-    EXPECT_EQ(ledger.Judge(after), Verdict::kPurged);
+    EXPECT_EQ(ledger.Judge(after), Liveness::kPurged);
   }
 }
 
@@ -157,8 +157,8 @@ TEST(PurgeLedger, APurgeIsTheSameInLedgersOfDifferentEras) {
   PurgeLedger first;
   const Origin llama = StoredUnder(first, kBob, kLlama);
   first.Add(before.NewsIn(later));
-  EXPECT_EQ(first.Judge(llama), Verdict::kLive);
-  EXPECT_EQ(first.Judge(StoredUnder({}, kBob, kQwen)), Verdict::kPurged);
+  EXPECT_EQ(first.Judge(llama), Liveness::kLive);
+  EXPECT_EQ(first.Judge(StoredUnder({}, kBob, kQwen)), Liveness::kPurged);
   EXPECT_TRUE(later.Has(PurgeLedger().NewsIn(first).at(0)));
 }
 

@@ -31,7 +31,7 @@ class Trap {
 // Keeps every thread of the workers busy for as long as it exists.
 class StuckWorkers {
  public:
-  explicit StuckWorkers(Workers& workers) : workers_(workers) {
+  explicit StuckWorkers(ThreadPool& workers) : workers_(workers) {
     for (int i = 0; i < workers.threads(); ++i) workers.Post([this] { trap_.Enter(); });
     trap_.AwaitThreads(workers.threads());
   }
@@ -41,7 +41,7 @@ class StuckWorkers {
   }
 
  private:
-  Workers& workers_;
+  ThreadPool& workers_;
   Trap trap_;
 };
 
@@ -134,7 +134,7 @@ TEST(Independence, AChunkGoesFromADriveToHostMemoryOnTheThreadThatCheckedIt) {
 }
 
 TEST(Independence, AStoreIsChecksummedOnItsDevicesThreads) {
-  Workers checkers("test", 1);
+  ThreadPool checkers("test", 1);
   Node node(32, {128});
   node.checkers = &checkers;
   Rank first(node, PlainModel(), 0, 2);

@@ -46,7 +46,7 @@ class GatedMemory final : public EngineMemory {
         checkers_(node.checkers) {}
 
   absl::string_view copy_path() const override { return memory_->copy_path(); }
-  Workers* checkers() const override { return checkers_; }
+  ThreadPool* checkers() const override { return checkers_; }
   uint64_t batch_bytes() const override { return 2 * kChunkBytes; }
   int batches_in_flight() const override { return 2; }
   absl::Span<const uint64_t> region_sizes() const override { return memory_->region_sizes(); }
@@ -75,7 +75,7 @@ class GatedMemory final : public EngineMemory {
   const std::shared_ptr<Mapping> mapping_;
   const std::shared_ptr<Gate> gate_;
   const std::shared_ptr<EngineMemory> memory_;
-  Workers* const checkers_;
+  ThreadPool* const checkers_;
 };
 
 }  // namespace

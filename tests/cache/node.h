@@ -80,8 +80,8 @@ class Node {
   CacheOptions options;
   std::vector<DiskGates> gates;
   FakeClock clock;
-  Workers workers{"test", 2};
-  Workers* checkers = nullptr;  // Of the ranks that are made from now on.
+  ThreadPool workers{"test", 2};
+  ThreadPool* checkers = nullptr;  // Of the ranks that are made from now on.
   std::unique_ptr<Cache> cache;
 
  private:

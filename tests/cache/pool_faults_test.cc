@@ -49,7 +49,7 @@ TEST(PoolDamage, IsFoundInAChunkOfWhichOnlySomeBlocksAreLoaded) {
 }
 
 TEST(PoolDamage, AChunkWithoutItsChecksumYetIsServedAndNotTakenForDamaged) {
-  Workers checkers("checkers", 1);
+  ThreadPool checkers("checkers", 1);
   std::promise<void> release;
   checkers.Post([released = release.get_future()] { released.wait(); });
   Node node(16);

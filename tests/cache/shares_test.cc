@@ -16,9 +16,9 @@ NamespaceSpec ModelOf(const std::string& tenant, const std::string& name = "mode
   return spec;
 }
 
-TEST(Shares, OnePartyGetsTheLimitAndEachFurtherOneHalfAsMuch) {
-  Shares shares(64, "things", "wait");
-  std::vector<Shares::Claim> claims;
+TEST(FairLimiter, OnePartyGetsTheLimitAndEachFurtherOneHalfAsMuch) {
+  FairLimiter shares(64, "things", "wait");
+  std::vector<FairLimiter::Permit> claims;
   for (const uint64_t share : {64, 32, 16}) {
     const std::string party = absl::StrCat(share);
     claims.push_back(Must(shares.Take(party, share)));
@@ -31,7 +31,7 @@ TEST(Shares, OnePartyGetsTheLimitAndEachFurtherOneHalfAsMuch) {
   EXPECT_TRUE(shares.Take("late", 64).ok());
 }
 
-TEST(Shares, ATenantWithEveryLeaseLeavesOthersTheirs) {
+TEST(FairLimiter, ATenantWithEveryLeaseLeavesOthersTheirs) {
   Node node(8);
   Rank greedy(node, ModelOf("greedy"));
   Rank other(node, ModelOf("other"));
@@ -45,7 +45,7 @@ TEST(Shares, ATenantWithEveryLeaseLeavesOthersTheirs) {
   EXPECT_EQ(Rank(node, ModelOf("greedy")).Restore(Prompt(1, 1)), 1U);
 }
 
-TEST(Shares, ATenantsNamespacesPushOutOnlyItsOwn) {
+TEST(FairLimiter, ATenantsNamespacesPushOutOnlyItsOwn) {
   Node node(8);
   const NamespaceId others = Must(node.cache->OpenNamespace(ModelOf("other")));
   const NamespaceId first = Must(node.cache->OpenNamespace(ModelOf("greedy")));
@@ -55,7 +55,7 @@ TEST(Shares, ATenantsNamespacesPushOutOnlyItsOwn) {
   EXPECT_TRUE(node.cache->InlineChunkBytes(others, "other").ok());
 }
 
-TEST(Shares, ATenantWithEveryWaitingStoreLeavesOthersTheirs) {
+TEST(FairLimiter, ATenantWithEveryWaitingStoreLeavesOthersTheirs) {
   Node node(8);
   Rank greedy(node, ModelOf("greedy"), 0, 2);
   Rank other(node, ModelOf("other"), 0, 2);

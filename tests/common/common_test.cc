@@ -109,10 +109,10 @@ TEST(Fence, ACancelThatSeesNoClaimIsNeverFollowedByACopy) {
   EXPECT_EQ(late_copies, 0U);
 }
 
-TEST(Workers, FinishWhatTasksPostBeforeTheyEnd) {
+TEST(ThreadPool, FinishWhatTasksPostBeforeTheyEnd) {
   std::atomic<int> ran = 0;
   {
-    Workers workers("test", 2);
+    ThreadPool workers("test", 2);
     for (int i = 0; i < 100; ++i) workers.Post([&] { workers.Post([&] { ++ran; }); });
   }
   EXPECT_EQ(ran, 100);

@@ -26,15 +26,15 @@ TEST_P(Curve, IsWithinTwoPointsOfAFullSimulationOfEachSize) {
   const Policy policy = *PolicyNamed(GetParam());
   const Requests requests = Finer(Conversations(1500));
   Simulation real(policy, kChunks);
-  CapacityCurve curve(policy, kChunks * kChunkSize);
+  HitRatioCurve curve(policy, kChunks * kChunkSize);
   for (const Hashes& request : requests) {
     std::vector<CurveChunk> chunks;
     for (const uint64_t hash : request) {
-      chunks.push_back({hash, kChunkSize, real.forecaster.FateOf(hash) == Fate::kStored});
+      chunks.push_back({hash, kChunkSize, real.predictor.FateOf(hash) == Fate::kStored});
     }
     const size_t hits = real.Play(request);
-    real.forecaster.SetFate(request, Fate::kStored);
-    const Use use = real.forecaster.Recall(request);
+    real.predictor.SetFate(request, Fate::kStored);
+    const Access use = real.predictor.Recall(request);
     curve.Lookup({chunks, kChunkSize, use}, 0, hits, 256);
     if (hits < request.size()) curve.Store({chunks, kChunkSize, use});
   }
@@ -48,9 +48,9 @@ TEST_P(Curve, IsWithinTwoPointsOfAFullSimulationOfEachSize) {
   }
 }
 
-TEST(CapacityCurve, ASmallerTierWouldHaveStoredWhatTheRealOneHit) {
-  CapacityCurve curve(Policy::kLru, 20);
-  const Use use;
+TEST(HitRatioCurve, ASmallerTierWouldHaveStoredWhatTheRealOneHit) {
+  HitRatioCurve curve(Policy::kLru, 20);
+  const Access use;
   const auto chunks_of = [](uint64_t name) {
     std::vector<CurveChunk> chunks;
     for (const uint64_t hash : ChainOf(name, 10)) chunks.push_back({hash, 1, true});

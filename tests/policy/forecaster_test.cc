@@ -14,10 +14,10 @@ TEST(AgeBins, CoverEveryAgeOnce) {
   EXPECT_EQ(AgeBin(UINT64_MAX), kAgeBins - 1);
 }
 
-TEST(KeyHistory, ForgetsOldKeysUnlessItIsAllowedToGrow) {
-  const Hashes keys = ChainOf(1, 2 * KeyHistory::kLeastKeys - 1);
+TEST(GhostTable, ForgetsOldKeysUnlessItIsAllowedToGrow) {
+  const Hashes keys = ChainOf(1, 2 * GhostTable::kLeastKeys - 1);
   const auto remembered = [&](uint64_t allowed, size_t first) {
-    KeyHistory history;
+    GhostTable history;
     history.Allow(allowed);
     for (uint32_t i = 0; i < keys.size(); ++i) history.Set(keys[i], i + 1);
     int count = 0;
@@ -29,11 +29,11 @@ TEST(KeyHistory, ForgetsOldKeysUnlessItIsAllowedToGrow) {
   EXPECT_GT(remembered(4 * keys.size(), 0), 990);
 }
 
-TEST(Forecaster, ALookupAndItsStoresAreOneUse) {
-  Forecaster plain;
-  Forecaster chunked;
-  Use expected;
-  Use use;
+TEST(ReusePredictor, ALookupAndItsStoresAreOneUse) {
+  ReusePredictor plain;
+  ReusePredictor chunked;
+  Access expected;
+  Access use;
   for (const Hashes& request : Conversations(640)) {
     expected = plain.Begin(request);
     use = chunked.Begin(request);
@@ -41,84 +41,84 @@ TEST(Forecaster, ALookupAndItsStoresAreOneUse) {
     for (size_t end = 1; end <= request.size(); ++end) {
       ASSERT_EQ(chunked.Continue(absl::MakeSpan(request).first(end)).request, use.request);
     }
-    const Use last = chunked.Continue(request);
+    const Access last = chunked.Continue(request);
     ASSERT_EQ(last.own_kind, expected.own_kind);
     ASSERT_EQ(last.shared_end, expected.shared_end);
   }
   EXPECT_EQ(use.forecast->worth, expected.forecast->worth);
 }
 
-TEST(Forecaster, AStoreThatExtendsItsLookupBelongsToItThoughOthersCameBetween) {
-  Forecaster forecaster;
-  const Use first = forecaster.Begin(ChainOf(1, 5));
-  const Use other = forecaster.Begin(ChainOf(2, 5));
-  EXPECT_EQ(forecaster.Continue(ChainOf(1, 7)).request, first.request);
-  EXPECT_EQ(forecaster.Continue(ChainOf(1, 9)).request, first.request);
-  EXPECT_EQ(forecaster.Recall(ChainOf(1, 12)).time, other.time);
-  EXPECT_GT(forecaster.Continue(ChainOf(3, 5)).request, other.request);
+TEST(ReusePredictor, AStoreThatExtendsItsLookupBelongsToItThoughOthersCameBetween) {
+  ReusePredictor predictor;
+  const Access first = predictor.Begin(ChainOf(1, 5));
+  const Access other = predictor.Begin(ChainOf(2, 5));
+  EXPECT_EQ(predictor.Continue(ChainOf(1, 7)).request, first.request);
+  EXPECT_EQ(predictor.Continue(ChainOf(1, 9)).request, first.request);
+  EXPECT_EQ(predictor.Recall(ChainOf(1, 12)).time, other.time);
+  EXPECT_GT(predictor.Continue(ChainOf(3, 5)).request, other.request);
 }
 
-TEST(Forecaster, APrefixIsSharedWhileOthersBranchOffIt) {
-  Forecaster forecaster;
+TEST(ReusePredictor, APrefixIsSharedWhileOthersBranchOffIt) {
+  ReusePredictor predictor;
   const Hashes system = ChainOf(0, 4);
-  EXPECT_EQ(forecaster.Begin(ChainOf(1, 6, system)).shared_end, 0U);
-  forecaster.Begin(ChainOf(2, 6, system));
-  EXPECT_EQ(forecaster.Begin(ChainOf(3, 6, system)).shared_end, 4U);
-  EXPECT_EQ(forecaster.Begin(ChainOf(1, 7, system)).shared_end, 4U);
-  forecaster.Begin(ChainOf(1, 8, system));
-  EXPECT_EQ(forecaster.Begin(ChainOf(1, 9, system)).shared_end, 0U);
+  EXPECT_EQ(predictor.Begin(ChainOf(1, 6, system)).shared_end, 0U);
+  predictor.Begin(ChainOf(2, 6, system));
+  EXPECT_EQ(predictor.Begin(ChainOf(3, 6, system)).shared_end, 4U);
+  EXPECT_EQ(predictor.Begin(ChainOf(1, 7, system)).shared_end, 4U);
+  predictor.Begin(ChainOf(1, 8, system));
+  EXPECT_EQ(predictor.Begin(ChainOf(1, 9, system)).shared_end, 0U);
 }
 
-TEST(Forecaster, ATurnThatRewritesTheEndOfTheLastSharesNothingAndAbandonsThatEnd) {
-  Forecaster forecaster;
+TEST(ReusePredictor, ATurnThatRewritesTheEndOfTheLastSharesNothingAndAbandonsThatEnd) {
+  ReusePredictor predictor;
   Hashes chain = ChainOf(0, 3);
-  Use use = forecaster.Begin(chain);
+  Access use = predictor.Begin(chain);
   for (uint64_t turn = 1; turn < 6; ++turn) {
     chain.resize(chain.size() - 2);
     chain = ChainOf(turn, 3, chain);
     const uint32_t earlier = use.request;
-    use = forecaster.Begin(chain);
+    use = predictor.Begin(chain);
     EXPECT_EQ(use.shared_end, 0U);
     EXPECT_EQ(use.abandoned_request, earlier);
   }
 }
 
-TEST(Forecaster, LearnsWhenChunksComeBack) {
-  Forecaster forecaster;
-  Use use;
-  for (const Hashes& request : Loop(100, 2000)) use = forecaster.Begin(request);
+TEST(ReusePredictor, LearnsWhenChunksComeBack) {
+  ReusePredictor predictor;
+  Access use;
+  for (const Hashes& request : Loop(100, 2000)) use = predictor.Begin(request);
   const auto worth = [&](Tick age) { return use.forecast->Worth(use.own_kind, age); };
   EXPECT_NEAR(worth(0), 1.0 / 100, 0.002);
   EXPECT_GT(worth(90), 4 * worth(0));
 }
 
-TEST(Forecaster, UnlearnsWhatNoLongerHolds) {
-  Forecaster forecaster;
-  for (const Hashes& request : Loop(20, 20'000)) forecaster.Begin(request);
-  Use use;
-  for (const Hashes& request : Loop(200, 12'000)) use = forecaster.Begin(request);
+TEST(ReusePredictor, UnlearnsWhatNoLongerHolds) {
+  ReusePredictor predictor;
+  for (const Hashes& request : Loop(20, 20'000)) predictor.Begin(request);
+  Access use;
+  for (const Hashes& request : Loop(200, 12'000)) use = predictor.Begin(request);
   EXPECT_NEAR(use.forecast->Worth(kUnknownKind, 16), 1.0 / 184, 0.002);
 }
 
-TEST(Forecaster, ForgetsTheOldestRequestsWhenThereAreTooMany) {
+TEST(ReusePredictor, ForgetsTheOldestRequestsWhenThereAreTooMany) {
   constexpr uint64_t kRequests = 300'000;
-  Forecaster forecaster;
-  forecaster.Cover(kRequests);
-  for (uint64_t name = 0; name < kRequests; ++name) forecaster.Begin(ChainOf(name, 1));
-  const uint32_t unknown = forecaster.Recall(ChainOf(kRequests, 1)).request;
-  EXPECT_EQ(forecaster.Recall(ChainOf(7, 1)).request, unknown);
-  const uint32_t age = unknown - forecaster.Recall(ChainOf(kRequests - 150'000, 1)).request;
+  ReusePredictor predictor;
+  predictor.Cover(kRequests);
+  for (uint64_t name = 0; name < kRequests; ++name) predictor.Begin(ChainOf(name, 1));
+  const uint32_t unknown = predictor.Recall(ChainOf(kRequests, 1)).request;
+  EXPECT_EQ(predictor.Recall(ChainOf(7, 1)).request, unknown);
+  const uint32_t age = unknown - predictor.Recall(ChainOf(kRequests - 150'000, 1)).request;
   EXPECT_NEAR(age, 150'000, 10);
 }
 
-TEST(Forecaster, AKeysFateOutlastsItsNextUse) {
-  Forecaster forecaster;
+TEST(ReusePredictor, AKeysFateOutlastsItsNextUse) {
+  ReusePredictor predictor;
   const Hashes keys = ChainOf(1, 3);
-  forecaster.Begin(absl::MakeSpan(keys).first(2));
-  forecaster.SetFate(absl::MakeSpan(keys).first(1), Fate::kDeclined);
-  forecaster.Begin(keys);
-  EXPECT_EQ(forecaster.FateOf(keys[0]), Fate::kDeclined);
-  EXPECT_EQ(forecaster.FateOf(keys[1]), Fate::kNeverOffered);
+  predictor.Begin(absl::MakeSpan(keys).first(2));
+  predictor.SetFate(absl::MakeSpan(keys).first(1), Fate::kDeclined);
+  predictor.Begin(keys);
+  EXPECT_EQ(predictor.FateOf(keys[0]), Fate::kDeclined);
+  EXPECT_EQ(predictor.FateOf(keys[1]), Fate::kNeverOffered);
 }
 
 }  // namespace

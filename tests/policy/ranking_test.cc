@@ -17,7 +17,7 @@ class EveryPolicy : public testing::TestWithParam<const char*> {
  protected:
   const Policy policy_ = *PolicyNamed(GetParam());
 };
-INSTANTIATE_TEST_SUITE_P(Ranking, EveryPolicy, testing::ValuesIn(kPolicyNames));
+INSTANTIATE_TEST_SUITE_P(EvictionOrder, EveryPolicy, testing::ValuesIn(kPolicyNames));
 
 TEST_P(EveryPolicy, EvictsATailBeforeItsHead) {
   Simulation cache(policy_, 10);
@@ -41,22 +41,24 @@ TEST_P(EveryPolicy, ASimulatedChunkTakesTheRoomThatItCameWith) {
 }
 
 TEST_P(EveryPolicy, AlwaysFindsAVictimThatIsNotInUseIfThereIsOne) {
-  struct Chunk : Ranked {
+  struct Chunk : EvictionNode {
     bool held = false;
     bool pinned = false;
   };
-  const auto pinned = [](const Ranked& chunk) { return static_cast<const Chunk&>(chunk).pinned; };
+  const auto pinned = [](const EvictionNode& chunk) {
+    return static_cast<const Chunk&>(chunk).pinned;
+  };
   const auto evictable = [](const Chunk& chunk) { return chunk.held && !chunk.pinned; };
   std::vector<Chunk> chunks(120);
-  const std::unique_ptr<Ranking> ranking = Ranking::Create(policy_, 60);
-  Forecaster forecaster;
+  const std::unique_ptr<EvictionOrder> ranking = EvictionOrder::Create(policy_, 60);
+  ReusePredictor predictor;
   std::mt19937 random(5);
   int victims = 0;
   int refusals = 0;
   for (int step = 0; step < 3000; ++step) {
     const size_t talk = random() % 20;
     const Hashes hashes = ChainOf(talk, 1 + random() % 6);
-    const Use use = forecaster.Begin(hashes);
+    const Access use = predictor.Begin(hashes);
     ranking->Advance(use);
     for (size_t at = hashes.size(); at-- > 0;) {
       Chunk& chunk = chunks[6 * talk + at];
@@ -79,19 +81,19 @@ TEST_P(EveryPolicy, AlwaysFindsAVictimThatIsNotInUseIfThereIsOne) {
 
 TEST_P(EveryPolicy, ALongStoreIsNotSearchedAgainForEachOfItsChunks) {
   constexpr size_t kChunks = 2000;
-  std::vector<Ranked> chunks(2 * kChunks);
-  const std::unique_ptr<Ranking> ranking = Ranking::Create(policy_, kChunks);
+  std::vector<EvictionNode> chunks(2 * kChunks);
+  const std::unique_ptr<EvictionOrder> ranking = EvictionOrder::Create(policy_, kChunks);
   for (size_t at = 0; at < kChunks; ++at) {
     ranking->Add(chunks[at], at);
     for (const uint32_t request : {1, 2}) ranking->Touch(chunks[at], {.request = request}, 0);
   }
   size_t questions = 0;
-  const auto being_stored = [&](const Ranked& chunk) {
+  const auto being_stored = [&](const EvictionNode& chunk) {
     ++questions;
     return &chunk >= &chunks[kChunks];
   };
   for (size_t at = kChunks; at < chunks.size(); ++at) {
-    Ranked* victim = ranking->Victim(being_stored);
+    EvictionNode* victim = ranking->Victim(being_stored);
     ASSERT_NE(victim, nullptr);
     ranking->Evict(*victim, victim - chunks.data());
     ranking->Add(chunks[at], at << 32);
@@ -144,7 +146,7 @@ TEST(Adaptive, WhatHangsOnAHeadGoesBeforeItWhateverTheForecastSays) {
   constexpr Kind kWorthless = 1;
   Forecast forecast{std::vector<ByAge>(2)};
   forecast.worth[kUnknownKind].fill(1);
-  Use use{.forecast = std::make_shared<const Forecast>(forecast)};
+  Access use{.forecast = std::make_shared<const Forecast>(forecast)};
   for (const uint32_t shared_end : {0, 4}) {
     SimulatedTier tier(Policy::kAdaptive, 10);
     const auto store = [&](const Hashes& chain, Kind kind, uint32_t shared) {

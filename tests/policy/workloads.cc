@@ -75,9 +75,9 @@ Requests Recency(size_t requests) {
 
 size_t Simulation::Play(const Hashes& request) {
   const std::vector<SimulatedChunk> chunks = ChunksOf(request);
-  const size_t hits = tier.Lookup(chunks, forecaster.Begin(request));
+  const size_t hits = tier.Lookup(chunks, predictor.Begin(request));
   for (size_t i = hits; i < request.size(); ++i) orphans += tier.Contains(request[i]);
-  tier.Store(chunks, forecaster.Continue(request));
+  tier.Store(chunks, predictor.Continue(request));
   return hits;
 }
 

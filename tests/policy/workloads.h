@@ -32,7 +32,7 @@ class Simulation {
   size_t Play(const Hashes& request);
   double HitRate(const Requests& requests);
 
-  Forecaster forecaster;
+  ReusePredictor predictor;
   SimulatedTier tier;
   uint64_t orphans = 0;  // Chunks that were held behind one that was not.
 };

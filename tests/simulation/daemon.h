@@ -37,7 +37,7 @@ class Daemon {
   ~Daemon();
 
   Cache& cache() { return *cache_; }
-  Workers& workers() { return workers_; }
+  ThreadPool& workers() { return workers_; }
 
  private:
   Daemon() = default;
@@ -46,7 +46,7 @@ class Daemon {
   SteadyClock clock_;
   std::unique_ptr<Pool> pool_;
   std::vector<std::unique_ptr<Tier>> tiers_;
-  Workers workers_{"workers", 2};
+  ThreadPool workers_{"workers", 2};
   std::unique_ptr<Cache> cache_;
   bool stopping_ = false;
   std::thread ticker_;

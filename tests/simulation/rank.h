@@ -23,7 +23,7 @@ class Answer {
 };
 
 struct Copier {
-  Workers* workers = nullptr;
+  ThreadPool* workers = nullptr;
   // A GPU copies in small batches that take time and may fail, and leaves the checksum for later.
   bool gpu = false;
   uint64_t failure_odds = 0;
@@ -37,7 +37,7 @@ class Rank {
   AttachmentId attachment() const { return attachment_; }
   FenceSlot& fence() const { return fence_.slot(0); }
   // Begins a transfer of these positions.
-  TransferParams Lend(uint32_t start, uint32_t end);
+  TransferParams ServePeerRead(uint32_t start, uint32_t end);
 
   // Between the rank's blocks and its share of a whole chunk.
   void Put(uint32_t group, uint32_t position, absl::Span<const uint64_t> chunk);

@@ -97,7 +97,7 @@ class Run {
   Cache& cache() { return daemon_->cache(); }
 
   void Serve() {
-    Workers gpu("gpu", 2);
+    ThreadPool gpu("gpu", 2);
     const uint32_t usual_tenant = dice.Below(kTenants);
     std::vector<std::thread> threads;
     for (uint64_t engines = dice.Between(2, 4); engines > 0; --engines) {

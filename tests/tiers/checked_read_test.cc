@@ -15,7 +15,8 @@ class CheckedReadTest : public testing::Test {
   using Order = std::array<size_t, 4>;
 
   // Each part gets its bytes just before it arrives.
-  absl::StatusOr<Label> ReadIn(const Order& order, std::optional<size_t> failing = std::nullopt) {
+  absl::StatusOr<ReadResult> ReadIn(const Order& order,
+                                    std::optional<size_t> failing = std::nullopt) {
     const Mapping memory = Must(Mapping::Anonymous(4 * kPageBytes));
     std::vector<Bytes> parts;
     while (parts.size() < 4) {
@@ -23,9 +24,9 @@ class CheckedReadTest : public testing::Test {
     }
     Pin pin = arena_.Allocate(chunk_);
     pin.Seal(checksum_);
-    std::optional<absl::StatusOr<Label>> result;
+    std::optional<absl::StatusOr<ReadResult>> result;
     const auto read = std::make_shared<CheckedRead>(checkers_, std::move(pin), parts,
-                                                    [&](absl::StatusOr<Label> label) {
+                                                    [&](absl::StatusOr<ReadResult> label) {
                                                       EXPECT_EQ(arena_.Usage().pinned_bytes, 0);
                                                       result = std::move(label);
                                                     });
@@ -45,7 +46,7 @@ class CheckedReadTest : public testing::Test {
   const uint64_t checksum_ = Checksum(chunk_, {absl::MakeSpan(bytes_)});
   bool pauses_ = true;  // Without, parts arrive while others are being checked.
   Arena arena_{4, {}, [](uint32_t /*slot*/) {}};
-  Workers checkers_{"test", 2};
+  ThreadPool checkers_{"test", 2};
 };
 
 TEST_F(CheckedReadTest, VerifiesPartsThatArriveInAnyOrder) {
@@ -59,7 +60,7 @@ TEST_F(CheckedReadTest, VerifiesPartsThatArriveInAnyOrder) {
 
 TEST_F(CheckedReadTest, AWrongBitInTheLastByteIsNotVerified) {
   bytes_.back() ^= std::byte{1};
-  const Label label = Must(ReadIn({3, 0, 1, 2}));
+  const ReadResult label = Must(ReadIn({3, 0, 1, 2}));
   EXPECT_EQ(label.verified_bytes, 0);
   EXPECT_EQ(label.checksum, checksum_);
 }

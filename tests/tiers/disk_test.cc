@@ -28,7 +28,7 @@ absl::Status Write(Tier& tier, const ChunkInfo& chunk) {
   std::promise<absl::Status> promise;
   std::future<absl::Status> result = promise.get_future();
   tier.Write(chunk, Checksum(chunk, TwoSpans(memory)), TwoSpans(memory),
-             [promise = std::move(promise)](absl::StatusOr<std::unique_ptr<Hold>> hold) mutable {
+             [promise = std::move(promise)](absl::StatusOr<std::unique_ptr<TierPin>> hold) mutable {
                if (hold.ok()) *hold = nullptr;
                promise.set_value(hold.status());
              });
@@ -38,13 +38,13 @@ absl::Status Write(Tier& tier, const ChunkInfo& chunk) {
 // Fails unless the bytes and the checksum are right.
 absl::Status Read(Tier& tier, const ChunkInfo& chunk) {
   const Mapping memory = Must(Mapping::Anonymous(PagesFor(chunk.size_bytes) * kPageBytes));
-  std::promise<absl::StatusOr<Label>> promise;
-  std::future<absl::StatusOr<Label>> result = promise.get_future();
+  std::promise<absl::StatusOr<ReadResult>> promise;
+  std::future<absl::StatusOr<ReadResult>> result = promise.get_future();
   tier.Read(chunk.id, TwoSpans(memory),
-            [promise = std::move(promise)](absl::StatusOr<Label> label) mutable {
+            [promise = std::move(promise)](absl::StatusOr<ReadResult> label) mutable {
               promise.set_value(std::move(label));
             });
-  const absl::StatusOr<Label> label = result.get();
+  const absl::StatusOr<ReadResult> label = result.get();
   if (!label.ok()) return label.status();
   const bool right = Gather(TwoSpans(memory), chunk.size_bytes) == BytesFor(chunk) &&
                      label->checksum == Checksum(chunk, TwoSpans(memory)) &&
@@ -147,22 +147,22 @@ TEST(Disk, MakesNothingWhereAnEarlierRunFoundAnotherVolumeMounted) {
   EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
 }
 
-std::shared_ptr<const Rules> RulesAfterAPurge() {
+std::shared_ptr<const RetentionRules> RulesAfterAPurge() {
   const auto purges = std::make_shared<PurgeLedger>();
   purges->Add({PurgeRecord{.run = 1}});
-  return std::make_shared<Rules>(Rules{.purges = purges});
+  return std::make_shared<RetentionRules>(RetentionRules{.purges = purges});
 }
 
 TEST(Disk, ALateDriveReportsItsPurgesAndServesOnceItHasBeenMet) {
   const TempFolder folder;
-  const std::shared_ptr<const Rules> rules = RulesAfterAPurge();
+  const std::shared_ptr<const RetentionRules> rules = RulesAfterAPurge();
   ChunkInfo chunk = TestChunk(1);
   chunk.origin = rules->Stamp(1, 1);
   auto tier = Must(OpenDiskTier({.paths = {folder / "aside"}, .size_bytes = kMiB}));
   tier->SetRules(rules);
   ASSERT_OK(Write(*tier, chunk));
   std::promise<absl::Status> scrubbed;
-  tier->Scrub([&](const absl::Status& status) { scrubbed.set_value(status); });
+  tier->EraseDead([&](const absl::Status& status) { scrubbed.set_value(status); });
   ASSERT_OK(scrubbed.get_future().get());
 
   tier = nullptr;
@@ -172,7 +172,8 @@ TEST(Disk, ALateDriveReportsItsPurgesAndServesOnceItHasBeenMet) {
   PlaceList places;
   const auto meet = [&](size_t drive) {
     places.Meet(tier->Places()[drive]);
-    tier->SetRules(std::make_shared<Rules>(Rules{.places = std::make_shared<PlaceList>(places)}));
+    tier->SetRules(std::make_shared<RetentionRules>(
+        RetentionRules{.places = std::make_shared<PlaceList>(places)}));
   };
   meet(0);
   tier->Observe([&](const ChunkId&, Change change) { stored += change == Change::kStored; });

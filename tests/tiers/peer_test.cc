@@ -37,18 +37,18 @@ class AskedTier final : public Tier {
     done();
   }
   bool Contains(const ChunkId&) const override { return false; }
-  std::unique_ptr<Hold> Keep(const ChunkId&) override { return nullptr; }
-  void Touch(absl::Span<const ChunkId>, const Use&) override {}
+  std::unique_ptr<TierPin> TryPin(const ChunkId&) override { return nullptr; }
+  void Touch(absl::Span<const ChunkId>, const Access&) override {}
   void Read(const ChunkId&, absl::Span<const Bytes>, ReadDone) override {}
   void Write(const ChunkInfo&, uint64_t, std::vector<Bytes>, WriteDone) override {}
   void Discard(const ChunkId&) override {}
   void Observe(const Observer&) override {}
   ListCursor List(uint64_t, std::vector<ChunkId>&) const override { return std::nullopt; }
-  void SetRules(std::shared_ptr<const Rules>) override {}
-  void Scrub(ScrubDone) override {}
+  void SetRules(std::shared_ptr<const RetentionRules>) override {}
+  void EraseDead(EraseDone) override {}
   std::vector<PlaceReport> Places() const override { return {}; }
   void Probe(ProbeDone) override {}
-  TierState State() const override { return {.reach = Reach::kPeers}; }
+  TierState State() const override { return {.reach = TierScope::kPeers}; }
 };
 
 // As when its token file lies on a mount that hangs.
@@ -62,7 +62,7 @@ TEST(PeerOpening, PeersAreAskedOnceAnOpeningThatHungHasEnded) {
   };
   const std::unique_ptr<Tier> tier = Must(OpenTier({.type = &type}));
   EXPECT_FALSE(tier->State().healthy);
-  EXPECT_EQ(tier->State().reach, Reach::kPeers);
+  EXPECT_EQ(tier->State().reach, TierScope::kPeers);
   int answers = 0;
   tier->Ask({}, [&] { ++answers; });
 

@@ -120,7 +120,7 @@ TEST(StreamingCopy, ShowsWhatItCopiedEvenIfTheSourceChanges) {
 
 TEST(HostCopy, MovesEveryByteAcrossItsStepsAndShowsThemInOrder) {
   const std::vector<std::byte> source = Noise(1, 3 * kHostStepBytes + 12345);
-  Workers workers("test", 3);
+  ThreadPool workers("test", 3);
   for (const bool shows : {false, true}) {
     std::vector<std::byte> target(source.size());
     std::vector<std::byte> shown;
@@ -145,7 +145,7 @@ TEST(HostCopy, MovesEveryByteAcrossItsStepsAndShowsThemInOrder) {
 TEST(HostCopy, ASmallOnePassesALargeOne) {
   const std::vector<std::byte> source(4 * kHostStepBytes);
   std::vector<std::byte> target(source.size());
-  Workers workers("test", 1);
+  ThreadPool workers("test", 1);
   std::promise<void> both_started;
   workers.Post([started = both_started.get_future()] { started.wait(); });
   std::vector<size_t> ended;
@@ -160,7 +160,7 @@ TEST(HostCopy, ASmallOnePassesALargeOne) {
 }
 
 TEST(HostMemory, RefusesMemoryThatCouldShrinkOrIsSmallerThanClaimed) {
-  Workers workers("test", 1);
+  ThreadPool workers("test", 1);
   const UniqueFd unsealed(memfd_create("test", MFD_CLOEXEC));
   ASSERT_OK(Resize(unsealed.get(), 4096));
   EXPECT_TRUE(Fails(MapHostMemory({&unsealed, 1}, {{0, 0, 4096}}, workers), kInvalid, "SHRINK"));

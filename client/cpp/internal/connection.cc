@@ -70,7 +70,7 @@ absl::Status Connection::Explain(const absl::Status& error) const {
   return error;
 }
 
-absl::Status Connection::Defer(Workers::Task task) {
+absl::Status Connection::Defer(ThreadPool::Task task) {
   if (++deferred_ > FencePage::kSlots) {
     --deferred_;
     return absl::ResourceExhaustedError(

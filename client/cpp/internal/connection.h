@@ -32,7 +32,7 @@ class Connection {
 
   // Runs `task` on the one thread that may wait for the daemon on behalf of transfers.
   // ResourceExhausted if too many are waiting for it.
-  absl::Status Defer(Workers::Task task);
+  absl::Status Defer(ThreadPool::Task task);
 
  private:
   void Retire(const Session& session);
@@ -43,7 +43,7 @@ class Connection {
   Mutex mutex_;
   std::shared_ptr<Session> session_ ABSL_GUARDED_BY(mutex_);
   std::atomic<uint32_t> deferred_ = 0;
-  Workers worker_{"kvloft-prepare", 1};
+  ThreadPool worker_{"kvloft-prepare", 1};
 };
 
 }  // namespace kvloft::client::internal

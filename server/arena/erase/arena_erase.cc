@@ -1,4 +1,4 @@
-// The part of Arena that a Scrubber drives.
+// The part of Arena that a Eraser drives.
 #include <algorithm>
 
 #include "server/arena/arena.h"
@@ -16,7 +16,7 @@ constexpr uint64_t kBorrowedPartOfArena = 128;
 
 bool Arena::MayHoldExpired() const {
   MutexLock lock(mutex_);
-  return rules_->Expires() && rules_->calendar->Now() >= next_expiry_;
+  return rules_->Expires() && rules_->ttl_clock->Now() >= next_expiry_;
 }
 
 ListCursor Arena::WithdrawDead(uint64_t cursor) {
@@ -30,26 +30,26 @@ ListCursor Arena::WithdrawDead(uint64_t cursor) {
   return end < index_.end_number() ? ListCursor(end) : std::nullopt;
 }
 
-void Arena::OweResidue(bool under_pins_too) {
+void Arena::MarkForErase(bool under_pins_too) {
   MutexLock lock(mutex_);
-  residue_.OweAllUsed();
+  dirty_regions_.OweAllUsed();
   if (!under_pins_too) return;
   for (ArenaEntry* entry : unpublished_) {
     // The pages of one that is being filled, or was never verified, may hold anybody's bytes.
     if (entry->stage == ArenaEntry::Stage::kFilling || !entry->trusted ||
-        rules_->purges->Judge(entry->placement.chunk.origin) != Verdict::kLive) {
+        rules_->purges->Judge(entry->placement.chunk.origin) != Liveness::kLive) {
       SetTainted(*entry, true);
     }
   }
 }
 
-std::vector<PageRange> Arena::BorrowResidue() {
+std::vector<PageRange> Arena::TakeRangesToErase() {
   std::vector<PageRange> ranges;
   MutexLock lock(mutex_);
   for (int regions = 0; regions < kRegionsAtOnce && ranges.size() < kRangesAtOnce &&
                         borrowed_pages_ <= capacity_pages_ / kBorrowedPartOfArena;
        ++regions) {
-    const std::optional<PageRange> region = residue_.TakeOwed();
+    const std::optional<PageRange> region = dirty_regions_.TakeOwed();
     if (!region) break;
     for (const PageRange& hole : space_.TakeAllWithin(*region)) {
       borrowed_pages_ += hole.count;
@@ -63,23 +63,23 @@ std::vector<PageRange> Arena::BorrowResidue() {
   return ranges;
 }
 
-void Arena::ReturnResidue(absl::Span<const PageRange> ranges, bool erased) {
+void Arena::ReturnErasedRanges(absl::Span<const PageRange> ranges, bool erased) {
   MutexLock lock(mutex_);
   for (const PageRange& range : ranges) {
     space_.Free(range);
     borrowed_pages_ -= range.count;
-    if (!erased) residue_.Mark(range, Residue::State::kOwed);
+    if (!erased) dirty_regions_.Mark(range, DirtyRegions::State::kOwed);
   }
 }
 
 Arena::Debt Arena::debt() const {
   MutexLock lock(mutex_);
-  return {.in_free_space = residue_.owes_any(), .under_pins = tainted_entries_ > 0};
+  return {.in_free_space = dirty_regions_.owes_any(), .under_pins = tainted_entries_ > 0};
 }
 
-void Arena::NoteUnknownResidue() {
+void Arena::MarkAllFreeSpaceDirty() {
   MutexLock lock(mutex_);
-  residue_.Mark({0, capacity_pages_}, Residue::State::kUsed);
+  dirty_regions_.Mark({0, capacity_pages_}, DirtyRegions::State::kUsed);
 }
 
 }  // namespace kvloft

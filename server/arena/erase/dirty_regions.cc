@@ -9,22 +9,22 @@ constexpr uint64_t kMaxRegions = 65536;
 
 }  // namespace
 
-Residue::Residue(uint64_t pages)
+DirtyRegions::DirtyRegions(uint64_t pages)
     : region_pages_(pages / kMaxRegions + 1), regions_(pages / region_pages_ + 1) {}
 
-void Residue::Mark(PageRange range, State state) {
+void DirtyRegions::Mark(PageRange range, State state) {
   for (size_t at = range.first / region_pages_; at * region_pages_ < range.end(); ++at) {
     if (state == State::kOwed && regions_[at] != State::kOwed) ++owed_regions_;
     regions_[at] = std::max(regions_[at], state);
   }
 }
 
-void Residue::OweAllUsed() {
+void DirtyRegions::OweAllUsed() {
   std::ranges::replace(regions_, State::kUsed, State::kOwed);
   owed_regions_ = std::ranges::count(regions_, State::kOwed);
 }
 
-bool Residue::Owes(PageRange range) const {
+bool DirtyRegions::Owes(PageRange range) const {
   if (!owes_any()) return false;
   for (size_t at = range.first / region_pages_; at * region_pages_ < range.end(); ++at) {
     if (regions_[at] == State::kOwed) return true;
@@ -32,7 +32,7 @@ bool Residue::Owes(PageRange range) const {
   return false;
 }
 
-std::optional<PageRange> Residue::TakeOwed() {
+std::optional<PageRange> DirtyRegions::TakeOwed() {
   if (!owes_any()) return std::nullopt;
   while (regions_[next_] != State::kOwed) next_ = (next_ + 1) % regions_.size();
   regions_[next_] = State::kClean;

@@ -11,7 +11,7 @@
 
 namespace kvloft {
 
-class Residue {
+class DirtyRegions {
  public:
   enum class State : uint8_t {
     kClean,
@@ -19,7 +19,7 @@ class Residue {
     kOwed,  // The scrub under way must erase it.
   };
 
-  explicit Residue(uint64_t pages);
+  explicit DirtyRegions(uint64_t pages);
 
   // Never lowers a region's state.
   void Mark(PageRange range, State state);

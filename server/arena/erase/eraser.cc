@@ -20,20 +20,20 @@ constexpr absl::Duration kBreath = absl::Microseconds(20);
 
 }  // namespace
 
-Scrubber::Scrubber(Arena& arena, const ArenaFiles& files, Owner owner)
+Eraser::Eraser(Arena& arena, const ArenaFiles& files, Owner owner)
     : arena_(arena),
       files_(files),
       owner_(std::move(owner)),
       stored_places_(arena.place().places),
       stored_(arena.place().purges) {}
 
-Scrubber::~Scrubber() { stopping_ = true; }
+Eraser::~Eraser() { stopping_ = true; }
 
-void Scrubber::Scrub(absl::AnyInvocable<void(absl::Status)> done) {
+void Eraser::EraseDead(absl::AnyInvocable<void(absl::Status)> done) {
   thread_.Post([this, done = std::move(done)]() mutable { done(Run()); });
 }
 
-void Scrubber::StoreLedgerAgain() {
+void Eraser::StoreLedgerAgain() {
   thread_.Post([this] {
     stored_places_ = nullptr;
     StorePlaces().IgnoreError();  // The next scrub tries again.
@@ -45,7 +45,7 @@ void Scrubber::StoreLedgerAgain() {
   });
 }
 
-PlaceReport Scrubber::Report() const {
+PlaceReport Eraser::Report() const {
   PlaceReport report = arena_.place();
   const std::shared_ptr<const PlaceList> latest = arena_.rules()->places;
   MutexLock lock(mutex_);
@@ -53,7 +53,7 @@ PlaceReport Scrubber::Report() const {
   return report;
 }
 
-absl::Status Scrubber::StorePlaces() {
+absl::Status Eraser::StorePlaces() {
   const std::shared_ptr<const PlaceList> places = arena_.rules()->places;
   if (places == nullptr) return absl::OkStatus();
   absl::Status status;
@@ -66,8 +66,8 @@ absl::Status Scrubber::StorePlaces() {
   return status;
 }
 
-absl::Status Scrubber::Run() {
-  const std::shared_ptr<const Rules> rules = arena_.rules();
+absl::Status Eraser::Run() {
+  const std::shared_ptr<const RetentionRules> rules = arena_.rules();
   if (files_.read_only) {
     if (*rules->purges == *stored_) return absl::OkStatus();
     return absl::FailedPreconditionError(absl::StrCat(
@@ -87,26 +87,26 @@ absl::Status Scrubber::Run() {
     for (ListCursor cursor = 0; (cursor = arena_.WithdrawDead(*cursor));) absl::SleepFor(kBreath);
   }
   if (purging && owner_.drop_stale_records) status.Update(owner_.drop_stale_records());
-  arena_.OweResidue(purging);
+  arena_.MarkForErase(purging);
   unsynced_ = unsynced_ || purging;
-  status.Update(WithContext(files_.data_path, EraseResidue(purging)));
+  status.Update(WithContext(files_.data_path, EraseDirtyRegions(purging)));
   status.Update(Sync());
   if (status.ok()) erased_ = rules->purges;
   return status;
 }
 
 // What has only expired is not waited for: a later scrub finds it.
-absl::Status Scrubber::EraseResidue(bool purging) {
+absl::Status Eraser::EraseDirtyRegions(bool purging) {
   for (absl::Duration waited; waited < kPatience;) {
     if (stopping_) return absl::CancelledError("the daemon is stopping");
     // Erasing may take long, and a meeting must not wait that long to be remembered.
     if (Report().storing_places) StorePlaces().IgnoreError();
-    const std::vector<PageRange> ranges = arena_.BorrowResidue();
+    const std::vector<PageRange> ranges = arena_.TakeRangesToErase();
     // Or a crash would leave records of zeroed pages, which would count as damage.
     if (!ranges.empty() && owner_.clear_records) owner_.clear_records();
     absl::Status status;
     for (const PageRange& range : ranges) status.Update(owner_.zero(range));
-    arena_.ReturnResidue(ranges, status.ok());
+    arena_.ReturnErasedRanges(ranges, status.ok());
     KVLOFT_RETURN_IF_ERROR(status);
     unsynced_ = unsynced_ || !ranges.empty();
     const Arena::Debt debt = arena_.debt();
@@ -118,7 +118,7 @@ absl::Status Scrubber::EraseResidue(bool purging) {
   return absl::DeadlineExceededError("a transfer that does not end still uses some of the bytes");
 }
 
-absl::Status Scrubber::Sync() {
+absl::Status Eraser::Sync() {
   if (!unsynced_) return absl::OkStatus();
   if (owner_.clear_records) owner_.clear_records();
   if (fdatasync(files_.data.get()) != 0) return ErrnoError("cannot sync ", files_.data_path);

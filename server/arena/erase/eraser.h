@@ -1,4 +1,4 @@
-// Carries out Tier::Scrub for one arena, on a thread of its own. Any thread may call it.
+// Carries out Tier::EraseDead for one arena, on a thread of its own. Any thread may call it.
 //
 // The ledger is synced first, so a crash at any later point leaves the chunks purged, and the scrub
 // at the next start erases what is left of them.
@@ -17,7 +17,7 @@
 
 namespace kvloft {
 
-class Scrubber {
+class Eraser {
  public:
   // What only the arena's owner can do. Each may wait.
   struct Owner {
@@ -29,11 +29,11 @@ class Scrubber {
   };
 
   // The arena and the files must outlive it.
-  Scrubber(Arena& arena, const ArenaFiles& files, Owner owner);
+  Eraser(Arena& arena, const ArenaFiles& files, Owner owner);
   // Ends a scrub under way with an error.
-  ~Scrubber();
+  ~Eraser();
 
-  void Scrub(absl::AnyInvocable<void(absl::Status)> done);
+  void EraseDead(absl::AnyInvocable<void(absl::Status)> done);
   // For a folder that has been made anew.
   void StoreLedgerAgain();
   // For Tier::Places.
@@ -42,7 +42,7 @@ class Scrubber {
  private:
   absl::Status Run();
   absl::Status StorePlaces();
-  absl::Status EraseResidue(bool purging);
+  absl::Status EraseDirtyRegions(bool purging);
   absl::Status Sync();
 
   Arena& arena_;
@@ -56,7 +56,7 @@ class Scrubber {
   mutable Mutex mutex_;
   std::shared_ptr<const PlaceList> tried_places_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> stopping_ = false;
-  Workers thread_{"kvloft-scrub", 1};
+  ThreadPool thread_{"kvloft-scrub", 1};
 };
 
 }  // namespace kvloft

@@ -18,7 +18,7 @@ constexpr uint64_t kMaxWatches = 64;
 // still ends up right, because the last change of a chunk is in the log and comes last.
 class Events::Stream final : public EventStream {
  public:
-  Stream(Events& events, Shares::Claim place, std::shared_ptr<const Namespace> only,
+  Stream(Events& events, FairLimiter::Permit place, std::shared_ptr<const Namespace> only,
          const WatchParams& params)
       : events_(events),
         place_(std::move(place)),
@@ -61,7 +61,7 @@ class Events::Stream final : public EventStream {
   }
 
   Events& events_;
-  const Shares::Claim place_;
+  const FairLimiter::Permit place_;
   const std::shared_ptr<const Namespace> only_;  // Also keeps it from being forgotten.
   const WatchParams params_;
   absl::flat_hash_set<SpaceId> spaces_;
@@ -77,8 +77,9 @@ Events::Events(Hierarchy& hierarchy, const Namespaces& namespaces)
       places_(kMaxWatches, "clients watching events", "close a watch") {
   for (const Tier* tier : hierarchy.tiers) tier_names_.push_back(tier->State().name);
   for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
-    Observe(level, [this, level, &endings = hierarchy.endings](const ChunkId& id, Change change) {
-      endings.Note(id, change);
+    Observe(level, [this, level, &removal_reasons = hierarchy.removal_reasons](const ChunkId& id,
+                                                                               Change change) {
+      removal_reasons.Note(id, change);
       log_.Append({id, level, change});
     });
   }
@@ -90,7 +91,7 @@ Events::~Events() {
 
 absl::StatusOr<std::unique_ptr<EventStream>> Events::Watch(std::shared_ptr<const Namespace> only,
                                                            const WatchParams& params) {
-  KVLOFT_ASSIGN_OR_RETURN(Shares::Claim place, places_.Take(params.tenant));
+  KVLOFT_ASSIGN_OR_RETURN(FairLimiter::Permit place, places_.Take(params.tenant));
   return std::make_unique<Stream>(*this, std::move(place), std::move(only), params);
 }
 
@@ -103,7 +104,7 @@ absl::StatusOr<std::vector<ChunkEvent>> Events::Locate(const Namespace& space,
   }
   std::vector<ChunkChange> held;
   for (Level level = kPoolLevel; level < hierarchy_.end_level(); ++level) {
-    if (level != kPoolLevel && hierarchy_.reach(level) == Reach::kPeers) continue;
+    if (level != kPoolLevel && hierarchy_.reach(level) == TierScope::kPeers) continue;
     for (uint32_t group = 0; group < space.groups(); ++group) {
       for (const Key& key : keys) {
         const ChunkId id{space.space_id(group), key};

@@ -35,7 +35,7 @@ class Events {
   const Hierarchy& hierarchy_;
   const Namespaces& namespaces_;
   std::vector<std::string> tier_names_;  // By level.
-  Shares places_;
+  FairLimiter places_;
   ChangeLog log_;
 };
 

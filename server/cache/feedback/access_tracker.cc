@@ -38,11 +38,11 @@ void AddIfSparse(const Chain& chain, size_t index, std::vector<CurveChunk>& chun
 
 }  // namespace
 
-Traffic::Traffic(Policy policy, size_t levels) : policy_(policy), curve_pages_(levels) {
+AccessTracker::AccessTracker(Policy policy, size_t levels) : policy_(policy), curve_pages_(levels) {
   for (size_t level = 0; level < levels; ++level) curves_.emplace_back(policy, 0);
 }
 
-void Traffic::SetCapacity(size_t level, uint64_t capacity_bytes) {
+void AccessTracker::SetCapacity(size_t level, uint64_t capacity_bytes) {
   const uint64_t pages = capacity_bytes / kPageBytes;
   {
     MutexLock lock(mutex_);
@@ -53,10 +53,11 @@ void Traffic::SetCapacity(size_t level, uint64_t capacity_bytes) {
   // A tier without capacity is away, and is likely to return as it was.
   if (pages == 0 || most - least <= most / kCapacityPerWaver) return;
   curve_pages_[level] = pages;
-  curves_[level] = CapacityCurve(policy_, pages);
+  curves_[level] = HitRatioCurve(policy_, pages);
 }
 
-Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const Hit& hit) {
+AccessTracker::Request AccessTracker::NoteLookup(const Chain& chain, uint32_t start,
+                                                 const Hit& hit) {
   const PositionPages pages(chain);
   const absl::Span<const uint64_t> hashes = chain.position_hashes();
   std::vector<CurveChunk> chunks = DenseChunks(hashes, pages);
@@ -64,32 +65,32 @@ Traffic::Request Traffic::NoteLookup(const Chain& chain, uint32_t start, const H
     for (const FoundChunk& found : hit.chunks) AddIfSparse(chain, found.index, chunks);
   }
   Request request;
-  Use for_curves;
+  Access for_curves;
   {
     MutexLock lock(mutex_);
-    Forecaster& forecaster = ForecasterOf(chain);
-    request.use = forecaster.Begin(hashes);
+    ReusePredictor& predictor = PredictorOf(chain);
+    request.use = predictor.Begin(hashes);
     request.use.tenant = chain.space().tenant_tag();
     for_curves = ForCurves(request.use);
     // They may be from before a restart.
-    forecaster.SetFate(hashes.subspan(start, hit.held_end - start), Fate::kStored);
+    predictor.SetFate(hashes.subspan(start, hit.held_end - start), Fate::kStored);
     request.fates.reserve(hashes.size() - hit.partial_end);
     for (uint32_t position = start; position < hashes.size(); ++position) {
       const Fate fate =
-          position < hit.held_end ? Fate::kStored : forecaster.FateOf(hashes[position]);
+          position < hit.held_end ? Fate::kStored : predictor.FateOf(hashes[position]);
       chunks[position].stored_before = fate == Fate::kStored;
       if (position >= hit.partial_end) request.fates.push_back(fate);
     }
   }
   MutexLock lock(curves_mutex_);
-  for (CapacityCurve& curve : curves_) {
+  for (HitRatioCurve& curve : curves_) {
     curve.Lookup({chunks, pages.full, for_curves}, start, hit.end,
                  chain.space().spec().chunk_tokens);
   }
   return request;
 }
 
-Use Traffic::NoteStore(const Chain& chain, const EngineBlocks& blocks) {
+Access AccessTracker::NoteStore(const Chain& chain, const EngineBlocks& blocks) {
   const PositionPages pages(chain);
   const absl::Span<const uint64_t> hashes = chain.position_hashes();
   std::vector<CurveChunk> chunks = DenseChunks(hashes.first(blocks.end()), pages);
@@ -99,57 +100,57 @@ Use Traffic::NoteStore(const Chain& chain, const EngineBlocks& blocks) {
       AddIfSparse(chain, index, chunks);
     }
   }
-  Use use;
-  Use for_curves;
+  Access use;
+  Access for_curves;
   {
     MutexLock lock(mutex_);
-    use = ForecasterOf(chain).Continue(hashes);
+    use = PredictorOf(chain).Continue(hashes);
     use.tenant = chain.space().tenant_tag();
     for_curves = ForCurves(use);
   }
   MutexLock lock(curves_mutex_);
-  for (CapacityCurve& curve : curves_) curve.Store({chunks, pages.full, for_curves});
+  for (HitRatioCurve& curve : curves_) curve.Store({chunks, pages.full, for_curves});
   return use;
 }
 
-void Traffic::NoteFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate) {
+void AccessTracker::NoteFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate) {
   if (begin >= end) return;
   const absl::Span<const uint64_t> hashes = chain.position_hashes().subspan(begin, end - begin);
   MutexLock lock(mutex_);
-  ForecasterOf(chain).SetFate(hashes, fate);
+  PredictorOf(chain).SetFate(hashes, fate);
 }
 
-void Traffic::NoteDamaged(const ChunkInfo& chunk) {
+void AccessTracker::NoteDamaged(const ChunkInfo& chunk) {
   MutexLock lock(mutex_);
-  forecasters_[chunk.origin.tenant].SetFate({StableHash(chunk.id)}, Fate::kDamaged);
+  predictors_[chunk.origin.tenant].SetFate({StableHash(chunk.id)}, Fate::kDamaged);
 }
 
-Use Traffic::Recall(const Chain& chain) const {
+Access AccessTracker::Recall(const Chain& chain) const {
   const absl::Span<const uint64_t> hashes = chain.position_hashes();
   MutexLock lock(mutex_);
-  const auto found = forecasters_.find(chain.space().tenant_tag());
-  Use use = found != forecasters_.end() ? found->second.Recall(hashes) : Use();
+  const auto found = predictors_.find(chain.space().tenant_tag());
+  Access use = found != predictors_.end() ? found->second.Recall(hashes) : Access();
   use.tenant = chain.space().tenant_tag();
   return use;
 }
 
-std::vector<CurvePoint> Traffic::Curve(size_t level) const {
+std::vector<CurvePoint> AccessTracker::Curve(size_t level) const {
   MutexLock lock(curves_mutex_);
   std::vector<CurvePoint> points = curves_[level].Points();
   for (CurvePoint& point : points) point.capacity *= kPageBytes;
   return points;
 }
 
-Forecaster& Traffic::ForecasterOf(const Chain& chain) {
-  Forecaster& forecaster = forecasters_[chain.space().tenant_tag()];
-  forecaster.Cover(largest_tier_pages_ / PositionPages(chain).full / forecasters_.size());
-  return forecaster;
+ReusePredictor& AccessTracker::PredictorOf(const Chain& chain) {
+  ReusePredictor& predictor = predictors_[chain.space().tenant_tag()];
+  predictor.Cover(largest_tier_pages_ / PositionPages(chain).full / predictors_.size());
+  return predictor;
 }
 
 // The tenants' forecasts cannot be compared, so a curve of several goes by the order of use alone.
-Use Traffic::ForCurves(const Use& use) {
-  latest_ = std::max(latest_ + (forecasters_.size() > 1 ? 1 : 0), use.time);
-  return forecasters_.size() > 1 ? Use{.request = use.request, .time = latest_} : use;
+Access AccessTracker::ForCurves(const Access& use) {
+  latest_ = std::max(latest_ + (predictors_.size() > 1 ? 1 : 0), use.time);
+  return predictors_.size() > 1 ? Access{.request = use.request, .time = latest_} : use;
 }
 
 }  // namespace kvloft

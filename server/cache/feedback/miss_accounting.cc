@@ -9,9 +9,10 @@ namespace {
 // Why no tier serves this position, although its chunks were stored.
 Miss WhyGone(const Hierarchy& hierarchy, const Chain& chain, uint32_t position) {
   for (const ChunkId& id : chain.ids().subspan(chain.Index(position, 0), chain.space().groups())) {
-    if (const std::optional<Miss> ending = hierarchy.endings.Of(id)) return *ending;
+    if (const std::optional<Miss> ending = hierarchy.removal_reasons.Of(id)) return *ending;
     if (hierarchy.retention.has_tenants() &&
-        (hierarchy.pool.arena().Contains(id) || hierarchy.FindKeeper(id) < hierarchy.end_level())) {
+        (hierarchy.pool.arena().Contains(id) ||
+         hierarchy.FindPinnableTier(id) < hierarchy.end_level())) {
       return Miss::kOverQuota;
     }
   }

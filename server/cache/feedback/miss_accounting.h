@@ -13,7 +13,7 @@ namespace kvloft {
 
 void CountLookup(Hierarchy& hierarchy, const Namespace& space, uint64_t tokens);
 void CountMiss(Hierarchy& hierarchy, const Namespace& space, Miss reason, uint64_t tokens);
-// Gives each position beyond the hit its one reason. `fates` are those of Traffic::Request.
+// Gives each position beyond the hit its one reason. `fates` are those of AccessTracker::Request.
 void CountMisses(Hierarchy& hierarchy, const Chain& chain, const Hit& hit,
                  absl::Span<const Fate> fates);
 

@@ -31,13 +31,13 @@ ReadSpeed WithinLimit(ReadSpeed speed, uint64_t reading_bytes) {
 
 }  // namespace
 
-ReadCosts::Queued& ReadCosts::Source::Enqueue(uint64_t hash, uint32_t size_bytes) {
+ReadCostModel::Queued& ReadCostModel::Source::Enqueue(uint64_t hash, uint32_t size_bytes) {
   const auto [entry, is_new] = queue.For(hash).try_emplace(hash, Queued{size_bytes});
   if (is_new) queued_bytes += size_bytes;
   return entry->second;
 }
 
-void ReadCosts::Source::Dequeue(uint64_t hash, bool was_read) {
+void ReadCostModel::Source::Dequeue(uint64_t hash, bool was_read) {
   auto& shard = queue.For(hash);
   const auto entry = shard.find(hash);
   if (entry == shard.end()) return;
@@ -48,7 +48,7 @@ void ReadCosts::Source::Dequeue(uint64_t hash, bool was_read) {
   shard.erase(entry);
 }
 
-void ReadCosts::Source::DropIdle(absl::Time now) {
+void ReadCostModel::Source::DropIdle(absl::Time now) {
   if (now < next_drop) return;
   next_drop = now + kDropInterval;
   for (auto& shard : queue) {
@@ -60,32 +60,33 @@ void ReadCosts::Source::DropIdle(absl::Time now) {
   }
 }
 
-ReadSpeed ReadCosts::Source::Speed(absl::Time now) const {
+ReadSpeed ReadCostModel::Source::Speed(absl::Time now) const {
   ReadSpeed speed = meter.Speed(now);
   speed.queued_bytes = queued_bytes;
   return speed;
 }
 
-void ReadCosts::SetLimits(uint32_t level, const Limits& limits) {
+void ReadCostModel::SetLimits(uint32_t level, const Limits& limits) {
   MutexLock lock(mutex_);
   sources_[level].limits = limits;
 }
 
-ReadMeter::Read ReadCosts::BeginRead(uint32_t level, const ChunkInfo& chunk) {
+ReadMeter::Read ReadCostModel::BeginRead(uint32_t level, const ChunkInfo& chunk) {
   MutexLock lock(mutex_);
   sources_[level].Enqueue(StableHash(chunk.id), chunk.size_bytes).reading = true;
   return sources_[level].meter.Begin(chunk.size_bytes, clock_.Now());
 }
 
-void ReadCosts::EndRead(uint32_t level, const ChunkId& id, const ReadMeter::Read& read,
-                        bool delivered) {
+void ReadCostModel::EndRead(uint32_t level, const ChunkId& id, const ReadMeter::Read& read,
+                            bool delivered) {
   MutexLock lock(mutex_);
   sources_[level].Dequeue(StableHash(id), true);
   sources_[level].meter.End(read, delivered, clock_.Now());
 }
 
-void ReadCosts::Shorten(const Chain& chain, uint32_t start, absl::Span<const uint32_t> boundaries,
-                        const PrefillCost& prefill, Hit& hit) {
+void ReadCostModel::Shorten(const Chain& chain, uint32_t start,
+                            absl::Span<const uint32_t> boundaries, const PrefillCost& prefill,
+                            Hit& hit) {
   const NamespaceSpec& spec = chain.space().spec();
   std::vector<ChunkToRead> chunks;
   chunks.reserve(hit.chunks.size());
@@ -114,7 +115,7 @@ void ReadCosts::Shorten(const Chain& chain, uint32_t start, absl::Span<const uin
 }
 
 // Only if the request leaves the tier's chunks unread, all of them.
-void ReadCosts::AddProbe(uint32_t level, const Chain& chain, Hit& hit) {
+void ReadCostModel::AddProbe(uint32_t level, const Chain& chain, Hit& hit) {
   auto found = std::ranges::find(hit.chunks, level, &FoundChunk::level);
   if (found == hit.chunks.end()) return;
   const uint32_t position = chain.At(found->index).position;
@@ -132,7 +133,7 @@ void ReadCosts::AddProbe(uint32_t level, const Chain& chain, Hit& hit) {
   }
 }
 
-std::shared_ptr<const void> ReadCosts::Expect(const Chain& chain, const Hit& hit) {
+std::shared_ptr<const void> ReadCostModel::Expect(const Chain& chain, const Hit& hit) {
   if (!hit.below_pool) return nullptr;
   std::vector<std::pair<Level, uint64_t>> expected;
   expected.reserve(hit.chunks.size());
@@ -155,7 +156,7 @@ std::shared_ptr<const void> ReadCosts::Expect(const Chain& chain, const Hit& hit
           }};
 }
 
-void ReadCosts::NoteTooSlow(const Chain& chain, const Hit& hit) {
+void ReadCostModel::NoteTooSlow(const Chain& chain, const Hit& hit) {
   if (hit.end == hit.held_end) return;
   any_too_slow_ = true;
   MutexLock lock(mutex_);
@@ -165,7 +166,7 @@ void ReadCosts::NoteTooSlow(const Chain& chain, const Hit& hit) {
   }
 }
 
-bool ReadCosts::TakeWantedInPool(const ChunkId& id) {
+bool ReadCostModel::TakeWantedInPool(const ChunkId& id) {
   if (!any_too_slow_) return false;
   const uint64_t hash = StableHash(id);
   MutexLock lock(mutex_);
@@ -174,7 +175,7 @@ bool ReadCosts::TakeWantedInPool(const ChunkId& id) {
   return true;
 }
 
-ReadSpeed ReadCosts::Speed(uint32_t level) const {
+ReadSpeed ReadCostModel::Speed(uint32_t level) const {
   MutexLock lock(mutex_);
   return sources_[level].Speed(clock_.Now());
 }

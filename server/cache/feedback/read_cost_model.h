@@ -21,7 +21,7 @@ class Chain;
 struct Hit;
 
 // Levels are those of the Hierarchy.
-class ReadCosts {
+class ReadCostModel {
  public:
   // How much may be asked of a tier at a time: by one load, and by all together.
   struct Limits {
@@ -30,7 +30,7 @@ class ReadCosts {
     uint64_t reading_bytes = 0;
   };
 
-  ReadCosts(size_t levels, const Clock& clock) : clock_(clock), sources_(levels) {}
+  ReadCostModel(size_t levels, const Clock& clock) : clock_(clock), sources_(levels) {}
 
   void SetLimits(uint32_t level, const Limits& limits);
   ReadMeter::Read BeginRead(uint32_t level, const ChunkInfo& chunk);
@@ -76,7 +76,7 @@ class ReadCosts {
   const Clock& clock_;
   mutable Mutex mutex_;
   std::vector<Source> sources_ ABSL_GUARDED_BY(mutex_);  // By level. The pool's is not used.
-  KeyHistory too_slow_ ABSL_GUARDED_BY(mutex_);
+  GhostTable too_slow_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> any_too_slow_ = false;
 };
 

@@ -14,7 +14,7 @@
 
 namespace kvloft {
 
-class Endings {
+class RemovalReasons {
  public:
   void Note(const ChunkId& id, Change change) {
     const bool ends = change == Change::kPurged || change == Change::kExpired;
@@ -40,7 +40,7 @@ class Endings {
 
   std::atomic<bool> any_ = false;
   mutable Mutex mutex_;
-  KeyHistory history_ ABSL_GUARDED_BY(mutex_);
+  GhostTable history_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvloft

@@ -30,7 +30,7 @@ TierAdmission::TierAdmission(const Tier& tier, uint32_t level, const TierConfig&
       level_(level),
       clock_(clock),
       learns_(!config.admit_all && !config.read_only),
-      shared_(tier.State().reach == Reach::kShared),
+      shared_(tier.State().reach == TierScope::kShared),
       admission_({.admit_all = config.admit_all, .budget_bytes_per_day = config.write_budget_bytes},
                  clock.Now()) {}
 

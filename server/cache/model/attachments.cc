@@ -32,12 +32,12 @@ std::string ShownText(absl::string_view text) {
 
 absl::StatusOr<std::shared_ptr<const Registration>> Registration::Create(
     std::shared_ptr<const Namespace> space, std::shared_ptr<EngineMemory> memory,
-    const std::vector<LayoutSpec>& specs, Shares::Claim pieces) {
+    const std::vector<LayoutSpec>& specs, FairLimiter::Permit pieces) {
   if (specs.size() != space->groups()) {
     return InvalidArgument("there are ", specs.size(), " layouts for ", space->groups(),
                            " groups; send one for each");
   }
-  auto layouts = Keeping(std::make_shared<std::vector<Layout>>(), std::move(pieces));
+  auto layouts = WithPermits(std::make_shared<std::vector<Layout>>(), std::move(pieces));
   for (size_t group = 0; group < specs.size(); ++group) {
     absl::StatusOr<Layout> layout = Layout::Create(
         specs[group], space->spec().groups[group].chunk_bytes, memory->region_sizes());
@@ -176,10 +176,10 @@ absl::StatusOr<AttachmentId> Attachments::Add(EngineInfo engine) {
   }
   engine.ranks = std::max(engine.ranks, 1U);
   const AttachmentId id = AttachmentId::Random();
-  KVLOFT_ASSIGN_OR_RETURN(Shares::Claim place, places_.Take(engine.tenant));
+  KVLOFT_ASSIGN_OR_RETURN(FairLimiter::Permit place, places_.Take(engine.tenant));
   MutexLock lock(mutex_);
   attachments_[id] =
-      Keeping(std::make_shared<Attachment>(std::move(engine), added_++), std::move(place));
+      WithPermits(std::make_shared<Attachment>(std::move(engine), added_++), std::move(place));
   return id;
 }
 
@@ -191,8 +191,8 @@ absl::StatusOr<std::shared_ptr<Attachment>> Attachments::Find(AttachmentId id,
   return found->second;
 }
 
-absl::StatusOr<Shares::Claim> Attachments::ClaimPieces(absl::string_view tenant,
-                                                       const std::vector<LayoutSpec>& layouts) {
+absl::StatusOr<FairLimiter::Permit> Attachments::ClaimPieces(
+    absl::string_view tenant, const std::vector<LayoutSpec>& layouts) {
   uint64_t pieces = 0;
   for (const LayoutSpec& layout : layouts) {
     uint64_t repeats = 0;

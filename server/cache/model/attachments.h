@@ -21,7 +21,7 @@ struct Registration {
   // `pieces` is kept for as long as the layouts are.
   static absl::StatusOr<std::shared_ptr<const Registration>> Create(
       std::shared_ptr<const Namespace> space, std::shared_ptr<EngineMemory> memory,
-      const std::vector<LayoutSpec>& specs, Shares::Claim pieces = nullptr);
+      const std::vector<LayoutSpec>& specs, FairLimiter::Permit pieces = nullptr);
 
   std::shared_ptr<const Namespace> space;
   std::shared_ptr<EngineMemory> memory;
@@ -85,16 +85,16 @@ class Attachments {
   absl::StatusOr<AttachmentId> Add(EngineInfo engine);
   absl::StatusOr<std::shared_ptr<Attachment>> Find(AttachmentId id, absl::string_view tenant) const;
   // Bounds the memory that layouts take.
-  absl::StatusOr<Shares::Claim> ClaimPieces(absl::string_view tenant,
-                                            const std::vector<LayoutSpec>& layouts);
+  absl::StatusOr<FairLimiter::Permit> ClaimPieces(absl::string_view tenant,
+                                                  const std::vector<LayoutSpec>& layouts);
   void End(AttachmentId id);
   void EndAll();
   std::vector<EngineStats> Stats() const;
   uint64_t TransfersOf(absl::string_view tenant) const;
 
  private:
-  Shares places_;
-  Shares pieces_;
+  FairLimiter places_;
+  FairLimiter pieces_;
   mutable Mutex mutex_;
   absl::flat_hash_map<AttachmentId, std::shared_ptr<Attachment>> attachments_
       ABSL_GUARDED_BY(mutex_);

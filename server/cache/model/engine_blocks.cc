@@ -53,7 +53,7 @@ absl::StatusOr<std::unique_ptr<EngineBlocks>> EngineBlocks::Of(
 }
 
 absl::StatusOr<std::unique_ptr<EngineBlocks>> EngineBlocks::Inline(
-    std::shared_ptr<const Namespace> space, uint32_t start, Bytes chunks, Workers& workers) {
+    std::shared_ptr<const Namespace> space, uint32_t start, Bytes chunks, ThreadPool& workers) {
   const uint64_t chunk_bytes = space->spec().groups[0].chunk_bytes;
   if (chunks.size() % chunk_bytes != 0) {
     return InvalidArgument("the data is ", chunks.size(), " bytes long, not whole chunks of ",

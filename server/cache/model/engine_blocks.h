@@ -29,7 +29,7 @@ class EngineBlocks {
                                                           TransferParams params);
   // Whole chunks, one after another, in the daemon's own memory. No fence guards them.
   static absl::StatusOr<std::unique_ptr<EngineBlocks>> Inline(
-      std::shared_ptr<const Namespace> space, uint32_t start, Bytes chunks, Workers& workers);
+      std::shared_ptr<const Namespace> space, uint32_t start, Bytes chunks, ThreadPool& workers);
 
   EngineBlocks(const EngineBlocks&) = delete;
   EngineBlocks& operator=(const EngineBlocks&) = delete;

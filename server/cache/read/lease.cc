@@ -42,7 +42,7 @@ Lease::~Lease() {
             uint64_t{unloaded} * chain_->space().spec().chunk_tokens);
 }
 
-bool Lease::Keeps(uint32_t position) {
+bool Lease::IsPinned(uint32_t position) {
   MutexLock lock(mutex_);
   return positions_.empty() || positions_[position - start_].readers_left > 0;
 }

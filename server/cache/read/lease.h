@@ -33,8 +33,8 @@ class Lease {
 
   bool purged() const { return hierarchy_.retention.Purged(chain_->stamp()); }
   // Whether the chunks at this position are still kept from eviction.
-  bool Keeps(uint32_t position);
-  // Whether its lookup has had all of its effects. See Lookups.
+  bool IsPinned(uint32_t position);
+  // Whether its lookup has had all of its effects. See LookupPath.
   bool learned() const { return learned_; }
   void NoteLearned() { learned_ = true; }
   // The read-ahead, which may be null, then ends with the lease at the latest.

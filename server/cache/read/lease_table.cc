@@ -15,14 +15,14 @@ constexpr size_t kRememberedRequests = 65536;
 
 }  // namespace
 
-Leases::Leases(Hierarchy& hierarchy)
+LeaseTable::LeaseTable(Hierarchy& hierarchy)
     : hierarchy_(hierarchy),
       places_(kMaxLeases, "leases", "release unused hits"),
       chunks_(MemoryBudget::OfProcess().ScaledBound(kMaxLeasedChunks), "chunks in all leases",
               "release unused hits") {}
 
-Leases::Earlier Leases::NoteRequest(const RequestKey& key, const LookupParams& params,
-                                    std::optional<LeaseId> lease) {
+LeaseTable::Earlier LeaseTable::NoteRequest(const RequestKey& key, const LookupParams& params,
+                                            std::optional<LeaseId> lease) {
   MutexLock lock(mutex_);
   if (!requests_.For(key.second).contains(key)) {
     if (requests_by_age_.size() == kRememberedRequests) {
@@ -48,9 +48,9 @@ Leases::Earlier Leases::NoteRequest(const RequestKey& key, const LookupParams& p
   return {std::exchange(request, now), std::move(ended)};
 }
 
-absl::Status Leases::Add(LeaseId id, std::shared_ptr<Lease> lease,
-                         std::shared_ptr<Attachment> owner, std::optional<RequestKey> request,
-                         absl::Duration lifetime) {
+absl::Status LeaseTable::Add(LeaseId id, std::shared_ptr<Lease> lease,
+                             std::shared_ptr<Attachment> owner, std::optional<RequestKey> request,
+                             absl::Duration lifetime) {
   if (lifetime <= absl::ZeroDuration()) lifetime = kDefaultLifetime;
   Entry entry{std::move(lease), std::move(owner), request, lifetime,
               hierarchy_.clock.Now() + lifetime};
@@ -68,7 +68,7 @@ absl::Status Leases::Add(LeaseId id, std::shared_ptr<Lease> lease,
   return absl::OkStatus();
 }
 
-std::shared_ptr<Lease> Leases::FindForLoad(LeaseId id, absl::string_view tenant) {
+std::shared_ptr<Lease> LeaseTable::FindForLoad(LeaseId id, absl::string_view tenant) {
   MutexLock lock(mutex_);
   Entry* const entry = Find(id, tenant);
   if (entry == nullptr) return nullptr;
@@ -76,14 +76,14 @@ std::shared_ptr<Lease> Leases::FindForLoad(LeaseId id, absl::string_view tenant)
   return entry->lease;
 }
 
-void Leases::Renew(LeaseId id) {
+void LeaseTable::Renew(LeaseId id) {
   MutexLock lock(mutex_);
   const auto found = entries_.find(id);
   if (found != entries_.end())
     found->second.expiry = hierarchy_.clock.Now() + found->second.lifetime;
 }
 
-void Leases::AfterLoad(LeaseId id, bool delivered, bool settled) {
+void LeaseTable::AfterLoad(LeaseId id, bool delivered, bool settled) {
   std::shared_ptr<Lease> ended;  // Destroyed outside the lock, here and below.
   MutexLock lock(mutex_);
   const auto found = entries_.find(id);
@@ -93,13 +93,13 @@ void Leases::AfterLoad(LeaseId id, bool delivered, bool settled) {
   if (settled) ended = Remove(id);
 }
 
-void Leases::Release(LeaseId id, absl::string_view tenant) {
+void LeaseTable::Release(LeaseId id, absl::string_view tenant) {
   std::shared_ptr<Lease> ended;
   MutexLock lock(mutex_);
   if (Find(id, tenant) != nullptr) ended = Remove(id);
 }
 
-void Leases::EndExpired() {
+void LeaseTable::EndExpired() {
   const absl::Time now = hierarchy_.clock.Now();
   {
     MutexLock lock(mutex_);
@@ -108,40 +108,40 @@ void Leases::EndExpired() {
   EndIf([now](const Entry& entry) { return entry.expiry <= now; });
 }
 
-void Leases::EndOrphans() {
+void LeaseTable::EndOrphans() {
   EndIf([](const Entry& entry) { return entry.owner != nullptr && entry.owner->ended(); });
 }
 
-void Leases::EndPurged() {
+void LeaseTable::EndPurged() {
   EndIf([](const Entry& entry) { return entry.lease->purged(); });
 }
 
-void Leases::EndAll() {
+void LeaseTable::EndAll() {
   EndIf([](const Entry& /*entry*/) { return true; });
 }
 
-size_t Leases::size() const {
+size_t LeaseTable::size() const {
   MutexLock lock(mutex_);
   return entries_.size();
 }
 
-void Leases::Forget(const RequestKey& key) { requests_.For(key.second).erase(key); }
+void LeaseTable::Forget(const RequestKey& key) { requests_.For(key.second).erase(key); }
 
-Leases::Entry* Leases::Find(LeaseId id, absl::string_view tenant) {
+LeaseTable::Entry* LeaseTable::Find(LeaseId id, absl::string_view tenant) {
   const auto found = entries_.find(id);
   const bool known =
       found != entries_.end() && found->second.lease->chain().space().spec().tenant == tenant;
   return known ? &found->second : nullptr;
 }
 
-std::shared_ptr<Lease> Leases::Remove(LeaseId id) {
+std::shared_ptr<Lease> LeaseTable::Remove(LeaseId id) {
   auto node = entries_.extract(id);
   if (!node) return nullptr;
   return std::move(node.mapped().lease);
 }
 
 template <typename Predicate>
-void Leases::EndIf(Predicate ends) {
+void LeaseTable::EndIf(Predicate ends) {
   std::vector<std::shared_ptr<Lease>> ended;
   MutexLock lock(mutex_);
   next_expiry_ = absl::InfiniteFuture();

@@ -16,7 +16,7 @@
 
 namespace kvloft {
 
-class Leases {
+class LeaseTable {
  public:
   static constexpr absl::Duration kMaxLifetime = absl::Minutes(10);
 
@@ -36,7 +36,7 @@ class Leases {
     std::shared_ptr<Lease> lease;  // It has ended, and its chunks are kept until this goes.
   };
 
-  explicit Leases(Hierarchy& hierarchy);
+  explicit LeaseTable(Hierarchy& hierarchy);
 
   // The request has been looked up, and now has this lease or none.
   Earlier NoteRequest(const RequestKey& key, const LookupParams& params,
@@ -67,8 +67,8 @@ class Leases {
     std::optional<RequestKey> request;
     absl::Duration lifetime;
     absl::Time expiry;
-    Shares::Claim place;
-    Shares::Claim chunks;
+    FairLimiter::Permit place;
+    FairLimiter::Permit chunks;
   };
 
   void Forget(const RequestKey& key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -78,8 +78,8 @@ class Leases {
   void EndIf(Predicate ends);
 
   Hierarchy& hierarchy_;
-  Shares places_;
-  Shares chunks_;
+  FairLimiter places_;
+  FairLimiter chunks_;
 
   mutable Mutex mutex_;
   absl::flat_hash_map<LeaseId, Entry> entries_ ABSL_GUARDED_BY(mutex_);

@@ -53,9 +53,9 @@ absl::StatusOr<absl::Span<const FoundChunk>> ChunksToLoad(const Lease& lease,
 
 }  // namespace
 
-class Loads::Load final : public Promoter::Waiter, public std::enable_shared_from_this<Load> {
+class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_from_this<Load> {
  public:
-  Load(Loads& loads, std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
+  Load(LoadPath& loads, std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
        std::shared_ptr<Lease> lease, absl::Span<const FoundChunk> chunks, Timeouts timeouts,
        TransferDone done)
       : ticket_(loads.hierarchy_.activity.Issue()),
@@ -154,7 +154,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   Miss WhyAbsent(size_t at, Miss failure) const {
     if (lease_->purged()) return Miss::kPurged;
     // A chunk that cannot have been evicted is absent because an earlier read found it damaged.
-    const bool discarded = failure == Miss::kEvicted && lease_->Keeps(ChunkAt(at).position);
+    const bool discarded = failure == Miss::kEvicted && lease_->IsPinned(ChunkAt(at).position);
     return discarded ? Miss::kDamaged : failure;
   }
 
@@ -322,7 +322,7 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     // Promoted chunks came in head first.
     if (promotes_) {
       hierarchy_.pool.arena().Touch(chain.ids().first(chain.Index(end, 0)),
-                                    hierarchy_.traffic.Recall(chain));
+                                    hierarchy_.access_tracker.Recall(chain));
     }
     Settle(result.count, short_of_it);
     lease_ = nullptr;
@@ -337,10 +337,10 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
 
   void LeaveToThePatrol() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     std::vector<ChunkId> ids;
-    for (size_t at = 0; at < std::min(leading_, PoolFindings::kMaxChunks); ++at) {
+    for (size_t at = 0; at < std::min(leading_, PatrolQueue::kMaxChunks); ++at) {
       if (chunks_[at].level == kPoolLevel && !CanVerify(at)) ids.push_back(ChunkAt(at).id);
     }
-    if (!ids.empty()) hierarchy_.pool_findings.AddUnchecked(ids);
+    if (!ids.empty()) hierarchy_.patrol_queue.AddUnchecked(ids);
   }
 
   void SuspectTheUnread() ABSL_NO_THREAD_SAFETY_ANALYSIS {
@@ -373,8 +373,8 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
     loads_.leases_.AfterLoad(lease_id_, arrived_end > start, settled);
   }
 
-  const Ticket ticket_;
-  Loads& loads_;
+  const InflightGuard ticket_;
+  LoadPath& loads_;
   Hierarchy& hierarchy_;
   const OtherParts others_;
   const LeaseId lease_id_;
@@ -408,8 +408,9 @@ class Loads::Load final : public Promoter::Waiter, public std::enable_shared_fro
   bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-absl::Status Loads::Start(std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
-                          std::shared_ptr<Lease> lease, Timeouts timeouts, TransferDone& done) {
+absl::Status LoadPath::Start(std::unique_ptr<EngineBlocks> blocks, OtherParts others,
+                             LeaseId lease_id, std::shared_ptr<Lease> lease, Timeouts timeouts,
+                             TransferDone& done) {
   KVLOFT_ASSIGN_OR_RETURN(const auto chunks, ChunksToLoad(*lease, *blocks, others));
   if (others.chunks_after == 0) lease->CancelReadAhead();
   const auto load = std::make_shared<Load>(*this, std::move(blocks), others, lease_id,
@@ -422,7 +423,7 @@ absl::Status Loads::Start(std::unique_ptr<EngineBlocks> blocks, OtherParts other
   return absl::OkStatus();
 }
 
-void Loads::EndUnwanted(bool all) {
+void LoadPath::CancelExpired(bool all) {
   std::vector<std::shared_ptr<Load>> loads;
   {
     MutexLock lock(mutex_);
@@ -434,7 +435,7 @@ void Loads::EndUnwanted(bool all) {
   }
 }
 
-size_t Loads::size() const {
+size_t LoadPath::size() const {
   MutexLock lock(mutex_);
   return loads_.size();
 }

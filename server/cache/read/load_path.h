@@ -19,7 +19,7 @@
 
 namespace kvloft {
 
-class Loads {
+class LoadPath {
  public:
   // See LoadParams.
   struct Timeouts {
@@ -27,16 +27,16 @@ class Loads {
     std::optional<absl::Duration> progress;
   };
 
-  Loads(Hierarchy& hierarchy, Promoter& promoter, Leases& leases)
+  LoadPath(Hierarchy& hierarchy, Promoter& promoter, LeaseTable& leases)
       : hierarchy_(hierarchy), promoter_(promoter), leases_(leases) {}
 
-  // `lease` is what Leases::FindForLoad gave for `lease_id`. `done` is left alone on an error.
+  // `lease` is what LeaseTable::FindForLoad gave for `lease_id`. `done` is left alone on an error.
   absl::Status Start(std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
                      std::shared_ptr<Lease> lease, Timeouts timeouts, TransferDone& done);
 
   // Ends the loads that are cancelled or overdue, or all, as soon as their copies allow. It also
   // renews their leases, which later parts and other ranks may still need.
-  void EndUnwanted(bool all = false);
+  void CancelExpired(bool all = false);
 
   size_t size() const;
   Latencies latency() const { return latency_.Read(); }
@@ -46,7 +46,7 @@ class Loads {
 
   Hierarchy& hierarchy_;
   Promoter& promoter_;
-  Leases& leases_;
+  LeaseTable& leases_;
   LatencyHistogram latency_;
   mutable Mutex mutex_;
   absl::flat_hash_set<std::shared_ptr<Load>> loads_ ABSL_GUARDED_BY(mutex_);

@@ -17,7 +17,7 @@ LoadPins::LoadPins(Hierarchy& hierarchy, const Lease& lease, absl::Span<const Fo
   for (const FoundChunk& found : chunks) {
     if (found.level == kPoolLevel) ids.push_back(lease.chain().ids()[found.index]);
   }
-  std::vector<Pin> kept = hierarchy.pool.arena().KeepAll(ids);
+  std::vector<Pin> kept = hierarchy.pool.arena().TryPinAll(ids);
   hierarchy.pool.arena().NoteLoad(kept, request);
   for (size_t at = 0, next = 0; at < chunks.size(); ++at) {
     if (chunks[at].level != kPoolLevel) continue;

@@ -18,8 +18,8 @@ absl::Status CheckLookup(const LookupParams& params, uint32_t chunk_tokens) {
     return InvalidArgument("last_chunk_tokens must be at most the chunk's ", chunk_tokens,
                            " tokens, and needs a lookup that counts no misses");
   }
-  if (params.lease_time <= Leases::kMaxLifetime) return absl::OkStatus();
-  return InvalidArgument("a lease lasts at most ", absl::FormatDuration(Leases::kMaxLifetime));
+  if (params.lease_time <= LeaseTable::kMaxLifetime) return absl::OkStatus();
+  return InvalidArgument("a lease lasts at most ", absl::FormatDuration(LeaseTable::kMaxLifetime));
 }
 
 void CountRequest(const Namespace& space, uint32_t start, uint32_t limit) {
@@ -29,9 +29,10 @@ void CountRequest(const Namespace& space, uint32_t start, uint32_t limit) {
   requests.engine_tokens += uint64_t{start} * space.spec().chunk_tokens;
 }
 
-Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, const LookupParams& params,
-                    const Hit& hit) {
-  const Traffic::Request request = hierarchy.traffic.NoteLookup(chain, params.start, hit);
+Access NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, const LookupParams& params,
+                       const Hit& hit) {
+  const AccessTracker::Request request =
+      hierarchy.access_tracker.NoteLookup(chain, params.start, hit);
   if (params.counts_misses) CountMisses(hierarchy, chain, hit, request.fates);
   hierarchy.read_costs.NoteTooSlow(chain, hit);
   return request.use;
@@ -39,8 +40,8 @@ Use NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, const LookupParams
 
 }  // namespace
 
-void Lookups::Start(std::shared_ptr<const Namespace> space, std::shared_ptr<Attachment> owner,
-                    LookupParams params, Peers peers, LookupDone done) {
+void LookupPath::Start(std::shared_ptr<const Namespace> space, std::shared_ptr<Attachment> owner,
+                       LookupParams params, Peers peers, LookupDone done) {
   if (const absl::Status status = CheckLookup(params, space->spec().chunk_tokens); !status.ok()) {
     if (owner != nullptr) owner->NoteError(status);
     return done(status);
@@ -50,7 +51,7 @@ void Lookups::Start(std::shared_ptr<const Namespace> space, std::shared_ptr<Atta
   const Origin stamp = hierarchy_.retention.Stamp(space->tenant_tag(), space->name_tag());
   const auto chain = lookup.chain = std::make_shared<const Chain>(
       std::move(space), absl::MakeConstSpan(lookup.params.keys).first(lookup.params.end()), stamp);
-  if (peers == Peers::kLeaveOut || std::ranges::count(hierarchy_.reaches, Reach::kPeers) == 0) {
+  if (peers == Peers::kLeaveOut || std::ranges::count(hierarchy_.reaches, TierScope::kPeers) == 0) {
     return Answer(std::move(lookup), {}, std::move(done));
   }
   std::vector<FoundChunk> head = FindHeadBeforePeers(hierarchy_, *chain, lookup.params.start);
@@ -62,7 +63,7 @@ void Lookups::Start(std::shared_ptr<const Namespace> space, std::shared_ptr<Atta
       });
 }
 
-void Lookups::CatchUp() {
+void LookupPath::FlushPendingAccesses() {
   if (unlearned_ == 0) return;
   MutexLock learning(learning_mutex_);
   std::vector<Lookup> answered;
@@ -78,7 +79,7 @@ void Lookups::CatchUp() {
   }
 }
 
-void Lookups::Answer(Lookup lookup, std::vector<FoundChunk> head, LookupDone done) {
+void LookupPath::Answer(Lookup lookup, std::vector<FoundChunk> head, LookupDone done) {
   lookup.hit = std::make_shared<Hit>(FindHit(hierarchy_, *lookup.chain, lookup.params.start,
                                              lookup.params.prefill, std::move(head)));
   absl::StatusOr<LookupResult> result = TakeLease(lookup);
@@ -91,17 +92,17 @@ void Lookups::Answer(Lookup lookup, std::vector<FoundChunk> head, LookupDone don
   }
   done(std::move(result));
   std::this_thread::yield();  // The kernel may have woken the client on this core.
-  CatchUp();
+  FlushPendingAccesses();
 }
 
-absl::StatusOr<LookupResult> Lookups::TakeLease(Lookup& lookup) {
+absl::StatusOr<LookupResult> LookupPath::TakeLease(Lookup& lookup) {
   const LookupParams& params = lookup.params;
   LookupResult result{.count = lookup.hit->end,
                       .reach = lookup.hit->reach,
                       .sources = SourcesOf(hierarchy_, *lookup.chain, params.start, *lookup.hit)};
   if (params.readers == 0) return result;
   if (result.count > params.start) result.lease = LeaseId::Random();
-  std::optional<Leases::RequestKey> request;
+  std::optional<LeaseTable::RequestKey> request;
   if (lookup.owner != nullptr && !params.request_id.empty()) {
     request.emplace(lookup.owner->number(), absl::HashOf(params.request_id));
     lookup.earlier = leases_.NoteRequest(*request, params, result.lease);
@@ -114,9 +115,9 @@ absl::StatusOr<LookupResult> Lookups::TakeLease(Lookup& lookup) {
   return result;
 }
 
-void Lookups::Learn(Lookup& lookup) {
+void LookupPath::Learn(Lookup& lookup) {
   lookup.earlier.lease = nullptr;
-  const Leases::Request& earlier = lookup.earlier.request;
+  const LeaseTable::Request& earlier = lookup.earlier.request;
   const Chain& chain = *lookup.chain;
   const Hit& hit = *lookup.hit;
   const uint32_t start = lookup.params.start;
@@ -127,9 +128,9 @@ void Lookups::Learn(Lookup& lookup) {
   // A request whose engine held all of it has counted nothing, and may need more by now.
   const bool repeated = earlier.seen && (counted > 0 || limit == start || !counts);
   const bool first = !prefetch && !repeated;
-  const Use use = first ? NoteFirstLookup(hierarchy_, chain, lookup.params, hit)
-                        : hierarchy_.traffic.Recall(chain);
-  hierarchy_.Touch(chain.ids().first(chain.Index(hit.end, 0)), use, Standing::kOnProbation);
+  const Access use = first ? NoteFirstLookup(hierarchy_, chain, lookup.params, hit)
+                           : hierarchy_.access_tracker.Recall(chain);
+  hierarchy_.Touch(chain.ids().first(chain.Index(hit.end, 0)), use, Segment::kOnProbation);
   for (TierAdmission& admission : hierarchy_.admissions) {
     admission.NoteLookup(chain, start, hit, first);
   }
@@ -142,7 +143,7 @@ void Lookups::Learn(Lookup& lookup) {
 }
 
 // A quarter of the pool at most, so that it does not displace its own head.
-void Lookups::StartReadAhead(const Lookup& lookup) {
+void LookupPath::StartReadAhead(const Lookup& lookup) {
   std::vector<ChunkInfo> chunks;
   uint64_t size_bytes = 0;
   for (const FoundChunk& found : lookup.hit->chunks) {

@@ -16,11 +16,11 @@
 
 namespace kvloft {
 
-class Lookups {
+class LookupPath {
  public:
   enum class Peers { kAsk, kLeaveOut };
 
-  Lookups(Hierarchy& hierarchy, Promoter& promoter, Leases& leases)
+  LookupPath(Hierarchy& hierarchy, Promoter& promoter, LeaseTable& leases)
       : hierarchy_(hierarchy), promoter_(promoter), leases_(leases) {}
 
   // `owner` may be null. It answers at once, unless it has to ask peers.
@@ -28,10 +28,10 @@ class Lookups {
              LookupParams params, Peers peers, LookupDone done);
   // Returns when every lookup that has been answered has had all of its effects. Whatever could
   // tell the difference calls it first.
-  void CatchUp();
+  void FlushPendingAccesses();
   // The same for the lease's own lookup, so that a load seldom waits for another's.
-  void CatchUp(const Lease& lease) {
-    if (!lease.learned()) CatchUp();
+  void FlushPendingAccesses(const Lease& lease) {
+    if (!lease.learned()) FlushPendingAccesses();
   }
 
   Latencies latency() const { return latency_.Read(); }
@@ -45,7 +45,7 @@ class Lookups {
     // The rest comes with the answer.
     std::shared_ptr<Hit> hit;
     std::shared_ptr<Lease> lease;
-    Leases::Earlier earlier;
+    LeaseTable::Earlier earlier;
   };
 
   void Answer(Lookup lookup, std::vector<FoundChunk> head, LookupDone done);
@@ -55,14 +55,14 @@ class Lookups {
 
   Hierarchy& hierarchy_;
   Promoter& promoter_;
-  Leases& leases_;
+  LeaseTable& leases_;
   LatencyHistogram latency_;
 
   Mutex learning_mutex_;  // Taken before any other lock.
   Mutex mutex_;
   // At most one for each thread that is in Answer.
   std::vector<Lookup> answered_ ABSL_GUARDED_BY(mutex_);
-  std::atomic<size_t> unlearned_ = 0;  // Those, and the ones that CatchUp has taken.
+  std::atomic<size_t> unlearned_ = 0;  // Those, and the ones that FlushPendingAccesses has taken.
 };
 
 }  // namespace kvloft

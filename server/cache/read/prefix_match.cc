@@ -59,7 +59,7 @@ class Search {
     if (end_ > begin_) chunks_.reserve(ids_.size() - begin_);
     const size_t first = chunks_.size();
     bool lacks = false;
-    for (Pin& pin : hierarchy_.pool.arena().KeepAll(ids)) {
+    for (Pin& pin : hierarchy_.pool.arena().TryPinAll(ids)) {
       lacks = lacks || !pin;
       FoundChunk& found = chunks_.emplace_back();
       found.index = end_++;
@@ -79,7 +79,7 @@ class Search {
       if (Lacked(found)) ids.push_back(ids_[found.index]);
     }
     if (ids.empty()) return;
-    std::vector<std::unique_ptr<Hold>> holds = hierarchy_.tier(level).KeepAll(ids);
+    std::vector<std::unique_ptr<TierPin>> holds = hierarchy_.tier(level).TryPinAll(ids);
     auto hold = holds.begin();
     for (FoundChunk& found : chunks) {
       if (!Lacked(found)) continue;
@@ -163,11 +163,11 @@ void DropUnneeded(const Chain& chain, uint32_t start, Hit& hit) {
 }
 
 // Null unless the first tier that holds the chunk keeps it for sure, which a peer does not.
-std::unique_ptr<Hold> HoldBelowPool(Hierarchy& hierarchy, const ChunkId& id) {
+std::unique_ptr<TierPin> HoldBelowPool(Hierarchy& hierarchy, const ChunkId& id) {
   for (Level level = 1; level < hierarchy.end_level(); ++level) {
     if (!hierarchy.guard(level).readable()) continue;
-    if (std::unique_ptr<Hold> hold = hierarchy.tier(level).Keep(id)) {
-      return hierarchy.reach(level) != Reach::kPeers ? std::move(hold) : nullptr;
+    if (std::unique_ptr<TierPin> hold = hierarchy.tier(level).TryPin(id)) {
+      return hierarchy.reach(level) != TierScope::kPeers ? std::move(hold) : nullptr;
     }
   }
   return nullptr;
@@ -195,7 +195,7 @@ void LeaveRoomToStream(Hierarchy& hierarchy, const Chain& chain, Hit& hit) {
 std::vector<FoundChunk> FindHeadBeforePeers(Hierarchy& hierarchy, const Chain& chain,
                                             uint32_t start) {
   const Level peers =
-      1 + (std::ranges::find(hierarchy.reaches, Reach::kPeers) - hierarchy.reaches.begin());
+      1 + (std::ranges::find(hierarchy.reaches, TierScope::kPeers) - hierarchy.reaches.begin());
   Search search(hierarchy, chain, start, {});
   const absl::Span<const FoundChunk> run = search.Run();
   const size_t own =
@@ -231,13 +231,13 @@ HitSources SourcesOf(const Hierarchy& hierarchy, const Chain& chain, uint32_t st
     if (level == kPoolLevel) continue;
     --sources.memory;
     switch (hierarchy.reach(level)) {
-      case Reach::kLocal:
+      case TierScope::kLocal:
         ++sources.disk;
         break;
-      case Reach::kShared:
+      case TierScope::kShared:
         ++sources.shared;
         break;
-      case Reach::kPeers:
+      case TierScope::kPeers:
         ++sources.peer;
         break;
     }

@@ -16,7 +16,7 @@ struct FoundChunk {
   Level level = kPoolLevel;
   // One of these keeps it from eviction.
   Pin pin;
-  std::unique_ptr<Hold> hold;
+  std::unique_ptr<TierPin> hold;
 };
 
 struct Hit {

@@ -17,13 +17,13 @@
 
 namespace kvloft {
 
-class Erasures {
+class EraseProgress {
  public:
   // Places, each with the version of its ledger.
   using Versions = std::vector<std::pair<PlaceId, uint64_t>>;
 
   // `sweep_interval` is the time between scrubs for the TTL.
-  Erasures(size_t levels, absl::Duration sweep_interval)
+  EraseProgress(size_t levels, absl::Duration sweep_interval)
       : sweep_interval_(sweep_interval), levels_(levels) {}
 
   // Returns the change's number. `purges` if some ledger has changed with it.

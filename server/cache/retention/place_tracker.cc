@@ -32,7 +32,7 @@ PlaceReport ReportAt(const std::vector<PlaceReport>& reports, const PlaceReport&
 
 }  // namespace
 
-Meetings::Meetings(const Reports& reports) : reports_(reports), run_(RandomBits()) {
+PlaceTracker::PlaceTracker(const Reports& reports) : reports_(reports), run_(RandomBits()) {
   std::vector<PlaceReport> all;
   std::ranges::copy(std::views::join(reports), std::back_inserter(all));
   bool recorded = false;
@@ -53,14 +53,14 @@ Meetings::Meetings(const Reports& reports) : reports_(reports), run_(RandomBits(
 }
 
 // A retired place stays so until it is within reach again.
-void Meetings::Meet(const PlaceReport& report) {
+void PlaceTracker::Meet(const PlaceReport& report) {
   if (!HoldsChunks(report.kind) || !report.identified()) return;
   if (report.reachable || !list_.IsRetired(report.location)) list_.Meet(report);
 }
 
 // Places that have been met come first, as in NewsAmong. Empty folders come last, so that they can
 // take the ledger of one that has been used.
-void Meetings::MeetAll() {
+void PlaceTracker::MeetAll() {
   std::vector<PlaceReport> all;
   std::ranges::copy(std::views::join(reports_), std::back_inserter(all));
   std::ranges::sort(all, {}, [this](const PlaceReport& report) {
@@ -70,7 +70,7 @@ void Meetings::MeetAll() {
   for (const PlaceReport& report : all) Meet(report);
 }
 
-std::vector<Meetings::News> Meetings::NewsAmong(const Reports& reports) const {
+std::vector<PlaceTracker::News> PlaceTracker::NewsAmong(const Reports& reports) const {
   std::vector<News> news;
   for (size_t level = 0; level < reports.size(); ++level) {
     if (reports[level] == reports_[level]) continue;
@@ -90,7 +90,7 @@ std::vector<Meetings::News> Meetings::NewsAmong(const Reports& reports) const {
   return news;
 }
 
-void Meetings::Take(const News& news) {
+void PlaceTracker::Take(const News& news) {
   const PlaceReport& report = news.report;
   if (news.has_new_list) {
     list_.Merge(*report.places);
@@ -106,7 +106,7 @@ void Meetings::Take(const News& news) {
   if (settled) list_.Forget(awaited->id);
 }
 
-void Meetings::Replace(Reports reports) {
+void PlaceTracker::Replace(Reports reports) {
   reports_ = std::move(reports);
   // An old list may still await places that have turned up since.
   if (std::exchange(merged_a_list_, false)) MeetAll();
@@ -114,7 +114,7 @@ void Meetings::Replace(Reports reports) {
   RecordPeers();
 }
 
-void Meetings::RecordPeers() {
+void PlaceTracker::RecordPeers() {
   list_.RecordPeers([this](const Place& drive) {
     return std::ranges::any_of(std::views::join(reports_), [&](const PlaceReport& report) {
       return report.reachable && list_.Find(report) == &drive;
@@ -123,7 +123,7 @@ void Meetings::RecordPeers() {
 }
 
 // Pods come and go with their addresses. One that comes back learns the purges from its group.
-void Meetings::ForgetUnlistedPeers() {
+void PlaceTracker::ForgetUnlistedPeers() {
   const auto is_resolving = [](const PlaceReport& report) {
     return report.kind == PlaceKind::kPeerGroup && !report.reachable;
   };
@@ -144,7 +144,7 @@ void Meetings::ForgetUnlistedPeers() {
   }
 }
 
-void Meetings::Hear(const PeerPurges& told) {
+void PlaceTracker::Hear(const PeerPurges& told) {
   // A daemon that only lends cannot tell from its settings that the first release had it as a peer.
   const auto greets = [](const PlaceReport& report) {
     return report.kind == PlaceKind::kPeerGroup;
@@ -155,7 +155,7 @@ void Meetings::Hear(const PeerPurges& told) {
   RecordPeers();
 }
 
-absl::StatusOr<PurgeRecord> Meetings::Purge(PurgeScope scope) {
+absl::StatusOr<PurgeRecord> PlaceTracker::Purge(PurgeScope scope) {
   if (purges_of_run_.size() > PurgeLedger::kMaxEntries) {
     purges_of_run_.clear();
     run_ = RandomBits();
@@ -173,7 +173,7 @@ absl::StatusOr<PurgeRecord> Meetings::Purge(PurgeScope scope) {
   return record;
 }
 
-absl::Status Meetings::Retire(absl::string_view location) {
+absl::Status PlaceTracker::Retire(absl::string_view location) {
   location = absl::StripSuffix(location, "/");  // As a shell completes a folder's name.
   if (location.empty()) return InvalidArgument("name the path, URL or address to retire");
   bool in_use = false;
@@ -202,12 +202,12 @@ absl::Status Meetings::Retire(absl::string_view location) {
       away.empty() ? "nothing is away" : "these are away: " + absl::StrJoin(away, ", ")));
 }
 
-void Meetings::NoteErased(const Erasures::Versions& versions) {
+void PlaceTracker::NoteErased(const EraseProgress::Versions& versions) {
   for (const auto& [id, version] : versions) list_.NoteErased(id, version);
 }
 
-Erasures::Versions Meetings::VersionsAt(size_t level) const {
-  Erasures::Versions versions;
+EraseProgress::Versions PlaceTracker::VersionsAt(size_t level) const {
+  EraseProgress::Versions versions;
   for (const PlaceReport& report : reports_[level]) {
     const Place* const place = HoldsChunks(report.kind) ? list_.Find(report) : nullptr;
     if (place != nullptr && !place->retired) {
@@ -217,14 +217,14 @@ Erasures::Versions Meetings::VersionsAt(size_t level) const {
   return versions;
 }
 
-bool Meetings::IsRetired(size_t level) const {
+bool PlaceTracker::IsRetired(size_t level) const {
   return !reports_[level].empty() &&
          std::ranges::all_of(reports_[level], [this](const PlaceReport& report) {
            return !report.reachable && list_.IsRetired(report.location);
          });
 }
 
-std::vector<AbsentPlace> Meetings::Absent() const {
+std::vector<AbsentPlace> PlaceTracker::Absent() const {
   std::vector<AbsentPlace> absent;
   for (const Place& place : list_.places()) {
     if (!HoldsChunks(place.kind) || place.retired || IsPresent(place)) continue;
@@ -239,7 +239,7 @@ std::vector<AbsentPlace> Meetings::Absent() const {
 }
 
 // A tier answers for whatever lies at a location that it has not been able to read.
-bool Meetings::IsPresent(const Place& place) const {
+bool PlaceTracker::IsPresent(const Place& place) const {
   return std::ranges::any_of(std::views::join(reports_), [&](const PlaceReport& report) {
     if (place.acquaintance != Acquaintance::kMet || !report.identified()) {
       return report.kind == place.kind && report.location == place.location;

@@ -14,13 +14,13 @@
 
 namespace kvloft {
 
-class Meetings {
+class PlaceTracker {
  public:
   // By level.
   using Reports = std::vector<std::vector<PlaceReport>>;
 
   // Meets the pool and the drives.
-  explicit Meetings(const Reports& reports);
+  explicit PlaceTracker(const Reports& reports);
 
   const PlaceList& list() const { return list_; }
   const Place& pool() const { return *list_.Find(reports_[0][0]); }
@@ -44,10 +44,10 @@ class Meetings {
   absl::StatusOr<PurgeRecord> Purge(PurgeScope scope);
   // NotFound if nothing that is away was last seen there.
   absl::Status Retire(absl::string_view location);
-  void NoteErased(const Erasures::Versions& versions);
+  void NoteErased(const EraseProgress::Versions& versions);
 
   // What a scrub of the level that begins now will have erased.
-  Erasures::Versions VersionsAt(size_t level) const;
+  EraseProgress::Versions VersionsAt(size_t level) const;
   bool IsRetired(size_t level) const;
   // The places that the daemon has had, and that are in none of its tiers now.
   std::vector<AbsentPlace> Absent() const;

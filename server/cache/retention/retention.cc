@@ -36,9 +36,9 @@ double QuotaShare(const TenantRetention& tenant, const TierState& tier) {
   return static_cast<double>(quota->size_bytes) / static_cast<double>(tier.capacity_bytes);
 }
 
-Rules RulesFor(const TierState& tier, const RetentionConfig& config,
-               std::shared_ptr<const Calendar> calendar) {
-  Rules rules{.calendar = std::move(calendar), .others = {.ttl = config.ttl}};
+RetentionRules RulesFor(const TierState& tier, const RetentionConfig& config,
+                        std::shared_ptr<const TtlClock> ttl_clock) {
+  RetentionRules rules{.ttl_clock = std::move(ttl_clock), .others = {.ttl = config.ttl}};
   for (const TenantRetention& tenant : config.tenants) {
     rules.tenants[TagOf(tenant.name)] = {tenant.ttl.value_or(config.ttl), QuotaShare(tenant, tier)};
   }
@@ -70,30 +70,30 @@ Retention::Retention(Pool& pool, const std::vector<Tier*>& tiers, const Clock& c
       tiers_(tiers),
       clock_(clock),
       config_(config),
-      calendar_(std::make_shared<Calendar>(std::move(wall), clock)),
-      erasures_(std::make_shared<Erasures>(tiers.size() + 1, SweepInterval(config))),
-      meetings_(ReadReports()),
+      ttl_clock_(std::make_shared<TtlClock>(std::move(wall), clock)),
+      erase_progress_(std::make_shared<EraseProgress>(tiers.size() + 1, SweepInterval(config))),
+      places_(ReadReports()),
       published_(std::make_shared<PlaceList>()) {
   MutexLock lock(change_mutex_);
   for (size_t level = 0; level <= tiers.size(); ++level) {
     const TierState state = StateAt(level);
     names_.push_back(state.name);
-    rules_.push_back(RulesFor(state, config, calendar_));
+    rules_.push_back(RulesFor(state, config, ttl_clock_));
   }
   for (const TenantRetention& tenant : config.tenants) log_.NoteName(tenant.name);
   // A folder that has been away learns from the others what it has missed.
   const auto was_used = [](const PlaceReport& report) {
     return report.identified() && report.history != PlaceReport::History::kNone;
   };
-  for (const PlaceReport& report : std::views::join(meetings_.reports())) {
+  for (const PlaceReport& report : std::views::join(places_.reports())) {
     if (!was_used(report)) continue;
     const std::vector<PurgeRecord> news =
-        report.purges->NewsIn(*meetings_.list().Find(report)->purges);
+        report.purges->NewsIn(*places_.list().Find(report)->purges);
     if (news.empty()) continue;
     log_.Begin(news, absl::StrCat("has waited for ", report.location), CountPurged());
   }
   logged_change_ = Publish();
-  StartScrubs();
+  StartErasing();
 }
 
 Origin Retention::Stamp(NameTag tenant, NameTag name) const {
@@ -101,14 +101,14 @@ Origin Retention::Stamp(NameTag tenant, NameTag name) const {
   return rules_.front().Stamp(tenant, name);
 }
 
-Verdict Retention::Judge(const Origin& origin) const {
+Liveness Retention::Judge(const Origin& origin) const {
   MutexLock lock(mutex_);
   return rules_.front().Judge(origin);
 }
 
 bool Retention::Purged(const Origin& origin) const {
   MutexLock lock(mutex_);
-  return rules_.front().purges->Judge(origin) == Verdict::kPurged;
+  return rules_.front().purges->Judge(origin) == Liveness::kPurged;
 }
 
 absl::Duration Retention::LifeLeft(const Origin& origin) const {
@@ -123,11 +123,11 @@ Origin Retention::ForPeers(const Origin& origin) const {
 
 bool Retention::Purging() const {
   return std::ranges::any_of(std::views::iota(size_t{0}, names_.size()),
-                             [this](size_t level) { return erasures_->Purging(level); });
+                             [this](size_t level) { return erase_progress_->Purging(level); });
 }
 
 bool Retention::HoldsUpPurge(absl::Time began) const {
-  return erasures_->Purging(0) && clock_.Now() - began > kStoreGrace;
+  return erase_progress_->Purging(0) && clock_.Now() - began > kStoreGrace;
 }
 
 double Retention::ShareOf(size_t level, NameTag tenant) const {
@@ -145,16 +145,16 @@ void Retention::Report(size_t level, TierStats& stats) const {
                              used != state.used_bytes_by_tenant.end() ? used->second : 0,
                              static_cast<uint64_t>(std::round(quota_bytes))});
   }
-  stats.purge_pending = erasures_->Pending(level);
+  stats.purge_pending = erase_progress_->Pending(level);
 }
 
 std::vector<AbsentPlace> Retention::Absent() const {
   MutexLock lock(change_mutex_);
-  return meetings_.Absent();
+  return places_.Absent();
 }
 
 bool Retention::StoringPlaces() const {
-  const Meetings::Reports reports = ReadReports();
+  const PlaceTracker::Reports reports = ReadReports();
   return std::ranges::any_of(std::views::join(reports), [](const PlaceReport& report) {
     return report.reachable && report.storing_places;
   });
@@ -163,7 +163,7 @@ bool Retention::StoringPlaces() const {
 absl::StatusOr<uint64_t> Retention::Purge(PurgeScope scope, absl::string_view caller) {
   MutexLock lock(change_mutex_);
   const bool changed = FollowReports();
-  const absl::StatusOr<PurgeRecord> purge = meetings_.Purge(scope);
+  const absl::StatusOr<PurgeRecord> purge = places_.Purge(scope);
   if (!purge.ok()) {
     if (changed) Publish();
     return purge.status();
@@ -174,13 +174,13 @@ absl::StatusOr<uint64_t> Retention::Purge(PurgeScope scope, absl::string_view ca
 }
 
 bool Retention::Await(uint64_t purge, absl::Duration timeout) {
-  return erasures_->Await(purge, timeout);
+  return erase_progress_->Await(purge, timeout);
 }
 
 absl::Status Retention::Outcome(uint64_t purge) const {
   std::vector<std::string> faults;
   for (size_t level = 0; level < names_.size(); ++level) {
-    const std::optional<absl::Status> outcome = erasures_->Outcome(level, purge);
+    const std::optional<absl::Status> outcome = erase_progress_->Outcome(level, purge);
     if (outcome && outcome->ok()) continue;
     faults.push_back(
         absl::StrCat("tier ", names_[level],
@@ -201,10 +201,10 @@ absl::Status Retention::Outcome(uint64_t purge) const {
 absl::Status Retention::Retire(const std::string& location) {
   MutexLock lock(change_mutex_);
   FollowReports();
-  absl::Status status = meetings_.Retire(location);
+  absl::Status status = places_.Retire(location);
   if (status.ok()) LogInfo(location, " is retired, so purges no longer wait for it");
   Publish();
-  StartScrubs();
+  StartErasing();
   return status;
 }
 
@@ -212,21 +212,21 @@ std::shared_ptr<const PlaceList> Retention::Hear(const PeerPurges& told, absl::s
   MutexLock lock(change_mutex_);
   // Each peer greets every second, and mostly has nothing to tell.
   if (!told.groups && !told.ledger && !told.owed && published_->PeerLedger()) return published_;
-  const std::shared_ptr<const PurgeLedger> known = meetings_.pool().purges;
-  meetings_.Hear(told);
+  const std::shared_ptr<const PurgeLedger> known = places_.pool().purges;
+  places_.Hear(told);
   LogNews(*known, absl::StrCat("comes from the peer ", peer));
-  if (meetings_.list() != *published_) Publish();
+  if (places_.list() != *published_) Publish();
   return published_;
 }
 
 void Retention::Tick() {
   // The arenas must work out anew when their next chunk expires.
-  const bool clock_was_set = calendar_->Follow(clock_);
+  const bool clock_was_set = ttl_clock_->Follow(clock_);
   MutexLock lock(change_mutex_);
   const bool places_changed = FollowReports();
   if (FollowCapacities() || places_changed || clock_was_set) Publish();
-  StartScrubs();
-  if (log_.under_way() && erasures_->Await(logged_change_, absl::ZeroDuration())) {
+  StartErasing();
+  if (log_.under_way() && erase_progress_->Await(logged_change_, absl::ZeroDuration())) {
     log_.End(CountPurged());
   }
 }
@@ -235,8 +235,8 @@ TierState Retention::StateAt(size_t level) const {
   return level == 0 ? pool_.State() : tiers_[level - 1]->State();
 }
 
-Meetings::Reports Retention::ReadReports() const {
-  Meetings::Reports reports = {{pool_.Place()}};
+PlaceTracker::Reports Retention::ReadReports() const {
+  PlaceTracker::Reports reports = {{pool_.Place()}};
   for (const Tier* tier : tiers_) reports.push_back(tier->Places());
   return reports;
 }
@@ -245,27 +245,27 @@ PurgeLog::Counts Retention::CountPurged() const {
   PurgeLog::Counts counts;
   for (size_t level = 0; level < names_.size(); ++level) {
     const TierState state = StateAt(level);
-    if (state.reach != Reach::kPeers) counts.emplace_back(state.name, state.purged_chunks);
+    if (state.reach != TierScope::kPeers) counts.emplace_back(state.name, state.purged_chunks);
   }
   return counts;
 }
 
 bool Retention::FollowReports() {
-  Meetings::Reports reports = ReadReports();
-  const Erasures::Versions erased = erasures_->TakeErased();
-  if (reports == meetings_.reports() && erased.empty()) return false;
+  PlaceTracker::Reports reports = ReadReports();
+  const EraseProgress::Versions erased = erase_progress_->TakeErased();
+  if (reports == places_.reports() && erased.empty()) return false;
   // A place goes into service with the first rules after it has been read, even if they are the
   // same.
   bool arrived = false;
-  for (const Meetings::News& news : meetings_.NewsAmong(reports)) {
-    const std::shared_ptr<const PurgeLedger> known = meetings_.pool().purges;
-    meetings_.Take(news);
+  for (const PlaceTracker::News& news : places_.NewsAmong(reports)) {
+    const std::shared_ptr<const PurgeLedger> known = places_.pool().purges;
+    places_.Take(news);
     LogNews(*known, SourceOf(news.report));
     arrived = arrived || news.arrived;
   }
-  meetings_.Replace(std::move(reports));
-  meetings_.NoteErased(erased);
-  return arrived || meetings_.list() != *published_;
+  places_.Replace(std::move(reports));
+  places_.NoteErased(erased);
+  return arrived || places_.list() != *published_;
 }
 
 // A quota in bytes is a share of a capacity, which changes as storage comes and goes.
@@ -273,7 +273,7 @@ bool Retention::FollowCapacities() {
   if (std::ranges::none_of(config_.tenants, HasQuotaInBytes)) return false;
   bool changed = false;
   for (size_t level = 1; level < names_.size(); ++level) {
-    Rules rules = RulesFor(StateAt(level), config_, calendar_);
+    RetentionRules rules = RulesFor(StateAt(level), config_, ttl_clock_);
     MutexLock lock(mutex_);
     changed = changed || rules.tenants != rules_[level].tenants;
     rules_[level].tenants = std::move(rules.tenants);
@@ -284,7 +284,7 @@ bool Retention::FollowCapacities() {
 // Of the purges that the pool's ledger has gained since it was `known`. They are about to be
 // published.
 void Retention::LogNews(const PurgeLedger& known, absl::string_view source) {
-  const std::vector<PurgeRecord> news = known.NewsIn(*meetings_.pool().purges);
+  const std::vector<PurgeRecord> news = known.NewsIn(*places_.pool().purges);
   if (news.empty()) return;
   log_.Begin(news, source, CountPurged());
   logged_change_ = latest_change_ + 1;
@@ -292,49 +292,50 @@ void Retention::LogNews(const PurgeLedger& known, absl::string_view source) {
 
 // The tiers come first, so that none meets a chunk of a generation that it does not know yet.
 uint64_t Retention::Publish() {
-  const bool purges = HasNewPurges(*published_, meetings_.list());
-  published_ = std::make_shared<const PlaceList>(meetings_.list());
-  std::vector<Rules> next;
+  const bool purges = HasNewPurges(*published_, places_.list());
+  published_ = std::make_shared<const PlaceList>(places_.list());
+  std::vector<RetentionRules> next;
   {
     MutexLock lock(mutex_);
     next = rules_;
   }
   for (size_t level = 0; level < next.size(); ++level) {
-    next[level].purges = meetings_.pool().purges;
+    next[level].purges = places_.pool().purges;
     next[level].places = published_;
-    erasures_->SetRetired(level, meetings_.IsRetired(level));
+    erase_progress_->SetRetired(level, places_.IsRetired(level));
     if (level == 0) {
       pool_.arena().SetRules(next[level]);
     } else {
-      tiers_[level - 1]->SetRules(std::make_shared<Rules>(next[level]));
+      tiers_[level - 1]->SetRules(std::make_shared<RetentionRules>(next[level]));
     }
   }
   const std::shared_ptr<const PurgeLedger> of_peers = published_->PeerLedger();
-  Rules peer_rules = next.front().For(of_peers ? of_peers : std::make_shared<PurgeLedger>());
+  RetentionRules peer_rules =
+      next.front().For(of_peers ? of_peers : std::make_shared<PurgeLedger>());
   {
     MutexLock lock(mutex_);
     rules_.swap(next);
     std::swap(peer_rules_, peer_rules);
     ++ledger_changes_;
   }
-  return latest_change_ = erasures_->NoteChange(purges);
+  return latest_change_ = erase_progress_->NoteChange(purges);
 }
 
-void Retention::StartScrubs() {
+void Retention::StartErasing() {
   const absl::Time now = clock_.Now();
   for (size_t level = 0; level < names_.size(); ++level) {
-    const std::optional<uint64_t> change = erasures_->Begin(level, now);
+    const std::optional<uint64_t> change = erase_progress_->Begin(level, now);
     if (!change) continue;
-    auto done = [erasures = erasures_, name = names_[level], level, change,
-                 versions = meetings_.VersionsAt(level)](const absl::Status& status) {
-      if (erasures->End(level, *change, status, versions)) {
+    auto done = [erase_progress = erase_progress_, name = names_[level], level, change,
+                 versions = places_.VersionsAt(level)](const absl::Status& status) {
+      if (erase_progress->End(level, *change, status, versions)) {
         LogWarning("tier ", name, " cannot erase purged or expired chunks: ", status.message());
       }
     };
     if (level == 0) {
-      pool_.Scrub(std::move(done));
+      pool_.EraseDead(std::move(done));
     } else {
-      tiers_[level - 1]->Scrub(std::move(done));
+      tiers_[level - 1]->EraseDead(std::move(done));
     }
   }
 }

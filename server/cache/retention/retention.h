@@ -34,7 +34,7 @@ class Retention {
 
   // For a chunk that is stored now. Origins here are under the pool's ledger.
   Origin Stamp(NameTag tenant, NameTag name) const;
-  Verdict Judge(const Origin& origin) const;
+  Liveness Judge(const Origin& origin) const;
   bool Purged(const Origin& origin) const;
   // Until the chunk expires, which may be never.
   absl::Duration LifeLeft(const Origin& origin) const;
@@ -72,7 +72,7 @@ class Retention {
 
  private:
   TierState StateAt(size_t level) const;
-  Meetings::Reports ReadReports() const;
+  PlaceTracker::Reports ReadReports() const;
   PurgeLog::Counts CountPurged() const;
   // These two return whether the tiers need new rules.
   bool FollowReports() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
@@ -80,28 +80,28 @@ class Retention {
   void LogNews(const PurgeLedger& known, absl::string_view source)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
   uint64_t Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
-  void StartScrubs() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
+  void StartErasing() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
 
   Pool& pool_;
   const std::vector<Tier*> tiers_;
   const Clock& clock_;
   const RetentionConfig config_;
-  const std::shared_ptr<Calendar> calendar_;
-  const std::shared_ptr<Erasures> erasures_;
+  const std::shared_ptr<TtlClock> ttl_clock_;
+  const std::shared_ptr<EraseProgress> erase_progress_;
   std::vector<std::string> names_;  // By level. They never change.
 
   // Held while the tiers are told of a change, so that they learn the changes in order. It comes
   // before the tiers' locks and mutex_.
   mutable Mutex change_mutex_;
-  Meetings meetings_ ABSL_GUARDED_BY(change_mutex_);
+  PlaceTracker places_ ABSL_GUARDED_BY(change_mutex_);
   PurgeLog log_;  // Under change_mutex_, apart from its names.
   uint64_t latest_change_ ABSL_GUARDED_BY(change_mutex_) = 0;
   uint64_t logged_change_ ABSL_GUARDED_BY(change_mutex_) = 0;  // The log waits for its scrubs.
   std::shared_ptr<const PlaceList> published_ ABSL_GUARDED_BY(change_mutex_);
 
   mutable Mutex mutex_;
-  std::vector<Rules> rules_ ABSL_GUARDED_BY(mutex_);  // By level.
-  Rules peer_rules_ ABSL_GUARDED_BY(mutex_);
+  std::vector<RetentionRules> rules_ ABSL_GUARDED_BY(mutex_);  // By level.
+  RetentionRules peer_rules_ ABSL_GUARDED_BY(mutex_);
   std::atomic<uint64_t> ledger_changes_ = 0;
 };
 

@@ -14,14 +14,14 @@ constexpr uint64_t kMaxChainedIds = uint64_t{1} << 21;
 }  // namespace
 
 struct Cascade::Job {
-  Ticket ticket;  // Ends with the job, so after the last callback has left the cascade.
+  InflightGuard ticket;  // Ends with the job, so after the last callback has left the cascade.
   std::shared_ptr<const Chain> chain;
   uint32_t request = 0;
   std::vector<size_t> unwritten;  // Indexes into the chain, tail first.
   size_t writing = 0;
   uint64_t chain_bytes = 0;  // From when it has begun.
   // On what lies before the next write, or a long chain's tail would evict its own head.
-  std::vector<std::unique_ptr<Hold>> holds;
+  std::vector<std::unique_ptr<TierPin>> holds;
   size_t held_end = 0;
 };
 
@@ -32,7 +32,7 @@ Cascade::Cascade(Hierarchy& hierarchy, Level level)
       guard_(hierarchy.guard(level)),
       counters_(hierarchy.counters[level]) {}
 
-void Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request, Ticket ticket) {
+void Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request, InflightGuard ticket) {
   if (guard_.config().read_only) return;
   auto job = std::make_shared<Job>(
       Job{.ticket = std::move(ticket), .chain = std::move(chain), .request = request});
@@ -74,13 +74,13 @@ void Cascade::Admit(Job& job) {
   for (const size_t index : unwritten) size_bytes += chain.At(index).size_bytes;
   const ChunkInfo tail = chain.At(unwritten.front());
   const Admission::Verdict verdict = hierarchy_.admissions[level_ - 1].Judge(
-      chain, unwritten, job.request, hierarchy_.keeps.WouldKeep(level_, tail.id, size_bytes));
+      chain, unwritten, job.request, hierarchy_.timed_pins.WouldKeep(level_, tail.id, size_bytes));
   if (verdict.admitted == unwritten.size()) return;
   dropped_.Add(CascadeDrop::kUnread, verdict.unread);
   dropped_.Add(CascadeDrop::kOverBudget, verdict.over_budget);
   const auto admitted = unwritten.end() - static_cast<ptrdiff_t>(verdict.admitted);
-  hierarchy_.traffic.NoteFate(chain, chain.At(admitted[-1]).position, tail.position + 1,
-                              Fate::kDeclined);
+  hierarchy_.access_tracker.NoteFate(chain, chain.At(admitted[-1]).position, tail.position + 1,
+                                     Fate::kDeclined);
   unwritten.erase(unwritten.begin(), admitted);
 }
 
@@ -103,7 +103,7 @@ void Cascade::Pump() {
     if (job->chain_bytes == 0 && !Begin(*job)) return;
     const ChunkInfo chunk = job->chain->At(job->unwritten.back());
     for (; job->held_end < job->unwritten.back(); ++job->held_end) {
-      if (auto hold = tier_.Keep(job->chain->ids()[job->held_end]))
+      if (auto hold = tier_.TryPin(job->chain->ids()[job->held_end]))
         job->holds.push_back(std::move(hold));
     }
     ++job->held_end;
@@ -142,19 +142,19 @@ void Cascade::Write(const std::shared_ptr<Job>& job, const ChunkInfo& chunk) {
   std::vector<Bytes> pages = hierarchy_.pool.Pages(pin);
   guard_.Write(stored, checksum, std::move(pages), std::make_shared<Pin>(std::move(pin)),
                [this, job, chunk,
-                began = hierarchy_.clock.Now()](absl::StatusOr<std::unique_ptr<Hold>> hold) {
+                began = hierarchy_.clock.Now()](absl::StatusOr<std::unique_ptr<TierPin>> hold) {
                  if (hold.ok()) counters_.write_latency.Record(hierarchy_.clock.Now() - began);
                  Written(*job, chunk, std::move(hold));
                });
 }
 
 void Cascade::Written(Job& job, const ChunkInfo& chunk,
-                      absl::StatusOr<std::unique_ptr<Hold>> hold) {
+                      absl::StatusOr<std::unique_ptr<TierPin>> hold) {
   MutexLock lock(mutex_);
   if (hold.ok()) {
     counters_.written_bytes += chunk.size_bytes;
     job.holds.push_back(*std::move(hold));
-    hierarchy_.keeps.Arrived(level_, chunk.id);
+    hierarchy_.timed_pins.Arrived(level_, chunk.id);
   } else if (absl::IsResourceExhausted(hold.status())) {
     dropped_.Add(CascadeDrop::kTierFull, 1);
   } else if (absl::IsAborted(hold.status())) {
@@ -176,7 +176,8 @@ void Cascade::Written(Job& job, const ChunkInfo& chunk,
 void Cascade::EndIfDone(Job& job) {
   if (job.writing > 0 || !job.unwritten.empty()) return;
   // It was written head first.
-  if (job.chain_bytes > 0) tier_.Touch(job.chain->ids(), hierarchy_.traffic.Recall(*job.chain));
+  if (job.chain_bytes > 0)
+    tier_.Touch(job.chain->ids(), hierarchy_.access_tracker.Recall(*job.chain));
   begun_chain_bytes_ -= job.chain_bytes;
   chained_ids_ -= job.chain->ids().size();
   job.holds.clear();

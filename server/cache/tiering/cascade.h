@@ -20,8 +20,8 @@ class Cascade {
   Cascade(Hierarchy& hierarchy, Level level);
 
   // Queues the chain's sealed chunks that the pool has and the tier lacks, if it admits them. The
-  // ticket is kept until each is written or dropped. For `request`, see Use.
-  void Add(std::shared_ptr<const Chain> chain, uint32_t request, Ticket ticket);
+  // ticket is kept until each is written or dropped. For `request`, see Access.
+  void Add(std::shared_ptr<const Chain> chain, uint32_t request, InflightGuard ticket);
 
   // A backlog larger than the pool first loses the chunks that the pool has evicted.
   uint64_t MeasureBacklogBytes();
@@ -42,7 +42,7 @@ class Cascade {
   bool Begin(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Write(const std::shared_ptr<Job>& job, const ChunkInfo& chunk)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Written(Job& job, const ChunkInfo& chunk, absl::StatusOr<std::unique_ptr<Hold>> hold);
+  void Written(Job& job, const ChunkInfo& chunk, absl::StatusOr<std::unique_ptr<TierPin>> hold);
   void EndIfDone(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void DropEvicted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Unqueue(const ChunkInfo& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -51,7 +51,7 @@ using Level = uint32_t;
 inline constexpr Level kPoolLevel = 0;
 
 struct Hierarchy {
-  Hierarchy(Pool& pool, const std::vector<Tier*>& tiers, Workers& workers, const Clock& clock,
+  Hierarchy(Pool& pool, const std::vector<Tier*>& tiers, ThreadPool& workers, const Clock& clock,
             const std::vector<TierConfig>& configs, const RetentionConfig& retention_config,
             std::shared_ptr<const Clock> wall_clock)
       : pool(pool),
@@ -59,10 +59,10 @@ struct Hierarchy {
         workers(workers),
         clock(clock),
         counters(tiers.size() + 1),
-        traffic(pool.arena().policy(), tiers.size() + 1),
+        access_tracker(pool.arena().policy(), tiers.size() + 1),
         read_costs(tiers.size() + 1, clock),
         retention(pool, tiers, clock, retention_config, std::move(wall_clock)),
-        keeps(pool, tiers, retention, clock) {
+        timed_pins(pool, tiers, retention, clock) {
     for (size_t i = 0; i < tiers.size(); ++i) {
       guards.emplace_back(*tiers[i], configs.empty() ? TierConfig() : configs[i],
                           pool.memory().size(), clock);
@@ -73,7 +73,7 @@ struct Hierarchy {
 
   Level end_level() const { return counters.size(); }
   Tier& tier(Level level) const { return *tiers[level - 1]; }
-  Reach reach(Level level) const { return reaches[level - 1]; }
+  TierScope reach(Level level) const { return reaches[level - 1]; }
   // A tier is read and written through its guard.
   TierGuard& guard(Level level) { return guards[level - 1]; }
   const TierGuard& guard(Level level) const { return guards[level - 1]; }
@@ -85,9 +85,9 @@ struct Hierarchy {
   }
 
   // The same without peers, who may drop a chunk at any time and tell nobody.
-  Level FindKeeper(const ChunkId& id) const {
+  Level FindPinnableTier(const ChunkId& id) const {
     Level level = FindBelowPool(id);
-    while (level < end_level() && reach(level) == Reach::kPeers) {
+    while (level < end_level() && reach(level) == TierScope::kPeers) {
       level = FindBelowPool(id, level + 1);
     }
     return level;
@@ -100,31 +100,31 @@ struct Hierarchy {
     return false;
   }
 
-  void Touch(absl::Span<const ChunkId> chain, const Use& use, Standing standing) const {
+  void Touch(absl::Span<const ChunkId> chain, const Access& use, Segment standing) const {
     pool.arena().Touch(chain, use, standing);
     for (Tier* tier : tiers) tier->Touch(chain, use);
   }
 
   Pool& pool;
   const std::vector<Tier*> tiers;
-  std::vector<Reach> reaches;  // Of each of them.
-  Workers& workers;
+  std::vector<TierScope> reaches;  // Of each of them.
+  ThreadPool& workers;
   const Clock& clock;
 
   std::vector<TierCounters> counters;  // By level.
-  Traffic traffic;
-  ReadCosts read_costs;
+  AccessTracker access_tracker;
+  ReadCostModel read_costs;
   std::deque<TierAdmission> admissions;  // In the order of `tiers`.
   Retention retention;
-  Keeps keeps;
-  Endings endings;
+  TimedPins timed_pins;
+  RemovalReasons removal_reasons;
   TokenCounters tokens;
   ReasonCounts<StoreDrop> dropped_stores;
-  Suspects suspects;
+  SuspectChunks suspects;
   std::atomic<bool> a_drive_is_away = false;  // TierSizes keeps it up to date.
-  PoolFindings pool_findings;
+  PatrolQueue patrol_queue;
   // Whatever will call back into the cache holds one of these.
-  Tickets activity;
+  InflightTracker activity;
   std::deque<TierGuard> guards;
 };
 

@@ -66,7 +66,7 @@ std::optional<ChunkId> Patrol::NextInRound() {
 bool Patrol::BeginCheck() {
   rounds_turn_ = !rounds_turn_;
   std::optional<ChunkId> id = rounds_turn_ ? NextInRound() : std::nullopt;
-  if (!id) id = hierarchy_.pool_findings.TakeUnchecked();
+  if (!id) id = hierarchy_.patrol_queue.TakeUnchecked();
   if (!id) id = NextInRound();
   if (!id) return false;
   Spend(kFindCostBytes);
@@ -101,7 +101,7 @@ void Patrol::ContinueCheck() {
 }
 
 void Patrol::ReplaceDropped() {
-  PoolFindings::Dropped dropped = hierarchy_.pool_findings.TakeDropped();
+  PatrolQueue::Dropped dropped = hierarchy_.patrol_queue.TakeDropped();
   if (dropped.count == 0) return;
   LogError("memory: dropped ", dropped.count, dropped.count == 1 ? " chunk" : " chunks",
            " with a wrong checksum, to be replaced from a tier or stored again; if more follow, ",

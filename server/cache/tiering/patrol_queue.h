@@ -15,7 +15,7 @@
 
 namespace kvloft {
 
-class PoolFindings {
+class PatrolQueue {
  public:
   // Each of the two lists drops what comes beyond this.
   static constexpr size_t kMaxChunks = 1024;

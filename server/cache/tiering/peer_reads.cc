@@ -18,7 +18,7 @@ std::vector<ChunkInfo> LackedBefore(Hierarchy& hierarchy, const Chain& chain, si
   bool needed = false;
   for (size_t index = first; index < chain.ids().size(); ++index) {
     const ChunkId& id = chain.ids()[index];
-    if (hierarchy.pool.arena().Contains(id) || hierarchy.FindKeeper(id) < level) continue;
+    if (hierarchy.pool.arena().Contains(id) || hierarchy.FindPinnableTier(id) < level) continue;
     const uint32_t window = chain.space().spec().groups[chain.GroupAt(index)].window_chunks;
     lacked.push_back(chain.At(index));
     needed = needed || window == 0 || chain.positions() - lacked.back().position <= window;
@@ -31,19 +31,19 @@ std::vector<ChunkInfo> LackedBefore(Hierarchy& hierarchy, const Chain& chain, si
 struct Asking {
   ~Asking() { done(); }
 
-  Ticket ticket;
+  InflightGuard ticket;
   absl::AnyInvocable<void()> done;
 };
 
 bool Lends(const Hierarchy& hierarchy, Level level) {
-  return hierarchy.reach(level) == Reach::kLocal && hierarchy.guard(level).readable();
+  return hierarchy.reach(level) == TierScope::kLocal && hierarchy.guard(level).readable();
 }
 
 // Tries the pool, and then each local tier.
-class Loan : public std::enable_shared_from_this<Loan> {
+class PeerRead : public std::enable_shared_from_this<PeerRead> {
  public:
-  Loan(Hierarchy& hierarchy, const ChunkInfo& chunk, Bytes pages, TierGuard::PagesOwner owner,
-       Tier::ReadDone done)
+  PeerRead(Hierarchy& hierarchy, const ChunkInfo& chunk, Bytes pages, TierGuard::PagesOwner owner,
+           Tier::ReadDone done)
       : ticket_(hierarchy.activity.Issue()),
         hierarchy_(hierarchy),
         chunk_(chunk),
@@ -53,13 +53,13 @@ class Loan : public std::enable_shared_from_this<Loan> {
 
   // On a worker.
   void Start() {
-    if (const std::optional<Label> label = CopyFromPool()) return done_(*label);
+    if (const std::optional<ReadResult> label = CopyFromPool()) return done_(*label);
     ReadFrom(1);
   }
 
  private:
   // A copy, so that a slow peer pins nothing.
-  std::optional<Label> CopyFromPool() {
+  std::optional<ReadResult> CopyFromPool() {
     Pool& pool = hierarchy_.pool;
     const Pin pin = pool.arena().Find(chunk_.id);
     if (!pin || pin.chunk().size_bytes != chunk_.size_bytes || !pool.Back(pin).ok()) {
@@ -73,7 +73,7 @@ class Loan : public std::enable_shared_from_this<Loan> {
     }
     const uint64_t checksum = Checksum(chunk_, {pages_});
     if (!pin.sealed() || checksum == pin.placement().checksum) {
-      return Label{checksum, pin.chunk().origin};
+      return ReadResult{checksum, pin.chunk().origin};
     }
     DropDamaged(hierarchy_, pin);
     return std::nullopt;
@@ -86,13 +86,14 @@ class Loan : public std::enable_shared_from_this<Loan> {
     }
     if (level == hierarchy_.end_level()) return done_(absl::NotFoundError(""));
     hierarchy_.guard(level).Read(
-        chunk_, {pages_}, owner_, [self = shared_from_this(), level](absl::StatusOr<Label> label) {
+        chunk_, {pages_}, owner_,
+        [self = shared_from_this(), level](absl::StatusOr<ReadResult> label) {
           self->hierarchy_.workers.Post(
               [self, level, label = std::move(label)] { self->Verify(level, label); });
         });
   }
 
-  void Verify(Level level, const absl::StatusOr<Label>& label) {
+  void Verify(Level level, const absl::StatusOr<ReadResult>& label) {
     const std::optional<Miss> failure = JudgeRead(hierarchy_, level, chunk_, {pages_}, label);
     if (!failure) {
       hierarchy_.admissions[level - 1].NoteLent(chunk_.size_bytes);
@@ -103,7 +104,7 @@ class Loan : public std::enable_shared_from_this<Loan> {
     ReadFrom(level + 1);
   }
 
-  const Ticket ticket_;
+  const InflightGuard ticket_;
   Hierarchy& hierarchy_;
   const ChunkInfo chunk_;
   const Bytes pages_;
@@ -119,26 +120,28 @@ void AskPeers(Hierarchy& hierarchy, const Chain& chain, size_t first,
   asking->ticket = hierarchy.activity.Issue();
   asking->done = std::move(done);
   for (Level level = 1; level < hierarchy.end_level(); ++level) {
-    if (hierarchy.reach(level) != Reach::kPeers) continue;
+    if (hierarchy.reach(level) != TierScope::kPeers) continue;
     const std::vector<ChunkInfo> lacked = LackedBefore(hierarchy, chain, first, level);
     if (lacked.empty()) continue;
     hierarchy.tier(level).Ask(lacked, [asking = asking]() mutable { asking = nullptr; });
   }
 }
 
-std::optional<Origin> FindToLend(Hierarchy& hierarchy, const ChunkId& id) {
+std::optional<Origin> FindForPeer(Hierarchy& hierarchy, const ChunkId& id) {
   if (const Pin pin = hierarchy.pool.arena().Find(id)) return pin.chunk().origin;
   for (Level level = 1; level < hierarchy.end_level(); ++level) {
     if (!Lends(hierarchy, level)) continue;
-    if (const std::unique_ptr<Hold> hold = hierarchy.tier(level).Keep(id)) return hold->origin();
+    if (const std::unique_ptr<TierPin> hold = hierarchy.tier(level).TryPin(id))
+      return hold->origin();
   }
   return std::nullopt;
 }
 
-void Lend(Hierarchy& hierarchy, const ChunkInfo& chunk, Bytes pages, TierGuard::PagesOwner owner,
-          Tier::ReadDone done) {
-  hierarchy.workers.Post([loan = std::make_shared<Loan>(hierarchy, chunk, pages, std::move(owner),
-                                                        std::move(done))] { loan->Start(); });
+void ServePeerRead(Hierarchy& hierarchy, const ChunkInfo& chunk, Bytes pages,
+                   TierGuard::PagesOwner owner, Tier::ReadDone done) {
+  hierarchy.workers.Post(
+      [loan = std::make_shared<PeerRead>(hierarchy, chunk, pages, std::move(owner),
+                                         std::move(done))] { loan->Start(); });
 }
 
 }  // namespace kvloft

@@ -18,11 +18,11 @@ void AskPeers(Hierarchy& hierarchy, const Chain& chain, size_t first,
               absl::AnyInvocable<void()> done);
 
 // Nothing unless the pool or a local tier holds the chunk.
-std::optional<Origin> FindToLend(Hierarchy& hierarchy, const ChunkId& id);
+std::optional<Origin> FindForPeer(Hierarchy& hierarchy, const ChunkId& id);
 
 // Fills `pages` with a copy that has passed its checksum, or fails with NotFound. A drive that
 // hangs may touch them after `done`, and keeps their owner for that long.
-void Lend(Hierarchy& hierarchy, const ChunkInfo& chunk, Bytes pages, TierGuard::PagesOwner owner,
-          Tier::ReadDone done);
+void ServePeerRead(Hierarchy& hierarchy, const ChunkInfo& chunk, Bytes pages,
+                   TierGuard::PagesOwner owner, Tier::ReadDone done);
 
 }  // namespace kvloft

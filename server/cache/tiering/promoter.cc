@@ -28,7 +28,7 @@ struct Promoter::Promotion {
     return std::ranges::all_of(waiters, [](const Waiting& w) { return w.waiter.expired(); });
   }
 
-  Ticket ticket;
+  InflightGuard ticket;
   ChunkInfo chunk;
   std::vector<Waiting> waiters;  // Under the promoter's lock.
   // The rest belongs to the one step that is running.
@@ -58,7 +58,7 @@ Promoter::Promoter(Hierarchy& hierarchy)
 void Promoter::SetWindow(Level level, Window wanted) {
   const uint64_t pool_bytes = hierarchy_.pool.memory().size();
   // A distant tier hides its latency only if much of a prefix is asked for at once.
-  const bool distant = level != kPoolLevel && hierarchy_.reach(level) == Reach::kShared;
+  const bool distant = level != kPoolLevel && hierarchy_.reach(level) == TierScope::kShared;
   const uint64_t share_bytes = pool_bytes / (distant ? 2 : 4);
   MutexLock lock(mutex_);
   Lane& lane = lanes_[level];
@@ -149,9 +149,9 @@ void Promoter::PumpLane(Level level) {
       Enqueue(promotion, level + 1);
     } else if (lane.Full()) {
       return;
-    } else if (Refusal refusal{}; !StartFromTier(promotion, level, refusal)) {
+    } else if (AllocError refusal{}; !StartFromTier(promotion, level, refusal)) {
       // The room that others give back is of no use to a tenant that is at its quota.
-      if ((refusal == Refusal::kFull && lane.lent_pool_bytes > 0) ||
+      if ((refusal == AllocError::kFull && lane.lent_pool_bytes > 0) ||
           lane.lent_overflow_bytes >= kOverflowBytes)
         return;
       if (!StartInOverflow(promotion, level)) return;
@@ -169,10 +169,10 @@ bool Promoter::PumpReadAhead(QueuedReadAhead& queued) {
     if (level == hierarchy_.end_level()) continue;
     queued.waits_for = level;
     if (!lanes_[level].TakesReadAhead()) return true;
-    Refusal refusal{};
+    AllocError refusal{};
     if (StartFromTier(NewPromotion(chunk), level, refusal)) continue;
     promotions_.erase(chunk.id);
-    if (refusal == Refusal::kFull && lanes_[level].lent_pool_bytes > 0) return false;
+    if (refusal == AllocError::kFull && lanes_[level].lent_pool_bytes > 0) return false;
     queued.list->cancelled = true;
   }
   return true;
@@ -188,10 +188,10 @@ bool Promoter::StartFromPool(const PromotionPtr& promotion) {
 }
 
 // False if the pool has no room.
-bool Promoter::StartFromTier(const PromotionPtr& promotion, Level level, Refusal& refusal) {
+bool Promoter::StartFromTier(const PromotionPtr& promotion, Level level, AllocError& refusal) {
   Origin& origin = promotion->chunk.origin;
   origin = hierarchy_.retention.Stamp(origin.tenant, origin.name);  // Until the true one is read.
-  Pin pin = hierarchy_.pool.arena().Allocate(promotion->chunk, Standing::kOnProbation, &refusal);
+  Pin pin = hierarchy_.pool.arena().Allocate(promotion->chunk, Segment::kOnProbation, &refusal);
   if (!pin) return false;
   BeginRead(*promotion, level, {.pages = hierarchy_.pool.Pages(pin), .pin = std::move(pin)},
             lanes_[level].lent_pool_bytes);
@@ -285,7 +285,7 @@ void Promoter::Read(const PromotionPtr& promotion) {
   const ReadMeter::Read read = hierarchy_.read_costs.BeginRead(promotion->level, promotion->chunk);
   hierarchy_.guard(promotion->level)
       .Read(promotion->chunk, promotion->resident->pages, std::move(promotion->pages_owner),
-            [this, promotion, read](absl::StatusOr<Label> label) {
+            [this, promotion, read](absl::StatusOr<ReadResult> label) {
               hierarchy_.read_costs.EndRead(promotion->level, promotion->chunk.id, read,
                                             label.ok());
               hierarchy_.counters[promotion->level].read_latency.Record(hierarchy_.clock.Now() -
@@ -305,7 +305,7 @@ void Promoter::StartNextRead(Promotion& ended) {
   Pump();
 }
 
-void Promoter::VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<Label>& label) {
+void Promoter::VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<ReadResult>& label) {
   const std::optional<Miss> failure =
       JudgeRead(hierarchy_, promotion->level, promotion->chunk, promotion->resident->pages, label);
   if (!failure) return Accept(promotion, *label);
@@ -316,15 +316,15 @@ void Promoter::VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<La
 }
 
 // The bytes are right, but may have been purged or have expired during the read.
-void Promoter::Accept(const PromotionPtr& promotion, const Label& label) {
+void Promoter::Accept(const PromotionPtr& promotion, const ReadResult& label) {
   const Origin& expected = promotion->chunk.origin;
   const bool tagged_right =
       label.origin.tenant == expected.tenant && label.origin.name == expected.name;
-  const Verdict verdict =
-      tagged_right ? hierarchy_.retention.Judge(label.origin) : Verdict::kPurged;
-  if (verdict != Verdict::kLive) {
+  const Liveness verdict =
+      tagged_right ? hierarchy_.retention.Judge(label.origin) : Liveness::kPurged;
+  if (verdict != Liveness::kLive) {
     for (const Bytes& span : promotion->resident->pages) std::memset(span.data(), 0, span.size());
-    promotion->failure = verdict == Verdict::kExpired ? Miss::kExpired : Miss::kPurged;
+    promotion->failure = verdict == Liveness::kExpired ? Miss::kExpired : Miss::kPurged;
     return TryFrom(promotion, promotion->level + 1);
   }
   promotion->resident->just_verified = true;
@@ -350,10 +350,11 @@ void Promoter::Finish(const PromotionPtr& promotion, bool arrived) {
   std::shared_ptr<const Resident> resident = std::move(promotion->resident);
   if (!arrived) resident = nullptr;
   if (!arrived && promotion->failure == Miss::kDamaged) {
-    hierarchy_.traffic.NoteDamaged(promotion->chunk);
+    hierarchy_.access_tracker.NoteDamaged(promotion->chunk);
   }
   if (!arrived && promotion->failure == Miss::kEvicted) {
-    promotion->failure = hierarchy_.endings.Of(promotion->chunk.id).value_or(Miss::kEvicted);
+    promotion->failure =
+        hierarchy_.removal_reasons.Of(promotion->chunk.id).value_or(Miss::kEvicted);
   }
   std::vector<Promotion::Waiting> waiters;
   {

@@ -105,7 +105,7 @@ class Promoter {
   void PumpLane(Level level) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool PumpReadAhead(QueuedReadAhead& queued) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool StartFromPool(const PromotionPtr& promotion);
-  bool StartFromTier(const PromotionPtr& promotion, Level level, Refusal& refusal)
+  bool StartFromTier(const PromotionPtr& promotion, Level level, AllocError& refusal)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool StartInOverflow(const PromotionPtr& promotion, Level level)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -117,8 +117,8 @@ class Promoter {
   void ReadIntoOverflow(const PromotionPtr& promotion);
   void Read(const PromotionPtr& promotion);
   void StartNextRead(Promotion& ended);
-  void VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<Label>& label);
-  void Accept(const PromotionPtr& promotion, const Label& label);
+  void VerifyRead(const PromotionPtr& promotion, const absl::StatusOr<ReadResult>& label);
+  void Accept(const PromotionPtr& promotion, const ReadResult& label);
   void TryFrom(const PromotionPtr& promotion, Level level);
   void Finish(const PromotionPtr& promotion, bool arrived);
 

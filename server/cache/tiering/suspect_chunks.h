@@ -11,7 +11,7 @@
 
 namespace kvloft {
 
-class Suspects {
+class SuspectChunks {
  public:
   void Add(const ChunkId& id) {
     MutexLock lock(mutex_);

@@ -41,7 +41,7 @@ TierGuard::TierGuard(Tier& tier, TierConfig config, uint64_t pool_bytes, const C
     : tier_(tier),
       config_(std::move(config)),
       clock_(clock),
-      guards_itself_(tier.State().reach == Reach::kPeers),
+      guards_itself_(tier.State().reach == TierScope::kPeers),
       max_stuck_bytes_(pool_bytes / kStuckShareOfPool),
       max_isolated_bytes_(pool_bytes / kIsolatedShareOfPool),
       last_tick_(clock.Now()) {}

@@ -21,8 +21,8 @@ void TierSizes::Follow() {
   uint64_t above_bytes = 0;
   for (Level level = kPoolLevel; level < hierarchy_.end_level(); ++level) {
     const Size& size = sizes_[level];
-    hierarchy_.traffic.SetCapacity(level, size.capacity_bytes);
-    hierarchy_.keeps.SetCapacity(level, size.capacity_bytes);
+    hierarchy_.access_tracker.SetCapacity(level, size.capacity_bytes);
+    hierarchy_.timed_pins.SetCapacity(level, size.capacity_bytes);
     promoter_.SetWindow(level, {size.window_bytes, size.window_chunks});
     if (level != kPoolLevel) {
       hierarchy_.admissions[level - 1].SetSizes(size.capacity_bytes, above_bytes);

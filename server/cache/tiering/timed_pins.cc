@@ -18,11 +18,11 @@ constexpr size_t kRenewalsPerTick = 1024;
 
 }  // namespace
 
-Keeps::Room::Room(const TierState& tier)
-    : holds_packs(tier.reach == Reach::kShared), shares(limit_bytes, "kept bytes", "wait") {}
+TimedPins::Room::Room(const TierState& tier)
+    : holds_packs(tier.reach == TierScope::kShared), shares(limit_bytes, "kept bytes", "wait") {}
 
-Keeps::Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Retention& retention,
-             const Clock& clock)
+TimedPins::TimedPins(Pool& pool, const std::vector<Tier*>& tiers, const Retention& retention,
+                     const Clock& clock)
     : pool_(pool),
       tiers_(tiers),
       retention_(retention),
@@ -32,7 +32,7 @@ Keeps::Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Retention& reten
   for (const Tier* tier : tiers) rooms_.emplace_back(tier->State());
 }
 
-void Keeps::Add(const Chain& chain, const EngineBlocks& blocks, absl::Duration time) {
+void TimedPins::Add(const Chain& chain, const EngineBlocks& blocks, absl::Duration time) {
   if (time <= absl::ZeroDuration() || !Live(chain.stamp())) return;
   const absl::Time until = clock_.Now() + std::min(time, kLongestKeep);
   MutexLock lock(mutex_);
@@ -40,7 +40,7 @@ void Keeps::Add(const Chain& chain, const EngineBlocks& blocks, absl::Duration t
   for (size_t index = 0; index < chain.ids().size(); ++index) {
     const ChunkInfo chunk = chain.At(index);
     if (!blocks.Has(chunk.position, chain.GroupAt(index)) && !Held(chunk.id)) continue;
-    Wish* const wish = WishFor(chunk, chain.space().spec().tenant);
+    PinRequest* const wish = WishFor(chunk, chain.space().spec().tenant);
     if (wish == nullptr) return;
     wish->until = Live(wish->stamp) ? std::max(wish->until, until) : until;
     wish->stamp = chain.stamp();
@@ -48,30 +48,30 @@ void Keeps::Add(const Chain& chain, const EngineBlocks& blocks, absl::Duration t
   }
 }
 
-void Keeps::Arrived(uint32_t level, const ChunkId& id) {
+void TimedPins::Arrived(uint32_t level, const ChunkId& id) {
   if (!any_) return;
   MutexLock lock(mutex_);
   if (const auto found = wishes_.find(id); found != wishes_.end()) Take(level, id, found->second);
 }
 
-bool Keeps::WouldKeep(uint32_t level, const ChunkId& id, uint64_t size_bytes) const {
+bool TimedPins::WouldKeep(uint32_t level, const ChunkId& id, uint64_t size_bytes) const {
   if (!any_) return false;
   MutexLock lock(mutex_);
   const auto found = wishes_.find(id);
   if (found == wishes_.end()) return false;
-  const Wish& wish = found->second;
+  const PinRequest& wish = found->second;
   const Room& room = rooms_[level];
   return room.shares.HeldBy(wish.tenant) + Charge(level, wish, size_bytes) <= room.limit_bytes;
 }
 
-void Keeps::SetCapacity(uint32_t level, uint64_t capacity_bytes) {
+void TimedPins::SetCapacity(uint32_t level, uint64_t capacity_bytes) {
   MutexLock lock(mutex_);
   Room& room = rooms_[level];
   room.limit_bytes = capacity_bytes / kTierPerShare;
   room.shares.SetLimit(room.limit_bytes);
 }
 
-void Keeps::Tick() {
+void TimedPins::Tick() {
   if (!any_) return;
   const absl::Time now = clock_.Now();
   MutexLock lock(mutex_);
@@ -93,28 +93,30 @@ void Keeps::Tick() {
   any_ = !wishes_.empty();
 }
 
-uint64_t Keeps::KeptBytes(uint32_t level) const {
+uint64_t TimedPins::KeptBytes(uint32_t level) const {
   MutexLock lock(mutex_);
   return rooms_[level].kept_bytes;
 }
 
 // A tenant with a quota keeps the same part of that as others do of the tier.
-uint64_t Keeps::Charge(uint32_t level, const Wish& wish, uint64_t size_bytes) const {
+uint64_t TimedPins::Charge(uint32_t level, const PinRequest& wish, uint64_t size_bytes) const {
   const double share = std::max(retention_.ShareOf(level, TagOf(wish.tenant)), kLeastShare);
   return static_cast<uint64_t>(static_cast<double>(size_bytes) / share);
 }
 
-bool Keeps::Live(const Origin& stamp) const { return retention_.Judge(stamp) == Verdict::kLive; }
+bool TimedPins::Live(const Origin& stamp) const {
+  return retention_.Judge(stamp) == Liveness::kLive;
+}
 
-bool Keeps::Held(const ChunkId& id) const {
+bool TimedPins::Held(const ChunkId& id) const {
   return pool_.arena().Contains(id) ||
          std::ranges::any_of(tiers_, [&](const Tier* tier) { return tier->Contains(id); });
 }
 
 // Null if the tenant has as many as it may.
-Keeps::Wish* Keeps::WishFor(const ChunkInfo& chunk, const std::string& tenant) {
+TimedPins::PinRequest* TimedPins::WishFor(const ChunkInfo& chunk, const std::string& tenant) {
   if (const auto found = wishes_.find(chunk.id); found != wishes_.end()) return &found->second;
-  absl::StatusOr<Shares::Claim> place = places_.Take(tenant);
+  absl::StatusOr<FairLimiter::Permit> place = places_.Take(tenant);
   if (!place.ok()) return nullptr;
   turns_.push_back(chunk.id);
   return &(wishes_[chunk.id] = {.until = absl::InfinitePast(),
@@ -126,10 +128,10 @@ Keeps::Wish* Keeps::WishFor(const ChunkInfo& chunk, const std::string& tenant) {
 }
 
 // Holds the copy that the tier has now, if it has one and the share allows.
-void Keeps::Take(uint32_t level, const ChunkId& id, Wish& wish) {
+void TimedPins::Take(uint32_t level, const ChunkId& id, PinRequest& wish) {
   Copy& copy = wish.copies[level];
-  Pin pin = level == kPoolLevel ? pool_.arena().Keep(id) : Pin();
-  std::unique_ptr<Hold> hold = level == kPoolLevel ? nullptr : tiers_[level - 1]->Keep(id);
+  Pin pin = level == kPoolLevel ? pool_.arena().TryPin(id) : Pin();
+  std::unique_ptr<TierPin> hold = level == kPoolLevel ? nullptr : tiers_[level - 1]->TryPin(id);
   if (!pin && hold == nullptr) return LetGo(level, wish);
   if (copy.room == nullptr) {
     Room& room = rooms_[level];
@@ -143,7 +145,7 @@ void Keeps::Take(uint32_t level, const ChunkId& id, Wish& wish) {
   copy.hold = std::move(hold);
 }
 
-void Keeps::LetGo(uint32_t level, Wish& wish) {
+void TimedPins::LetGo(uint32_t level, PinRequest& wish) {
   if (wish.copies[level].room != nullptr) rooms_[level].kept_bytes -= wish.size_bytes;
   wish.copies[level] = {};
 }

@@ -26,10 +26,10 @@ class EngineBlocks;
 class Retention;
 
 // Levels are those of the Hierarchy.
-class Keeps {
+class TimedPins {
  public:
-  Keeps(Pool& pool, const std::vector<Tier*>& tiers, const Retention& retention,
-        const Clock& clock);
+  TimedPins(Pool& pool, const std::vector<Tier*>& tiers, const Retention& retention,
+            const Clock& clock);
 
   // Of the chain's chunks that are held or that the blocks bring, head first.
   void Add(const Chain& chain, const EngineBlocks& blocks, absl::Duration time);
@@ -45,15 +45,15 @@ class Keeps {
  private:
   struct Copy {
     Pin pin;
-    std::unique_ptr<Hold> hold;
-    Shares::Claim room;
+    std::unique_ptr<TierPin> hold;
+    FairLimiter::Permit room;
   };
-  struct Wish {
+  struct PinRequest {
     absl::Time until;
     Origin stamp;  // Of the latest store that asked.
     uint32_t size_bytes = 0;
     std::string tenant;
-    Shares::Claim place;
+    FairLimiter::Permit place;
     std::vector<Copy> copies;  // By level.
   };
   struct Room {
@@ -61,27 +61,28 @@ class Keeps {
 
     uint64_t limit_bytes = 0;
     const bool holds_packs;  // Whole, for one chunk of theirs.
-    Shares shares;
+    FairLimiter shares;
     uint64_t kept_bytes = 0;
   };
 
-  uint64_t Charge(uint32_t level, const Wish& wish, uint64_t size_bytes) const;
+  uint64_t Charge(uint32_t level, const PinRequest& wish, uint64_t size_bytes) const;
   bool Live(const Origin& stamp) const;
   bool Held(const ChunkId& id) const;
-  Wish* WishFor(const ChunkInfo& chunk, const std::string& tenant)
+  PinRequest* WishFor(const ChunkInfo& chunk, const std::string& tenant)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Take(uint32_t level, const ChunkId& id, Wish& wish) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void LetGo(uint32_t level, Wish& wish) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Take(uint32_t level, const ChunkId& id, PinRequest& wish)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void LetGo(uint32_t level, PinRequest& wish) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Pool& pool_;
   const std::vector<Tier*> tiers_;
   const Retention& retention_;
   const Clock& clock_;
-  Shares places_;
+  FairLimiter places_;
 
   mutable Mutex mutex_;
   std::deque<Room> rooms_ ABSL_GUARDED_BY(mutex_);  // By level.
-  absl::flat_hash_map<ChunkId, Wish> wishes_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<ChunkId, PinRequest> wishes_ ABSL_GUARDED_BY(mutex_);
   std::deque<ChunkId> turns_ ABSL_GUARDED_BY(mutex_);  // Each wish, in the order of their renewal.
   std::atomic<bool> any_ = false;
 };

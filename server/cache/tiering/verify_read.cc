@@ -3,14 +3,15 @@
 namespace kvloft {
 namespace {
 
-bool Intact(const ChunkInfo& chunk, absl::Span<const Bytes> pages, const Label& label) {
+bool Intact(const ChunkInfo& chunk, absl::Span<const Bytes> pages, const ReadResult& label) {
   return label.verified_bytes == chunk.size_bytes || label.checksum == Checksum(chunk, pages);
 }
 
 }  // namespace
 
 std::optional<Miss> JudgeRead(Hierarchy& hierarchy, Level level, const ChunkInfo& chunk,
-                              absl::Span<const Bytes> pages, const absl::StatusOr<Label>& label) {
+                              absl::Span<const Bytes> pages,
+                              const absl::StatusOr<ReadResult>& label) {
   TierCounters& counters = hierarchy.counters[level];
   if (label.ok()) counters.read_bytes += chunk.size_bytes;
   if (label.ok() && Intact(chunk, pages, *label)) return std::nullopt;
@@ -32,9 +33,9 @@ void DropDamaged(Hierarchy& hierarchy, const Pin& pin) {
   if (!hierarchy.pool.arena().Erase(pin)) return;
   ++hierarchy.counters[kPoolLevel].checksum_failures;
   if (hierarchy.FindBelowPool(pin.chunk().id) == hierarchy.end_level()) {
-    hierarchy.traffic.NoteDamaged(pin.chunk());
+    hierarchy.access_tracker.NoteDamaged(pin.chunk());
   }
-  hierarchy.pool_findings.AddDropped(pin.chunk());
+  hierarchy.patrol_queue.AddDropped(pin.chunk());
 }
 
 }  // namespace kvloft

@@ -13,7 +13,7 @@ struct Sealing {
     for (const auto& cascade : cascades) cascade->Add(chain, request, ticket);
   }
 
-  Ticket ticket;
+  InflightGuard ticket;
   absl::Span<const std::unique_ptr<Cascade>> cascades;
   std::shared_ptr<const Chain> chain;
   uint32_t request = 0;
@@ -30,12 +30,12 @@ void ForgetUnverified(Hierarchy& hierarchy, const ChunkId& id) {
   if (hierarchy.HeldByTierThatIsDown(id)) hierarchy.suspects.Add(id);
 }
 
-StoreDrop DropFor(Refusal refusal) {
-  if (refusal == Refusal::kFull) return StoreDrop::kPoolFull;
-  return refusal == Refusal::kOverQuota ? StoreDrop::kOverQuota : StoreDrop::kPurged;
+StoreDrop DropFor(AllocError refusal) {
+  if (refusal == AllocError::kFull) return StoreDrop::kPoolFull;
+  return refusal == AllocError::kOverQuota ? StoreDrop::kOverQuota : StoreDrop::kPurged;
 }
 
-void SealOn(Workers& checkers, Pool& pool, const std::shared_ptr<Sealing>& sealing) {
+void SealOn(ThreadPool& checkers, Pool& pool, const std::shared_ptr<Sealing>& sealing) {
   const std::vector<Pin>& pins = sealing->pins;
   for (size_t begin = 0, end = 0; begin < pins.size(); begin = end) {
     for (uint64_t size_bytes = 0; end < pins.size() && size_bytes < kBytesPerSealTask; ++end) {
@@ -59,8 +59,8 @@ Reservation::Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chai
       socket_(blocks.memory().SocketForStore(slices)),
       checkers_(blocks.memory().checkers()),
       began_(hierarchy_.clock.Now()),
-      use_(hierarchy_.traffic.NoteStore(*chain_, blocks)) {
-  hierarchy_.Touch(chain_->ids(), use_, Standing::kProven);
+      use_(hierarchy_.access_tracker.NoteStore(*chain_, blocks)) {
+  hierarchy_.Touch(chain_->ids(), use_, Segment::kProven);
   held_already_ = result_.count = blocks.end() - blocks.start();
   std::optional<StoreDrop> full;
   for (size_t index = 0; index < chain_->ids().size(); ++index) {
@@ -80,14 +80,15 @@ Reservation::Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chai
     }
   }
   if (full)
-    hierarchy_.traffic.NoteFate(*chain_, start_ + result_.count, blocks.end(), Fate::kDeclined);
+    hierarchy_.access_tracker.NoteFate(*chain_, start_ + result_.count, blocks.end(),
+                                       Fate::kDeclined);
 }
 
 // Pins go head first, with the allocations, so a head may evict its own tail and not the reverse.
 bool Reservation::KeepIfHeld(const ChunkId& id, bool offered) {
   const bool wanted = offered && hierarchy_.read_costs.TakeWantedInPool(id);
-  if (!wanted && hierarchy_.FindKeeper(id) < hierarchy_.end_level()) return true;
-  Pin pin = hierarchy_.pool.arena().Keep(id);
+  if (!wanted && hierarchy_.FindPinnableTier(id) < hierarchy_.end_level()) return true;
+  Pin pin = hierarchy_.pool.arena().TryPin(id);
   if (!pin) return hierarchy_.pool.arena().Contains(id);
   only_copies_.push_back(std::move(pin));
   return true;
@@ -98,8 +99,8 @@ std::optional<StoreDrop> Reservation::TakeRoom(size_t index) {
   ChunkInfo chunk = chain_->At(index);
   chunk.origin = chain_->stamp();
   if (chunk.size_bytes > arena.capacity_bytes()) return StoreDrop::kTooLarge;
-  Refusal refusal{};
-  Pin pin = arena.Allocate(chunk, Standing::kProven, &refusal, socket_);
+  AllocError refusal{};
+  Pin pin = arena.Allocate(chunk, Segment::kProven, &refusal, socket_);
   if (!pin) return DropFor(refusal);
   rooms_.push_back({index, std::move(pin)});
   return std::nullopt;
@@ -111,7 +112,8 @@ std::optional<StoreDrop> Reservation::InTheWayOfPurge() const {
   return std::nullopt;
 }
 
-void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, Ticket ticket) {
+void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades,
+                          InflightGuard ticket) {
   Pool& pool = hierarchy_.pool;
   const auto sealing = std::make_shared<Sealing>();
   sealing->ticket = std::move(ticket);
@@ -123,7 +125,7 @@ void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, T
     // Unless another store of the same key was quicker, or a purge.
     if (!pool.arena().Publish(room.pin)) continue;
     hierarchy_.counters[kPoolLevel].written_bytes += room.pin.chunk().size_bytes;
-    hierarchy_.keeps.Arrived(kPoolLevel, room.pin.chunk().id);
+    hierarchy_.timed_pins.Arrived(kPoolLevel, room.pin.chunk().id);
     if (room.checksum) {
       pool.Seal(room.pin, *room.checksum);
     } else {
@@ -131,14 +133,14 @@ void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, T
     }
   }
   if (!rooms_.empty()) pool.arena().Touch(chain_->ids(), use_);
-  hierarchy_.traffic.NoteFate(*chain_, start_, start_ + result_.count, Fate::kStored);
+  hierarchy_.access_tracker.NoteFate(*chain_, start_, start_ + result_.count, Fate::kStored);
   SealOn(checkers_ != nullptr ? *checkers_ : hierarchy_.workers, pool, sealing);
 }
 
 void Reservation::GiveUp(StoreDrop reason) {
   hierarchy_.dropped_stores.Add(reason, rooms_.size());
-  hierarchy_.traffic.NoteFate(*chain_, start_ + held_already_, start_ + result_.count,
-                              Fate::kFailed);
+  hierarchy_.access_tracker.NoteFate(*chain_, start_ + held_already_, start_ + result_.count,
+                                     Fate::kFailed);
 }
 
 }  // namespace kvloft

@@ -39,7 +39,7 @@ class Reservation {
 
   // Makes the chunks visible. They are sealed, at once if their checksums are known and else in the
   // background, and then cascaded. The ticket is kept until the cascades have ended.
-  void Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, Ticket ticket);
+  void Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, InflightGuard ticket);
   // In place of Publish: counts the chunks as dropped.
   void GiveUp(StoreDrop reason);
 
@@ -52,9 +52,9 @@ class Reservation {
   const std::shared_ptr<const Chain> chain_;
   const uint32_t start_;
   const std::optional<uint32_t> socket_;
-  Workers* const checkers_;
+  ThreadPool* const checkers_;
   const absl::Time began_;
-  const Use use_;
+  const Access use_;
   std::vector<Room> rooms_;
   std::vector<Pin> only_copies_;  // Of the chain's other chunks, which no other tier has.
   TransferResult result_;

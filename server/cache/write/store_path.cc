@@ -19,9 +19,9 @@ constexpr absl::Duration kSliceTimeout = absl::Seconds(30);
 
 // Copies one rank's share of a store, a few batches at a time so that loads can pass between them.
 // One that comes in parts copies what each has blocks for, answers it, and waits for the next.
-class Stores::Slice : public std::enable_shared_from_this<Slice> {
+class StorePath::Slice : public std::enable_shared_from_this<Slice> {
  public:
-  Slice(Stores& stores, Joined joined, std::unique_ptr<EngineBlocks> blocks, bool in_parts,
+  Slice(StorePath& stores, Joined joined, std::unique_ptr<EngineBlocks> blocks, bool in_parts,
         TransferDone done)
       : ticket_(stores.hierarchy_.activity.Issue()),
         stores_(stores),
@@ -192,7 +192,7 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
     blocks_ = nullptr;
     reservation_ = nullptr;
     // Before any slice is answered as the last, so that a drain after that answer waits for it.
-    Ticket undrained = stores_.undrained_.Issue();
+    InflightGuard undrained = stores_.undrained_.Issue();
     std::shared_ptr<Reservation> whole;
     TransferResult result = store_->EndSlice(failure, whole);
     if (whole != nullptr) whole->Publish(stores_.cascades_, undrained);
@@ -207,8 +207,8 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
     if (done_ != nullptr) std::exchange(done_, nullptr)(std::move(result));
   }
 
-  const Ticket ticket_;
-  Stores& stores_;
+  const InflightGuard ticket_;
+  StorePath& stores_;
   Hierarchy& hierarchy_;
   const absl::Time began_;
   const std::optional<SliceKey> key_;
@@ -229,7 +229,7 @@ class Stores::Slice : public std::enable_shared_from_this<Slice> {
   std::optional<StoreDrop> failure_ ABSL_GUARDED_BY(mutex_);
 };
 
-Stores::Stores(Hierarchy& hierarchy)
+StorePath::StorePath(Hierarchy& hierarchy)
     : hierarchy_(hierarchy),
       waiting_places_(kMaxWaitingStores, "stores that wait for slices",
                       "check that every rank sends its own"),
@@ -240,8 +240,8 @@ Stores::Stores(Hierarchy& hierarchy)
   }
 }
 
-absl::Status Stores::Start(std::unique_ptr<EngineBlocks> blocks, const StoreParams& params,
-                           TransferDone& done) {
+absl::Status StorePath::Start(std::unique_ptr<EngineBlocks> blocks, const StoreParams& params,
+                              TransferDone& done) {
   if (params.stage == StoreStage::kPart) return Continue(std::move(blocks), done);
   const std::vector<Key>& keys = params.keys;
   const uint32_t slices = params.slices;
@@ -257,7 +257,8 @@ absl::Status Stores::Start(std::unique_ptr<EngineBlocks> blocks, const StorePara
                            " bytes");
   }
   KVLOFT_ASSIGN_OR_RETURN(Joined joined, Join(params, *blocks, std::max(slices, 1U), store_id));
-  if (joined.reservation) hierarchy_.keeps.Add(joined.reservation->chain(), *blocks, params.keep);
+  if (joined.reservation)
+    hierarchy_.timed_pins.Add(joined.reservation->chain(), *blocks, params.keep);
   if (params.stage == StoreStage::kWhole) {
     auto slice = std::make_shared<Slice>(*this, std::move(joined), std::move(blocks), false,
                                          std::move(done));
@@ -280,7 +281,7 @@ absl::Status Stores::Start(std::unique_ptr<EngineBlocks> blocks, const StorePara
   return absl::OkStatus();
 }
 
-absl::Status Stores::Continue(std::unique_ptr<EngineBlocks> part, TransferDone& done) {
+absl::Status StorePath::Continue(std::unique_ptr<EngineBlocks> part, TransferDone& done) {
   std::shared_ptr<Slice> slice;
   {
     MutexLock lock(mutex_);
@@ -295,16 +296,17 @@ absl::Status Stores::Continue(std::unique_ptr<EngineBlocks> part, TransferDone& 
   return absl::OkStatus();
 }
 
-absl::StatusOr<Stores::Joined> Stores::Join(const StoreParams& params, const EngineBlocks& blocks,
-                                            uint32_t slices, const std::string& store_id) {
+absl::StatusOr<StorePath::Joined> StorePath::Join(const StoreParams& params,
+                                                  const EngineBlocks& blocks, uint32_t slices,
+                                                  const std::string& store_id) {
   const std::shared_ptr<const Namespace>& space = blocks.registration().space;
   const std::string& tenant = space->spec().tenant;
   KVLOFT_ASSIGN_OR_RETURN(auto chunks, chunks_.Take(tenant, params.keys.size() * space->groups()));
   Origin stamp = hierarchy_.retention.Stamp(space->tenant_tag(), space->name_tag());
   stamp.generation = params.generation.value_or(stamp.generation);
   const auto chain = std::make_shared<const Chain>(space, params.keys, stamp);
-  Joined joined{.store = Keeping(std::make_shared<Store>(hierarchy_, chain, blocks, slices),
-                                 std::move(chunks))};
+  Joined joined{.store = WithPermits(std::make_shared<Store>(hierarchy_, chain, blocks, slices),
+                                     std::move(chunks))};
   if (slices > 1) {
     KVLOFT_ASSIGN_OR_RETURN(joined.store, Meet(*space, store_id, std::move(joined.store)));
   }
@@ -312,9 +314,9 @@ absl::StatusOr<Stores::Joined> Stores::Join(const StoreParams& params, const Eng
   return joined;
 }
 
-absl::StatusOr<std::shared_ptr<Store>> Stores::Meet(const Namespace& space,
-                                                    const std::string& store_id,
-                                                    std::shared_ptr<Store> own) {
+absl::StatusOr<std::shared_ptr<Store>> StorePath::Meet(const Namespace& space,
+                                                       const std::string& store_id,
+                                                       std::shared_ptr<Store> own) {
   const std::pair key(space.id(), store_id);
   MutexLock lock(mutex_);
   const auto found = waiting_.find(key);
@@ -323,14 +325,14 @@ absl::StatusOr<std::shared_ptr<Store>> Stores::Meet(const Namespace& space,
     if (--found->second.absent_slices == 0) waiting_.erase(found);
     return store;
   }
-  KVLOFT_ASSIGN_OR_RETURN(Shares::Claim place, waiting_places_.Take(space.spec().tenant));
+  KVLOFT_ASSIGN_OR_RETURN(FairLimiter::Permit place, waiting_places_.Take(space.spec().tenant));
   waiting_[key] = {own, own->slices() - 1, hierarchy_.clock.Now() + kSliceTimeout,
                    std::move(place)};
   return own;
 }
 
 // Each store's own lock may be held for as long as it reserves room, so none is taken under ours.
-std::vector<std::shared_ptr<Store>> Stores::WaitingStores() const {
+std::vector<std::shared_ptr<Store>> StorePath::WaitingStores() const {
   std::vector<std::shared_ptr<Store>> all;
   MutexLock lock(mutex_);
   all.reserve(waiting_.size());
@@ -338,7 +340,7 @@ std::vector<std::shared_ptr<Store>> Stores::WaitingStores() const {
   return all;
 }
 
-void Stores::EndUnwanted(bool all) {
+void StorePath::CancelExpired(bool all) {
   const absl::Time now = hierarchy_.clock.Now();
   std::vector<std::shared_ptr<Slice>> slices;
   std::vector<std::shared_ptr<Store>> overdue;
@@ -359,7 +361,7 @@ void Stores::EndUnwanted(bool all) {
   }
 }
 
-size_t Stores::size() const {
+size_t StorePath::size() const {
   return slices_ + std::ranges::count_if(WaitingStores(), &Store::holds_room);
 }
 

@@ -16,9 +16,9 @@
 
 namespace kvloft {
 
-class Stores {
+class StorePath {
  public:
-  explicit Stores(Hierarchy& hierarchy);
+  explicit StorePath(Hierarchy& hierarchy);
 
   // `blocks` stands for `params.transfer`. `done` is left alone on an error.
   absl::Status Start(std::unique_ptr<EngineBlocks> blocks, const StoreParams& params,
@@ -26,10 +26,10 @@ class Stores {
 
   // Gives up the stores whose other slices or parts are overdue or whose ranks are gone, or all
   // that wait.
-  void EndUnwanted(bool all = false);
+  void CancelExpired(bool all = false);
 
   // One for each published store, until it has been cascaded.
-  Tickets& undrained() { return undrained_; }
+  InflightTracker& undrained() { return undrained_; }
   Cascade& cascade(Level level) const { return *cascades_[level - 1]; }
   // Slices being copied, and stores that hold room for slices to come.
   size_t size() const;
@@ -41,7 +41,7 @@ class Stores {
     std::shared_ptr<Store> store;
     uint32_t absent_slices = 0;
     absl::Time deadline;
-    Shares::Claim place;
+    FairLimiter::Permit place;
   };
   struct Joined {
     std::shared_ptr<Store> store;
@@ -60,9 +60,9 @@ class Stores {
   std::vector<std::shared_ptr<Store>> WaitingStores() const;
 
   Hierarchy& hierarchy_;
-  Shares waiting_places_;
-  Shares chunks_;
-  Tickets undrained_;
+  FairLimiter waiting_places_;
+  FairLimiter chunks_;
+  InflightTracker undrained_;
   std::vector<std::unique_ptr<Cascade>> cascades_;
   LatencyHistogram latency_;
   std::atomic<size_t> slices_ = 0;

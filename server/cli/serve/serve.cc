@@ -90,7 +90,7 @@ void LogListening(const RpcServer& server, const AccessOptions& access,
 }
 
 // Answers clients until a signal comes.
-absl::Status Listen(Cache& cache, Workers& workers, RpcOptions options, HttpEndpoint* metrics,
+absl::Status Listen(Cache& cache, ThreadPool& workers, RpcOptions options, HttpEndpoint* metrics,
                     const StopSignal& stop) {
   options.status_json = StatusJson;
   const absl::StatusOr<std::unique_ptr<RpcServer>> server =
@@ -136,7 +136,7 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   static_assert(PoolRenewal::kStretchBytes == CudaIpc::kSlabBytes);
   pool->SetUnpinning(std::bind_front(&CudaIpc::WhileUnpinned, &cuda));
   const absl::Cleanup forget_cuda = [&pool] { pool->SetUnpinning(nullptr); };
-  Workers workers("kvloft-copy", config.threads);
+  ThreadPool workers("kvloft-copy", config.threads);
   Cache cache(*pool, tiers, workers, clock,
               {.tiers = config.tiers, .retention = RetentionOf(config)});
   const std::jthread ticker([&cache, &cuda](const std::stop_token& token) {

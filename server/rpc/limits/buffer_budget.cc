@@ -44,7 +44,7 @@ absl::StatusOr<BufferBudget::Buffer> BufferBudget::Take(absl::string_view tenant
 absl::StatusOr<BufferBudget::Buffer> BufferBudget::TryTake(absl::string_view tenant,
                                                            uint64_t size_bytes) {
   // A large chunk counts as half of a small limit at most, or no tenant's share would ever hold it.
-  KVLOFT_ASSIGN_OR_RETURN(Shares::Claim share,
+  KVLOFT_ASSIGN_OR_RETURN(FairLimiter::Permit share,
                           shares_.Take(tenant, std::min(size_bytes, limit_bytes_ / 2)));
   MemoryBudget::Claim memory = memory_.TakeForBuffer(WithItsMessages(size_bytes));
   if (memory == nullptr) {

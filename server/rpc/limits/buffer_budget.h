@@ -19,7 +19,7 @@ class BufferBudget {
  public:
   struct Return {
     BufferBudget* budget;
-    Shares::Claim share;
+    FairLimiter::Permit share;
     MemoryBudget::Claim memory;
     void operator()(const std::byte* data);
   };
@@ -39,7 +39,7 @@ class BufferBudget {
 
   MemoryBudget& memory_ = MemoryBudget::OfProcess();
   const uint64_t limit_bytes_;
-  Shares shares_;
+  FairLimiter shares_;
   WaitingRoom waiting_;
 };
 

@@ -27,8 +27,8 @@ static_assert(GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR <= 51,
 
 constexpr absl::string_view kBearer = "Bearer ";
 
-std::atomic<Doorkeeper*> on_duty = nullptr;
-thread_local std::optional<absl::StatusOr<Doorkeeper::Stream>> stream_of_thread;
+std::atomic<CallLimiter*> on_duty = nullptr;
+thread_local std::optional<absl::StatusOr<CallLimiter::Stream>> stream_of_thread;
 
 // Sees every call that keeps a thread, also reflection and a call whose message is malformed.
 class AroundHandlers final : public grpc::Server::GlobalCallbacks {
@@ -45,8 +45,8 @@ class AroundHandlers final : public grpc::Server::GlobalCallbacks {
 
 }  // namespace
 
-Doorkeeper::Doorkeeper(const Authenticator& authenticator, const Connections& connections,
-                       uint64_t stream_limit, uint64_t message_limit_bytes)
+CallLimiter::CallLimiter(const Authenticator& authenticator, const Connections& connections,
+                         uint64_t stream_limit, uint64_t message_limit_bytes)
     : authenticator_(authenticator),
       connections_(connections),
       message_limit_bytes_(message_limit_bytes),
@@ -58,7 +58,7 @@ Doorkeeper::Doorkeeper(const Authenticator& authenticator, const Connections& co
   std::call_once(once, [] { grpc::Server::SetGlobalCallbacks(new AroundHandlers); });
 }
 
-absl::StatusOr<Caller> Doorkeeper::Identify(const grpc::ServerContext& context) const {
+absl::StatusOr<Caller> CallLimiter::Identify(const grpc::ServerContext& context) const {
   Evidence evidence;
   const auto& headers = context.client_metadata();
   if (const auto header = headers.find("authorization"); header != headers.end()) {
@@ -77,7 +77,7 @@ absl::StatusOr<Caller> Doorkeeper::Identify(const grpc::ServerContext& context) 
   return authenticator_.Identify(evidence);
 }
 
-absl::StatusOr<Doorkeeper::Stream> Doorkeeper::AdmitStream(const grpc::ServerContext& context) {
+absl::StatusOr<CallLimiter::Stream> CallLimiter::AdmitStream(const grpc::ServerContext& context) {
   const auto admit = [&]() -> absl::StatusOr<Stream> {
     Stream stream;
     KVLOFT_ASSIGN_OR_RETURN(stream.caller, Identify(context));
@@ -88,8 +88,8 @@ absl::StatusOr<Doorkeeper::Stream> Doorkeeper::AdmitStream(const grpc::ServerCon
   return *stream_of_thread;
 }
 
-absl::StatusOr<Shares::Claim> Doorkeeper::AdmitMessage(const Caller& caller,
-                                                       const google::protobuf::Message& message) {
+absl::StatusOr<FairLimiter::Permit> CallLimiter::AdmitMessage(
+    const Caller& caller, const google::protobuf::Message& message) {
   return message_bytes_.Take(caller.tenant, kCallOverheadBytes + message.SpaceUsedLong());
 }
 

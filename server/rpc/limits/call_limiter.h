@@ -15,7 +15,7 @@
 
 namespace kvloft {
 
-class Doorkeeper {
+class CallLimiter {
  public:
   static constexpr int kMaxStreams = 128;
   // What each message is charged beside its own bytes.
@@ -24,13 +24,13 @@ class Doorkeeper {
   // A call that keeps one of gRPC's threads.
   struct Stream {
     Caller caller;
-    Shares::Claim place;
+    FairLimiter::Permit place;
   };
 
   // A process has one at a time, from before its server is built until that is gone.
   // Both limits are shared out among the tenants. The second is for unfinished calls.
-  Doorkeeper(const Authenticator& authenticator, const Connections& connections,
-             uint64_t stream_limit, uint64_t message_limit_bytes);
+  CallLimiter(const Authenticator& authenticator, const Connections& connections,
+              uint64_t stream_limit, uint64_t message_limit_bytes);
 
   uint64_t message_limit_bytes() const { return message_limit_bytes_; }
 
@@ -39,15 +39,15 @@ class Doorkeeper {
   // kept until gRPC has sent the answer.
   absl::StatusOr<Stream> AdmitStream(const grpc::ServerContext& context);
   // Keep the result for as long as the message.
-  absl::StatusOr<Shares::Claim> AdmitMessage(const Caller& caller,
-                                             const google::protobuf::Message& message);
+  absl::StatusOr<FairLimiter::Permit> AdmitMessage(const Caller& caller,
+                                                   const google::protobuf::Message& message);
 
  private:
   const Authenticator& authenticator_;
   const Connections& connections_;
   const uint64_t message_limit_bytes_;
-  Shares streams_;
-  Shares message_bytes_;
+  FairLimiter streams_;
+  FairLimiter message_bytes_;
 };
 
 }  // namespace kvloft

@@ -10,11 +10,11 @@ constexpr uint64_t kMaxTasks = 1024;
 
 }  // namespace
 
-BoundedWorkers::BoundedWorkers(const std::string& name, int threads, const std::string& what)
+FairThreadPool::FairThreadPool(const std::string& name, int threads, const std::string& what)
     : places_(kMaxTasks, what + " under way", "try again"), workers_(name, threads) {}
 
-void BoundedWorkers::Post(const std::string& party, Task task) {
-  absl::StatusOr<Shares::Claim> place = places_.Take(party);
+void FairThreadPool::Post(const std::string& party, Task task) {
+  absl::StatusOr<FairLimiter::Permit> place = places_.Take(party);
   if (!place.ok()) return task(place.status());
   MutexLock lock(mutex_);
   Line& line = lines_[party];
@@ -24,7 +24,7 @@ void BoundedWorkers::Post(const std::string& party, Task task) {
   workers_.Post([this, party] { TakeTurn(party); });
 }
 
-void BoundedWorkers::TakeTurn(const std::string& party) {
+void FairThreadPool::TakeTurn(const std::string& party) {
   Waiting next;
   {
     MutexLock lock(mutex_);

@@ -14,12 +14,12 @@
 
 namespace kvloft {
 
-class BoundedWorkers {
+class FairThreadPool {
  public:
   using Task = absl::AnyInvocable<void(const absl::Status&)>;
 
   // `what` names the tasks in an error, in the plural.
-  BoundedWorkers(const std::string& name, int threads, const std::string& what);
+  FairThreadPool(const std::string& name, int threads, const std::string& what);
 
   // Runs `task` once: on a worker with OK, or here and now with the reason for refusing it.
   void Post(const std::string& party, Task task);
@@ -27,7 +27,7 @@ class BoundedWorkers {
  private:
   struct Waiting {
     Task task;
-    Shares::Claim place;
+    FairLimiter::Permit place;
   };
   struct Line {
     std::deque<Waiting> waiting;
@@ -36,10 +36,10 @@ class BoundedWorkers {
 
   void TakeTurn(const std::string& party);
 
-  Shares places_;
+  FairLimiter places_;
   Mutex mutex_;
   absl::flat_hash_map<std::string, Line> lines_ ABSL_GUARDED_BY(mutex_);
-  Workers workers_;
+  ThreadPool workers_;
 };
 
 }  // namespace kvloft

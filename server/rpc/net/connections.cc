@@ -68,9 +68,9 @@ Connections::Connections(uint64_t limit)
 std::optional<int> Connections::Admit(const UniqueFd& connection) {
   const absl::StatusOr<Party> party = PartyOf(connection.get());
   if (!party.ok()) return std::nullopt;
-  Shares& places = party->user != nullptr ? unix_places_ : tcp_places_;
+  FairLimiter& places = party->user != nullptr ? unix_places_ : tcp_places_;
   MutexLock lock(mutex_);
-  absl::StatusOr<Shares::Claim> place = places.Take(party->name);
+  absl::StatusOr<FairLimiter::Permit> place = places.Take(party->name);
   if (!place.ok()) {
     if (clock_.Now() >= next_warning_) {
       LogWarning("refusing ", party->name, ": ", place.status().message());

@@ -37,15 +37,15 @@ class Connections {
  private:
   struct Open {
     ino_t inode = 0;  // Tells whether the number still means the same socket.
-    Shares::Claim place;
+    FairLimiter::Permit place;
     int unsent_bytes = 0;  // 0 unless the socket was full when it was last looked at.
     absl::Time unchanged_since;
   };
 
   const SteadyClock clock_;
   // Apart, so that the network cannot shut out this machine's engines.
-  Shares unix_places_;
-  Shares tcp_places_;
+  FairLimiter unix_places_;
+  FairLimiter tcp_places_;
 
   Mutex mutex_;
   absl::flat_hash_map<int, Open> open_ ABSL_GUARDED_BY(mutex_);  // By descriptor, as is `users_`.

@@ -17,7 +17,7 @@ class DescriptorService {
  public:
   // The requests are served on `workers`, which must be stopped before this object goes.
   DescriptorService(Cache& cache, const Authenticator& authenticator, Registrar& registrar,
-                    BoundedWorkers& workers)
+                    FairThreadPool& workers)
       : cache_(cache), authenticator_(authenticator), registrar_(registrar), workers_(workers) {}
 
   // `connection` is non-blocking and has something to read. Any thread may call it; it never waits.
@@ -37,7 +37,7 @@ class DescriptorService {
   Cache& cache_;
   const Authenticator& authenticator_;
   Registrar& registrar_;
-  BoundedWorkers& workers_;
+  FairThreadPool& workers_;
 };
 
 }  // namespace kvloft

@@ -90,8 +90,8 @@ struct EventService::Watch {
   absl::Time last_write;
 };
 
-EventService::EventService(Cache& cache, const Doorkeeper& doorkeeper)
-    : cache_(cache), doorkeeper_(doorkeeper), thread_(&EventService::Run, this) {}
+EventService::EventService(Cache& cache, const CallLimiter& call_limiter)
+    : cache_(cache), call_limiter_(call_limiter), thread_(&EventService::Run, this) {}
 
 EventService::~EventService() {
   {
@@ -174,7 +174,7 @@ bool EventService::Lasts(const std::shared_ptr<Watch>& watch) {
 
 // Asks each time who the caller is, so that a token's end is also that of its watches.
 absl::StatusOr<EventBatch> EventService::NextBatch(Watch& watch) {
-  KVLOFT_ASSIGN_OR_RETURN(const Caller caller, doorkeeper_.Identify(watch.context));
+  KVLOFT_ASSIGN_OR_RETURN(const Caller caller, call_limiter_.Identify(watch.context));
   if (watch.stream == nullptr) {
     KVLOFT_ASSIGN_OR_RETURN(watch.stream, Open(cache_, caller, watch.request));
     watch.tenant = caller.tenant;

@@ -21,7 +21,7 @@ using QueuedAdminService = v1::Admin::WithAsyncMethod_Status<
 
 class EventService {
  public:
-  EventService(Cache& cache, const Doorkeeper& doorkeeper);
+  EventService(Cache& cache, const CallLimiter& call_limiter);
   // The queue must have been closed.
   ~EventService();
 
@@ -40,7 +40,7 @@ class EventService {
   void Wake();
 
   Cache& cache_;
-  const Doorkeeper& doorkeeper_;
+  const CallLimiter& call_limiter_;
   const SteadyClock clock_;
   Mutex mutex_;
   CondVar woken_;

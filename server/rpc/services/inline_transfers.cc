@@ -177,7 +177,7 @@ absl::StatusOr<TransferResult> InlineTransfers::Put(const std::string& tenant, R
                                                     TimeLeft time_left) {
   const absl::Cleanup wake_the_next = [this] { waiting_to_read_.Wake(); };
   KVLOFT_ASSIGN_OR_RETURN(
-      const Shares::Claim turn,
+      const FairLimiter::Permit turn,
       waiting_to_read_.Until([&] { return readers_.Take(tenant); }, WhenToGiveUp(time_left)));
   v1::PutRequest message;
   if (!read(message)) return InvalidArgument("the Put has no message; the first names the chain");

@@ -34,7 +34,7 @@ class InlineTransfers {
  private:
   Cache& cache_;
   BufferBudget buffers_;
-  Shares readers_;
+  FairLimiter readers_;
   WaitingRoom waiting_to_read_;
 };
 

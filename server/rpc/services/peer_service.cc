@@ -27,7 +27,7 @@ absl::StatusOr<v1::FindResponse> FindChunks(Cache& cache, const FindCall& call) 
   if (!ids) return InvalidArgument("chunk_ids must be up to ", kMaxFindChunks, " whole ids");
   v1::FindResponse response;
   for (uint32_t index = 0; index < ids->size(); ++index) {
-    if (const std::optional<Origin> origin = cache.FindToLend((*ids)[index])) {
+    if (const std::optional<Origin> origin = cache.FindForPeer((*ids)[index])) {
       response.add_found(index);
       AppendRecord(*origin, *response.mutable_origins());
     }
@@ -65,19 +65,19 @@ class Batch : public std::enable_shared_from_this<Batch> {
   }
 
   // For each chunk, nothing if it is not to be had.
-  absl::StatusOr<std::vector<std::optional<Label>>> Fill(Cache& cache, GiveUp give_up) {
+  absl::StatusOr<std::vector<std::optional<ReadResult>>> Fill(Cache& cache, GiveUp give_up) {
     {
       MutexLock lock(mutex_);
       labels_.resize(chunks_.size());
     }
     std::byte* pages = FirstPage();
     for (size_t i = 0; i < chunks_.size(); pages += PaddedBytes(chunks_[i++])) {
-      cache.Lend({chunks_[i].id, chunks_[i].size_bytes}, {pages, PaddedBytes(chunks_[i])},
-                 shared_from_this(), [this, i](const absl::StatusOr<Label>& label) {
-                   MutexLock lock(mutex_);
-                   if (label.ok()) labels_[i] = *label;
-                   if (++answered_ == chunks_.size()) filled_.Signal();
-                 });
+      cache.ServePeerRead({chunks_[i].id, chunks_[i].size_bytes}, {pages, PaddedBytes(chunks_[i])},
+                          shared_from_this(), [this, i](const absl::StatusOr<ReadResult>& label) {
+                            MutexLock lock(mutex_);
+                            if (label.ok()) labels_[i] = *label;
+                            if (++answered_ == chunks_.size()) filled_.Signal();
+                          });
     }
     while (!give_up()) {
       MutexLock lock(mutex_);
@@ -87,7 +87,7 @@ class Batch : public std::enable_shared_from_this<Batch> {
     return absl::CancelledError("the peer has left");
   }
 
-  bool Send(absl::Span<const std::optional<Label>> labels,
+  bool Send(absl::Span<const std::optional<ReadResult>> labels,
             absl::FunctionRef<bool(const v1::ReadResponse&)> write) const {
     v1::ReadResponse message;
     for (uint32_t i = 0; i < labels.size(); ++i) {
@@ -120,15 +120,15 @@ class Batch : public std::enable_shared_from_this<Batch> {
   BufferBudget::Buffer buffer_;
   Mutex mutex_;
   CondVar filled_;
-  std::vector<std::optional<Label>> labels_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::optional<ReadResult>> labels_ ABSL_GUARDED_BY(mutex_);
   size_t answered_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace
 
-PeerService::PeerService(Cache& cache, Doorkeeper& doorkeeper)
+PeerService::PeerService(Cache& cache, CallLimiter& call_limiter)
     : cache_(cache),
-      doorkeeper_(doorkeeper),
+      call_limiter_(call_limiter),
       buffers_(std::make_shared<BufferBudget>(kLendingBytes)) {}
 
 void PeerService::ServeOn(CallQueue& queue) {
@@ -160,12 +160,13 @@ absl::StatusOr<v1::GreetResponse> PeerService::Answer(const v1::GreetRequest& re
 
 grpc::Status PeerService::Read(grpc::ServerContext* context, const v1::ReadRequest* request,
                                grpc::ServerWriter<v1::ReadResponse>* writer) {
-  return ToGrpc(Lend(*context, *request, *writer));
+  return ToGrpc(ServePeerRead(*context, *request, *writer));
 }
 
-absl::Status PeerService::Lend(grpc::ServerContext& context, const v1::ReadRequest& request,
-                               grpc::ServerWriter<v1::ReadResponse>& writer) {
-  KVLOFT_ASSIGN_OR_RETURN(const Doorkeeper::Stream stream, doorkeeper_.AdmitStream(context));
+absl::Status PeerService::ServePeerRead(grpc::ServerContext& context,
+                                        const v1::ReadRequest& request,
+                                        grpc::ServerWriter<v1::ReadResponse>& writer) {
+  KVLOFT_ASSIGN_OR_RETURN(const CallLimiter::Stream stream, call_limiter_.AdmitStream(context));
   KVLOFT_RETURN_IF_ERROR(RequirePeer(stream.caller));
   const auto left = [&context] { return context.IsCancelled(); };
   KVLOFT_ASSIGN_OR_RETURN(const auto batch,

@@ -19,7 +19,7 @@ namespace kvloft {
 class PeerService final
     : public v1::Peer::WithAsyncMethod_Greet<v1::Peer::WithAsyncMethod_Find<v1::Peer::Service>> {
  public:
-  PeerService(Cache& cache, Doorkeeper& doorkeeper);
+  PeerService(Cache& cache, CallLimiter& call_limiter);
 
   // Call it once the server has started.
   void ServeOn(CallQueue& queue);
@@ -29,18 +29,18 @@ class PeerService final
 
  private:
   absl::StatusOr<v1::GreetResponse> Answer(const v1::GreetRequest& request);
-  absl::Status Lend(grpc::ServerContext& context, const v1::ReadRequest& request,
-                    grpc::ServerWriter<v1::ReadResponse>& writer);
+  absl::Status ServePeerRead(grpc::ServerContext& context, const v1::ReadRequest& request,
+                             grpc::ServerWriter<v1::ReadResponse>& writer);
 
   Cache& cache_;
-  Doorkeeper& doorkeeper_;
+  CallLimiter& call_limiter_;
   // A drive that hangs keeps its buffer, and so this, beyond the service's end.
   const std::shared_ptr<BufferBudget> buffers_;
   StallWatch stalls_;
   // The daemon's list at the last answer, and its groups. Only the greeter touches them.
   std::shared_ptr<const PlaceList> places_ = std::make_shared<PlaceList>();
   SentGroups groups_{*places_};
-  BoundedWorkers greeter_{"kvloft-greet", 1, "greetings"};
+  FairThreadPool greeter_{"kvloft-greet", 1, "greetings"};
 };
 
 }  // namespace kvloft

@@ -25,7 +25,7 @@ uint64_t TotalBytes(absl::Span<const UniqueFd> descriptors) {
 
 }  // namespace
 
-Registrar::Registrar(Cache& cache, Workers& copy_workers, CudaIpc* cuda)
+Registrar::Registrar(Cache& cache, ThreadPool& copy_workers, CudaIpc* cuda)
     : cache_(cache),
       copy_workers_(copy_workers),
       cuda_(cuda),
@@ -82,7 +82,7 @@ Registrar::Mapped Registrar::Map(const std::string& tenant,
   if (ipc.empty()) return cuda_->Map(vmm, {descriptors, request.allocation_bytes()});
   KVLOFT_ASSIGN_OR_RETURN(auto handles, ClaimHandles(tenant, ipc));
   KVLOFT_ASSIGN_OR_RETURN(auto memory, cuda_->Map(ipc));
-  return Keeping(std::move(memory), std::move(handles));
+  return WithPermits(std::move(memory), std::move(handles));
 }
 
 Registrar::Mapped Registrar::MapHost(const std::string& tenant,
@@ -97,11 +97,11 @@ Registrar::Mapped Registrar::MapHost(const std::string& tenant,
   if (TotalBytes(descriptors) != size_bytes) {
     return InvalidArgument("the shared memory grew while it was being mapped; register it again");
   }
-  return Keeping(std::move(memory), std::move(mappings), std::move(bytes));
+  return WithPermits(std::move(memory), std::move(mappings), std::move(bytes));
 }
 
-absl::StatusOr<Shares::Claim> Registrar::ClaimHandles(const std::string& tenant,
-                                                      absl::Span<const CudaIpcRegion> regions) {
+absl::StatusOr<FairLimiter::Permit> Registrar::ClaimHandles(
+    const std::string& tenant, absl::Span<const CudaIpcRegion> regions) {
   auto held = std::make_shared<std::vector<std::shared_ptr<const std::string>>>();
   MutexLock lock(mutex_);
   absl::erase_if(handles_, [](const auto& entry) { return entry.second.expired(); });

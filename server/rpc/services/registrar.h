@@ -20,7 +20,7 @@ namespace kvloft {
 class Registrar {
  public:
   // `cuda` may be null.
-  Registrar(Cache& cache, Workers& copy_workers, CudaIpc* cuda);
+  Registrar(Cache& cache, ThreadPool& copy_workers, CudaIpc* cuda);
 
   // Waits for the kernel or the CUDA driver, so it is not for an RPC thread or a copy worker.
   absl::StatusOr<MemoryId> Register(const std::string& tenant,
@@ -34,15 +34,15 @@ class Registrar {
              absl::Span<const UniqueFd> descriptors);
   Mapped MapHost(const std::string& tenant, absl::Span<const UniqueFd> descriptors,
                  absl::Span<const HostRegion> regions, std::string staging_reason);
-  absl::StatusOr<Shares::Claim> ClaimHandles(const std::string& tenant,
-                                             absl::Span<const CudaIpcRegion> regions);
+  absl::StatusOr<FairLimiter::Permit> ClaimHandles(const std::string& tenant,
+                                                   absl::Span<const CudaIpcRegion> regions);
 
   Cache& cache_;
-  Workers& copy_workers_;
+  ThreadPool& copy_workers_;
   CudaIpc* const cuda_;
   // The daemon could allocate nothing once its mappings or its address space ran out.
-  Shares mappings_;
-  Shares mapped_bytes_;
+  FairLimiter mappings_;
+  FairLimiter mapped_bytes_;
   Mutex mutex_;
   // The tenant of each CUDA IPC handle in use. Unlike a descriptor, a handle might be guessed.
   absl::flat_hash_map<std::string, std::weak_ptr<const std::string>> handles_

@@ -42,18 +42,18 @@ struct AttachCall {
   std::optional<AttachmentId> attachment;
 };
 
-absl::StatusOr<AttachmentId> Attach(AttachCall& call, const Doorkeeper& doorkeeper) {
+absl::StatusOr<AttachmentId> Attach(AttachCall& call, const CallLimiter& call_limiter) {
   // The call outlasts the message, which may be large.
   EngineInfo engine = ReadEngine(std::exchange(call.request, v1::AttachRequest()));
-  KVLOFT_ASSIGN_OR_RETURN(const Caller caller, doorkeeper.Identify(call.context));
+  KVLOFT_ASSIGN_OR_RETURN(const Caller caller, call_limiter.Identify(call.context));
   engine.tenant = caller.tenant;
   return call.cache.Attach(std::move(engine));
 }
 
-void BeginAttachment(const std::shared_ptr<AttachCall>& call, const Doorkeeper& doorkeeper,
+void BeginAttachment(const std::shared_ptr<AttachCall>& call, const CallLimiter& call_limiter,
                      BootId boot_id) {
   void* tag = CallQueue::Tag([call](bool) {});
-  const absl::StatusOr<AttachmentId> attachment = Attach(*call, doorkeeper);
+  const absl::StatusOr<AttachmentId> attachment = Attach(*call, call_limiter);
   if (!attachment.ok()) return call->writer.Finish(ToGrpc(attachment.status()), tag);
   call->attachment = *attachment;
   v1::AttachResponse response;
@@ -175,7 +175,7 @@ void StartStore(Cache& cache, const StoreCall::Ptr& call) {
   });
 }
 
-void StartRegistration(Registrar& registrar, BoundedWorkers& workers,
+void StartRegistration(Registrar& registrar, FairThreadPool& workers,
                        const RegisterCall::Ptr& call) {
   if (!call->caller().local) {
     return call->Finish(absl::PermissionDeniedError(
@@ -227,7 +227,7 @@ void CacheService::ServeAttach(CallQueue& queue) {
                     return;
                   }
                   ServeAttach(queue);
-                  BeginAttachment(call, doorkeeper_, boot_id_);
+                  BeginAttachment(call, call_limiter_, boot_id_);
                 }));
 }
 
@@ -247,8 +247,8 @@ grpc::Status CacheService::Get(grpc::ServerContext* context, const v1::GetReques
 
 absl::StatusOr<TransferResult> CacheService::ServePut(grpc::ServerContext& context,
                                                       grpc::ServerReader<v1::PutRequest>& reader) {
-  KVLOFT_ASSIGN_OR_RETURN(const Doorkeeper::Stream stream, doorkeeper_.AdmitStream(context));
-  absl::StatusOr<Shares::Claim> message_bytes = nullptr;
+  KVLOFT_ASSIGN_OR_RETURN(const CallLimiter::Stream stream, call_limiter_.AdmitStream(context));
+  absl::StatusOr<FairLimiter::Permit> message_bytes = nullptr;
   absl::Duration patience = StallWatch::kLimit;
   uint64_t progress_bytes = 0;
   const auto read = [&](v1::PutRequest& message) {
@@ -259,7 +259,7 @@ absl::StatusOr<TransferResult> CacheService::ServePut(grpc::ServerContext& conte
       progress_bytes = 0;
     }
     message_bytes = nullptr;  // The former message is gone, and must not count against this one.
-    message_bytes = doorkeeper_.AdmitMessage(stream.caller, message);
+    message_bytes = call_limiter_.AdmitMessage(stream.caller, message);
     return message_bytes.ok();
   };
   absl::StatusOr<TransferResult> result = inline_.Put(stream.caller.tenant, read, [&] {
@@ -270,8 +270,8 @@ absl::StatusOr<TransferResult> CacheService::ServePut(grpc::ServerContext& conte
 
 absl::Status CacheService::ServeGet(grpc::ServerContext& context, const v1::GetRequest& request,
                                     grpc::ServerWriter<v1::GetResponse>& writer) {
-  KVLOFT_ASSIGN_OR_RETURN(const Doorkeeper::Stream stream, doorkeeper_.AdmitStream(context));
-  KVLOFT_ASSIGN_OR_RETURN(const auto bytes, doorkeeper_.AdmitMessage(stream.caller, request));
+  KVLOFT_ASSIGN_OR_RETURN(const CallLimiter::Stream stream, call_limiter_.AdmitStream(context));
+  KVLOFT_ASSIGN_OR_RETURN(const auto bytes, call_limiter_.AdmitMessage(stream.caller, request));
   const auto write = [&](const v1::GetResponse& message) {
     absl::Duration patience = StallWatch::kLimit;
     return UnlessStalled(context, patience, [&] { return writer.Write(message); });
@@ -305,7 +305,7 @@ void AdminService::ServeOn(CallQueue& queue) {
 
 grpc::Status AdminService::Drain(grpc::ServerContext* context, const v1::DrainRequest* /*request*/,
                                  v1::DrainResponse* /*response*/) {
-  const absl::StatusOr<Doorkeeper::Stream> stream = doorkeeper_.AdmitStream(*context);
+  const absl::StatusOr<CallLimiter::Stream> stream = call_limiter_.AdmitStream(*context);
   if (!stream.ok()) return ToGrpc(stream.status());
   if (cache_.Drain([context] { return context->IsCancelled(); })) return grpc::Status::OK;
   return {grpc::StatusCode::UNAVAILABLE, "the call ended before the tiers had caught up"};
@@ -313,7 +313,7 @@ grpc::Status AdminService::Drain(grpc::ServerContext* context, const v1::DrainRe
 
 grpc::Status AdminService::Purge(grpc::ServerContext* context, const v1::PurgeRequest* request,
                                  v1::PurgeResponse* /*response*/) {
-  const absl::StatusOr<Doorkeeper::Stream> stream = doorkeeper_.AdmitStream(*context);
+  const absl::StatusOr<CallLimiter::Stream> stream = call_limiter_.AdmitStream(*context);
   if (!stream.ok()) return ToGrpc(stream.status());
   // Early enough for the client to learn which tier has not finished.
   const absl::Duration margin = std::min(UntilDeadline(*context) / 4, absl::Seconds(1));
@@ -324,7 +324,7 @@ grpc::Status AdminService::Purge(grpc::ServerContext* context, const v1::PurgeRe
 
 grpc::Status AdminService::Retire(grpc::ServerContext* context, const v1::RetireRequest* request,
                                   v1::RetireResponse* /*response*/) {
-  const absl::StatusOr<Doorkeeper::Stream> stream = doorkeeper_.AdmitStream(*context);
+  const absl::StatusOr<CallLimiter::Stream> stream = call_limiter_.AdmitStream(*context);
   if (!stream.ok()) return ToGrpc(stream.status());
   const absl::Status right = RequireAdmin(stream->caller, "retire storage");
   if (!right.ok()) return ToGrpc(right);

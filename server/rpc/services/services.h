@@ -27,13 +27,13 @@ using QueuedCacheService =
 
 class CacheService final : public QueuedCacheService {
  public:
-  CacheService(Cache& cache, Doorkeeper& doorkeeper, Registrar& registrar,
-               BoundedWorkers& registrations)
+  CacheService(Cache& cache, CallLimiter& call_limiter, Registrar& registrar,
+               FairThreadPool& registrations)
       : cache_(cache),
-        doorkeeper_(doorkeeper),
+        call_limiter_(call_limiter),
         registrar_(registrar),
         registrations_(registrations),
-        inline_(cache, doorkeeper.message_limit_bytes()) {}
+        inline_(cache, call_limiter.message_limit_bytes()) {}
 
   // Call it once the server has started.
   void ServeOn(CallQueue& queue);
@@ -53,9 +53,9 @@ class CacheService final : public QueuedCacheService {
                      absl::FunctionRef<bool()> step);
 
   Cache& cache_;
-  Doorkeeper& doorkeeper_;
+  CallLimiter& call_limiter_;
   Registrar& registrar_;
-  BoundedWorkers& registrations_;
+  FairThreadPool& registrations_;
   const BootId boot_id_ = BootId::Random();
   InlineTransfers inline_;
   StallWatch stalls_;
@@ -63,12 +63,12 @@ class CacheService final : public QueuedCacheService {
 
 class AdminService final : public QueuedAdminService {
  public:
-  AdminService(Cache& cache, Doorkeeper& doorkeeper,
+  AdminService(Cache& cache, CallLimiter& call_limiter,
                std::function<std::string(const CacheStats&)> status_json)
       : cache_(cache),
-        doorkeeper_(doorkeeper),
+        call_limiter_(call_limiter),
         status_json_(std::move(status_json)),
-        events_(cache, doorkeeper) {}
+        events_(cache, call_limiter) {}
 
   // Call it once the server has started.
   void ServeOn(CallQueue& queue);
@@ -82,9 +82,9 @@ class AdminService final : public QueuedAdminService {
 
  private:
   Cache& cache_;
-  Doorkeeper& doorkeeper_;
+  CallLimiter& call_limiter_;
   const std::function<std::string(const CacheStats&)> status_json_;
-  BoundedWorkers status_workers_{"kvloft-status", 1, "Status calls"};
+  FairThreadPool status_workers_{"kvloft-status", 1, "Status calls"};
   EventService events_;
 };
 

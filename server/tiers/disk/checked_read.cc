@@ -5,7 +5,8 @@
 
 namespace kvloft {
 
-CheckedRead::CheckedRead(Workers& checkers, Pin pin, std::vector<Bytes> parts, Tier::ReadDone done)
+CheckedRead::CheckedRead(ThreadPool& checkers, Pin pin, std::vector<Bytes> parts,
+                         Tier::ReadDone done)
     : checkers_(checkers),
       parts_(std::move(parts)),
       pin_(std::move(pin)),
@@ -40,7 +41,7 @@ void CheckedRead::CheckArrived() {
 }
 
 void CheckedRead::Finish(const absl::Status& status) {
-  Label label{pin_.placement().checksum, pin_.OriginForPool()};
+  ReadResult label{pin_.placement().checksum, pin_.OriginForPool()};
   if (checksum_.Of(0) == label.checksum) {
     label.verified_bytes = pin_.chunk().size_bytes;
   } else {
@@ -49,7 +50,7 @@ void CheckedRead::Finish(const absl::Status& status) {
     for (const Bytes part : parts_) std::memset(part.data(), 0, part.size());
   }
   pin_ = {};
-  std::exchange(done_, nullptr)(status.ok() ? absl::StatusOr<Label>(label) : status);
+  std::exchange(done_, nullptr)(status.ok() ? absl::StatusOr<ReadResult>(label) : status);
 }
 
 }  // namespace kvloft

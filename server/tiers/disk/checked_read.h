@@ -19,7 +19,7 @@ class CheckedRead : public std::enable_shared_from_this<CheckedRead> {
  public:
   // `parts` are in the order of the chunk. `done` runs on `checkers`, once all have arrived or
   // failed and the pin is gone.
-  CheckedRead(Workers& checkers, Pin pin, std::vector<Bytes> parts, Tier::ReadDone done);
+  CheckedRead(ThreadPool& checkers, Pin pin, std::vector<Bytes> parts, Tier::ReadDone done);
 
   // Once for each part. It only queues work.
   void Arrived(size_t part, const absl::Status& status);
@@ -28,7 +28,7 @@ class CheckedRead : public std::enable_shared_from_this<CheckedRead> {
   void CheckArrived();
   void Finish(const absl::Status& status);
 
-  Workers& checkers_;
+  ThreadPool& checkers_;
   const std::vector<Bytes> parts_;
   // These belong to the one task that is checking.
   Pin pin_;

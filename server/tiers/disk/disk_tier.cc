@@ -93,16 +93,16 @@ class DiskTier final : public Tier {
 
   bool Contains(const ChunkId& id) const override { return HolderOf(id).drive != nullptr; }
 
-  std::unique_ptr<Hold> Keep(const ChunkId& id) override {
+  std::unique_ptr<TierPin> TryPin(const ChunkId& id) override {
     const std::shared_ptr<Drive> drive = HolderOf(id).drive;
-    Pin pin = drive != nullptr ? drive->arena().Keep(id) : Pin();
+    Pin pin = drive != nullptr ? drive->arena().TryPin(id) : Pin();
     return pin ? std::make_unique<PinHold>(std::move(pin)) : nullptr;
   }
 
-  std::vector<std::unique_ptr<Hold>> KeepAll(absl::Span<const ChunkId> ids) override {
-    std::vector<std::unique_ptr<Hold>> holds(ids.size());
+  std::vector<std::unique_ptr<TierPin>> TryPinAll(absl::Span<const ChunkId> ids) override {
+    std::vector<std::unique_ptr<TierPin>> holds(ids.size());
     ForEachInService([&](Drive& drive) {
-      std::vector<Pin> pins = drive.arena().KeepAll(ids);
+      std::vector<Pin> pins = drive.arena().TryPinAll(ids);
       for (size_t i = 0; i < ids.size(); ++i) {
         if (pins[i]) holds[i] = std::make_unique<PinHold>(std::move(pins[i]));
       }
@@ -110,7 +110,7 @@ class DiskTier final : public Tier {
     return holds;
   }
 
-  void Touch(absl::Span<const ChunkId> chain, const Use& use) override {
+  void Touch(absl::Span<const ChunkId> chain, const Access& use) override {
     ForEachInService([&](Drive& drive) { drive.arena().Touch(chain, use); });
   }
 
@@ -153,16 +153,16 @@ class DiskTier final : public Tier {
     return number + 1 < bays_.size() ? ListCursor(number + 1) : std::nullopt;
   }
 
-  void SetRules(std::shared_ptr<const Rules> rules) override {
+  void SetRules(std::shared_ptr<const RetentionRules> rules) override {
     for (const auto& bay : bays_) bay->SetRules(rules);
   }
 
-  void Scrub(ScrubDone done) override {
+  void EraseDead(EraseDone done) override {
     const auto outcome = std::make_shared<Outcome>(bays_.size(), std::move(done));
     // It counts as one more drive, so that `done` never runs on the caller's stack.
     ++outcome->left;
     for (size_t i = 0; i < bays_.size(); ++i) {
-      bays_[i]->Scrub([outcome, i](absl::Status status) {
+      bays_[i]->EraseDead([outcome, i](absl::Status status) {
         outcome->statuses[i] = std::move(status);
         if (--outcome->left == 0) outcome->Finish(JoinErrors(outcome->statuses));
       });
@@ -313,7 +313,7 @@ class DiskTier final : public Tier {
   // False if no drive is left to try.
   bool Send(const std::shared_ptr<PendingWrite>& write) {
     while (DriveBay* const bay = ChooseBay(*write)) {
-      WriteDone done = [this, write, bay](absl::StatusOr<std::unique_ptr<Hold>> hold) {
+      WriteDone done = [this, write, bay](absl::StatusOr<std::unique_ptr<TierPin>> hold) {
         if (!Drive::IsFault(hold.status())) {
           if (!write->failed_on.empty()) ++moved_writes_;
           return std::exchange(write->done, nullptr)(std::move(hold));
@@ -334,7 +334,7 @@ class DiskTier final : public Tier {
   Bays bays_;  // Never changed after the constructor.
   // Writes that failed on one drive and went to another, so that the cache saw no error.
   std::atomic<uint64_t> moved_writes_ = 0;
-  Workers replies_{"kvloft-reply", 1};  // For the calls that reach no drive.
+  ThreadPool replies_{"kvloft-reply", 1};  // For the calls that reach no drive.
   std::optional<FolderWatch> watch_;
 };
 

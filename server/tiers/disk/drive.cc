@@ -70,17 +70,17 @@ Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Pol
           capacity_pages, std::move(recovered), [this](uint32_t slot) { Retire(slot); }, policy),
       checkers_("kvloft-check", checkers),
       device_(std::move(device)) {
-  scrubber_.emplace(arena_, files_,
-                    Scrubber::Owner{.zero = [this](PageRange range) { return Erase(range); },
-                                    .clear_records = [this] { AwaitScribe(); },
-                                    .drop_stale_records = [this] { return DropStaleRecords(); }});
+  eraser_.emplace(arena_, files_,
+                  Eraser::Owner{.zero = [this](PageRange range) { return Erase(range); },
+                                .clear_records = [this] { AwaitScribe(); },
+                                .drop_stale_records = [this] { return DropStaleRecords(); }});
   if (records_are_true && !files_.read_only) MarkOpen(files_);
-  arena_.NoteUnknownResidue();
+  arena_.MarkAllFreeSpaceDirty();
 }
 
 void Drive::Close() {
   if (closing_.exchange(true)) return;
-  scrubber_.reset();
+  eraser_.reset();
   scribe_.WaitUntilIdle();
   device_ = nullptr;
   checkers_.WaitUntilIdle();
@@ -91,7 +91,7 @@ void Drive::Close() {
   scribe_.WaitUntilIdle();
   if (records_are_true_ && table_errors().count == 0 && !files_.read_only)
     SyncAndMarkClosed(files_);
-  eraser_ = {};
+  zeroing_file_ = {};
   files_.data = {};
   files_.table = {};
   files_.lock = {};
@@ -145,11 +145,11 @@ void Drive::Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> 
                   Tier::WriteDone done) {
   scribe_.Post([this, chunk, checksum, pages = std::move(pages), done = std::move(done)]() mutable {
     if (files_.Gone()) return done(LossOfFiles());
-    Refusal refusal{};
+    AllocError refusal{};
     ChunkInfo restated = chunk;
     restated.origin = arena_.rules()->FromPool(chunk.origin);
-    Pin pin = arena_.Allocate(restated, Standing::kProven, &refusal);
-    if (!pin && refusal == Refusal::kNotLive) return done(absl::AbortedError("it is not live"));
+    Pin pin = arena_.Allocate(restated, Segment::kProven, &refusal);
+    if (!pin && refusal == AllocError::kNotLive) return done(absl::AbortedError("it is not live"));
     if (!pin) return done(absl::ResourceExhaustedError("the drive is full of chunks in use"));
     ClearRetired();
     WritePages(std::move(pin), pages,
@@ -205,7 +205,7 @@ void Drive::Probe(Tier::ProbeDone done) {
   });
 }
 
-absl::StatusOr<std::unique_ptr<Hold>> Drive::Commit(Pin pin, uint64_t checksum) {
+absl::StatusOr<std::unique_ptr<TierPin>> Drive::Commit(Pin pin, uint64_t checksum) {
   pin.Seal(checksum);
   if (const absl::Status status = WriteRecords(files_.table.get(), pin.placement()); !status.ok()) {
     return WriteFault(status);
@@ -254,11 +254,11 @@ void Drive::AwaitScribe() {
 
 // Scrubs bypass the page cache as the chunks do, so the two never meet there.
 absl::Status Drive::OpenEraser() {
-  if (eraser_.valid()) return absl::OkStatus();
+  if (zeroing_file_.valid()) return absl::OkStatus();
   if (files_.Gone()) return LossOfFiles();
   KVLOFT_ASSIGN_OR_RETURN(DataFile file, OpenDataFile(files_.data_path));
   if (files_.Gone()) return LossOfFiles();  // The path may have led to somebody else's file.
-  eraser_ = std::move(file.fd);
+  zeroing_file_ = std::move(file.fd);
   return absl::OkStatus();
 }
 
@@ -291,9 +291,9 @@ absl::StatusOr<bool> Drive::HoldsItsBytes(const Pin& pin, Bytes buffer) {
     for (uint64_t at = extent.first_page * kPageBytes; at < end_bytes; at += buffer.size()) {
       if (closing_) return absl::CancelledError("the daemon is stopping");
       part = buffer.subspan(0, end_bytes - at);
-      KVLOFT_RETURN_IF_ERROR(WithContext(files_.data_path, ReadAt(eraser_.get(), at, part)));
+      KVLOFT_RETURN_IF_ERROR(WithContext(files_.data_path, ReadAt(zeroing_file_.get(), at, part)));
       checksum.Add(part);
-      ++scrub_steps_;
+      ++erase_steps_;
     }
   }
   // The rest of its last page was written as zeros. A torn write leaves a former chunk's bytes
@@ -306,10 +306,10 @@ absl::StatusOr<bool> Drive::HoldsItsBytes(const Pin& pin, Bytes buffer) {
 absl::Status Drive::Erase(PageRange range) {
   KVLOFT_RETURN_IF_ERROR(OpenEraser());
   const auto go_on = [this] {
-    ++scrub_steps_;
+    ++erase_steps_;
     return !closing_;
   };
-  KVLOFT_RETURN_IF_ERROR(OverwriteOnDevice(eraser_.get(), range, go_on));
+  KVLOFT_RETURN_IF_ERROR(OverwriteOnDevice(zeroing_file_.get(), range, go_on));
   return ZeroPages(files_.data.get(), range);
 }
 

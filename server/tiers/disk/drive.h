@@ -17,7 +17,7 @@
 
 namespace kvloft {
 
-class PinHold final : public Hold {
+class PinHold final : public TierPin {
  public:
   explicit PinHold(Pin pin) : pin_(std::move(pin)) {}
   Origin origin() const override { return pin_.OriginForPool(); }
@@ -52,14 +52,14 @@ class Drive {
   // Of clearing records, which no caller waits for.
   Errors table_errors() const;
   // It grows while a scrub makes progress.
-  uint64_t scrub_steps() const { return scrub_steps_; }
+  uint64_t erase_steps() const { return erase_steps_; }
 
   void Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone done);
   void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
              Tier::WriteDone done);
   void Discard(const ChunkId& id);
-  void Scrub(Tier::ScrubDone done) { scrubber_->Scrub(std::move(done)); }
-  PlaceReport Place() const { return scrubber_->Report(); }
+  void EraseDead(Tier::EraseDone done) { eraser_->EraseDead(std::move(done)); }
+  PlaceReport Place() const { return eraser_->Report(); }
   void Probe(Tier::ProbeDone done);
 
   // The calls below wait for storage.
@@ -75,7 +75,7 @@ class Drive {
   using Done = absl::AnyInvocable<void(Pin, absl::Status)>;
 
   void WritePages(Pin pin, absl::Span<const Bytes> pages, Done done);
-  absl::StatusOr<std::unique_ptr<Hold>> Commit(Pin pin, uint64_t checksum);
+  absl::StatusOr<std::unique_ptr<TierPin>> Commit(Pin pin, uint64_t checksum);
   void Retire(uint32_t slot);
   void ClearRetired();
   void AwaitScribe();
@@ -93,14 +93,14 @@ class Drive {
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<bool> closing_ = false;
   bool records_are_true_;  // The scrubber's, while there is one.
-  std::atomic<uint64_t> scrub_steps_ = 0;
+  std::atomic<uint64_t> erase_steps_ = 0;
   Arena arena_;
   // Makes every write to the table, which keeps a slot's clearing before its next record.
-  Workers scribe_{"kvloft-table", 1};
-  Workers checkers_;
+  ThreadPool scribe_{"kvloft-table", 1};
+  ThreadPool checkers_;
   std::unique_ptr<Device> device_;
-  UniqueFd eraser_;  // The data file without the page cache, from the first erasure on.
-  std::optional<Scrubber> scrubber_;
+  UniqueFd zeroing_file_;  // The data file without the page cache, from the first erasure on.
+  std::optional<Eraser> eraser_;
 };
 
 }  // namespace kvloft

@@ -80,7 +80,7 @@ void DriveBay::AddTo(TierState& state) const {
                   in_service_ ? drive_->description() : "out of service", ")");
 }
 
-void DriveBay::SetRules(std::shared_ptr<const Rules> rules) {
+void DriveBay::SetRules(std::shared_ptr<const RetentionRules> rules) {
   MutexLock lock(mutex_);
   rules_ = std::move(rules);
   if (drive_ != nullptr) drive_->arena().SetRules(*rules_);
@@ -98,17 +98,18 @@ void DriveBay::Observe(const Observer& observer) {
 bool DriveBay::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone& done) {
   const std::shared_ptr<Drive> drive = BeginCall(id);
   if (drive == nullptr) return false;
-  drive->Read(id, pages, [this, id, done = std::move(done)](absl::StatusOr<Label> label) mutable {
-    const bool answered =
-        label.ok() || absl::IsNotFound(label.status()) || absl::IsDataLoss(label.status());
-    EndCall(id, false, answered ? absl::OkStatus() : label.status());
-    if (!answered) {
-      // Aborted does not count towards the tier's breaker.
-      const absl::Status error = Named(label.status());
-      label = NeighbourIsInService() ? absl::AbortedError(error.message()) : error;
-    }
-    done(std::move(label));
-  });
+  drive->Read(
+      id, pages, [this, id, done = std::move(done)](absl::StatusOr<ReadResult> label) mutable {
+        const bool answered =
+            label.ok() || absl::IsNotFound(label.status()) || absl::IsDataLoss(label.status());
+        EndCall(id, false, answered ? absl::OkStatus() : label.status());
+        if (!answered) {
+          // Aborted does not count towards the tier's breaker.
+          const absl::Status error = Named(label.status());
+          label = NeighbourIsInService() ? absl::AbortedError(error.message()) : error;
+        }
+        done(std::move(label));
+      });
   return true;
 }
 
@@ -118,7 +119,7 @@ bool DriveBay::Write(const ChunkInfo& chunk, uint64_t checksum, const std::vecto
   if (drive == nullptr) return false;
   drive->Write(chunk, checksum, pages,
                [this, id = chunk.id,
-                done = std::move(done)](absl::StatusOr<std::unique_ptr<Hold>> hold) mutable {
+                done = std::move(done)](absl::StatusOr<std::unique_ptr<TierPin>> hold) mutable {
                  const bool failed = Drive::IsFault(hold.status());
                  const bool serves = EndCall(id, true, failed ? hold.status() : absl::OkStatus());
                  if (failed) hold = Named(hold.status());
@@ -204,14 +205,14 @@ void DriveBay::Probed(const absl::Status& status) {
   dispensable || hopeless ? TakeOutOfService(status) : NoteFailing(status);
 }
 
-void DriveBay::Scrub(Tier::ScrubDone done) {
+void DriveBay::EraseDead(Tier::EraseDone done) {
   absl::Status refusal;
   {
     MutexLock lock(mutex_);
     if (Serves()) {
-      scrub_done_ = std::move(done);
-      scrub_stalled_ = absl::ZeroDuration();
-      return BeginScrub();
+      erase_done_ = std::move(done);
+      erase_stalled_ = absl::ZeroDuration();
+      return BeginErase();
     }
     const bool retired =
         rules_ != nullptr && rules_->places != nullptr && rules_->places->IsRetired(folder_);
@@ -221,22 +222,22 @@ void DriveBay::Scrub(Tier::ScrubDone done) {
 }
 
 // Scrubs do not pile up behind one that hangs: the next begins when that has ended.
-void DriveBay::BeginScrub() {
-  ++scrubs_asked_;
-  if (std::exchange(scrubbing_, true)) return;
-  drive_->Scrub(
-      [this, number = scrubs_asked_](const absl::Status& status) { Scrubbed(number, status); });
+void DriveBay::BeginErase() {
+  ++erases_asked_;
+  if (std::exchange(erasing_, true)) return;
+  drive_->EraseDead(
+      [this, number = erases_asked_](const absl::Status& status) { Scrubbed(number, status); });
 }
 
 void DriveBay::Scrubbed(uint64_t number, const absl::Status& status) {
-  Tier::ScrubDone done;
+  Tier::EraseDone done;
   absl::Status outcome = Named(status);
   {
     MutexLock lock(mutex_);
-    scrubbing_ = false;
-    if (in_service_ && number != scrubs_asked_) return BeginScrub();
+    erasing_ = false;
+    if (in_service_ && number != erases_asked_) return BeginErase();
     if (!in_service_) outcome = WhyAway();
-    done = std::exchange(scrub_done_, nullptr);
+    done = std::exchange(erase_done_, nullptr);
   }
   if (done) done(outcome);
 }
@@ -249,21 +250,21 @@ void DriveBay::Tick() {
         absl::StrCat(what, " has made no progress for ", absl::FormatDuration(patience)));
   };
   const bool dispensable = NeighbourIsInService();
-  Tier::ScrubDone done;
+  Tier::EraseDone done;
   absl::Status outcome;
   {
     MutexLock lock(mutex_);
     if (probe_waited_) *probe_waited_ += absl::Seconds(1);
     if (probe_waited_ > patience && dispensable) TakeOutOfService(overdue("a probe"));
-    if (!scrub_done_) return;
+    if (!erase_done_) return;
     if (in_service_) {
-      const uint64_t before = std::exchange(scrub_steps_, drive_->scrub_steps());
-      scrub_stalled_ =
-          before == scrub_steps_ ? scrub_stalled_ + absl::Seconds(1) : absl::ZeroDuration();
-      if (scrub_stalled_ <= patience) return;
+      const uint64_t before = std::exchange(erase_steps_, drive_->erase_steps());
+      erase_stalled_ =
+          before == erase_steps_ ? erase_stalled_ + absl::Seconds(1) : absl::ZeroDuration();
+      if (erase_stalled_ <= patience) return;
     }
     outcome = in_service_ ? Named(overdue("erasing")) : WhyAway();
-    done = std::exchange(scrub_done_, nullptr);
+    done = std::exchange(erase_done_, nullptr);
   }
   done(outcome);
 }

@@ -48,7 +48,7 @@ class DriveBay : public std::enable_shared_from_this<DriveBay> {
   void AddTo(TierState& state) const;
 
   // The bay remembers these two for the drives to come.
-  void SetRules(std::shared_ptr<const Rules> rules);
+  void SetRules(std::shared_ptr<const RetentionRules> rules);
   void Observe(const Observer& observer);
 
   // These return false, and leave `done` alone, unless the drive is in service. Errors are Drive's.
@@ -58,7 +58,7 @@ class DriveBay : public std::enable_shared_from_this<DriveBay> {
   // For a drive that is away, these two call `done` at once with the reason. A scrub does not wait
   // for one that has been retired.
   void Probe(Tier::ProbeDone done);
-  void Scrub(Tier::ScrubDone done);
+  void EraseDead(Tier::EraseDone done);
   // If the drive's files have just been deleted, has them made again now and runs `then` after the
   // attempt. Otherwise it returns false.
   bool AfterRenewal(absl::AnyInvocable<void()> then);
@@ -72,7 +72,7 @@ class DriveBay : public std::enable_shared_from_this<DriveBay> {
   std::shared_ptr<Drive> BeginCall(const ChunkId& id);
   bool EndCall(const ChunkId& id, bool write, const absl::Status& status);
   void Probed(const absl::Status& status);
-  void BeginScrub() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void BeginErase() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Scrubbed(uint64_t number, const absl::Status& status);
   bool NeighbourIsInService() const ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status Named(const absl::Status& error) const;
@@ -82,7 +82,7 @@ class DriveBay : public std::enable_shared_from_this<DriveBay> {
   absl::Status WhyAway() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // These wait for storage, on the keeper or in OpenFirst.
-  void Keep();
+  void TryPin();
   bool Pause();
   void Look(Drive& drive);
   absl::Status Open(bool late);
@@ -106,7 +106,7 @@ class DriveBay : public std::enable_shared_from_this<DriveBay> {
   std::shared_ptr<Drive> drive_ ABSL_GUARDED_BY(mutex_);  // Until it is closed.
   bool in_service_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<absl::Status> first_outcome_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<const Rules> rules_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<const RetentionRules> rules_ ABSL_GUARDED_BY(mutex_);
   Observer observer_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Drive> arriving_ ABSL_GUARDED_BY(mutex_);  // It is open, and waits to be met.
   PlaceReport place_ ABSL_GUARDED_BY(mutex_);
@@ -127,11 +127,11 @@ class DriveBay : public std::enable_shared_from_this<DriveBay> {
 
   std::optional<absl::Duration> probe_waited_ ABSL_GUARDED_BY(mutex_);  // While one is under way.
   std::optional<absl::Time> probes_fail_since_ ABSL_GUARDED_BY(mutex_);
-  Tier::ScrubDone scrub_done_ ABSL_GUARDED_BY(mutex_);
-  uint64_t scrubs_asked_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool scrubbing_ ABSL_GUARDED_BY(mutex_) = false;  // Perhaps for a caller that was given up.
-  uint64_t scrub_steps_ ABSL_GUARDED_BY(mutex_) = 0;
-  absl::Duration scrub_stalled_ ABSL_GUARDED_BY(mutex_);
+  Tier::EraseDone erase_done_ ABSL_GUARDED_BY(mutex_);
+  uint64_t erases_asked_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool erasing_ ABSL_GUARDED_BY(mutex_) = false;  // Perhaps for a caller that was given up.
+  uint64_t erase_steps_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Duration erase_stalled_ ABSL_GUARDED_BY(mutex_);
 
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;

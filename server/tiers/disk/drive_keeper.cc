@@ -41,7 +41,7 @@ void DriveBay::Start(const std::vector<std::shared_ptr<DriveBay>>& bays) {
   for (const std::shared_ptr<DriveBay>& bay : bays) {
     if (bay.get() != this) neighbours_.push_back(bay);
   }
-  keeper_ = std::thread([self = shared_from_this()] { self->Keep(); });
+  keeper_ = std::thread([self = shared_from_this()] { self->TryPin(); });
   pthread_setname_np(keeper_.native_handle(), "kvloft-drive");
 }
 
@@ -53,14 +53,14 @@ void DriveBay::OpenFirst() {
 }
 
 void DriveBay::Stop() {
-  Tier::ScrubDone done;
+  Tier::EraseDone done;
   {
     MutexLock lock(mutex_);
     stopping_ = true;
     in_service_ = false;
     observer_ = nullptr;
     if (drive_ != nullptr) drive_->arena().Observe(nullptr);
-    done = std::exchange(scrub_done_, nullptr);
+    done = std::exchange(erase_done_, nullptr);
     changed_.SignalAll();
   }
   if (done) done(absl::CancelledError("the daemon is stopping"));
@@ -78,7 +78,7 @@ void DriveBay::AwaitStop(absl::Duration& patience) {
   keeper_.join();
 }
 
-void DriveBay::Keep() {
+void DriveBay::TryPin() {
   while (Pause()) {
     if (const std::shared_ptr<Drive> drive = InService()) Look(*drive);
     Close();
@@ -182,7 +182,7 @@ void DriveBay::PutInService(const std::shared_ptr<Drive>& drive) {
     drive_ = drive;
     in_service_ = true;
     if (rules_ == nullptr) return;
-    BeginScrub();  // For the purges that it has missed.
+    BeginErase();  // For the purges that it has missed.
   }
   AnnounceAll(drive->arena(), Change::kStored);
   LogInfo(options_.name, ": ", folder_, " is in service; adopted ", drive->arena().Usage().chunks,

@@ -58,7 +58,7 @@ class ThreadDevice final : public Device {
   Mutex mutex_;
   IoQueue queue_ ABSL_GUARDED_BY(mutex_){kThreads};
   bool pausing_ ABSL_GUARDED_BY(mutex_) = false;  // One more thread waits to start a write.
-  Workers threads_{"kvloft-disk", kThreads + 1};
+  ThreadPool threads_{"kvloft-disk", kThreads + 1};
 };
 
 }  // namespace

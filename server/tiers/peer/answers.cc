@@ -41,8 +41,8 @@ void CopyTo(absl::Span<const Bytes> pages, uint64_t offset_bytes, absl::string_v
 
 }  // namespace
 
-absl::StatusOr<Findings> ReadFindings(size_t asked, absl::Span<const uint32_t> found,
-                                      absl::string_view origins) {
+absl::StatusOr<FindResult> ReadFindings(size_t asked, absl::Span<const uint32_t> found,
+                                        absl::string_view origins) {
   return Spread<Origin>(asked, found, origins);
 }
 
@@ -71,7 +71,7 @@ absl::Status IncomingChunks::Fill(absl::string_view data) {
     if (Checksum({read.chunk.id, read.chunk.size_bytes}, read.pages) != label.checksum) {
       return Malformed("a chunk fails its checksum");
     }
-    std::exchange(read.done, nullptr)(Label{label.checksum, label.origin});
+    std::exchange(read.done, nullptr)(ReadResult{label.checksum, label.origin});
     filled_bytes_ = 0;
     ++next_;
     SkipAbsent();

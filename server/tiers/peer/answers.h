@@ -14,10 +14,10 @@
 namespace kvloft {
 
 // For each chunk that was asked about, nothing if the peer lacks it.
-using Findings = std::vector<std::optional<Origin>>;
+using FindResult = std::vector<std::optional<Origin>>;
 
-absl::StatusOr<Findings> ReadFindings(size_t asked, absl::Span<const uint32_t> found,
-                                      absl::string_view origins);
+absl::StatusOr<FindResult> ReadFindings(size_t asked, absl::Span<const uint32_t> found,
+                                        absl::string_view origins);
 
 struct PeerRead {
   WantedChunk chunk;

@@ -11,35 +11,35 @@ constexpr size_t kMaxHolders = 3;
 
 }  // namespace
 
-class Sightings::Kept final : public Hold {
+class PeerLocationCache::Kept final : public TierPin {
  public:
-  Kept(Sightings& sightings, const ChunkId& id) : sightings_(sightings), id_(id) {}
+  Kept(PeerLocationCache& sightings, const ChunkId& id) : sightings_(sightings), id_(id) {}
   ~Kept() override { sightings_.Release(id_); }
 
  private:
-  Sightings& sightings_;
+  PeerLocationCache& sightings_;
   const ChunkId id_;
 };
 
-void Sightings::SetRules(const Rules& rules) {
+void PeerLocationCache::SetRules(const RetentionRules& rules) {
   const auto ledger = rules.places != nullptr ? rules.places->PeerLedger() : rules.purges;
   if (ledger == nullptr) return;
   MutexLock lock(mutex_);
   rules_ = rules.For(ledger);
 }
 
-bool Sightings::met() const {
+bool PeerLocationCache::met() const {
   MutexLock lock(mutex_);
   return rules_.has_value();
 }
 
-Origin Sightings::ToPool(const Origin& origin) const {
+Origin PeerLocationCache::ToPool(const Origin& origin) const {
   MutexLock lock(mutex_);
   return rules_ ? rules_->ToPool(origin) : origin;
 }
 
-void Sightings::Note(const std::shared_ptr<PeerLink>& link, uint64_t question,
-                     absl::Span<const ChunkInfo> chunks, Findings& findings) {
+void PeerLocationCache::Note(const std::shared_ptr<PeerLink>& link, uint64_t question,
+                             absl::Span<const ChunkInfo> chunks, FindResult& findings) {
   findings.resize(chunks.size());
   MutexLock lock(mutex_);
   for (size_t i = 0; i < chunks.size(); ++i) {
@@ -55,7 +55,7 @@ void Sightings::Note(const std::shared_ptr<PeerLink>& link, uint64_t question,
   }
 }
 
-void Sightings::Add(const ChunkInfo& chunk, const Origin& origin, Holder holder) {
+void PeerLocationCache::Add(const ChunkInfo& chunk, const Origin& origin, Holder holder) {
   Entry& entry = entries_[chunk.id];
   entry.origin = origin;
   entry.size_bytes = chunk.size_bytes;
@@ -77,7 +77,7 @@ void Sightings::Add(const ChunkInfo& chunk, const Origin& origin, Holder holder)
   if (oldest->second.holds == 0) entries_.erase(oldest);
 }
 
-void Sightings::Forget(const ChunkId& id, const PeerLink* link) {
+void PeerLocationCache::Forget(const ChunkId& id, const PeerLink* link) {
   MutexLock lock(mutex_);
   const auto found = entries_.find(id);
   if (found == entries_.end()) return;
@@ -88,7 +88,7 @@ void Sightings::Forget(const ChunkId& id, const PeerLink* link) {
   holders.erase(gone.begin(), gone.end());
 }
 
-const Sightings::Holder* Sightings::BestOf(const Entry& entry) const {
+const PeerLocationCache::Holder* PeerLocationCache::BestOf(const Entry& entry) const {
   const Holder* best = nullptr;
   for (const Holder& holder : entry.holders) {
     if (holder.link->up() && (best == nullptr || holder.question > best->question)) best = &holder;
@@ -96,7 +96,7 @@ const Sightings::Holder* Sightings::BestOf(const Entry& entry) const {
   return Live(entry.origin) ? best : nullptr;
 }
 
-std::unique_ptr<Hold> Sightings::Keep(const ChunkId& id) {
+std::unique_ptr<TierPin> PeerLocationCache::TryPin(const ChunkId& id) {
   MutexLock lock(mutex_);
   const auto found = entries_.find(id);
   const Holder* const best = found == entries_.end() ? nullptr : BestOf(found->second);
@@ -105,7 +105,7 @@ std::unique_ptr<Hold> Sightings::Keep(const ChunkId& id) {
   return std::make_unique<Kept>(*this, id);
 }
 
-std::optional<Sightings::Source> Sightings::Best(const ChunkId& id) const {
+std::optional<PeerLocationCache::Source> PeerLocationCache::Best(const ChunkId& id) const {
   MutexLock lock(mutex_);
   const auto found = entries_.find(id);
   const Holder* const best = found == entries_.end() ? nullptr : BestOf(found->second);
@@ -113,7 +113,7 @@ std::optional<Sightings::Source> Sightings::Best(const ChunkId& id) const {
   return Source{best->link, found->second.size_bytes};
 }
 
-void Sightings::Release(const ChunkId& id) {
+void PeerLocationCache::Release(const ChunkId& id) {
   MutexLock lock(mutex_);
   const auto found = entries_.find(id);
   if (--found->second.holds == 0 && !found->second.recent) entries_.erase(found);

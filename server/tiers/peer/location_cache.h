@@ -16,7 +16,7 @@
 
 namespace kvloft {
 
-class Sightings {
+class PeerLocationCache {
  public:
   struct Source {
     std::shared_ptr<PeerLink> link;
@@ -25,20 +25,20 @@ class Sightings {
 
   // Takes the pool's rules, and goes by their ledger for peers. Chunks that are not live under that
   // are not seen, and none is while they have no such ledger.
-  void SetRules(const Rules& rules);
+  void SetRules(const RetentionRules& rules);
   bool met() const;
   Origin ToPool(const Origin& origin) const;
 
   // What one peer has answered to a question, which are numbered from 1 on. `findings` may be
   // empty, for no answer. It leaves those that count.
   void Note(const std::shared_ptr<PeerLink>& link, uint64_t question,
-            absl::Span<const ChunkInfo> chunks, Findings& findings);
+            absl::Span<const ChunkInfo> chunks, FindResult& findings);
   // Of one peer, or with null of all.
   void Forget(const ChunkId& id, const PeerLink* link);
 
   // Null unless a peer that is up has confirmed the chunk in its last answer. It only keeps the
   // sighting: the peer may still evict the chunk.
-  std::unique_ptr<Hold> Keep(const ChunkId& id);
+  std::unique_ptr<TierPin> TryPin(const ChunkId& id);
   // The peer that is up and has confirmed it last.
   std::optional<Source> Best(const ChunkId& id) const;
 
@@ -65,7 +65,7 @@ class Sightings {
   void Release(const ChunkId& id);
 
   mutable Mutex mutex_;
-  std::optional<Rules> rules_ ABSL_GUARDED_BY(mutex_);
+  std::optional<RetentionRules> rules_ ABSL_GUARDED_BY(mutex_);
   // An entry lasts while it is recent or held.
   absl::flat_hash_map<ChunkId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
   std::deque<ChunkId> by_age_ ABSL_GUARDED_BY(mutex_);

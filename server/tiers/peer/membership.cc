@@ -28,16 +28,17 @@ std::vector<std::string> NamesOf(const std::deque<Resolver>& resolvers) {
 
 }  // namespace
 
-Roster::Roster(OutgoingCalls& calls, const std::vector<std::string>& targets, LinkOptions options)
+Membership::Membership(OutgoingCalls& calls, const std::vector<std::string>& targets,
+                       LinkOptions options)
     : calls_(calls),
       options_(std::move(options)),
       resolvers_(targets.begin(), targets.end()),
       unresolved_(NamesOf(resolvers_)),
       places_(std::make_shared<PlaceList>()),
       groups_(std::make_shared<SentGroups>(*places_)),
-      thread_(&Roster::Run, this) {}
+      thread_(&Membership::Run, this) {}
 
-Roster::~Roster() {
+Membership::~Membership() {
   {
     MutexLock lock(mutex_);
     stopping_ = true;
@@ -49,7 +50,7 @@ Roster::~Roster() {
   AnswerWaiters();
 }
 
-std::vector<std::shared_ptr<PeerLink>> Roster::Up() const {
+std::vector<std::shared_ptr<PeerLink>> Membership::Up() const {
   std::vector<std::shared_ptr<PeerLink>> links;
   MutexLock lock(mutex_);
   for (const auto& [address, member] : members_) {
@@ -58,7 +59,7 @@ std::vector<std::shared_ptr<PeerLink>> Roster::Up() const {
   return links;
 }
 
-Roster::Summary Roster::Summarise() const {
+Membership::Summary Membership::Summarise() const {
   MutexLock lock(mutex_);
   Summary summary{.trouble = name_trouble_};
   for (const auto& [address, member] : members_) {
@@ -71,7 +72,7 @@ Roster::Summary Roster::Summarise() const {
   return summary;
 }
 
-std::vector<PlaceReport> Roster::Places() const {
+std::vector<PlaceReport> Membership::Places() const {
   MutexLock lock(mutex_);
   std::vector<PlaceReport> reports = {{.kind = PlaceKind::kPeerGroup,
                                        .location = last_teller_,
@@ -88,7 +89,7 @@ std::vector<PlaceReport> Roster::Places() const {
   return reports;
 }
 
-void Roster::SetPlaces(std::shared_ptr<const PlaceList> places) {
+void Membership::SetPlaces(std::shared_ptr<const PlaceList> places) {
   Hear({.groups = places}, "");
   MutexLock lock(mutex_);
   places_.swap(places);
@@ -102,7 +103,7 @@ void Roster::SetPlaces(std::shared_ptr<const PlaceList> places) {
   Wake();
 }
 
-absl::Status Roster::CheckAllAreTold() const {
+absl::Status Membership::CheckAllAreTold() const {
   std::vector<std::string> untold;
   MutexLock lock(mutex_);
   for (const Resolver& resolver : resolvers_) {
@@ -119,7 +120,7 @@ absl::Status Roster::CheckAllAreTold() const {
 }
 
 // Merges outside the lock, which lookups take. `address` is empty for this daemon's own news.
-void Roster::Hear(const PeerPurges& told, const std::string& address) {
+void Membership::Hear(const PeerPurges& told, const std::string& address) {
   if (told.groups == nullptr && told.ledger == nullptr) return;
   while (true) {
     std::shared_ptr<const SentGroups> known;
@@ -140,30 +141,30 @@ void Roster::Hear(const PeerPurges& told, const std::string& address) {
   }
 }
 
-bool Roster::IsOwedByName(const std::string& dns_name) const {
+bool Membership::IsOwedByName(const std::string& dns_name) const {
   const Place* const awaited = places_->FindAwaited(dns_name);
   return awaited != nullptr && !awaited->retired;
 }
 
-std::shared_ptr<const PurgeLedger> Roster::OwedTo(const Member& member) const {
+std::shared_ptr<const PurgeLedger> Membership::OwedTo(const Member& member) const {
   const Place* const awaited = places_->FindAwaited(member.link->address());
   if (awaited == nullptr || member.duplicate || awaited->purges->empty()) return nullptr;
   return member.received != nullptr && *member.received == *awaited->purges ? nullptr
                                                                             : awaited->purges;
 }
 
-void Roster::WhenInStep(absl::Duration limit, absl::AnyInvocable<void(bool)> done) {
+void Membership::WhenInStep(absl::Duration limit, absl::AnyInvocable<void(bool)> done) {
   MutexLock lock(mutex_);
   waiters_.push_back({version_, clock_.Now() + limit, std::move(done)});
   Wake();
 }
 
-void Roster::Wake() {
+void Membership::Wake() {
   woken_ = true;
   wake_.Signal();
 }
 
-void Roster::Run() {
+void Membership::Run() {
   pthread_setname_np(pthread_self(), "kvloft-roster");
   while (true) {
     calls_.RefreshToken();
@@ -177,7 +178,7 @@ void Roster::Run() {
   }
 }
 
-void Roster::FollowNames() {
+void Membership::FollowNames() {
   std::map<std::string, const Resolver*> wanted;
   absl::Status trouble;
   bool resolved = true;
@@ -215,7 +216,7 @@ void Roster::FollowNames() {
   }
 }
 
-bool Roster::IsDue(const Member& member) const {
+bool Membership::IsDue(const Member& member) const {
   // What its name is owed passes to its address first, or it would be greeted as a stranger.
   if (member.greeting || !introduced_ || IsOwedByName(member.dns_name)) return false;
   // One that is down or resting is tried too, so that a purge does not fail for a peer that is
@@ -227,7 +228,7 @@ bool Roster::IsDue(const Member& member) const {
   return now >= *member.last_greeted + (eager ? kStepInterval : kGreetingInterval);
 }
 
-void Roster::GreetThoseDue() {
+void Membership::GreetThoseDue() {
   std::vector<std::pair<Member, Attempt>> due;
   {
     MutexLock lock(mutex_);
@@ -248,8 +249,8 @@ void Roster::GreetThoseDue() {
   }
 }
 
-void Roster::Greeted(const std::shared_ptr<PeerLink>& link, const Attempt& attempt,
-                     absl::StatusOr<Greeting> greeting) {
+void Membership::Greeted(const std::shared_ptr<PeerLink>& link, const Attempt& attempt,
+                         absl::StatusOr<Greeting> greeting) {
   if (greeting.ok()) Hear(std::exchange(greeting->told, {}), link->address());
   MutexLock lock(mutex_);
   const auto found = members_.find(link->address());
@@ -281,13 +282,13 @@ void Roster::Greeted(const std::shared_ptr<PeerLink>& link, const Attempt& attem
   }
 }
 
-bool Roster::InStep(uint64_t version) const {
+bool Membership::InStep(uint64_t version) const {
   return resolved_ && std::ranges::all_of(members_, [version](const auto& entry) {
            return entry.second.last_greeted && entry.second.tried_version >= version;
          });
 }
 
-void Roster::AnswerWaiters() {
+void Membership::AnswerWaiters() {
   std::vector<std::pair<absl::AnyInvocable<void(bool)>, bool>> answers;
   {
     MutexLock lock(mutex_);

@@ -20,7 +20,7 @@
 
 namespace kvloft {
 
-class Roster {
+class Membership {
  public:
   struct Summary {
     size_t peers = 0;  // Without this daemon, and with each of the others once.
@@ -29,9 +29,9 @@ class Roster {
   };
 
   // Each target is HOST:PORT.
-  Roster(OutgoingCalls& calls, const std::vector<std::string>& targets, LinkOptions options);
+  Membership(OutgoingCalls& calls, const std::vector<std::string>& targets, LinkOptions options);
   // Closes `calls`.
-  ~Roster();
+  ~Membership();
 
   std::vector<std::shared_ptr<PeerLink>> Up() const;
   Summary Summarise() const;

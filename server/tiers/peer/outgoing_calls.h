@@ -50,8 +50,8 @@ class OutgoingCalls {
   absl::flat_hash_set<grpc::ClientContext*> contexts_ ABSL_GUARDED_BY(mutex_);
   size_t tags_ ABSL_GUARDED_BY(mutex_) = 0;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
-  Workers posted_{"kvloft-peer", 1};
-  Workers pollers_;
+  ThreadPool posted_{"kvloft-peer", 1};
+  ThreadPool pollers_;
 };
 
 }  // namespace kvloft

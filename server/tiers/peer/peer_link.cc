@@ -222,7 +222,7 @@ void PeerLink::NoteFailure(const ConnectionPtr& connection, const absl::Status& 
 }
 
 void PeerLink::Find(const std::string& packed_ids,
-                    absl::AnyInvocable<void(absl::StatusOr<Findings>)> done) {
+                    absl::AnyInvocable<void(absl::StatusOr<FindResult>)> done) {
   ConnectionPtr connection;
   {
     MutexLock lock(mutex_);
@@ -241,7 +241,7 @@ void PeerLink::Find(const std::string& packed_ids,
       [self = shared_from_this(), connection, asked = packed_ids.size() / sizeof(ChunkId),
        done = std::move(done)](const absl::Status& status,
                                const v1::FindResponse& response) mutable {
-        absl::StatusOr<Findings> findings =
+        absl::StatusOr<FindResult> findings =
             status.ok() ? ReadFindings(asked, response.found(), response.origins()) : status;
         self->NoteFind(connection, findings.status());
         done(std::move(findings));

@@ -54,7 +54,8 @@ class PeerLink : public std::enable_shared_from_this<PeerLink> {
   void TakeDown(const absl::Status& why);
 
   // `packed_ids` are ChunkIds.
-  void Find(const std::string& packed_ids, absl::AnyInvocable<void(absl::StatusOr<Findings>)> done);
+  void Find(const std::string& packed_ids,
+            absl::AnyInvocable<void(absl::StatusOr<FindResult>)> done);
   // Reads that wait together go in one call.
   void Read(PeerRead read);
 

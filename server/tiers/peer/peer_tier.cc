@@ -29,7 +29,7 @@ class Question {
 
   absl::Span<const ChunkInfo> chunks() const { return chunks_; }
 
-  void Answer(const Findings& findings) {
+  void Answer(const FindResult& findings) {
     absl::AnyInvocable<void()> done;
     {
       MutexLock lock(mutex_);
@@ -57,10 +57,10 @@ class PeerTier final : public Tier {
   explicit PeerTier(PeerOptions options)
       : options_(std::move(options)),
         calls_(options_.link.credentials.token_file),
-        roster_(calls_, options_.targets, options_.link) {}
+        membership_(calls_, options_.targets, options_.link) {}
 
   void Ask(const std::vector<ChunkInfo>& chunks, absl::AnyInvocable<void()> done) override {
-    const std::vector<std::shared_ptr<PeerLink>> links = roster_.Up();
+    const std::vector<std::shared_ptr<PeerLink>> links = membership_.Up();
     if (links.empty()) return done();
     const auto question = std::make_shared<Question>(
         absl::MakeConstSpan(chunks).subspan(0, kMaxFindChunks), links.size(), std::move(done));
@@ -68,9 +68,9 @@ class PeerTier final : public Tier {
     for (const ChunkInfo& chunk : question->chunks()) AppendRecord(chunk.id, packed_ids);
     const uint64_t number = ++questions_;
     for (const std::shared_ptr<PeerLink>& link : links) {
-      link->Find(packed_ids, [this, link, question, number](absl::StatusOr<Findings> answer) {
+      link->Find(packed_ids, [this, link, question, number](absl::StatusOr<FindResult> answer) {
         if (!answer.ok()) ++failed_questions_;
-        Findings findings = std::move(answer).value_or(Findings());
+        FindResult findings = std::move(answer).value_or(FindResult());
         sightings_.Note(link, number, question->chunks(), findings);
         question->Answer(findings);
       });
@@ -78,7 +78,7 @@ class PeerTier final : public Tier {
   }
 
   bool Contains(const ChunkId& id) const override { return sightings_.Best(id).has_value(); }
-  std::unique_ptr<Hold> Keep(const ChunkId& id) override { return sightings_.Keep(id); }
+  std::unique_ptr<TierPin> TryPin(const ChunkId& id) override { return sightings_.TryPin(id); }
   void Discard(const ChunkId& id) override { sightings_.Forget(id, nullptr); }
 
   void Read(const ChunkId& id, absl::Span<const Bytes> pages, ReadDone done) override {
@@ -94,22 +94,22 @@ class PeerTier final : public Tier {
   }
 
   // It holds nothing itself, and what peers keep is for them to decide.
-  void Touch(absl::Span<const ChunkId> /*chain*/, const Use& /*use*/) override {}
+  void Touch(absl::Span<const ChunkId> /*chain*/, const Access& /*use*/) override {}
   void Observe(const Observer& /*observer*/) override {}
   ListCursor List(uint64_t /*cursor*/, std::vector<ChunkId>& /*ids*/) const override {
     return std::nullopt;
   }
 
-  void SetRules(std::shared_ptr<const Rules> rules) override {
+  void SetRules(std::shared_ptr<const RetentionRules> rules) override {
     sightings_.SetRules(*rules);
-    roster_.SetPlaces(rules->places != nullptr ? rules->places : std::make_shared<PlaceList>());
+    membership_.SetPlaces(rules->places != nullptr ? rules->places : std::make_shared<PlaceList>());
   }
 
-  void Scrub(ScrubDone done) override {
-    roster_.WhenInStep(
+  void EraseDead(EraseDone done) override {
+    membership_.WhenInStep(
         3 * std::max(options_.link.timeout, options_.link.lookup_timeout),
         [this, done = std::move(done)](bool in_step) mutable {
-          absl::Status status = roster_.CheckAllAreTold();
+          absl::Status status = membership_.CheckAllAreTold();
           if (!in_step) {
             status.Update(absl::UnavailableError("not every peer has been told yet"));
           }
@@ -117,23 +117,23 @@ class PeerTier final : public Tier {
         });
   }
 
-  std::vector<PlaceReport> Places() const override { return roster_.Places(); }
+  std::vector<PlaceReport> Places() const override { return membership_.Places(); }
 
   // Peers come and go, so State tells how they are, and no outcome here is a failure.
   void Probe(ProbeDone done) override {
-    roster_.WhenInStep(kFirstGreetingsLimit,
-                       [done = std::move(done)](bool) mutable { done(absl::OkStatus()); });
+    membership_.WhenInStep(kFirstGreetingsLimit,
+                           [done = std::move(done)](bool) mutable { done(absl::OkStatus()); });
   }
 
   TierState State() const override {
-    const Roster::Summary summary = roster_.Summarise();
+    const Membership::Summary summary = membership_.Summarise();
     // A peer is of no use until the daemon's list of places has its group.
     const size_t up = sightings_.met() ? summary.up : 0;
     return {.name = options_.name,
             .type = "peer",
             .detail = absl::StrCat(absl::StrJoin(options_.targets, ", "), " (", up, " of ",
                                    summary.peers, " peers answer)"),
-            .reach = Reach::kPeers,
+            .reach = TierScope::kPeers,
             .healthy = summary.up > 0 || summary.trouble.ok(),
             .io_errors = failed_questions_,
             .last_error = std::string(summary.trouble.message())};
@@ -142,13 +142,13 @@ class PeerTier final : public Tier {
  private:
   // `failure` is the answer if there is no other peer to try.
   void TryNextPeer(PeerRead read, int tries_left, const absl::Status& failure) {
-    const std::optional<Sightings::Source> source = sightings_.Best(read.chunk.id);
+    const std::optional<PeerLocationCache::Source> source = sightings_.Best(read.chunk.id);
     if (!source || tries_left == 0) {
       return calls_.Post([failure, done = std::move(read.done)](bool) mutable { done(failure); });
     }
     PeerRead attempt{{read.chunk.id, source->size_bytes}, read.pages};
     attempt.done = [this, link = source->link, read = std::move(read), tries_left,
-                    failure](absl::StatusOr<Label> label) mutable {
+                    failure](absl::StatusOr<ReadResult> label) mutable {
       if (label.ok()) {
         label->origin = sightings_.ToPool(label->origin);
         return read.done(std::move(label));
@@ -164,8 +164,8 @@ class PeerTier final : public Tier {
   std::atomic<uint64_t> questions_ = 0;
   std::atomic<uint64_t> failed_questions_ = 0;
   OutgoingCalls calls_;
-  Sightings sightings_;
-  Roster roster_;  // Last, because its end is that of every call.
+  PeerLocationCache sightings_;
+  Membership membership_;  // Last, because its end is that of every call.
 };
 
 }  // namespace

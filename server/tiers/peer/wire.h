@@ -28,7 +28,7 @@ struct WantedChunk {
   uint32_t size_bytes = 0;
 };
 
-// What a peer may say of a Label. Whether the bytes are right is for the receiver to find out.
+// What a peer may say of a ReadResult. Whether the bytes are right is for the receiver to find out.
 struct SentLabel {
   uint64_t checksum = 0;
   Origin origin;

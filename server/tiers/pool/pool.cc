@@ -152,7 +152,7 @@ std::vector<std::string> Pool::files() const {
 }
 
 PlaceReport Pool::Place() const {
-  PlaceReport report = scrubber_.Report();
+  PlaceReport report = eraser_.Report();
   report.kind = PlaceKind::kPool;
   return report;
 }
@@ -174,7 +174,7 @@ absl::Status Pool::OrphanFreeSpace() {
       continue;
     }
     if (errno != EOPNOTSUPP) return ErrnoError("cannot clear the free space of ", files_.data_path);
-    arena_.NoteUnknownResidue();
+    arena_.MarkAllFreeSpaceDirty();
     break;
   }
   return absl::OkStatus();

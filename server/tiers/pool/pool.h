@@ -72,9 +72,9 @@ class Pool {
   // Notices files that have been deleted. The owner calls it several times a second.
   void Tick(absl::Time now) { renewal_.Tick(now); }
   // As a Tier's.
-  void Scrub(Tier::ScrubDone done) {
+  void EraseDead(Tier::EraseDone done) {
     renewal_.WithFolder(
-        [this, done = std::move(done)]() mutable { scrubber_.Scrub(std::move(done)); });
+        [this, done = std::move(done)]() mutable { eraser_.EraseDead(std::move(done)); });
   }
   PlaceReport Place() const;
   TierState State() const;
@@ -89,9 +89,8 @@ class Pool {
   PoolTable table_;
   PoolPages pages_;
   Arena arena_;
-  Scrubber scrubber_{
-      arena_, files_, {.zero = [this](PageRange range) { return pages_.Zero(range); }}};
-  PoolRenewal renewal_{files_, pages_, table_, arena_, scrubber_};
+  Eraser eraser_{arena_, files_, {.zero = [this](PageRange range) { return pages_.Zero(range); }}};
+  PoolRenewal renewal_{files_, pages_, table_, arena_, eraser_};
 };
 
 }  // namespace kvloft

@@ -38,7 +38,7 @@ void PoolRenewal::Tick(absl::Time now) {
   });
 }
 
-void PoolRenewal::WithFolder(Workers::Task task) {
+void PoolRenewal::WithFolder(ThreadPool::Task task) {
   thread_.Post([this, task = std::move(task)]() mutable {
     NoticeLoss();
     if (stage_ == Stage::kLost) RenewFolder();
@@ -60,7 +60,7 @@ void PoolRenewal::Look() {
   if (stage_ == Stage::kMoving) return BeginPass();
   const std::string ledger = absl::StrCat(files_.folder, "/", kPurgeFileName);
   if (!arena_.rules()->purges->empty() && access(ledger.c_str(), F_OK) != 0) {
-    scrubber_.StoreLedgerAgain();
+    eraser_.StoreLedgerAgain();
   }
 }
 
@@ -80,7 +80,7 @@ void PoolRenewal::RenewFolder() {
   if (closing_) return;
   if (const absl::Status status = MakeFiles(); !status.ok()) return NoteTrouble(status);
   stage_ = Stage::kMoving;
-  scrubber_.StoreLedgerAgain();
+  eraser_.StoreLedgerAgain();
   BeginPass();
 }
 

@@ -35,8 +35,8 @@ class PoolRenewal {
 
   // All of these must outlive it.
   PoolRenewal(const ArenaFiles& files, PoolPages& pages, PoolTable& table, Arena& arena,
-              Scrubber& scrubber)
-      : files_(files), pages_(pages), table_(table), arena_(arena), scrubber_(scrubber) {}
+              Eraser& eraser)
+      : files_(files), pages_(pages), table_(table), arena_(arena), eraser_(eraser) {}
   ~PoolRenewal() { closing_ = true; }
 
   // It may be null. The former one is not running once this returns.
@@ -44,7 +44,7 @@ class PoolRenewal {
   // Looks at the folder now and then.
   void Tick(absl::Time now);
   // Runs `task` on its thread, after making the folder again if it is gone.
-  void WithFolder(Workers::Task task);
+  void WithFolder(ThreadPool::Task task);
   // The pool is unhealthy for as long as it would not survive a restart.
   void AddTo(TierState& state) const;
 
@@ -66,7 +66,7 @@ class PoolRenewal {
   PoolPages& pages_;
   PoolTable& table_;
   Arena& arena_;
-  Scrubber& scrubber_;
+  Eraser& eraser_;
 
   // These belong to the thread.
   SharedFd target_;
@@ -84,7 +84,7 @@ class PoolRenewal {
   std::atomic<Stage> stage_ = Stage::kWhole;
   std::atomic<bool> looking_ = false;
   std::atomic<bool> closing_ = false;
-  Workers thread_{"kvloft-renew", 1};
+  ThreadPool thread_{"kvloft-renew", 1};
 };
 
 }  // namespace kvloft

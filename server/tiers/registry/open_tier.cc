@@ -54,7 +54,7 @@ struct Opening {
   absl::StatusOr<std::unique_ptr<Tier>> result ABSL_GUARDED_BY(mutex) =
       absl::UnavailableError("its storage has hung since start-up");
   // What the tier is to be told once it is there.
-  std::shared_ptr<const Rules> rules ABSL_GUARDED_BY(mutex);
+  std::shared_ptr<const RetentionRules> rules ABSL_GUARDED_BY(mutex);
   Observer observer ABSL_GUARDED_BY(mutex);
 };
 
@@ -66,11 +66,11 @@ TierState UnopenedState(const TierConfig& config) {
                   .healthy = false,
                   .capacity_bytes = config.size_bytes.value_or(0)};
   if (config.type->shared) {
-    state.reach = Reach::kShared;
+    state.reach = TierScope::kShared;
     state.window_bytes = kSharedWindowBytes;
     state.window_chunks = kSharedWindowChunks;
   } else if (config.type->size_meaning.empty()) {
-    state.reach = Reach::kPeers;  // It stores nothing, so all that it serves is other daemons'.
+    state.reach = TierScope::kPeers;  // It stores nothing, so all that it serves is other daemons'.
   }
   return state;
 }
@@ -88,15 +88,15 @@ class LateTier final : public Tier {
     return tier() != nullptr && tier()->Contains(id);
   }
 
-  std::unique_ptr<Hold> Keep(const ChunkId& id) override {
-    return tier() != nullptr ? tier()->Keep(id) : nullptr;
+  std::unique_ptr<TierPin> TryPin(const ChunkId& id) override {
+    return tier() != nullptr ? tier()->TryPin(id) : nullptr;
   }
 
-  std::vector<std::unique_ptr<Hold>> KeepAll(absl::Span<const ChunkId> ids) override {
-    return tier() != nullptr ? tier()->KeepAll(ids) : Tier::KeepAll(ids);
+  std::vector<std::unique_ptr<TierPin>> TryPinAll(absl::Span<const ChunkId> ids) override {
+    return tier() != nullptr ? tier()->TryPinAll(ids) : Tier::TryPinAll(ids);
   }
 
-  void Touch(absl::Span<const ChunkId> chain, const Use& use) override {
+  void Touch(absl::Span<const ChunkId> chain, const Access& use) override {
     if (tier() != nullptr) tier()->Touch(chain, use);
   }
 
@@ -128,14 +128,14 @@ class LateTier final : public Tier {
     return tier() != nullptr ? tier()->List(cursor, ids) : std::nullopt;
   }
 
-  void SetRules(std::shared_ptr<const Rules> rules) override {
+  void SetRules(std::shared_ptr<const RetentionRules> rules) override {
     MutexLock lock(opening_->mutex);
     opening_->rules = rules;
     if (tier() != nullptr) tier()->SetRules(std::move(rules));
   }
 
-  void Scrub(ScrubDone done) override {
-    tier() != nullptr ? tier()->Scrub(std::move(done)) : Refuse(std::move(done));
+  void EraseDead(EraseDone done) override {
+    tier() != nullptr ? tier()->EraseDead(std::move(done)) : Refuse(std::move(done));
   }
 
   std::vector<PlaceReport> Places() const override {
@@ -179,7 +179,7 @@ class LateTier final : public Tier {
   const TierConfig config_;
   const TierState unopened_;
   const std::shared_ptr<Opening> opening_;
-  Workers refusals_{"kvloft-late", 1};
+  ThreadPool refusals_{"kvloft-late", 1};
 };
 
 }  // namespace

@@ -10,21 +10,21 @@ constexpr absl::Duration kLeastBetweenFetches = absl::Seconds(1);
 
 }  // namespace
 
-absl::StatusOr<AwsKeys> KeyCache::Get() {
+absl::StatusOr<AwsCredentials> CredentialsCache::Get() {
   MutexLock lock(mutex_);
   if (clock_.Now() >= refresh_at_) StartFetch();
   while (fetching_ && clock_.Now() >= expiry_) fetched_.Wait(mutex_);
   return keys_;
 }
 
-bool KeyCache::Replace(const AwsKeys& refused) {
+bool CredentialsCache::Replace(const AwsCredentials& refused) {
   MutexLock lock(mutex_);
   if (keys_.ok() && *keys_ == refused) StartFetch();
   while (fetching_) fetched_.Wait(mutex_);
   return keys_.ok() && *keys_ != refused;
 }
 
-void KeyCache::StartFetch() {
+void CredentialsCache::StartFetch() {
   if (fetching_ || clock_.Now() < last_fetch_ + kLeastBetweenFetches) return;
   fetching_ = true;
   if (StartDetached([self = shared_from_this()] { self->Fetch(); }).ok()) return;
@@ -34,7 +34,7 @@ void KeyCache::StartFetch() {
   mutex_.Lock();
 }
 
-void KeyCache::Fetch() {
+void CredentialsCache::Fetch() {
   const absl::Time began = clock_.Now();
   absl::StatusOr<FetchedKeys> fetched = source_.fetch();
   MutexLock lock(mutex_);

@@ -56,21 +56,21 @@ struct Profile {
   std::string config_path = PathOf("AWS_CONFIG_FILE", "config");
 };
 
-absl::StatusOr<FetchedKeys> Checked(AwsKeys keys, absl::Duration refresh_after) {
+absl::StatusOr<FetchedKeys> Checked(AwsCredentials keys, absl::Duration refresh_after) {
   if (IsWellFormed(keys)) return FetchedKeys{std::move(keys), refresh_after};
   return InvalidArgument("the access key or the secret key is missing, or the access key or the ",
                          "session token has a space or a control character");
 }
 
-KeySource FromVariables() {
-  AwsKeys keys{.access_key_id = FirstVariable({"AWS_ACCESS_KEY_ID"}),
-               .secret_access_key = FirstVariable({"AWS_SECRET_ACCESS_KEY"}),
-               .session_token = FirstVariable({"AWS_SESSION_TOKEN"})};
+CredentialsProvider FromVariables() {
+  AwsCredentials keys{.access_key_id = FirstVariable({"AWS_ACCESS_KEY_ID"}),
+                      .secret_access_key = FirstVariable({"AWS_SECRET_ACCESS_KEY"}),
+                      .session_token = FirstVariable({"AWS_SESSION_TOKEN"})};
   return {"AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
           [keys = std::move(keys)] { return Checked(keys, absl::InfiniteDuration()); }};
 }
 
-KeySource FromFiles(const Profile& profile) {
+CredentialsProvider FromFiles(const Profile& profile) {
   return {absl::StrCat("the profile '", profile.name, "'"),
           [profile]() -> absl::StatusOr<FetchedKeys> {
             KVLOFT_ASSIGN_OR_RETURN(Fields settings, profile.Read());
@@ -124,17 +124,18 @@ absl::StatusOr<FetchedKeys> AssumeRole(HttpClient& http, const Endpoint& sts,
   return FetchedKeys{std::move(role.keys), lifetime / 2, lifetime};
 }
 
-absl::StatusOr<KeySource> FromWebIdentity(WebIdentity identity, const std::string& region,
-                                          std::shared_ptr<HttpClient> http) {
+absl::StatusOr<CredentialsProvider> FromWebIdentity(WebIdentity identity, const std::string& region,
+                                                    std::shared_ptr<HttpClient> http) {
   if (identity.role.empty()) {
     return InvalidArgument(
         "a web identity needs a role; set AWS_ROLE_ARN, or role_arn in its profile");
   }
   KVLOFT_ASSIGN_OR_RETURN(const Endpoint sts, FindEndpoint("sts", region));
   std::string name = absl::StrCat("the web identity in ", identity.token_file);
-  return KeySource{std::move(name), [http = std::move(http), sts, identity = std::move(identity)] {
-                     return AssumeRole(*http, sts, identity);
-                   }};
+  return CredentialsProvider{std::move(name),
+                             [http = std::move(http), sts, identity = std::move(identity)] {
+                               return AssumeRole(*http, sts, identity);
+                             }};
 }
 
 }  // namespace
@@ -171,8 +172,9 @@ absl::StatusOr<Endpoint> FindEndpoint(const std::string& service, const std::str
                                        absl::StartsWith(region, "cn-") ? ".cn" : "")};
 }
 
-absl::StatusOr<KeySource> FindKeySource(const std::string& profile, const std::string& region,
-                                        std::shared_ptr<HttpClient> http) {
+absl::StatusOr<CredentialsProvider> FindKeySource(const std::string& profile,
+                                                  const std::string& region,
+                                                  std::shared_ptr<HttpClient> http) {
   if (profile.empty()) {
     if (!FirstVariable({"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}).empty()) {
       return FromVariables();

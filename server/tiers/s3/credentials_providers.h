@@ -15,12 +15,12 @@
 namespace kvloft {
 
 struct FetchedKeys {
-  AwsKeys keys;
+  AwsCredentials keys;
   absl::Duration refresh_after = absl::InfiniteDuration();
   absl::Duration lifetime = absl::InfiniteDuration();
 };
 
-struct KeySource {
+struct CredentialsProvider {
   std::string name;  // For people.
   // May wait for a file or for STS.
   std::function<absl::StatusOr<FetchedKeys>()> fetch;
@@ -37,7 +37,8 @@ absl::StatusOr<std::string> FindRegion(const std::string& profile);
 // AWS_ENDPOINT_URL is set.
 absl::StatusOr<Endpoint> FindEndpoint(const std::string& service, const std::string& region);
 // InvalidArgument if there is none.
-absl::StatusOr<KeySource> FindKeySource(const std::string& profile, const std::string& region,
-                                        std::shared_ptr<HttpClient> http);
+absl::StatusOr<CredentialsProvider> FindKeySource(const std::string& profile,
+                                                  const std::string& region,
+                                                  std::shared_ptr<HttpClient> http);
 
 }  // namespace kvloft

@@ -137,7 +137,7 @@ bool IsWord(absl::string_view text) {
   });
 }
 
-bool IsWellFormed(const AwsKeys& keys) {
+bool IsWellFormed(const AwsCredentials& keys) {
   const auto fits_header = [](const std::string& text) {
     return text.size() <= kMaxTokenBytes && std::ranges::all_of(text, absl::ascii_isgraph);
   };

@@ -40,7 +40,7 @@ struct AwsError {
 AwsError ParseError(absl::string_view xml);
 
 struct ExpiringKeys {
-  AwsKeys keys;
+  AwsCredentials keys;
   absl::Time expiry;
 };
 
@@ -50,6 +50,6 @@ absl::StatusOr<ExpiringKeys> ParseAssumedRole(absl::string_view xml);
 // Whether it may be a region or an error's code, and so stand in a host name or a message.
 bool IsWord(absl::string_view text);
 // Whether the keys are there, and can stand in a header.
-bool IsWellFormed(const AwsKeys& keys);
+bool IsWellFormed(const AwsCredentials& keys);
 
 }  // namespace kvloft

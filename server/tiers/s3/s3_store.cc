@@ -63,10 +63,10 @@ struct Operation {
 class Bucket final : public ObjectStore {
  public:
   // Nothing in `options` is left out any more.
-  Bucket(S3Options options, std::shared_ptr<HttpClient> http, KeySource keys)
+  Bucket(S3Options options, std::shared_ptr<HttpClient> http, CredentialsProvider keys)
       : options_(std::move(options)),
         http_(std::move(http)),
-        keys_(std::make_shared<KeyCache>(std::move(keys))),
+        keys_(std::make_shared<CredentialsCache>(std::move(keys))),
         endpoint_(*options_.endpoint) {
     if (options_.addressing == Addressing::kVirtualHost) {
       endpoint_.host = absl::StrCat(options_.url.bucket, ".", endpoint_.host);
@@ -217,7 +217,7 @@ class Bucket final : public ObjectStore {
   }
 
   Attempt Try(const Operation& operation) {
-    const absl::StatusOr<AwsKeys> keys = keys_->Get();
+    const absl::StatusOr<AwsCredentials> keys = keys_->Get();
     if (!keys.ok()) return {keys.status(), absl::IsUnavailable(keys.status())};
     absl::StatusOr<HttpReply> reply = http_->Call(Signed(operation, *keys));
     if (!reply.ok()) {
@@ -235,7 +235,7 @@ class Bucket final : public ObjectStore {
             RefusesKeys(error.code) ? keys_->Replace(*keys) : absl::IsUnavailable(refusal)};
   }
 
-  HttpRequest Signed(const Operation& operation, const AwsKeys& keys) const {
+  HttpRequest Signed(const Operation& operation, const AwsCredentials& keys) const {
     const bool whole_bucket = operation.key.empty() && !root_.empty();
     Signable signable{.method = operation.method,
                       .path = EncodePath(whole_bucket ? root_ : root_ + "/" + operation.key),
@@ -306,7 +306,7 @@ class Bucket final : public ObjectStore {
 
   const S3Options options_;
   const std::shared_ptr<HttpClient> http_;
-  const std::shared_ptr<KeyCache> keys_;
+  const std::shared_ptr<CredentialsCache> keys_;
   // Neither changes after construction. One of them names the bucket.
   Endpoint endpoint_;
   std::string root_;
@@ -363,7 +363,8 @@ absl::StatusOr<S3Store> OpenS3Store(S3Options options) {
   }
   auto http = std::make_shared<HttpClient>(
       options.ca_file.empty() ? FirstVariable({"AWS_CA_BUNDLE"}) : options.ca_file);
-  KVLOFT_ASSIGN_OR_RETURN(KeySource keys, FindKeySource(options.profile, options.region, http));
+  KVLOFT_ASSIGN_OR_RETURN(CredentialsProvider keys,
+                          FindKeySource(options.profile, options.region, http));
   std::string detail = absl::StrCat(options.url.Text(), " on ", options.endpoint->Url());
   return S3Store{std::make_unique<Bucket>(std::move(options), std::move(http), std::move(keys)),
                  std::move(detail)};

@@ -63,7 +63,7 @@ std::string EncodeQuery(const Fields& query) {
   return absl::StrJoin(encoded, "&", absl::PairFormatter("="));
 }
 
-Fields SignedHeaders(const Signable& request, const AwsKeys& keys, absl::string_view region,
+Fields SignedHeaders(const Signable& request, const AwsCredentials& keys, absl::string_view region,
                      absl::Time now) {
   const std::string time = absl::FormatTime("%Y%m%dT%H%M%SZ", now, absl::UTCTimeZone());
   Fields headers = request.headers;

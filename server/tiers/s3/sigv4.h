@@ -13,12 +13,12 @@
 namespace kvloft {
 
 // No part of it may reach a log, an error or the status.
-struct AwsKeys {
+struct AwsCredentials {
   std::string access_key_id;
   std::string secret_access_key;
   std::string session_token;  // Empty for keys that do not expire.
 
-  friend bool operator==(const AwsKeys&, const AwsKeys&) = default;
+  friend bool operator==(const AwsCredentials&, const AwsCredentials&) = default;
 };
 
 // By name. Those of headers are in lower case.
@@ -41,7 +41,7 @@ struct Signable {
 };
 
 // The request's headers, and those that sign it.
-Fields SignedHeaders(const Signable& request, const AwsKeys& keys, absl::string_view region,
+Fields SignedHeaders(const Signable& request, const AwsCredentials& keys, absl::string_view region,
                      absl::Time now);
 
 }  // namespace kvloft

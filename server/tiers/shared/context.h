@@ -15,7 +15,7 @@
 namespace kvloft {
 
 // Wakes the one thread that keeps the catalog and the store in step.
-class Bell {
+class Wakeup {
  public:
   void Ring() {
     MutexLock lock(mutex_);
@@ -36,7 +36,7 @@ class Bell {
   bool rung_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-struct Site {
+struct SharedTierContext {
   const std::unique_ptr<ObjectStore> store;
   const bool read_only;
   const absl::Duration poll;
@@ -47,10 +47,10 @@ struct Site {
   Catalog catalog;
   Identity identity;
   SteadyClock clock;
-  Bell bell;
-  IoThreads readers{"kvloft-get", store->parallel_reads()};
-  IoThreads writers{"kvloft-put", 16};
-  IoThreads chores{"kvloft-shared", 32};
+  Wakeup bell;
+  DetachedThreadPool readers{"kvloft-get", store->parallel_reads()};
+  DetachedThreadPool writers{"kvloft-put", 16};
+  DetachedThreadPool chores{"kvloft-shared", 32};
 };
 
 }  // namespace kvloft

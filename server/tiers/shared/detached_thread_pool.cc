@@ -49,27 +49,28 @@ class Loop {
 
 }  // namespace
 
-absl::Status IoThreads::Start(std::weak_ptr<void> owner, size_t least_threads) {
+absl::Status DetachedThreadPool::Start(std::weak_ptr<void> owner, size_t least_threads) {
   owner_ = std::move(owner);
   MutexLock lock(mutex_);
   while (threads_ < least_threads) KVLOFT_RETURN_IF_ERROR(AddThread());
   return absl::OkStatus();
 }
 
-absl::Status IoThreads::AddThread() {
+absl::Status DetachedThreadPool::AddThread() {
   KVLOFT_RETURN_IF_ERROR(StartDetached([this, owner = owner_.lock()] { Run(); }));
   ++threads_;
   return absl::OkStatus();
 }
 
-void IoThreads::Post(Task task) {
+void DetachedThreadPool::Post(Task task) {
   MutexLock lock(mutex_);
   const size_t tasks = queue_.Push(std::move(task));
   if (threads_ == max_threads_ || tasks <= threads_) return;
   AddThread().IgnoreError();  // At the process's limit, the task waits for a thread that exists.
 }
 
-absl::Status IoThreads::ForEach(size_t count, absl::FunctionRef<absl::Status(size_t)> each) {
+absl::Status DetachedThreadPool::ForEach(size_t count,
+                                         absl::FunctionRef<absl::Status(size_t)> each) {
   const auto loop = std::make_shared<Loop>(count, each);
   for (size_t helpers = 1; helpers < std::min(count, max_threads_); ++helpers) {
     Post([loop] { loop->Help(); });
@@ -77,7 +78,7 @@ absl::Status IoThreads::ForEach(size_t count, absl::FunctionRef<absl::Status(siz
   return loop->Finish();
 }
 
-void IoThreads::Stop(absl::Duration patience) {
+void DetachedThreadPool::Stop(absl::Duration patience) {
   const SteadyClock clock;
   const absl::Time deadline = clock.Now() + patience;
   queue_.Close();
@@ -86,14 +87,14 @@ void IoThreads::Stop(absl::Duration patience) {
   }
 }
 
-void IoThreads::Run() {
+void DetachedThreadPool::Run() {
   pthread_setname_np(pthread_self(), name_.c_str());
   queue_.Serve();
   while (!Retire()) queue_.Serve();
 }
 
 // False if a task has come since the queue was found empty.
-bool IoThreads::Retire() {
+bool DetachedThreadPool::Retire() {
   MutexLock lock(mutex_);
   if (!queue_.empty()) return false;
   if (--threads_ == 0) ended_.SignalAll();

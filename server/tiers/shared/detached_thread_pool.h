@@ -14,12 +14,12 @@
 
 namespace kvloft {
 
-class IoThreads {
+class DetachedThreadPool {
  public:
   using Task = TaskQueue::Task;
 
   // `name` shows in top and gdb, and is at most 15 characters long.
-  IoThreads(std::string name, size_t max_threads)
+  DetachedThreadPool(std::string name, size_t max_threads)
       : name_(std::move(name)), max_threads_(max_threads) {}
 
   // Call it first. It starts the threads that go on with the tasks when the process can start no

@@ -16,9 +16,9 @@
 
 namespace kvloft {
 
-class Collector {
+class GarbageCollector {
  public:
-  explicit Collector(Site& site) : site_(site) {}
+  explicit GarbageCollector(SharedTierContext& context) : context_(context) {}
 
   // Deletes doomed packs, but so few that polling goes on. True if none is left. One that
   // cannot be deleted is an error, but does not keep the others.
@@ -45,7 +45,7 @@ class Collector {
   absl::Status FinishSweep();
   absl::Status EraseRemnants(const std::string& folder);
 
-  Site& site_;
+  SharedTierContext& context_;
   std::deque<PackName> new_strays_;  // Their footers are read without waiting.
   absl::Time next_sweep_ = absl::InfinitePast();
   absl::Time sweep_began_;

@@ -32,7 +32,7 @@ PlaceReport Identity::ReportLocked() const {
   return report;
 }
 
-void Identity::SetRules(const Rules& rules) {
+void Identity::SetRules(const RetentionRules& rules) {
   MutexLock lock(mutex_);
   const Place* place = rules.places ? rules.places->Find(ReportLocked()) : nullptr;
   // A peer has told of it, and a purge may still be waiting for it at its location.

@@ -29,7 +29,7 @@ class Identity {
   PlaceReport Report() const;
 
   // Takes the pool's rules, and gives the catalog those of this place.
-  void SetRules(const Rules& rules);
+  void SetRules(const RetentionRules& rules);
   bool met() const { return met_; }
   // The id by which this daemon knows the tier, unless that is only derived from its location.
   std::optional<PlaceId> id() const;
@@ -47,7 +47,7 @@ class Identity {
   bool identified_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<PlaceId> id_ ABSL_GUARDED_BY(mutex_);
   // The catalog's own rules will not do: they may have purges that the pool's ledger still lacks.
-  Rules rules_ ABSL_GUARDED_BY(mutex_);
+  RetentionRules rules_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvloft

@@ -14,7 +14,7 @@ namespace kvloft {
 
 class PackReader {
  public:
-  explicit PackReader(Site& site) : site_(site) {}
+  explicit PackReader(SharedTierContext& context) : context_(context) {}
 
   // As Tier::Read.
   void Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone done);
@@ -27,7 +27,7 @@ class PackReader {
   void WaitUntilComplete(const std::shared_ptr<Run>& run);
   void Fetch(Run& run);
 
-  Site& site_;
+  SharedTierContext& context_;
   Mutex mutex_;
   // The runs that can still grow.
   absl::flat_hash_map<End, std::shared_ptr<Run>> open_ ABSL_GUARDED_BY(mutex_);

@@ -21,7 +21,7 @@ namespace kvloft {
 
 class PackWriter {
  public:
-  explicit PackWriter(Site& site) : site_(site) {}
+  explicit PackWriter(SharedTierContext& context) : context_(context) {}
 
   // As Tier::Write. It is done when every daemon's next poll will find the chunk.
   void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
@@ -59,12 +59,12 @@ class PackWriter {
   std::optional<Waiting> Next();
   void PutBack(std::vector<Waiting> chunks);
   bool AnswerAtOnce(Waiting& waiting, uint64_t share_bytes);
-  Draft FormPack(const Rules& rules, uint64_t tier_bytes);
+  Draft FormPack(const RetentionRules& rules, uint64_t tier_bytes);
   void Cancel(Draft& draft, bool published);
   absl::Status Put(const Draft& draft);
   void Finish(Draft& draft, const absl::Status& status);
 
-  Site& site_;
+  SharedTierContext& context_;
   std::vector<Draft> reserved_;
   std::vector<Draft> settled_;
   uint64_t unsettled_bytes_ = 0;

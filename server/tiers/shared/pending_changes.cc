@@ -10,39 +10,39 @@ constexpr uint32_t kLastAge = 2;
 
 }  // namespace
 
-void News::NoteUse(FileId id) {
+void PendingChanges::NoteUse(FileId id) {
   if (!HasChange(id)) untold_.used.insert(id);
 }
 
-void News::NoteChange(FileId id) {
+void PendingChanges::NoteChange(FileId id) {
   untold_.used.erase(id);
   untold_.changed.insert(id);
 }
 
-void News::NoteDeletion(FileId id) {
+void PendingChanges::NoteDeletion(FileId id) {
   deletions_[id] = 0;
   NoteChange(id);
 }
 
-void News::Withdraw(FileId id) {
+void PendingChanges::Withdraw(FileId id) {
   untold_.used.erase(id);
   untold_.changed.erase(id);
 }
 
-News::Untold News::Take() { return std::exchange(untold_, {}); }
+PendingChanges::Untold PendingChanges::Take() { return std::exchange(untold_, {}); }
 
-void News::GiveBack(const Changes& changes) {
+void PendingChanges::GiveBack(const Changes& changes) {
   for (const auto& record : changes.used) NoteUse(record.pack);
   for (const auto& record : changes.reserved) NoteChange(record.name.id);
   for (const auto& record : changes.added) NoteChange(record.contents->name.id);
   for (const FileId id : changes.deleted) NoteChange(id);
 }
 
-void News::LearnDeletion(FileId id, bool from_snapshot) {
+void PendingChanges::LearnDeletion(FileId id, bool from_snapshot) {
   deletions_.emplace(id, from_snapshot ? kLastAge : 0);
 }
 
-std::vector<FileId> News::DeletionsForSnapshot() const {
+std::vector<FileId> PendingChanges::DeletionsForSnapshot() const {
   std::vector<FileId> ids;
   for (const auto& [id, age] : deletions_) {
     if (age < kLastAge) ids.push_back(id);
@@ -50,7 +50,7 @@ std::vector<FileId> News::DeletionsForSnapshot() const {
   return ids;
 }
 
-void News::NoteSnapshot() {
+void PendingChanges::NoteSnapshot() {
   for (auto next = deletions_.begin(); next != deletions_.end();) {
     const auto deletion = next++;
     if (++deletion->second > kLastAge) deletions_.erase(deletion);

@@ -11,7 +11,7 @@
 
 namespace kvloft {
 
-class News {
+class PendingChanges {
  public:
   // No pack is in both.
   struct Untold {

@@ -7,19 +7,19 @@
 
 namespace kvloft {
 
-void Keeper::Run() {
-  for (;; site_.bell.Wait(std::min(next_poll_, pause_end_) - site_.clock.Now())) {
+void SyncLoop::Run() {
+  for (;; context_.bell.Wait(std::min(next_poll_, pause_end_) - context_.clock.Now())) {
     {
       MutexLock lock(mutex_);
       if (stopping_) break;
-      round_began_ = site_.clock.Now();
-      if (scrub_done_ && !std::exchange(scrubbing_, true)) {
+      round_began_ = context_.clock.Now();
+      if (erase_done_ && !std::exchange(erasing_, true)) {
         judged_by_ = nullptr;  // Packs may have expired.
         next_poll_ = absl::InfinitePast();
       }
     }
     const absl::Status status = Round();
-    EndScrubIfDone(status);
+    EndEraseIfDone(status);
     MutexLock lock(mutex_);
     round_began_ = absl::InfiniteFuture();
     answers_ = polled_.ok();
@@ -29,66 +29,67 @@ void Keeper::Run() {
   if (polled_.ok()) Publish().IgnoreError();
 }
 
-void Keeper::Stop() {
-  Tier::ScrubDone done;
+void SyncLoop::Stop() {
+  Tier::EraseDone done;
   {
     MutexLock lock(mutex_);
     stopping_ = true;
-    done = std::exchange(scrub_done_, nullptr);
+    done = std::exchange(erase_done_, nullptr);
   }
-  site_.bell.Ring();
+  context_.bell.Ring();
   if (done) done(absl::CancelledError("the daemon is stopping"));
 }
 
-void Keeper::Scrub(Tier::ScrubDone done) {
+void SyncLoop::EraseDead(Tier::EraseDone done) {
   MutexLock lock(mutex_);
-  scrub_done_ = std::move(done);
-  site_.bell.Ring();
+  erase_done_ = std::move(done);
+  context_.bell.Ring();
 }
 
-void Keeper::WaitUntilJoined(absl::Duration at_most) {
-  const absl::Time deadline = site_.clock.Now() + at_most;
+void SyncLoop::WaitUntilJoined(absl::Duration at_most) {
+  const absl::Time deadline = context_.clock.Now() + at_most;
   MutexLock lock(mutex_);
-  while (!joined_ && joined_changed_.WaitFor(mutex_, deadline - site_.clock.Now())) {
+  while (!joined_ && joined_changed_.WaitFor(mutex_, deadline - context_.clock.Now())) {
   }
 }
 
-absl::Status Keeper::status() const {
+absl::Status SyncLoop::status() const {
   MutexLock lock(mutex_);
-  if (site_.clock.Now() - site_.grace > round_began_) {
+  if (context_.clock.Now() - context_.grace > round_began_) {
     return absl::DeadlineExceededError("a poll or a delete hangs; check the storage");
   }
   return status_;
 }
 
-bool Keeper::reachable() const {
+bool SyncLoop::reachable() const {
   MutexLock lock(mutex_);
-  return answers_ && site_.clock.Now() - site_.grace <= round_began_;
+  return answers_ && context_.clock.Now() - context_.grace <= round_began_;
 }
 
 // One failure stops only what depends on it: a full store is still read, and still collected.
-absl::Status Keeper::Round() {
+absl::Status SyncLoop::Round() {
   writer_.Settle();
-  if (site_.clock.Now() >= pause_end_) pause_end_ = absl::InfiniteFuture();
-  const bool reserves = polled_once_ && site_.identity.met() &&
+  if (context_.clock.Now() >= pause_end_) pause_end_ = absl::InfiniteFuture();
+  const bool reserves = polled_once_ && context_.identity.met() &&
                         pause_end_ == absl::InfiniteFuture() && writer_.Reserve();
-  const bool due = site_.clock.Now() >= next_poll_;
+  const bool due = context_.clock.Now() >= next_poll_;
   const bool swept = collector_.BeforePoll();
   // Marks of use wait for other news, or for the next poll.
-  absl::Status status = due || site_.catalog.HasUnpublishedPacks() ? Publish() : absl::OkStatus();
+  absl::Status status =
+      due || context_.catalog.HasUnpublishedPacks() ? Publish() : absl::OkStatus();
   writer_.Answer(status);
 
   const bool polls = due || reserves || swept;
   if (polls) polled_ = Poll();
   if (reserves && journal_.Pause() > absl::ZeroDuration()) {
-    pause_end_ = site_.clock.Now() + journal_.Pause();
+    pause_end_ = context_.clock.Now() + journal_.Pause();
   }
   if (!polled_.ok()) {
     writer_.Start(polled_);
     writer_.FailWaiting(polled_);
     return polled_;
   }
-  if (polls && !site_.read_only) {
+  if (polls && !context_.read_only) {
     status.Update(journal_.PublishIdentity());
     status.Update(journal_.PublishPurges());
     if (journal_.TakeLoss()) collector_.SweepSoon();
@@ -97,27 +98,27 @@ absl::Status Keeper::Round() {
   status.Update(Collect(/*makes_room=*/reserves || swept));
   // What could not be deleted is still counted, so only what fits is written.
   writer_.Start(absl::OkStatus());
-  if (site_.read_only) return status;
+  if (context_.read_only) return status;
   status.Update(collector_.ExamineUnfinished());
   if (polls) status.Update(journal_.Compact());
   return status;
 }
 
-absl::Status Keeper::Publish() {
-  if (!site_.read_only) return journal_.Publish();
-  site_.catalog.TakeUnpublished();
+absl::Status SyncLoop::Publish() {
+  if (!context_.read_only) return journal_.Publish();
+  context_.catalog.TakeUnpublished();
   return absl::OkStatus();
 }
 
-absl::Status Keeper::Poll() {
+absl::Status SyncLoop::Poll() {
   absl::Status status = journal_.Poll();
-  next_poll_ = site_.clock.Now() + site_.poll;
+  next_poll_ = context_.clock.Now() + context_.poll;
   if (absl::IsAborted(status)) return absl::UnavailableError(status.message());
   if (!status.ok() || std::exchange(polled_once_, true)) return status;
-  const ArenaUsage usage = site_.catalog.Usage();
-  site_.catalog.SetSize(usage.capacity_bytes +
-                        static_cast<uint64_t>(size_share_ * usage.used_bytes));
-  site_.bell.Ring();  // For the writes that have waited.
+  const ArenaUsage usage = context_.catalog.Usage();
+  context_.catalog.SetSize(usage.capacity_bytes +
+                           static_cast<uint64_t>(size_share_ * usage.used_bytes));
+  context_.bell.Ring();  // For the writes that have waited.
   MutexLock lock(mutex_);
   joined_ = true;
   joined_changed_.SignalAll();
@@ -125,41 +126,41 @@ absl::Status Keeper::Poll() {
 }
 
 // After a purge, only the store's own listing can show that no file of it is left.
-absl::Status Keeper::Sweep() {
-  const std::shared_ptr<const PurgeLedger> purges = site_.catalog.rules()->purges;
+absl::Status SyncLoop::Sweep() {
+  const std::shared_ptr<const PurgeLedger> purges = context_.catalog.rules()->purges;
   if (std::exchange(sweep_asked_for_, purges) != purges) collector_.SweepSoon();
   return collector_.AfterPoll();
 }
 
 // Only a writer makes room, or every idle daemon would delete the same packs too.
-absl::Status Keeper::Collect(bool makes_room) {
-  const std::shared_ptr<const PurgeLedger> purges = site_.catalog.rules()->purges;
-  if (judged_by_ != purges) judged_by_ = site_.catalog.DoomTheDead() ? purges : nullptr;
-  if (makes_room) site_.catalog.DoomUntilAllFits();
+absl::Status SyncLoop::Collect(bool makes_room) {
+  const std::shared_ptr<const PurgeLedger> purges = context_.catalog.rules()->purges;
+  if (judged_by_ != purges) judged_by_ = context_.catalog.MarkDeadPacks() ? purges : nullptr;
+  if (makes_room) context_.catalog.MarkUntilAllFits();
   do {
     KVLOFT_ASSIGN_OR_RETURN(all_deleted_, collector_.DeleteSome());
-  } while (!all_deleted_ && makes_room && site_.catalog.Overfull());
-  if (!all_deleted_) site_.bell.Ring();
+  } while (!all_deleted_ && makes_room && context_.catalog.Overfull());
+  if (!all_deleted_) context_.bell.Ring();
   return absl::OkStatus();
 }
 
-void Keeper::EndScrubIfDone(const absl::Status& round) {
-  if (!scrubbing_ || (round.ok() && !site_.identity.met())) return;
-  const std::shared_ptr<const PurgeLedger> purges = site_.catalog.rules()->purges;
+void SyncLoop::EndEraseIfDone(const absl::Status& round) {
+  if (!erasing_ || (round.ok() && !context_.identity.met())) return;
+  const std::shared_ptr<const PurgeLedger> purges = context_.catalog.rules()->purges;
   absl::Status outcome = round;
-  if (outcome.ok() && site_.read_only && !journal_.HasAllPurges()) {
+  if (outcome.ok() && context_.read_only && !journal_.HasAllPurges()) {
     outcome = absl::FailedPreconditionError(
         "it is read-only here and keeps its copies; purge on a daemon that writes to it");
   }
-  const bool swept = site_.read_only || purges->empty() || collector_.swept_for() == purges;
+  const bool swept = context_.read_only || purges->empty() || collector_.swept_for() == purges;
   if (outcome.ok() && !(journal_.HasAllPurges() && judged_by_ == purges && all_deleted_ && swept)) {
     return;
   }
-  scrubbing_ = false;
-  Tier::ScrubDone done;
+  erasing_ = false;
+  Tier::EraseDone done;
   {
     MutexLock lock(mutex_);
-    done = std::exchange(scrub_done_, nullptr);
+    done = std::exchange(erase_done_, nullptr);
   }
   if (done) done(outcome);
 }

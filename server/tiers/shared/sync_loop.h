@@ -14,18 +14,22 @@
 
 namespace kvloft {
 
-class Keeper {
+class SyncLoop {
  public:
   // A tier that takes `size_share` of the room there is grows by that part of what it finds stored.
-  Keeper(Site& site, PackWriter& writer, double size_share)
-      : site_(site), writer_(writer), size_share_(size_share), journal_(site), collector_(site) {}
+  SyncLoop(SharedTierContext& context, PackWriter& writer, double size_share)
+      : context_(context),
+        writer_(writer),
+        size_share_(size_share),
+        journal_(context),
+        collector_(context) {}
 
   // Returns after Stop.
   void Run();
   void Stop();
 
-  // As Tier::Scrub.
-  void Scrub(Tier::ScrubDone done);
+  // As Tier::EraseDead.
+  void EraseDead(Tier::EraseDone done);
   // Until the journal has been read for the first time.
   void WaitUntilJoined(absl::Duration at_most);
   // What is wrong, as of the last round. DeadlineExceeded while one outlasts the grace period.
@@ -39,20 +43,20 @@ class Keeper {
   absl::Status Poll();
   absl::Status Sweep();
   absl::Status Collect(bool makes_room);
-  void EndScrubIfDone(const absl::Status& round);
+  void EndEraseIfDone(const absl::Status& round);
 
-  Site& site_;
+  SharedTierContext& context_;
   PackWriter& writer_;
   const double size_share_;
 
   // These belong to Run.
   Journal journal_;
-  Collector collector_;
+  GarbageCollector collector_;
   absl::Time next_poll_ = absl::InfinitePast();
   absl::Time pause_end_ = absl::InfiniteFuture();  // Only finite during a pause in writing.
   absl::Status polled_;
   bool polled_once_ = false;
-  bool scrubbing_ = false;
+  bool erasing_ = false;
   // The purges that the packs were last judged by. Null if they must be judged again.
   std::shared_ptr<const PurgeLedger> judged_by_;
   std::shared_ptr<const PurgeLedger> sweep_asked_for_;
@@ -65,7 +69,7 @@ class Keeper {
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Time round_began_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();  // Finite during one.
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
-  Tier::ScrubDone scrub_done_ ABSL_GUARDED_BY(mutex_);
+  Tier::EraseDone erase_done_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kvloft

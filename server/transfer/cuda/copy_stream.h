@@ -51,8 +51,8 @@ class CopyStream {
   // These two belong to the submitter.
   CopyAbilities abilities_;
   bool strided_batches_;
-  Workers waiter_;
-  Workers submitter_;
+  ThreadPool waiter_;
+  ThreadPool submitter_;
 };
 
 }  // namespace kvloft

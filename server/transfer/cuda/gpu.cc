@@ -25,7 +25,7 @@ bool BlamesHandle(CUresult result) {
 class Gpu::Memory final : public EngineMemory {
  public:
   // `unmap` runs on the mapper. `copy_path` is a literal.
-  Memory(Gpu& gpu, absl::string_view copy_path, Workers::Task unmap,
+  Memory(Gpu& gpu, absl::string_view copy_path, ThreadPool::Task unmap,
          std::vector<DeviceRegion> regions, std::vector<uint64_t> sizes)
       : gpu_(gpu),
         copy_path_(copy_path),
@@ -45,7 +45,7 @@ class Gpu::Memory final : public EngineMemory {
     for (const CudaDevice& device : gpu_.driver_.devices) gpu_nodes.push_back(device.numa_node);
     return gpu_.sockets_.ForStore(gpu_.device_.numa_node, gpu_nodes, slices);
   }
-  Workers* checkers() const override { return &gpu_.checkers_; }
+  ThreadPool* checkers() const override { return &gpu_.checkers_; }
   // Under a millisecond of a PCIe link: long beside the cost of a submission, and short for a
   // client that waits for a cancelled load.
   uint64_t batch_bytes() const override { return 16 * kMiB; }
@@ -61,7 +61,7 @@ class Gpu::Memory final : public EngineMemory {
  private:
   Gpu& gpu_;
   const absl::string_view copy_path_;
-  Workers::Task unmap_;
+  ThreadPool::Task unmap_;
   const std::vector<DeviceRegion> regions_;
   const std::vector<uint64_t> sizes_;
 };

@@ -65,9 +65,9 @@ class Gpu {
   std::unique_ptr<CopyStream> stores_;
   std::atomic<bool> serving_ = false;                         // Whether they are set for good.
   absl::flat_hash_map<std::string, Allocation> allocations_;  // By handle. Belongs to the mapper.
-  Workers checkers_{"cuda-check", ChecksumThreadsPerDevice()};
+  ThreadPool checkers_{"cuda-check", ChecksumThreadsPerDevice()};
   // One thread, so that closing a handle and opening it again cannot overtake each other.
-  Workers mapper_{"cuda-map", 1};
+  ThreadPool mapper_{"cuda-map", 1};
 };
 
 }  // namespace kvloft

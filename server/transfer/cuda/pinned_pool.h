@@ -63,7 +63,7 @@ class PinnedPool {
   bool pausing_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<bool> warned_ = false;
   std::atomic<bool> closing_ = false;
-  Workers background_{"cuda-pin", 1};
+  ThreadPool background_{"cuda-pin", 1};
 };
 
 }  // namespace kvloft

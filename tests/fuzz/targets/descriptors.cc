@@ -47,7 +47,7 @@ struct Daemon {
   const std::unique_ptr<Pool> pool =
       Required(Pool::Open({ScratchFolder() + "/pool", kMiB}, {}), "the pool opens");
   const SteadyClock clock;
-  Workers copiers{"copy", 1};
+  ThreadPool copiers{"copy", 1};
   Cache cache{*pool, {}, copiers, clock};
   const NamespaceId namespace_id = Required(
       cache.OpenNamespace(
@@ -57,7 +57,7 @@ struct Daemon {
   const Authenticator authenticator{{}, *keyring, false};
   Registrar registrar{cache, copiers, nullptr};
   DescriptorService service{cache, authenticator, registrar, callers};
-  BoundedWorkers callers{"calls", 1, "calls"};
+  FairThreadPool callers{"calls", 1, "calls"};
 };
 
 size_t OpenDescriptors() {

@@ -35,7 +35,7 @@ void CheckCatalog(const Changes& changes) {
     }
   }
   RequireOk(ParseChanges(EncodeChanges(catalog.Snapshot())).status(), "a snapshot can be read");
-  catalog.DoomUntilAllFits();
+  catalog.MarkUntilAllFits();
   for (const PackName& doomed : catalog.Doomed(SIZE_MAX)) catalog.NoteDeleted(doomed.id, true);
   Require(catalog.Usage().used_bytes <= kTierBytes, "garbage collection makes it fit");
 }

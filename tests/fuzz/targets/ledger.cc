@@ -40,17 +40,17 @@ bool Run(absl::string_view input) {
   Require(!merged.Merge(*parsed), "a second merge brings nothing");
 
   const Origin origin{1, 2, merged.GenerationOf(1, 2)};
-  Require(merged.Judge(origin) == Verdict::kLive, "a chunk that is stored now is live");
+  Require(merged.Judge(origin) == Liveness::kLive, "a chunk that is stored now is live");
   for (const PurgeScope scope : {PurgeScope{}, {1, 0}, {0, 2}, {1, 2}}) {
     PurgeLedger purged = merged;
     const PurgeRecord purge{scope, 7, 3};
     if (purged.Has(purge)) continue;
     purged.Add({purge});
     Require(!merged.NewsIn(purged).empty(), "a purge is news to a list that lacks it");
-    Require(purged.Judge(origin) != Verdict::kLive, "a purge ends the chunks in its scope");
+    Require(purged.Judge(origin) != Liveness::kLive, "a purge ends the chunks in its scope");
     CheckRoundTrip(purged);
     purged.Merge(merged);
-    Require(purged.Judge(origin) != Verdict::kLive, "an older list does not undo a purge");
+    Require(purged.Judge(origin) != Liveness::kLive, "an older list does not undo a purge");
   }
   return true;
 }

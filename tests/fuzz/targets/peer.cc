@@ -34,7 +34,7 @@ absl::Status AddMessage(absl::string_view& input, IncomingChunks& incoming) {
   std::vector<uint32_t> found(message.found);
   for (uint32_t& number : found) number = Take<uint32_t>(input);
   const std::string labels = TakeBytes(input, message.labels_bytes);
-  const absl::StatusOr<Findings> findings = ReadFindings(
+  const absl::StatusOr<FindResult> findings = ReadFindings(
       kSizes.size(), found, labels.substr(0, labels.size() / sizeof(SentLabel) * sizeof(Origin)));
   Require(!findings.ok() || findings->size() == kSizes.size(), "each question has one finding");
   return incoming.Add(found, labels, TakeBytes(input, message.data_bytes));
@@ -48,11 +48,12 @@ bool Run(absl::string_view input) {
   std::vector<PeerRead> reads;
   for (size_t i = 0; i < kSizes.size(); ++i) {
     const std::vector<Bytes> pages = {Bytes(extents[2 * i]), Bytes(extents[2 * i + 1])};
-    reads.push_back({{ChunkAt(i).id, kSizes[i]}, pages, [&, i, pages](absl::StatusOr<Label> label) {
-                       ++answers[i];
-                       Require(!label.ok() || label->checksum == Checksum(ChunkAt(i), pages),
-                               "a chunk that arrives has passed its checksum");
-                     }});
+    reads.push_back(
+        {{ChunkAt(i).id, kSizes[i]}, pages, [&, i, pages](absl::StatusOr<ReadResult> label) {
+           ++answers[i];
+           Require(!label.ok() || label->checksum == Checksum(ChunkAt(i), pages),
+                   "a chunk that arrives has passed its checksum");
+         }});
   }
   IncomingChunks incoming(std::move(reads));
   absl::Status status;

@@ -69,7 +69,7 @@ bool Run(absl::string_view input) {
   const Place* const pool = told.Find(kPoolId);
   Require(pool != nullptr && pool->kind == PlaceKind::kPool && pool->location == "/pool",
           "a peer cannot change what a daemon knows of its own storage");
-  Require(pool->purges->Judge({1, 2}) != Verdict::kLive, "a peer cannot undo a purge");
+  Require(pool->purges->Judge({1, 2}) != Liveness::kLive, "a peer cannot undo a purge");
   CheckRoundTrip(told);
 
   PlaceList merged = Example();

@@ -15,21 +15,21 @@ namespace {
 
 constexpr absl::Duration kGreetingInterval = absl::Milliseconds(80);
 
-using Findings = std::vector<std::optional<Origin>>;
+using FindResult = std::vector<std::optional<Origin>>;
 
-struct Loan {
+struct PeerRead {
   std::array<std::byte, Prompt::kChunkBytes> page;
-  std::optional<absl::StatusOr<Label>> label;
+  std::optional<absl::StatusOr<ReadResult>> label;
 };
 
 // The caller waits for the answer, as a thread of PeerService does.
-std::shared_ptr<Loan> Borrow(Cache& cache, const ChunkId& id) {
-  const auto loan = std::make_shared<Loan>();
-  cache.Lend({id, Prompt::kChunkBytes}, absl::MakeSpan(loan->page), loan,
-             [loan](absl::StatusOr<Label> label) {
-               loan->label = std::move(label);
-               WakeAll(loan.get());
-             });
+std::shared_ptr<PeerRead> Borrow(Cache& cache, const ChunkId& id) {
+  const auto loan = std::make_shared<PeerRead>();
+  cache.ServePeerRead({id, Prompt::kChunkBytes}, absl::MakeSpan(loan->page), loan,
+                      [loan](absl::StatusOr<ReadResult> label) {
+                        loan->label = std::move(label);
+                        WakeAll(loan.get());
+                      });
   while (!loan->label) Wait(loan.get());
   return loan;
 }
@@ -65,8 +65,8 @@ class Peers final : public Tier {
     return std::ranges::any_of(fleet_.nodes, [&](const Node& peer) { return Holds(peer, id); });
   }
 
-  std::unique_ptr<Hold> Keep(const ChunkId& id) override {
-    return Contains(id) ? std::make_unique<Hold>() : nullptr;
+  std::unique_ptr<TierPin> TryPin(const ChunkId& id) override {
+    return Contains(id) ? std::make_unique<TierPin>() : nullptr;
   }
 
   void Read(const ChunkId& id, absl::Span<const Bytes> pages, ReadDone done) override {
@@ -76,8 +76,8 @@ class Peers final : public Tier {
         const auto loan = Call(peer, [id](Cache& cache) { return Borrow(cache, id); });
         if (!loan || !(*loan)->label->ok()) continue;
         std::ranges::copy((*loan)->page, page.begin());
-        const Label& label = **(*loan)->label;
-        return done(Label{label.checksum, rules_->ToPool(label.origin)});
+        const ReadResult& label = **(*loan)->label;
+        return done(ReadResult{label.checksum, rules_->ToPool(label.origin)});
       }
       done(absl::NotFoundError("no peer has it"));
     });
@@ -92,21 +92,21 @@ class Peers final : public Tier {
     for (auto& sightings : sightings_) sightings.erase(id);
   }
 
-  void Touch(absl::Span<const ChunkId> /*chain*/, const Use& /*use*/) override {}
+  void Touch(absl::Span<const ChunkId> /*chain*/, const Access& /*use*/) override {}
   void Observe(const Observer& /*observer*/) override {}
   ListCursor List(uint64_t /*cursor*/, std::vector<ChunkId>& /*ids*/) const override {
     return std::nullopt;
   }
 
-  void SetRules(std::shared_ptr<const Rules> rules) override {
+  void SetRules(std::shared_ptr<const RetentionRules> rules) override {
     if (const auto ledger = rules->places->PeerLedger()) {
-      rules_ = std::make_shared<Rules>(rules->For(ledger));
+      rules_ = std::make_shared<RetentionRules>(rules->For(ledger));
     }
     Hear({.groups = rules->places});
     if (std::exchange(places_, rules->places) == nullptr) Spawn([this] { KeepGreeting(); });
   }
 
-  void Scrub(ScrubDone done) override {
+  void EraseDead(EraseDone done) override {
     AfterGreetings([this, done = std::move(done)]() mutable {
       std::string untold;
       for (const Node& peer : fleet_.nodes) {
@@ -135,7 +135,7 @@ class Peers final : public Tier {
   }
 
   TierState State() const override {
-    return {.name = kPeersName, .type = "peer", .reach = Reach::kPeers};
+    return {.name = kPeersName, .type = "peer", .reach = TierScope::kPeers};
   }
 
  private:
@@ -163,9 +163,9 @@ class Peers final : public Tier {
   }
 
   void Find(Node& peer, const std::vector<ChunkInfo>& chunks) {
-    const std::optional<Findings> findings = Call(peer, [chunks](Cache& cache) {
-      Findings found;
-      for (const ChunkInfo& chunk : chunks) found.push_back(cache.FindToLend(chunk.id));
+    const std::optional<FindResult> findings = Call(peer, [chunks](Cache& cache) {
+      FindResult found;
+      for (const ChunkInfo& chunk : chunks) found.push_back(cache.FindForPeer(chunk.id));
       return found;
     });
     for (size_t i = 0; i < chunks.size(); ++i) {
@@ -231,7 +231,7 @@ class Peers final : public Tier {
 
   Fleet& fleet_;
   const Node& node_;
-  std::shared_ptr<const Rules> rules_;  // Null until the daemon has met a peer.
+  std::shared_ptr<const RetentionRules> rules_;  // Null until the daemon has met a peer.
   std::shared_ptr<const PlaceList> places_;
   std::shared_ptr<const SentGroups> groups_ = std::make_shared<SentGroups>(PlaceList());
   std::array<std::optional<Greeting>, kNodes> answers_;

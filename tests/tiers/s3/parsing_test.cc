@@ -121,7 +121,7 @@ TEST(S3Replies, KeysThatWouldBreakAHeaderAreRefused) {
   };
   const absl::StatusOr<ExpiringKeys> role = answer("\n  token\n");
   ASSERT_TRUE(role.ok()) << role.status();
-  EXPECT_EQ(role->keys, (AwsKeys{"id", "secret", "token"}));
+  EXPECT_EQ(role->keys, (AwsCredentials{"id", "secret", "token"}));
   EXPECT_EQ(role->expiry, absl::FromUnixMillis(60500));
   EXPECT_FALSE(answer("token\nx-other: 1").ok());
 }
