@@ -45,7 +45,7 @@ def test_the_engine_recomputes_what_fails_to_load(name):
 
 
 def test_every_file_names_this_version():
-    files = [*(DEPLOY / "kubernetes").glob("*.yaml"), *(ROOT / "docs").glob("*.md")]
+    files = [*(DEPLOY / "kubernetes").glob("*.yaml"), *(ROOT / "docs").rglob("*.md")]
     tags = {tag for file in files for tag in re.findall(r"\bkvloft:(\d[\d.]*\d)", file.read_text())}
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert tags | {chart["version"], chart["appVersion"]} == {kvloft.__version__}

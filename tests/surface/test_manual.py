@@ -7,7 +7,7 @@ import program_names
 import pytest
 from daemon import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EVERY_TIER = ("tiers.md", "Keys of every tier")
 # The sections whose tables have the keys of each item of the configuration.
 ITEM_SECTIONS = {
@@ -88,7 +88,9 @@ def links(page):
             yield ((page.parent / path).resolve() if path else page), anchor
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_links_and_anchors_resolve(page):
     broken = [
         f"{path}#{anchor}"

@@ -25,7 +25,7 @@ def start_real_model(daemon, prepare, audit=True, **options):
 
 def prose():
     """Tens of thousands of tokens of English and of code."""
-    pages = sorted((Path(__file__).parents[2] / "docs").glob("*.md"))
+    pages = sorted((Path(__file__).parents[2] / "docs").rglob("*.md"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, revision=REVISION)
     return tokenizer.encode("".join(page.read_text() for page in pages), verbose=False)
 
