@@ -1,1 +1,1 @@
-"""`./dev bench`. docs/performance.md gives the method."""
+"""`./dev bench`. docs/internals/benchmarks.md gives the method."""

@@ -13,7 +13,7 @@ from planner import plan, run, write_model, write_trace
 TOKEN_BYTES = 144 << 10
 CHUNK_BYTES = 512 * TOKEN_BYTES
 
-# docs/planning.md says where each of these comes from.
+# docs/internals/planner.md says where each of these comes from.
 STUDY = shlex.split("""--users 8 --turns 11 --gpu-kv 19GB --memory 8GB --memory-bandwidth 20GB/s
     --policy lru --tier type=fs,name=nfs,size=200GB,bandwidth=3.55GB/s --restore-overhead 0.12s
     --prefill 25024=2.923s,29161=3.564s""")

@@ -26,7 +26,7 @@ def test_the_version_is_the_daemon_s():
 
 @pytest.mark.skipif(not shutil.which("protoc"), reason="protoc is not installed")
 def test_the_generated_messages_are_current(tmp_path):
-    """To renew them, see docs/contributing.md."""
+    """To renew them, see docs/internals/contributing.md."""
     output = tmp_path / "descriptors"
     subprocess.run(
         ["protoc", "-I", ROOT / "proto", "-o", output, "kvloft/v1/kvloft.proto"], check=True

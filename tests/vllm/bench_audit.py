@@ -1,7 +1,7 @@
-"""What the audit costs, as a share of the prefill that earns one audit. See docs/vllm.md.
+"""What the audit costs, as a share of the prefill that earns one audit.
 
 Each round takes the CPU time, of all of the engine's threads, of a prefill, of a hit, and of the
-same hit with an audit.
+same hit with an audit. docs/internals/vllm-connector.md has the result.
 
     PYTHONPATH=tests build/vllm/bin/python tests/vllm/bench_audit.py
 """

@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains what the chart installs, and each permission that it needs.
+# docs/kubernetes.md explains the values, and docs/internals/packaging.md each permission.
 
 daemonSet:
   # False installs only the dashboard and the alerts, for daemons that run as sidecars.

@@ -39,7 +39,7 @@ def write(shapes):
 
 
 def kind_of(layer):
-    """In the words of docs/vllm-support.md."""
+    """In the words of docs/internals/vllm-models.md."""
     spec, params = layer["spec"], layer["params"]
     if layer.get("draft"):
         return "DFlash window" if params else "DFlash"

@@ -1,8 +1,8 @@
 """Passes real models' KV caches through the connector at 1 and 8 ranks, without weights or a GPU.
 
 FOLDER has a folder with a config.json for each model, and survey_families.py adds its own. This
-prints the table of docs/vllm-support.md. It fails if the connector fails on a model without giving
-a reason, or if a model has a shape that kv_shapes.json lacks.
+prints the table of docs/internals/vllm-models.md. It fails if the connector fails on a model
+without giving a reason, or if a model has a shape that kv_shapes.json lacks.
 """
 
 import pretended_gpu  # noqa: F401  # isort: skip
@@ -28,7 +28,7 @@ from vllm.model_executor.models import ModelRegistry
 
 import kvloft
 
-PAGE = ROOT / "docs" / "vllm-support.md"
+PAGE = ROOT / "docs" / "internals" / "vllm-models.md"
 HEADER = "| Models | Layers | Tokens in a chunk | 1 and 8 ranks share | Result |"
 # What vLLM says of a configuration that it cannot read, and how the table puts it.
 KNOWN_REASONS = {
