@@ -157,7 +157,7 @@ void Arena::KeepSome(absl::Span<const ChunkId> ids, std::vector<Pin>& pins) {
   MutexLock lock(mutex_);
   index_.FindEach(ids, [&](ArenaEntry* entry) ABSL_NO_THREAD_SAFETY_ANALYSIS {
     if (entry != nullptr && entry->placement.chunk.origin != live) {
-      if (WithdrawIfDead(*entry)) {
+      if (WithdrawIfDead(*entry) != Liveness::kLive) {
         entry = nullptr;
       } else {
         live = entry->placement.chunk.origin;
@@ -228,7 +228,11 @@ bool Arena::Publish(const Pin& pin) {
   const ChunkInfo& chunk = entry.placement.chunk;
   MutexLock lock(mutex_);
   if (!rules_->Live(chunk.origin)) return false;
-  if (LiveEntryOf(chunk.id) != nullptr) return false;
+  if (ArenaEntry* const former = index_.Find(chunk.id)) {
+    const Liveness liveness = WithdrawIfDead(*former);
+    if (liveness == Liveness::kLive) return false;
+    if (liveness == Liveness::kClockInDoubt) Withdraw(*former, Change::kExpired);
+  }
   index_.Insert(entry);
   entry.stage = Stage::kPublished;
   unpublished_.erase(&entry);
@@ -297,7 +301,7 @@ ArenaUsage Arena::Usage() const {
 
 ArenaEntry* Arena::LiveEntryOf(const ChunkId& id) {
   ArenaEntry* entry = index_.Find(id);
-  return entry == nullptr || WithdrawIfDead(*entry) ? nullptr : entry;
+  return entry != nullptr && WithdrawIfDead(*entry) == Liveness::kLive ? entry : nullptr;
 }
 
 Pin Arena::NewPin(ArenaEntry& entry) {
@@ -418,13 +422,14 @@ void Arena::SetTainted(ArenaEntry& entry, bool tainted) {
   if (std::exchange(entry.tainted, tainted) != tainted) tainted_entries_ += tainted ? 1 : -1;
 }
 
-bool Arena::WithdrawIfDead(ArenaEntry& entry) {
+Liveness Arena::WithdrawIfDead(ArenaEntry& entry) {
   const Origin& origin = entry.placement.chunk.origin;
-  if (rules_->Live(origin)) return false;
+  const Liveness liveness = rules_->Judge(origin);
+  if (liveness == Liveness::kLive || liveness == Liveness::kClockInDoubt) return liveness;
   const bool purged = rules_->purges->Judge(origin) != Liveness::kLive;
   ++(purged ? purged_chunks_ : expired_chunks_);
   Withdraw(entry, purged ? Change::kPurged : Change::kExpired);
-  return true;
+  return liveness;
 }
 
 void Arena::Withdraw(ArenaEntry& entry, Change change) {

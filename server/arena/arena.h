@@ -197,7 +197,7 @@ class Arena {
   void NoteExpiry(const ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SetTainted(ArenaEntry& entry, bool tainted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // These two destroy an entry that is not pinned.
-  bool WithdrawIfDead(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Liveness WithdrawIfDead(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Withdraw(ArenaEntry& entry, Change change) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Unpublish(ArenaEntry& entry, Change change) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Destroy(ArenaEntry* entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

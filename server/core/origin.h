@@ -41,6 +41,9 @@ enum class Liveness : uint8_t {
   // Its writer knew other purges or another time. It is not served, but it may be live for other
   // daemons, so a shared tier leaves it alone.
   kAhead,
+  // Its age rules it out, but only by a clock that has just been set and may be corrected again. It
+  // is not served, and no tier erases it yet.
+  kClockInDoubt,
 };
 
 }  // namespace kvloft

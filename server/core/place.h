@@ -83,6 +83,7 @@ struct PlaceReport {
     kRecorded,    // It has an id.
     kNone,        // It is new and empty.
     kUnrecorded,  // It has been used, but has no id: the first release wrote it.
+    kDamaged,     // It has had an id, which was lost with its list.
   };
 
   // False until its storage has been read.
@@ -92,6 +93,7 @@ struct PlaceReport {
 
   PlaceKind kind = PlaceKind::kDrive;
   std::string location;
+  std::string dns_name;  // For a peer's address: the name in the settings that it comes from.
   // For groups of peers: every name in the settings has been resolved.
   bool reachable = false;
   History history = History::kRecorded;

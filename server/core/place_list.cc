@@ -101,7 +101,8 @@ const Place* PlaceList::Find(const PlaceReport& report) const {
     if (told_by_peer == nullptr) told_by_peer = place;
   }
   // A place that has lost its id, or has been given its first, is known by where it lies.
-  const bool lost_its_id = report.ids.empty() || report.history == History::kUnrecorded;
+  const bool lost_its_id = report.ids.empty() || report.history == History::kUnrecorded ||
+                           report.history == History::kDamaged;
   for (const Place& place : places_) {
     if (!LiesWhereItLay(report, place)) continue;
     const bool had_no_id = place.id == IdOfLocation(place.location);
@@ -112,6 +113,12 @@ const Place* PlaceList::Find(const PlaceReport& report) const {
 
 const Place* PlaceList::FindAwaited(absl::string_view location) const {
   return Find(AwaitedId(location));
+}
+
+LedgerPtr PlaceList::OwedTo(absl::string_view address) const {
+  const Place* const awaited = FindAwaited(address);
+  return awaited != nullptr && !awaited->retired && !awaited->purges->empty() ? awaited->purges
+                                                                              : nullptr;
 }
 
 bool PlaceList::IsRetired(absl::string_view location) const {
@@ -222,6 +229,7 @@ void PlaceList::Meet(const PlaceReport& report) {
 }
 
 void PlaceList::Hear(const PeerPurges& told) {
+  if (told.owed != nullptr) TakeOwed(*told.owed, told.groups.get());
   if (told.groups != nullptr) Merge(told.groups->PeerGroups());
   if (told.ledger != nullptr) {
     const LedgerPtr known = PeerLedger();
@@ -235,8 +243,25 @@ void PlaceList::Hear(const PeerPurges& told) {
       AddToAll(known->NewsIn(*told.ledger));
     }
   }
-  if (told.owed != nullptr) AddToAll(AllOf(*told.owed));
   Tidy();
+}
+
+// A daemon that the teller had met learns the purges from the places that they share, and so only
+// as far as they reach. A stranger applies them to all that it has had itself, before it hears of
+// the teller's places: the teller may have met those after the purges.
+void PlaceList::TakeOwed(const PurgeLedger& owed, const PlaceList* groups) {
+  PlaceList merged = *this;
+  if (groups != nullptr) merged.Merge(groups->PeerGroups());
+  std::vector<PurgeRecord> news;
+  for (const Place& place : merged.places_) {
+    if (IsArena(place.kind) && !place.retired) AppendNews(*place.purges, owed, news);
+  }
+  std::vector<Place> only_heard_of;
+  std::ranges::copy_if(places_, std::back_inserter(only_heard_of), [](const Place& place) {
+    return place.kind == PlaceKind::kSharedTier && place.location.empty();
+  });
+  AddToAll(news);
+  for (const Place& place : only_heard_of) Edit(place.id)->purges = place.purges;
 }
 
 void PlaceList::EnsurePeerGroup() {
@@ -365,12 +390,15 @@ LedgerPtr PlaceList::FirstLedgerOf(const PlaceReport& report) const {
   if (awaited != nullptr && awaited->acquaintance == Acquaintance::kInherited) {
     return awaited->purges;
   }
+  LedgerPtr purges = report.purges;
+  if (!IsArena(report.kind) || report.history == History::kRecorded) return purges;
+  // Nothing says whom this folder has met, and so which purges it has missed. Its chunks end, by a
+  // purge that is no news and so goes no further.
+  if (report.history == History::kDamaged) return With(purges, {{PurgeScope(), RandomBits()}});
   const Place* const first_release = FindFirstRelease();
   if (report.history == History::kUnrecorded && first_release != nullptr) {
     return first_release->purges;
   }
-  LedgerPtr purges = report.purges;
-  if (!IsArena(report.kind) || report.history == History::kRecorded) return purges;
   for (const Place& place : places_) {
     // An empty folder can take any ledger, and equal ledgers are cheaper to keep.
     if (report.history == History::kNone && IsArena(place.kind) && !place.retired &&
@@ -398,8 +426,12 @@ void PlaceList::Learn(PlaceId id, const PurgeLedger& purges) {
 void PlaceList::SettleDebts(PlaceId id, const std::string& location) {
   const Place* const awaited = FindAwaited(location);
   if (awaited == nullptr) return;
-  LedgerPtr& purges = Edit(id)->purges;
-  purges = With(purges, AllOf(*awaited->purges));
+  // After a shared tier has been retired, what turns up there may be another fleet's. The same tier
+  // is known by its id, and has had the purges added to its own ledger.
+  if (!awaited->retired || IsArena(awaited->kind)) {
+    LedgerPtr& purges = Edit(id)->purges;
+    purges = With(purges, AllOf(*awaited->purges));
+  }
   Forget(awaited->id);
 }
 

@@ -55,6 +55,9 @@ class PlaceList {
   const Place* Find(PlaceId id) const;
   const Place* Find(const PlaceReport& report) const;
   const Place* FindAwaited(absl::string_view location) const;
+  // The purges that the peer at an address has yet to be told, or null. A retired address is owed
+  // none, because a stranger may take it. The former peer learns them from its group.
+  std::shared_ptr<const PurgeLedger> OwedTo(absl::string_view address) const;
   // Whether the operator has retired what was last seen there.
   bool IsRetired(absl::string_view location) const;
 
@@ -98,6 +101,7 @@ class PlaceList {
   uint32_t NextRevision() const;
   Place& Insert(Place place);
   std::shared_ptr<const PurgeLedger> FirstLedgerOf(const PlaceReport& report) const;
+  void TakeOwed(const PurgeLedger& owed, const PlaceList* groups);
   void Learn(PlaceId id, const PurgeLedger& purges);
   void SettleDebts(PlaceId id, const std::string& location);
   void Describe(PlaceId id, const PlaceReport& report);

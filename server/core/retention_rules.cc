@@ -44,13 +44,14 @@ Liveness RetentionRules::Judge(const Origin& origin) const {
   const absl::Duration ttl = Of(origin.tenant).ttl;
   if (verdict == Liveness::kPurged || ttl == absl::InfiniteDuration()) return verdict;
   const TtlClock::Age age = ttl_clock->AgeOf(absl::FromUnixSeconds(origin.stored_at_seconds), ttl);
+  if (age.at_most < ttl && age.at_most >= -TtlClock::kMaxSkew) return verdict;
+  // A chunk whose life has run out under the present setting does not owe that to a step.
+  const bool ran_out = age.at_most >= ttl && age.at_most - age.setting_lasted < ttl;
+  if (!age.trusted && !ran_out && verdict == Liveness::kLive) return Liveness::kClockInDoubt;
   // After a step back of this daemon's clock, a chunk that it takes for expired may be live for the
   // others. One from their future is not.
-  if (age.at_most >= ttl) {
-    const bool may_be_live = age.by_clock < ttl && age.by_clock >= -TtlClock::kMaxSkew;
-    return may_be_live ? Liveness::kAhead : Liveness::kExpired;
-  }
-  return age.at_most < -TtlClock::kMaxSkew ? Liveness::kAhead : verdict;
+  const bool may_be_live = age.by_clock < ttl && age.by_clock >= -TtlClock::kMaxSkew;
+  return age.at_most < ttl || may_be_live ? Liveness::kAhead : Liveness::kExpired;
 }
 
 RetentionRules RetentionRules::For(std::shared_ptr<const PurgeLedger> ledger_of_place) const {

@@ -13,6 +13,8 @@ namespace {
 constexpr absl::Duration kSmallestStep = absl::Milliseconds(500);
 constexpr size_t kMaxSettings = 32;
 
+absl::Duration GracePeriod(absl::Duration ttl) { return std::min(ttl / 10, absl::Minutes(10)); }
+
 absl::Time WholeSeconds(absl::Time time) {
   return absl::FromUnixSeconds(absl::ToUnixSeconds(time));
 }
@@ -32,7 +34,20 @@ absl::Time TtlClock::Now() const {
 
 TtlClock::Age TtlClock::AgeOf(absl::Time stored_at, absl::Duration ttl) const {
   MutexLock lock(mutex_);
-  const absl::Duration by_clock = Observe() - stored_at;
+  const absl::Time now = Observe();
+  const Setting& present = settings_.back();
+  const absl::Duration set_back_by = SettingOf(stored_at, ttl).lead - present.lead;
+  // A leap since the last comparison is a step that Follow has yet to confirm.
+  const bool has_leapt = now - (followed_at_ + present.lead) > kMaxSkew;
+  const absl::Duration lasted = has_leapt ? absl::ZeroDuration() : now - present.first;
+  return {.by_clock = now - stored_at,
+          .at_most = now - stored_at + std::max(set_back_by, absl::ZeroDuration()),
+          .trusted = lasted >= GracePeriod(ttl),
+          .setting_lasted = lasted};
+}
+
+// The setting under which a chunk is taken to have been stamped.
+const TtlClock::Setting& TtlClock::SettingOf(absl::Time stored_at, absl::Duration ttl) const {
   const Setting& present = settings_.back();
   const Setting* stamped_under = nullptr;
   for (const Setting& setting : std::views::reverse(settings_)) {
@@ -49,10 +64,15 @@ TtlClock::Age TtlClock::AgeOf(absl::Time stored_at, absl::Duration ttl) const {
       stamped_under = &setting;
     }
   }
-  if (stamped_under == nullptr) {
-    stamped_under = stored_at < settings_.front().first ? &settings_.front() : &present;
-  }
-  return {by_clock, by_clock + std::max(stamped_under->lead - present.lead, absl::ZeroDuration())};
+  if (stamped_under != nullptr) return *stamped_under;
+  // The chunk is from before this run, or from another daemon. It goes by the first trusted setting
+  // that found it alive. One that called it expired from the outset may well have been ahead.
+  const auto found_it_alive = [&](const Setting& setting) {
+    return setting.last - setting.first >= GracePeriod(ttl) && stored_at < setting.first &&
+           setting.first - stored_at < ttl;
+  };
+  const auto first = std::ranges::find_if(settings_, found_it_alive);
+  return first != settings_.end() ? *first : present;
 }
 
 bool TtlClock::Follow(const Clock& steady) {

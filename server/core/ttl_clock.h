@@ -4,6 +4,10 @@
 // daemon that ignored it would go on expiring the fleet's fresh chunks. So that a step back does
 // not lengthen lives either, it remembers each setting that the clock has had during this run, and
 // ages a chunk that was stamped under an earlier one by the steady clock.
+//
+// A wrong clock is usually corrected within moments, as by NTP after a boot. So a setting is
+// trusted only once it has lasted for a grace period: a tenth of the TTL, and 10 minutes at most.
+// Until then it decides what is served, but not what is erased.
 #pragma once
 
 #include <deque>
@@ -24,6 +28,8 @@ class TtlClock {
     absl::Duration by_clock;  // As the time of day has it. It may be negative.
     // With the time by which the clock has been set back since. Never less than by_clock.
     absl::Duration at_most;
+    bool trusted = false;  // Whether the present setting has lasted for the grace period.
+    absl::Duration setting_lasted;
   };
 
   // Null stands for the system's clock. `steady` is only read here.
@@ -45,6 +51,8 @@ class TtlClock {
   };
 
   absl::Time ReadWall() const;
+  const Setting& SettingOf(absl::Time stored_at, absl::Duration ttl) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Time Observe() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Begin(const Setting& setting) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

@@ -138,11 +138,55 @@ TEST_F(Ttl, AClockThatWasAheadFromTheStartDoesNoHarmOnceItIsRight) {
   EXPECT_EQ(alice_.Get(Prompt(3, 4)), 4U);
 }
 
-TEST_F(Ttl, AChunkFromTheFutureIsAMiss) {
-  wall_->Advance(-absl::Hours(24));
+TEST_F(Ttl, WhatAWrongClockRulesOutIsAMissAndReturnsWhenTheClockIsCorrected) {
+  for (const bool from_the_start : {true, false}) {
+    for (const absl::Duration error : {absl::Hours(48), -absl::Hours(48)}) {
+      if (!from_the_start) node_.Restart();
+      wall_->Advance(error);
+      if (from_the_start) node_.Restart();
+      EXPECT_EQ(alice_.Get(keys_), 0U);
+      Pass(absl::Minutes(2));
+      EXPECT_EQ(alice_.Get(keys_), 0U);
+      wall_->Advance(-error);
+      Pass(absl::Seconds(1));
+      EXPECT_EQ(alice_.Get(keys_), 4U) << error << " " << from_the_start;
+    }
+  }
+  EXPECT_EQ(node_.TierAt(1).state.chunks, 4U);
+}
+
+TEST_F(Ttl, AClockThatWasALittleAheadAtTheStartShortensNoLife) {
+  wall_->Advance(absl::Minutes(40));
   node_.Restart();
+  Pass(absl::Seconds(2));
+  wall_->Advance(-absl::Minutes(40));
+  Pass(absl::Minutes(59));
+  EXPECT_EQ(alice_.Get(keys_), 4U);
+  Pass(absl::Minutes(1));
   EXPECT_EQ(alice_.Get(keys_), 0U);
-  EXPECT_TRUE(ErasedSoon(alice_));
+}
+
+TEST_F(Ttl, AClockThatIsSetBackLengthensNoLifeOfAnEarlierRun) {
+  Pass(absl::Minutes(10));
+  node_.Restart();
+  Pass(absl::Minutes(30));
+  wall_->Advance(-absl::Minutes(20));
+  Pass(absl::Minutes(19));
+  EXPECT_EQ(alice_.Get(keys_), 4U);
+  Pass(absl::Minutes(1));
+  EXPECT_EQ(alice_.Get(keys_), 0U);
+}
+
+TEST_F(Ttl, WhatANewSettingRulesOutIsErasedOnceTheSettingHasLasted) {
+  for (const absl::Duration step : {absl::Hours(24), -absl::Hours(24)}) {
+    alice_.Put(keys_);
+    node_.Drain();
+    wall_->Advance(step);
+    node_.Restart();
+    EXPECT_EQ(alice_.Get(keys_), 0U);
+    Pass(absl::Minutes(6));
+    EXPECT_TRUE(ErasedSoon(alice_));
+  }
 }
 
 }  // namespace

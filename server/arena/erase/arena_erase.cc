@@ -25,7 +25,10 @@ ListCursor Arena::WithdrawDead(uint64_t cursor) {
   const uint64_t end = std::min<uint64_t>(cursor + kEntriesJudgedAtOnce, index_.end_number());
   for (; cursor < end; ++cursor) {
     ArenaEntry& entry = index_.At(cursor);
-    if (entry.published() && !WithdrawIfDead(entry)) NoteExpiry(entry);
+    if (!entry.published()) continue;
+    const Liveness liveness = WithdrawIfDead(entry);
+    if (liveness == Liveness::kLive) NoteExpiry(entry);
+    if (liveness == Liveness::kClockInDoubt) next_expiry_ = absl::InfinitePast();  // Look again.
   }
   return end < index_.end_number() ? ListCursor(end) : std::nullopt;
 }

@@ -192,7 +192,8 @@ void Identify(const ArenaFiles& files, std::optional<StoredPlaces> stored, Recov
 
 absl::StatusOr<Recovered> Recover(const ArenaFiles& files, uint64_t capacity_pages) {
   absl::StatusOr<std::optional<StoredPlaces>> stored = ReadPlaces(files.folder);
-  if (absl::IsDataLoss(stored.status())) {
+  const bool list_is_damaged = absl::IsDataLoss(stored.status());
+  if (list_is_damaged) {
     LogWarning(files.folder, ": ", kPlacesFileName, " is damaged, and will be written anew");
     stored = std::nullopt;
   }
@@ -202,6 +203,7 @@ absl::StatusOr<Recovered> Recover(const ArenaFiles& files, uint64_t capacity_pag
       Recovery(files, capacity_pages).Run(own != nullptr ? own->purges.get() : nullptr);
   if (!recovered.ok()) return WithContext(files.folder, recovered.status());
   Identify(files, *std::move(stored), *recovered);
+  if (list_is_damaged) recovered->place.history = PlaceReport::History::kDamaged;
   if (recovered->damaged > 0) {
     LogWarning(files.folder, ": left out ", recovered->damaged, " damaged entries");
   }

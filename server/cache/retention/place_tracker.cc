@@ -39,7 +39,7 @@ PlaceTracker::PlaceTracker(const Reports& reports) : reports_(reports), run_(Ran
   bool unrecorded = false;
   for (const PlaceReport& report : all) {
     if (report.kind > PlaceKind::kDrive) continue;
-    if (report.places != nullptr) list_.Merge(*report.places);
+    if (report.places != nullptr) MergeListOf(report);
     recorded = recorded || report.places != nullptr;
     unrecorded = unrecorded || report.history == PlaceReport::History::kUnrecorded;
   }
@@ -50,6 +50,21 @@ PlaceTracker::PlaceTracker(const Reports& reports) : reports_(reports), run_(Ran
   }
   MeetAll();
   RecordPeers();
+}
+
+// A drive that has been away may list debts to peers that have been paid meanwhile. If this daemon
+// knows that the purges apply to the drive, then it has had those debts too.
+void PlaceTracker::MergeListOf(const PlaceReport& report) {
+  PlaceList theirs = *report.places;
+  if (const Place* const known = list_.Find(report); known != nullptr && !known->location.empty()) {
+    for (const Place& debt : report.places->places()) {
+      if (debt.kind == PlaceKind::kPeer && !debt.retired &&
+          known->purges->NewsIn(*debt.purges).empty()) {
+        theirs.Forget(debt.id);
+      }
+    }
+  }
+  list_.Merge(theirs);
 }
 
 // A retired place stays so until it is within reach again.
@@ -93,16 +108,15 @@ std::vector<PlaceTracker::News> PlaceTracker::NewsAmong(const Reports& reports) 
 void PlaceTracker::Take(const News& news) {
   const PlaceReport& report = news.report;
   if (news.has_new_list) {
-    list_.Merge(*report.places);
+    MergeListOf(report);
     merged_a_list_ = merged_a_list_ || HoldsChunks(report.kind);
   }
   Meet(report);
   const Place* const awaited = list_.FindAwaited(report.location);
   if (report.kind != PlaceKind::kPeer || awaited == nullptr) return;
-  // One that is owed nothing is listed only because it was retired.
-  const bool settled = awaited->purges->empty()
-                           ? report.reachable
-                           : report.identified() && *awaited->purges == *report.purges;
+  const std::shared_ptr<const PurgeLedger> owed = list_.OwedTo(report.location);
+  const bool settled =
+      owed == nullptr ? report.reachable : report.identified() && *owed == *report.purges;
   if (settled) list_.Forget(awaited->id);
 }
 
@@ -136,7 +150,7 @@ void PlaceTracker::ForgetUnlistedPeers() {
     // A DNS name has no port. It is listed until it resolves, and its addresses are then owed.
     const bool is_name = !absl::StrContains(place.location, ':');
     for (const PlaceReport& report : std::views::join(reports_)) {
-      if (is_name && !place.retired && report.kind == PlaceKind::kPeer) {
+      if (!place.retired && report.dns_name == place.location) {
         list_.PassDebt(place.id, report.kind, report.location);
       }
     }

@@ -54,6 +54,7 @@ class PlaceTracker {
 
  private:
   bool IsPresent(const Place& place) const;
+  void MergeListOf(const PlaceReport& report);
   void Meet(const PlaceReport& report);
   void MeetAll();
   void ForgetUnlistedPeers();

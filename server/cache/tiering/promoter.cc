@@ -324,7 +324,9 @@ void Promoter::Accept(const PromotionPtr& promotion, const ReadResult& label) {
       tagged_right ? hierarchy_.retention.Judge(label.origin) : Liveness::kPurged;
   if (verdict != Liveness::kLive) {
     for (const Bytes& span : promotion->resident->pages) std::memset(span.data(), 0, span.size());
-    promotion->failure = verdict == Liveness::kExpired ? Miss::kExpired : Miss::kPurged;
+    promotion->failure = verdict == Liveness::kExpired || verdict == Liveness::kClockInDoubt
+                             ? Miss::kExpired
+                             : Miss::kPurged;
     return TryFrom(promotion, promotion->level + 1);
   }
   promotion->resident->just_verified = true;

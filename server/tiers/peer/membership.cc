@@ -83,6 +83,7 @@ std::vector<PlaceReport> Membership::Places() const {
     if (member.duplicate) continue;
     reports.push_back({.kind = PlaceKind::kPeer,
                        .location = address,
+                       .dns_name = member.dns_name,
                        .reachable = member.link->up(),
                        .purges = member.received});
   }
@@ -112,7 +113,7 @@ absl::Status Membership::CheckAllAreTold() const {
   for (const auto& [address, member] : members_) {
     // One that is up has answered its last greeting, and is owed only what has come since.
     if (member.link->up()) continue;
-    if (OwedTo(member) != nullptr && !places_->IsRetired(address)) untold.push_back(address);
+    if (OwedTo(member) != nullptr) untold.push_back(address);
   }
   if (untold.empty()) return absl::OkStatus();
   return absl::UnavailableError(
@@ -147,10 +148,9 @@ bool Membership::IsOwedByName(const std::string& dns_name) const {
 }
 
 std::shared_ptr<const PurgeLedger> Membership::OwedTo(const Member& member) const {
-  const Place* const awaited = places_->FindAwaited(member.link->address());
-  if (awaited == nullptr || member.duplicate || awaited->purges->empty()) return nullptr;
-  return member.received != nullptr && *member.received == *awaited->purges ? nullptr
-                                                                            : awaited->purges;
+  std::shared_ptr<const PurgeLedger> owed = places_->OwedTo(member.link->address());
+  if (owed == nullptr || member.duplicate) return nullptr;
+  return member.received != nullptr && *member.received == *owed ? nullptr : owed;
 }
 
 void Membership::WhenInStep(absl::Duration limit, absl::AnyInvocable<void(bool)> done) {

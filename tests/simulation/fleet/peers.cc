@@ -200,10 +200,9 @@ class Peers final : public Tier {
   }
 
   std::shared_ptr<const PurgeLedger> OwedTo(const Node& peer) const {
-    const Place* const awaited = places_->FindAwaited(peer.address());
-    if (awaited == nullptr || awaited->purges->empty()) return nullptr;
+    std::shared_ptr<const PurgeLedger> owed = places_->OwedTo(peer.address());
     const std::shared_ptr<const PurgeLedger>& received = received_[peer.index];
-    return received != nullptr && *received == *awaited->purges ? nullptr : awaited->purges;
+    return owed != nullptr && received != nullptr && *received == *owed ? nullptr : owed;
   }
 
   void Greet(Node& peer) {
