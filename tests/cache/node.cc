@@ -43,7 +43,8 @@ class GatedMemory final : public EngineMemory {
       : mapping_(std::move(mapping)),
         gate_(std::move(gate)),
         memory_(BorrowHostMemory(mapping_->bytes(), node.workers)),
-        checkers_(node.checkers) {}
+        checkers_(node.checkers),
+        overwrites_loads_(node.engines_overwrite_loads) {}
 
   absl::string_view copy_path() const override { return memory_->copy_path(); }
   ThreadPool* checkers() const override { return checkers_; }
@@ -56,6 +57,14 @@ class GatedMemory final : public EngineMemory {
   }
   void CopyAndShow(Direction direction, std::vector<CopyRange> ranges, Show show,
                    Done done) override {
+    if (overwrites_loads_ && direction == Direction::kToEngine) {
+      show = [memory = mapping_->bytes(), show = std::move(show)](ConstBytes bytes) mutable {
+        const auto offset =
+            reinterpret_cast<uintptr_t>(bytes.data()) - reinterpret_cast<uintptr_t>(memory.data());
+        if (!bytes.empty() && offset < memory.size()) memory[offset] ^= std::byte{1};
+        show(bytes);
+      };
+    }
     Pass(direction, std::move(ranges), std::move(show), std::move(done));
   }
 
@@ -76,6 +85,7 @@ class GatedMemory final : public EngineMemory {
   const std::shared_ptr<Gate> gate_;
   const std::shared_ptr<EngineMemory> memory_;
   ThreadPool* const checkers_;
+  const bool overwrites_loads_;
 };
 
 }  // namespace

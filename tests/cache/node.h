@@ -82,6 +82,8 @@ class Node {
   FakeClock clock;
   ThreadPool workers{"test", 2};
   ThreadPool* checkers = nullptr;  // Of the ranks that are made from now on.
+  // The ranks that are made from now on write to each piece of a load as soon as it has arrived.
+  bool engines_overwrite_loads = false;
   std::unique_ptr<Cache> cache;
 
  private:

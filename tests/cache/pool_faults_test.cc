@@ -68,6 +68,22 @@ TEST(PoolDamage, AChunkWithoutItsChecksumYetIsServedAndNotTakenForDamaged) {
   release.set_value();
 }
 
+TEST(PoolDamage, AnEngineThatWritesToItsBlocksDuringALoadCostsThePoolNothing) {
+  // Pieces this small are not streamed, so they are checksummed in the engine's memory.
+  const NamespaceSpec model = PlainModel("small", 2048);
+  const std::vector<Key> keys = Prompt(1, 4);
+  Node node(16);
+  Rank careful(node, model);
+  ASSERT_EQ(careful.Store(keys), 4U);
+  node.workers.WaitUntilIdle();
+  node.engines_overwrite_loads = true;
+  Rank careless(node, model);
+  EXPECT_EQ(Must(careless.Start(careless.LoadOf(careless.Lookup(keys))).Wait()).reason,
+            "copy_failed");
+  EXPECT_EQ(node.TierAt(0).checksum_failures, 0U);
+  EXPECT_EQ(careful.Restore(keys), 4U);
+}
+
 TEST(PoolPatrol, ChecksWhatWasLoadedInSlicesFirstAndReplacesItFromATier) {
   Node node(16, {16});
   const std::vector<Key> keys = Prompt(1, 4);

@@ -109,7 +109,8 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
   struct Ready {
     size_t at;  // In chunks_.
     std::shared_ptr<const Resident> resident;
-    bool damaged = false;
+    bool damaged = false;    // The pool's bytes are wrong.
+    bool miscopied = false;  // The pool's bytes are right, and the engine's are not.
   };
 
   // Applies an event, starts what can start, and answers if nothing is left to wait for.
@@ -229,9 +230,13 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
     for (size_t i = 0; i < members.size(); ++i) {
       const Resident& resident = *members[i].resident;
       if (!MustVerify(members[i]) || !resident.pin.sealed()) continue;
-      std::optional<uint64_t> checksum = checksums != nullptr ? checksums->Of(i) : std::nullopt;
-      if (!checksum) checksum = Checksum(resident.pin.chunk(), resident.pages);
-      members[i].damaged = *checksum != resident.pin.placement().checksum;
+      const uint64_t expected = resident.pin.placement().checksum;
+      const std::optional<uint64_t> copied = checksums != nullptr ? checksums->Of(i) : std::nullopt;
+      if (copied == expected) continue;
+      // Parts of the copy are checksummed in the engine's memory, which the engine may write to. So
+      // only the pool's own bytes can show that the chunk is damaged.
+      members[i].damaged = Checksum(resident.pin.chunk(), resident.pages) != expected;
+      members[i].miscopied = copied.has_value() && !members[i].damaged;
       if (members[i].damaged) DropDamaged(hierarchy_, resident.pin);
     }
   }
@@ -293,8 +298,8 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
     Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       --batches_;
       for (const Ready& member : members) {
-        copied_[member.at] = status.ok() && !member.damaged;
-        if (!status.ok()) Fail(member.at, Miss::kCopyFailed);
+        copied_[member.at] = status.ok() && !member.damaged && !member.miscopied;
+        if (!status.ok() || member.miscopied) Fail(member.at, Miss::kCopyFailed);
         if (!member.damaged) continue;
         pool_damaged_ = promotes_ = true;
         if (member.at < end_) Fetch(member.at);
