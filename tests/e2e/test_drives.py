@@ -190,7 +190,7 @@ def test_status_metrics_and_doctor_show_each_drive(node, faulty):
     assert [str(faulty.folder), "disk", "FAILING"] in rows
     findings = json.loads(node.run("doctor", "--json").stdout)["findings"]
     (finding,) = (each for each in findings if each["check"] == "drive_unhealthy")
-    assert str(faulty.folder) in json.dumps(finding)
+    assert f"kvloft retire {faulty.folder}" in json.dumps(finding)
 
 
 def test_a_drive_that_opens_late_keeps_chunks_and_has_a_curve(faulty):

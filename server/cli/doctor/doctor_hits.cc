@@ -124,10 +124,13 @@ void CheckTiers(const Json& tiers, Findings& findings) {
     }
     for (const Json& drive : tier.value("drives", Json::array())) {
       if (drive.value("healthy", true)) continue;
-      findings.push_back({"drive_unhealthy", kProblem,
-                          absl::StrCat("drive ", TextOrEmpty(drive, "path"), " of ", name,
-                                       " is unhealthy: ", TextOrEmpty(drive, "last_error")),
-                          "repair, mount or replace it; the daemon takes it back by itself"});
+      findings.push_back(
+          {"drive_unhealthy", kProblem,
+           absl::StrCat("drive ", TextOrEmpty(drive, "path"), " of ", name,
+                        " is unhealthy: ", TextOrEmpty(drive, "last_error")),
+           absl::StrCat("repair, mount or replace it, and the daemon takes it back by itself; if "
+                        "the old drive is gone for good, run 'kvloft retire ",
+                        TextOrEmpty(drive, "path"), "', or purges keep waiting for it")});
     }
     const double dropped = NumberOrZero(tier.at("dropped_chunks"), "backlog");
     if (dropped >

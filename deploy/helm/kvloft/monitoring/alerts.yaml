@@ -60,7 +60,8 @@ groups:
           summary: "Drive {{ $labels.path }} of {{ $labels.instance }} is failing."
           action: >-
             kvloft status has its last error. Repair, mount or replace it; the other drives serve
-            meanwhile, and it rejoins by itself.
+            meanwhile, and it rejoins by itself. If the old drive is gone for good, run
+            kvloft retire PATH, or purges keep waiting for it.
 
       - alert: KvloftDamage
         expr: increase(kvloft_tier_checksum_failures_total[30m]) > 0
