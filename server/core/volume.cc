@@ -9,9 +9,11 @@
 #include <xxhash.h>
 
 #include <array>
+#include <deque>
 #include <filesystem>
 #include <fstream>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "absl/strings/escaping.h"
@@ -62,17 +64,40 @@ std::string FindMount(const std::string& path, Volume& volume) {
   return exported;
 }
 
-// Follows the links in as much of the path as can be read, which a failing drive may cut short.
-std::string Resolved(const std::string& folder) {
+std::set<std::string> MountPoints() {
+  std::set<std::string> mount_points;
+  std::ifstream mounts(kMountTable);
+  for (std::string line; std::getline(mounts, line);) {
+    const std::vector<absl::string_view> fields = absl::StrSplit(line, ' ');
+    if (fields.size() >= 5) mount_points.insert(MountinfoPath(fields[4]));
+  }
+  return mount_points;
+}
+
+// Follows the symbolic links in as much of the path as exists and can be read. Unlike realpath(3),
+// it does not touch the mount points on the way. Those cannot be links, and one that /etc/fstab
+// names may be a dead network mount that has nothing to do with the daemon.
+std::string Resolved(const std::string& folder, const std::set<std::string>& mount_points) {
+  constexpr int kMaxLinks = 40;  // The kernel has the same limit.
   std::error_code error;
   const std::filesystem::path path = std::filesystem::absolute(folder, error).lexically_normal();
-  for (std::filesystem::path head = path; head.has_relative_path(); head = head.parent_path()) {
-    const std::filesystem::path real = std::filesystem::canonical(head, error);
-    if (error) continue;
-    return WithoutLastSlash(WithoutLastSlash(real.string()) +
-                            path.string().substr(WithoutLastSlash(head.string()).size()));
+  std::deque<std::filesystem::path> names(path.begin(), path.end());
+  std::filesystem::path resolved;
+  for (int links = 0; !names.empty();) {
+    const std::filesystem::path next = (resolved / names.front()).lexically_normal();
+    names.pop_front();
+    std::filesystem::path target;
+    if (links < kMaxLinks && !mount_points.contains(WithoutLastSlash(next.string()))) {
+      target = std::filesystem::read_symlink(next, error);
+    }
+    if (target.empty()) {
+      resolved = next;
+    } else {
+      ++links;
+      names.insert(names.begin(), target.begin(), target.end());
+    }
   }
-  return WithoutLastSlash(path.string());
+  return WithoutLastSlash(resolved.string());
 }
 
 // The id that statfs gives for XFS is its device's number, which a replacement in the same slot has
@@ -101,13 +126,16 @@ uint64_t FileSystemId(const std::string& path, const std::string& exported) {
 }
 
 // A mount point that /etc/fstab has between the folder and the volume that it lies on now.
-std::optional<std::string> UnmountedInFstab(const std::string& path, const Volume& volume) {
+std::optional<std::string> UnmountedInFstab(const std::string& folder, const Volume& volume) {
   if (access(kMountTable, R_OK) != 0) return std::nullopt;  // Nothing would seem to be mounted.
   const std::unique_ptr<FILE, int (*)(FILE*)> table(setmntent("/etc/fstab", "re"), endmntent);
+  const std::set<std::string> mounted = MountPoints();
+  const std::string path = Resolved(folder, mounted);
   std::array<char, 4096> buffer{};
   for (mntent entry{};
        table != nullptr && getmntent_r(table.get(), &entry, buffer.data(), buffer.size());) {
-    std::string mount_point = WithoutLastSlash(entry.mnt_dir);
+    if (entry.mnt_dir[0] != '/') continue;  // Swap has "none" there.
+    std::string mount_point = Resolved(entry.mnt_dir, mounted);
     if (IsWithin(path, mount_point) && mount_point.size() > volume.mount_point.size()) {
       return mount_point;
     }
@@ -118,7 +146,7 @@ std::optional<std::string> UnmountedInFstab(const std::string& path, const Volum
 }  // namespace
 
 absl::StatusOr<Volume> Volume::Of(const std::string& folder) {
-  const std::string path = Resolved(folder);
+  const std::string path = Resolved(folder, MountPoints());
   Volume volume;
   const std::string exported = FindMount(path, volume);
   volume.file_system_id = FileSystemId(path, exported);
@@ -142,7 +170,7 @@ absl::StatusOr<Volume> MountedVolumeOf(const std::string& folder,
         "the volume of ", folder, " is not mounted; mount it or, if it is gone for good, run ",
         "'kvloft retire ", folder, "' and restart the daemon"));
   }
-  if (const std::optional<std::string> mount_point = UnmountedInFstab(Resolved(folder), volume)) {
+  if (const std::optional<std::string> mount_point = UnmountedInFstab(folder, volume)) {
     return absl::UnavailableError(absl::StrCat("the volume of ", folder, " is not mounted; mount ",
                                                *mount_point, ", or take it out of /etc/fstab"));
   }

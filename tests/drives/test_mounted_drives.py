@@ -194,10 +194,13 @@ def test_a_purge_waits_for_a_drive_that_was_swapped_for_another(start_daemon, ma
     assert daemon.run("purge", "--all").returncode == 0
 
 
-def test_nothing_is_made_beneath_a_mount_point_of_fstab(start_daemon, make_volume, tmp_path):
+@pytest.mark.parametrize("name", ["a drive", "link", "parent/a drive"])
+def test_nothing_is_made_beneath_a_mount_point_of_fstab(start_daemon, make_volume, tmp_path, name):
     volume = make_volume("a drive")
     assert volume.unmount()
-    escaped = str(volume.mount_point).replace(" ", "\\040")
+    (tmp_path / "link").symlink_to("a drive")
+    (tmp_path / "parent").symlink_to(tmp_path)
+    escaped = str(tmp_path / name).replace(" ", "\\040")
     (tmp_path / "fstab").write_text(f"/dev/absent {escaped} ext4 nofail 0 0\n")
     run("mount", "--bind", tmp_path / "fstab", "/etc/fstab")
     try:
