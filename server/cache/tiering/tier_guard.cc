@@ -19,9 +19,10 @@ constexpr int kTimeoutsPerProbe = 4;
 constexpr absl::Duration kTimeoutWhileStopping = absl::Seconds(3);
 // A longer gap between ticks means that the daemon stood still, which is not the tier's fault.
 constexpr absl::Duration kLongestTick = absl::Milliseconds(250);
-// A breaker stays open while calls that were given up hold more than this part of the pool.
+// A breaker stays open while calls that were given up hold more than this part of the pool. Calls
+// on a drive that the tier has taken out of service do not count, since no more can pile up there.
 constexpr uint64_t kStuckShareOfPool = 16;
-// It opens although the tier has left out what hangs, once they hold more than this part.
+// With those calls counted too, a breaker is open while they hold more than this part.
 constexpr uint64_t kIsolatedShareOfPool = 2;
 
 // The others are answers of a tier that works.
@@ -93,6 +94,7 @@ Done TierGuard::End(Calls<Done>& calls, uint64_t number, uint64_t size_bytes,
   const auto call = calls.awaited.find(number);
   if (call == calls.awaited.end()) {
     stuck_bytes_ -= size_bytes;
+    if (unisolated_calls_.erase(number) > 0) unisolated_bytes_ -= size_bytes;
     return nullptr;
   }
   if (call == calls.awaited.begin()) calls.oldest_waited = absl::ZeroDuration();
@@ -134,9 +136,14 @@ void TierGuard::GiveUpIfOverdue(Calls<Done>& calls, absl::Duration passed, absl:
     calls.oldest_waited = absl::ZeroDuration();
     given_up.swap(calls.awaited);
     timeouts_ += given_up.size();
-    for (const auto& [number, call] : given_up) stuck_bytes_ += call.size_bytes;
     overdue = Overdue(calls.verb, timeout);
     const bool isolated = tier_.Isolate(given_up.begin()->second.id);
+    for (const auto& [number, call] : given_up) {
+      stuck_bytes_ += call.size_bytes;
+      if (isolated) continue;
+      unisolated_calls_.emplace(number, call.id);
+      unisolated_bytes_ += call.size_bytes;
+    }
     if (!isolated || stuck_bytes_ > max_isolated_bytes_) Open(calls.open, overdue);
   }
   for (auto& [number, call] : given_up) call.done(overdue);
@@ -151,6 +158,10 @@ void TierGuard::Open(std::atomic<bool>& breaker, const absl::Status& cause) {
     PutOffProbe();
   }
   breaker = true;
+}
+
+bool TierGuard::TooMuchIsStuck() const {
+  return unisolated_bytes_ > max_stuck_bytes_ || stuck_bytes_ > max_isolated_bytes_;
 }
 
 void TierGuard::PutOffProbe() {
@@ -171,7 +182,12 @@ void TierGuard::ProbeIfDue(absl::Duration passed) {
       return Open(writes_.open, last_error_);
     }
     if (breaker() == Breaker::kClosed || clock_.Now() < next_probe_) return;
-    if (stuck_bytes_ > max_stuck_bytes_) return;
+    // A drive that hung as the tier's last one can be isolated once another has rejoined.
+    if (unisolated_bytes_ > max_stuck_bytes_ && tier_.Isolate(unisolated_calls_.begin()->second)) {
+      unisolated_calls_.clear();
+      unisolated_bytes_ = 0;
+    }
+    if (TooMuchIsStuck()) return;
     probe_waited_.emplace();
     ++unended_calls_;
   }
@@ -203,7 +219,7 @@ void TierGuard::Probed(const absl::Status& status) {
     Open(writes_.open, status);
     if (!first_probe_ && !answered) Open(reads_.open, status);
   }
-  if (answered && stuck_bytes_ <= max_stuck_bytes_) {
+  if (answered && !TooMuchIsStuck()) {
     if (status.ok() && breaker() != Breaker::kClosed) last_close_ = clock_.Now();
     reads_.errors_in_a_row = writes_.errors_in_a_row = 0;
     reads_.open = false;

@@ -84,6 +84,7 @@ class TierGuard {
   void GiveUpIfOverdue(Calls<Done>& calls, absl::Duration passed, absl::Duration timeout);
   void Open(std::atomic<bool>& breaker, const absl::Status& cause)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool TooMuchIsStuck() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void PutOffProbe() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ProbeIfDue(absl::Duration passed);
   void Probe();
@@ -107,6 +108,9 @@ class TierGuard {
   uint64_t next_number_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t unended_calls_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t stuck_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  // The stuck calls, by number, that may hang on a part of the tier that is still in service.
+  std::map<uint64_t, ChunkId> unisolated_calls_ ABSL_GUARDED_BY(mutex_);
+  uint64_t unisolated_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time last_tick_ ABSL_GUARDED_BY(mutex_);
   absl::Time last_close_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::Time next_probe_ ABSL_GUARDED_BY(mutex_);

@@ -168,7 +168,11 @@ bool DriveBay::BlameFor(const ChunkId& id) {
   if (!calls_.contains(id)) return false;
   if (!in_service_) return true;
   const absl::Status cause = absl::DeadlineExceededError("a read or a write has had no answer");
-  dispensable ? TakeOutOfService(cause) : NoteFailing(cause);
+  if (dispensable) {
+    TakeOutOfService(cause);
+  } else if (std::max(read_errors_in_a_row_, write_errors_in_a_row_) < kErrorsToFail) {
+    NoteFailing(cause);  // The guard asks again and again about the same call.
+  }
   return true;
 }
 
