@@ -1,6 +1,12 @@
 #include "server/tiers/disk/open_drive.h"
 
+#include <linux/fiemap.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
+
 #include <algorithm>
+#include <array>
+#include <cstddef>
 #include <utility>
 
 #include "common/file_io.h"
@@ -75,9 +81,35 @@ absl::StatusOr<uint64_t> ChooseDriveSize(const DiskOptions& options, const Arena
                   *former_bytes <= room_bytes ? *former_bytes : 0);
 }
 
+// Reserves the parts of the file that have no blocks yet, or all of it if the file system cannot
+// list its extents. XFS refuses fallocate unless the range fits in the free space, even where the
+// file already has the blocks. SEEK_HOLE is of no use here, since it counts reserved space as a
+// hole.
+absl::Status ReserveHoles(int fd, uint64_t size_bytes) {
+  constexpr uint32_t kExtentsPerCall = 512;
+  alignas(fiemap) std::array<std::byte, sizeof(fiemap) + kExtentsPerCall * sizeof(fiemap_extent)>
+      buffer{};
+  auto* const map = reinterpret_cast<fiemap*>(buffer.data());
+  uint64_t at = 0;
+  while (at < size_bytes) {
+    map->fm_start = at;
+    map->fm_length = size_bytes - at;
+    map->fm_extent_count = kExtentsPerCall;
+    if (ioctl(fd, FS_IOC_FIEMAP, map) != 0 || map->fm_mapped_extents == 0) break;
+    for (const fiemap_extent& extent :
+         absl::MakeSpan(&map->fm_extents[0], map->fm_mapped_extents)) {
+      if (extent.fe_logical > at)
+        KVLOFT_RETURN_IF_ERROR(ReserveSpace(fd, at, extent.fe_logical - at));
+      at = std::max<uint64_t>(at, extent.fe_logical + extent.fe_length);
+    }
+    if (at == map->fm_start) break;
+  }
+  return at < size_bytes ? ReserveSpace(fd, at, size_bytes - at) : absl::OkStatus();
+}
+
 absl::Status ReserveDataFile(const ArenaFiles& files, uint64_t pages) {
   const absl::Status status =
-      WithContext(files.data_path, ReserveSpace(files.data.get(), 0, pages * kPageBytes));
+      WithContext(files.data_path, ReserveHoles(files.data.get(), pages * kPageBytes));
   if (absl::IsResourceExhausted(status) || absl::IsOutOfRange(status)) {
     return InvalidArgument(status.message(), "; lower size");
   }
