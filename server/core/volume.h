@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -32,5 +33,11 @@ struct Volume {
 // on which the folder lay `formerly`, or one that /etc/fstab names.
 absl::StatusOr<Volume> MountedVolumeOf(const std::string& folder,
                                        const std::optional<Volume>& formerly);
+
+// Returns the volume on which an earlier run of the daemon found a folder, if it is known. It
+// returns Unavailable while the answer may still come from a slow drive, and the folder must then
+// not be created. It may wait for storage, and any thread may call it.
+using FormerVolumes = std::function<absl::StatusOr<std::optional<Volume>>(const std::string&)>;
+inline std::optional<Volume> NoFormerVolumes(const std::string& /*folder*/) { return std::nullopt; }
 
 }  // namespace kvloft

@@ -26,9 +26,4 @@ std::optional<int> TierConfig::Count(const std::string& key) const {
   return count;
 }
 
-std::optional<Volume> TierConfig::FormerVolumeOf(const std::string& folder) const {
-  const auto found = former_volumes.find(folder);
-  return found == former_volumes.end() ? std::nullopt : std::optional(found->second);
-}
-
 }  // namespace kvloft

@@ -21,7 +21,6 @@ struct TierConfig {
   std::optional<std::string> Text(const std::string& key) const;
   std::optional<absl::Duration> Duration(const std::string& key) const;
   std::optional<int> Count(const std::string& key) const;
-  std::optional<Volume> FormerVolumeOf(const std::string& folder) const;
 
   const TierType* type = nullptr;
   std::string name;
@@ -33,8 +32,7 @@ struct TierConfig {
   Policy policy = Policy::kAdaptive;           // The daemon's.
   // The type's own keys, with each value in one spelling.
   std::map<std::string, std::vector<std::string>> values;
-  // By folder: the volumes on which earlier runs of this daemon found their storage.
-  std::map<std::string, Volume> former_volumes;
+  FormerVolumes former_volumes = NoFormerVolumes;
 };
 
 }  // namespace kvloft

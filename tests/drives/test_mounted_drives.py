@@ -1,13 +1,15 @@
 """Drives that are real file systems on loop devices. `./dev test-drives` runs these as root, in a
 mount namespace of their own."""
 
+import contextlib
 import fcntl
 import os
+import shutil
 import struct
 import subprocess
 
 import pytest
-from daemon import wait_until
+from daemon import BIN_DIR, wait_until
 
 from e2e import oracle
 from e2e.oracle import KIB, MIB, chain, connect
@@ -85,6 +87,16 @@ def tier(*volumes, size="16MiB"):
     return ["--tier", f"type=disk,{paths},size={size},admit=all,timeout=1s"]
 
 
+@contextlib.contextmanager
+def hanging(daemon, folder):
+    """Reads and writes in `folder` hang meanwhile, for a daemon that starts in this time."""
+    daemon.env |= {"LD_PRELOAD": str(BIN_DIR / "libhanging_drive.so")}
+    daemon.env["KVLOFT_TEST_DRIVE"] = str(folder)
+    with open(f"{folder}.hang", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def health(daemon):
     return [drive["healthy"] for drive in last_tier(daemon)["drives"]]
 
@@ -155,6 +167,46 @@ def test_nothing_is_made_where_a_drive_is_pulled_from_under_the_daemon(start_dae
     store(daemon, KEYS)
     wait_until_missed(daemon, goes)
     assert last_tier(daemon)["chunks"] == len(KEYS)
+
+
+@pytest.mark.parametrize("kind", ["disk", "fs"])
+def test_nothing_is_made_where_only_a_slow_drive_knows_of_a_volume(start_daemon, make_volume, kind):
+    slow, goes = make_volume("slow"), make_volume("goes")
+    daemon = start_daemon(*tier(slow), "--tier", f"type={kind},path={goes.folder},size=64MiB")
+    store(daemon, KEYS)
+    assert daemon.terminate() == 0
+    daemon.wipe_pool()
+    wait_until(goes.unmount)
+    with hanging(daemon, slow.folder):
+        daemon.start()
+        assert os.listdir(goes.mount_point) == []
+    wait_until_missed(daemon, goes)
+    goes.mount()
+    wait_until(lambda: last_tier(daemon)["healthy"], "it to rejoin")
+
+
+def test_nothing_is_made_where_a_hung_drive_is_unmounted_as_it_opens(start_daemon, make_volume):
+    volume = make_volume("drive")
+    volume.folder = volume.mount_point
+    daemon = start_daemon(*tier(volume))
+    daemon.kill()
+    with hanging(daemon, volume.folder):
+        daemon.start()
+        assert volume.unmount("--lazy")
+    wait_until_missed(daemon, volume)
+
+
+@pytest.mark.parametrize("kind", ["ext4", "xfs", "btrfs"])
+def test_a_drive_of_most_of_its_file_system_restarts_and_grows(start_daemon, make_volume, kind):
+    volume = make_volume("drive", kind=kind)
+    free_mib = shutil.disk_usage(volume.mount_point).free // MIB
+    daemon = start_daemon(*tier(volume, size=f"{free_mib * 6 // 10}MiB"))
+    store(daemon, KEYS)
+    for size_mib in (free_mib * 6 // 10, free_mib * 8 // 10):
+        daemon.flags = tier(volume, size=f"{size_mib}MiB")
+        oracle.reboot(daemon)
+        assert load(daemon, KEYS) == len(KEYS)
+        assert (volume.folder / "kvloft.data").stat().st_blocks * 512 >= size_mib * MIB
 
 
 def test_a_purge_waits_for_a_drive_that_was_unmounted_before_the_start(start_daemon, make_volume):

@@ -110,6 +110,47 @@ def test_a_daemon_starts_without_one_drive_and_takes_it_in_later(node, faulty, f
     assert_rejoins(node, faulty)
 
 
+@pytest.mark.parametrize("first_fault", ["hang", "loss"])
+def test_calls_stuck_on_one_drive_do_not_keep_a_repaired_one_out(start_daemon, faulty, first_fault):
+    other = faulty.folder.with_name("other")
+    tier = f"type=disk,path={faulty.folder},path={other},size=32MiB,admit=all,io=threads,timeout=1s"
+    daemon = start_daemon("--tier", tier, memory="4MiB", env=faulty.env)
+
+    def hang():
+        faulty.hang()
+        with connect(daemon) as client:
+            oracle.store_on_every_tier(client, client.open("large", 384 * KIB), chain("stuck", 8))
+        assert last_tier(daemon)["stuck_bytes"] > 4 * MIB / 16
+
+    def lose_the_other():
+        daemon.freeze()
+        shutil.rmtree(other)
+        other.touch()
+        daemon.thaw()
+        write(daemon, "finds the loss")
+
+    for fault in (hang, lose_the_other) if first_fault == "hang" else (lose_the_other, hang):
+        fault()
+    assert last_tier(daemon)["breaker"] != "closed"
+    other.unlink()
+    wait_until(lambda: last_tier(daemon)["breaker"] == "closed", "the breaker to close")
+    assert write(daemon, "after") == 64
+    assert health(daemon) == [False, True]
+
+
+def test_an_unused_folder_is_made_once_the_drives_that_may_know_it_have_answered(node, faulty):
+    added = faulty.folder.with_name("added")
+    node.kill()
+    node.flags[-1] += f",path={added}"
+    faulty.hang()
+    node.start()
+    assert health(node) == [True, False, True, False]
+    assert str(faulty.folder) in last_tier(node)["drives"][3]["last_error"]
+    assert not added.exists()
+    faulty.heal()
+    wait_until(lambda: all(health(node)), "both drives to join")
+
+
 def test_a_path_that_has_become_a_file_costs_one_drive_also_at_a_start(node, faulty):
     shutil.rmtree(faulty.folder)
     faulty.folder.touch()

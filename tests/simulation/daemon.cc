@@ -44,7 +44,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonSettings& sett
   std::vector<Tier*> tiers;
   std::vector<std::string> folders = settings.drives;
   folders.push_back(settings.pool.path);
-  const std::map<std::string, Volume> former_volumes = RecallVolumes(folders);
+  const FormerVolumes former_volumes = RecallVolumes(folders);
   for (size_t i = 0; i < settings.tiers.size(); ++i) {
     TierConfig config = settings.tiers[i];
     config.former_volumes = former_volumes;

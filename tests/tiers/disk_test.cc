@@ -127,13 +127,16 @@ TEST(Disk, AMistakeOnOneDriveEndsTheStartButAnUnusablePathDoesNot) {
   EXPECT_TRUE(Fails(OpenDiskTier(options), absl::StatusCode::kInvalidArgument, "not kvloft's"));
 }
 
+FormerVolumes Always(const Volume& volume) {
+  return [volume](const std::string& /*folder*/) { return std::optional(volume); };
+}
+
 TEST(Disk, AnUnusablePathIsAFaultIfAnEarlierRunHasUsedIt) {
   const TempFolder folder;
   std::ofstream(folder / "a") << "a file";
-  const auto tier =
-      Must(OpenDiskTier({.paths = {folder / "a"},
-                         .size_bytes = kMiB,
-                         .former_volumes = {{folder / "a", Must(Volume::Of(folder / "a"))}}}));
+  const auto tier = Must(OpenDiskTier({.paths = {folder / "a"},
+                                       .size_bytes = kMiB,
+                                       .former_volumes = Always(Must(Volume::Of(folder / "a")))}));
   EXPECT_FALSE(tier->State().healthy);
   EXPECT_TRUE(absl::IsUnavailable(Write(*tier, TestChunk(1))));
 }
@@ -142,7 +145,7 @@ TEST(Disk, MakesNothingWhereAnEarlierRunFoundAnotherVolumeMounted) {
   const TempFolder folder;
   const Volume former{1, std::filesystem::canonical(folder.path()), "/kv"};
   const auto tier = Must(OpenDiskTier(
-      {.paths = {folder / "kv"}, .size_bytes = kMiB, .former_volumes = {{folder / "kv", former}}}));
+      {.paths = {folder / "kv"}, .size_bytes = kMiB, .former_volumes = Always(former)}));
   EXPECT_THAT(tier->State().last_error, HasSubstr("is not mounted"));
   EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
 }

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <vector>
 
 #include "absl/strings/cord.h"
 #include "absl/strings/numbers.h"
@@ -42,11 +43,20 @@ absl::Status Unusable(absl::string_view what, int error, bool writes = true) {
   return status;
 }
 
-absl::StatusOr<UniqueFd> OpenPath(const std::string& path, int flags) {
-  UniqueFd fd(open(path.c_str(), flags | O_CLOEXEC, 0600));
+// Opens `name` in `folder`. `path` is what an error calls it.
+absl::StatusOr<UniqueFd> OpenAt(int folder, const char* name, const std::string& path, int flags) {
+  UniqueFd fd(openat(folder, name, flags | O_CLOEXEC, 0600));
   if (fd.valid()) return fd;
   const int error = errno;
   return Unusable("cannot open " + path, error, (flags & O_ACCMODE) != O_RDONLY);
+}
+
+absl::StatusOr<UniqueFd> OpenPath(const std::string& path, int flags) {
+  return OpenAt(AT_FDCWD, path.c_str(), path, flags);
+}
+
+absl::StatusOr<UniqueFd> OpenFileOf(const ArenaFiles& files, const char* name, int flags) {
+  return OpenAt(files.lock.get(), name, fs::path(files.folder) / name, flags);
 }
 
 // Whatever is not known to be absent, so that the next call reports a real error.
@@ -64,11 +74,30 @@ bool LeadsElsewhere(const std::string& path, int fd) {
          (named.st_dev != opened.st_dev || named.st_ino != opened.st_ino);
 }
 
-absl::Status MakeFolder(const fs::path& folder) {
-  std::error_code error;
-  if (fs::create_directories(folder, error)) fs::permissions(folder, fs::perms::owner_all, error);
-  if (!error) return absl::OkStatus();
-  return Unusable("cannot create " + folder.string(), error.value());
+// After `umount --lazy` a path leads beneath the mount point, but a descriptor stays on its volume.
+// So this opens the deepest folder that exists, checks that `volume` is still mounted, and creates
+// the rest through that descriptor.
+absl::StatusOr<UniqueFd> MakeAndOpenFolder(const std::string& folder, const Volume& volume) {
+  constexpr int kFlags = O_PATH | O_DIRECTORY | O_CLOEXEC;
+  const auto failure = [&folder](int error) { return Unusable("cannot create " + folder, error); };
+  std::vector<fs::path> missing;  // The deepest comes first.
+  UniqueFd deepest;
+  for (fs::path path = fs::path(".") / folder;; path = path.parent_path()) {
+    deepest = UniqueFd(open(path.c_str(), kFlags));
+    if (deepest.valid()) break;
+    if (errno != ENOENT || !path.has_relative_path()) return failure(errno);
+    if (path.has_filename()) missing.push_back(path.filename());
+  }
+  KVLOFT_RETURN_IF_ERROR(MountedVolumeOf(folder, volume).status());
+  for (; !missing.empty(); missing.pop_back()) {
+    const char* const name = missing.back().c_str();
+    const mode_t mode = missing.size() == 1 ? 0700 : 0777;
+    if (mkdirat(deepest.get(), name, mode) != 0 && errno != EEXIST) return failure(errno);
+    const int created = openat(deepest.get(), name, kFlags);
+    if (created < 0) return failure(errno);
+    deepest = UniqueFd(created);
+  }
+  return OpenAt(deepest.get(), ".", folder, O_RDONLY | O_DIRECTORY);
 }
 
 absl::Status CheckOursOrEmpty(const std::string& folder) {
@@ -114,9 +143,10 @@ absl::Status Rebind(const UniqueFd& kept, const UniqueFd& opened) {
   return absl::OkStatus();
 }
 
-absl::Status Replace(const UniqueFd& kept, const std::string& path) {
-  unlink(path.c_str());
-  KVLOFT_ASSIGN_OR_RETURN(const UniqueFd created, OpenPath(path, O_RDWR | O_CREAT | O_EXCL));
+absl::Status Replace(const ArenaFiles& files, const UniqueFd& kept, const char* name) {
+  unlinkat(files.lock.get(), name, 0);
+  KVLOFT_ASSIGN_OR_RETURN(const UniqueFd created,
+                          OpenFileOf(files, name, O_RDWR | O_CREAT | O_EXCL));
   return Rebind(kept, created);
 }
 
@@ -132,25 +162,28 @@ absl::Status Lock(int fd, int kind, const std::string& folder) {
 
 }  // namespace
 
-absl::StatusOr<ArenaFiles> ArenaFiles::Open(const std::string& folder, Access access) {
+absl::StatusOr<ArenaFiles> ArenaFiles::Open(const std::string& folder, Access access,
+                                            const std::optional<Volume>& expected) {
   const bool writes = access == Access::kWrite;
   ArenaFiles files{.read_only = !writes,
                    .folder = folder,
                    .data_path = fs::path(folder) / kDataName,
                    .table_path = fs::path(folder) / kTableName};
-  if (writes) {
-    KVLOFT_ASSIGN_OR_RETURN(files.volume, MountedVolumeOf(folder, std::nullopt));
-    KVLOFT_RETURN_IF_ERROR(MakeFolder(folder));
+  const bool locks = access != Access::kLook;
+  if (locks) {
+    KVLOFT_ASSIGN_OR_RETURN(files.volume, MountedVolumeOf(folder, expected));
   }
-  KVLOFT_ASSIGN_OR_RETURN(files.lock, OpenPath(folder, O_RDONLY | O_DIRECTORY));
-  if (access != Access::kLook) {
-    KVLOFT_RETURN_IF_ERROR(Lock(files.lock.get(), writes ? LOCK_EX : LOCK_SH, folder));
-  }
-  KVLOFT_RETURN_IF_ERROR(CheckVersion(files));
-  KVLOFT_RETURN_IF_ERROR(writes ? CheckOursOrEmpty(folder) : CheckComplete(files));
+  KVLOFT_ASSIGN_OR_RETURN(files.lock, writes ? MakeAndOpenFolder(folder, files.volume)
+                                             : OpenPath(folder, O_RDONLY | O_DIRECTORY));
+  if (locks) KVLOFT_RETURN_IF_ERROR(Lock(files.lock.get(), writes ? LOCK_EX : LOCK_SH, folder));
+  absl::Status contents = CheckVersion(files);
+  if (contents.ok()) contents = writes ? CheckOursOrEmpty(folder) : CheckComplete(files);
+  // If the drive hung and was unmounted meanwhile, those checks saw what lies beneath it.
+  if (locks) KVLOFT_RETURN_IF_ERROR(MountedVolumeOf(folder, files.volume).status());
+  KVLOFT_RETURN_IF_ERROR(contents);
   const int flags = (writes ? O_RDWR | O_CREAT : O_RDONLY) | O_NOFOLLOW;
-  KVLOFT_ASSIGN_OR_RETURN(files.table, OpenPath(files.table_path, flags));
-  KVLOFT_ASSIGN_OR_RETURN(files.data, OpenPath(files.data_path, flags));
+  KVLOFT_ASSIGN_OR_RETURN(files.table, OpenFileOf(files, kTableName, flags));
+  KVLOFT_ASSIGN_OR_RETURN(files.data, OpenFileOf(files, kDataName, flags));
   if (writes) {
     HideFromOthers(files.table.get());
     HideFromOthers(files.data.get());
@@ -182,16 +215,15 @@ bool ArenaFiles::Gone() const {
 absl::Status ArenaFiles::Renew() const {
   KVLOFT_RETURN_IF_ERROR(MountedVolumeOf(folder, volume).status());
   if (LeadsElsewhere(folder, lock.get())) {
-    KVLOFT_RETURN_IF_ERROR(MakeFolder(folder));
-    KVLOFT_ASSIGN_OR_RETURN(const UniqueFd opened, OpenPath(folder, O_RDONLY | O_DIRECTORY));
+    KVLOFT_ASSIGN_OR_RETURN(const UniqueFd opened, MakeAndOpenFolder(folder, volume));
     KVLOFT_RETURN_IF_ERROR(Lock(opened.get(), LOCK_EX, folder));
     KVLOFT_RETURN_IF_ERROR(CheckOursOrEmpty(folder));
     KVLOFT_RETURN_IF_ERROR(CheckVersion(*this));  // A folder that is refused must not stay locked.
     KVLOFT_RETURN_IF_ERROR(Rebind(lock, opened));
   }
   KVLOFT_RETURN_IF_ERROR(CheckVersion(*this));
-  KVLOFT_RETURN_IF_ERROR(Replace(table, table_path));
-  return Replace(data, data_path);
+  KVLOFT_RETURN_IF_ERROR(Replace(*this, table, kTableName));
+  return Replace(*this, data, kDataName);
 }
 
 bool ArenaFiles::InUse() const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -19,9 +20,11 @@ struct ArenaFiles {
 
   // InvalidArgument if the path cannot be used, or holds another format version or only files that
   // are not ours; all is then left as it was. AlreadyExists if a live process has the lock.
-  // DataLoss if one of the two files is missing, and is not to be created. Unavailable if
-  // /etc/fstab names a volume for the folder that is not mounted.
-  static absl::StatusOr<ArenaFiles> Open(const std::string& folder, Access access = Access::kWrite);
+  // DataLoss if one of the two files is missing, and is not to be created. Unavailable if the
+  // folder's volume, which is `expected` or one that /etc/fstab names, is not mounted. Nothing is
+  // created beneath its mount point, even if it is unmounted during the call.
+  static absl::StatusOr<ArenaFiles> Open(const std::string& folder, Access access = Access::kWrite,
+                                         const std::optional<Volume>& expected = std::nullopt);
   // The errno with which the path turned out unusable, or 0 for any other error of Open.
   static int ErrnoOf(const absl::Status& error);
   // What Open would say of the folder's contents. It changes nothing, and takes no lock.
@@ -45,10 +48,10 @@ struct ArenaFiles {
   std::string folder;
   std::string data_path;
   std::string table_path;
-  UniqueFd lock;
+  UniqueFd lock;  // The folder itself. Files are created through it, and never by their paths.
   UniqueFd data;
   UniqueFd table;
-  Volume volume;  // Only for kWrite.
+  Volume volume;  // Where the folder lay when it was opened. It is not set for kLook.
 };
 
 }  // namespace kvloft

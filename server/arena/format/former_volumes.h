@@ -1,8 +1,8 @@
-// What the pool and the drives remember of the volumes that the tiers lay on. It must be known
-// before any tier is opened, which would create its folder. The call waits for storage.
+// Reads what the pool and the drives remember of the volumes that the tiers lay on. A tier asks
+// this before it creates its folder, so that it creates none beneath the mount point of a missing
+// volume.
 #pragma once
 
-#include <map>
 #include <string>
 #include <vector>
 
@@ -10,7 +10,10 @@
 
 namespace kvloft {
 
-// By location, as the pool and the drives in `folders` have it. One that hangs is passed over.
-std::map<std::string, Volume> RecallVolumes(const std::vector<std::string>& folders);
+// Reads the lists of places in `folders`, which are those of the pool and the drives. It waits only
+// briefly for each. A slower list is read in the background, and counts from when it arrives. Until
+// then the result is Unavailable for a folder that is missing or empty and that no other list
+// names.
+FormerVolumes RecallVolumes(const std::vector<std::string>& folders);
 
 }  // namespace kvloft

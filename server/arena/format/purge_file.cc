@@ -40,13 +40,17 @@ absl::Status ReplaceWhole(const ArenaFiles& files, const char* name, std::string
   }
   const std::string path = absl::StrCat(files.folder, "/", name);
   const std::string draft = path + ".new";
-  const UniqueFd file(
-      open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600));
+  const std::string draft_name = absl::StrCat(name, ".new");
+  const int folder = files.lock.get();
+  const UniqueFd file(openat(folder, draft_name.c_str(),
+                             O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600));
   if (!file.valid()) return ErrnoError("cannot create ", draft);
   KVLOFT_RETURN_IF_ERROR(WithContext(draft, WriteAt(file.get(), 0, BytesIn(stored))));
   if (fsync(file.get()) != 0) return ErrnoError("cannot sync ", draft);
-  if (std::rename(draft.c_str(), path.c_str()) != 0) return ErrnoError("cannot replace ", path);
-  if (fsync(files.lock.get()) != 0) return ErrnoError("cannot sync ", files.folder);
+  if (renameat(folder, draft_name.c_str(), folder, name) != 0) {
+    return ErrnoError("cannot replace ", path);
+  }
+  if (fsync(folder) != 0) return ErrnoError("cannot sync ", files.folder);
   return absl::OkStatus();
 }
 

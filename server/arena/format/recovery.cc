@@ -175,9 +175,7 @@ void Identify(const ArenaFiles& files, std::optional<StoredPlaces> stored, Recov
   PlaceReport& place = recovered.place;
   place.location = files.folder;
   place.reachable = true;
-  if (const absl::StatusOr<Volume> volume = Volume::Of(files.folder); volume.ok()) {
-    place.volume = *volume;
-  }
+  place.volume = files.volume;
   if (stored) {
     place.ids = {stored->holder};
     place.places = std::make_shared<PlaceList>(std::move(stored->list));

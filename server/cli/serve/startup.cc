@@ -4,7 +4,6 @@
 #include <sys/un.h>
 
 #include <algorithm>
-#include <map>
 
 #include "common/clock.h"
 #include "common/log.h"
@@ -68,7 +67,7 @@ absl::StatusOr<std::unique_ptr<HttpEndpoint>> StartMetrics(const Config& config)
 
 absl::StatusOr<std::vector<std::unique_ptr<Tier>>> OpenTiers(const Config& config) {
   std::vector<std::unique_ptr<Tier>> tiers;
-  const std::map<std::string, Volume> former_volumes = RecallVolumes(OwnFoldersIn(config));
+  const FormerVolumes former_volumes = RecallVolumes(OwnFoldersIn(config));
   for (TierConfig each : config.tiers) {
     each.former_volumes = former_volumes;
     absl::StatusOr<std::unique_ptr<Tier>> tier = OpenTier(each);

@@ -42,9 +42,10 @@ absl::Status FindMistake(const DiskOptions& options, const Bays& bays) {
   for (size_t i = 0; i < bays.size(); ++i) {
     absl::Status outcome = bays[i]->FirstOutcome().value_or(absl::OkStatus());
     if (absl::IsInvalidArgument(outcome) || absl::IsAlreadyExists(outcome)) return outcome;
-    if (absl::IsFailedPrecondition(outcome) && !options.former_volumes.contains(options.paths[i])) {
-      if (++doubtful == bays.size()) return InvalidArgument(outcome.message());
-    }
+    if (!absl::IsFailedPrecondition(outcome)) continue;
+    const absl::StatusOr<std::optional<Volume>> formerly = options.former_volumes(options.paths[i]);
+    const bool never_used = formerly.ok() && !formerly->has_value();
+    if (never_used && ++doubtful == bays.size()) return InvalidArgument(outcome.message());
   }
   return absl::OkStatus();
 }

@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -33,8 +32,8 @@ struct DiskOptions {
   int checkers = 2;  // Threads of each drive that checksum what it reads.
   // Each drive's threads run on its socket.
   Sockets sockets;
-  // By folder: the volume on which an earlier run found it. Nothing is created while that is away.
-  std::map<std::string, Volume> former_volumes;
+  // A folder is not created while the volume on which an earlier run found it is unmounted.
+  FormerVolumes former_volumes = NoFormerVolumes;
   // The tier's deadline. A drive's scrub or probe may stand still for a few times as long.
   absl::Duration timeout = absl::Seconds(3);
   // How long the opening waits for a drive that hangs. Such a drive joins when it answers.

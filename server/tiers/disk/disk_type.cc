@@ -17,11 +17,9 @@ absl::StatusOr<std::unique_ptr<Tier>> Open(const TierConfig& config) {
                       .policy = config.policy,
                       .checkers = ChecksumThreadsPerDevice(),
                       .sockets = ThisMachine(),
+                      .former_volumes = config.former_volumes,
                       .timeout = config.timeout,
                       .patience = absl::Seconds(3)};
-  for (const std::string& folder : options.paths) {
-    if (const auto volume = config.FormerVolumeOf(folder)) options.former_volumes[folder] = *volume;
-  }
   if (config.Text("io") == "uring") options.io = IoEngine::kUring;
   if (config.Text("io") == "threads") options.io = IoEngine::kThreads;
   return OpenDiskTier(options);

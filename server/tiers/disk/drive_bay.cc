@@ -30,10 +30,7 @@ DriveBay::DriveBay(DiskOptions options, std::string folder)
     : options_(std::move(options)),
       folder_(std::move(folder)),
       weight_(options_.size_bytes.value_or(0) / options_.paths.size() / kPageBytes * kPageBytes),
-      place_{PlaceKind::kDrive, folder_} {
-  const auto former = options_.former_volumes.find(folder_);
-  if (former != options_.former_volumes.end()) volume_ = former->second;
-}
+      place_{PlaceKind::kDrive, folder_} {}
 
 std::shared_ptr<Drive> DriveBay::InService() const {
   MutexLock lock(mutex_);

@@ -143,8 +143,11 @@ absl::StatusOr<std::shared_ptr<Drive>> OpenDrive(const DiskOptions& options,
                                                  const std::string& folder,
                                                  std::optional<Volume>& volume, bool try_first) {
   using enum ArenaFiles::Access;
-  KVLOFT_ASSIGN_OR_RETURN(volume, MountedVolumeOf(folder, volume));
-  absl::StatusOr<ArenaFiles> files = ArenaFiles::Open(folder, options.read_only ? kRead : kWrite);
+  KVLOFT_ASSIGN_OR_RETURN(const std::optional<Volume> formerly,
+                          volume ? volume : options.former_volumes(folder));
+  KVLOFT_ASSIGN_OR_RETURN(volume, MountedVolumeOf(folder, formerly));
+  absl::StatusOr<ArenaFiles> files =
+      ArenaFiles::Open(folder, options.read_only ? kRead : kWrite, volume);
   if (!files.ok()) return JudgeFilesError(folder, files.status());
   if (try_first && !options.read_only) {
     const absl::Status status = WriteAndReadBack(*files);

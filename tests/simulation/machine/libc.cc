@@ -123,7 +123,15 @@ int open(const char* path, int flags, ...) {
   va_start(arguments, flags);
   const mode_t mode = (flags & O_CREAT) != 0 ? va_arg(arguments, mode_t) : 0600;
   va_end(arguments);
-  const int fd = syscall(SYS_openat, AT_FDCWD, path, flags, mode);
+  return openat(AT_FDCWD, path, flags, mode);
+}
+
+int openat(int folder, const char* path, int flags, ...) {
+  va_list arguments;
+  va_start(arguments, flags);
+  const mode_t mode = (flags & O_CREAT) != 0 ? va_arg(arguments, mode_t) : 0600;
+  va_end(arguments);
+  const int fd = syscall(SYS_openat, folder, path, flags, mode);
   sim::NoteOpened(fd);
   return fd;
 }
