@@ -7,7 +7,6 @@
 #include "common/log.h"
 #include "common/status.h"
 #include "server/core/chunk.h"
-#include "server/tiers/disk/engines.h"
 
 namespace kvloft {
 namespace {

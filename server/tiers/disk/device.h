@@ -45,4 +45,10 @@ absl::StatusOr<DataFile> OpenDataFile(const std::string& path, bool read_only = 
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& path, IoEngine engine,
                                                    bool read_only = false);
 
+// The two engines that OpenDevice chooses from. `cache_mode` is the text that Describe ends with.
+// NewUringDevice takes `file` only if it succeeds, so that the caller can fall back to threads.
+absl::StatusOr<std::unique_ptr<Device>> NewUringDevice(UniqueFd& file,
+                                                       const std::string& cache_mode);
+std::unique_ptr<Device> NewThreadDevice(UniqueFd file, const std::string& cache_mode);
+
 }  // namespace kvloft

@@ -19,6 +19,8 @@
 
 namespace kvloft {
 
+struct TierType;
+
 struct DiskOptions {
   std::string name = "disk";
   // One folder on each drive. Missing ones are created.
@@ -46,5 +48,8 @@ struct DiskOptions {
 // this machine, AlreadyExists if a live daemon has one of the folders. A drive that fails is no
 // error: the tier begins without it, even if it is the only one.
 absl::StatusOr<std::unique_ptr<Tier>> OpenDiskTier(const DiskOptions& options);
+
+// Describes `type=disk` and its settings.
+TierType DiskType();
 
 }  // namespace kvloft

@@ -1,15 +1,16 @@
 #include "server/tiers/disk/drive.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
 
 #include "common/file_io.h"
 #include "common/status.h"
 #include "server/arena/erase/zeroing.h"
+#include "server/core/chunk.h"
 #include "server/tiers/disk/boot_mark.h"
 #include "server/tiers/disk/checked_read.h"
-#include "server/tiers/disk/round_trip.h"
 
 namespace kvloft {
 namespace {
@@ -17,6 +18,8 @@ namespace {
 // Writes are cut small enough for the device to hold them back while there are reads.
 constexpr uint64_t kMaxWriteBytes = kMiB;
 constexpr uint64_t kMaxReadBytes = 4 * kMiB;
+
+constexpr char kProbeFileName[] = "kvloft.probe";
 
 // One request for each stretch that is contiguous both in the file and in memory.
 std::vector<IoRequest> Split(bool write, const Placement& placement,
@@ -59,7 +62,35 @@ absl::Status WriteFault(const absl::Status& error) {
                                           : absl::InternalError(error.message());
 }
 
+absl::Status WriteAndReadPage(int folder_fd) {
+  const UniqueFd file(
+      openat(folder_fd, kProbeFileName, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600));
+  if (!file.valid()) return ErrnoError("cannot create a file");
+  unlinkat(folder_fd, kProbeFileName, 0);
+  fcntl(file.get(), F_SETFL, O_DIRECT);  // Where the file system has it.
+  KVLOFT_ASSIGN_OR_RETURN(const Mapping memory, Mapping::Anonymous(2 * kPageBytes));
+  const Bytes sent = memory.bytes().first(kPageBytes);
+  const Bytes back = memory.bytes().last(kPageBytes);
+  std::ranges::fill(sent, std::byte{0xA5});
+  absl::Status written = WriteAt(file.get(), 0, sent);
+  if (absl::IsInvalidArgument(written)) {  // The drive's sectors are larger than a page.
+    fcntl(file.get(), F_SETFL, 0);
+    written = WriteAt(file.get(), 0, sent);
+  }
+  KVLOFT_RETURN_IF_ERROR(written);
+  KVLOFT_RETURN_IF_ERROR(ReadAt(file.get(), 0, back));
+  return std::ranges::equal(sent, back) ? absl::OkStatus()
+                                        : absl::InternalError("it returns other bytes than it got");
+}
+
 }  // namespace
+
+absl::Status WriteAndReadBack(const ArenaFiles& files) {
+  absl::Status status = WithContext(files.folder, WriteAndReadPage(files.lock.get()));
+  // Other codes mean something to the callers, and an errno must not pass for one of them.
+  if (status.ok() || absl::IsResourceExhausted(status)) return status;
+  return absl::InternalError(status.message());
+}
 
 Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Policy policy,
              std::unique_ptr<Device> device, int checkers, bool records_are_true)

@@ -26,6 +26,10 @@ class PinHold final : public TierPin {
   Pin pin_;
 };
 
+// Checks that a drive takes a write and gives the same bytes back, in a file that is unlinked at
+// once. It waits for storage, and returns ResourceExhausted if the file system is full.
+absl::Status WriteAndReadBack(const ArenaFiles& files);
+
 class Drive {
  public:
   struct Errors {

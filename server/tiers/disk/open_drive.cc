@@ -16,7 +16,6 @@
 #include "server/numa/binding.h"
 #include "server/numa/drive_node.h"
 #include "server/tiers/disk/boot_mark.h"
-#include "server/tiers/disk/round_trip.h"
 
 namespace kvloft {
 namespace {

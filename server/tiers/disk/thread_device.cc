@@ -5,7 +5,7 @@
 #include "common/file_io.h"
 #include "common/mutex.h"
 #include "common/thread_pool.h"
-#include "server/tiers/disk/engines.h"
+#include "server/tiers/disk/device.h"
 #include "server/tiers/disk/io_queue.h"
 
 namespace kvloft {

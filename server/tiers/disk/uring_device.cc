@@ -11,7 +11,7 @@
 #include "common/clock.h"
 #include "common/mutex.h"
 #include "common/status.h"
-#include "server/tiers/disk/engines.h"
+#include "server/tiers/disk/device.h"
 #include "server/tiers/disk/io_queue.h"
 
 namespace kvloft {

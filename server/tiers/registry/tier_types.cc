@@ -1,5 +1,5 @@
 // Every kind of secondary tier.
-#include "server/tiers/disk/disk_type.h"
+#include "server/tiers/disk/disk_tier.h"
 #include "server/tiers/fs/fs_type.h"
 #include "server/tiers/peer/peer_type.h"
 #include "server/tiers/s3/s3_type.h"
