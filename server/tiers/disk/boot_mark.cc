@@ -15,7 +15,7 @@ namespace {
 
 constexpr absl::string_view kClosedMark = "closed\n";
 
-// Empty if the file cannot be read.
+// Returns an empty string if the file cannot be read.
 std::string ReadShortFile(int folder, const char* name) {
   const UniqueFd file(openat(folder, name, O_RDONLY | O_NOFOLLOW | O_CLOEXEC));
   std::array<char, 64> text{};
@@ -40,7 +40,8 @@ absl::StatusOr<bool> TakeBootMark(const ArenaFiles& files) {
     if (errno == ENOENT) return false;
     return ErrnoError("cannot remove ", files.folder, "/", kBootMarkName);
   }
-  // A mark of this boot means nothing after the next, so only the other kind must not come back.
+  // A power loss may undo the removal. That is harmless for a boot id, which is then out of date,
+  // but the removal of a "closed" mark must be synced.
   if (mark != kClosedMark) return !mark.empty() && mark == BootId();
   if (fsync(files.lock.get()) != 0) return ErrnoError("cannot sync ", files.folder);
   return true;

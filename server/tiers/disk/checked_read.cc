@@ -5,9 +5,9 @@
 
 namespace kvloft {
 
-CheckedRead::CheckedRead(ThreadPool& checkers, Pin pin, std::vector<Bytes> parts,
+CheckedRead::CheckedRead(ThreadPool& checksum_pool, Pin pin, std::vector<Bytes> parts,
                          Tier::ReadDone done)
-    : checkers_(checkers),
+    : checksum_pool_(checksum_pool),
       parts_(std::move(parts)),
       pin_(std::move(pin)),
       done_(std::move(done)),
@@ -20,10 +20,10 @@ void CheckedRead::Arrived(size_t part, const absl::Status& status) {
     MutexLock lock(mutex_);
     arrived_[part] = true;
     status_.Update(status);
-    // An earlier part is missing or being checked, and its task goes on to this one.
+    // If an earlier part is missing or being checked, the task for that part goes on to this one.
     if (part != next_) return;
   }
-  checkers_.Post([self = shared_from_this()] { self->CheckArrived(); });
+  checksum_pool_.Post([self = shared_from_this()] { self->CheckArrived(); });
 }
 
 void CheckedRead::CheckArrived() {
@@ -41,16 +41,17 @@ void CheckedRead::CheckArrived() {
 }
 
 void CheckedRead::Finish(const absl::Status& status) {
-  ReadResult label{pin_.placement().checksum, pin_.OriginForPool()};
-  if (checksum_.Of(0) == label.checksum) {
-    label.verified_bytes = pin_.chunk().size_bytes;
+  ReadResult result{pin_.placement().checksum, pin_.OriginForPool()};
+  if (checksum_.Of(0) == result.checksum) {
+    result.verified_bytes = pin_.chunk().size_bytes;
   } else {
-    // After a power loss they may be the bytes of a purged chunk, and the pool may have been
-    // scrubbed already. The drive's scrub waits for the pin, so they are gone before it ends.
+    // After a power loss these may be the bytes of a purged chunk, and the purge may already have
+    // erased the pool. The drive's erasing waits for the pin, so they are gone before the purge
+    // ends.
     for (const Bytes part : parts_) std::memset(part.data(), 0, part.size());
   }
   pin_ = {};
-  std::exchange(done_, nullptr)(status.ok() ? absl::StatusOr<ReadResult>(label) : status);
+  std::exchange(done_, nullptr)(status.ok() ? absl::StatusOr<ReadResult>(result) : status);
 }
 
 }  // namespace kvloft

@@ -1,5 +1,6 @@
-// The read of one chunk in several parts, which may arrive in any order. It checksums each as soon
-// as those before it are there, so little is left to do after the last. Any thread may call it.
+// Verifies a chunk that is read in several parts, which may arrive in any order. Each part is
+// checksummed as soon as those before it have arrived, so little is left to do after the last. Any
+// thread may call it.
 #pragma once
 
 #include <cstddef>
@@ -17,20 +18,20 @@ namespace kvloft {
 
 class CheckedRead : public std::enable_shared_from_this<CheckedRead> {
  public:
-  // `parts` are in the order of the chunk. `done` runs on `checkers`, once all have arrived or
-  // failed and the pin is gone.
-  CheckedRead(ThreadPool& checkers, Pin pin, std::vector<Bytes> parts, Tier::ReadDone done);
+  // `parts` are in the order of the chunk's bytes. `done` runs on `checksum_pool`, after every part
+  // has arrived or failed and the pin has been released.
+  CheckedRead(ThreadPool& checksum_pool, Pin pin, std::vector<Bytes> parts, Tier::ReadDone done);
 
-  // Once for each part. It only queues work.
+  // The device calls this once for each part. It only queues work.
   void Arrived(size_t part, const absl::Status& status);
 
  private:
   void CheckArrived();
   void Finish(const absl::Status& status);
 
-  ThreadPool& checkers_;
+  ThreadPool& checksum_pool_;
   const std::vector<Bytes> parts_;
-  // These belong to the one task that is checking.
+  // Only one task checksums at a time, and it alone uses these.
   Pin pin_;
   Tier::ReadDone done_;
   RunningChecksums checksum_;

@@ -11,8 +11,8 @@
 namespace kvloft {
 namespace {
 
-// Chunks lie on pages of 4 KiB, and direct I/O must be in whole sectors. Linux tells the size of
-// those from 6.1 on, and otherwise a read has to show it.
+// Chunks are aligned to pages of 4 KiB, but direct I/O must cover whole sectors, which may be
+// larger. From Linux 6.1 on, statx reports the alignment. On older kernels a trial read shows it.
 bool RefusesSinglePages(int fd) {
 #ifdef STATX_DIOALIGN
   if (struct statx about{}; statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &about) == 0 &&

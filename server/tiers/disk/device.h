@@ -1,4 +1,5 @@
-// Asynchronous reads and writes of one file. Any thread may submit.
+// A Device reads and writes one file asynchronously, through io_uring or a pool of threads. Any
+// thread may submit requests.
 #pragma once
 
 #include <cstdint>
@@ -12,35 +13,36 @@
 
 namespace kvloft {
 
-// kAuto is io_uring where the kernel allows it, and else threads.
+// kAuto means io_uring where the kernel allows it, and threads elsewhere.
 enum class IoEngine { kAuto, kUring, kThreads };
 
 struct IoRequest {
   bool write = false;
   uint64_t offset_bytes = 0;
   Bytes bytes;
-  // Runs on a thread of the device, so it must not wait. DataLoss if the file ends too soon.
+  // This runs on one of the device's threads, so it must not wait. It gets DataLoss if the file
+  // ends too soon.
   absl::AnyInvocable<void(absl::Status)> done;
-  uint64_t chunk_bytes = 0;  // Of all that it is a part of.
+  uint64_t chunk_bytes = 0;  // The size of the whole chunk, by which IoQueue groups reads.
 };
 
 class Device {
  public:
-  // Finishes what was submitted.
+  // Waits for all submitted requests to end.
   virtual ~Device() = default;
 
   // Only queues the request. Reads go before writes.
   virtual void Submit(IoRequest request) = 0;
-  // Such as "io_uring, O_DIRECT".
+  // Returns a text for the status, such as "io_uring, O_DIRECT".
   virtual std::string Describe() const = 0;
 };
 
 struct DataFile {
   UniqueFd fd;
-  std::string why_cached;  // Empty if it bypasses the page cache.
+  std::string why_cached;  // Why the file uses the page cache. It is empty with O_DIRECT.
 };
 
-// Both bypass the page cache where the file system and the drive can do that for single pages.
+// Both use O_DIRECT if the file system and the drive allow it for single pages of 4 KiB.
 absl::StatusOr<DataFile> OpenDataFile(const std::string& path, bool read_only = false);
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& path, IoEngine engine,
                                                    bool read_only = false);

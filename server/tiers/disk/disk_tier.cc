@@ -24,12 +24,13 @@ namespace {
 
 using Bays = std::vector<std::shared_ptr<DriveBay>>;
 
-// The next drive is opened once one has stood still for this long, so hung drives do not add up.
+// Drives open one after another, but the next starts once the current one has made no progress for
+// this long. Several hung drives therefore do not delay the start by a full wait each.
 constexpr absl::Duration kHeadStart = absl::Milliseconds(500);
 constexpr absl::Duration kOpeningPoll = absl::Milliseconds(10);
-constexpr absl::Duration kStopPatience = absl::Seconds(3);
+constexpr absl::Duration kStopTimeout = absl::Seconds(3);
 
-// One error that has the messages of all, or OK.
+// Returns OK, or the first error's code with the messages of all errors.
 absl::Status JoinErrors(const std::vector<absl::Status>& statuses) {
   absl::Status first;
   std::vector<absl::string_view> messages;
@@ -40,17 +41,18 @@ absl::Status JoinErrors(const std::vector<absl::Status>& statuses) {
   return first.ok() ? first : absl::Status(first.code(), absl::StrJoin(messages, "; "));
 }
 
-// A drive that has only failed is no reason to end the start. Where a mistake and a fault look
-// alike, it is a mistake if that holds for every drive, and none is known to have worked before.
+// Returns the mistake in the settings that should end the start, if there is one. A failing drive
+// is not a mistake. An unusable path may be either, so it counts as a mistake only if every path is
+// unusable and no earlier run has used any of them.
 absl::Status FindMistake(const DiskOptions& options, const Bays& bays) {
-  size_t doubtful = 0;
+  size_t unusable = 0;
   for (size_t i = 0; i < bays.size(); ++i) {
     absl::Status outcome = bays[i]->FirstOutcome().value_or(absl::OkStatus());
     if (absl::IsInvalidArgument(outcome) || absl::IsAlreadyExists(outcome)) return outcome;
     if (!absl::IsFailedPrecondition(outcome)) continue;
     const absl::StatusOr<std::optional<Volume>> formerly = options.former_volumes(options.paths[i]);
     const bool never_used = formerly.ok() && !formerly->has_value();
-    if (never_used && ++doubtful == bays.size()) return InvalidArgument(outcome.message());
+    if (never_used && ++unusable == bays.size()) return InvalidArgument(outcome.message());
   }
   return absl::OkStatus();
 }
@@ -70,14 +72,14 @@ class DiskTier final : public Tier {
   ~DiskTier() override {
     watch_.reset();
     for (const auto& bay : bays_) bay->Stop();
-    absl::Duration patience = kStopPatience;
-    for (const auto& bay : bays_) bay->AwaitStop(patience);
+    absl::Duration time_left = kStopTimeout;
+    for (const auto& bay : bays_) bay->AwaitStop(time_left);
   }
 
-  // One after another, since folders that share a file system also share its free space.
+  // Opens the drives in turn, because folders on one file system compete for its free space.
   absl::Status OpenDrives(const DiskOptions& options) {
     for (const auto& bay : bays_) {
-      if (options.patience == absl::InfiniteDuration()) {
+      if (options.open_timeout == absl::InfiniteDuration()) {
         bay->OpenFirst();
       } else {
         RunUnlessItHangs([bay] { bay->OpenFirst(); }, kHeadStart);
@@ -86,7 +88,8 @@ class DiskTier final : public Tier {
     }
     const auto opening = [](const auto& bay) { return !bay->FirstOutcome(); };
     for (absl::Duration waited = kHeadStart;
-         waited < options.patience && std::ranges::any_of(bays_, opening); waited += kOpeningPoll) {
+         waited < options.open_timeout && std::ranges::any_of(bays_, opening);
+         waited += kOpeningPoll) {
       absl::SleepFor(kOpeningPoll);
     }
     KVLOFT_RETURN_IF_ERROR(FindMistake(options, bays_));
@@ -106,14 +109,14 @@ class DiskTier final : public Tier {
   }
 
   std::vector<std::unique_ptr<TierPin>> TryPinAll(absl::Span<const ChunkId> ids) override {
-    std::vector<std::unique_ptr<TierPin>> holds(ids.size());
+    std::vector<std::unique_ptr<TierPin>> pinned(ids.size());
     ForEachInService([&](Drive& drive) {
       std::vector<Pin> pins = drive.arena().TryPinAll(ids);
       for (size_t i = 0; i < ids.size(); ++i) {
-        if (pins[i]) holds[i] = std::make_unique<PinHold>(std::move(pins[i]));
+        if (pins[i]) pinned[i] = std::make_unique<PinHold>(std::move(pins[i]));
       }
     });
-    return holds;
+    return pinned;
   }
 
   void Touch(absl::Span<const ChunkId> chain, const Access& use) override {
@@ -149,7 +152,7 @@ class DiskTier final : public Tier {
     for (const auto& bay : bays_) bay->Observe(observer);
   }
 
-  // The cursor joins a drive's number with that drive's own cursor.
+  // The cursor encodes a drive's number and that drive's own cursor.
   ListCursor List(uint64_t cursor, std::vector<ChunkId>& ids) const override {
     const size_t number = cursor % bays_.size();
     if (const std::shared_ptr<Drive> drive = bays_[number]->InService()) {
@@ -164,17 +167,17 @@ class DiskTier final : public Tier {
   }
 
   void EraseDead(EraseDone done) override {
-    const auto outcome = std::make_shared<Outcome>(bays_.size(), std::move(done));
-    // It counts as one more drive, so that `done` never runs on the caller's stack.
-    ++outcome->left;
+    const auto fan_out = std::make_shared<FanOut>(bays_.size(), std::move(done));
+    // The task posted below counts as one more answer, so `done` never runs on the caller's stack.
+    ++fan_out->left;
     for (size_t i = 0; i < bays_.size(); ++i) {
-      bays_[i]->EraseDead([outcome, i](absl::Status status) {
-        outcome->statuses[i] = std::move(status);
-        if (--outcome->left == 0) outcome->Finish(JoinErrors(outcome->statuses));
+      bays_[i]->EraseDead([fan_out, i](absl::Status status) {
+        fan_out->statuses[i] = std::move(status);
+        if (--fan_out->left == 0) fan_out->Finish(JoinErrors(fan_out->statuses));
       });
     }
-    replies_.Post([outcome] {
-      if (--outcome->left == 0) outcome->Finish(JoinErrors(outcome->statuses));
+    replies_.Post([fan_out] {
+      if (--fan_out->left == 0) fan_out->Finish(JoinErrors(fan_out->statuses));
     });
   }
 
@@ -185,16 +188,16 @@ class DiskTier final : public Tier {
     return reports;
   }
 
-  // The first drive that works answers for the tier. The bays deal with those that do not.
+  // The probe succeeds as soon as one drive passes it. Each bay handles its own drive's failure.
   void Probe(ProbeDone done) override {
-    const auto outcome = std::make_shared<Outcome>(bays_.size(), std::move(done));
+    const auto fan_out = std::make_shared<FanOut>(bays_.size(), std::move(done));
     for (size_t i = 0; i < bays_.size(); ++i) {
-      bays_[i]->Probe([outcome, i](absl::Status status) {
-        if (status.ok()) return outcome->Finish(status);
-        outcome->statuses[i] = std::move(status);
-        if (--outcome->left > 0) return;
-        const auto full = std::ranges::find_if(outcome->statuses, absl::IsResourceExhausted);
-        outcome->Finish(full != outcome->statuses.end() ? *full : JoinErrors(outcome->statuses));
+      bays_[i]->Probe([fan_out, i](absl::Status status) {
+        if (status.ok()) return fan_out->Finish(status);
+        fan_out->statuses[i] = std::move(status);
+        if (--fan_out->left > 0) return;
+        const auto full = std::ranges::find_if(fan_out->statuses, absl::IsResourceExhausted);
+        fan_out->Finish(full != fan_out->statuses.end() ? *full : JoinErrors(fan_out->statuses));
       });
     }
   }
@@ -213,10 +216,9 @@ class DiskTier final : public Tier {
   }
 
  private:
-  // What the drives have said to one call that went to all of them.
-  struct Outcome {
-    Outcome(size_t drives, ProbeDone done)
-        : done(std::move(done)), statuses(drives), left(drives) {}
+  // Collects the answers to a call that was sent to every drive. `done` runs at most once.
+  struct FanOut {
+    FanOut(size_t drives, ProbeDone done) : done(std::move(done)), statuses(drives), left(drives) {}
     void Finish(const absl::Status& status) {
       if (!finished.exchange(true)) std::exchange(done, nullptr)(status);
     }
@@ -227,7 +229,7 @@ class DiskTier final : public Tier {
     std::atomic<bool> finished = false;
   };
 
-  // A write goes from drive to drive until one takes it.
+  // A write that fails on one drive is retried on the others, until one takes it.
   struct PendingWrite {
     ChunkInfo chunk;
     uint64_t checksum;
@@ -235,7 +237,7 @@ class DiskTier final : public Tier {
     WriteDone done;
     std::vector<const DriveBay*> failed_on;
     absl::Status error;
-    bool met_loss = false;
+    bool saw_lost_files = false;
     bool has_waited = false;
   };
 
@@ -251,7 +253,8 @@ class DiskTier final : public Tier {
     }
   }
 
-  // One of the eligible drives, by the hash and in proportion to their sizes. Null if none is.
+  // Maps the hash to one of the eligible drives, weighted by capacity. Returns null if none is
+  // eligible.
   template <typename Eligible>
   DriveBay* Pick(uint64_t hash, Eligible eligible) const {
     uint64_t total = 0;
@@ -269,19 +272,20 @@ class DiskTier final : public Tier {
     return picked;
   }
 
-  // Where a chunk is written while that drive works.
+  // Returns the chunk's home: the drive that it is written to unless that drive fails or is full.
   DriveBay* Home(const ChunkId& id) const {
     if (bays_.size() == 1) return bays_.front().get();
     return Pick(StableHash(id), [](const DriveBay&) { return true; });
   }
 
-  // Where a chunk lies. That is its home, and no other drive's lock is taken, unless the set of
-  // drives has changed since or its home was out of service.
+  // Finds the drive that has the chunk. The home is asked first, so a hit usually takes no other
+  // drive's lock. A chunk lies elsewhere if its home could not take it, or if the set of drives has
+  // changed.
   Holder HolderOf(const ChunkId& id) const {
     const auto ask = [&id](DriveBay& bay) {
       std::shared_ptr<Drive> drive = bay.InService();
-      const bool holds = drive != nullptr && drive->arena().Contains(id);
-      return holds ? Holder{&bay, std::move(drive)} : Holder{};
+      const bool found = drive != nullptr && drive->arena().Contains(id);
+      return found ? Holder{&bay, std::move(drive)} : Holder{};
     };
     DriveBay* const home = Home(id);
     Holder holder = home != nullptr ? ask(*home) : Holder{};
@@ -291,42 +295,44 @@ class DiskTier final : public Tier {
     return holder;
   }
 
-  // The chunks of a drive that takes no writes are spread over those that do. A full drive is tried
-  // only when there is no other, since the table may have a free slot.
+  // Chooses the chunk's home if that takes writes, and otherwise another drive by a second hash. A
+  // drive whose file system is full is the last resort, since its table may still have a free slot.
   DriveBay* ChooseBay(const PendingWrite& write) const {
     const auto usable = [&write](const DriveBay& bay) {
       return bay.InService() != nullptr && std::ranges::count(write.failed_on, &bay) == 0;
     };
-    const auto roomy = [&usable](const DriveBay& bay) { return bay.has_room() && usable(bay); };
-    if (DriveBay* home = Home(write.chunk.id); home != nullptr && roomy(*home)) return home;
+    const auto writable = [&usable](const DriveBay& bay) { return bay.has_room() && usable(bay); };
+    if (DriveBay* home = Home(write.chunk.id); home != nullptr && writable(*home)) return home;
     const uint64_t other_hash = std::rotr(StableHash(write.chunk.id) * 0x9E3779B97F4A7C15U, 32);
-    DriveBay* const bay = Pick(other_hash, roomy);
+    DriveBay* const bay = Pick(other_hash, writable);
     return bay != nullptr || !write.error.ok() ? bay : Pick(other_hash, usable);
   }
 
+  // Sends the write to a drive, or fails it. If no drive is left but one is replacing its deleted
+  // files, the write waits for that once.
   void Route(const std::shared_ptr<PendingWrite>& write) {
     if (Send(write)) return;
     if (!std::exchange(write->has_waited, true)) {
       for (const auto& bay : bays_) {
         if (bay->AfterRenewal([this, write] { Route(write); })) return;
       }
-      if (Send(write)) return;  // The renewal may have ended just now.
+      if (Send(write)) return;  // The new files may have become ready just now.
     }
     if (write->error.ok()) write->error = absl::UnavailableError(State().last_error);
     replies_.Post([write] { std::exchange(write->done, nullptr)(write->error); });
   }
 
-  // False if no drive is left to try.
+  // Returns false if no drive is left to try.
   bool Send(const std::shared_ptr<PendingWrite>& write) {
     while (DriveBay* const bay = ChooseBay(*write)) {
-      WriteDone done = [this, write, bay](absl::StatusOr<std::unique_ptr<TierPin>> hold) {
-        if (!Drive::IsFault(hold.status())) {
+      WriteDone done = [this, write, bay](absl::StatusOr<std::unique_ptr<TierPin>> pin) {
+        if (!Drive::IsFault(pin.status())) {
           if (!write->failed_on.empty()) ++moved_writes_;
-          return std::exchange(write->done, nullptr)(std::move(hold));
+          return std::exchange(write->done, nullptr)(std::move(pin));
         }
-        write->error = hold.status();
+        write->error = pin.status();
         // A drive that has lost its files gets a second chance, with its new ones.
-        if (!Drive::IsLoss(hold.status()) || std::exchange(write->met_loss, true)) {
+        if (!Drive::IsLoss(pin.status()) || std::exchange(write->saw_lost_files, true)) {
           write->failed_on.push_back(bay);
         }
         Route(write);
@@ -340,7 +346,7 @@ class DiskTier final : public Tier {
   Bays bays_;  // Never changed after the constructor.
   // Writes that failed on one drive and went to another, so that the cache saw no error.
   std::atomic<uint64_t> moved_writes_ = 0;
-  ThreadPool replies_{"kvloft-reply", 1};  // For the calls that reach no drive.
+  ThreadPool replies_{"kvloft-reply", 1};  // Runs the callbacks of calls that reach no drive.
   std::optional<FolderWatch> watch_;
 };
 
@@ -354,7 +360,7 @@ absl::StatusOr<std::unique_ptr<Tier>> OpenFromConfig(const TierConfig& config) {
                       .sockets = ThisMachine(),
                       .former_volumes = config.former_volumes,
                       .timeout = config.timeout,
-                      .patience = absl::Seconds(3)};
+                      .open_timeout = absl::Seconds(3)};
   if (config.Text("io") == "uring") options.io = IoEngine::kUring;
   if (config.Text("io") == "threads") options.io = IoEngine::kThreads;
   return OpenDiskTier(options);

@@ -1,5 +1,6 @@
-// The disk tier: an arena on each local drive, with the chunks spread over them by key. Each drive
-// fails and returns by itself; see DriveBay.
+// The disk tier stores chunks on local drives. Each drive has an arena of its own, and a hash of a
+// chunk's id chooses its drive. Drives fail and rejoin one by one, as drive_bay.h describes. Any
+// thread may call the tier.
 #pragma once
 
 #include <cstdint>
@@ -25,28 +26,30 @@ struct DiskOptions {
   std::string name = "disk";
   // One folder on each drive. Missing ones are created.
   std::vector<std::string> paths;
-  // Of all drives together, which share it equally. Without it each takes 80% of its free space.
+  // The drives share this size equally. Without it, each takes 80% of its free space.
   std::optional<uint64_t> size_bytes;
-  // Serves what the folders hold, whatever the size, and changes nothing in them.
+  // A read-only tier serves what the folders hold, ignores the size, and changes nothing.
   bool read_only = false;
   IoEngine io = IoEngine::kAuto;
   Policy policy = Policy::kAdaptive;
-  int checkers = 2;  // Threads of each drive that checksum what it reads.
-  // Each drive's threads run on its socket.
+  int checkers = 2;  // How many threads of each drive checksum what it reads.
+  // Each drive's threads run on the CPU socket that the drive is attached to.
   Sockets sockets;
   // A folder is not created while the volume on which an earlier run found it is unmounted.
   FormerVolumes former_volumes = NoFormerVolumes;
-  // The tier's deadline. A drive's scrub or probe may stand still for a few times as long.
+  // The deadline of one read or write. A purge or a probe fails once a drive has made no progress
+  // on it for a few times as long.
   absl::Duration timeout = absl::Seconds(3);
-  // How long the opening waits for a drive that hangs. Such a drive joins when it answers.
-  absl::Duration patience = absl::InfiniteDuration();
+  // How long OpenDiskTier waits for a drive that hangs. Such a drive joins when it answers.
+  absl::Duration open_timeout = absl::InfiniteDuration();
   // Lets a test stand between the tier and each drive.
   std::function<std::unique_ptr<Device>(std::unique_ptr<Device>)> wrap_device;
 };
 
-// Adopts what an earlier daemon left in the folders. InvalidArgument if the options cannot work on
-// this machine, AlreadyExists if a live daemon has one of the folders. A drive that fails is no
-// error: the tier begins without it, even if it is the only one.
+// Opens the drives, and adopts the chunks that an earlier daemon left on them. Returns
+// InvalidArgument if the options cannot work on this machine, and AlreadyExists if a running daemon
+// has one of the folders. A drive that fails is not an error: the tier starts without it, even if
+// it is the only one.
 absl::StatusOr<std::unique_ptr<Tier>> OpenDiskTier(const DiskOptions& options);
 
 // Describes `type=disk` and its settings.

@@ -15,13 +15,14 @@
 namespace kvloft {
 namespace {
 
-// Writes are cut small enough for the device to hold them back while there are reads.
+// Writes are split into small requests, so that a read never waits long behind one.
 constexpr uint64_t kMaxWriteBytes = kMiB;
 constexpr uint64_t kMaxReadBytes = 4 * kMiB;
 
 constexpr char kProbeFileName[] = "kvloft.probe";
 
-// One request for each stretch that is contiguous both in the file and in memory.
+// Returns one request for each range that is contiguous both in the file and in memory, up to the
+// limits above.
 std::vector<IoRequest> Split(bool write, const Placement& placement,
                              absl::Span<const Bytes> pages) {
   std::vector<IoRequest> requests;
@@ -56,7 +57,8 @@ absl::Status LossOfFiles() {
   return absl::FailedPreconditionError("its files were deleted, replaced or unmounted");
 }
 
-// A full file system is a fault of the drive, unlike a full arena.
+// Recodes an I/O error so that IsFault is true of it. A full file system becomes OutOfRange,
+// because ResourceExhausted means a full arena, which is not a fault.
 absl::Status WriteFault(const absl::Status& error) {
   return absl::IsResourceExhausted(error) ? absl::OutOfRangeError(error.message())
                                           : absl::InternalError(error.message());
@@ -87,7 +89,7 @@ absl::Status WriteAndReadPage(int folder_fd) {
 
 absl::Status WriteAndReadBack(const ArenaFiles& files) {
   absl::Status status = WithContext(files.folder, WriteAndReadPage(files.lock.get()));
-  // Other codes mean something to the callers, and an errno must not pass for one of them.
+  // Callers give other codes a meaning (see Drive::IsLoss), which an errno must not take on.
   if (status.ok() || absl::IsResourceExhausted(status)) return status;
   return absl::InternalError(status.message());
 }
@@ -99,11 +101,11 @@ Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Pol
       records_are_true_(records_are_true),
       arena_(
           capacity_pages, std::move(recovered), [this](uint32_t slot) { Retire(slot); }, policy),
-      checkers_("kvloft-check", checkers),
+      checksum_pool_("kvloft-check", checkers),
       device_(std::move(device)) {
   eraser_.emplace(arena_, files_,
                   Eraser::Owner{.zero = [this](PageRange range) { return Erase(range); },
-                                .clear_records = [this] { AwaitScribe(); },
+                                .clear_records = [this] { FlushTableWriter(); },
                                 .drop_stale_records = [this] { return DropStaleRecords(); }});
   if (records_are_true && !files_.read_only) MarkOpen(files_);
   arena_.MarkAllFreeSpaceDirty();
@@ -112,14 +114,14 @@ Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Pol
 void Drive::Close() {
   if (closing_.exchange(true)) return;
   eraser_.reset();
-  scribe_.WaitUntilIdle();
+  table_writer_.WaitUntilIdle();
   device_ = nullptr;
-  checkers_.WaitUntilIdle();
+  checksum_pool_.WaitUntilIdle();
   {
     MutexLock lock(mutex_);
     closed_ = true;
   }
-  scribe_.WaitUntilIdle();
+  table_writer_.WaitUntilIdle();
   if (records_are_true_ && table_errors().count == 0 && !files_.read_only)
     SyncAndMarkClosed(files_);
   zeroing_file_ = {};
@@ -156,7 +158,7 @@ void Drive::Discard(const ChunkId& id) {
 void Drive::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone done) {
   Pin pin = arena_.Find(id);
   if (!pin || PagesFor(pin.chunk().size_bytes) != PageCount(pages)) {
-    scribe_.Post([done = std::move(done), held = static_cast<bool>(pin)]() mutable {
+    table_writer_.Post([done = std::move(done), held = static_cast<bool>(pin)]() mutable {
       done(held ? absl::DataLossError("its record has another size") : absl::NotFoundError(""));
     });
     return;
@@ -164,8 +166,8 @@ void Drive::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDon
   std::vector<IoRequest> requests = Split(false, pin.placement(), pages);
   std::vector<Bytes> parts(requests.size());
   std::ranges::transform(requests, parts.begin(), &IoRequest::bytes);
-  const auto read =
-      std::make_shared<CheckedRead>(checkers_, std::move(pin), std::move(parts), std::move(done));
+  const auto read = std::make_shared<CheckedRead>(checksum_pool_, std::move(pin), std::move(parts),
+                                                  std::move(done));
   for (size_t i = 0; i < requests.size(); ++i) {
     requests[i].done = [read, i](const absl::Status& status) { read->Arrived(i, status); };
     device_->Submit(std::move(requests[i]));
@@ -174,7 +176,8 @@ void Drive::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDon
 
 void Drive::Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
                   Tier::WriteDone done) {
-  scribe_.Post([this, chunk, checksum, pages = std::move(pages), done = std::move(done)]() mutable {
+  table_writer_.Post([this, chunk, checksum, pages = std::move(pages),
+                      done = std::move(done)]() mutable {
     if (files_.Gone()) return done(LossOfFiles());
     AllocError refusal{};
     ChunkInfo restated = chunk;
@@ -183,15 +186,16 @@ void Drive::Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> 
     if (!pin && refusal == AllocError::kNotLive) return done(absl::AbortedError("it is not live"));
     if (!pin) return done(absl::ResourceExhaustedError("the drive is full of chunks in use"));
     ClearRetired();
-    WritePages(std::move(pin), pages,
-               [this, checksum, done = std::move(done)](Pin written, absl::Status status) mutable {
-                 scribe_.Post([this, checksum, done = std::move(done), written = std::move(written),
-                               status = std::move(status)]() mutable {
-                   if (status.ok()) return done(Commit(std::move(written), checksum));
-                   written = {};
-                   done(WriteFault(status));
-                 });
-               });
+    WritePages(
+        std::move(pin), pages,
+        [this, checksum, done = std::move(done)](Pin written, absl::Status status) mutable {
+          table_writer_.Post([this, checksum, done = std::move(done), written = std::move(written),
+                              status = std::move(status)]() mutable {
+            if (status.ok()) return done(Commit(std::move(written), checksum));
+            written = {};
+            done(WriteFault(status));
+          });
+        });
   });
 }
 
@@ -219,7 +223,7 @@ void Drive::WritePages(Pin pin, absl::Span<const Bytes> pages, Done done) {
 }
 
 void Drive::Probe(Tier::ProbeDone done) {
-  scribe_.Post([this, done = std::move(done)]() mutable {
+  table_writer_.Post([this, done = std::move(done)]() mutable {
     const absl::Status status = RoundTrip();
     absl::StatusOr<Mapping> page = Mapping::Anonymous(kPageBytes);
     if (!page.ok()) return done(page.status());
@@ -247,10 +251,11 @@ absl::StatusOr<std::unique_ptr<TierPin>> Drive::Commit(Pin pin, uint64_t checksu
   return std::make_unique<PinHold>(std::move(pin));
 }
 
+// The arena calls this, under its lock, for each table slot that it frees.
 void Drive::Retire(uint32_t slot) {
   MutexLock lock(mutex_);
   if (files_.read_only || closed_) return;
-  if (retired_slots_.empty()) scribe_.Post([this] { ClearRetired(); });
+  if (retired_slots_.empty()) table_writer_.Post([this] { ClearRetired(); });
   retired_slots_.push_back(slot);
 }
 
@@ -260,7 +265,8 @@ void Drive::ClearRetired() {
     MutexLock lock(mutex_);
     slots.swap(retired_slots_);
   }
-  // A record that stays by mistake fails its checksum once its space is reused.
+  // A record that cannot be cleared is never served wrongly, because it fails its checksum once its
+  // pages are reused. But a purge must then look for it, so the boot mark is removed.
   for (const uint32_t slot : slots) {
     if (const absl::Status status = ClearRecord(files_.table.get(), slot); !status.ok()) {
       TakeBootMark(files_).IgnoreError();
@@ -270,11 +276,11 @@ void Drive::ClearRetired() {
   }
 }
 
-void Drive::AwaitScribe() {
+void Drive::FlushTableWriter() {
   Mutex mutex;
   CondVar changed;
   bool reached = false;
-  scribe_.Post([&] {
+  table_writer_.Post([&] {
     MutexLock lock(mutex);
     reached = true;
     changed.Signal();
@@ -283,8 +289,9 @@ void Drive::AwaitScribe() {
   while (!reached) changed.Wait(mutex);
 }
 
-// Scrubs bypass the page cache as the chunks do, so the two never meet there.
-absl::Status Drive::OpenEraser() {
+// Erasing uses direct I/O as the chunks do. Otherwise cached zeros could later be written back over
+// a new chunk.
+absl::Status Drive::OpenZeroingFile() {
   if (zeroing_file_.valid()) return absl::OkStatus();
   if (files_.Gone()) return LossOfFiles();
   KVLOFT_ASSIGN_OR_RETURN(DataFile file, OpenDataFile(files_.data_path));
@@ -293,9 +300,11 @@ absl::Status Drive::OpenEraser() {
   return absl::OkStatus();
 }
 
+// Reads every chunk that has not been verified since the start, and drops those that are damaged.
+// Their pages may hold the bytes of a purged chunk, and are erased once they are free.
 absl::Status Drive::DropStaleRecords() {
   if (records_are_true_) return absl::OkStatus();
-  KVLOFT_RETURN_IF_ERROR(OpenEraser());
+  KVLOFT_RETURN_IF_ERROR(OpenZeroingFile());
   KVLOFT_ASSIGN_OR_RETURN(const Mapping buffer, Mapping::Anonymous(kMaxReadBytes));
   for (ListCursor cursor = 0; cursor;) {
     std::vector<ChunkId> ids;
@@ -303,17 +312,17 @@ absl::Status Drive::DropStaleRecords() {
     for (const ChunkId& id : ids) {
       const Pin pin = arena_.Find(id);
       if (!pin || pin.trusted()) continue;
-      KVLOFT_ASSIGN_OR_RETURN(const bool intact, HoldsItsBytes(pin, buffer.bytes()));
+      KVLOFT_ASSIGN_OR_RETURN(const bool intact, IsIntact(pin, buffer.bytes()));
       intact ? pin.Trust() : Discard(id);
     }
   }
-  AwaitScribe();  // Their records must have gone before the mark vouches for the rest.
+  FlushTableWriter();  // The dropped records must be cleared before the boot mark is written.
   records_are_true_ = true;
   if (table_errors().count == 0) MarkOpen(files_);
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Drive::HoldsItsBytes(const Pin& pin, Bytes buffer) {
+absl::StatusOr<bool> Drive::IsIntact(const Pin& pin, Bytes buffer) {
   RunningChecksums checksum;
   checksum.Expect(pin.chunk());
   Bytes part;
@@ -327,20 +336,20 @@ absl::StatusOr<bool> Drive::HoldsItsBytes(const Pin& pin, Bytes buffer) {
       ++erase_steps_;
     }
   }
-  // The rest of its last page was written as zeros. A torn write leaves a former chunk's bytes
-  // there, which the checksum does not cover.
+  // The rest of the chunk's last page was written as zeros. A torn write can leave a former chunk's
+  // bytes there, and the checksum does not cover them.
   const Bytes padding = part.last(-uint64_t{pin.chunk().size_bytes} % kPageBytes);
   return checksum.Of(0) == pin.placement().checksum &&
          std::ranges::all_of(padding, [](std::byte each) { return each == std::byte{0}; });
 }
 
 absl::Status Drive::Erase(PageRange range) {
-  KVLOFT_RETURN_IF_ERROR(OpenEraser());
-  const auto go_on = [this] {
+  KVLOFT_RETURN_IF_ERROR(OpenZeroingFile());
+  const auto may_continue = [this] {
     ++erase_steps_;
     return !closing_;
   };
-  KVLOFT_RETURN_IF_ERROR(OverwriteOnDevice(zeroing_file_.get(), range, go_on));
+  KVLOFT_RETURN_IF_ERROR(OverwriteOnDevice(zeroing_file_.get(), range, may_continue));
   return ZeroPages(files_.data.get(), range);
 }
 

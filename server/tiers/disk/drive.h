@@ -1,5 +1,6 @@
-// One drive of the disk tier: an arena over a data file. Calls behave as Tier's do.
-// It lasts from one opening of the files to their closing; DriveBay decides when those are.
+// One open drive of the disk tier: an arena whose chunks lie in a data file, and whose records lie
+// in a table file. Its calls behave as those of Tier do, and any thread may make them. A Drive
+// lasts from one opening of the files to their closing, and DriveBay decides when those happen.
 #pragma once
 
 #include <atomic>
@@ -17,6 +18,7 @@
 
 namespace kvloft {
 
+// A TierPin that holds a chunk in a drive's arena.
 class PinHold final : public TierPin {
  public:
   explicit PinHold(Pin pin) : pin_(std::move(pin)) {}
@@ -37,25 +39,28 @@ class Drive {
     absl::Status last;
   };
 
-  // Whether the error of a write is the drive's fault. Two of the faults have a remedy of their
-  // own: the files were deleted or replaced, and the file system is full.
+  // These classify the error of a write. IsFault is true if the drive is to blame. Two faults have
+  // a remedy of their own: IsLoss means that the files were deleted, replaced or unmounted, and
+  // IsFull that the file system has no space.
   static bool IsFault(const absl::Status& status) {
     return !status.ok() && !absl::IsAborted(status) && !absl::IsResourceExhausted(status);
   }
   static bool IsLoss(const absl::Status& status) { return absl::IsFailedPrecondition(status); }
   static bool IsFull(const absl::Status& status) { return absl::IsOutOfRange(status); }
 
-  // Its threads run where the caller's does. Unless `records_are_true` (see boot_mark.h), its first
-  // purge reads the chunks that it has adopted.
+  // The drive's threads inherit the caller's CPU affinity. `records_are_true` says that no record
+  // names pages that hold another chunk's bytes (see boot_mark.h). If it is false, the first purge
+  // reads every adopted chunk to find such records.
   Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Policy policy,
         std::unique_ptr<Device> device, int checkers, bool records_are_true);
   ~Drive() { Close(); }
 
   Arena& arena() { return arena_; }
   const std::string& description() const { return description_; }
-  // Of clearing records, which no caller waits for.
+  // Returns the errors from clearing records, which happens in the background and has no caller to
+  // tell.
   Errors table_errors() const;
-  // It grows while a scrub makes progress.
+  // Returns a counter that grows while erasing makes progress.
   uint64_t erase_steps() const { return erase_steps_; }
 
   void Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone done);
@@ -67,12 +72,13 @@ class Drive {
   void Probe(Tier::ProbeDone done);
 
   // The calls below wait for storage.
-  // Finds the faults that show without a read or a write: lost files, and a file system that has
-  // shut down or become read-only.
+  //
+  // Look finds the faults that show without a read or a write: lost files, and a file system that
+  // has shut down or become read-only.
   absl::Status Look() const;
   absl::Status RoundTrip() const;
-  // Ends a scrub and closes every file. No other call may be under way, and only the arena may be
-  // used afterwards.
+  // Cancels any erasing and closes every file. No other call may be under way, and only the arena
+  // may be used afterwards.
   void Close();
 
  private:
@@ -82,12 +88,12 @@ class Drive {
   absl::StatusOr<std::unique_ptr<TierPin>> Commit(Pin pin, uint64_t checksum);
   void Retire(uint32_t slot);
   void ClearRetired();
-  void AwaitScribe();
-  // These run on the scrubber's thread.
-  absl::Status OpenEraser();
+  void FlushTableWriter();
+  // These run on the eraser's thread.
+  absl::Status OpenZeroingFile();
   absl::Status Erase(PageRange range);
   absl::Status DropStaleRecords();
-  absl::StatusOr<bool> HoldsItsBytes(const Pin& pin, Bytes buffer);
+  absl::StatusOr<bool> IsIntact(const Pin& pin, Bytes buffer);
 
   ArenaFiles files_;
   const std::string description_;
@@ -96,14 +102,15 @@ class Drive {
   Errors table_errors_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<bool> closing_ = false;
-  bool records_are_true_;  // The scrubber's, while there is one.
+  bool records_are_true_;  // Only the eraser's thread uses it until Close.
   std::atomic<uint64_t> erase_steps_ = 0;
   Arena arena_;
-  // Makes every write to the table, which keeps a slot's clearing before its next record.
-  ThreadPool scribe_{"kvloft-table", 1};
-  ThreadPool checkers_;
+  // This one thread makes every write to the table, so a slot is always cleared before its next
+  // record is written.
+  ThreadPool table_writer_{"kvloft-table", 1};
+  ThreadPool checksum_pool_;
   std::unique_ptr<Device> device_;
-  UniqueFd zeroing_file_;  // The data file without the page cache, from the first erasure on.
+  UniqueFd zeroing_file_;  // The data file, opened for direct I/O when it is first erased.
   std::optional<Eraser> eraser_;
 };
 

@@ -1,5 +1,5 @@
-// The calls of a DriveBay, and what they tell of the drive's health. The keeper is in
-// drive_keeper.cc.
+// The part of DriveBay that never waits: it passes calls to the drive, and judges the drive's
+// health by their results. The supervisor thread is in drive_supervisor.cc.
 #include "server/tiers/disk/drive_bay.h"
 
 #include <algorithm>
@@ -15,14 +15,14 @@ namespace {
 constexpr int kErrorsToFail = 3;
 // The last drive of a tier is closed too once its probes have failed for this long.
 constexpr absl::Duration kLastDriveGrace = absl::Seconds(5);
-// A step of a scrub, or a probe, is several calls, one after another.
+// One step of erasing, or a probe, makes several calls in turn, so it gets several timeouts.
 constexpr int kTimeoutsPerStep = 4;
-constexpr absl::Duration kShortestStep = absl::Seconds(4);
-constexpr absl::Duration kLongestStep = absl::Minutes(1);
-// A drive that fails again soon after it has rejoined rests twice as long as the last time.
-constexpr absl::Duration kShortestRest = absl::Seconds(1);
-constexpr absl::Duration kLongestRest = absl::Seconds(16);
-constexpr absl::Duration kServiceToForgive = absl::Seconds(30);
+constexpr absl::Duration kMinStepTimeout = absl::Seconds(4);
+constexpr absl::Duration kMaxStepTimeout = absl::Minutes(1);
+// Reopening backs off exponentially while a drive keeps failing soon after it has rejoined.
+constexpr absl::Duration kMinBackoff = absl::Seconds(1);
+constexpr absl::Duration kMaxBackoff = absl::Seconds(16);
+constexpr absl::Duration kBackoffResetAfter = absl::Seconds(30);
 
 }  // namespace
 
@@ -37,7 +37,9 @@ std::shared_ptr<Drive> DriveBay::InService() const {
   return Serves() ? drive_ : nullptr;
 }
 
-// A drive that has opened just before the first rules is in service, and not yet in their list.
+// A drive that opened just before the first SetRules is in service, but may be missing from the
+// list of places in those rules. It must not serve until it is listed, since a purge may be waiting
+// for it.
 bool DriveBay::Serves() const {
   return in_service_ && (rules_ == nullptr || drive_->arena().met());
 }
@@ -50,7 +52,7 @@ std::optional<absl::Status> DriveBay::FirstOutcome() const {
 PlaceReport DriveBay::Place() const {
   MutexLock lock(mutex_);
   PlaceReport report = in_service_ ? drive_->Place() : place_;
-  report.reachable = in_service_ || arriving_ != nullptr;
+  report.reachable = in_service_ || joining_ != nullptr;
   return report;
 }
 
@@ -62,7 +64,9 @@ void DriveBay::AddTo(TierState& state) const {
   state.Add(usage);
   state.Add(counts);
   const Drive::Errors table = drive_ != nullptr ? drive_->table_errors() : Drive::Errors();
-  const absl::Status error = !in_service_ ? WhyAway() : last_error_.ok() ? table.last : last_error_;
+  const absl::Status error = !in_service_       ? WhyOutOfService()
+                             : last_error_.ok() ? table.last
+                                                : last_error_;
   state.drives.push_back(
       {.path = folder_,
        .in_service = in_service_,
@@ -81,8 +85,8 @@ void DriveBay::SetRules(std::shared_ptr<const RetentionRules> rules) {
   MutexLock lock(mutex_);
   rules_ = std::move(rules);
   if (drive_ != nullptr) drive_->arena().SetRules(*rules_);
-  if (arriving_ == nullptr) return;
-  arriving_->arena().SetRules(*rules_);
+  if (joining_ == nullptr) return;
+  joining_->arena().SetRules(*rules_);
   changed_.SignalAll();
 }
 
@@ -96,16 +100,16 @@ bool DriveBay::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::Read
   const std::shared_ptr<Drive> drive = BeginCall(id);
   if (drive == nullptr) return false;
   drive->Read(
-      id, pages, [this, id, done = std::move(done)](absl::StatusOr<ReadResult> label) mutable {
+      id, pages, [this, id, done = std::move(done)](absl::StatusOr<ReadResult> result) mutable {
         const bool answered =
-            label.ok() || absl::IsNotFound(label.status()) || absl::IsDataLoss(label.status());
-        EndCall(id, false, answered ? absl::OkStatus() : label.status());
+            result.ok() || absl::IsNotFound(result.status()) || absl::IsDataLoss(result.status());
+        EndCall(id, false, answered ? absl::OkStatus() : result.status());
         if (!answered) {
           // Aborted does not count towards the tier's breaker.
-          const absl::Status error = Named(label.status());
-          label = NeighbourIsInService() ? absl::AbortedError(error.message()) : error;
+          const absl::Status error = WithFolder(result.status());
+          result = NeighbourIsInService() ? absl::AbortedError(error.message()) : error;
         }
-        done(std::move(label));
+        done(std::move(result));
       });
   return true;
 }
@@ -116,17 +120,17 @@ bool DriveBay::Write(const ChunkInfo& chunk, uint64_t checksum, const std::vecto
   if (drive == nullptr) return false;
   drive->Write(chunk, checksum, pages,
                [this, id = chunk.id,
-                done = std::move(done)](absl::StatusOr<std::unique_ptr<TierPin>> hold) mutable {
-                 const bool failed = Drive::IsFault(hold.status());
-                 const bool serves = EndCall(id, true, failed ? hold.status() : absl::OkStatus());
-                 if (failed) hold = Named(hold.status());
-                 if (hold.ok() && !serves) hold = Named(absl::InternalError("it has failed"));
-                 done(std::move(hold));
+                done = std::move(done)](absl::StatusOr<std::unique_ptr<TierPin>> pin) mutable {
+                 const bool failed = Drive::IsFault(pin.status());
+                 const bool serves = EndCall(id, true, failed ? pin.status() : absl::OkStatus());
+                 if (failed) pin = WithFolder(pin.status());
+                 if (pin.ok() && !serves) pin = WithFolder(absl::InternalError("it has failed"));
+                 done(std::move(pin));
                });
   return true;
 }
 
-// The drive is not closed until the call has ended.
+// Returns null unless the drive serves. Otherwise the drive stays open until the matching EndCall.
 std::shared_ptr<Drive> DriveBay::BeginCall(const ChunkId& id) {
   MutexLock lock(mutex_);
   if (!Serves()) return nullptr;
@@ -136,7 +140,7 @@ std::shared_ptr<Drive> DriveBay::BeginCall(const ChunkId& id) {
 
 // Returns whether the drive is still in service.
 bool DriveBay::EndCall(const ChunkId& id, bool write, const absl::Status& status) {
-  const bool dispensable = !status.ok() && NeighbourIsInService();
+  const bool has_neighbour = !status.ok() && NeighbourIsInService();
   MutexLock lock(mutex_);
   if (const auto call = calls_.find(id); --call->second == 0) calls_.erase(call);
   if (!in_service_) {
@@ -149,10 +153,10 @@ bool DriveBay::EndCall(const ChunkId& id, bool write, const absl::Status& status
   } else if (write && Drive::IsLoss(status)) {
     TakeOutOfService(status);
   } else {
-    NoteError(status);
+    RecordError(status);
     if (write && Drive::IsFull(status)) {
       full_ = true;
-    } else if (++in_a_row >= kErrorsToFail && dispensable) {
+    } else if (++in_a_row >= kErrorsToFail && has_neighbour) {
       TakeOutOfService(absl::InternalError(status.message()));
     }
   }
@@ -160,15 +164,15 @@ bool DriveBay::EndCall(const ChunkId& id, bool write, const absl::Status& status
 }
 
 bool DriveBay::BlameFor(const ChunkId& id) {
-  const bool dispensable = NeighbourIsInService();
+  const bool has_neighbour = NeighbourIsInService();
   MutexLock lock(mutex_);
   if (!calls_.contains(id)) return false;
   if (!in_service_) return true;
   const absl::Status cause = absl::DeadlineExceededError("a read or a write has had no answer");
-  if (dispensable) {
+  if (has_neighbour) {
     TakeOutOfService(cause);
   } else if (std::max(read_errors_in_a_row_, write_errors_in_a_row_) < kErrorsToFail) {
-    NoteFailing(cause);  // The guard asks again and again about the same call.
+    MarkFailing(cause);  // The guard asks again and again about the same call.
   }
   return true;
 }
@@ -184,13 +188,14 @@ void DriveBay::Probe(Tier::ProbeDone done) {
         done(status);
       });
     }
-    refusal = in_service_ ? Named(absl::UnavailableError("a probe has had no answer")) : WhyAway();
+    refusal = in_service_ ? WithFolder(absl::UnavailableError("a probe has had no answer"))
+                          : WhyOutOfService();
   }
   done(refusal);
 }
 
 void DriveBay::Probed(const absl::Status& status) {
-  const bool dispensable = NeighbourIsInService();
+  const bool has_neighbour = NeighbourIsInService();
   const absl::Time now = SteadyClock().Now();
   MutexLock lock(mutex_);
   probe_waited_.reset();
@@ -202,8 +207,8 @@ void DriveBay::Probed(const absl::Status& status) {
     return probes_fail_since_.reset();
   }
   if (!probes_fail_since_) probes_fail_since_ = now;
-  const bool hopeless = Drive::IsLoss(status) || now - *probes_fail_since_ >= kLastDriveGrace;
-  dispensable || hopeless ? TakeOutOfService(status) : NoteFailing(status);
+  const bool must_close = Drive::IsLoss(status) || now - *probes_fail_since_ >= kLastDriveGrace;
+  has_neighbour || must_close ? TakeOutOfService(status) : MarkFailing(status);
 }
 
 void DriveBay::EraseDead(Tier::EraseDone done) {
@@ -217,54 +222,55 @@ void DriveBay::EraseDead(Tier::EraseDone done) {
     }
     const bool retired =
         rules_ != nullptr && rules_->places != nullptr && rules_->places->IsRetired(folder_);
-    if (!retired) refusal = WhyAway();
+    if (!retired) refusal = WhyOutOfService();
   }
   done(refusal);
 }
 
-// Scrubs do not pile up behind one that hangs: the next begins when that has ended.
+// Only one erasure runs at a time, so that none pile up behind one that hangs. If more were
+// requested meanwhile, EraseEnded starts one for all of them.
 void DriveBay::BeginErase() {
   ++erases_asked_;
   if (std::exchange(erasing_, true)) return;
   drive_->EraseDead(
-      [this, number = erases_asked_](const absl::Status& status) { Scrubbed(number, status); });
+      [this, number = erases_asked_](const absl::Status& status) { EraseEnded(number, status); });
 }
 
-void DriveBay::Scrubbed(uint64_t number, const absl::Status& status) {
+void DriveBay::EraseEnded(uint64_t number, const absl::Status& status) {
   Tier::EraseDone done;
-  absl::Status outcome = Named(status);
+  absl::Status outcome = WithFolder(status);
   {
     MutexLock lock(mutex_);
     erasing_ = false;
     if (in_service_ && number != erases_asked_) return BeginErase();
-    if (!in_service_) outcome = WhyAway();
+    if (!in_service_) outcome = WhyOutOfService();
     done = std::exchange(erase_done_, nullptr);
   }
   if (done) done(outcome);
 }
 
 void DriveBay::Tick() {
-  const absl::Duration patience =
-      std::clamp(kTimeoutsPerStep * options_.timeout, kShortestStep, kLongestStep);
-  const auto overdue = [patience](absl::string_view what) {
+  const absl::Duration timeout =
+      std::clamp(kTimeoutsPerStep * options_.timeout, kMinStepTimeout, kMaxStepTimeout);
+  const auto overdue = [timeout](absl::string_view what) {
     return absl::DeadlineExceededError(
-        absl::StrCat(what, " has made no progress for ", absl::FormatDuration(patience)));
+        absl::StrCat(what, " has made no progress for ", absl::FormatDuration(timeout)));
   };
-  const bool dispensable = NeighbourIsInService();
+  const bool has_neighbour = NeighbourIsInService();
   Tier::EraseDone done;
   absl::Status outcome;
   {
     MutexLock lock(mutex_);
     if (probe_waited_) *probe_waited_ += absl::Seconds(1);
-    if (probe_waited_ > patience && dispensable) TakeOutOfService(overdue("a probe"));
+    if (probe_waited_ > timeout && has_neighbour) TakeOutOfService(overdue("a probe"));
     if (!erase_done_) return;
     if (in_service_) {
       const uint64_t before = std::exchange(erase_steps_, drive_->erase_steps());
       erase_stalled_ =
           before == erase_steps_ ? erase_stalled_ + absl::Seconds(1) : absl::ZeroDuration();
-      if (erase_stalled_ <= patience) return;
+      if (erase_stalled_ <= timeout) return;
     }
-    outcome = in_service_ ? Named(overdue("erasing")) : WhyAway();
+    outcome = in_service_ ? WithFolder(overdue("erasing")) : WhyOutOfService();
     done = std::exchange(erase_done_, nullptr);
   }
   done(outcome);
@@ -285,41 +291,41 @@ bool DriveBay::NeighbourIsInService() const {
   });
 }
 
-absl::Status DriveBay::Named(const absl::Status& error) const {
+absl::Status DriveBay::WithFolder(const absl::Status& error) const {
   return absl::StrContains(error.message(), folder_) ? error : WithContext(folder_, error);
 }
 
-void DriveBay::NoteError(const absl::Status& error) {
+void DriveBay::RecordError(const absl::Status& error) {
   ++errors_;
-  last_error_ = Named(error);
+  last_error_ = WithFolder(error);
 }
 
 // The drive stays in service, and counts as unhealthy until a probe succeeds.
-void DriveBay::NoteFailing(const absl::Status& error) {
-  NoteError(error);
+void DriveBay::MarkFailing(const absl::Status& error) {
+  RecordError(error);
   read_errors_in_a_row_ = write_errors_in_a_row_ = kErrorsToFail;
 }
 
 void DriveBay::TakeOutOfService(const absl::Status& cause) {
   if (!std::exchange(in_service_, false)) return;
-  if (Named(cause).message() != last_error_.message() || Drive::IsLoss(cause)) {
-    NoteError(cause);
+  if (WithFolder(cause).message() != last_error_.message() || Drive::IsLoss(cause)) {
+    RecordError(cause);
     ++own_errors_;
   }
   const absl::Time now = SteadyClock().Now();
   renewing_ = Drive::IsLoss(cause);
-  if (renewing_ || now - served_since_ > kServiceToForgive) rest_ = absl::ZeroDuration();
-  // Deleted files are not made again at once either, since `rm -r` may still be at work.
-  rest_ = std::clamp(2 * rest_, kShortestRest, kLongestRest);
-  next_attempt_ = now + rest_;
+  if (renewing_ || now - served_since_ > kBackoffResetAfter) backoff_ = absl::ZeroDuration();
+  // Even deleted files are recreated only after a pause, since `rm -r` may still be running.
+  backoff_ = std::clamp(2 * backoff_, kMinBackoff, kMaxBackoff);
+  next_attempt_ = now + backoff_;
   changed_.SignalAll();
 }
 
-absl::Status DriveBay::WhyAway() const {
+absl::Status DriveBay::WhyOutOfService() const {
   if (stopping_) return absl::CancelledError("the daemon is stopping");
-  if (in_service_ || arriving_ != nullptr)
-    return Named(absl::UnavailableError("it is just joining"));
-  if (!first_outcome_) return Named(absl::UnavailableError("it has hung since start-up"));
+  if (in_service_ || joining_ != nullptr)
+    return WithFolder(absl::UnavailableError("it is just joining"));
+  if (!first_outcome_) return WithFolder(absl::UnavailableError("it has hung since start-up"));
   return absl::UnavailableError(last_error_.message());
 }
 

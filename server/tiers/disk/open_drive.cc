@@ -22,21 +22,22 @@ namespace {
 
 constexpr uint64_t kDefaultSharePercent = 80;
 
-// A failed system call may have any code. Only a verdict on the settings or the contents keeps its.
-absl::Status FaultUnlessRefusal(const absl::Status& status) {
+// Turns every error into Unavailable, except for the two codes that mean an operator's mistake.
+absl::Status FaultUnlessMistake(const absl::Status& status) {
   if (status.ok() || absl::IsInvalidArgument(status) || absl::IsAlreadyExists(status)) {
     return status;
   }
   return absl::UnavailableError(status.message());
 }
 
-absl::Status JudgeFilesError(const std::string& folder, const absl::Status& error) {
+// Gives an error of ArenaFiles::Open the code that OpenDrive promises for it.
+absl::Status ClassifyOpenError(const std::string& folder, const absl::Status& error) {
   if (absl::IsDataLoss(error)) {
     return InvalidArgument(folder, ": ", error.message(), "; remove read-only or the tier");
   }
   switch (ArenaFiles::ErrnoOf(error)) {
     case 0:
-      return FaultUnlessRefusal(error);
+      return FaultUnlessMistake(error);
     case EACCES:
     case EEXIST:
     case EISDIR:
@@ -54,10 +55,10 @@ absl::Status JudgeFilesError(const std::string& folder, const absl::Status& erro
 
 absl::StatusOr<uint64_t> ChooseDriveSize(const DiskOptions& options, const ArenaFiles& files) {
   const absl::StatusOr<uint64_t> former_bytes = FileSize(files.data.get());
-  KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(former_bytes.status()));
+  KVLOFT_RETURN_IF_ERROR(FaultUnlessMistake(former_bytes.status()));
   if (options.read_only) return std::max(*former_bytes, kPageBytes);
   const absl::StatusOr<uint64_t> room = files.RoomBytes();
-  KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(room.status()));
+  KVLOFT_RETURN_IF_ERROR(FaultUnlessMistake(room.status()));
   const uint64_t room_bytes = *room;
   if (room_bytes / 100 * kDefaultSharePercent < kPageBytes) {
     if (*former_bytes >= kPageBytes && *former_bytes <= room_bytes) return *former_bytes;
@@ -75,7 +76,8 @@ absl::StatusOr<uint64_t> ChooseDriveSize(const DiskOptions& options, const Arena
   if (room_bytes == UINT64_MAX) {
     return InvalidArgument("the file system of ", files.folder, " reports no size; set size");
   }
-  // Free space wavers from one start to the next, and shrinking would move chunks.
+  // Free space varies from one start to the next. The file keeps its size if that still fits,
+  // because shrinking would move chunks.
   return std::max(room_bytes / 100 * kDefaultSharePercent,
                   *former_bytes <= room_bytes ? *former_bytes : 0);
 }
@@ -119,19 +121,20 @@ absl::StatusOr<std::shared_ptr<Drive>> Adopt(const DiskOptions& options, ArenaFi
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, ChooseDriveSize(options, files));
   const uint64_t pages = size_bytes / kPageBytes;
   if (!options.read_only) AskForWritesInPlace(files.data.get());
-  // Before recovery, which leaves records over other bytes if it is cut short while it shrinks.
-  const absl::StatusOr<bool> vouched_for = options.read_only ? true : TakeBootMark(files);
-  KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(vouched_for.status()));
+  // The mark is removed before recovery, because a crash while that shrinks the file leaves records
+  // that name other chunks' bytes.
+  const absl::StatusOr<bool> mark_is_valid = options.read_only ? true : TakeBootMark(files);
+  KVLOFT_RETURN_IF_ERROR(FaultUnlessMistake(mark_is_valid.status()));
   absl::StatusOr<Recovered> recovered = Recover(files, pages);
-  KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(recovered.status()));
+  KVLOFT_RETURN_IF_ERROR(FaultUnlessMistake(recovered.status()));
   const int node = options.sockets.all().size() > 1 ? NodeOfFile(files.data_path) : kUnknownNode;
   const OnCpus near(options.sockets.CpusNear(node));
   absl::StatusOr<std::unique_ptr<Device>> device =
       OpenDevice(files.data_path, options.io, options.read_only);
-  KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(device.status()));
+  KVLOFT_RETURN_IF_ERROR(FaultUnlessMistake(device.status()));
   if (!options.read_only) KVLOFT_RETURN_IF_ERROR(ReserveDataFile(files, pages));
   if (options.wrap_device) device = options.wrap_device(*std::move(device));
-  const bool records_are_true = *vouched_for || recovered->chunks.empty();
+  const bool records_are_true = *mark_is_valid || recovered->chunks.empty();
   return std::make_shared<Drive>(std::move(files), pages, *std::move(recovered), options.policy,
                                  *std::move(device), options.checkers, records_are_true);
 }
@@ -147,10 +150,10 @@ absl::StatusOr<std::shared_ptr<Drive>> OpenDrive(const DiskOptions& options,
   KVLOFT_ASSIGN_OR_RETURN(volume, MountedVolumeOf(folder, formerly));
   absl::StatusOr<ArenaFiles> files =
       ArenaFiles::Open(folder, options.read_only ? kRead : kWrite, volume);
-  if (!files.ok()) return JudgeFilesError(folder, files.status());
+  if (!files.ok()) return ClassifyOpenError(folder, files.status());
   if (try_first && !options.read_only) {
     const absl::Status status = WriteAndReadBack(*files);
-    if (!absl::IsResourceExhausted(status)) KVLOFT_RETURN_IF_ERROR(FaultUnlessRefusal(status));
+    if (!absl::IsResourceExhausted(status)) KVLOFT_RETURN_IF_ERROR(FaultUnlessMistake(status));
   }
   return UnlessOutOfThreads([&] { return Adopt(options, *std::move(files)); });
 }

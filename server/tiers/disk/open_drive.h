@@ -1,4 +1,5 @@
-// Opens one folder of a disk tier, and tells a mistake in the settings from a drive that fails.
+// Opens one folder of a disk tier, and tells a mistake in the settings from a drive that fails. Any
+// thread may call it, and it waits for storage.
 #pragma once
 
 #include <memory>
@@ -12,12 +13,12 @@
 
 namespace kvloft {
 
-// Waits for storage. `volume` is where the folder was last seen, if anywhere, and is brought up to
-// date even if the drive then fails. With `try_first`, a round trip comes before the recovery,
-// which takes far longer.
+// `volume` is where this run last saw the folder, if it has. It is updated even if the drive then
+// fails. With `try_first`, a test write comes before the scan of the table, which takes far longer.
 //
-// InvalidArgument and AlreadyExists are the operator's mistakes. FailedPrecondition may be a
-// mistake or a fault: the path cannot be used, or there is no room at all. Unavailable is a fault.
+// InvalidArgument and AlreadyExists are the operator's mistakes, and Unavailable is a fault of the
+// drive. FailedPrecondition may be either: the path cannot be used, or the file system has no space
+// at all.
 absl::StatusOr<std::shared_ptr<Drive>> OpenDrive(const DiskOptions& options,
                                                  const std::string& folder,
                                                  std::optional<Volume>& volume, bool try_first);

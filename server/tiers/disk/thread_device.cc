@@ -1,4 +1,4 @@
-// Blocking I/O on a pool of threads, for where io_uring is forbidden.
+// A Device that makes blocking calls on a pool of threads, for systems that forbid io_uring.
 
 #include "absl/time/clock.h"
 #include "common/clock.h"
@@ -21,13 +21,13 @@ class ThreadDevice final : public Device {
   void Submit(IoRequest request) override {
     MutexLock lock(mutex_);
     queue_.Add(std::move(request));
-    StartWhatMay();
+    StartReady();
   }
 
   std::string Describe() const override { return "threads, " + cache_mode_; }
 
  private:
-  void StartWhatMay() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  void StartReady() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const absl::Time now = SteadyClock().Now();
     while (std::optional<IoRequest> request = queue_.Start(now)) {
       threads_.Post([this, request = *std::move(request)]() mutable { Run(request); });
@@ -38,7 +38,7 @@ class ThreadDevice final : public Device {
       absl::SleepFor(*pause);
       MutexLock lock(mutex_);
       pausing_ = false;
-      StartWhatMay();
+      StartReady();
     });
   }
 
@@ -48,7 +48,7 @@ class ThreadDevice final : public Device {
     {
       MutexLock lock(mutex_);
       queue_.Finish(request, SteadyClock().Now());
-      StartWhatMay();
+      StartReady();
     }
     request.done(std::move(status));
   }

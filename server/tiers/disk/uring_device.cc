@@ -1,4 +1,5 @@
-// One ring, driven by one thread, which an eventfd in the ring wakes for new requests.
+// A Device with one io_uring and one thread that drives it. The ring also polls an eventfd, through
+// which Submit wakes the thread.
 
 #include <liburing.h>
 #include <poll.h>
@@ -17,8 +18,8 @@
 namespace kvloft {
 namespace {
 
-// With the wake-up and the timeout that old kernels need, never more than the ring holds, so there
-// is always a free entry.
+// The ring has two entries more than this: one for the eventfd, and one for the timeout that old
+// kernels need. So io_uring_get_sqe always finds a free entry.
 constexpr int kDepth = 126;
 
 class UringDevice final : public Device {
@@ -90,7 +91,7 @@ class UringDevice final : public Device {
     }
   }
 
-  // What an interrupted or refused call did not submit stays in the ring for the next.
+  // Errors are ignored, because entries that were not submitted stay in the ring for the next call.
   void SubmitAndWait(std::optional<absl::Duration> at_most) {
     if (!at_most) {
       io_uring_submit_and_wait(&ring_, 1);
@@ -110,7 +111,7 @@ class UringDevice final : public Device {
     io_uring_sqe_set_data(entry, nullptr);
   }
 
-  // False when the thread may end.
+  // Puts every request that may start into the ring. Returns false when the thread may end.
   bool PrepareWaiting(std::optional<absl::Duration>& pause) {
     MutexLock lock(mutex_);
     const absl::Time now = SteadyClock().Now();
@@ -128,7 +129,8 @@ class UringDevice final : public Device {
     io_uring_prep_rw(started->request.write ? IORING_OP_WRITE : IORING_OP_READ, entry, file_.get(),
                      rest.data(), rest.size(),
                      started->request.offset_bytes + started->moved_bytes);
-    // A worker of the kernel's may wait for what was lacking, so the retries do not spin.
+    // After EAGAIN, the request goes to a kernel worker, which can block, so that retries do not
+    // spin.
     if (started->refused) io_uring_sqe_set_flags(entry, IOSQE_ASYNC);
     io_uring_sqe_set_data(entry, started.release());
   }

@@ -25,52 +25,53 @@ std::vector<uint64_t> InPages(std::vector<uint64_t> sizes_bytes) {
   return sizes_bytes;
 }
 
-// The largest pool that one limit allows, and the words for it.
-struct Room {
+// The largest pool that one limit allows, with the cause and the remedy for an error message.
+struct SizeLimit {
   uint64_t size_bytes;
   std::string cause;
   std::string remedy;
 };
 
-absl::StatusOr<Room> LeastRoom(const ArenaFiles& files, const MemoryLimits& limits) {
+absl::StatusOr<SizeLimit> TightestLimit(const ArenaFiles& files, const MemoryLimits& limits) {
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t free_bytes, files.RoomBytes());
-  std::vector<Room> rooms = {
+  std::vector<SizeLimit> candidates = {
       {free_bytes - std::min(free_bytes, PoolTable::kStepBytes),
        absl::StrCat("the file system of ", files.folder, " has ", FormatSize(free_bytes), " free"),
        "enlarge it (in Docker, with --shm-size) or choose another memory-path"}};
   if (limits.cgroup_bytes) {
-    rooms.push_back(
+    candidates.push_back(
         {LargestPoolBytes(*limits.cgroup_bytes),
          absl::StrCat("the cgroup's memory limit is ", FormatSize(*limits.cgroup_bytes)),
          "raise the limit"});
   }
   if (limits.available_bytes) {
     const uint64_t available_bytes = *limits.available_bytes + files.HeldBytes();
-    rooms.push_back({LargestPoolBytes(available_bytes),
-                     absl::StrCat("the machine has ", FormatSize(available_bytes), " available"),
-                     "free some memory"});
+    candidates.push_back(
+        {LargestPoolBytes(available_bytes),
+         absl::StrCat("the machine has ", FormatSize(available_bytes), " available"),
+         "free some memory"});
   }
-  return std::ranges::min(rooms, {}, &Room::size_bytes);
+  return std::ranges::min(candidates, {}, &SizeLimit::size_bytes);
 }
 
 absl::StatusOr<uint64_t> ChooseSize(const PoolOptions& options, const ArenaFiles& files,
                                     const MemoryLimits& limits) {
-  KVLOFT_ASSIGN_OR_RETURN(const Room room, LeastRoom(files, limits));
+  KVLOFT_ASSIGN_OR_RETURN(const SizeLimit limit, TightestLimit(files, limits));
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t former_bytes, FileSize(files.data.get()));
-  const bool former_fits = former_bytes >= kPageBytes && former_bytes <= room.size_bytes;
+  const bool former_fits = former_bytes >= kPageBytes && former_bytes <= limit.size_bytes;
   const uint64_t size_bytes = options.size_bytes.value_or(
-      former_fits ? former_bytes : std::max(room.size_bytes / 4 / kMiB * kMiB, kMiB));
+      former_fits ? former_bytes : std::max(limit.size_bytes / 4 / kMiB * kMiB, kMiB));
   if (size_bytes < kPageBytes) {
     return InvalidArgument("memory is ", FormatSize(size_bytes),
                            ", less than the smallest chunk; give it a unit, such as 64GiB");
   }
-  if (room.size_bytes < kPageBytes) {
-    return InvalidArgument(room.cause, ", which leaves no room for a pool; ", room.remedy);
+  if (limit.size_bytes < kPageBytes) {
+    return InvalidArgument(limit.cause, ", which leaves no room for a pool; ", limit.remedy);
   }
-  if (size_bytes > room.size_bytes) {
-    return InvalidArgument("memory is ", FormatSize(size_bytes), " but ", room.cause,
-                           "; lower memory to under ", FormatSize(room.size_bytes), ", or ",
-                           room.remedy);
+  if (size_bytes > limit.size_bytes) {
+    return InvalidArgument("memory is ", FormatSize(size_bytes), " but ", limit.cause,
+                           "; lower memory to under ", FormatSize(limit.size_bytes), ", or ",
+                           limit.remedy);
   }
   return size_bytes / kPageBytes * kPageBytes;
 }
@@ -90,7 +91,7 @@ absl::StatusOr<std::unique_ptr<Pool>> Pool::Open(const PoolOptions& options,
   KVLOFT_ASSIGN_OR_RETURN(Mapping data, Mapping::OfFile(data_file->get(), size_bytes));
   std::unique_ptr<Pool> pool(
       new Pool(std::move(files), data_file, std::move(data), std::move(recovered), options));
-  KVLOFT_RETURN_IF_ERROR(pool->OrphanFreeSpace());
+  KVLOFT_RETURN_IF_ERROR(pool->PunchFreeSpace());
   KVLOFT_RETURN_IF_ERROR(pool->table_.Attach(pool->files_, size_bytes / kPageBytes));
   if (FileSystemType(pool->files_) == TMPFS_MAGIC) {
     pool->pages_.FaultInAllInBackground();
@@ -165,9 +166,9 @@ TierState Pool::State() const {
   return state;
 }
 
-// A dead daemon's DMA may still land in pages that have no record. Dropping them from the file
-// makes it hit memory that nobody reads.
-absl::Status Pool::OrphanFreeSpace() {
+// A GPU copy that a dead daemon started may still write to pages that have no record. Punching them
+// out of the file leaves that copy with pages that nobody reads.
+absl::Status Pool::PunchFreeSpace() {
   for (const PageRange& hole : arena_.Holes()) {
     if (fallocate(files_.data.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                   hole.first * kPageBytes, hole.count * kPageBytes) == 0) {

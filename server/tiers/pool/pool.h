@@ -1,5 +1,5 @@
-// The memory pool: an arena in a mapped file on tmpfs, so that it outlives the process. It is the
-// tier that engines copy to and from. Any thread may call it.
+// The memory pool is the tier that engines copy to and from. It is an arena in a mapped file on
+// tmpfs, so its chunks outlive the process. Any thread may call it.
 #pragma once
 
 #include <cstdint>
@@ -23,44 +23,47 @@
 namespace kvloft {
 
 struct PoolOptions {
-  // A folder, created if it is missing.
+  // The pool's folder, which is created if it is missing.
   std::string path;
-  // Without it the pool keeps the size it had, or else takes a quarter of the memory there is room
-  // for.
+  // Without a size, the pool has the one from its last run if that still fits. Otherwise it takes a
+  // quarter of the available memory.
   std::optional<uint64_t> size_bytes;
   Policy policy = Policy::kAdaptive;
-  // Each gets a zone of the arena.
+  // Each CPU socket gets a zone of the arena in its local memory.
   Sockets sockets;
 };
 
 class Pool {
  public:
-  // Adopts what an earlier daemon left in the folder. InvalidArgument if the options cannot work on
-  // this machine, AlreadyExists if a live daemon has the folder.
+  // Opens the pool, and adopts the chunks that an earlier daemon left in the folder. Returns
+  // InvalidArgument if the options cannot work on this machine, and AlreadyExists if a running
+  // daemon has the folder.
   static absl::StatusOr<std::unique_ptr<Pool>> Open(
       const PoolOptions& options, const MemoryLimits& limits = MemoryLimits::Read());
 
-  // All of the pool's memory, for a copier to pin. Its pages are faulted in in the background.
+  // Returns all of the pool's memory, so that it can be page-locked for a GPU. Its pages are
+  // faulted in in the background.
   Bytes memory() const { return data_.bytes(); }
-  // For a part of it that is about to be pinned. May wait for the kernel.
+  // Faults in a part of the memory that is about to be page-locked. It may wait for the kernel.
   absl::Status FaultIn(Bytes bytes) { return pages_.FaultIn(bytes); }
-  // Whoever pins must also say how to unpin, for when the pool moves to new files.
+  // Whoever page-locks the memory must say here how to unlock it while the pool moves to new files.
   void SetUnpinning(PoolRenewal::WhileUnpinned unpinning) {
     renewal_.SetUnpinning(std::move(unpinning));
   }
-  // The files that it leaves once the daemon has gone.
+  // Returns the paths of the files that remain after the daemon has exited.
   std::vector<std::string> files() const;
 
   Arena& arena() { return arena_; }
   std::vector<Bytes> Pages(const Pin& pin) const;
 
-  // For pages that no Pin keeps. See PoolPages::Read.
+  // Copies out pages that no Pin protects, and that may therefore change. See PoolPages::Read.
   absl::Status Read(uint64_t first_page, Bytes bytes) { return pages_.Read(first_page, bytes); }
 
-  // Makes sure that touching the chunk's pages cannot raise SIGBUS. May wait for the kernel. A
-  // chunk must pass this or IsBacked before it is filled.
+  // Allocates the chunk's pages in the file, so that touching them cannot raise SIGBUS. It may wait
+  // for the kernel. A chunk may be filled only after this has succeeded or IsBacked has returned
+  // true.
   absl::Status Back(const Pin& pin);
-  // Whether Back has nothing to do. Never waits.
+  // Returns whether the chunk's pages are allocated already. It never waits.
   bool IsBacked(const Pin& pin) const;
   // Zeroes the rest of a filled chunk's last page, which still holds a former chunk's bytes. Seal
   // does it too, so this is for a chunk that is published first.
@@ -69,9 +72,10 @@ class Pool {
   // the kernel.
   void Seal(const Pin& pin, uint64_t checksum);
 
-  // Notices files that have been deleted. The owner calls it several times a second.
+  // Checks now and then whether the pool's files have been deleted. The owner calls it several
+  // times a second.
   void Tick(absl::Time now) { renewal_.Tick(now); }
-  // As a Tier's.
+  // These three behave as Tier's EraseDead, Places and State do.
   void EraseDead(Tier::EraseDone done) {
     renewal_.WithFolder(
         [this, done = std::move(done)]() mutable { eraser_.EraseDead(std::move(done)); });
@@ -82,7 +86,7 @@ class Pool {
  private:
   Pool(ArenaFiles files, const SharedFd& data_file, Mapping data, Recovered recovered,
        const PoolOptions& options);
-  absl::Status OrphanFreeSpace();
+  absl::Status PunchFreeSpace();
 
   const ArenaFiles files_;
   const Mapping data_;

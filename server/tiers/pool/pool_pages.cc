@@ -32,7 +32,7 @@ absl::Status ForEachSlab(PageRange range,
   return absl::OkStatus();
 }
 
-// Both are only advice. Prompts stay out of core dumps.
+// Asks for huge pages, and for the chunks to be left out of core dumps. Failures are harmless.
 void Advise(Bytes memory) {
   madvise(memory.data(), memory.size(), MADV_HUGEPAGE);
   madvise(memory.data(), memory.size(), MADV_DONTDUMP);
@@ -84,7 +84,8 @@ absl::Status PoolPages::Back(PageRange range) {
 
 absl::Status PoolPages::BackSlab(size_t slab) {
   if (slabs_[slab].backed) return absl::OkStatus();
-  // Where the zones' policy was refused, pages come from the socket of the CPU that asks for them.
+  // If the kernel refused the zones' NUMA policy, pages come from the socket of the CPU that
+  // allocates them.
   const OnCpus near(CpusNear(slab));
   const absl::Status status =
       ReserveSpace(slabs_[slab].file->get(), slab * kSlabBytes, SlabBytes(slab).size());
@@ -147,14 +148,16 @@ absl::Status PoolPages::Move(size_t slab, const SharedFd& file, absl::FunctionRe
   const OnCpus near(CpusNear(slab));
   const SharedFd former = state.file;
   absl::Status status = Remap(slab, file);
-  // The file system may have no room for a second copy of even one slab.
+  // The file system may have no space for a second copy of even one slab. Going through anonymous
+  // memory frees the old copy first.
   if (!status.ok() && former != nullptr && Remap(slab, nullptr).ok()) status = Remap(slab, file);
   state.backed = was_backed || state.file != former;
   if (status.ok() && std::exchange(state.faulted_in, false)) FaultInSlab(slab).IgnoreError();
   return status;
 }
 
-// With a null `file`, the slab goes to ordinary memory. An error leaves it as it was.
+// Copies the slab into `file`, or into anonymous memory if that is null, and maps the copy at the
+// slab's address. After an error the slab is as it was.
 absl::Status PoolPages::Remap(size_t slab, const SharedFd& file) {
   const Bytes bytes = SlabBytes(slab);
   const uint64_t offset_bytes = slab * kSlabBytes;
@@ -174,7 +177,7 @@ absl::Status PoolPages::Remap(size_t slab, const SharedFd& file) {
   } else {
     std::memcpy(copy.data(), bytes.data(), bytes.size());
   }
-  // One call replaces the mapping, so a thread that reads meanwhile sees the one or the other.
+  // mremap replaces the mapping atomically, so a concurrent reader sees the old pages or the new.
   if (status.ok() && mremap(address, bytes.size(), bytes.size(), MREMAP_MAYMOVE | MREMAP_FIXED,
                             bytes.data()) == MAP_FAILED) {
     status = ErrnoError("cannot remap ", bytes.size(), " bytes");

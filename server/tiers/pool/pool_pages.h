@@ -1,9 +1,11 @@
-// Gives the pool's mapping its pages: reserved, so that touching them cannot raise SIGBUS, on their
-// zone's socket, and huge. Any thread may call it.
+// Provides the physical memory behind the pool's mapping. Pages are allocated before use, so that
+// touching them cannot raise SIGBUS. They come from their zone's CPU socket, and are huge pages
+// where possible. Any thread may call it.
 //
-// Each slab of the mapping knows the file that it maps, so the pool can move to another file slab
-// by slab while its addresses stay. Whoever fills a chunk first passes IsBacked or Back, and a slab
-// that is moving is not backed, so no write can land in the pages that are left behind.
+// The mapping is divided into slabs. A slab is "backed" once all of its pages are allocated. Each
+// slab records which file it maps, so the pool can move to another file slab by slab while its
+// addresses stay the same. A writer calls IsBacked or Back before it fills a chunk, and a slab
+// counts as not backed while it moves. So no write can land in the pages that are left behind.
 #pragma once
 
 #include <atomic>
@@ -25,7 +27,7 @@
 
 namespace kvloft {
 
-// A descriptor of its own for an open file, which is closed with its last user.
+// ShareFd duplicates a descriptor. The duplicate is closed when its last owner releases it.
 using SharedFd = std::shared_ptr<const UniqueFd>;
 absl::StatusOr<SharedFd> ShareFd(int fd);
 
@@ -37,32 +39,36 @@ class PoolPages {
   PoolPages(const SharedFd& file, std::string path, Bytes memory, Sockets sockets);
   ~PoolPages();
 
-  // One for each socket, in bytes. Empty if the pool is not divided.
+  // Returns the offset in bytes at which each socket's zone ends. It is empty if there are no
+  // zones.
   const std::vector<uint64_t>& zone_ends() const { return zone_ends_; }
-  // False while the file system has no room for a slab.
+  // Returns false while the file system has no space for a slab.
   bool healthy() const { return healthy_; }
 
   Bytes memory() const { return memory_; }
-  // Whether Back has nothing to do. All the calls below it may wait for the kernel.
+  // IsBacked says whether the range is allocated, and never waits. Back allocates it. Back and all
+  // the calls below it may wait for the kernel.
   bool IsBacked(PageRange range) const;
   absl::Status Back(PageRange range);
-  // Also maps the slabs that `bytes` touches and makes their pages huge, which pinned pages can no
-  // longer become.
+  // Backs the slabs that `bytes` touches, fills their page tables and collapses them into huge
+  // pages. It must come before page-locking, after which pages cannot be collapsed.
   absl::Status FaultIn(Bytes bytes);
-  // Never by punching: a GPU has pinned the pages, and would go on copying to the former ones.
+  // Overwrites the range with zeros. It never punches a hole, because a GPU that has the pages
+  // locked would go on copying to the former ones.
   absl::Status Zero(PageRange range);
-  // Fills `bytes`, which are whole pages, through the file. So it is safe on pages that are not
-  // backed, or that another thread is writing.
+  // Reads whole pages into `bytes` through the file and not the mapping. That is safe even for
+  // pages that are not backed, or that another thread is writing.
   absl::Status Read(uint64_t first_page, Bytes bytes);
 
   PageRange PagesOf(size_t slab) const;
   bool LiesIn(size_t slab, const SharedFd& file);
-  // Copies the slab to the same place in `file`, maps that instead, and frees the former pages. No
-  // GPU may have them pinned. `filling` is asked once no more writers can pass, and if it says that
-  // one has, the result is Unavailable. The bytes stay readable throughout, whatever the result.
+  // Copies the slab to the same offset in `file`, maps that instead, and frees the former pages. No
+  // GPU may have them page-locked. Move first shuts out new writers, and then calls `filling`,
+  // which says whether an earlier writer is still at work. If so, it returns Unavailable. The bytes
+  // stay readable throughout, whatever the result.
   absl::Status Move(size_t slab, const SharedFd& file, absl::FunctionRef<bool()> filling);
 
-  // Once. Starts a thread for each zone.
+  // Starts a thread for each zone, which faults in its pages. It may be called only once.
   void FaultInAllInBackground();
 
  private:
@@ -71,7 +77,7 @@ class PoolPages {
     // Two threads that collapse the same pages at once can make each other fail.
     Mutex mutex;
     bool faulted_in ABSL_GUARDED_BY(mutex) = false;
-    // Null while it lies in ordinary memory, between two files.
+    // It is null while the slab is in anonymous memory, on its way between two files.
     SharedFd file ABSL_GUARDED_BY(mutex);
   };
 

@@ -14,7 +14,7 @@
 namespace kvloft {
 namespace {
 
-constexpr absl::Duration kPoolLookInterval = absl::Milliseconds(500);
+constexpr absl::Duration kFolderCheckInterval = absl::Milliseconds(500);
 // A slab that is being written gets a few chances, and is then left for the next pass.
 constexpr int kTriesPerSlab = 10;
 constexpr absl::Duration kPauseBetweenTries = absl::Milliseconds(1);
@@ -30,17 +30,17 @@ void PoolRenewal::SetUnpinning(WhileUnpinned unpinning) {
 
 void PoolRenewal::Tick(absl::Time now) {
   MutexLock lock(mutex_);
-  if (now < next_look_ || looking_.exchange(true)) return;
-  next_look_ = now + kPoolLookInterval;
+  if (now < next_look_ || check_queued_.exchange(true)) return;
+  next_look_ = now + kFolderCheckInterval;
   thread_.Post([this] {
-    looking_ = false;
-    Look();
+    check_queued_ = false;
+    CheckFolder();
   });
 }
 
 void PoolRenewal::WithFolder(ThreadPool::Task task) {
   thread_.Post([this, task = std::move(task)]() mutable {
-    NoticeLoss();
+    DetectLoss();
     if (stage_ == Stage::kLost) RenewFolder();
     task();
   });
@@ -48,14 +48,14 @@ void PoolRenewal::WithFolder(ThreadPool::Task task) {
 
 void PoolRenewal::AddTo(TierState& state) const {
   MutexLock lock(mutex_);
-  state.healthy = state.healthy && stage_ == Stage::kWhole;
+  state.healthy = state.healthy && stage_ == Stage::kIntact;
   state.io_errors += losses_;
   state.last_error = last_error_;
 }
 
-void PoolRenewal::Look() {
-  // The folder is made one look after the loss, by when `rm -r` has removed the former one.
-  if (NoticeLoss()) return;
+void PoolRenewal::CheckFolder() {
+  // The folder is recreated one check after the loss, so that a running `rm -r` has time to finish.
+  if (DetectLoss()) return;
   if (stage_ == Stage::kLost) return RenewFolder();
   if (stage_ == Stage::kMoving) return BeginPass();
   const std::string ledger = absl::StrCat(files_.folder, "/", kPurgeFileName);
@@ -64,8 +64,8 @@ void PoolRenewal::Look() {
   }
 }
 
-// True if the loss is news.
-bool PoolRenewal::NoticeLoss() {
+// Returns true if the files are gone and that was not yet known.
+bool PoolRenewal::DetectLoss() {
   if (stage_ == Stage::kLost || !files_.Gone()) return false;
   const std::string cause = files_.folder + ": the pool's files were deleted or replaced";
   LogError(cause, "; it goes on serving, and will outlive the daemon again once it has new ones");
@@ -78,7 +78,7 @@ bool PoolRenewal::NoticeLoss() {
 
 void PoolRenewal::RenewFolder() {
   if (closing_) return;
-  if (const absl::Status status = MakeFiles(); !status.ok()) return NoteTrouble(status);
+  if (const absl::Status status = MakeFiles(); !status.ok()) return RecordError(status);
   stage_ = Stage::kMoving;
   eraser_.StoreLedgerAgain();
   BeginPass();
@@ -96,35 +96,35 @@ absl::Status PoolRenewal::MakeFiles() {
 }
 
 void PoolRenewal::BeginPass() {
-  if (std::exchange(passing_, true)) return;
+  if (std::exchange(pass_running_, true)) return;
   thread_.Post([this, target = target_] { MoveFrom(target, 0, absl::OkStatus()); });
 }
 
-// One step of a pass. `left_out` says why an earlier stretch has not moved. A pass that does not
-// complete the move is followed by another at the next look.
-void PoolRenewal::MoveFrom(const SharedFd& target, uint64_t offset_bytes, absl::Status left_out) {
+// Moves one stretch, and queues the move of the next. `skipped` says why an earlier stretch of this
+// pass over the memory did not move. If any was skipped, the next check starts another pass.
+void PoolRenewal::MoveFrom(const SharedFd& target, uint64_t offset_bytes, absl::Status skipped) {
   if (closing_ || stage_ != Stage::kMoving || target != target_) {
-    passing_ = false;
+    pass_running_ = false;
     return;
   }
   absl::Status status = MoveStretch(offset_bytes);
   offset_bytes += kStretchBytes;
-  if (absl::IsUnavailable(status)) left_out.Update(std::exchange(status, absl::OkStatus()));
+  if (absl::IsUnavailable(status)) skipped.Update(std::exchange(status, absl::OkStatus()));
   if (status.ok() && offset_bytes < pages_.memory().size()) {
     return thread_.Post(
-        [this, target, offset_bytes, left_out] { MoveFrom(target, offset_bytes, left_out); });
+        [this, target, offset_bytes, skipped] { MoveFrom(target, offset_bytes, skipped); });
   }
-  passing_ = false;
-  status.Update(left_out);
+  pass_running_ = false;
+  status.Update(skipped);
   if (status.ok()) status = WriteTable();
-  if (!status.ok()) return NoteTrouble(status);
+  if (!status.ok()) return RecordError(status);
   former_lock_ = target_ = nullptr;
-  logged_ = absl::OkStatus();
-  stage_ = Stage::kWhole;
+  last_logged_ = absl::OkStatus();
+  stage_ = Stage::kIntact;
   LogInfo(files_.folder, " has new files, and the pool outlives the daemon again");
 }
 
-// Unavailable if only the moment is wrong for some of its slabs.
+// Returns Unavailable if some of the slabs are busy, and can be moved later.
 absl::Status PoolRenewal::MoveStretch(uint64_t offset_bytes) {
   const Bytes stretch = pages_.memory().subspan(offset_bytes, kStretchBytes);
   std::vector<size_t> slabs;
@@ -134,13 +134,13 @@ absl::Status PoolRenewal::MoveStretch(uint64_t offset_bytes) {
   }
   if (slabs.empty()) return absl::OkStatus();
   const auto move = [&] {
-    absl::Status left_out;
+    absl::Status skipped;
     for (const size_t slab : slabs) {
       absl::Status status = MoveSlab(slab);
       if (!status.ok() && !absl::IsUnavailable(status)) return status;
-      left_out.Update(status);
+      skipped.Update(status);
     }
-    return left_out;
+    return skipped;
   };
   MutexLock lock(unpinning_mutex_);
   return unpinning_ != nullptr ? unpinning_(stretch, move) : move();
@@ -155,7 +155,7 @@ absl::Status PoolRenewal::MoveSlab(size_t slab) {
   }
 }
 
-// A chunk that is sealed from the first line on writes its own records.
+// Writes the records of all sealed chunks. A chunk that is sealed after Attach writes its own.
 absl::Status PoolRenewal::WriteTable() {
   KVLOFT_RETURN_IF_ERROR(table_.Attach(files_, arena_.capacity_bytes() / kPageBytes));
   for (ListCursor cursor = 0; cursor;) {
@@ -168,12 +168,12 @@ absl::Status PoolRenewal::WriteTable() {
   return absl::OkStatus();
 }
 
-void PoolRenewal::NoteTrouble(const absl::Status& cause) {
+void PoolRenewal::RecordError(const absl::Status& cause) {
   const std::string line = absl::StrCat(
       files_.folder,
       ": the pool's files were deleted or replaced, and it cannot move to new ones yet: ",
       cause.message());
-  if (std::exchange(logged_, cause) != cause) LogWarning(line);
+  if (std::exchange(last_logged_, cause) != cause) LogWarning(line);
   MutexLock lock(mutex_);
   last_error_ = line;
 }

@@ -14,7 +14,8 @@
 namespace kvloft {
 namespace {
 
-// The check comes last and goes first, so a kill between two stores leaves an empty slot.
+// The record's checksum is cleared first and written last, so a process that is killed in between
+// leaves an empty slot.
 void StoreRecord(std::byte* slot, const Record& record) {
   std::byte* const check = slot + offsetof(Record, check);
   std::memset(check, 0, sizeof record.check);
@@ -34,8 +35,8 @@ absl::Status PoolTable::Attach(const ArenaFiles& files, uint64_t capacity_pages)
   MutexLock lock(mutex_);
   fd_ = files.table.get();
   mapping_ = std::move(mapping);
-  backed_bytes_ = 0;
-  if (Back(size_bytes)) return absl::OkStatus();
+  allocated_bytes_ = 0;
+  if (EnsureAllocated(size_bytes)) return absl::OkStatus();
   mapping_ = {};
   return InvalidArgument("the file system of ", files.folder, " is full; free some space");
 }
@@ -44,7 +45,7 @@ void PoolTable::Detach() {
   Mapping former;  // It is unmapped after the lock is released.
   MutexLock lock(mutex_);
   std::swap(former, mapping_);
-  backed_bytes_ = 0;
+  allocated_bytes_ = 0;
 }
 
 void PoolTable::Store(const Placement& placement) {
@@ -52,24 +53,25 @@ void PoolTable::Store(const Placement& placement) {
   MutexLock lock(mutex_);
   for (size_t i = 0; i < records.size(); ++i) {
     const uint64_t offset_bytes = SlotOffset(placement.extents[i].slot);
-    if (!Back(offset_bytes + sizeof(Record))) return;
+    if (!EnsureAllocated(offset_bytes + sizeof(Record))) return;
     StoreRecord(mapping_.data() + offset_bytes, records[i]);
   }
 }
 
 void PoolTable::Clear(uint32_t slot) {
   MutexLock lock(mutex_);
-  if (SlotOffset(slot) + sizeof(Record) > backed_bytes_) return;
+  if (SlotOffset(slot) + sizeof(Record) > allocated_bytes_) return;
   StoreRecord(mapping_.data() + SlotOffset(slot), Record{});
 }
 
-// `size_bytes` ends with a record, as the file always does.
-bool PoolTable::Back(uint64_t size_bytes) {
-  if (size_bytes <= backed_bytes_) return true;
+// Allocates the first `size_bytes` of the file, and a step more. Returns false if it cannot.
+// `size_bytes` must be the end of a record, so that the file never ends in part of one.
+bool PoolTable::EnsureAllocated(uint64_t size_bytes) {
+  if (size_bytes <= allocated_bytes_) return true;
   if (size_bytes > mapping_.size()) return false;
   size_bytes = std::min<uint64_t>(size_bytes + kStepBytes, mapping_.size());
-  if (posix_fallocate(fd_, backed_bytes_, size_bytes - backed_bytes_) != 0) return false;
-  backed_bytes_ = size_bytes;
+  if (posix_fallocate(fd_, allocated_bytes_, size_bytes - allocated_bytes_) != 0) return false;
+  allocated_bytes_ = size_bytes;
   return true;
 }
 

@@ -1,4 +1,5 @@
-// The part of DriveBay that waits for storage: it opens, watches and closes the drive.
+// The supervisor thread of a DriveBay, which does all that waits for storage: it opens the drive,
+// checks its health and closes it.
 #include <pthread.h>
 
 #include <algorithm>
@@ -13,14 +14,14 @@
 namespace kvloft {
 namespace {
 
-constexpr absl::Duration kLookInterval = absl::Seconds(1);
+constexpr absl::Duration kCheckInterval = absl::Seconds(1);
 constexpr absl::Duration kStopPoll = absl::Milliseconds(100);
 
 void AnnounceAll(Arena& arena, Change change) {
   for (ListCursor cursor = 0; cursor;) cursor = arena.Announce(*cursor, change);
 }
 
-// Storage that says it is full has answered, and can be read.
+// A full drive passes, because it has answered and can still be read.
 absl::Status ProbeAndWait(Drive& drive) {
   Mutex mutex;
   CondVar changed;
@@ -41,15 +42,15 @@ void DriveBay::Start(const std::vector<std::shared_ptr<DriveBay>>& bays) {
   for (const std::shared_ptr<DriveBay>& bay : bays) {
     if (bay.get() != this) neighbours_.push_back(bay);
   }
-  keeper_ = std::thread([self = shared_from_this()] { self->TryPin(); });
-  pthread_setname_np(keeper_.native_handle(), "kvloft-drive");
+  supervisor_ = std::thread([self = shared_from_this()] { self->Supervise(); });
+  pthread_setname_np(supervisor_.native_handle(), "kvloft-drive");
 }
 
 void DriveBay::OpenFirst() {
   const absl::Status status = Open(/*late=*/false);
   MutexLock lock(mutex_);
   first_outcome_ = status;
-  next_attempt_ = SteadyClock().Now() + kLookInterval;
+  next_attempt_ = SteadyClock().Now() + kCheckInterval;
 }
 
 void DriveBay::Stop() {
@@ -66,21 +67,21 @@ void DriveBay::Stop() {
   if (done) done(absl::CancelledError("the daemon is stopping"));
 }
 
-void DriveBay::AwaitStop(absl::Duration& patience) {
-  if (!keeper_.joinable()) return;
+void DriveBay::AwaitStop(absl::Duration& time_left) {
+  if (!supervisor_.joinable()) return;
   {
     MutexLock lock(mutex_);
     while (!stopped_) {
-      if (patience <= absl::ZeroDuration()) return keeper_.detach();
-      if (!changed_.WaitFor(mutex_, kStopPoll)) patience -= kStopPoll;
+      if (time_left <= absl::ZeroDuration()) return supervisor_.detach();
+      if (!changed_.WaitFor(mutex_, kStopPoll)) time_left -= kStopPoll;
     }
   }
-  keeper_.join();
+  supervisor_.join();
 }
 
-void DriveBay::TryPin() {
-  while (Pause()) {
-    if (const std::shared_ptr<Drive> drive = InService()) Look(*drive);
+void DriveBay::Supervise() {
+  while (WaitForWork()) {
+    if (const std::shared_ptr<Drive> drive = InService()) CheckHealth(*drive);
     Close();
     std::erase_if(closed_, [](const std::shared_ptr<Drive>& drive) {
       return drive.use_count() == 1 && drive->arena().Usage().pinned_bytes == 0;
@@ -101,22 +102,23 @@ void DriveBay::TryPin() {
   changed_.SignalAll();
 }
 
-// False once the bay is stopping.
-bool DriveBay::Pause() {
+// Waits until there is work or the next check is due. Returns false once the bay is stopping.
+bool DriveBay::WaitForWork() {
   MutexLock lock(mutex_);
   const bool has_work = !waiters_.empty() || (drive_ != nullptr && !in_service_);
-  if (!stopping_ && !has_work) changed_.WaitFor(mutex_, kLookInterval);
+  if (!stopping_ && !has_work) changed_.WaitFor(mutex_, kCheckInterval);
   return !stopping_;
 }
 
-void DriveBay::Look(Drive& drive) {
+void DriveBay::CheckHealth(Drive& drive) {
   const absl::Status status = drive.Look();
   if (status.ok() && full_ && drive.RoundTrip().ok()) full_ = false;
   MutexLock lock(mutex_);
   if (!status.ok()) TakeOutOfService(status);
 }
 
-// `late` is for every attempt but the first, which the tier's own probe follows.
+// `late` is true for every attempt but the first, and has the drive probed before it serves. The
+// first attempt needs no probe, because the cache probes the whole tier at start-up.
 absl::Status DriveBay::Open(bool late) {
   absl::StatusOr<std::shared_ptr<Drive>> drive = OpenDrive(options_, folder_, volume_, late);
   absl::Status status = drive.status();
@@ -127,15 +129,16 @@ absl::Status DriveBay::Open(bool late) {
   }
   {
     MutexLock lock(mutex_);
-    if (Named(status).message() == last_error_.message()) return status;
-    NoteError(status);
+    if (WithFolder(status).message() == last_error_.message()) return status;
+    RecordError(status);
     ++own_errors_;
   }
-  if (late) LogError(options_.name, ": ", Named(status).message());
+  if (late) LogError(options_.name, ": ", WithFolder(status).message());
   return status;
 }
 
-// While the drive was away, its neighbours took the chunks that were stored again.
+// Chunks that were stored again while the drive was out of service went to its neighbours. This
+// drops the drive's own copies of those, so that each chunk is on one drive.
 void DriveBay::DropCopiesOfNeighbours(Drive& drive) const {
   for (const std::weak_ptr<DriveBay>& neighbour : neighbours_) {
     const std::shared_ptr<DriveBay> bay = neighbour.lock();
@@ -150,19 +153,21 @@ void DriveBay::DropCopiesOfNeighbours(Drive& drive) const {
   }
 }
 
-// Until the cache has put the drive in its list of places, a purge may be waiting for it.
-void DriveBay::WaitUntilMet(const std::shared_ptr<Drive>& drive) {
+// Waits until the cache has added the drive to its list of places (see place_list.h). Before that,
+// the drive may hold chunks of a purge that it has missed. At start-up there are no rules yet, and
+// Serves makes the same check instead.
+void DriveBay::WaitUntilListed(const std::shared_ptr<Drive>& drive) {
   MutexLock lock(mutex_);
   place_ = drive->arena().place();
-  arriving_ = drive;
+  joining_ = drive;
   if (rules_ == nullptr) return;
   drive->arena().SetRules(*rules_);
   while (!stopping_ && !drive->arena().met()) changed_.Wait(mutex_);
 }
 
-// The only way into service, for the drives that open at start-up and for those that come later.
+// Every drive enters service through this, whether at start-up or later.
 void DriveBay::PutInService(const std::shared_ptr<Drive>& drive) {
-  WaitUntilMet(drive);
+  WaitUntilListed(drive);
   bool in_use = false;  // Whether the cache has begun to use the tier.
   {
     MutexLock lock(mutex_);
@@ -171,7 +176,7 @@ void DriveBay::PutInService(const std::shared_ptr<Drive>& drive) {
   if (in_use) DropCopiesOfNeighbours(*drive);
   {
     MutexLock lock(mutex_);
-    arriving_ = nullptr;
+    joining_ = nullptr;
     if (stopping_) return;
     drive->arena().Observe(observer_);
     weight_ = drive->arena().capacity_bytes();
@@ -182,7 +187,7 @@ void DriveBay::PutInService(const std::shared_ptr<Drive>& drive) {
     drive_ = drive;
     in_service_ = true;
     if (rules_ == nullptr) return;
-    BeginErase();  // For the purges that it has missed.
+    BeginErase();  // This applies the purges that the drive has missed.
   }
   AnnounceAll(drive->arena(), Change::kStored);
   LogInfo(options_.name, ": ", folder_, " is in service; adopted ", drive->arena().Usage().chunks,
@@ -197,7 +202,7 @@ void DriveBay::Close() {
     MutexLock lock(mutex_);
     if (in_service_ || drive_ == nullptr) return;
     drive = drive_;
-    cause = WhyAway();
+    cause = WhyOutOfService();
   }
   if (!absl::IsCancelled(cause)) {
     LogError(options_.name, ": ", cause.message(), "; serving without this drive until it works");
