@@ -69,8 +69,8 @@ TEST(PoolDamage, AChunkWithoutItsChecksumYetIsServedAndNotTakenForDamaged) {
 }
 
 TEST(PoolDamage, AnEngineThatWritesToItsBlocksDuringALoadCostsThePoolNothing) {
-  // Pieces this small are not streamed, so they are checksummed in the engine's memory.
-  const NamespaceSpec model = PlainModel("small", 2048);
+  // The unaligned ends of its pieces are checksummed in the engine's memory.
+  const NamespaceSpec model = PlainModel("unaligned", 4100);
   const std::vector<Key> keys = Prompt(1, 4);
   Node node(16);
   Rank careful(node, model);
