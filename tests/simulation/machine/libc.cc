@@ -3,6 +3,8 @@
 
 #undef _FORTIFY_SOURCE
 
+#include <dirent.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <mntent.h>
 #include <pthread.h>
@@ -139,6 +141,12 @@ int openat(int folder, const char* path, int flags, ...) {
 int close(int fd) {
   sim::NoteClosed(fd);
   return syscall(SYS_close, fd);
+}
+
+// std::filesystem opens a folder with openat, and closes it with this, which does not call close.
+int closedir(DIR* folder) {
+  sim::NoteClosed(dirfd(folder));
+  return reinterpret_cast<decltype(&closedir)>(dlsym(RTLD_NEXT, "closedir"))(folder);
 }
 
 // This is what std::ifstream calls.
