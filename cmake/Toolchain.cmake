@@ -23,6 +23,12 @@ if(KVLOFT_SANITIZE)
   add_link_options(-fsanitize=${KVLOFT_SANITIZE})
 endif()
 
+# See common/lock_rank.h.
+if(KVLOFT_SANITIZE OR CMAKE_BUILD_TYPE STREQUAL Debug)
+  set(KVLOFT_CHECK_LOCKS ON)
+  add_compile_definitions(KVLOFT_CHECK_LOCKS)
+endif()
+
 find_program(KVLOFT_CCACHE ccache)
 if(KVLOFT_CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${KVLOFT_CCACHE})

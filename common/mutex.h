@@ -1,5 +1,5 @@
-// std::mutex with lock annotations. ThreadSanitizer cannot see inside the absl::Mutex of a
-// distribution's Abseil, so it would report races under it.
+// std::mutex with lock annotations and a rank (see lock_rank.h). It is not absl::Mutex, because
+// ThreadSanitizer cannot see inside a distribution's Abseil and would report races under it.
 #pragma once
 
 #include <condition_variable>
@@ -7,23 +7,39 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/time/time.h"
+#include "common/lock_rank.h"
 
 namespace kvloft {
 
 class ABSL_LOCKABLE Mutex {
  public:
-  void Lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() { mutex_.lock(); }
+  Mutex() = default;
+  explicit Mutex(LockRank rank) : rank_(rank) {}
+
+#ifdef KVLOFT_CHECK_LOCKS
+  // Ends the process if this thread holds a lock of the same or a later rank.
+  void Lock(const char* file = __builtin_FILE(), int line = __builtin_LINE())
+      ABSL_EXCLUSIVE_LOCK_FUNCTION();
+  void Unlock() ABSL_UNLOCK_FUNCTION();
+#else
+  void Lock(const char* /*file*/ = "", int /*line*/ = 0) ABSL_EXCLUSIVE_LOCK_FUNCTION() {
+    mutex_.lock();
+  }
   void Unlock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
+#endif
 
  private:
   friend class CondVar;
   std::mutex mutex_;
+  [[maybe_unused]] LockRank rank_ = LockRank::kLeaf;
 };
 
 class ABSL_SCOPED_LOCKABLE MutexLock {
  public:
-  explicit MutexLock(Mutex& mutex) ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex) : mutex_(mutex) {
-    mutex_.Lock();
+  explicit MutexLock(Mutex& mutex, const char* file = __builtin_FILE(), int line = __builtin_LINE())
+      ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex)
+      : mutex_(mutex) {
+    mutex_.Lock(file, line);
   }
   MutexLock(const MutexLock&) = delete;
   MutexLock& operator=(const MutexLock&) = delete;

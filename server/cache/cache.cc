@@ -20,7 +20,7 @@ namespace {
 
 constexpr absl::Duration kProbePoll = absl::Milliseconds(1);
 // A drive that hangs must not make a greeting miss its deadline.
-constexpr absl::Duration kGreetingPatience = absl::Milliseconds(500);
+constexpr absl::Duration kGreetingTimeout = absl::Milliseconds(500);
 
 TransferResult LeaseEnded() { return {.count = 0, .reason = "lease_ended"}; }
 
@@ -73,7 +73,7 @@ struct Cache::Impl {
                                                              absl::string_view tenant,
                                                              uint32_t start, Bytes chunks) {
     KVLOFT_ASSIGN_OR_RETURN(auto space, FindPlainNamespace(id, tenant));
-    return EngineBlocks::Inline(std::move(space), start, chunks, hierarchy.workers);
+    return EngineBlocks::Inline(std::move(space), start, chunks, runtime.workers);
   }
 
   void Lookup(LookupParams params, LookupPath::Peers peers, LookupDone done) {
@@ -87,23 +87,29 @@ struct Cache::Impl {
 
   // Takes in what the tiers have found, and waits until the pool and the drives remember it.
   void AwaitStoredPlaces(absl::AnyInvocable<bool()>& give_up) {
-    for (hierarchy.retention.Tick(); hierarchy.retention.StoringPlaces() && !give_up();
-         hierarchy.retention.Tick()) {
+    for (retention.Tick(); retention.StoringPlaces() && !give_up(); retention.Tick()) {
       absl::SleepFor(kProbePoll);
     }
   }
 
-  Hierarchy hierarchy;
+  // Each part is given the ones above it that it uses, and is destroyed before them.
+  Runtime runtime;
+  TierStack tiers;
+  Retention retention;
+  Feedback feedback{tiers, retention.has_tenants(), runtime.clock};
+  TimedPins timed_pins{tiers, retention, runtime.clock};
+  ReadVerifier verifier{tiers, feedback.accesses};
   Namespaces namespaces;
-  Events events{hierarchy, namespaces};
+  Events events{tiers, namespaces, feedback.accounting.removal_reasons()};
   Attachments attachments;
-  Promoter promoter{hierarchy};
-  TierSizes sizes{hierarchy, promoter};
-  Patrol patrol{hierarchy, promoter};
-  LeaseTable leases{hierarchy};
-  LookupPath lookups{hierarchy, promoter, leases};
-  LoadPath loads{hierarchy, promoter, leases};
-  StorePath stores{hierarchy};
+  Promoter promoter{tiers, verifier, retention, feedback, runtime};
+  PeerReads peer_reads{tiers, verifier, feedback, runtime};
+  TierSizes sizes{tiers, feedback, timed_pins, promoter};
+  Patrol patrol{tiers.pool(), verifier, promoter, runtime};
+  LeaseTable leases{runtime.clock};
+  LookupPath lookups{tiers, peer_reads, promoter, leases, retention, feedback, runtime.clock};
+  LoadPath loads{tiers, promoter, verifier, leases, retention, feedback.accesses, runtime};
+  StorePath stores{tiers, retention, timed_pins, verifier.suspects(), feedback, runtime};
   std::atomic<uint64_t> audits_passed = 0;
   std::atomic<uint64_t> audits_failed = 0;
   std::atomic<bool> stopped = false;
@@ -111,14 +117,15 @@ struct Cache::Impl {
 
 Cache::Cache(Pool& pool, const std::vector<Tier*>& tiers, ThreadPool& workers, const Clock& clock,
              const CacheOptions& options)
-    : impl_(new Impl{.hierarchy{pool, tiers, workers, clock, options.tiers, options.retention,
-                                options.wall_clock}}) {}
+    : impl_(new Impl{.runtime{workers, clock},
+                     .tiers{pool, tiers, options.tiers, clock},
+                     .retention{pool, tiers, clock, options.retention, options.wall_clock}}) {}
 
 Cache::~Cache() {
   Stop();
-  impl_->hierarchy.activity.WaitForAll();
+  impl_->runtime.inflight.WaitForAll();
   impl_->stores.undrained().WaitForAll();
-  impl_->hierarchy.workers.WaitUntilIdle();
+  impl_->runtime.workers.WaitUntilIdle();
 }
 
 absl::StatusOr<AttachmentId> Cache::Attach(EngineInfo engine) {
@@ -154,13 +161,13 @@ absl::Status Cache::ReportAudits(const AuditReport& report) {
   impl_->audits_passed += report.passed;
   impl_->audits_failed += report.failed;
   // The caller may be an RPC thread, which must not wait for the log.
-  if (news) impl_->hierarchy.workers.Post([line = *std::move(news)] { LogError(line); });
+  if (news) impl_->runtime.workers.Post([line = *std::move(news)] { LogError(line); });
   return absl::OkStatus();
 }
 
 absl::StatusOr<NamespaceId> Cache::OpenNamespace(NamespaceSpec spec) {
   KVLOFT_RETURN_IF_ERROR(impl_->CheckServing());
-  impl_->hierarchy.retention.NoteName(spec.name);
+  impl_->retention.NoteName(spec.name);
   return impl_->namespaces.Open(std::move(spec));
 }
 
@@ -201,7 +208,7 @@ absl::StatusOr<LookupResult> Cache::Lookup(const LookupParams& params) {
 }
 
 void Cache::Release(LeaseId lease, absl::string_view tenant) {
-  impl_->lookups.FlushPendingAccesses();
+  impl_->lookups.FlushPendingAccesses(tenant);
   impl_->leases.Release(lease, tenant);
 }
 
@@ -222,9 +229,9 @@ void Cache::Load(LoadParams params, TransferDone done) {
 }
 
 void Cache::Store(StoreParams params, TransferDone done) {
-  impl_->lookups.FlushPendingAccesses();
   const AttachmentId attachment = params.transfer.attachment;
   const std::string tenant = params.transfer.tenant;
+  impl_->lookups.FlushPendingAccesses(tenant);
   auto blocks = impl_->Blocks(std::move(params.transfer));
   const absl::Status status =
       blocks.ok() ? impl_->stores.Start(*std::move(blocks), params, done) : blocks.status();
@@ -241,7 +248,7 @@ absl::StatusOr<uint64_t> Cache::InlineChunkBytes(NamespaceId namespace_id,
 absl::StatusOr<Generation> Cache::InlineGeneration(NamespaceId namespace_id,
                                                    absl::string_view tenant) {
   KVLOFT_ASSIGN_OR_RETURN(const auto space, impl_->FindPlainNamespace(namespace_id, tenant));
-  return impl_->hierarchy.retention.Stamp(space->tenant_tag(), space->name_tag()).generation;
+  return impl_->retention.Stamp(space->tenant_tag(), space->name_tag()).generation;
 }
 
 void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
@@ -260,7 +267,7 @@ void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Durati
 void Cache::StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, uint32_t start,
                         Bytes chunks, TransferDone done, absl::string_view tenant,
                         absl::Duration keep, std::optional<Generation> generation) {
-  impl_->lookups.FlushPendingAccesses();
+  impl_->lookups.FlushPendingAccesses(tenant);
   auto blocks = impl_->InlineBlocks(namespace_id, tenant, start, chunks);
   const absl::Status status =
       blocks.ok()
@@ -272,9 +279,10 @@ void Cache::StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, 
 
 bool Cache::Drain(absl::AnyInvocable<bool()> give_up) {
   InflightTracker& undrained = impl_->stores.undrained();
-  // Twice, since a later store of the same chain may have queued an earlier one's chunks first.
+  // Wait twice. A later store of the same chain may have queued an earlier store's chunks, which
+  // then belong to work above the first watermark.
   for (int round = 0; round < 2; ++round) {
-    const uint64_t mark = undrained.Mark();
+    const uint64_t mark = undrained.Watermark();
     while (!undrained.WaitFor(mark, kTickInterval)) {
       if (give_up()) return false;
     }
@@ -285,7 +293,7 @@ bool Cache::Drain(absl::AnyInvocable<bool()> give_up) {
 absl::Status Cache::Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up,
                           absl::string_view caller) {
   KVLOFT_RETURN_IF_ERROR(impl_->CheckServing());
-  Retention& retention = impl_->hierarchy.retention;
+  Retention& retention = impl_->retention;
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t purge, retention.Purge(scope, caller));
   impl_->leases.EndPurged();
   do {
@@ -299,42 +307,42 @@ absl::Status Cache::Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up,
 }
 
 NameTag Cache::TagForPurge(absl::string_view name) {
-  impl_->hierarchy.retention.NoteName(name);
+  impl_->retention.NoteName(name);
   return TagOf(name);
 }
 
 absl::Status Cache::Retire(const std::string& location, absl::AnyInvocable<bool()> give_up) {
   KVLOFT_RETURN_IF_ERROR(impl_->CheckServing());
-  KVLOFT_RETURN_IF_ERROR(impl_->hierarchy.retention.Retire(location));
+  KVLOFT_RETURN_IF_ERROR(impl_->retention.Retire(location));
   impl_->AwaitStoredPlaces(give_up);
   return absl::OkStatus();
 }
 
 std::shared_ptr<const PlaceList> Cache::HearPeer(const PeerPurges& told, absl::string_view peer) {
-  std::shared_ptr<const PlaceList> places = impl_->hierarchy.retention.Hear(told, peer);
+  std::shared_ptr<const PlaceList> places = impl_->retention.Hear(told, peer);
   if (told.owed == nullptr && told.groups == nullptr) return places;
-  // On this answer the peer's purge succeeds, and it counts this daemon as met. A restart must not
-  // make this daemon forget either.
+  // Once the peer has this answer, it reports its purge as done here and lists this daemon as met.
+  // Both must be stored first, so that a restart forgets neither.
   absl::AnyInvocable<bool()> give_up = [waited = absl::ZeroDuration()]() mutable {
-    return (waited += kProbePoll) > kGreetingPatience;
+    return (waited += kProbePoll) > kGreetingTimeout;
   };
   impl_->AwaitStoredPlaces(give_up);
   return places;
 }
 
 std::optional<Origin> Cache::FindForPeer(const ChunkId& id) {
-  const std::optional<Origin> origin = kvloft::FindForPeer(impl_->hierarchy, id);
-  return origin ? std::optional(impl_->hierarchy.retention.ForPeers(*origin)) : std::nullopt;
+  const std::optional<Origin> origin = impl_->peer_reads.FindForPeer(id);
+  return origin ? std::optional(impl_->retention.ForPeers(*origin)) : std::nullopt;
 }
 
-void Cache::ServePeerRead(const ChunkInfo& chunk, Bytes pages, std::shared_ptr<const void> owner,
+void Cache::ServePeerRead(const ChunkInfo& chunk, Bytes pages, PagesOwner owner,
                           Tier::ReadDone done) {
-  kvloft::ServePeerRead(impl_->hierarchy, chunk, pages, std::move(owner),
-                        [&retention = impl_->hierarchy.retention,
-                         done = std::move(done)](absl::StatusOr<ReadResult> label) mutable {
-                          if (label.ok()) label->origin = retention.ForPeers(label->origin);
-                          done(std::move(label));
-                        });
+  impl_->peer_reads.Serve(chunk, pages, std::move(owner),
+                          [&retention = impl_->retention,
+                           done = std::move(done)](absl::StatusOr<ReadResult> result) mutable {
+                            if (result.ok()) result->origin = retention.ForPeers(result->origin);
+                            done(std::move(result));
+                          });
 }
 
 absl::StatusOr<std::unique_ptr<EventStream>> Cache::WatchEvents(const WatchParams& params) {
@@ -355,8 +363,10 @@ absl::StatusOr<std::vector<ChunkEvent>> Cache::Locate(NamespaceId namespace_id,
 
 std::vector<std::optional<absl::Status>> Cache::ProbeTiers(absl::AnyInvocable<bool()> give_up) {
   std::vector<std::optional<absl::Status>> outcomes;
-  for (TierGuard& guard : impl_->hierarchy.guards) guard.StartFirstProbe();
-  for (const TierGuard& guard : impl_->hierarchy.guards) {
+  TierStack& tiers = impl_->tiers;
+  for (Level level = 1; level < tiers.end_level(); ++level) tiers.guard(level).StartFirstProbe();
+  for (Level level = 1; level < tiers.end_level(); ++level) {
+    const TierGuard& guard = tiers.guard(level);
     while (!guard.FirstProbeOutcome() && !give_up()) absl::SleepFor(kProbePoll);
     outcomes.push_back(guard.FirstProbeOutcome());
   }
@@ -365,21 +375,25 @@ std::vector<std::optional<absl::Status>> Cache::ProbeTiers(absl::AnyInvocable<bo
 }
 
 bool Cache::TierIsBusy() const {
-  return std::ranges::any_of(impl_->hierarchy.guards, &TierGuard::busy);
+  for (Level level = 1; level < impl_->tiers.end_level(); ++level) {
+    if (impl_->tiers.guard(level).busy()) return true;
+  }
+  return false;
 }
 
 void Cache::Tick() {
   const bool stopped = impl_->stopped;
-  for (TierGuard& guard : impl_->hierarchy.guards) guard.Tick(stopped);
+  TierStack& tiers = impl_->tiers;
+  for (Level level = 1; level < tiers.end_level(); ++level) tiers.guard(level).Tick(stopped);
   impl_->sizes.Follow();
-  for (TierAdmission& admission : impl_->hierarchy.admissions) admission.Tick();
-  impl_->hierarchy.retention.Tick();
-  impl_->hierarchy.timed_pins.Tick();
-  if (impl_->hierarchy.retention.Purging()) impl_->leases.EndPurged();
+  for (TierAdmission& admission : impl_->feedback.admissions) admission.Tick();
+  impl_->retention.Tick();
+  impl_->timed_pins.Tick();
+  if (impl_->retention.Purging()) impl_->leases.EndPurged();
   impl_->loads.CancelExpired(stopped);
   impl_->leases.EndExpired();  // The loads have just renewed theirs.
   impl_->stores.CancelExpired(stopped);
-  impl_->hierarchy.pool.Tick(impl_->hierarchy.clock.Now());
+  tiers.pool().Tick(impl_->runtime.clock.Now());
   if (!stopped) impl_->patrol.Tick();
 }
 
@@ -392,36 +406,38 @@ void Cache::Stop() {
 }
 
 CacheStats Cache::Stats() const {
-  impl_->lookups.FlushPendingAccesses();
-  const Hierarchy& hierarchy = impl_->hierarchy;
+  impl_->lookups.FlushAllPendingAccesses();
+  const TierStack& tiers = impl_->tiers;
+  Feedback& feedback = impl_->feedback;
+  const TokenCounters& tokens = feedback.accounting.totals();
   CacheStats stats{.leases = impl_->leases.size(),
                    .transfers_in_flight = impl_->loads.size() + impl_->stores.size(),
-                   .lookup_tokens = hierarchy.tokens.lookup,
-                   .hit_tokens = hierarchy.tokens.hit,
-                   .missed_tokens = hierarchy.tokens.missed.Read(),
+                   .lookup_tokens = tokens.lookup,
+                   .hit_tokens = tokens.hit,
+                   .missed_tokens = tokens.missed.Read(),
                    .lookup_latency = impl_->lookups.latency(),
                    .load_latency = impl_->loads.latency(),
                    .store_latency = impl_->stores.latency(),
-                   .absent_storage = hierarchy.retention.Absent(),
+                   .absent_storage = impl_->retention.Absent(),
                    .engines = impl_->attachments.Stats(),
                    .namespaces = impl_->namespaces.Stats(),
                    .audits = {impl_->audits_passed, impl_->audits_failed}};
-  stats.tiers.push_back(StatsOf(hierarchy.pool.State(), hierarchy.counters[kPoolLevel]));
-  stats.tiers.back().dropped_chunks = hierarchy.dropped_stores.Read();
-  for (Level level = 1; level < hierarchy.end_level(); ++level) {
-    stats.tiers.push_back(StatsOf(hierarchy.tier(level).State(), hierarchy.counters[level]));
-    hierarchy.guard(level).Report(stats.tiers.back());
+  stats.tiers.push_back(StatsOf(tiers.pool().State(), tiers.counters(kPoolLevel)));
+  stats.tiers.back().dropped_chunks = impl_->stores.dropped_chunks();
+  for (Level level = 1; level < tiers.end_level(); ++level) {
+    stats.tiers.push_back(StatsOf(tiers.tier(level).State(), tiers.counters(level)));
+    tiers.guard(level).Report(stats.tiers.back());
     stats.tiers.back().backlog_bytes = impl_->stores.cascade(level).MeasureBacklogBytes();
     stats.tiers.back().dropped_chunks = impl_->stores.cascade(level).dropped_chunks();
-    stats.tiers.back().read_speed = hierarchy.read_costs.Speed(level);
-    const AdmissionState admission = hierarchy.admissions[level - 1].State();
+    stats.tiers.back().read_speed = feedback.read_costs.Speed(level);
+    const AdmissionState admission = feedback.admission(level).State();
     stats.tiers.back().unread_namespaces = admission.reduced_scopes;
     stats.tiers.back().write_allowance_bytes = admission.allowance_bytes;
   }
-  for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
-    stats.tiers[level].curve = hierarchy.access_tracker.Curve(level);
-    stats.tiers[level].kept_bytes = hierarchy.timed_pins.KeptBytes(level);
-    hierarchy.retention.Report(level, stats.tiers[level]);
+  for (Level level = kPoolLevel; level < tiers.end_level(); ++level) {
+    stats.tiers[level].curve = feedback.accesses.Curve(level);
+    stats.tiers[level].kept_bytes = impl_->timed_pins.PinnedBytes(level);
+    impl_->retention.Report(level, stats.tiers[level]);
   }
   return stats;
 }

@@ -1,8 +1,15 @@
-// The cache: everything that the daemon does, apart from how it is reached.
+// The cache: everything that the daemon does, apart from how it is reached. It is a facade over the
+// folders beside it. Each main path is told from end to end at the top of one header:
 //
-// Any thread may call it. No call waits for storage or copies a chunk, so RPC threads may too,
-// except where a comment says otherwise. Status codes are those that kvloft.proto lists.
-// A `tenant` is the caller's. To it, another's namespaces, attachments and leases do not exist.
+//   Store    write/store_path.h      engine -> pool -> tiers
+//   Lookup   read/lookup_path.h      finds a hit and leases it
+//   Load     read/load_path.h        tiers -> pool -> engine
+//   Purge    retention/retention.h   ends chunks everywhere, and erases their bytes
+//
+// Any thread may call it. No call waits for storage or copies a chunk, so RPC threads may call it
+// too, except where a comment says otherwise. The status codes are those that kvloft.proto lists. A
+// `tenant` is always the caller's, and to it another tenant's namespaces, attachments and leases do
+// not exist.
 #pragma once
 
 #include <memory>
@@ -14,11 +21,12 @@
 #include "absl/strings/string_view.h"
 #include "common/clock.h"
 #include "common/mapping.h"
+#include "common/pages_owner.h"
 #include "common/thread_pool.h"
 #include "common/unique_fd.h"
 #include "server/cache/events/event_stream.h"
-#include "server/cache/requests.h"
-#include "server/cache/stats.h"
+#include "server/cache/model/requests.h"
+#include "server/cache/model/stats.h"
 #include "server/core/retention_config.h"
 #include "server/tiers/tier.h"
 #include "server/tiers/tier_config.h"
@@ -48,11 +56,11 @@ class Cache {
   ~Cache();
 
   absl::StatusOr<AttachmentId> Attach(EngineInfo engine);
-  // Ends the attachment's leases and transfers, and lets go of its memory.
+  // Ends the attachment's leases and transfers, and releases its memory.
   void Detach(AttachmentId attachment);
   // The attachment's fence page, which it must open before a transfer. Not for an RPC thread.
   absl::StatusOr<UniqueFd> OpenFence(AttachmentId attachment, absl::string_view tenant = "");
-  // Shows `error` in the attachment's status. The cache notes the errors that it returns itself.
+  // Shows `error` in the attachment's status. The cache records the errors that it returns itself.
   void NoteError(AttachmentId attachment, const absl::Status& error, absl::string_view tenant = "");
   // Counts the audits, and logs and shows that the engine has stopped using the namespace.
   absl::Status ReportAudits(const AuditReport& report);
@@ -80,7 +88,8 @@ class Cache {
   // `done` runs. InlineChunkBytes fails for a namespace whose groups do not allow them.
   absl::StatusOr<uint64_t> InlineChunkBytes(NamespaceId namespace_id,
                                             absl::string_view tenant = "");
-  // What a store that begins now is given, if it takes several calls of StoreInline.
+  // For a store that takes several calls of StoreInline: passing this to each of them lets a purge
+  // in between cancel the rest.
   absl::StatusOr<Generation> InlineGeneration(NamespaceId namespace_id,
                                               absl::string_view tenant = "");
   void LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
@@ -102,17 +111,16 @@ class Cache {
                      absl::string_view caller = "");
   // The tag of a tenant's or a namespace's name, which the log then knows by that name.
   NameTag TagForPurge(absl::string_view name);
-  // Has purges no longer wait for what was last seen at a path, URL or address, and is away. Not
-  // for an RPC thread that others share.
+  // Stops purges from waiting for the absent storage or peer that was last seen at a path, URL or
+  // address. Not for an RPC thread that others share.
   absl::Status Retire(const std::string& location, absl::AnyInvocable<bool()> give_up);
-  // Takes in what a peer tells in its greeting, and returns the list whose PeerGroups are the
-  // answer. `peer` is for the log. Not for an RPC thread.
+  // Merges the purges that a peer has sent in its greeting. Returns the list of places, whose
+  // PeerGroups are the answer. `peer` is for the log. Not for an RPC thread.
   std::shared_ptr<const PlaceList> HearPeer(const PeerPurges& told, absl::string_view peer);
 
   // For other daemons, whatever the tenant. See peer_reads.h.
   std::optional<Origin> FindForPeer(const ChunkId& id);
-  void ServePeerRead(const ChunkInfo& chunk, Bytes pages, std::shared_ptr<const void> owner,
-                     Tier::ReadDone done);
+  void ServePeerRead(const ChunkInfo& chunk, Bytes pages, PagesOwner owner, Tier::ReadDone done);
 
   // Every change after the call is in the stream.
   absl::StatusOr<std::unique_ptr<EventStream>> WatchEvents(const WatchParams& params);
@@ -121,7 +129,8 @@ class Cache {
                                                  absl::string_view tenant = "");
 
   // Has every tier make a round trip, and waits until all have or `give_up` says so. Returns each
-  // tier's outcome, which is nothing if it has not answered. A tier that fails is served without.
+  // tier's outcome, which is nothing if it has not answered. The daemon serves without a tier that
+  // fails.
   std::vector<std::optional<absl::Status>> ProbeTiers(absl::AnyInvocable<bool()> give_up);
   // Whether some tier has not ended a call, which the destructor would wait for.
   bool TierIsBusy() const;

@@ -70,7 +70,7 @@ std::string FormatQuota(const Quota& quota) {
 absl::Status CheckQuotas(const Config& config) {
   std::vector<std::string> tiers = {"memory"};
   for (const TierConfig& tier : config.tiers) {
-    if (!tier.type->size_meaning.empty()) tiers.push_back(tier.name);
+    if (tier.type->traits.stores_chunks) tiers.push_back(tier.name);
   }
   for (const TenantOptions& tenant : config.access.tenants) {
     for (const Quota& quota : tenant.quotas) {

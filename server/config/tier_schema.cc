@@ -93,7 +93,7 @@ std::vector<TierRule> RulesOf(const TierType& type) {
                                      tier.values[key.name].emplace_back());
                      }});
   }
-  if (!type.size_meaning.empty()) std::ranges::move(WritingRules(type), std::back_inserter(rules));
+  if (type.traits.stores_chunks) std::ranges::move(WritingRules(type), std::back_inserter(rules));
   rules.push_back({{"timeout", "DURATION",
                     absl::StrCat("How long it may leave a call unanswered (default: ",
                                  absl::FormatDuration(type.timeout), ")")},
@@ -143,7 +143,7 @@ absl::StatusOr<const TierType*> ReadType(const ItemSettings& written, size_t ind
 absl::StatusOr<TierConfig> ReadTier(const ItemSettings& written, size_t index, Policy policy) {
   KVLOFT_ASSIGN_OR_RETURN(const TierType* const type, ReadType(written, index));
   TierConfig tier{.type = type,
-                  .read_only = type->size_meaning.empty(),
+                  .read_only = !type->traits.stores_chunks,
                   .timeout = type->timeout,
                   .policy = policy};
   const std::string label = TierLabel(index, *type);
@@ -242,7 +242,7 @@ std::vector<Setting> SettingsOf(const TierConfig& tier) {
   for (const TierKey& key : tier.type->keys) {
     if (tier.values.contains(key.name)) settings.push_back({key.name, tier.Texts(key.name)});
   }
-  if (!tier.type->size_meaning.empty()) {
+  if (tier.type->traits.stores_chunks) {
     if (tier.size_bytes) add("size", ExactSize(*tier.size_bytes));
     add("admit", tier.admit_all ? "all" : "auto");
     if (tier.write_budget_bytes) add("write-budget", ExactSize(*tier.write_budget_bytes));

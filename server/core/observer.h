@@ -1,4 +1,4 @@
-// How a tier tells of the chunks that enter and leave it.
+// How a tier reports the chunks that enter and leave it.
 #pragma once
 
 #include <cstdint>

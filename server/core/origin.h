@@ -1,6 +1,6 @@
-// Whose a chunk is and when it came: what purges, the TTL and quotas go by. Every tier stores it
-// with the chunk, and every copy of a chunk keeps that of the first. Only the generation is
-// restated, for a place whose ledger differs.
+// Whose a chunk is and when it was stored, which is what purges, the TTL and quotas go by. Every
+// tier stores the origin with the chunk, and a copy keeps that of the original. Only the generation
+// is translated, for a place whose ledger differs.
 #pragma once
 
 #include <cstdint>

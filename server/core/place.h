@@ -45,8 +45,8 @@ enum class Acquaintance : uint8_t {
   kInherited = 2,
 };
 
-// Whether a drive's own list shows that its daemon has met peers. The numbers are stored, and of
-// two accounts of a drive the higher holds.
+// Whether a drive's own list shows that its daemon has met peers. The numbers are stored, and a
+// merge of two lists keeps the higher.
 enum class PeerRecord : uint8_t {
   kNoPeers = 0,
   kWritten = 1,
@@ -68,7 +68,7 @@ struct Place {
   // No purge waits for it. They still apply to it if it comes back.
   bool retired = false;
   PeerRecord peer_record = PeerRecord::kNoPeers;
-  // Of two accounts of a place, the one with the higher revision has its location and standing.
+  // When two lists are merged, the entry with the higher revision gives the location and `retired`.
   uint32_t revision = 0;
   std::string location;  // A path, a bucket's URL or an address.
   std::optional<Volume> volume;
@@ -77,7 +77,7 @@ struct Place {
   std::shared_ptr<const PurgeLedger> purges;
 };
 
-// What a tier says of one of its places.
+// What a tier reports about one of its places.
 struct PlaceReport {
   enum class History : uint8_t {
     kRecorded,    // It has an id.

@@ -1,5 +1,5 @@
-// The stored form of a list of places, in which it also travels between peers. docs/formats.md
-// describes it.
+// The stored form of a list of places, in which it also travels between peers.
+// docs/internals/formats.md describes it.
 #pragma once
 
 #include <cstddef>

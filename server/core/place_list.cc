@@ -38,8 +38,9 @@ bool IsSameFolder(const Volume& now, const Volume& earlier) {
          (now.file_system_id == earlier.file_system_id && now.inner_path == earlier.inner_path);
 }
 
-// If so, and they are not the same place, then the earlier one has been deleted. A pool's file
-// system is another after each reboot.
+// Whether the reported folder is where `earlier` was. If it is, and its id differs, the earlier
+// place has been deleted. A pool's file system is not compared, because tmpfs has a new id after
+// each reboot.
 bool LiesWhereItLay(const PlaceReport& report, const Place& earlier) {
   return earlier.acquaintance == Acquaintance::kMet && earlier.kind == report.kind &&
          earlier.location == report.location &&
@@ -246,9 +247,9 @@ void PlaceList::Hear(const PeerPurges& told) {
   Tidy();
 }
 
-// A daemon that the teller had met learns the purges from the places that they share, and so only
-// as far as they reach. A stranger applies them to all that it has had itself, before it hears of
-// the teller's places: the teller may have met those after the purges.
+// Applies purges that a peer owes to this daemon. If the two have met before, merging `groups`
+// brings the purges anyway, and only as far as they reach. Otherwise they apply to this daemon's
+// own places, but not to the sender's, which the sender may have met only after the purges.
 void PlaceList::TakeOwed(const PurgeLedger& owed, const PlaceList* groups) {
   PlaceList merged = *this;
   if (groups != nullptr) merged.Merge(groups->PeerGroups());
@@ -377,14 +378,14 @@ uint32_t PlaceList::NextRevision() const {
   return latest + 1;
 }
 
-// Leaves a place of the same id as it is.
+// If a place with that id is listed, it is returned unchanged.
 Place& PlaceList::Insert(Place place) {
   const auto at = std::ranges::lower_bound(places_, place.id, {}, &Place::id);
   return at != places_.end() && at->id == place.id ? *at : *places_.insert(at, std::move(place));
 }
 
-// What this daemon takes a place to have known, when it is met for the first time. Whatever the
-// place knows beyond that is news.
+// The ledger with which a place joins when it is met for the first time. Any purge that it has
+// beyond that ledger counts as new, and so spreads to the other places.
 LedgerPtr PlaceList::FirstLedgerOf(const PlaceReport& report) const {
   const Place* const awaited = FindAwaited(report.location);
   if (awaited != nullptr && awaited->acquaintance == Acquaintance::kInherited) {
@@ -392,8 +393,8 @@ LedgerPtr PlaceList::FirstLedgerOf(const PlaceReport& report) const {
   }
   LedgerPtr purges = report.purges;
   if (!IsArena(report.kind) || report.history == History::kRecorded) return purges;
-  // Nothing says whom this folder has met, and so which purges it has missed. Its chunks end, by a
-  // purge that is no news and so goes no further.
+  // Nothing says whom this folder has met, and so which purges it has missed. So its first ledger
+  // gets a purge of everything, which does not spread.
   if (report.history == History::kDamaged) return With(purges, {{PurgeScope(), RandomBits()}});
   const Place* const first_release = FindFirstRelease();
   if (report.history == History::kUnrecorded && first_release != nullptr) {
@@ -405,7 +406,7 @@ LedgerPtr PlaceList::FirstLedgerOf(const PlaceReport& report) const {
         place.acquaintance == Acquaintance::kMet) {
       return place.purges;
     }
-    // One of the first release cannot say whether it has missed the fleet's purges.
+    // A folder of the first release cannot say whether it has missed the fleet's purges.
     if (report.history == History::kUnrecorded &&
         (place.kind == PlaceKind::kSharedTier || place.kind == PlaceKind::kPeerGroup)) {
       purges = With(purges, AllOf(*place.purges));
@@ -414,7 +415,7 @@ LedgerPtr PlaceList::FirstLedgerOf(const PlaceReport& report) const {
   return purges;
 }
 
-// Takes in the ledger that a listed place has in its storage.
+// Merges the ledger that a listed place has in its storage, and spreads the purges that are new.
 void PlaceList::Learn(PlaceId id, const PurgeLedger& purges) {
   LedgerPtr& known = Edit(id)->purges;
   const std::vector<PurgeRecord> news = known->NewsIn(purges);

@@ -1,17 +1,27 @@
-// The places that a daemon has met, each with the ledger of the purges that apply to it. It is a
-// plain value, of which the pool and every drive store a copy (docs/formats.md).
+// Which purges apply where. This is the place to start reading about how far a purge reaches.
+//
+// A *place* is a pool, a drive, a shared tier or a group of peers. Each has a *ledger*, the set of
+// purges that apply to it. A daemon has *met* a place once it has read that place's ledger, and the
+// PlaceList has every place that it has met, with the ledger that each should have by now. The list
+// is a plain value, and the pool and every drive store a copy (docs/internals/formats.md).
 //
 // Two rules give a purge its reach:
 //
 // 1. A purge that is new in the ledger of a listed place is added to the ledger of every listed
-//    place. So it follows each path that a copy can have taken, and waits in the list for a place
-//    that is away.
-// 2. A place that is met for the first time joins with the ledger that it has. What it knew does
-//    not apply to the others, and what they knew does not apply to it.
+//    place. So it follows each path that a copy of a chunk can have taken, and waits in the list
+//    for a place that is away.
+// 2. A place that is met for the first time joins with the ledger that it has. Its earlier purges
+// do
+//    not apply to the others, and theirs do not apply to it. So a node that was once purged does
+//    not wipe a fleet that it joins.
 //
-// Ledgers therefore differ between places, and a chunk's generation means something only under the
-// ledger of the place that holds it. RetentionRules::FromPool and ToPool restate it as a copy is
-// made.
+// A location that is in the settings but cannot be reached at a purge is *awaited*: the purge is
+// *owed* to whatever turns up there. The operator can *retire* a place, so that no purge waits for
+// it.
+//
+// Ledgers thus differ between places, and a chunk's Generation means something only under the
+// ledger of the place that holds it. RetentionRules::FromPool and ToPool translate it when a copy
+// is made.
 #pragma once
 
 #include <cstddef>
@@ -28,7 +38,8 @@
 
 namespace kvloft {
 
-// What one daemon tells another in a greeting. Any part may be null.
+// What one daemon tells another in a greeting, the call that peers exchange every second. Any part
+// may be null.
 struct PeerPurges {
   std::shared_ptr<const PlaceList> groups;
   // A daemon of the first release knows no groups, and tells its one ledger.
@@ -68,26 +79,27 @@ class PlaceList {
   // The ledger by which origins are stated between peers. Null before any peer has been met.
   std::shared_ptr<const PurgeLedger> PeerLedger() const;
 
-  // Takes in another daemon's list, or an earlier run's.
+  // Merges another daemon's list, or an earlier run's, by the two rules above.
   void Merge(const PlaceList& other);
-  // Takes in an identified place, apart from the list that it reports.
+  // Adds or updates a place whose storage has been read. The list in its report is for Merge.
   void Meet(const PlaceReport& report);
   void Hear(const PeerPurges& told);
   // Begins a group of peers, unless it has one.
   void EnsurePeerGroup();
-  // Once it has a group, settles the peer record of each drive that has none.
+  // Once the daemon has met peers, gives each drive its PeerRecord.
   void RecordPeers(absl::FunctionRef<bool(const Place& drive)> is_in_use);
   // For a daemon whose pool and drives were written by the first release, before it meets them.
   // They count as having met the shared tiers and the peers among `reports`.
   void Inherit(absl::Span<const PlaceReport> reports);
-  // Has a daemon that was upgraded so, and has no group yet, join that of all such daemons.
+  // If the daemon was upgraded from the first release and has no group of peers yet, it joins the
+  // one group that all such daemons share.
   void InheritPeers();
 
   absl::Status CheckRoomFor(const PurgeRecord& purge) const;
   void AddToAll(absl::Span<const PurgeRecord> purges);
-  // Keeps the purges from now on for whatever turns up at a location.
+  // From now on, each purge is also owed to whatever turns up at this location.
   void Await(PlaceKind kind, const std::string& location);
-  // Has a location owed all that an awaited place is.
+  // Makes the purges that are owed to `awaited`, such as a DNS name, owed to `location` too.
   void PassDebt(PlaceId awaited, PlaceKind kind, const std::string& location);
   void Forget(PlaceId id);
   void Retire(PlaceId id);

@@ -175,7 +175,7 @@ PurgeLedger::EntryKey PurgeLedger::KeyOf(const PurgeRecord& purge, uint32_t era)
   return {era, purge.scope.tenant, purge.scope.name, MixedWithEra(purge.run, era)};
 }
 
-// Of the present era.
+// Counts the entries of the present era.
 size_t PurgeLedger::CountEntries(NameTag first_tenant, NameTag last_tenant) const {
   return std::distance(counts_.lower_bound({era_, first_tenant, 0, 0}),
                        counts_.upper_bound({era_, last_tenant, UINT64_MAX, UINT64_MAX}));

@@ -1,10 +1,10 @@
 // The purges that apply to one place, such as a drive or a shared tier. It is a plain value, and
-// docs/formats.md has its stored form.
+// docs/internals/formats.md has its stored form.
 //
-// Each run of a daemon counts its own purges of each scope, and a merge keeps the higher of two
-// counts. A chunk is live only if it was stored under exactly the purges that now cover it. So
-// ledgers may be merged in any order, no clock plays a part, and purges on two daemons that know
-// nothing of each other both hold.
+// It is a grow-only counter (a CRDT) for each scope: each run of a daemon counts its own purges,
+// and a merge keeps the higher of two counts. A chunk is live only if it was stored under exactly
+// the purges that now cover it. So ledgers may be merged in any order, no clock plays a part, and
+// purges on two daemons that know nothing of each other both hold.
 //
 // An entry cannot be dropped while chunks depend on it. A purge of everything leaves none that do,
 // so it compacts a long ledger: it begins a new era, which forgets the era before the last.
@@ -65,7 +65,7 @@ class PurgeLedger {
   std::vector<PurgeRecord> NewsIn(const PurgeLedger& other) const;
   // Adds those that it lacks. They may come from any place's ledger.
   void Add(absl::Span<const PurgeRecord> purges);
-  // With another reading of the same place's ledger. False if `other` had nothing new.
+  // Merges another reading of the same place's ledger. False if `other` had nothing new.
   bool Merge(const PurgeLedger& other);
 
   bool empty() const { return era_ == 0 && counts_.empty(); }

@@ -45,7 +45,8 @@ Liveness RetentionRules::Judge(const Origin& origin) const {
   if (verdict == Liveness::kPurged || ttl == absl::InfiniteDuration()) return verdict;
   const TtlClock::Age age = ttl_clock->AgeOf(absl::FromUnixSeconds(origin.stored_at_seconds), ttl);
   if (age.at_most < ttl && age.at_most >= -TtlClock::kMaxSkew) return verdict;
-  // A chunk whose life has run out under the present setting does not owe that to a step.
+  // If the chunk was still alive when the clock was last set, it has expired by ageing and not by
+  // that step.
   const bool ran_out = age.at_most >= ttl && age.at_most - age.setting_lasted < ttl;
   if (!age.trusted && !ran_out && verdict == Liveness::kLive) return Liveness::kClockInDoubt;
   // After a step back of this daemon's clock, a chunk that it takes for expired may be live for the

@@ -1,5 +1,5 @@
-// What a tier may keep: the purges, each tenant's TTL, and each tenant's share of the tier. Once it
-// is shared it never changes, and any thread may call it.
+// What a tier may hold: the purges, each tenant's TTL, and each tenant's share of the tier. A chunk
+// that they allow is *live*. Rules are immutable once shared, so any thread may call them.
 #pragma once
 
 #include <cstdint>
@@ -23,13 +23,13 @@ struct TenantRule {
   double share = 1;
 };
 
-// The default keeps everything that was stored before any purge.
+// By default there is no purge, TTL or quota.
 struct RetentionRules {
   const TenantRule& Of(NameTag tenant) const;
   // Whether any tenant has a TTL.
   bool Expires() const;
 
-  // For a chunk that is stored now.
+  // The origin of a chunk that is stored now.
   Origin Stamp(NameTag tenant, NameTag name) const;
   // Until the chunk expires, which may be never.
   absl::Duration LifeLeft(const Origin& origin) const;
@@ -38,8 +38,8 @@ struct RetentionRules {
 
   // A tier is given the pool's rules, and turns them into those of each of its places with this.
   RetentionRules For(std::shared_ptr<const PurgeLedger> ledger_of_place) const;
-  // These restate the origin of a chunk that is copied between the pool and the place. One that is
-  // purged where it comes from is not live where it goes.
+  // These translate the origin of a chunk that is copied between the pool and the place. One that
+  // is purged where it comes from is not live where it goes.
   Origin FromPool(const Origin& origin) const;
   Origin ToPool(const Origin& origin) const;
 

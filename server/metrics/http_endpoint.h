@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/mutex.h"
-#include "server/cache/stats.h"
+#include "server/cache/model/stats.h"
 
 struct mg_connection;
 struct mg_context;

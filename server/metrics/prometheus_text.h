@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "server/cache/stats.h"
+#include "server/cache/model/stats.h"
 
 namespace kvloft {
 

@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "kvloft/v1/kvloft.pb.h"
-#include "server/cache/requests.h"
+#include "server/cache/model/requests.h"
 #include "server/transfer/layout.h"
 
 namespace kvloft {

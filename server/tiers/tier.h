@@ -1,7 +1,8 @@
-// A secondary tier: slower and larger than the pool, and talking to the pool alone.
+// The interface of a secondary tier: storage that is slower and larger than the pool. A tier
+// exchanges bytes with the pool alone, and never with an engine or another tier.
 //
-// Any thread may call it, under a lock too: no call waits for storage. Callbacks run on another
-// thread with no lock held, exactly once.
+// Any thread may call it, also with a lock of the cache held, because no call waits for storage.
+// Each callback runs exactly once, on another thread and with no lock held.
 #pragma once
 
 #include <cstdint>
@@ -18,11 +19,9 @@
 #include "server/core/retention_rules.h"
 #include "server/core/usage.h"
 #include "server/policy/forecast.h"
+#include "server/tiers/tier_traits.h"
 
 namespace kvloft {
-
-// Whose chunks a tier holds: this daemon's, those of all that share it, or other daemons' own.
-enum class TierScope : uint8_t { kLocal, kShared, kPeers };
 
 // One drive of a disk tier.
 struct DriveState {
@@ -35,7 +34,7 @@ struct DriveState {
   std::string last_error;
 };
 
-// What a tier, the pool included, knows of itself.
+// What a tier, or the pool, reports about itself.
 struct TierState {
   void Add(const ArenaUsage& usage) {
     capacity_bytes += usage.capacity_bytes;
@@ -54,8 +53,8 @@ struct TierState {
   std::string name;
   std::string type;
   std::string detail;  // For people: where it lies and how it is reached.
-  TierScope reach = TierScope::kLocal;
-  // How much must be asked of it at a time to keep it busy. Like the capacity, it may change.
+  TierTraits traits;   // They never change.
+  // How much I/O must be in flight to keep the tier busy. Like the capacity, this may change.
   uint64_t window_bytes = 64 * kMiB;
   uint64_t window_chunks = 256;
   bool healthy = true;
@@ -67,34 +66,34 @@ struct TierState {
   uint64_t damaged_at_start = 0;  // Records and chunks that recovery had to leave out.
   uint64_t purged_chunks = 0;
   uint64_t expired_chunks = 0;
-  uint64_t read_by_others_bytes = 0;  // Of what this daemon has written to a shared tier.
+  uint64_t read_by_others_bytes = 0;  // Other daemons' reads of what this one wrote.
   std::map<NameTag, uint64_t> used_bytes_by_tenant;
-  // Of what the tier does by itself. The cache counts the reads and writes that fail.
+  // Errors of the tier's background work. The cache counts the reads and writes that fail.
   uint64_t io_errors = 0;
   std::string last_error;
   std::vector<DriveState> drives;
 };
 
-// Keeps a chunk from eviction for as long as it exists.
+// Prevents the eviction of a chunk from a tier for as long as it exists.
 class TierPin {
  public:
   virtual ~TierPin() = default;
-  // Only a tier of TierScope::kLocal must know it.
+  // Only a tier that serves peers must implement this.
   virtual Origin origin() const { return {}; }
 };
 
-// What was written with a chunk's bytes.
+// The metadata that was written with a chunk's bytes.
 struct ReadResult {
   uint64_t checksum = 0;
   Origin origin;
-  // The chunk's size, if the tier has found the checksum right itself. It has then called back on
-  // a thread that may do the rest of a promotion.
+  // The chunk's size if the tier has verified the checksum itself, and otherwise 0. A tier that
+  // verifies calls back on a thread that may go on to copy the chunk to an engine.
   uint32_t verified_bytes = 0;
 };
 
 class Tier {
  public:
-  // The caller verifies the label, unless the tier has. NotFound if the tier lacks the chunk,
+  // The caller verifies the checksum, unless the tier has. NotFound if the tier lacks the chunk,
   // DataLoss if its bytes are gone, Aborted if a part of the tier failed and the rest works.
   using ReadDone = absl::AnyInvocable<void(absl::StatusOr<ReadResult>)>;
   using ProbeDone = absl::AnyInvocable<void(absl::Status)>;
@@ -102,11 +101,11 @@ class Tier {
   // ResourceExhausted if nothing can be evicted to make room, Aborted if the chunk is not live.
   using WriteDone = absl::AnyInvocable<void(absl::StatusOr<std::unique_ptr<TierPin>>)>;
 
-  // No read or write may be under way. A scrub that is ends with an error.
+  // No read or write may be under way. An EraseDead that is under way ends with an error.
   virtual ~Tier() = default;
 
-  // A tier of TierScope::kPeers has no index. This finds out who holds the chunks, for the calls
-  // below.
+  // For a tier without an index: finds out who holds the chunks, so that Contains and TryPin can
+  // answer for them afterwards.
   virtual void Ask(const std::vector<ChunkInfo>& /*chunks*/, absl::AnyInvocable<void()> done) {
     done();
   }
@@ -116,9 +115,9 @@ class Tier {
   virtual std::unique_ptr<TierPin> TryPin(const ChunkId& id) = 0;
   // The same for each id in order. A tier may have a quicker way.
   virtual std::vector<std::unique_ptr<TierPin>> TryPinAll(absl::Span<const ChunkId> ids) {
-    std::vector<std::unique_ptr<TierPin>> holds(ids.size());
-    for (size_t i = 0; i < ids.size(); ++i) holds[i] = TryPin(ids[i]);
-    return holds;
+    std::vector<std::unique_ptr<TierPin>> pins(ids.size());
+    for (size_t i = 0; i < ids.size(); ++i) pins[i] = TryPin(ids[i]);
+    return pins;
   }
   // Marks a chain, given head first, as just used.
   virtual void Touch(absl::Span<const ChunkId> chain, const Access& use) = 0;
@@ -128,8 +127,8 @@ class Tier {
   virtual void Read(const ChunkId& id, absl::Span<const Bytes> pages, ReadDone done) = 0;
   virtual void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
                      WriteDone done) = 0;
-  // The read or write of this chunk has missed its deadline. A tier of several parts leaves out the
-  // one that hangs, and returns true if the others go on.
+  // The read or write of this chunk has missed its deadline. A tier of several drives takes the one
+  // that hangs out of service, and returns true if the others go on.
   virtual bool Isolate(const ChunkId& /*overdue*/) { return false; }
   // Forgets a chunk whose bytes have turned out wrong.
   virtual void Discard(const ChunkId& id) = 0;
@@ -139,19 +138,20 @@ class Tier {
   // Appends the next few chunks that it holds to `ids`.
   virtual ListCursor List(uint64_t cursor, std::vector<ChunkId>& ids) const = 0;
 
-  // From its return on, the tier lacks every chunk that is not live under `rules`: for every call
-  // above, so such a chunk can be written afresh. It comes before any read or write, and again
-  // after each change. They are the pool's rules, and the origins in the calls above are under the
-  // pool's ledger. The tier goes by the ledger that the rules list for each of its places, and does
-  // not use a place that they do not list.
+  // Once this returns, every call above treats a chunk that is not live under `rules` as absent, so
+  // such a chunk can be written afresh. The cache calls it before any read or write, and again
+  // after each change. The origins in the calls above count purges by the pool's ledger. The tier
+  // translates them to the ledger that `rules` list for each of its places, and does not use a
+  // place that is not listed. server/core/place_list.h explains places.
   virtual void SetRules(std::shared_ptr<const RetentionRules> rules) = 0;
   // Makes the purges of the last rules survive a power loss, and erases the bytes of every chunk
   // that is purged or expired: also of those that were evicted before, or are being written. It is
   // called at start-up, after each purge and now and then under a TTL, never twice at once, and
   // must cost next to nothing when there is nothing to do. It may take long, but must end.
   virtual void EraseDead(EraseDone done) = 0;
-  // One for each location in its settings, with the purges that it has found there or heard of. It
-  // is asked every tick, so a pointer changes only with what it points to.
+  // One report for each location in the tier's settings, with the purges that it has found there.
+  // The cache compares the reports every tick by their pointers, so a pointer must change only when
+  // what it points to has changed.
   virtual std::vector<PlaceReport> Places() const = 0;
 
   // Makes a round trip to the storage, with a write unless the tier is read-only: at start-up, and

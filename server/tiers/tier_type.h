@@ -1,5 +1,5 @@
 // What a kind of secondary tier tells the daemon about itself: its keys, and how to open and check
-// it. See "Adding a tier type" in docs/tiers.md.
+// it. See "Adding a tier type" in docs/internals/tiers.md.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,7 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "server/tiers/tier_config.h"
+#include "server/tiers/tier_traits.h"
 
 namespace kvloft {
 
@@ -40,8 +41,8 @@ struct TierType {
   std::string name;
   std::string summary;  // For --help.
   std::vector<TierKey> keys;
-  // What `size` means, and its default. Empty for a type that stores nothing, which takes none of
-  // the keys about writing and is always read-only.
+  TierTraits traits;
+  // For --help: what `size` means, and its default. A type that stores nothing has no `size`.
   std::string size_meaning;
   // The default of `timeout`.
   absl::Duration timeout;
@@ -60,8 +61,6 @@ struct TierType {
   // For `kvloft doctor`: whether `open` would take what lies in one `path`. It changes nothing.
   // Null for a type that takes any folder.
   absl::Status (*check_folder)(const std::string& folder) = nullptr;
-  // Whether several daemons fill the same storage, so that `open` ends in OpenSharedTier.
-  bool shared = false;
 };
 
 absl::Span<const TierType> TierTypes();

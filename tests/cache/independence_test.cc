@@ -1,4 +1,5 @@
-// What a GPU or a drive gets done while a lock or the threads that all of them share are stuck.
+// What a GPU, a drive or a tenant gets done while a lock or the threads that all of them share are
+// stuck.
 #include <atomic>
 #include <future>
 #include <thread>
@@ -69,6 +70,38 @@ class StuckArena {
   std::thread thread_;
 };
 
+// An empty tier in which marking one tenant's chain as used gets stuck.
+class TierThatTrapsATenant final : public Tier {
+ public:
+  TierThatTrapsATenant(const std::string& tenant, Trap& trap) : tag_(TagOf(tenant)), trap_(trap) {}
+
+  void Touch(absl::Span<const ChunkId> /*chain*/, const Access& access) override {
+    if (access.tenant == tag_) trap_.Enter();
+  }
+
+  bool Contains(const ChunkId& /*id*/) const override { return false; }
+  std::unique_ptr<TierPin> TryPin(const ChunkId& /*id*/) override { return nullptr; }
+  void Read(const ChunkId& /*id*/, absl::Span<const Bytes> /*pages*/, ReadDone /*done*/) override {
+    ADD_FAILURE() << "the tier has nothing to read";
+  }
+  void Write(const ChunkInfo& /*chunk*/, uint64_t /*checksum*/, std::vector<Bytes> /*pages*/,
+             WriteDone /*done*/) override {
+    ADD_FAILURE() << "the tier is read-only";
+  }
+  void Discard(const ChunkId& /*id*/) override {}
+  void Observe(const Observer& /*observer*/) override {}
+  ListCursor List(uint64_t /*cursor*/, std::vector<ChunkId>& /*ids*/) const override { return {}; }
+  void SetRules(std::shared_ptr<const RetentionRules> /*rules*/) override {}
+  void EraseDead(EraseDone done) override { done(absl::OkStatus()); }
+  std::vector<PlaceReport> Places() const override { return {}; }
+  void Probe(ProbeDone done) override { done(absl::OkStatus()); }
+  TierState State() const override { return {}; }
+
+ private:
+  const NameTag tag_;
+  Trap& trap_;
+};
+
 // Lets the transfer's first batches go while the pool's lock is held, and waits for its last.
 void ExpectBatchesWithoutThePoolsLock(Node& node, Rank& rank, int batches) {
   ASSERT_TRUE(Eventually([&] { return rank.copies->held() == 2; }));
@@ -131,6 +164,27 @@ TEST(Independence, AChunkGoesFromADriveToHostMemoryOnTheThreadThatCheckedIt) {
   node.gates[0].reads.Open();
   ASSERT_EQ(load.wait_for(std::chrono::seconds(20)), std::future_status::ready);
   EXPECT_EQ(load.get().count, 1);
+}
+
+TEST(Independence, OneTenantsLookupDoesNotHoldUpTheStoresOfAnother) {
+  Trap trap;
+  TierThatTrapsATenant tier("alice", trap);
+  Node node(32);
+  node.last_tier = &tier;
+  node.options.tiers = {{.read_only = true}};
+  node.Restart();
+  Marker alice(node, "alice", "model");
+  Marker bob(node, "bob", "model");
+  std::thread lookup([&] { alice.Lookup(Prompt(1, 4)); });
+  trap.AwaitThreads(1);
+  std::future<uint32_t> restored = std::async(std::launch::async, [&] {
+    bob.Put(Prompt(2, 4));
+    return bob.Get(Prompt(2, 4));
+  });
+  EXPECT_EQ(restored.wait_for(std::chrono::seconds(20)), std::future_status::ready);
+  trap.Open();
+  lookup.join();
+  EXPECT_EQ(restored.get(), 4);
 }
 
 TEST(Independence, AStoreIsChecksummedOnItsDevicesThreads) {

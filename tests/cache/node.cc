@@ -152,6 +152,7 @@ void Node::Start() {
                                         .wrap_device = wrap})));
     tiers.push_back(tiers_.back().get());
   }
+  if (last_tier != nullptr) tiers.push_back(last_tier);
   cache = std::make_unique<Cache>(*pool_, tiers, workers, clock, options);
 }
 

@@ -82,6 +82,7 @@ class Node {
   FakeClock clock;
   ThreadPool workers{"test", 2};
   ThreadPool* checkers = nullptr;  // Of the ranks that are made from now on.
+  Tier* last_tier = nullptr;       // Follows the disk tiers from the next start on.
   std::unique_ptr<Cache> cache;
 
  private:

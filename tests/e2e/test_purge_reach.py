@@ -48,6 +48,23 @@ def reboot(daemon):
     return daemon.start()
 
 
+def empty_hosts(hosts):
+    """The environment in which a daemon resolves names by that file, which it empties."""
+    library = next(Path("/usr/lib").glob("*/libnss_wrapper.so"), None)
+    if library is None:
+        pytest.skip("libnss-wrapper, which gives the daemon a hosts file, is not installed")
+    hosts.write_text("")
+    return {"LD_PRELOAD": str(library), "NSS_WRAPPER_HOSTS": str(hosts)}
+
+
+def assert_not_purged(member, by):
+    """A later purge from `by` has arrived, and so any earlier one would have."""
+    store(member, name="later")
+    by.run("purge", "--namespace", "later")
+    wait_until(lambda: load(member, name="later") == 0, "the later purge to arrive")
+    assert load(member) == len(KEYS)
+
+
 @pytest.mark.parametrize("link", ["fs", "peer"])
 def test_a_node_and_a_fleet_that_were_each_purged_join_without_a_loss(start_daemon, tmp_path, link):
     newcomer = start_daemon(disk="16MiB")
@@ -151,15 +168,10 @@ def test_a_purge_waits_for_a_peer_that_has_never_answered(start_daemon):
 
 
 def test_a_purge_waits_for_peers_whose_name_does_not_resolve_yet(start_daemon, tmp_path):
-    library = next(Path("/usr/lib").glob("*/libnss_wrapper.so"), None)
-    if library is None:
-        pytest.skip("libnss-wrapper, which gives the daemon a hosts file, is not installed")
     peer, hosts = start_daemon(tcp=True), tmp_path / "hosts"
     store(peer)
-    hosts.write_text("")
     daemon = start_daemon(
-        *peers.tier(peer.tcp_address.replace("127.0.0.1", "peers.test")),
-        env={"LD_PRELOAD": str(library), "NSS_WRAPPER_HOSTS": str(hosts)},
+        *peers.tier(peer.tcp_address.replace("127.0.0.1", "peers.test")), env=empty_hosts(hosts)
     )
     assert "peers.test" in failed_purge(daemon)
     (tmp_path / "new").write_text("127.0.0.1 peers.test\n")
@@ -205,3 +217,79 @@ def test_a_lender_whose_drive_missed_its_first_peer_is_known_again_by_that_drive
     peer.start()
     peers.wait_for_peers(peer, 1)
     wait_until(lambda: load(peer) == 0, "the purge to arrive")
+
+
+@pytest.mark.parametrize("link", ["fs", "peer"])
+def test_a_purge_that_is_owed_to_a_peer_spares_a_fleet_that_is_met_meanwhile(
+    start_daemon, tmp_path, link
+):
+    absent = start_daemon(tcp=True)
+    daemon = start_daemon(*peers.tier(absent.tcp_address))
+    peers.wait_for_peers(daemon, 1)
+    store(absent, OTHER_KEYS)
+    absent.kill()
+    failed_purge(daemon)
+
+    if link == "fs":
+        member = start_daemon(*shared_tier(tmp_path))
+        daemon.flags += shared_tier(tmp_path)
+    else:
+        member = start_daemon(tcp=True)
+        daemon.flags = list(peers.tier(absent.tcp_address, member.tcp_address))
+    store(member)
+    daemon.restart()
+    wait_until(lambda: load(daemon) == len(KEYS), "the fleet to be met")
+    absent.start()
+    wait_until(lambda: not daemon.tier("peer")["purge_pending"], "the peer to be told")
+    assert load(absent, OTHER_KEYS) == 0
+    assert_not_purged(member, by=daemon)
+
+
+def test_a_purge_that_is_owed_to_a_name_spares_other_peers(start_daemon, tmp_path):
+    daemon = start_daemon(*peers.tier("peers.test:7464"), env=empty_hosts(tmp_path / "hosts"))
+    failed_purge(daemon)
+    member = start_daemon(tcp=True)
+    store(member)
+    daemon.flags = list(peers.tier("peers.test:7464", member.tcp_address))
+    assert_not_purged(member, by=daemon.restart())
+
+
+def test_a_stranger_at_a_retired_address_is_owed_no_purge(start_daemon):
+    stranger = start_daemon(tcp=True)
+    store(stranger)
+    stranger.kill()
+    daemon = start_daemon(*peers.tier(stranger.tcp_address))
+    failed_purge(daemon)
+    assert daemon.run("retire", stranger.tcp_address).returncode == 0
+    stranger.start()
+    peers.wait_for_peers(daemon, 1)
+    assert_not_purged(stranger, by=daemon)
+
+
+def test_a_drive_that_returns_revives_no_debt_that_has_been_paid(start_daemon):
+    peer = start_daemon(tcp=True)
+    peer.kill()
+    daemon = start_daemon(*peers.tier(peer.tcp_address), disk="16MiB")
+    failed_purge(daemon)
+    daemon.disk = None
+    daemon.restart()
+    peer.start()
+    wait_until(lambda: not daemon.tier("peer")["purge_pending"], "the peer to be told")
+
+    daemon.terminate()
+    stranger = reboot(peer)
+    store(stranger)
+    daemon.disk = "16MiB"
+    assert_not_purged(stranger, by=daemon.start())
+
+
+def test_a_node_whose_list_of_places_is_damaged_brings_no_old_purge_to_a_fleet(
+    start_daemon, tmp_path
+):
+    member, newcomer = start_daemon(*shared_tier(tmp_path)), start_daemon(disk="16MiB")
+    store(member)
+    purge(newcomer)
+    newcomer.kill()
+    (newcomer.disk_path / "kvloft.places").write_text("all that is left of a list of places")
+    newcomer.flags = shared_tier(tmp_path)
+    assert_not_purged(member, by=reboot(newcomer))

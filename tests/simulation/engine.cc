@@ -123,7 +123,7 @@ uint32_t Engine::Store(const Prompt& prompt) {
   for (uint32_t rank = 0; rank < senders; ++rank) {
     const bool late = Uptime() - began >= kSliceTimeout;
     if (late) model_.NoteStoreRenewed(version);
-    params.transfer = ranks_[rank].ServePeerRead(prompt.start, prompt.end);
+    params.transfer = ranks_[rank].OfferBlocks(prompt.start, prompt.end);
     cache_.Store(params, answers_[rank].Callback());
     if (rank == 0 || late) model_.NoteStoreBegun(version);
     Dawdle();
@@ -228,7 +228,7 @@ void Engine::Load(const Hit& hit) {
   const bool hurried = dice.OneIn(10);
   for (uint32_t rank = 0; rank < rank_count_; ++rank) {
     ranks_[rank].Reuse();
-    cache_.Load({.transfer = ranks_[rank].ServePeerRead(hit.prompt.start, hit.prompt.end),
+    cache_.Load({.transfer = ranks_[rank].OfferBlocks(hit.prompt.start, hit.prompt.end),
                  .lease = hit.lease,
                  .timeout = hurried ? absl::Microseconds(200) : absl::InfiniteDuration()},
                 answers_[rank].Callback());
@@ -274,7 +274,7 @@ void Engine::CheckComplete(const Hit& hit, const TransferResult& result) const {
 void Engine::CancelLoad(const Hit& hit) {
   Note(kCancels);
   Rank& rank = ranks_[0];
-  cache_.Load({rank.ServePeerRead(hit.prompt.start, hit.prompt.end), hit.lease},
+  cache_.Load({rank.OfferBlocks(hit.prompt.start, hit.prompt.end), hit.lease},
               answers_[0].Callback());
   Dawdle();
   rank.fence().Cancel();

@@ -1,4 +1,4 @@
-// The simulation: docs/testing.md describes it.
+// The simulation: docs/internals/testing.md describes it.
 //
 //   kvloft-simulation FIRST_SEED SEEDS [JOBS]   runs them, and prints what they exercised
 //   kvloft-simulation SEED                      replays one, and prints all that happens

@@ -13,7 +13,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
-#include "server/cache/requests.h"
+#include "server/cache/model/requests.h"
 #include "server/core/purge_ledger.h"
 
 namespace kvloft::simulation {

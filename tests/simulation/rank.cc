@@ -91,7 +91,7 @@ Rank::Rank(Cache& cache, const NamespaceSpec& spec, NamespaceId namespace_id, ui
   memory_ = Must(cache.RegisterMemory(attachment_, namespace_id, memory, layouts, tenant_));
 }
 
-TransferParams Rank::ServePeerRead(uint32_t start, uint32_t end) {
+TransferParams Rank::OfferBlocks(uint32_t start, uint32_t end) {
   std::vector<int32_t> ids;
   for (uint32_t position = start; position < end; ++position) {
     ids.insert(ids.end(), {BlockId(position, 0), BlockId(position, 1)});

@@ -37,7 +37,7 @@ class Rank {
   AttachmentId attachment() const { return attachment_; }
   FenceSlot& fence() const { return fence_.slot(0); }
   // Begins a transfer of these positions.
-  TransferParams ServePeerRead(uint32_t start, uint32_t end);
+  TransferParams OfferBlocks(uint32_t start, uint32_t end);
 
   // Between the rank's blocks and its share of a whole chunk.
   void Put(uint32_t group, uint32_t position, absl::Span<const uint64_t> chunk);

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "server/cache/requests.h"
+#include "server/cache/model/requests.h"
 #include "server/policy/policy.h"
 #include "tests/simulation/model.h"
 

@@ -48,7 +48,7 @@ class AskedTier final : public Tier {
   void EraseDead(EraseDone) override {}
   std::vector<PlaceReport> Places() const override { return {}; }
   void Probe(ProbeDone) override {}
-  TierState State() const override { return {.reach = TierScope::kPeers}; }
+  TierState State() const override { return {.traits = kPeerTierTraits}; }
 };
 
 // As when its token file lies on a mount that hangs.
@@ -62,7 +62,7 @@ TEST(PeerOpening, PeersAreAskedOnceAnOpeningThatHungHasEnded) {
   };
   const std::unique_ptr<Tier> tier = Must(OpenTier({.type = &type}));
   EXPECT_FALSE(tier->State().healthy);
-  EXPECT_EQ(tier->State().reach, TierScope::kPeers);
+  EXPECT_EQ(tier->State().traits.source, HitSource::kPeer);
   int answers = 0;
   tier->Ask({}, [&] { ++answers; });
 

@@ -92,6 +92,19 @@ def test_a_purge_that_a_daemon_missed_reaches_it_after_both_are_upgraded(
     wait_until(lambda: load(down, AFTER) == 8, "what was stored since to be shared")
 
 
+def test_an_upgraded_node_brings_no_old_purge_to_a_tier_that_it_first_meets_later(
+    start_released, tmp_path
+):
+    tier = links("fs", tmp_path)[0]
+    member, node = start_released(*tier), start_released(disk="16MiB")
+    store(member, BEFORE)
+    purge(node)
+    upgrade(node).flags = tier
+    node.restart()
+    wait_until(lambda: load(node, BEFORE) == 8, "the fleet's chunks to reach the node")
+    assert load(member, BEFORE) == 8
+
+
 def test_a_purge_reaches_a_drive_that_was_left_out_until_after_the_upgrade(start_released):
     daemon = start_released(disk="16MiB")
     store(daemon, BEFORE)

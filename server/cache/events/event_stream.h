@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/cache/model/namespaces.h"
 #include "server/core/observer.h"
 
 namespace kvloft {
@@ -17,11 +18,6 @@ struct WatchParams {
   std::string tenant;
   // Whether a watch of every namespace leaves out those that are not known to be the tenant's.
   bool own_only = false;
-};
-
-struct GroupName {
-  NamespaceId namespace_id;
-  uint32_t group = 0;
 };
 
 // Consecutive changes of one kind, in one space of one tier.

@@ -18,14 +18,14 @@ constexpr uint64_t kMaxWatches = 64;
 // still ends up right, because the last change of a chunk is in the log and comes last.
 class Events::Stream final : public EventStream {
  public:
-  Stream(Events& events, FairLimiter::Permit place, std::shared_ptr<const Namespace> only,
+  Stream(Events& events, FairLimiter::Permit permit, std::shared_ptr<const Namespace> only,
          const WatchParams& params)
       : events_(events),
-        place_(std::move(place)),
+        permit_(std::move(permit)),
         only_(std::move(only)),
         params_(params),
         next_(events.log_.Join()),
-        listed_level_(params.list_held ? kPoolLevel : events.hierarchy_.end_level()) {
+        listed_level_(params.list_held ? kPoolLevel : events.tiers_.end_level()) {
     for (uint32_t group = 0; only_ != nullptr && group < only_->groups(); ++group) {
       spaces_.insert(only_->space_id(group));
     }
@@ -42,7 +42,7 @@ class Events::Stream final : public EventStream {
   }
 
  private:
-  bool listing() const { return listed_level_ < events_.hierarchy_.end_level(); }
+  bool listing() const { return listed_level_ < events_.tiers_.end_level(); }
 
   bool Wants(SpaceId space) const {
     if (only_ != nullptr) return spaces_.contains(space);
@@ -50,18 +50,18 @@ class Events::Stream final : public EventStream {
   }
 
   void ListSome(std::vector<ChunkChange>& changes) {
-    const Hierarchy& hierarchy = events_.hierarchy_;
+    const TierStack& tiers = events_.tiers_;
     std::vector<ChunkId> ids;
     const ListCursor cursor = listed_level_ == kPoolLevel
-                                  ? hierarchy.pool.arena().List(cursor_, ids)
-                                  : hierarchy.tier(listed_level_).List(cursor_, ids);
+                                  ? tiers.pool().arena().List(cursor_, ids)
+                                  : tiers.tier(listed_level_).List(cursor_, ids);
     for (const ChunkId& id : ids) changes.push_back({id, listed_level_, Change::kStored});
     cursor_ = cursor.value_or(0);
     if (!cursor) ++listed_level_;
   }
 
   Events& events_;
-  const FairLimiter::Permit place_;
+  const FairLimiter::Permit permit_;
   const std::shared_ptr<const Namespace> only_;  // Also keeps it from being forgotten.
   const WatchParams params_;
   absl::flat_hash_set<SpaceId> spaces_;
@@ -70,29 +70,28 @@ class Events::Stream final : public EventStream {
   uint64_t cursor_ = 0;
 };
 
-Events::Events(Hierarchy& hierarchy, const Namespaces& namespaces)
-    : hierarchy_(hierarchy),
+Events::Events(const TierStack& tiers, const Namespaces& namespaces,
+               RemovalReasons& removal_reasons)
+    : tiers_(tiers),
       namespaces_(namespaces),
-      tier_names_{hierarchy.pool.State().name},
-      places_(kMaxWatches, "clients watching events", "close a watch") {
-  for (const Tier* tier : hierarchy.tiers) tier_names_.push_back(tier->State().name);
-  for (Level level = kPoolLevel; level < hierarchy.end_level(); ++level) {
-    Observe(level, [this, level, &removal_reasons = hierarchy.removal_reasons](const ChunkId& id,
-                                                                               Change change) {
-      removal_reasons.Note(id, change);
+      limiter_(kMaxWatches, "clients watching events", "close a watch") {
+  for (Level level = kPoolLevel; level < tiers.end_level(); ++level) {
+    tier_names_.push_back(tiers.StateAt(level).name);
+    Observe(level, [this, level, &removal_reasons](const ChunkId& id, Change change) {
+      removal_reasons.Record(id, change);
       log_.Append({id, level, change});
     });
   }
 }
 
 Events::~Events() {
-  for (Level level = kPoolLevel; level < hierarchy_.end_level(); ++level) Observe(level, nullptr);
+  for (Level level = kPoolLevel; level < tiers_.end_level(); ++level) Observe(level, nullptr);
 }
 
 absl::StatusOr<std::unique_ptr<EventStream>> Events::Watch(std::shared_ptr<const Namespace> only,
                                                            const WatchParams& params) {
-  KVLOFT_ASSIGN_OR_RETURN(FairLimiter::Permit place, places_.Take(params.tenant));
-  return std::make_unique<Stream>(*this, std::move(place), std::move(only), params);
+  KVLOFT_ASSIGN_OR_RETURN(FairLimiter::Permit permit, limiter_.Take(params.tenant));
+  return std::make_unique<Stream>(*this, std::move(permit), std::move(only), params);
 }
 
 absl::StatusOr<std::vector<ChunkEvent>> Events::Locate(const Namespace& space,
@@ -103,13 +102,13 @@ absl::StatusOr<std::vector<ChunkEvent>> Events::Locate(const Namespace& space,
                      " chunks and the limit is ", kMaxKeys, "; send fewer keys at a time"));
   }
   std::vector<ChunkChange> held;
-  for (Level level = kPoolLevel; level < hierarchy_.end_level(); ++level) {
-    if (level != kPoolLevel && hierarchy_.reach(level) == TierScope::kPeers) continue;
+  for (Level level = kPoolLevel; level < tiers_.end_level(); ++level) {
+    if (level != kPoolLevel && !tiers_.traits(level).has_index) continue;
     for (uint32_t group = 0; group < space.groups(); ++group) {
       for (const Key& key : keys) {
         const ChunkId id{space.space_id(group), key};
-        if (level == kPoolLevel ? hierarchy_.pool.arena().Contains(id)
-                                : hierarchy_.tier(level).Contains(id)) {
+        if (level == kPoolLevel ? tiers_.pool().arena().Contains(id)
+                                : tiers_.tier(level).Contains(id)) {
           held.push_back({id, level, Change::kStored});
         }
       }
@@ -119,8 +118,8 @@ absl::StatusOr<std::vector<ChunkEvent>> Events::Locate(const Namespace& space,
 }
 
 void Events::Observe(Level level, const Observer& observer) const {
-  if (level == kPoolLevel) return hierarchy_.pool.arena().Observe(observer);
-  hierarchy_.tier(level).Observe(observer);
+  if (level == kPoolLevel) return tiers_.pool().arena().Observe(observer);
+  tiers_.tier(level).Observe(observer);
 }
 
 std::vector<ChunkEvent> Events::Runs(absl::Span<const ChunkChange> changes) const {

@@ -8,15 +8,16 @@
 #include "common/fair_limiter.h"
 #include "server/cache/events/change_log.h"
 #include "server/cache/events/event_stream.h"
+#include "server/cache/feedback/removal_reasons.h"
 #include "server/cache/model/namespaces.h"
-#include "server/cache/tiering/hierarchy.h"
+#include "server/cache/stack/tier_stack.h"
 
 namespace kvloft {
 
 class Events {
  public:
   // Observes every tier for as long as it exists.
-  Events(Hierarchy& hierarchy, const Namespaces& namespaces);
+  Events(const TierStack& tiers, const Namespaces& namespaces, RemovalReasons& removal_reasons);
   // No stream may be left.
   ~Events();
 
@@ -32,10 +33,10 @@ class Events {
   void Observe(Level level, const Observer& observer) const;
   std::vector<ChunkEvent> Runs(absl::Span<const ChunkChange> changes) const;
 
-  const Hierarchy& hierarchy_;
+  const TierStack& tiers_;
   const Namespaces& namespaces_;
   std::vector<std::string> tier_names_;  // By level.
-  FairLimiter places_;
+  FairLimiter limiter_;
   ChangeLog log_;
 };
 

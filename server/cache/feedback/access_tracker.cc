@@ -2,16 +2,14 @@
 
 #include <algorithm>
 
-#include "server/cache/model/engine_blocks.h"
-#include "server/cache/read/prefix_match.h"
-
 namespace kvloft {
 namespace {
 
-// A capacity that follows the free space wavers by up to this part, which a curve ignores.
+// A capacity that follows the free space fluctuates. A curve ignores changes of up to 1/32.
 constexpr uint64_t kCapacityPerWaver = 32;
 
-// What a position takes: always, and at most.
+// The pages that one position takes. `dense` counts the groups without a window, which store every
+// position. `full` counts all groups.
 struct PositionPages {
   explicit PositionPages(const Chain& chain) {
     for (const GroupSpec& group : chain.space().spec().groups) {
@@ -50,7 +48,7 @@ void AccessTracker::SetCapacity(size_t level, uint64_t capacity_bytes) {
   }
   MutexLock lock(curves_mutex_);
   const auto [least, most] = std::minmax(pages, curve_pages_[level]);
-  // A tier without capacity is away, and is likely to return as it was.
+  // A tier with no capacity is out of service, and is likely to return at its old size.
   if (pages == 0 || most - least <= most / kCapacityPerWaver) return;
   curve_pages_[level] = pages;
   curves_[level] = HitRatioCurve(policy_, pages);
@@ -72,7 +70,7 @@ AccessTracker::Request AccessTracker::NoteLookup(const Chain& chain, uint32_t st
     request.use = predictor.Begin(hashes);
     request.use.tenant = chain.space().tenant_tag();
     for_curves = ForCurves(request.use);
-    // They may be from before a restart.
+    // The predictor may not know these chunks, if they were stored before a restart.
     predictor.SetFate(hashes.subspan(start, hit.held_end - start), Fate::kStored);
     request.fates.reserve(hashes.size() - hit.partial_end);
     for (uint32_t position = start; position < hashes.size(); ++position) {

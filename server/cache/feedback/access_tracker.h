@@ -1,5 +1,6 @@
-// What the cache learns from the chains that it is asked for: which will come back, why a chunk is
-// absent, and what tiers of other sizes would hit. Any thread may call it, under a lock too.
+// Learns from the chains that the cache is asked for. It predicts which will be reused, for the
+// order of eviction. It remembers what became of each chunk, to explain a miss. And it simulates
+// tiers of other sizes, for the hit ratio curves. Any thread may call it, also with a lock held.
 #pragma once
 
 #include <cstdint>
@@ -8,36 +9,35 @@
 #include <vector>
 
 #include "common/mutex.h"
+#include "server/cache/model/chain.h"
+#include "server/cache/model/engine_blocks.h"
+#include "server/cache/model/hit.h"
 #include "server/policy/hit_ratio_curve.h"
 #include "server/policy/reuse_predictor.h"
 #include "server/tiers/tier.h"
 
 namespace kvloft {
 
-class Chain;
-class EngineBlocks;
-struct Hit;
-
 class AccessTracker {
  public:
   struct Request {
     Access use;
-    // Of each position that no group has reached.
+    // What became of each position that no group has reached.
     std::vector<Fate> fates;
   };
 
   AccessTracker(Policy policy, size_t levels);
 
-  // A level's curve begins anew if its capacity has changed by more than a little.
+  // A level's curve starts over if its capacity has changed by more than a little.
   void SetCapacity(size_t level, uint64_t capacity_bytes);
 
-  // The first lookup of a request.
+  // Only for the first lookup of a request. The result is passed to the tiers with Touch.
   Request NoteLookup(const Chain& chain, uint32_t start, const Hit& hit);
   Access NoteStore(const Chain& chain, const EngineBlocks& blocks);
   void NoteFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate);
-  // No copy is left. It remembers that only of a chunk of the first group.
+  // Every copy of the chunk was damaged. Only a chunk of the first group is remembered.
   void NoteDamaged(const ChunkInfo& chunk);
-  // For whatever else touches the chain.
+  // The Access of the request that last used the chain, for anything else that touches it.
   Access Recall(const Chain& chain) const;
 
   // Level 0 is the pool. Capacities are in bytes.
@@ -50,7 +50,8 @@ class AccessTracker {
   const Policy policy_;
   mutable Mutex mutex_;
   uint64_t largest_tier_pages_ ABSL_GUARDED_BY(mutex_) = 0;  // So far.
-  // One for each tenant, so that a flood neither ages another's chunks nor ousts its history.
+  // One for each tenant, so that one tenant's flood neither ages another's chunks nor pushes out
+  // its history.
   std::map<NameTag, ReusePredictor> predictors_ ABSL_GUARDED_BY(mutex_);
   Tick latest_ ABSL_GUARDED_BY(mutex_) = 0;  // The curves' time.
   mutable Mutex curves_mutex_;

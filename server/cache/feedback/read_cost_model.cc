@@ -3,24 +3,24 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/cache/read/prefix_match.h"
-
 namespace kvloft {
 namespace {
 
 // Enough to show whether reads queue up. A probe also ends at half a window, or with one chunk.
 constexpr size_t kProbeChunks = 8;
 
-// Or idle leases would make everybody's hits seem too slow for as long as they last.
+// A lease's reads count as queued only for this long. Otherwise an idle lease would make every
+// other hit seem too slow until it expired.
 constexpr absl::Duration kExpectedFor = absl::Seconds(5);
 constexpr absl::Duration kDropInterval = absl::Seconds(1);
 
-// How often a chunk was too slow, as the history has it. There, 0 is taken.
+// How often a chunk was too slow, as values in the ghost table, which reserves 0 for "absent".
 constexpr uint32_t kNever = 1;
 constexpr uint32_t kOnce = 2;
 constexpr uint32_t kTwice = 3;
 
-// A tier that seems to take any number of reads at a time is sent only so many.
+// A tier that has shown no limit to its bandwidth is still bounded by how many bytes the promoter
+// keeps in flight (Little's law).
 ReadSpeed WithinLimit(ReadSpeed speed, uint64_t reading_bytes) {
   if (speed.bandwidth_is_limit || speed.latency == absl::ZeroDuration()) return speed;
   const double most = static_cast<double>(reading_bytes) / absl::ToDoubleSeconds(speed.latency);
@@ -114,7 +114,8 @@ void ReadCostModel::Shorten(const Chain& chain, uint32_t start,
   for (uint32_t level = 1; level < sources_.size(); ++level) AddProbe(level, chain, hit);
 }
 
-// Only if the request leaves the tier's chunks unread, all of them.
+// A tier that is judged too slow is never read, so its speed would never be measured again. This
+// adds a few reads now and then, if the request restores none of the tier's chunks.
 void ReadCostModel::AddProbe(uint32_t level, const Chain& chain, Hit& hit) {
   auto found = std::ranges::find(hit.chunks, level, &FoundChunk::level);
   if (found == hit.chunks.end()) return;
@@ -133,27 +134,28 @@ void ReadCostModel::AddProbe(uint32_t level, const Chain& chain, Hit& hit) {
   }
 }
 
-std::shared_ptr<const void> ReadCostModel::Expect(const Chain& chain, const Hit& hit) {
-  if (!hit.below_pool) return nullptr;
-  std::vector<std::pair<Level, uint64_t>> expected;
-  expected.reserve(hit.chunks.size());
+ReadCostModel::ExpectedReads::ExpectedReads(ReadCostModel& model, const Chain& chain,
+                                            const Hit& hit)
+    : model_(model) {
+  if (!hit.below_pool) return;
+  chunks_.reserve(hit.chunks.size());
   const absl::Span<const uint64_t> hashes = chain.hashes();
-  const absl::Time until = clock_.Now() + kExpectedFor;
-  {
-    MutexLock lock(mutex_);
-    for (const FoundChunk& found : hit.chunks) {
-      if (found.level == kPoolLevel) continue;
-      const uint64_t hash = hashes[found.index];
-      Queued& queued = sources_[found.level].Enqueue(hash, chain.At(found.index).size_bytes);
-      ++queued.expected;
-      queued.expected_until = until;
-      expected.emplace_back(found.level, hash);
-    }
+  const absl::Time until = model.clock_.Now() + kExpectedFor;
+  MutexLock lock(model.mutex_);
+  for (const FoundChunk& found : hit.chunks) {
+    if (found.level == kPoolLevel) continue;
+    const uint64_t hash = hashes[found.index];
+    Queued& queued = model.sources_[found.level].Enqueue(hash, chain.At(found.index).size_bytes);
+    ++queued.expected;
+    queued.expected_until = until;
+    chunks_.emplace_back(found.level, hash);
   }
-  return {this, [this, expected = std::move(expected)](const void* /*unused*/) {
-            MutexLock lock(mutex_);
-            for (const auto& [level, hash] : expected) sources_[level].Dequeue(hash, false);
-          }};
+}
+
+ReadCostModel::ExpectedReads::~ExpectedReads() {
+  if (chunks_.empty()) return;
+  MutexLock lock(model_.mutex_);
+  for (const auto& [level, hash] : chunks_) model_.sources_[level].Dequeue(hash, false);
 }
 
 void ReadCostModel::NoteTooSlow(const Chain& chain, const Hit& hit) {

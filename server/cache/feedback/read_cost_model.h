@@ -1,15 +1,19 @@
-// How long the secondary tiers would take to read, and so how much of a hit is worth restoring. Any
-// thread may call it, under a lock too.
+// Estimates how long the secondary tiers would take to deliver a hit, from their measured speed and
+// their queues, and so how much of the hit is quicker to restore than to compute. Any thread may
+// call it, also with a lock held.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "common/clock.h"
 #include "common/mutex.h"
+#include "server/cache/model/chain.h"
+#include "server/cache/model/hit.h"
 #include "server/policy/ghost_table.h"
 #include "server/policy/restore_choice.h"
 #include "server/policy/shards.h"
@@ -17,10 +21,6 @@
 
 namespace kvloft {
 
-class Chain;
-struct Hit;
-
-// Levels are those of the Hierarchy.
 class ReadCostModel {
  public:
   // How much may be asked of a tier at a time: by one load, and by all together.
@@ -28,6 +28,21 @@ class ReadCostModel {
     uint64_t window_bytes = 0;
     uint64_t window_chunks = 0;
     uint64_t reading_bytes = 0;
+  };
+
+  // Counts a lease's chunks as queued at their tiers, so that other lookups see the load coming.
+  // That ends when a chunk has been read, when this is destroyed, or when the lease has been idle
+  // too long.
+  class ExpectedReads {
+   public:
+    ExpectedReads(ReadCostModel& model, const Chain& chain, const Hit& hit);
+    ExpectedReads(const ExpectedReads&) = delete;
+    ExpectedReads& operator=(const ExpectedReads&) = delete;
+    ~ExpectedReads();
+
+   private:
+    ReadCostModel& model_;
+    std::vector<std::pair<Level, uint64_t>> chunks_;  // Each by the hash of its id.
   };
 
   ReadCostModel(size_t levels, const Clock& clock) : clock_(clock), sources_(levels) {}
@@ -40,12 +55,9 @@ class ReadCostModel {
   // chunk that any of the boundaries needs.
   void Shorten(const Chain& chain, uint32_t start, absl::Span<const uint32_t> boundaries,
                const PrefillCost& prefill, Hit& hit);
-  // The hit's chunks are in their tiers' queues until they are read, or the result is let go of,
-  // or they have gone unread for so long that their lease seems idle.
-  std::shared_ptr<const void> Expect(const Chain& chain, const Hit& hit);
 
-  // Once for each request. A chunk that two have computed afresh is worth a copy in the pool,
-  // although a slow tier holds it. TakeWantedInPool says so once.
+  // Called once for each request. A chunk that two requests have recomputed because its tier is too
+  // slow deserves a copy in the pool. TakeWantedInPool then returns true for it, once.
   void NoteTooSlow(const Chain& chain, const Hit& hit);
   bool TakeWantedInPool(const ChunkId& id);
 
@@ -54,7 +66,7 @@ class ReadCostModel {
  private:
   struct Queued {
     uint32_t size_bytes = 0;
-    uint32_t expected = 0;  // By so many leases.
+    uint32_t expected = 0;  // The number of leases that expect it.
     bool reading = false;
     absl::Time expected_until = absl::InfinitePast();
   };

@@ -1,5 +1,5 @@
-// Which chunks were lately purged or expired, so that a miss can say so. It forgets the oldest. Any
-// thread may call it, under a tier's lock too.
+// Remembers which chunks were recently purged or expired, so that a miss can give that reason. It
+// forgets the oldest. Any thread may call it, also with a tier's lock held.
 #pragma once
 
 #include <atomic>
@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "common/mutex.h"
-#include "server/cache/reasons.h"
+#include "server/cache/model/reasons.h"
 #include "server/core/chunk.h"
 #include "server/core/observer.h"
 #include "server/policy/ghost_table.h"
@@ -16,7 +16,7 @@ namespace kvloft {
 
 class RemovalReasons {
  public:
-  void Note(const ChunkId& id, Change change) {
+  void Record(const ChunkId& id, Change change) {
     const bool ends = change == Change::kPurged || change == Change::kExpired;
     if (!ends && !(any_ && change == Change::kStored)) return;
     const uint64_t hash = StableHash(id);

@@ -3,8 +3,6 @@
 #include <cstring>
 #include <vector>
 
-#include "server/cache/read/prefix_match.h"
-
 namespace kvloft {
 namespace {
 
@@ -30,7 +28,7 @@ TierAdmission::TierAdmission(const Tier& tier, uint32_t level, const TierConfig&
       level_(level),
       clock_(clock),
       learns_(!config.admit_all && !config.read_only),
-      shared_(tier.State().reach == TierScope::kShared),
+      shared_(tier.State().traits.shared),
       admission_({.admit_all = config.admit_all, .budget_bytes_per_day = config.write_budget_bytes},
                  clock.Now()) {}
 
@@ -80,7 +78,7 @@ void TierAdmission::Tick() {
   read_by_others_bytes_ = read_bytes;
 }
 
-void TierAdmission::NoteLent(uint64_t size_bytes) {
+void TierAdmission::RecordPeerRead(uint64_t size_bytes) {
   MutexLock lock(mutex_);
   admission_.NoteReadElsewhere(size_bytes);
 }

@@ -1,19 +1,18 @@
-// Tells one secondary tier's Admission what the cache is asked for, and asks it what to write. Any
-// thread may call it, under a lock too.
+// The admission policy of one secondary tier, behind a lock. It hears of every lookup, and tells
+// the tier's Cascade which chunks are worth writing. Any thread may call it, also with a lock held.
 #pragma once
 
 #include <cstdint>
 
 #include "common/clock.h"
 #include "common/mutex.h"
+#include "server/cache/model/chain.h"
+#include "server/cache/model/hit.h"
 #include "server/policy/admission.h"
 #include "server/tiers/tier.h"
 #include "server/tiers/tier_config.h"
 
 namespace kvloft {
-
-class Chain;
-struct Hit;
 
 class TierAdmission {
  public:
@@ -22,13 +21,14 @@ class TierAdmission {
   // See AdmissionOptions.
   void SetSizes(uint64_t capacity_bytes, uint64_t above_bytes);
 
-  // Of every lookup and prefetch.
+  // Called for every lookup and prefetch.
   void NoteLookup(const Chain& chain, uint32_t start, const Hit& hit, bool new_request);
-  // `indexes` are those of the chain's chunks that the tier lacks, tail first.
+  // `indexes` are those of the chain's chunks that the tier lacks, tail first. `promised` means
+  // that a timed pin is waiting for them.
   Admission::Verdict Judge(const Chain& chain, absl::Span<const size_t> indexes, uint32_t request,
                            bool promised);
-  // A peer has read so much from the tier.
-  void NoteLent(uint64_t size_bytes);
+  // A peer has read this much from the tier.
+  void RecordPeerRead(uint64_t size_bytes);
   // Now and then asks a shared tier what other daemons have read.
   void Tick();
 

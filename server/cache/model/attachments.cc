@@ -166,7 +166,7 @@ EngineStats Attachment::Stats() const {
 }
 
 Attachments::Attachments()
-    : places_(kMaxAttachments, "attachments", "close some clients"),
+    : limiter_(kMaxAttachments, "attachments", "close some clients"),
       pieces_(MemoryBudget::OfProcess().ScaledBound(kMaxPieces), "pieces in all layouts",
               "unregister some memory") {}
 
@@ -176,10 +176,10 @@ absl::StatusOr<AttachmentId> Attachments::Add(EngineInfo engine) {
   }
   engine.ranks = std::max(engine.ranks, 1U);
   const AttachmentId id = AttachmentId::Random();
-  KVLOFT_ASSIGN_OR_RETURN(FairLimiter::Permit place, places_.Take(engine.tenant));
+  KVLOFT_ASSIGN_OR_RETURN(FairLimiter::Permit permit, limiter_.Take(engine.tenant));
   MutexLock lock(mutex_);
   attachments_[id] =
-      WithPermits(std::make_shared<Attachment>(std::move(engine), added_++), std::move(place));
+      WithPermits(std::make_shared<Attachment>(std::move(engine), added_++), std::move(permit));
   return id;
 }
 

@@ -1,4 +1,6 @@
-// The clients that are attached, and the memory that each has registered. Any thread may call it.
+// The clients that are attached, and the memory that each has registered. An attachment lasts as
+// long as its client's liveness stream, and owns its leases and unfinished stores. Any thread may
+// call it.
 #pragma once
 
 #include <atomic>
@@ -18,7 +20,7 @@ namespace kvloft {
 
 // A rank's memory, and how the chunks of one namespace lie in it. Immutable.
 struct Registration {
-  // `pieces` is kept for as long as the layouts are.
+  // The permit `pieces` is held for as long as the layouts exist.
   static absl::StatusOr<std::shared_ptr<const Registration>> Create(
       std::shared_ptr<const Namespace> space, std::shared_ptr<EngineMemory> memory,
       const std::vector<LayoutSpec>& specs, FairLimiter::Permit pieces = nullptr);
@@ -37,7 +39,7 @@ class Attachment {
   uint64_t number() const { return number_; }
   const std::string& tenant() const { return engine_.tenant; }
   bool ended() const { return ended_; }
-  // Lets go of the registrations. Transfers under way keep theirs until their copies have ended.
+  // Releases the registrations. Transfers under way keep theirs until their copies have ended.
   void End();
 
   absl::StatusOr<UniqueFd> OpenFence();
@@ -93,7 +95,7 @@ class Attachments {
   uint64_t TransfersOf(absl::string_view tenant) const;
 
  private:
-  FairLimiter places_;
+  FairLimiter limiter_;
   FairLimiter pieces_;
   mutable Mutex mutex_;
   absl::flat_hash_map<AttachmentId, std::shared_ptr<Attachment>> attachments_

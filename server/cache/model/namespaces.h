@@ -1,25 +1,36 @@
-// The namespaces that clients have opened. Any thread may call it.
+// The namespaces that clients have opened. A namespace stands for everything besides the tokens
+// that decides a chunk's bytes: the tenant, the model and the geometry. Any thread may call it.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "common/mutex.h"
-#include "server/cache/events/event_stream.h"
-#include "server/cache/requests.h"
-#include "server/cache/tiering/hierarchy.h"
+#include "server/cache/model/reasons.h"
+#include "server/cache/model/requests.h"
 #include "server/core/chunk.h"
 
 namespace kvloft {
 
 inline constexpr size_t kMaxKeys = 131072;
 
-// See NamespaceStats.
+// One group of layers of one namespace.
+struct GroupName {
+  NamespaceId namespace_id;
+  uint32_t group = 0;
+};
+
+struct TokenCounters {
+  std::atomic<uint64_t> lookup = 0;
+  std::atomic<uint64_t> hit = 0;
+  ReasonCounts<Miss> missed;
+};
+
+// NamespaceStats explains the fields.
 struct RequestCounters {
   std::atomic<uint64_t> lookups = 0;
   std::atomic<uint64_t> short_lookups = 0;
@@ -36,12 +47,13 @@ class Namespace {
   NameTag name_tag() const { return unstamped_.name; }
   uint32_t groups() const { return spaces_.size(); }
   SpaceId space_id(uint32_t group) const { return spaces_[group]; }
-  // Whether every leading part of a hit is a hit too, and is one run of bytes.
+  // Whether it has one group and no window. Every prefix of a hit is then a hit too, and is one run
+  // of bytes.
   bool plain() const { return groups() == 1 && spec_.groups[0].window_chunks == 0; }
   TokenCounters& tokens() const { return tokens_; }
   RequestCounters& requests() const { return requests_; }
 
-  // Its origin has only the tags.
+  // The chunk's origin has the tags of the tenant and the name, but no time or generation yet.
   ChunkInfo Chunk(uint32_t group, uint32_t position, const Key& key) const {
     return {{spaces_[group], key},
             static_cast<uint32_t>(spec_.groups[group].chunk_bytes),
@@ -56,40 +68,6 @@ class Namespace {
   std::vector<SpaceId> spaces_;
   mutable TokenCounters tokens_;
   mutable RequestCounters requests_;
-};
-
-// The chunks of a prompt in every group, head first: that of position p and group g is at
-// p * groups + g. Any thread may call it.
-class Chain {
- public:
-  // A store and a lease have a `stamp`, which says when they began.
-  Chain(std::shared_ptr<const Namespace> space, absl::Span<const Key> keys,
-        const Origin& stamp = {});
-
-  const Namespace& space() const { return *namespace_; }
-  const Origin& stamp() const { return stamp_; }
-  absl::Span<const ChunkId> ids() const { return ids_; }
-  uint32_t positions() const { return positions_; }
-  // The StableHash of each chunk, and of the first chunk of each position. The first use computes
-  // them.
-  absl::Span<const uint64_t> hashes() const;
-  absl::Span<const uint64_t> position_hashes() const;
-  size_t Index(uint32_t position, uint32_t group) const {
-    return size_t{position} * namespace_->groups() + group;
-  }
-  uint32_t GroupAt(size_t index) const { return index % namespace_->groups(); }
-  ChunkInfo At(size_t index) const {
-    return namespace_->Chunk(GroupAt(index), index / namespace_->groups(), ids_[index].key);
-  }
-
- private:
-  const std::shared_ptr<const Namespace> namespace_;
-  const Origin stamp_;
-  const uint32_t positions_;
-  std::vector<ChunkId> ids_;
-  mutable std::once_flag hashed_;
-  mutable std::vector<uint64_t> hashes_;
-  mutable std::vector<uint64_t> position_hashes_;  // Empty with one group.
 };
 
 // Checks the length of a call's chain, and that `start` lies within it.

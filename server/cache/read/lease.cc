@@ -3,29 +3,20 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/cache/feedback/miss_accounting.h"
-
 namespace kvloft {
-namespace {
 
-void CountHit(Hierarchy& hierarchy, const Namespace& space, Level level, uint64_t tokens) {
-  hierarchy.tokens.hit += tokens;
-  hierarchy.counters[level].hit_tokens += tokens;
-  space.tokens().hit += tokens;
-}
-
-}  // namespace
-
-Lease::Lease(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, std::shared_ptr<Hit> hit,
+Lease::Lease(const Retention& retention, ReadCostModel& read_costs, HitAccounting& accounting,
+             std::shared_ptr<const Chain> chain, std::shared_ptr<Hit> hit,
              const LookupParams& params)
-    : hierarchy_(hierarchy),
+    : retention_(retention),
+      accounting_(accounting),
       chain_(std::move(chain)),
       start_(params.start),
       hit_(std::move(hit)),
       readers_(params.readers),
       counts_misses_(params.counts_misses),
       last_chunk_tokens_(params.last_chunk_tokens),
-      expected_reads_(hierarchy.read_costs.Expect(*chain_, *hit_)),
+      expected_reads_(read_costs, *chain_, *hit_),
       unsettled_(end() - start_) {}
 
 Lease::~Lease() {
@@ -38,8 +29,8 @@ Lease::~Lease() {
     --unloaded;
   }
   if (!counts_misses_) return;
-  CountMiss(hierarchy_, chain_->space(), purged() ? Miss::kPurged : Miss::kNotLoaded,
-            uint64_t{unloaded} * chain_->space().spec().chunk_tokens);
+  accounting_.CountMiss(chain_->space(), purged() ? Miss::kPurged : Miss::kNotLoaded,
+                        uint64_t{unloaded} * chain_->space().spec().chunk_tokens);
 }
 
 bool Lease::IsPinned(uint32_t position) {
@@ -79,7 +70,7 @@ bool Lease::Settle(uint32_t start, uint32_t arrived_end, uint32_t end, Miss fail
     for (; found != chunks.end() && found->index < chain_->Index(at + 1, 0); ++found) {
       if (position.readers_left > 0) continue;
       found->pin = {};
-      found->hold = nullptr;
+      found->tier_pin = nullptr;
     }
   }
   return unsettled_ == 0;
@@ -89,11 +80,11 @@ void Lease::Count(uint32_t at) const {
   const Position& position = positions_[at - start_];
   const bool is_short = last_chunk_tokens_ > 0 && at + 1 == chain_->positions();
   const uint64_t tokens = is_short ? last_chunk_tokens_ : chain_->space().spec().chunk_tokens;
-  if (!counts_misses_) CountLookup(hierarchy_, chain_->space(), tokens);
+  if (!counts_misses_) accounting_.CountLookup(chain_->space(), tokens);
   if (position.failure) {
-    CountMiss(hierarchy_, chain_->space(), *position.failure, tokens);
+    accounting_.CountMiss(chain_->space(), *position.failure, tokens);
   } else {
-    CountHit(hierarchy_, chain_->space(), position.level, tokens);
+    accounting_.CountHit(chain_->space(), position.level, tokens);
   }
 }
 

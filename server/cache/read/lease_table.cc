@@ -15,9 +15,9 @@ constexpr size_t kRememberedRequests = 65536;
 
 }  // namespace
 
-LeaseTable::LeaseTable(Hierarchy& hierarchy)
-    : hierarchy_(hierarchy),
-      places_(kMaxLeases, "leases", "release unused hits"),
+LeaseTable::LeaseTable(const Clock& clock)
+    : clock_(clock),
+      limiter_(kMaxLeases, "leases", "release unused hits"),
       chunks_(MemoryBudget::OfProcess().ScaledBound(kMaxLeasedChunks), "chunks in all leases",
               "release unused hits") {}
 
@@ -52,11 +52,10 @@ absl::Status LeaseTable::Add(LeaseId id, std::shared_ptr<Lease> lease,
                              std::shared_ptr<Attachment> owner, std::optional<RequestKey> request,
                              absl::Duration lifetime) {
   if (lifetime <= absl::ZeroDuration()) lifetime = kDefaultLifetime;
-  Entry entry{std::move(lease), std::move(owner), request, lifetime,
-              hierarchy_.clock.Now() + lifetime};
+  Entry entry{std::move(lease), std::move(owner), request, lifetime, clock_.Now() + lifetime};
   const Chain& chain = entry.lease->chain();
   const std::string& tenant = chain.space().spec().tenant;
-  KVLOFT_ASSIGN_OR_RETURN(entry.place, places_.Take(tenant));
+  KVLOFT_ASSIGN_OR_RETURN(entry.permit, limiter_.Take(tenant));
   KVLOFT_ASSIGN_OR_RETURN(entry.chunks, chunks_.Take(tenant, chain.ids().size()));
   MutexLock lock(mutex_);
   // Under the lock, so that EndOrphans cannot miss the lease.
@@ -72,15 +71,14 @@ std::shared_ptr<Lease> LeaseTable::FindForLoad(LeaseId id, absl::string_view ten
   MutexLock lock(mutex_);
   Entry* const entry = Find(id, tenant);
   if (entry == nullptr) return nullptr;
-  entry->expiry = hierarchy_.clock.Now() + entry->lifetime;
+  entry->expiry = clock_.Now() + entry->lifetime;
   return entry->lease;
 }
 
 void LeaseTable::Renew(LeaseId id) {
   MutexLock lock(mutex_);
   const auto found = entries_.find(id);
-  if (found != entries_.end())
-    found->second.expiry = hierarchy_.clock.Now() + found->second.lifetime;
+  if (found != entries_.end()) found->second.expiry = clock_.Now() + found->second.lifetime;
 }
 
 void LeaseTable::AfterLoad(LeaseId id, bool delivered, bool settled) {
@@ -100,7 +98,7 @@ void LeaseTable::Release(LeaseId id, absl::string_view tenant) {
 }
 
 void LeaseTable::EndExpired() {
-  const absl::Time now = hierarchy_.clock.Now();
+  const absl::Time now = clock_.Now();
   {
     MutexLock lock(mutex_);
     if (now < next_expiry_) return;

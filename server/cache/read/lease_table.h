@@ -1,5 +1,6 @@
-// Keeps leases until they are loaded, released, replaced or too old, and remembers which request
-// has which. Any thread may call it.
+// Holds each lease until it is loaded, released, replaced or expired. It also remembers recent
+// requests, because an engine repeats a lookup while the request waits, and its tokens must be
+// counted once. Any thread may call it.
 #pragma once
 
 #include <deque>
@@ -8,6 +9,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "common/clock.h"
 #include "common/fair_limiter.h"
 #include "common/mutex.h"
 #include "server/cache/model/attachments.h"
@@ -33,12 +35,12 @@ class LeaseTable {
   // A request as its earlier lookups left it.
   struct Earlier {
     Request request;
-    std::shared_ptr<Lease> lease;  // It has ended, and its chunks are kept until this goes.
+    std::shared_ptr<Lease> lease;  // Its former lease, whose pins last until this goes.
   };
 
-  explicit LeaseTable(Hierarchy& hierarchy);
+  explicit LeaseTable(const Clock& clock);
 
-  // The request has been looked up, and now has this lease or none.
+  // Records a lookup of the request, whose `lease` replaces any that it had.
   Earlier NoteRequest(const RequestKey& key, const LookupParams& params,
                       std::optional<LeaseId> lease);
   // `owner` may be null, and `lifetime` zero for the default.
@@ -58,7 +60,7 @@ class LeaseTable {
   void EndPurged();
   void EndAll();
   size_t size() const;
-  size_t HeldBy(absl::string_view tenant) const { return places_.HeldBy(tenant); }
+  size_t HeldBy(absl::string_view tenant) const { return limiter_.HeldBy(tenant); }
 
  private:
   struct Entry {
@@ -67,7 +69,7 @@ class LeaseTable {
     std::optional<RequestKey> request;
     absl::Duration lifetime;
     absl::Time expiry;
-    FairLimiter::Permit place;
+    FairLimiter::Permit permit;
     FairLimiter::Permit chunks;
   };
 
@@ -77,8 +79,8 @@ class LeaseTable {
   template <typename Predicate>
   void EndIf(Predicate ends);
 
-  Hierarchy& hierarchy_;
-  FairLimiter places_;
+  const Clock& clock_;
+  FairLimiter limiter_;
   FairLimiter chunks_;
 
   mutable Mutex mutex_;

@@ -5,7 +5,6 @@
 
 #include "common/status.h"
 #include "server/cache/read/load_pins.h"
-#include "server/cache/tiering/verify_read.h"
 #include "server/core/running_checksums.h"
 
 namespace kvloft {
@@ -58,40 +57,43 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
   Load(LoadPath& loads, std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
        std::shared_ptr<Lease> lease, absl::Span<const FoundChunk> chunks, Timeouts timeouts,
        TransferDone done)
-      : ticket_(loads.hierarchy_.activity.Issue()),
+      : inflight_(loads.runtime_.inflight.Begin()),
         loads_(loads),
-        hierarchy_(loads.hierarchy_),
+        pool_(loads.tiers_.pool()),
+        clock_(loads.runtime_.clock),
         others_(others),
         lease_id_(lease_id),
         stamp_(lease->chain().stamp()),
-        began_(hierarchy_.clock.Now()),
+        began_(clock_.Now()),
         timeouts_(timeouts),
         blocks_(std::move(blocks)),
         lease_(std::move(lease)),
         chunks_(chunks),
         done_(std::move(done)),
-        pins_(hierarchy_, *lease_, chunks, absl::HashOf(lease_id) | 1),
+        pins_(pool_.arena(), loads.retention_, clock_, *lease_, chunks, absl::HashOf(lease_id) | 1),
         copied_(chunks.size()),
         end_(chunks.size()),
         last_progress_(began_) {}
 
   LeaseId lease_id() const { return lease_id_; }
 
+  // Starts the load, and at each tick ends it if it is cancelled, purged or overdue.
   void Check(bool abort) {
-    // These take locks that all loads share, and so not under the one that this load's GPU needs.
-    const bool purged = hierarchy_.retention.Purged(stamp_);
+    // These two take locks that all loads share. They come before this load's own lock, so that
+    // waiting for them does not hold up its next batch.
+    const bool purged = loads_.retention_.Purged(stamp_);
     const absl::Time expiry = pins_.FindExpiry();
     Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       pins_.SetExpiry(expiry);
       if (abort || !blocks_->Wanted()) Fail(leading_, Miss::kCancelled);
       if (purged) Fail(leading_, Miss::kPurged);
-      if (hierarchy_.clock.Now() >= Deadline()) Fail(leading_, Miss::kDeadline);
+      if (clock_.Now() >= Deadline()) Fail(leading_, Miss::kDeadline);
     });
   }
 
-  // This thread has just checksummed the chunk, so it is the quickest to copy it, and wakes no
-  // other.
-  void Arrived(size_t tag, std::shared_ptr<const Resident> chunk, Miss failure) override {
+  // The promoter's callback. This thread has just checksummed the chunk and has it in its CPU
+  // cache, so it begins the copy itself and wakes no other thread.
+  void Arrived(size_t tag, std::shared_ptr<const LoadedChunk> chunk, Miss failure) override {
     EngineMemory::Step copy;
     Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       --fetching_chunks_;
@@ -108,7 +110,7 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
  private:
   struct Ready {
     size_t at;  // In chunks_.
-    std::shared_ptr<const Resident> resident;
+    std::shared_ptr<const LoadedChunk> loaded;
     bool damaged = false;
   };
 
@@ -140,8 +142,9 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
                     last_progress_ + timeouts_.progress.value_or(absl::InfiniteDuration()));
   }
 
-  // How many positions lie whole before `chunks_[at]`, with those of the load's earlier parts. It
-  // is 0 if every group has a window, since a leading part then holds nothing to go on from.
+  // How many complete positions lie before `chunks_[at]`, with those of the load's earlier parts.
+  // It is 0 if every group has a window, since an engine then cannot resume from a prefix of the
+  // hit.
   uint32_t PositionsBefore(size_t at) const {
     if (std::ranges::count(lease_->chain().space().spec().groups, 0U, &GroupSpec::window_chunks) ==
         0) {
@@ -165,12 +168,13 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
     failure_ = reason;
   }
 
-  void AddReady(size_t at, std::shared_ptr<const Resident> resident)
+  void AddReady(size_t at, std::shared_ptr<const LoadedChunk> loaded)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     ready_bytes_ += ChunkAt(at).size_bytes;
-    ready_.push_back({at, std::move(resident)});
+    ready_.push_back({at, std::move(loaded)});
   }
 
+  // Moves the next chunks to `ready_`, or fetches them, until the window is full.
   void Gather() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     for (; next_ < end_; ++next_) {
       const auto [window_bytes, window_chunks] = loads_.promoter_.WindowOf(chunks_[next_].level);
@@ -186,7 +190,7 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
       Pin pin = pins_.Take(next_, chunk.id);
       if (pin && pin.trusted()) {
         AddReady(next_,
-                 std::make_shared<Resident>(Resident{hierarchy_.pool.Pages(pin), std::move(pin)}));
+                 std::make_shared<LoadedChunk>(LoadedChunk{pool_.Pages(pin), std::move(pin)}));
       } else {
         Fetch(next_);
       }
@@ -208,7 +212,7 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
   }
 
   bool MustVerify(const Ready& ready) const {
-    return !ready.resident->just_verified && CanVerify(ready.at);
+    return !ready.loaded->just_verified && CanVerify(ready.at);
   }
 
   // Null unless there is something to verify, and every byte of the members passes by in order.
@@ -227,16 +231,17 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
   // has only just been stored, and has no checksum to compare with.
   void Verify(std::vector<Ready>& members, const RunningChecksums* checksums) const {
     for (size_t i = 0; i < members.size(); ++i) {
-      const Resident& resident = *members[i].resident;
-      if (!MustVerify(members[i]) || !resident.pin.sealed()) continue;
+      const LoadedChunk& loaded = *members[i].loaded;
+      if (!MustVerify(members[i]) || !loaded.pin.sealed()) continue;
       std::optional<uint64_t> checksum = checksums != nullptr ? checksums->Of(i) : std::nullopt;
-      if (!checksum) checksum = Checksum(resident.pin.chunk(), resident.pages);
-      members[i].damaged = *checksum != resident.pin.placement().checksum;
-      if (members[i].damaged) DropDamaged(hierarchy_, resident.pin);
+      if (!checksum) checksum = Checksum(loaded.pin.chunk(), loaded.pages);
+      members[i].damaged = *checksum != loaded.pin.placement().checksum;
+      if (members[i].damaged) loads_.verifier_.DropFromPool(loaded.pin);
     }
   }
 
-  // False if there is nothing more to do for now. With `here`, the caller takes a part in the copy.
+  // Starts the copy of one batch. False if there is nothing more to do for now. With `here`, the
+  // copy may be returned there, for the caller to run once it has released the lock.
   bool StartBatch(EngineMemory::Step* here = nullptr) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (ready_.empty() || batches_ == blocks_->memory().batches_in_flight()) return false;
     Batch batch;
@@ -247,7 +252,7 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
       ready_bytes_ -= chunk.size_bytes;
       if (ready.at >= end_) continue;
       blocks_->Plan(Direction::kToEngine, chunk, lease_->chain().GroupAt(chunks_[ready.at].index),
-                    ready.resident->pages, batch);
+                    ready.loaded->pages, batch);
       members.push_back(std::move(ready));
     }
     if (members.empty()) return true;
@@ -260,7 +265,7 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
     RunningChecksums* const running = checksums.get();
     EngineMemory::Done done = [self = shared_from_this(), members = std::move(members),
                                checksums = std::move(checksums), size_bytes = batch.CopyBytes(),
-                               began = hierarchy_.clock.Now()](const absl::Status& status) mutable {
+                               began = clock_.Now()](const absl::Status& status) mutable {
       self->Copied(members, checksums.get(), size_bytes, began, status);
     };
     if (running != nullptr) {
@@ -282,11 +287,11 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
               absl::Time began, const absl::Status& status) {
     blocks_->Unclaim();
     if (status.ok()) Verify(members, checksums);
-    for (Ready& member : members) member.resident = nullptr;
-    const absl::Time now = hierarchy_.clock.Now();
+    for (Ready& member : members) member.loaded = nullptr;
+    const absl::Time now = clock_.Now();
     if (status.ok()) {
-      hierarchy_.counters[kPoolLevel].read_bytes += size_bytes;
-      hierarchy_.counters[kPoolLevel].read_latency.Record(now - began);
+      loads_.tiers_.counters(kPoolLevel).read_bytes += size_bytes;
+      loads_.tiers_.counters(kPoolLevel).read_latency.Record(now - began);
     } else {
       blocks_->NoteError(status);
     }
@@ -305,29 +310,30 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
     });
   }
 
-  // Runs once, after which no step changes anything. All is let go of before the answer.
+  // Runs once, without the lock, since no step changes anything after `finished_`. It releases
+  // everything before it answers.
   void Finish() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     const Chain& chain = lease_->chain();
     const uint32_t start = blocks_->start();
     const auto end = static_cast<uint32_t>(blocks_->end());
     TransferResult result{.count = end - start};
     // A call for no chunks is how a client gives up the later parts.
-    const bool short_of_it =
+    const bool fell_short =
         delivered_ < chunks_.size() || (start == end && others_.chunks_after > 0);
-    if (short_of_it) {
+    if (fell_short) {
       result = {chain.space().plain() ? static_cast<uint32_t>(delivered_) : 0, NameOf(failure_)};
-      if (failure_ == Miss::kDamaged) SuspectTheUnread();
+      if (failure_ == Miss::kDamaged) SuspectUnreadChunks();
     }
-    LeaveToThePatrol();
-    // Promoted chunks came in head first.
+    QueueForPatrol();
+    // Promoted chunks entered the pool head first, so the head would be evicted first. Touch
+    // reverses that.
     if (promotes_) {
-      hierarchy_.pool.arena().Touch(chain.ids().first(chain.Index(end, 0)),
-                                    hierarchy_.access_tracker.Recall(chain));
+      pool_.arena().Touch(chain.ids().first(chain.Index(end, 0)), loads_.accesses_.Recall(chain));
     }
-    Settle(result.count, short_of_it);
+    Settle(result.count, fell_short);
     lease_ = nullptr;
     blocks_ = nullptr;
-    loads_.latency_.Record(hierarchy_.clock.Now() - began_);
+    loads_.latency_.Record(clock_.Now() - began_);
     {
       MutexLock lock(loads_.mutex_);
       loads_.loads_.erase(shared_from_this());
@@ -335,15 +341,15 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
     std::exchange(done_, nullptr)(std::move(result));
   }
 
-  void LeaveToThePatrol() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  void QueueForPatrol() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     std::vector<ChunkId> ids;
     for (size_t at = 0; at < std::min(leading_, PatrolQueue::kMaxChunks); ++at) {
       if (chunks_[at].level == kPoolLevel && !CanVerify(at)) ids.push_back(ChunkAt(at).id);
     }
-    if (!ids.empty()) hierarchy_.patrol_queue.AddUnchecked(ids);
+    if (!ids.empty()) loads_.verifier_.patrol_queue().AddUnchecked(ids);
   }
 
-  void SuspectTheUnread() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  void SuspectUnreadChunks() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     for (size_t at = leading_; at < chunks_.size(); ++at) {
       if (!copied_[at]) Suspect(ChunkAt(at).id);
     }
@@ -354,28 +360,30 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
   }
 
   void Suspect(const ChunkId& id) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    hierarchy_.suspects.Add(id);
+    loads_.verifier_.suspects().Add(id);
     if (!pool_damaged_) return;
     // A store replaces the pool's copy of a suspect only if that is not trusted.
-    if (const Pin pin = hierarchy_.pool.arena().Find(id); pin && pin.sealed()) pin.Distrust();
+    if (const Pin pin = pool_.arena().Find(id); pin && pin.sealed()) pin.Distrust();
   }
 
-  // Where a load is all or none, its parts are settled together by the one that decides it. A
-  // client that follows it keeps the leading positions even so, and those count as hits.
-  void Settle(uint32_t count, bool short_of_it) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  // Tells the lease what has arrived. A load of several groups or a window is all or nothing, so
+  // its parts are settled together, by the last one or the one that fails. A client that follows
+  // such a load's progress still uses the leading positions, and those count as hits.
+  void Settle(uint32_t count, bool fell_short) ABSL_NO_THREAD_SAFETY_ANALYSIS {
     const bool plain = lease_->chain().space().plain();
-    if (!plain && !short_of_it && others_.chunks_after > 0) return;
+    if (!plain && !fell_short && others_.chunks_after > 0) return;
     const uint32_t start = blocks_->start() - (plain ? 0 : others_.chunks_before);
-    const uint32_t end = blocks_->end() + (short_of_it ? others_.chunks_after : 0);
-    const uint32_t kept = !plain && followed() ? PositionsBefore(delivered_) : count;
-    const uint32_t arrived_end = short_of_it ? start + kept : end;
+    const uint32_t end = blocks_->end() + (fell_short ? others_.chunks_after : 0);
+    const uint32_t delivered = !plain && followed() ? PositionsBefore(delivered_) : count;
+    const uint32_t arrived_end = fell_short ? start + delivered : end;
     const bool settled = lease_->Settle(start, arrived_end, end, failure_);
     loads_.leases_.AfterLoad(lease_id_, arrived_end > start, settled);
   }
 
-  const InflightGuard ticket_;
+  const InflightGuard inflight_;
   LoadPath& loads_;
-  Hierarchy& hierarchy_;
+  Pool& pool_;
+  const Clock& clock_;
   const OtherParts others_;
   const LeaseId lease_id_;
   const Origin stamp_;
@@ -392,7 +400,7 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
   std::vector<bool> copied_ ABSL_GUARDED_BY(mutex_);
   size_t leading_ ABSL_GUARDED_BY(mutex_) = 0;  // The first chunk that is not copied.
   size_t next_ ABSL_GUARDED_BY(mutex_) = 0;     // The first that is not asked for.
-  size_t end_ ABSL_GUARDED_BY(mutex_);          // The first that is given up.
+  size_t end_ ABSL_GUARDED_BY(mutex_);          // The first that will not be delivered.
   // The first that the client cannot know to be copied. It stays behind `leading_` once a client
   // that follows the load has cancelled it.
   size_t delivered_ ABSL_GUARDED_BY(mutex_) = 0;

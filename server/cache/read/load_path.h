@@ -1,10 +1,23 @@
-// The loads under way. Any thread may call it.
+// The second half of the read path: copies a leased hit into an engine's memory. The first half is
+// in lookup_path.h. Any thread may call it.
 //
-// A load walks its chunks head first, and copies each as it arrives, so reads, checksums and copies
-// overlap. It has only a window of them in hand at a time, so it may be larger than the pool.
+// One load, from end to end. All of Load's steps run under that load's own lock:
 //
-// Where the CPU copies whole chunks it verifies them on the way. One that fails is dropped from the
-// pool, fetched from a tier and copied again. The other loads leave their chunks to the Patrol.
+// 1. Cache::Load, on an RPC thread, finds the lease and calls Start, which creates a Load.
+// 2. Load::Gather walks the chunks head first. One that is in the pool is ready at once. Any other
+//    goes to Promoter::Fetch, which reads it from a tier into the pool, verifies it and calls
+//    Load::Arrived, on a drive's thread or a worker.
+// 3. Load::StartBatch claims the fence, so that the client cannot reuse its blocks meanwhile, and
+//    hands a batch of ready chunks to EngineMemory. The copy itself runs with no lock held.
+// 4. Load::Copied, on the thread that made the copy, reports progress and goes back to step 2.
+// 5. Load::Finish settles the lease, which counts the hit and drops its pins, and sends the answer.
+//
+// Reads, checksums and copies thus overlap. A load has only a window of chunks in flight, so it may
+// be larger than the pool.
+//
+// Where the CPU copies whole chunks, it verifies them on the way. A chunk that fails is dropped
+// from the pool, fetched from a tier and copied again. Other loads leave their chunks to the
+// Patrol.
 #pragma once
 
 #include <memory>
@@ -14,8 +27,11 @@
 #include "common/histogram.h"
 #include "common/mutex.h"
 #include "server/cache/model/engine_blocks.h"
+#include "server/cache/model/runtime.h"
 #include "server/cache/read/lease_table.h"
+#include "server/cache/stack/tier_stack.h"
 #include "server/cache/tiering/promoter.h"
+#include "server/cache/tiering/read_verifier.h"
 
 namespace kvloft {
 
@@ -27,8 +43,15 @@ class LoadPath {
     std::optional<absl::Duration> progress;
   };
 
-  LoadPath(Hierarchy& hierarchy, Promoter& promoter, LeaseTable& leases)
-      : hierarchy_(hierarchy), promoter_(promoter), leases_(leases) {}
+  LoadPath(TierStack& tiers, Promoter& promoter, ReadVerifier& verifier, LeaseTable& leases,
+           const Retention& retention, const AccessTracker& accesses, Runtime& runtime)
+      : tiers_(tiers),
+        promoter_(promoter),
+        verifier_(verifier),
+        leases_(leases),
+        retention_(retention),
+        accesses_(accesses),
+        runtime_(runtime) {}
 
   // `lease` is what LeaseTable::FindForLoad gave for `lease_id`. `done` is left alone on an error.
   absl::Status Start(std::unique_ptr<EngineBlocks> blocks, OtherParts others, LeaseId lease_id,
@@ -44,9 +67,13 @@ class LoadPath {
  private:
   class Load;
 
-  Hierarchy& hierarchy_;
+  TierStack& tiers_;
   Promoter& promoter_;
+  ReadVerifier& verifier_;
   LeaseTable& leases_;
+  const Retention& retention_;
+  const AccessTracker& accesses_;
+  Runtime& runtime_;
   LatencyHistogram latency_;
   mutable Mutex mutex_;
   absl::flat_hash_set<std::shared_ptr<Load>> loads_ ABSL_GUARDED_BY(mutex_);

@@ -4,11 +4,13 @@
 
 namespace kvloft {
 
-LoadPins::LoadPins(Hierarchy& hierarchy, const Lease& lease, absl::Span<const FoundChunk> chunks,
-                   uint32_t request)
-    : hierarchy_(hierarchy),
+LoadPins::LoadPins(Arena& pool, const Retention& retention, const Clock& clock, const Lease& lease,
+                   absl::Span<const FoundChunk> chunks, uint32_t request)
+    : pool_(pool),
+      retention_(retention),
+      clock_(clock),
       request_(request),
-      ledger_changes_(hierarchy.retention.ledger_changes()),
+      ledger_changes_(retention.ledger_changes()),
       oldest_(lease.chain().stamp()),
       pins_(chunks.size()) {
   if (lease.streams()) return;
@@ -17,11 +19,11 @@ LoadPins::LoadPins(Hierarchy& hierarchy, const Lease& lease, absl::Span<const Fo
   for (const FoundChunk& found : chunks) {
     if (found.level == kPoolLevel) ids.push_back(lease.chain().ids()[found.index]);
   }
-  std::vector<Pin> kept = hierarchy.pool.arena().TryPinAll(ids);
-  hierarchy.pool.arena().NoteLoad(kept, request);
+  std::vector<Pin> pinned = pool.TryPinAll(ids);
+  pool.NoteLoad(pinned, request);
   for (size_t at = 0, next = 0; at < chunks.size(); ++at) {
     if (chunks[at].level != kPoolLevel) continue;
-    const Pin& pin = pins_[at] = std::move(kept[next++]);
+    const Pin& pin = pins_[at] = std::move(pinned[next++]);
     if (pin && pin.chunk().origin.stored_at_seconds < oldest_.stored_at_seconds) {
       oldest_ = pin.chunk().origin;
     }
@@ -30,18 +32,17 @@ LoadPins::LoadPins(Hierarchy& hierarchy, const Lease& lease, absl::Span<const Fo
 
 Pin LoadPins::Take(size_t at, const ChunkId& id) {
   Pin pin = std::move(pins_[at]);
-  if (pin && hierarchy_.clock.Now() < expiry_ &&
-      hierarchy_.retention.ledger_changes() == ledger_changes_) {
+  if (pin && clock_.Now() < expiry_ && retention_.ledger_changes() == ledger_changes_) {
     return pin;
   }
-  pin = hierarchy_.pool.arena().Find(id);
+  pin = pool_.Find(id);
   if (pin) NoteLoad(pin);
   return pin;
 }
 
 absl::Time LoadPins::FindExpiry() const {
-  const absl::Time now = hierarchy_.clock.Now();  // First, so that a pause makes it earlier.
-  return now + hierarchy_.retention.LifeLeft(oldest_);
+  const absl::Time now = clock_.Now();  // First, so that a pause makes it earlier.
+  return now + retention_.LifeLeft(oldest_);
 }
 
 }  // namespace kvloft

@@ -1,5 +1,5 @@
-// Gives one load the pool's chunks. It pins those that the lease has pinned all at once, which
-// takes no further room, so that the load goes from its first batch to its last without the pool's
+// The pool's pins for one load. It pins all the chunks that the lease has pinned in one call, which
+// takes no further space, so the load gets from its first batch to its last without the pool's
 // lock. Not thread-safe.
 #pragma once
 
@@ -13,23 +13,25 @@ namespace kvloft {
 class LoadPins {
  public:
   // `chunks` are some of the lease's. `request` is that of Arena::NoteLoad.
-  LoadPins(Hierarchy& hierarchy, const Lease& lease, absl::Span<const FoundChunk> chunks,
-           uint32_t request);
+  LoadPins(Arena& pool, const Retention& retention, const Clock& clock, const Lease& lease,
+           absl::Span<const FoundChunk> chunks, uint32_t request);
 
   // Once for each of the chunks. Empty unless the pool has it, and it is still live.
   Pin Take(size_t at, const ChunkId& id);
-  // For a chunk that has come another way.
-  void NoteLoad(const Pin& pin) const { hierarchy_.pool.arena().NoteLoad({&pin, 1}, request_); }
+  // For a chunk that came from the promoter and not from Take.
+  void NoteLoad(const Pin& pin) const { pool_.NoteLoad({&pin, 1}, request_); }
   void Clear() { pins_.clear(); }
 
   // When the first of the pinned chunks expires, on the cache's clock. Any thread may call this
   // one.
   absl::Time FindExpiry() const;
-  // The time of day may jump, so the owner passes that on now and then.
+  // The time of day may jump, so the load passes a fresh FindExpiry on at each tick.
   void SetExpiry(absl::Time expiry) { expiry_ = expiry; }
 
  private:
-  Hierarchy& hierarchy_;
+  Arena& pool_;
+  const Retention& retention_;
+  const Clock& clock_;
   const uint32_t request_;
   const uint64_t ledger_changes_;
   Origin oldest_;

@@ -6,8 +6,7 @@
 #include <utility>
 
 #include "common/status.h"
-#include "server/cache/feedback/miss_accounting.h"
-#include "server/cache/tiering/peer_reads.h"
+#include "server/cache/read/prefix_match.h"
 
 namespace kvloft {
 namespace {
@@ -29,15 +28,6 @@ void CountRequest(const Namespace& space, uint32_t start, uint32_t limit) {
   requests.engine_tokens += uint64_t{start} * space.spec().chunk_tokens;
 }
 
-Access NoteFirstLookup(Hierarchy& hierarchy, const Chain& chain, const LookupParams& params,
-                       const Hit& hit) {
-  const AccessTracker::Request request =
-      hierarchy.access_tracker.NoteLookup(chain, params.start, hit);
-  if (params.counts_misses) CountMisses(hierarchy, chain, hit, request.fates);
-  hierarchy.read_costs.NoteTooSlow(chain, hit);
-  return request.use;
-}
-
 }  // namespace
 
 void LookupPath::Start(std::shared_ptr<const Namespace> space, std::shared_ptr<Attachment> owner,
@@ -47,59 +37,86 @@ void LookupPath::Start(std::shared_ptr<const Namespace> space, std::shared_ptr<A
     return done(status);
   }
   if (owner != nullptr && params.prefill) owner->NotePrefill(*params.prefill);
-  Lookup lookup{hierarchy_.clock.Now(), std::move(owner), std::move(params)};
-  const Origin stamp = hierarchy_.retention.Stamp(space->tenant_tag(), space->name_tag());
+  Lookup lookup{clock_.Now(), std::move(owner), std::move(params)};
+  const Origin stamp = retention_.Stamp(space->tenant_tag(), space->name_tag());
   const auto chain = lookup.chain = std::make_shared<const Chain>(
       std::move(space), absl::MakeConstSpan(lookup.params.keys).first(lookup.params.end()), stamp);
-  if (peers == Peers::kLeaveOut || std::ranges::count(hierarchy_.reaches, TierScope::kPeers) == 0) {
+  if (peers == Peers::kLeaveOut || tiers_.FirstLevelWithoutIndex() == tiers_.end_level()) {
     return Answer(std::move(lookup), {}, std::move(done));
   }
-  std::vector<FoundChunk> head = FindHeadBeforePeers(hierarchy_, *chain, lookup.params.start);
+  std::vector<FoundChunk> head = FindHeadBeforePeers(tiers_, *chain, lookup.params.start);
   const size_t head_end = chain->Index(lookup.params.start, 0) + head.size();
-  AskPeers(
-      hierarchy_, *chain, head_end,
+  peers_.AskPeers(
+      *chain, head_end,
       [this, lookup = std::move(lookup), head = std::move(head), done = std::move(done)]() mutable {
         Answer(std::move(lookup), std::move(head), std::move(done));
       });
 }
 
-void LookupPath::FlushPendingAccesses() {
-  if (unlearned_ == 0) return;
-  MutexLock learning(learning_mutex_);
-  std::vector<Lookup> answered;
+void LookupPath::FlushPendingAccesses(absl::string_view tenant) {
+  if (pending_count_ == 0) return;
+  const NameTag tag = TagOf(tenant);
+  PendingAccesses* pending = nullptr;
   {
     MutexLock lock(mutex_);
-    answered.swap(answered_);
+    if (const auto found = pending_.find(tag); found != pending_.end()) pending = &found->second;
   }
-  for (Lookup& lookup : answered) {
-    Learn(lookup);
-    if (lookup.lease != nullptr) lookup.lease->NoteLearned();
+  if (pending != nullptr) Flush(*pending);
+}
+
+void LookupPath::FlushAllPendingAccesses() {
+  if (pending_count_ == 0) return;
+  std::vector<PendingAccesses*> all;
+  {
+    MutexLock lock(mutex_);
+    all.reserve(pending_.size());
+    for (auto& [tenant, pending] : pending_) all.push_back(&pending);
+  }
+  for (PendingAccesses* const pending : all) Flush(*pending);
+}
+
+void LookupPath::Flush(PendingAccesses& pending) {
+  if (pending.count == 0) return;
+  MutexLock flushing(pending.flush_mutex);
+  std::vector<Lookup> lookups;
+  {
+    MutexLock lock(mutex_);
+    lookups.swap(pending.lookups);
+  }
+  for (Lookup& lookup : lookups) {
+    RecordAccess(lookup);
+    if (lookup.lease != nullptr) lookup.lease->MarkAccessRecorded();
     lookup = {};
-    --unlearned_;
+    --pending.count;
+    --pending_count_;
   }
 }
 
 void LookupPath::Answer(Lookup lookup, std::vector<FoundChunk> head, LookupDone done) {
-  lookup.hit = std::make_shared<Hit>(FindHit(hierarchy_, *lookup.chain, lookup.params.start,
-                                             lookup.params.prefill, std::move(head)));
+  lookup.hit =
+      std::make_shared<Hit>(FindHit(tiers_, feedback_.read_costs, *lookup.chain,
+                                    lookup.params.start, lookup.params.prefill, std::move(head)));
   absl::StatusOr<LookupResult> result = TakeLease(lookup);
   if (!result.ok() && lookup.owner != nullptr) lookup.owner->NoteError(result.status());
-  latency_.Record(hierarchy_.clock.Now() - lookup.began);
+  latency_.Record(clock_.Now() - lookup.began);
+  PendingAccesses* pending = nullptr;
   {
     MutexLock lock(mutex_);
-    answered_.push_back(std::move(lookup));
-    ++unlearned_;
+    pending = &pending_[lookup.chain->space().tenant_tag()];
+    pending->lookups.push_back(std::move(lookup));
+    ++pending->count;
+    ++pending_count_;
   }
   done(std::move(result));
   std::this_thread::yield();  // The kernel may have woken the client on this core.
-  FlushPendingAccesses();
+  Flush(*pending);
 }
 
 absl::StatusOr<LookupResult> LookupPath::TakeLease(Lookup& lookup) {
   const LookupParams& params = lookup.params;
   LookupResult result{.count = lookup.hit->end,
                       .reach = lookup.hit->reach,
-                      .sources = SourcesOf(hierarchy_, *lookup.chain, params.start, *lookup.hit)};
+                      .sources = SourcesOf(tiers_, *lookup.chain, params.start, *lookup.hit)};
   if (params.readers == 0) return result;
   if (result.count > params.start) result.lease = LeaseId::Random();
   std::optional<LeaseTable::RequestKey> request;
@@ -108,14 +125,15 @@ absl::StatusOr<LookupResult> LookupPath::TakeLease(Lookup& lookup) {
     lookup.earlier = leases_.NoteRequest(*request, params, result.lease);
   }
   if (!result.lease) return result;
-  lookup.lease = std::make_shared<Lease>(hierarchy_, lookup.chain, lookup.hit, params);
+  lookup.lease = std::make_shared<Lease>(retention_, feedback_.read_costs, feedback_.accounting,
+                                         lookup.chain, lookup.hit, params);
   if (params.counts_misses && lookup.earlier.request.counted_unloaded) lookup.lease->Supersede();
   KVLOFT_RETURN_IF_ERROR(
       leases_.Add(*result.lease, lookup.lease, lookup.owner, request, params.lease_time));
   return result;
 }
 
-void LookupPath::Learn(Lookup& lookup) {
+void LookupPath::RecordAccess(Lookup& lookup) {
   lookup.earlier.lease = nullptr;
   const LeaseTable::Request& earlier = lookup.earlier.request;
   const Chain& chain = *lookup.chain;
@@ -128,10 +146,9 @@ void LookupPath::Learn(Lookup& lookup) {
   // A request whose engine held all of it has counted nothing, and may need more by now.
   const bool repeated = earlier.seen && (counted > 0 || limit == start || !counts);
   const bool first = !prefetch && !repeated;
-  const Access use = first ? NoteFirstLookup(hierarchy_, chain, lookup.params, hit)
-                           : hierarchy_.access_tracker.Recall(chain);
-  hierarchy_.Touch(chain.ids().first(chain.Index(hit.end, 0)), use, Segment::kOnProbation);
-  for (TierAdmission& admission : hierarchy_.admissions) {
+  const Access use = first ? RecordFirstLookup(lookup) : feedback_.accesses.Recall(chain);
+  tiers_.Touch(chain.ids().first(chain.Index(hit.end, 0)), use, Segment::kOnProbation);
+  for (TierAdmission& admission : feedback_.admissions) {
     admission.NoteLookup(chain, start, hit, first);
   }
   if (hit.below_pool) StartReadAhead(lookup);
@@ -139,10 +156,21 @@ void LookupPath::Learn(Lookup& lookup) {
   if (!counts) return;
   if (!earlier.counted_chunks) CountRequest(chain.space(), start, limit);
   const uint64_t chunks = std::max<uint64_t>(limit - start, counted) - counted;
-  CountLookup(hierarchy_, chain.space(), chunks * chain.space().spec().chunk_tokens);
+  feedback_.accounting.CountLookup(chain.space(), chunks * chain.space().spec().chunk_tokens);
 }
 
-// A quarter of the pool at most, so that it does not displace its own head.
+// Only a request's first lookup teaches the predictors and counts its misses.
+Access LookupPath::RecordFirstLookup(const Lookup& lookup) {
+  const Chain& chain = *lookup.chain;
+  const Hit& hit = *lookup.hit;
+  const AccessTracker::Request request =
+      feedback_.accesses.NoteLookup(chain, lookup.params.start, hit);
+  if (lookup.params.counts_misses) feedback_.accounting.CountMisses(chain, hit, request.fates);
+  feedback_.read_costs.NoteTooSlow(chain, hit);
+  return request.use;
+}
+
+// Reads ahead a quarter of the pool at most, so that the read-ahead does not evict its own head.
 void LookupPath::StartReadAhead(const Lookup& lookup) {
   std::vector<ChunkInfo> chunks;
   uint64_t size_bytes = 0;
@@ -150,7 +178,7 @@ void LookupPath::StartReadAhead(const Lookup& lookup) {
     if (found.level == kPoolLevel) continue;
     const ChunkInfo chunk = lookup.chain->At(found.index);
     size_bytes += chunk.size_bytes;
-    if (size_bytes > hierarchy_.pool.memory().size() / 4) break;
+    if (size_bytes > tiers_.pool().memory().size() / 4) break;
     chunks.push_back(chunk);
   }
   if (chunks.empty()) return;

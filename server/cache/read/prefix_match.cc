@@ -16,8 +16,8 @@ constexpr size_t kMostSearchedChunks = 512;
 class Search {
  public:
   // `head` has those from `start` on that are known already, with no gap.
-  Search(Hierarchy& hierarchy, const Chain& chain, uint32_t start, std::vector<FoundChunk> head)
-      : hierarchy_(hierarchy),
+  Search(const TierStack& tiers, const Chain& chain, uint32_t start, std::vector<FoundChunk> head)
+      : tiers_(tiers),
         ids_(chain.ids()),
         begin_(chain.Index(start, 0)),
         end_(begin_ + head.size()),
@@ -25,7 +25,7 @@ class Search {
         below_pool_(std::ranges::count(chunks_, kPoolLevel, &FoundChunk::level) <
                     std::ssize(chunks_)) {}
 
-  // Passes all chunks up to the first that no tier holds, and returns them. It must come first.
+  // Returns the leading run: all chunks up to the first that no tier holds. Call it before Holds.
   absl::Span<const FoundChunk> Run() {
     while (end_ < ids_.size() && chunks_.size() == end_ - begin_) Extend();
     const auto in_run = [this](const FoundChunk& found) {
@@ -35,7 +35,7 @@ class Search {
     return absl::MakeConstSpan(chunks_).first(run_);
   }
 
-  // Whether a tier holds it. Ask for indexes in rising order, and leave out none behind the run.
+  // Whether a tier holds it. After the leading run, call it for every index in order.
   bool Holds(size_t index) {
     if (index < begin_ + run_) return true;
     if (index == end_) Extend();
@@ -59,46 +59,46 @@ class Search {
     if (end_ > begin_) chunks_.reserve(ids_.size() - begin_);
     const size_t first = chunks_.size();
     bool lacks = false;
-    for (Pin& pin : hierarchy_.pool.arena().TryPinAll(ids)) {
+    for (Pin& pin : tiers_.pool().arena().TryPinAll(ids)) {
       lacks = lacks || !pin;
       FoundChunk& found = chunks_.emplace_back();
       found.index = end_++;
       found.pin = std::move(pin);
     }
     if (!lacks) return;
-    for (Level level = 1; level < hierarchy_.end_level(); ++level) {
-      if (hierarchy_.guard(level).readable()) HoldAt(level, absl::MakeSpan(chunks_).subspan(first));
+    for (Level level = 1; level < tiers_.end_level(); ++level) {
+      if (tiers_.guard(level).readable()) PinAt(level, absl::MakeSpan(chunks_).subspan(first));
     }
-    chunks_.erase(std::remove_if(chunks_.begin() + first, chunks_.end(), Lacked), chunks_.end());
+    chunks_.erase(std::remove_if(chunks_.begin() + first, chunks_.end(), IsMissing), chunks_.end());
   }
 
-  void HoldAt(Level level, absl::Span<FoundChunk> chunks) {
+  void PinAt(Level level, absl::Span<FoundChunk> chunks) {
     std::vector<ChunkId> ids;
     ids.reserve(chunks.size());
     for (const FoundChunk& found : chunks) {
-      if (Lacked(found)) ids.push_back(ids_[found.index]);
+      if (IsMissing(found)) ids.push_back(ids_[found.index]);
     }
     if (ids.empty()) return;
-    std::vector<std::unique_ptr<TierPin>> holds = hierarchy_.tier(level).TryPinAll(ids);
-    auto hold = holds.begin();
+    std::vector<std::unique_ptr<TierPin>> tier_pins = tiers_.tier(level).TryPinAll(ids);
+    auto tier_pin = tier_pins.begin();
     for (FoundChunk& found : chunks) {
-      if (!Lacked(found)) continue;
+      if (!IsMissing(found)) continue;
       found.level = level;
-      found.hold = std::move(*hold++);
-      below_pool_ = below_pool_ || found.hold != nullptr;
+      found.tier_pin = std::move(*tier_pin++);
+      below_pool_ = below_pool_ || found.tier_pin != nullptr;
     }
   }
 
-  static bool Lacked(const FoundChunk& found) { return !found.pin && found.hold == nullptr; }
+  static bool IsMissing(const FoundChunk& found) { return !found.pin && found.tier_pin == nullptr; }
 
-  Hierarchy& hierarchy_;
+  const TierStack& tiers_;
   const absl::Span<const ChunkId> ids_;
   const size_t begin_;
-  size_t end_;  // Of what the indexes have been asked for.
+  size_t end_;  // One past the last index in the chain that has been searched for.
   std::vector<FoundChunk> chunks_;
   bool below_pool_;
-  size_t run_ = 0;  // Both count in `chunks_`.
-  size_t passed_ = 0;
+  size_t run_ = 0;     // The length of the leading run.
+  size_t passed_ = 0;  // The next of `chunks_` that Holds compares with.
 };
 
 // How many of its last chunks a group needs at a boundary that is so far from the start.
@@ -162,41 +162,40 @@ void DropUnneeded(const Chain& chain, uint32_t start, Hit& hit) {
   });
 }
 
-// Null unless the first tier that holds the chunk keeps it for sure, which a peer does not.
-std::unique_ptr<TierPin> HoldBelowPool(Hierarchy& hierarchy, const ChunkId& id) {
-  for (Level level = 1; level < hierarchy.end_level(); ++level) {
-    if (!hierarchy.guard(level).readable()) continue;
-    if (std::unique_ptr<TierPin> hold = hierarchy.tier(level).TryPin(id)) {
-      return hierarchy.reach(level) != TierScope::kPeers ? std::move(hold) : nullptr;
+// Null unless the first tier that has the chunk can really pin it, which a peer cannot.
+std::unique_ptr<TierPin> PinBelowPool(const TierStack& tiers, const ChunkId& id) {
+  for (Level level = 1; level < tiers.end_level(); ++level) {
+    if (!tiers.guard(level).readable()) continue;
+    if (std::unique_ptr<TierPin> tier_pin = tiers.tier(level).TryPin(id)) {
+      return tiers.traits(level).can_pin ? std::move(tier_pin) : nullptr;
     }
   }
   return nullptr;
 }
 
 // A hit that has to stream through the pool must not pin the room that it needs there.
-void LeaveRoomToStream(Hierarchy& hierarchy, const Chain& chain, Hit& hit) {
+void LeaveRoomToStream(const TierStack& tiers, const Chain& chain, Hit& hit) {
   uint64_t size_bytes = 0;
   bool reads = false;  // What was found below the pool may all have been dropped since.
   for (const FoundChunk& found : hit.chunks) {
     size_bytes += chain.At(found.index).size_bytes;
     reads = reads || found.level != kPoolLevel;
   }
-  hit.streams = reads && size_bytes > hierarchy.pool.memory().size() / 2;
+  hit.streams = reads && size_bytes > tiers.pool().memory().size() / 2;
   if (!hit.streams) return;
   for (FoundChunk& found : hit.chunks) {
     if (!found.pin) continue;
-    found.hold = HoldBelowPool(hierarchy, chain.ids()[found.index]);
-    if (found.hold != nullptr) found.pin = {};
+    found.tier_pin = PinBelowPool(tiers, chain.ids()[found.index]);
+    if (found.tier_pin != nullptr) found.pin = {};
   }
 }
 
 }  // namespace
 
-std::vector<FoundChunk> FindHeadBeforePeers(Hierarchy& hierarchy, const Chain& chain,
+std::vector<FoundChunk> FindHeadBeforePeers(const TierStack& tiers, const Chain& chain,
                                             uint32_t start) {
-  const Level peers =
-      1 + (std::ranges::find(hierarchy.reaches, TierScope::kPeers) - hierarchy.reaches.begin());
-  Search search(hierarchy, chain, start, {});
+  const Level peers = tiers.FirstLevelWithoutIndex();
+  Search search(tiers, chain, start, {});
   const absl::Span<const FoundChunk> run = search.Run();
   const size_t own =
       std::ranges::find_if(run, [peers](const FoundChunk& found) { return found.level >= peers; }) -
@@ -204,21 +203,21 @@ std::vector<FoundChunk> FindHeadBeforePeers(Hierarchy& hierarchy, const Chain& c
   return std::move(search).TakeBefore(chain.Index(start, 0) + own);
 }
 
-Hit FindHit(Hierarchy& hierarchy, const Chain& chain, uint32_t start,
+Hit FindHit(const TierStack& tiers, ReadCostModel& read_costs, const Chain& chain, uint32_t start,
             const std::optional<PrefillCost>& prefill, std::vector<FoundChunk> head) {
   Boundaries boundaries;
-  Hit hit = FindHeld(Search(hierarchy, chain, start, std::move(head)), chain, start, boundaries);
+  Hit hit = FindHeld(Search(tiers, chain, start, std::move(head)), chain, start, boundaries);
   if (prefill && hit.below_pool) {
-    hierarchy.read_costs.Shorten(chain, start, boundaries.After(start), *prefill, hit);
+    read_costs.Shorten(chain, start, boundaries.After(start), *prefill, hit);
   }
-  if (hit.reach == hit.held_end) hit.reach = hit.end;  // No prompt forks there.
+  if (hit.reach == hit.held_end)
+    hit.reach = hit.end;  // Only a gap in some group makes the reach longer than the hit.
   DropUnneeded(chain, start, hit);
-  if (hit.below_pool) LeaveRoomToStream(hierarchy, chain, hit);
+  if (hit.below_pool) LeaveRoomToStream(tiers, chain, hit);
   return hit;
 }
 
-HitSources SourcesOf(const Hierarchy& hierarchy, const Chain& chain, uint32_t start,
-                     const Hit& hit) {
+HitSources SourcesOf(const TierStack& tiers, const Chain& chain, uint32_t start, const Hit& hit) {
   HitSources sources{.memory = hit.end - start};
   if (!hit.below_pool) return sources;
   for (auto found = hit.chunks.begin(); found != hit.chunks.end();) {
@@ -230,14 +229,14 @@ HitSources SourcesOf(const Hierarchy& hierarchy, const Chain& chain, uint32_t st
     }
     if (level == kPoolLevel) continue;
     --sources.memory;
-    switch (hierarchy.reach(level)) {
-      case TierScope::kLocal:
+    switch (tiers.traits(level).source) {
+      case HitSource::kDisk:
         ++sources.disk;
         break;
-      case TierScope::kShared:
+      case HitSource::kShared:
         ++sources.shared;
         break;
-      case TierScope::kPeers:
+      case HitSource::kPeer:
         ++sources.peer;
         break;
     }

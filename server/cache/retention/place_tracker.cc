@@ -53,7 +53,8 @@ PlaceTracker::PlaceTracker(const Reports& reports) : reports_(reports), run_(Ran
 }
 
 // A drive that has been away may list debts to peers that have been paid meanwhile. If this daemon
-// knows that the purges apply to the drive, then it has had those debts too.
+// already knows the purges as applying to the drive, it has had the same debts, so its own list
+// says whether they are still owed.
 void PlaceTracker::MergeListOf(const PlaceReport& report) {
   PlaceList theirs = *report.places;
   if (const Place* const known = list_.Find(report); known != nullptr && !known->location.empty()) {
@@ -159,7 +160,8 @@ void PlaceTracker::ForgetUnlistedPeers() {
 }
 
 void PlaceTracker::Hear(const PeerPurges& told) {
-  // A daemon that only lends cannot tell from its settings that the first release had it as a peer.
+  // A daemon that only serves peers cannot tell from its settings that the first release had it as
+  // a peer.
   const auto greets = [](const PlaceReport& report) {
     return report.kind == PlaceKind::kPeerGroup;
   };

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/cache/model/stats.h"
 #include "server/cache/retention/erase_progress.h"
-#include "server/cache/stats.h"
 #include "server/core/place_list.h"
 
 namespace kvloft {
@@ -32,11 +32,12 @@ class PlaceTracker {
     bool arrived = false;  // The place has just been read, or has come back within reach.
     bool has_new_list = false;
   };
-  // Places that have been met come first, so that what they tell of does not reach a place that is
-  // only met now.
+  // The reports that have changed. Known places come first, so that the purges they bring do not
+  // reach a place that is only being met now.
   std::vector<News> NewsAmong(const Reports& reports) const;
   void Take(const News& news);
-  // Ends a round of Take. Peers that are no longer listed are owed nothing.
+  // Call it after Take has been given each piece of news. Peers that are no longer listed are owed
+  // nothing.
   void Replace(Reports reports);
 
   void Hear(const PeerPurges& told);
@@ -46,7 +47,7 @@ class PlaceTracker {
   absl::Status Retire(absl::string_view location);
   void NoteErased(const EraseProgress::Versions& versions);
 
-  // What a scrub of the level that begins now will have erased.
+  // What an erase pass of the level that begins now will have erased.
   EraseProgress::Versions VersionsAt(size_t level) const;
   bool IsRetired(size_t level) const;
   // The places that the daemon has had, and that are in none of its tiers now.

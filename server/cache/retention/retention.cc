@@ -245,7 +245,7 @@ PurgeLog::Counts Retention::CountPurged() const {
   PurgeLog::Counts counts;
   for (size_t level = 0; level < names_.size(); ++level) {
     const TierState state = StateAt(level);
-    if (state.reach != TierScope::kPeers) counts.emplace_back(state.name, state.purged_chunks);
+    if (state.traits.stores_chunks) counts.emplace_back(state.name, state.purged_chunks);
   }
   return counts;
 }
@@ -281,8 +281,7 @@ bool Retention::FollowCapacities() {
   return changed;
 }
 
-// Of the purges that the pool's ledger has gained since it was `known`. They are about to be
-// published.
+// Logs the purges that the pool's ledger has gained since it was `known`. Call it before Publish.
 void Retention::LogNews(const PurgeLedger& known, absl::string_view source) {
   const std::vector<PurgeRecord> news = known.NewsIn(*places_.pool().purges);
   if (news.empty()) return;
@@ -290,7 +289,9 @@ void Retention::LogNews(const PurgeLedger& known, absl::string_view source) {
   logged_change_ = latest_change_ + 1;
 }
 
-// The tiers come first, so that none meets a chunk of a generation that it does not know yet.
+// Hands the current rules to every level, and returns the change's number. The tiers get them
+// before `rules_` changes, so that no tier is given a chunk of a generation that it does not know
+// yet.
 uint64_t Retention::Publish() {
   const bool purges = HasNewPurges(*published_, places_.list());
   published_ = std::make_shared<const PlaceList>(places_.list());

@@ -1,6 +1,18 @@
-// Gives the pool and every tier their rules (the purges, the TTL and the quotas), and has them
-// scrubbed until each has caught up. server/core/place_list.h tells how far a purge reaches. Any
-// thread may call it; under a lock, only those calls that are const, apart from Outcome and Absent.
+// Purges, the TTL and quotas. It gives the pool and every tier these rules, and has each erase what
+// they rule out. server/core/place_list.h tells how far a purge reaches.
+//
+// One purge, from end to end:
+//
+// 1. Purge adds a record to the ledger of every place that the daemon has met (PlaceTracker).
+// 2. Publish hands the new rules to the pool and each tier, which from then on treat the chunks as
+//    absent. Work in flight needs no stopping, since no tier publishes a chunk that is ruled out.
+// 3. Tick calls EraseDead on each level, which makes the ledger durable and erases the bytes on the
+//    level's own thread. Peers are told in their next greeting.
+// 4. Cache::Purge waits for that with Await, and Outcome names whatever has not succeeded. A level
+//    that has failed is tried again at later ticks.
+//
+// Any thread may call it. With a lock held, call only the const methods other than Outcome and
+// Absent.
 #pragma once
 
 #include <atomic>
@@ -14,10 +26,10 @@
 #include "absl/time/time.h"
 #include "common/clock.h"
 #include "common/mutex.h"
+#include "server/cache/model/stats.h"
 #include "server/cache/retention/erase_progress.h"
 #include "server/cache/retention/place_tracker.h"
 #include "server/cache/retention/purge_log.h"
-#include "server/cache/stats.h"
 #include "server/core/retention_config.h"
 #include "server/core/retention_rules.h"
 #include "server/tiers/tier.h"
@@ -32,13 +44,13 @@ class Retention {
   Retention(Pool& pool, const std::vector<Tier*>& tiers, const Clock& clock,
             const RetentionConfig& config, std::shared_ptr<const Clock> wall);
 
-  // For a chunk that is stored now. Origins here are under the pool's ledger.
+  // The origin of a chunk that is stored now. All origins here count purges by the pool's ledger.
   Origin Stamp(NameTag tenant, NameTag name) const;
   Liveness Judge(const Origin& origin) const;
   bool Purged(const Origin& origin) const;
   // Until the chunk expires, which may be never.
   absl::Duration LifeLeft(const Origin& origin) const;
-  // Restates an origin for a peer that borrows the chunk.
+  // Translates an origin to the peers' ledger, for a peer that reads the chunk.
   Origin ForPeers(const Origin& origin) const;
   // Above 0, and rises whenever Purged may have a new answer. It takes no lock.
   uint64_t ledger_changes() const { return ledger_changes_; }
@@ -48,7 +60,7 @@ class Retention {
   bool HoldsUpPurge(absl::Time began) const;
   bool has_tenants() const { return !config_.tenants.empty(); }
   double ShareOf(size_t level, NameTag tenant) const;
-  // Adds to what the tier has said of itself. Level 0 is the pool.
+  // Adds the quotas and pending purges to what the tier has reported. Level 0 is the pool.
   void Report(size_t level, TierStats& stats) const;
   std::vector<AbsentPlace> Absent() const;
   // Whether the pool or a drive has yet to store what the daemon knows of its places.
@@ -59,7 +71,8 @@ class Retention {
   // No tier serves the scope's chunks once it returns. The number is for Await. ResourceExhausted
   // if a ledger is at its limit.
   absl::StatusOr<uint64_t> Purge(PurgeScope scope, absl::string_view caller);
-  // Waits at most `timeout`, and returns whether every tier has scrubbed or failed to since then.
+  // Waits at most `timeout`, and returns whether every tier has erased, or failed to, since that
+  // purge.
   bool Await(uint64_t purge, absl::Duration timeout);
   // Names the tiers that have not erased what the purge covers, and the places that are away.
   absl::Status Outcome(uint64_t purge) const;
@@ -67,7 +80,8 @@ class Retention {
   // Takes in a peer's greeting, and returns the list from which to answer it.
   std::shared_ptr<const PlaceList> Hear(const PeerPurges& told, absl::string_view peer);
 
-  // Learns from the tiers, and starts the scrubs that are due.
+  // Reads what the tiers have found out about their places, and starts the erase passes that are
+  // due.
   void Tick();
 
  private:
@@ -96,7 +110,7 @@ class Retention {
   PlaceTracker places_ ABSL_GUARDED_BY(change_mutex_);
   PurgeLog log_;  // Under change_mutex_, apart from its names.
   uint64_t latest_change_ ABSL_GUARDED_BY(change_mutex_) = 0;
-  uint64_t logged_change_ ABSL_GUARDED_BY(change_mutex_) = 0;  // The log waits for its scrubs.
+  uint64_t logged_change_ ABSL_GUARDED_BY(change_mutex_) = 0;  // Logged once erased.
   std::shared_ptr<const PlaceList> published_ ABSL_GUARDED_BY(change_mutex_);
 
   mutable Mutex mutex_;

@@ -1,35 +1,40 @@
-// Writes the pool's chunks to one secondary tier in the background, head first. Any thread may
+// Write-back from the pool to one secondary tier, in the background and head first. Any thread may
 // call it.
 //
-// The backlog is a list of names and pins nothing, so a slow tier loses what the pool evicts in the
-// meantime, which is tails first, and delays nobody.
+// The backlog is a list of chunk ids and pins nothing. A slow tier therefore delays nobody, and
+// only misses the chunks that the pool evicts in the meantime, which are the tails of chains.
 #pragma once
 
 #include <deque>
 #include <memory>
 
 #include "absl/container/flat_hash_set.h"
+#include "common/inflight_tracker.h"
 #include "common/mutex.h"
-#include "server/cache/model/namespaces.h"
-#include "server/cache/tiering/hierarchy.h"
+#include "server/cache/feedback/access_tracker.h"
+#include "server/cache/feedback/tier_admission.h"
+#include "server/cache/model/chain.h"
+#include "server/cache/stack/tier_stack.h"
+#include "server/cache/tiering/timed_pins.h"
 
 namespace kvloft {
 
 class Cascade {
  public:
-  Cascade(Hierarchy& hierarchy, Level level);
+  Cascade(TierStack& tiers, Level level, TierAdmission& admission, AccessTracker& accesses,
+          TimedPins& timed_pins, const Clock& clock);
 
-  // Queues the chain's sealed chunks that the pool has and the tier lacks, if it admits them. The
-  // ticket is kept until each is written or dropped. For `request`, see Access.
-  void Add(std::shared_ptr<const Chain> chain, uint32_t request, InflightGuard ticket);
+  // Queues the chain's sealed chunks that the pool has and the tier lacks, if it admits them.
+  // `inflight` is held until each is written or dropped. For `request`, see Access.
+  void Add(std::shared_ptr<const Chain> chain, uint32_t request, InflightGuard inflight);
 
-  // A backlog larger than the pool first loses the chunks that the pool has evicted.
+  // If the backlog is larger than the pool, this first drops the chunks that the pool has evicted.
   uint64_t MeasureBacklogBytes();
   CountByReason dropped_chunks() const { return dropped_.Read(); }
 
  private:
   struct Job;
-  // The tier's own, as of the last store: one without a size follows the room that it finds.
+  // Read from the tier at each store, because a tier without a fixed size follows the free space.
   struct Limits {
     uint64_t capacity_bytes = 0;
     uint64_t window_bytes = 0;
@@ -42,12 +47,16 @@ class Cascade {
   bool Begin(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Write(const std::shared_ptr<Job>& job, const ChunkInfo& chunk)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Written(Job& job, const ChunkInfo& chunk, absl::StatusOr<std::unique_ptr<TierPin>> hold);
+  void Written(Job& job, const ChunkInfo& chunk, absl::StatusOr<std::unique_ptr<TierPin>> tier_pin);
   void EndIfDone(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void DropEvicted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Unqueue(const ChunkInfo& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  Hierarchy& hierarchy_;
+  Pool& pool_;
+  TierAdmission& admission_;
+  AccessTracker& accesses_;
+  TimedPins& timed_pins_;
+  const Clock& clock_;
   const Level level_;
   Tier& tier_;
   TierGuard& guard_;
@@ -57,7 +66,7 @@ class Cascade {
   mutable Mutex mutex_;
   Limits limits_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_set<ChunkId> queued_ ABSL_GUARDED_BY(mutex_);  // With those being written.
+  absl::flat_hash_set<ChunkId> queued_ ABSL_GUARDED_BY(mutex_);  // And being written.
   uint64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t chained_ids_ ABSL_GUARDED_BY(mutex_) = 0;  // In the chains of all jobs.
   uint64_t begun_chain_bytes_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "common/log.h"
-#include "server/cache/tiering/verify_read.h"
 
 namespace kvloft {
 namespace {
@@ -16,20 +15,22 @@ constexpr uint64_t kListCostBytes = 128 * kKiB;
 
 }  // namespace
 
-Patrol::Patrol(Hierarchy& hierarchy, Promoter& promoter)
-    : hierarchy_(hierarchy),
+Patrol::Patrol(Pool& pool, ReadVerifier& verifier, Promoter& promoter, Runtime& runtime)
+    : pool_(pool),
+      verifier_(verifier),
       promoter_(promoter),
-      next_step_(hierarchy.clock.Now() + kStepInterval),
-      next_round_(hierarchy.clock.Now() + kRoundInterval),
+      runtime_(runtime),
+      next_step_(runtime.clock.Now() + kStepInterval),
+      next_round_(runtime.clock.Now() + kRoundInterval),
       buffer_(kPagesPerPatrolRead * kPageBytes) {}
 
 void Patrol::Tick() {
-  const absl::Time now = hierarchy_.clock.Now();
+  const absl::Time now = runtime_.clock.Now();
   MutexLock lock(mutex_);
   if (stepping_ || now < next_step_) return;
   stepping_ = true;
   next_step_ = now + kStepInterval;
-  hierarchy_.workers.Post([this, ticket = hierarchy_.activity.Issue()] {
+  runtime_.workers.Post([this, inflight = runtime_.inflight.Begin()] {
     Step();
     MutexLock ending(mutex_);
     stepping_ = false;
@@ -37,7 +38,7 @@ void Patrol::Tick() {
 }
 
 void Patrol::Step() {
-  if (const absl::Time now = hierarchy_.clock.Now();
+  if (const absl::Time now = runtime_.clock.Now();
       !cursor_ && listed_.empty() && now >= next_round_) {
     cursor_ = 0;
     next_round_ = now + kRoundInterval;
@@ -54,7 +55,7 @@ void Patrol::Step() {
 
 std::optional<ChunkId> Patrol::NextInRound() {
   for (; listed_.empty() && cursor_ && budget_bytes_ > 0; Spend(kListCostBytes)) {
-    cursor_ = hierarchy_.pool.arena().List(*cursor_, listed_);
+    cursor_ = pool_.arena().List(*cursor_, listed_);
   }
   if (listed_.empty()) return std::nullopt;
   const ChunkId id = listed_.back();
@@ -66,11 +67,11 @@ std::optional<ChunkId> Patrol::NextInRound() {
 bool Patrol::BeginCheck() {
   rounds_turn_ = !rounds_turn_;
   std::optional<ChunkId> id = rounds_turn_ ? NextInRound() : std::nullopt;
-  if (!id) id = hierarchy_.patrol_queue.TakeUnchecked();
+  if (!id) id = verifier_.patrol_queue().TakeUnchecked();
   if (!id) id = NextInRound();
   if (!id) return false;
   Spend(kFindCostBytes);
-  if (std::optional<Placement> placement = hierarchy_.pool.arena().Peek(*id)) {
+  if (std::optional<Placement> placement = pool_.arena().Peek(*id)) {
     check_ = std::make_unique<Check>();
     check_->placement = *std::move(placement);
     check_->checksum.Expect(check_->placement.chunk);
@@ -84,7 +85,7 @@ void Patrol::ContinueCheck() {
   const uint64_t pages = std::min(kPagesPerPatrolRead, extent.pages - check_->read_pages);
   const Bytes bytes(buffer_.data(), pages * kPageBytes);
   Spend(bytes.size());
-  const bool readable = hierarchy_.pool.Read(extent.first_page + check_->read_pages, bytes).ok();
+  const bool readable = pool_.Read(extent.first_page + check_->read_pages, bytes).ok();
   if (readable) {
     check_->checksum.Add(bytes);
     check_->read_pages += pages;
@@ -94,14 +95,14 @@ void Patrol::ContinueCheck() {
   }
   if (check_->checksum.Of(0) != placement.checksum) {
     // The same sequence number proves that the chunk has had these pages all along.
-    const Pin pin = hierarchy_.pool.arena().Find(placement.chunk.id);
-    if (pin && pin.placement().sequence == placement.sequence) DropDamaged(hierarchy_, pin);
+    const Pin pin = pool_.arena().Find(placement.chunk.id);
+    if (pin && pin.placement().sequence == placement.sequence) verifier_.DropFromPool(pin);
   }
   check_ = nullptr;
 }
 
 void Patrol::ReplaceDropped() {
-  PatrolQueue::Dropped dropped = hierarchy_.patrol_queue.TakeDropped();
+  PatrolQueue::Dropped dropped = verifier_.patrol_queue().TakeDropped();
   if (dropped.count == 0) return;
   LogError("memory: dropped ", dropped.count, dropped.count == 1 ? " chunk" : " chunks",
            " with a wrong checksum, to be replaced from a tier or stored again; if more follow, ",

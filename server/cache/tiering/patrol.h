@@ -1,6 +1,7 @@
-// Verifies the pool's chunks in the background, for the sake of loads that cannot: a GPU copies by
-// DMA, and one of several ranks sees only its slice. It also logs the damage that any reader of the
-// pool has found, and has those chunks read again from a tier. Any thread may call it.
+// Patrol scrubbing, as ECC memory does it: verifies the pool's chunks in the background, for the
+// sake of loads that cannot: a GPU copies by DMA, and one of several ranks sees only its slice. It
+// also logs the damage that any reader of the pool has found, and has those chunks read again from
+// a tier. Any thread may call it.
 //
 // It reads at a fixed rate whatever the pool's size, and takes turns between the chunks that such
 // loads have just delivered and a round over all chunks. It pins nothing, so it has no say in what
@@ -15,8 +16,9 @@
 #include <vector>
 
 #include "common/mutex.h"
-#include "server/cache/tiering/hierarchy.h"
+#include "server/cache/model/runtime.h"
 #include "server/cache/tiering/promoter.h"
+#include "server/cache/tiering/read_verifier.h"
 #include "server/core/running_checksums.h"
 
 namespace kvloft {
@@ -28,13 +30,13 @@ class Patrol {
   // From the start of one round to the next, for a pool that takes less to read.
   static constexpr absl::Duration kRoundInterval = absl::Seconds(10);
 
-  Patrol(Hierarchy& hierarchy, Promoter& promoter);
+  Patrol(Pool& pool, ReadVerifier& verifier, Promoter& promoter, Runtime& runtime);
 
-  // Gives the workers the next step, if one is due.
+  // Posts the next step to the workers, if one is due.
   void Tick();
 
  private:
-  // A chunk may take many steps.
+  // The verification of one chunk, which may take many steps.
   struct Check {
     Placement placement;
     RunningChecksums checksum;
@@ -49,8 +51,10 @@ class Patrol {
   void ReplaceDropped();
   void Spend(uint64_t size_bytes) { budget_bytes_ -= std::min(budget_bytes_, size_bytes); }
 
-  Hierarchy& hierarchy_;
+  Pool& pool_;
+  ReadVerifier& verifier_;
   Promoter& promoter_;
+  Runtime& runtime_;
 
   Mutex mutex_;
   absl::Time next_step_ ABSL_GUARDED_BY(mutex_);

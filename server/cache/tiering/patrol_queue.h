@@ -1,4 +1,4 @@
-// What the readers of the pool have left for its patrol. Any thread may call it.
+// The work that readers of the pool leave for the Patrol. Any thread may call it.
 #pragma once
 
 #include <cstddef>

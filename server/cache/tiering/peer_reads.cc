@@ -4,63 +4,33 @@
 #include <cstring>
 #include <memory>
 #include <utility>
-#include <vector>
 
-#include "server/cache/tiering/verify_read.h"
+#include "common/countdown.h"
 
 namespace kvloft {
-namespace {
 
-// Empty if the chain is a hit without them.
-std::vector<ChunkInfo> LackedBefore(Hierarchy& hierarchy, const Chain& chain, size_t first,
-                                    Level level) {
-  std::vector<ChunkInfo> lacked;
-  bool needed = false;
-  for (size_t index = first; index < chain.ids().size(); ++index) {
-    const ChunkId& id = chain.ids()[index];
-    if (hierarchy.pool.arena().Contains(id) || hierarchy.FindPinnableTier(id) < level) continue;
-    const uint32_t window = chain.space().spec().groups[chain.GroupAt(index)].window_chunks;
-    lacked.push_back(chain.At(index));
-    needed = needed || window == 0 || chain.positions() - lacked.back().position <= window;
-  }
-  if (!needed) lacked.clear();
-  return lacked;
-}
-
-// Runs `done` when its last owner lets go.
-struct Asking {
-  ~Asking() { done(); }
-
-  InflightGuard ticket;
-  absl::AnyInvocable<void()> done;
-};
-
-bool Lends(const Hierarchy& hierarchy, Level level) {
-  return hierarchy.reach(level) == TierScope::kLocal && hierarchy.guard(level).readable();
-}
-
-// Tries the pool, and then each local tier.
-class PeerRead : public std::enable_shared_from_this<PeerRead> {
+// One read on behalf of a peer. It tries the pool, and then each tier that serves peers.
+class PeerReads::Read : public std::enable_shared_from_this<Read> {
  public:
-  PeerRead(Hierarchy& hierarchy, const ChunkInfo& chunk, Bytes pages, TierGuard::PagesOwner owner,
-           Tier::ReadDone done)
-      : ticket_(hierarchy.activity.Issue()),
-        hierarchy_(hierarchy),
+  Read(PeerReads& reads, const ChunkInfo& chunk, Bytes pages, PagesOwner owner, Tier::ReadDone done)
+      : inflight_(reads.runtime_.inflight.Begin()),
+        reads_(reads),
+        tiers_(reads.tiers_),
         chunk_(chunk),
         pages_(pages),
         owner_(std::move(owner)),
         done_(std::move(done)) {}
 
-  // On a worker.
+  // Runs on a worker.
   void Start() {
-    if (const std::optional<ReadResult> label = CopyFromPool()) return done_(*label);
+    if (const std::optional<ReadResult> result = CopyFromPool()) return done_(*result);
     ReadFrom(1);
   }
 
  private:
-  // A copy, so that a slow peer pins nothing.
+  // The bytes are copied out so that a slow peer pins nothing in the pool.
   std::optional<ReadResult> CopyFromPool() {
-    Pool& pool = hierarchy_.pool;
+    Pool& pool = tiers_.pool();
     const Pin pin = pool.arena().Find(chunk_.id);
     if (!pin || pin.chunk().size_bytes != chunk_.size_bytes || !pool.Back(pin).ok()) {
       return std::nullopt;
@@ -75,73 +45,97 @@ class PeerRead : public std::enable_shared_from_this<PeerRead> {
     if (!pin.sealed() || checksum == pin.placement().checksum) {
       return ReadResult{checksum, pin.chunk().origin};
     }
-    DropDamaged(hierarchy_, pin);
+    reads_.verifier_.DropFromPool(pin);
     return std::nullopt;
   }
 
   void ReadFrom(Level level) {
-    while (level < hierarchy_.end_level() &&
-           !(Lends(hierarchy_, level) && hierarchy_.tier(level).Contains(chunk_.id))) {
+    while (level < tiers_.end_level() &&
+           !(reads_.ServesPeers(level) && tiers_.tier(level).Contains(chunk_.id))) {
       ++level;
     }
-    if (level == hierarchy_.end_level()) return done_(absl::NotFoundError(""));
-    hierarchy_.guard(level).Read(
+    if (level == tiers_.end_level()) return done_(absl::NotFoundError(""));
+    tiers_.guard(level).Read(
         chunk_, {pages_}, owner_,
-        [self = shared_from_this(), level](absl::StatusOr<ReadResult> label) {
-          self->hierarchy_.workers.Post(
-              [self, level, label = std::move(label)] { self->Verify(level, label); });
+        [self = shared_from_this(), level](absl::StatusOr<ReadResult> result) {
+          self->reads_.runtime_.workers.Post(
+              [self, level, result = std::move(result)] { self->Verify(level, result); });
         });
   }
 
-  void Verify(Level level, const absl::StatusOr<ReadResult>& label) {
-    const std::optional<Miss> failure = JudgeRead(hierarchy_, level, chunk_, {pages_}, label);
+  void Verify(Level level, const absl::StatusOr<ReadResult>& result) {
+    const std::optional<Miss> failure =
+        reads_.verifier_.VerifyTierRead(level, chunk_, {pages_}, result);
     if (!failure) {
-      hierarchy_.admissions[level - 1].NoteLent(chunk_.size_bytes);
-      return done_(*label);
+      reads_.feedback_.admission(level).RecordPeerRead(chunk_.size_bytes);
+      return done_(*result);
     }
-    // The read may yet land in the pages, so they can take no other.
+    // A read that has timed out may still land in the pages, so no other tier may read into them.
     if (failure == Miss::kTierDown) return done_(absl::NotFoundError(""));
     ReadFrom(level + 1);
   }
 
-  const InflightGuard ticket_;
-  Hierarchy& hierarchy_;
+  const InflightGuard inflight_;
+  PeerReads& reads_;
+  TierStack& tiers_;
   const ChunkInfo chunk_;
   const Bytes pages_;
-  const TierGuard::PagesOwner owner_;
+  const PagesOwner owner_;
   Tier::ReadDone done_;
 };
 
-}  // namespace
-
-void AskPeers(Hierarchy& hierarchy, const Chain& chain, size_t first,
-              absl::AnyInvocable<void()> done) {
-  const auto asking = std::make_shared<Asking>();
-  asking->ticket = hierarchy.activity.Issue();
-  asking->done = std::move(done);
-  for (Level level = 1; level < hierarchy.end_level(); ++level) {
-    if (hierarchy.reach(level) != TierScope::kPeers) continue;
-    const std::vector<ChunkInfo> lacked = LackedBefore(hierarchy, chain, first, level);
-    if (lacked.empty()) continue;
-    hierarchy.tier(level).Ask(lacked, [asking = asking]() mutable { asking = nullptr; });
+void PeerReads::AskPeers(const Chain& chain, size_t first, absl::AnyInvocable<void()> done) {
+  // Each level ends one task: a tier that is asked when it answers, and any other at once. The
+  // pool's task ends last here, because `done` may release `chain`.
+  const auto answers = std::make_shared<Countdown>(
+      tiers_.end_level(), [inflight = runtime_.inflight.Begin(), done = std::move(done)]() mutable {
+        std::exchange(done, nullptr)();
+      });
+  for (Level level = 1; level < tiers_.end_level(); ++level) {
+    std::vector<ChunkInfo> missing;
+    if (!tiers_.traits(level).has_index) missing = MissingAbove(level, chain, first);
+    if (missing.empty()) {
+      answers->TaskEnded();
+    } else {
+      tiers_.tier(level).Ask(missing, [answers] { answers->TaskEnded(); });
+    }
   }
+  answers->TaskEnded();
 }
 
-std::optional<Origin> FindForPeer(Hierarchy& hierarchy, const ChunkId& id) {
-  if (const Pin pin = hierarchy.pool.arena().Find(id)) return pin.chunk().origin;
-  for (Level level = 1; level < hierarchy.end_level(); ++level) {
-    if (!Lends(hierarchy, level)) continue;
-    if (const std::unique_ptr<TierPin> hold = hierarchy.tier(level).TryPin(id))
-      return hold->origin();
+std::optional<Origin> PeerReads::FindForPeer(const ChunkId& id) const {
+  if (const Pin pin = tiers_.pool().arena().Find(id)) return pin.chunk().origin;
+  for (Level level = 1; level < tiers_.end_level(); ++level) {
+    if (!ServesPeers(level)) continue;
+    if (const std::unique_ptr<TierPin> pin = tiers_.tier(level).TryPin(id)) return pin->origin();
   }
   return std::nullopt;
 }
 
-void ServePeerRead(Hierarchy& hierarchy, const ChunkInfo& chunk, Bytes pages,
-                   TierGuard::PagesOwner owner, Tier::ReadDone done) {
-  hierarchy.workers.Post(
-      [loan = std::make_shared<PeerRead>(hierarchy, chunk, pages, std::move(owner),
-                                         std::move(done))] { loan->Start(); });
+void PeerReads::Serve(const ChunkInfo& chunk, Bytes pages, PagesOwner owner, Tier::ReadDone done) {
+  auto read = std::make_shared<Read>(*this, chunk, pages, std::move(owner), std::move(done));
+  runtime_.workers.Post([read = std::move(read)] { read->Start(); });
+}
+
+// The chunks that neither the pool nor a tier above `level` has. The list is empty if the whole
+// chain is a hit without them, as it is when they all lie before their groups' windows.
+std::vector<ChunkInfo> PeerReads::MissingAbove(Level level, const Chain& chain,
+                                               size_t first) const {
+  std::vector<ChunkInfo> missing;
+  bool needed = false;
+  for (size_t index = first; index < chain.ids().size(); ++index) {
+    const ChunkId& id = chain.ids()[index];
+    if (tiers_.pool().arena().Contains(id) || tiers_.FindPinnableTier(id) < level) continue;
+    const uint32_t window = chain.space().spec().groups[chain.GroupAt(index)].window_chunks;
+    missing.push_back(chain.At(index));
+    needed = needed || window == 0 || chain.positions() - missing.back().position <= window;
+  }
+  if (!needed) missing.clear();
+  return missing;
+}
+
+bool PeerReads::ServesPeers(Level level) const {
+  return tiers_.traits(level).serves_peers && tiers_.guard(level).readable();
 }
 
 }  // namespace kvloft

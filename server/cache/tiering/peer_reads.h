@@ -1,28 +1,49 @@
-// The cache's side of both ends of peering: what it asks of other daemons before a lookup, and what
-// it lends them. Lending changes no rank, promotes nothing and counts as no hit. Any thread may
-// call these, and none waits.
+// Both ends of peering, as far as the cache is concerned: asking other daemons for chunks before a
+// lookup is answered, and serving their reads. Serving a peer changes no eviction order, promotes
+// nothing and counts as no hit. Any thread may call it, and no call waits.
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
 #include <optional>
+#include <vector>
 
 #include "absl/functional/any_invocable.h"
-#include "server/cache/model/namespaces.h"
-#include "server/cache/tiering/hierarchy.h"
+#include "common/pages_owner.h"
+#include "server/cache/feedback/feedback.h"
+#include "server/cache/model/chain.h"
+#include "server/cache/model/runtime.h"
+#include "server/cache/stack/tier_stack.h"
+#include "server/cache/tiering/read_verifier.h"
 
 namespace kvloft {
 
-// Asks about the chunks from index `first` on that no earlier tier holds. Runs `done` at once if
-// the earlier tiers have all of those that a hit of the whole chain needs.
-void AskPeers(Hierarchy& hierarchy, const Chain& chain, size_t first,
-              absl::AnyInvocable<void()> done);
+class PeerReads {
+ public:
+  PeerReads(TierStack& tiers, ReadVerifier& verifier, Feedback& feedback, Runtime& runtime)
+      : tiers_(tiers), verifier_(verifier), feedback_(feedback), runtime_(runtime) {}
 
-// Nothing unless the pool or a local tier holds the chunk.
-std::optional<Origin> FindForPeer(Hierarchy& hierarchy, const ChunkId& id);
+  // Asks the peers about the chunks from index `first` on that no earlier tier has, and then runs
+  // `done`. It runs `done` at once if the earlier tiers have all that a hit of the whole chain
+  // needs.
+  void AskPeers(const Chain& chain, size_t first, absl::AnyInvocable<void()> done);
 
-// Fills `pages` with a copy that has passed its checksum, or fails with NotFound. A drive that
-// hangs may touch them after `done`, and keeps their owner for that long.
-void ServePeerRead(Hierarchy& hierarchy, const ChunkInfo& chunk, Bytes pages,
-                   TierGuard::PagesOwner owner, Tier::ReadDone done);
+  // Nothing unless the pool, or a tier that serves peers, has the chunk.
+  std::optional<Origin> FindForPeer(const ChunkId& id) const;
+
+  // Fills `pages` with a copy that has passed its checksum, or fails with NotFound. A drive that
+  // hangs may touch the pages after `done` has run, so `owner` is held until its read ends.
+  void Serve(const ChunkInfo& chunk, Bytes pages, PagesOwner owner, Tier::ReadDone done);
+
+ private:
+  class Read;
+
+  std::vector<ChunkInfo> MissingAbove(Level level, const Chain& chain, size_t first) const;
+  bool ServesPeers(Level level) const;
+
+  TierStack& tiers_;
+  ReadVerifier& verifier_;
+  Feedback& feedback_;
+  Runtime& runtime_;
+};
 
 }  // namespace kvloft

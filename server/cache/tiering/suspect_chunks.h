@@ -1,6 +1,6 @@
-// Chunks that lay behind a damaged one, unread, when a load failed. Damage seldom stops at one
-// chunk, so a store replaces them where it would skip them; until then they are served if they pass
-// their checksums. Any thread may call it.
+// Chunks that a failed load did not get to read, because they lay behind a damaged one. Damage
+// seldom stops at one chunk, so the next store replaces them where it would normally skip them.
+// Until then they are served if they pass their checksums. Any thread may call it.
 #pragma once
 
 #include <atomic>

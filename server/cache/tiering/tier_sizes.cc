@@ -9,23 +9,22 @@ void TierSizes::Follow() {
   MutexLock lock(mutex_);
   std::vector<Size> sizes;
   bool a_drive_is_away = false;
-  for (Level level = kPoolLevel; level < hierarchy_.end_level(); ++level) {
-    const TierState state =
-        level == kPoolLevel ? hierarchy_.pool.State() : hierarchy_.tier(level).State();
+  for (Level level = kPoolLevel; level < tiers_.end_level(); ++level) {
+    const TierState state = tiers_.StateAt(level);
     sizes.push_back({state.capacity_bytes, state.window_bytes, state.window_chunks});
     if (!std::ranges::all_of(state.drives, &DriveState::in_service)) a_drive_is_away = true;
   }
-  hierarchy_.a_drive_is_away = a_drive_is_away;
+  feedback_.accounting.SetDriveIsAway(a_drive_is_away);
   if (sizes == sizes_) return;
   sizes_ = std::move(sizes);
   uint64_t above_bytes = 0;
-  for (Level level = kPoolLevel; level < hierarchy_.end_level(); ++level) {
+  for (Level level = kPoolLevel; level < tiers_.end_level(); ++level) {
     const Size& size = sizes_[level];
-    hierarchy_.access_tracker.SetCapacity(level, size.capacity_bytes);
-    hierarchy_.timed_pins.SetCapacity(level, size.capacity_bytes);
+    feedback_.accesses.SetCapacity(level, size.capacity_bytes);
+    timed_pins_.SetCapacity(level, size.capacity_bytes);
     promoter_.SetWindow(level, {size.window_bytes, size.window_chunks});
     if (level != kPoolLevel) {
-      hierarchy_.admissions[level - 1].SetSizes(size.capacity_bytes, above_bytes);
+      feedback_.admission(level).SetSizes(size.capacity_bytes, above_bytes);
     }
     above_bytes = std::max(above_bytes, size.capacity_bytes);
   }

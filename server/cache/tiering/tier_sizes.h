@@ -6,14 +6,17 @@
 #include <vector>
 
 #include "common/mutex.h"
-#include "server/cache/tiering/hierarchy.h"
+#include "server/cache/feedback/feedback.h"
+#include "server/cache/stack/tier_stack.h"
 #include "server/cache/tiering/promoter.h"
+#include "server/cache/tiering/timed_pins.h"
 
 namespace kvloft {
 
 class TierSizes {
  public:
-  TierSizes(Hierarchy& hierarchy, Promoter& promoter) : hierarchy_(hierarchy), promoter_(promoter) {
+  TierSizes(const TierStack& tiers, Feedback& feedback, TimedPins& timed_pins, Promoter& promoter)
+      : tiers_(tiers), feedback_(feedback), timed_pins_(timed_pins), promoter_(promoter) {
     Follow();
   }
 
@@ -29,7 +32,9 @@ class TierSizes {
     uint64_t window_chunks;
   };
 
-  Hierarchy& hierarchy_;
+  const TierStack& tiers_;
+  Feedback& feedback_;
+  TimedPins& timed_pins_;
   Promoter& promoter_;
   Mutex mutex_;
   std::vector<Size> sizes_ ABSL_GUARDED_BY(mutex_);  // By level.

@@ -1,8 +1,9 @@
-// Keeps chunks from eviction for as long as their stores have asked, within bounds. Any thread may
-// call it, under a lock too.
+// Pins with a deadline: a store with `keep_seconds` protects its chunks from eviction for that
+// long. Any thread may call it, also with a lock held.
 //
-// A chunk is held in every tier that has it, while its tenant's share of that tier lasts. Holds are
-// taken afresh every few seconds, so none outlives a chunk that is purged, expired or damaged.
+// A chunk is pinned in every tier that has it, up to its tenant's budget in that tier. Each pin is
+// released and taken again every few seconds, so none outlives a chunk that is purged, expired or
+// damaged.
 #pragma once
 
 #include <atomic>
@@ -16,74 +17,70 @@
 #include "common/clock.h"
 #include "common/fair_limiter.h"
 #include "common/mutex.h"
-#include "server/tiers/pool/pool.h"
-#include "server/tiers/tier.h"
+#include "server/cache/model/chain.h"
+#include "server/cache/model/engine_blocks.h"
+#include "server/cache/retention/retention.h"
+#include "server/cache/stack/tier_stack.h"
 
 namespace kvloft {
 
-class Chain;
-class EngineBlocks;
-class Retention;
-
-// Levels are those of the Hierarchy.
 class TimedPins {
  public:
-  TimedPins(Pool& pool, const std::vector<Tier*>& tiers, const Retention& retention,
-            const Clock& clock);
+  TimedPins(const TierStack& tiers, const Retention& retention, const Clock& clock);
 
-  // Of the chain's chunks that are held or that the blocks bring, head first.
+  // Pins the chain's chunks, head first: those that are cached now, and those of `blocks` as they
+  // arrive.
   void Add(const Chain& chain, const EngineBlocks& blocks, absl::Duration time);
   // A tier has gained the chunk.
-  void Arrived(uint32_t level, const ChunkId& id);
-  // Whether the chunk, and so many bytes with it, would be kept in that tier.
-  bool WouldKeep(uint32_t level, const ChunkId& id, uint64_t size_bytes) const;
+  void Arrived(Level level, const ChunkId& id);
+  // Whether the chunk is to be pinned, and its tenant's budget in that tier has `size_bytes` left.
+  bool WouldPin(Level level, const ChunkId& id, uint64_t size_bytes) const;
 
-  void SetCapacity(uint32_t level, uint64_t capacity_bytes);
+  void SetCapacity(Level level, uint64_t capacity_bytes);
   void Tick();
-  uint64_t KeptBytes(uint32_t level) const;
+  uint64_t PinnedBytes(Level level) const;
 
  private:
-  struct Copy {
+  struct PinnedCopy {
     Pin pin;
-    std::unique_ptr<TierPin> hold;
-    FairLimiter::Permit room;
+    std::unique_ptr<TierPin> tier_pin;
+    FairLimiter::Permit budget;
   };
   struct PinRequest {
     absl::Time until;
     Origin stamp;  // Of the latest store that asked.
     uint32_t size_bytes = 0;
     std::string tenant;
-    FairLimiter::Permit place;
-    std::vector<Copy> copies;  // By level.
+    FairLimiter::Permit permit;
+    std::vector<PinnedCopy> copies;  // By level.
   };
-  struct Room {
-    explicit Room(const TierState& tier);
+  struct PinBudget {
+    explicit PinBudget(const TierState& tier);
 
     uint64_t limit_bytes = 0;
-    const bool holds_packs;  // Whole, for one chunk of theirs.
-    FairLimiter shares;
-    uint64_t kept_bytes = 0;
+    const bool pins_whole_packs;  // See TierTraits.
+    FairLimiter limiter;
+    uint64_t pinned_bytes = 0;
   };
 
-  uint64_t Charge(uint32_t level, const PinRequest& wish, uint64_t size_bytes) const;
+  uint64_t Charge(Level level, const PinRequest& request, uint64_t size_bytes) const;
   bool Live(const Origin& stamp) const;
-  bool Held(const ChunkId& id) const;
-  PinRequest* WishFor(const ChunkInfo& chunk, const std::string& tenant)
+  bool IsCached(const ChunkId& id) const;
+  PinRequest* RequestFor(const ChunkInfo& chunk, const std::string& tenant)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Take(uint32_t level, const ChunkId& id, PinRequest& wish)
+  void Take(Level level, const ChunkId& id, PinRequest& request)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void LetGo(uint32_t level, PinRequest& wish) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Release(Level level, PinRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  Pool& pool_;
-  const std::vector<Tier*> tiers_;
+  const TierStack& tiers_;
   const Retention& retention_;
   const Clock& clock_;
-  FairLimiter places_;
+  FairLimiter limiter_;
 
   mutable Mutex mutex_;
-  std::deque<Room> rooms_ ABSL_GUARDED_BY(mutex_);  // By level.
-  absl::flat_hash_map<ChunkId, PinRequest> wishes_ ABSL_GUARDED_BY(mutex_);
-  std::deque<ChunkId> turns_ ABSL_GUARDED_BY(mutex_);  // Each wish, in the order of their renewal.
+  std::deque<PinBudget> budgets_ ABSL_GUARDED_BY(mutex_);  // By level.
+  absl::flat_hash_map<ChunkId, PinRequest> requests_ ABSL_GUARDED_BY(mutex_);
+  std::deque<ChunkId> renewals_ ABSL_GUARDED_BY(mutex_);  // In the order of renewal.
   std::atomic<bool> any_ = false;
 };
 

@@ -1,62 +1,85 @@
-// The room in the pool for one store, from its first slice until it is published. Nobody else sees
-// that room, so a store that is given up leaves no trace.
+// The space in the pool for one store, from its first slice until it is published. No other call
+// can see that space, so a store that is aborted leaves no trace.
 //
-// Its slices may fill it from several threads at once. Publish comes after them all.
+// The store's slices may fill it from several threads at once. Publish comes after them all.
 #pragma once
 
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "server/cache/feedback/feedback.h"
 #include "server/cache/model/engine_blocks.h"
+#include "server/cache/model/runtime.h"
+#include "server/cache/retention/retention.h"
+#include "server/cache/stack/tier_stack.h"
 #include "server/cache/tiering/cascade.h"
+#include "server/cache/tiering/suspect_chunks.h"
+#include "server/cache/tiering/timed_pins.h"
 
 namespace kvloft {
 
 class Reservation {
  public:
-  struct Room {
-    size_t index;  // In the chain.
-    Pin pin;
-    std::optional<uint64_t> checksum;  // If a copy computed it on the way.
+  // The parts of the cache that a reservation uses. They outlive it.
+  struct Dependencies {
+    TierStack& tiers;
+    const Retention& retention;
+    TimedPins& timed_pins;
+    SuspectChunks& suspects;
+    Feedback& feedback;
+    Runtime& runtime;
+    ReasonCounts<StoreDrop>& dropped_chunks;
   };
 
-  // Skips the chunks that some tier holds, and takes room for the others, head first, until the
-  // pool has no more. What finds none is counted as dropped.
-  Reservation(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, const EngineBlocks& blocks,
-              uint32_t slices);
+  // The pages that one chunk is copied into.
+  struct Slot {
+    size_t index;  // In the chain.
+    Pin pin;
+    std::optional<uint64_t> checksum;  // If the copy computed it on the way.
+  };
+
+  // Skips the chunks that some tier holds, and allocates for the others, head first, until the pool
+  // has no more space. The rest are counted as dropped.
+  Reservation(const Dependencies& cache, std::shared_ptr<const Chain> chain,
+              const EngineBlocks& blocks, uint32_t slices);
 
   const Chain& chain() const { return *chain_; }
-  absl::Span<Room> rooms() { return absl::MakeSpan(rooms_); }
+  absl::Span<Slot> slots() { return absl::MakeSpan(slots_); }
 
-  // What the client is told if the store succeeds, and how many leading chunks are held without it.
+  // What the client is told if the store succeeds.
   const TransferResult& result() const { return result_; }
+  // How many leading chunks are cached even if it fails.
   uint32_t held_already() const { return held_already_; }
 
-  bool purged() const { return hierarchy_.retention.Purged(chain_->stamp()); }
-  // For a store that waits for its client: why it must be given up, if a purge waits for its room.
-  std::optional<StoreDrop> InTheWayOfPurge() const;
+  bool purged() const { return cache_.retention.Purged(chain_->stamp()); }
+  // For a store that is waiting for its client. A purge cannot erase reserved pages, so the store
+  // must be aborted if it is holding one up. Returns the reason to give.
+  std::optional<StoreDrop> BlocksPurge() const;
 
-  // Makes the chunks visible. They are sealed, at once if their checksums are known and else in the
-  // background, and then cascaded. The ticket is kept until the cascades have ended.
-  void Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, InflightGuard ticket);
+  // Makes the chunks visible, and seals them, which gives each its checksum and its record in the
+  // pool's table. A checksum that the copy did not compute is computed in the background. Once all
+  // are sealed, the chain goes to each cascade, which holds `inflight` until it has written it.
+  void Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, InflightGuard inflight);
   // In place of Publish: counts the chunks as dropped.
-  void GiveUp(StoreDrop reason);
+  void Abort(StoreDrop reason);
 
  private:
-  bool KeepIfHeld(const ChunkId& id, bool offered);
-  // Says why not, if it finds none.
-  std::optional<StoreDrop> TakeRoom(size_t index);
+  bool PinIfCached(const ChunkId& id, bool offered);
+  // Returns the reason if it finds no space.
+  std::optional<StoreDrop> Allocate(size_t index);
+  void DiscardUnverifiedCopies(const ChunkId& id);
 
-  Hierarchy& hierarchy_;
+  const Dependencies cache_;
+  Pool& pool_;
   const std::shared_ptr<const Chain> chain_;
   const uint32_t start_;
   const std::optional<uint32_t> socket_;
-  ThreadPool* const checkers_;
+  ThreadPool* const checksum_pool_;  // A GPU's own threads, or null for the workers.
   const absl::Time began_;
-  const Access use_;
-  std::vector<Room> rooms_;
-  std::vector<Pin> only_copies_;  // Of the chain's other chunks, which no other tier has.
+  const Access access_;
+  std::vector<Slot> slots_;
+  std::vector<Pin> only_copies_;  // The chain's other chunks that only the pool has.
   TransferResult result_;
   uint32_t held_already_ = 0;
 };

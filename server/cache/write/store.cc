@@ -17,9 +17,9 @@ std::vector<bool> Offered(const Chain& chain, const EngineBlocks& blocks) {
 
 }  // namespace
 
-Store::Store(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain,
+Store::Store(const Reservation::Dependencies& cache, std::shared_ptr<const Chain> chain,
              const EngineBlocks& some_slice, uint32_t slices)
-    : hierarchy_(hierarchy),
+    : cache_(cache),
       chain_(std::move(chain)),
       slices_(slices),
       offered_(Offered(*chain_, some_slice)) {}
@@ -30,12 +30,12 @@ absl::StatusOr<std::shared_ptr<Reservation>> Store::Join(const Chain& chain,
   MutexLock lock(mutex_);
   joined_.push_back(blocks.registration().layouts);
   if (absl::Status status = CheckFit(chain, blocks, slices); !status.ok()) {
-    GiveUpLocked(StoreDrop::kIncomplete);
+    AbortLocked(StoreDrop::kIncomplete);
     return status;
   }
-  // Only now, so that a wrong request evicts nothing.
-  if (joined_.size() == 1 && !given_up_) {
-    reservation_ = std::make_shared<Reservation>(hierarchy_, chain_, blocks, slices_);
+  // Reserve only after the check, so that an invalid request evicts nothing.
+  if (joined_.size() == 1 && !aborted_) {
+    reservation_ = std::make_shared<Reservation>(cache_, chain_, blocks, slices_);
     result_ = reservation_->result();
   }
   if (reservation_ != nullptr && blocks.attachment() != nullptr) {
@@ -47,21 +47,20 @@ absl::StatusOr<std::shared_ptr<Reservation>> Store::Join(const Chain& chain,
 TransferResult Store::EndSlice(std::optional<StoreDrop> failure,
                                std::shared_ptr<Reservation>& to_publish) {
   MutexLock lock(mutex_);
-  if (failure) GiveUpLocked(*failure);
+  if (failure) AbortLocked(*failure);
   if (++ended_slices_ == slices_) to_publish = std::move(reservation_);
   return result_;
 }
 
-void Store::GiveUp(StoreDrop reason) {
+void Store::Abort(StoreDrop reason) {
   MutexLock lock(mutex_);
-  GiveUpLocked(reason);
+  AbortLocked(reason);
 }
 
-void Store::GiveWayToPurge() {
+void Store::AbortIfItBlocksPurge() {
   MutexLock lock(mutex_);
   if (reservation_ == nullptr) return;
-  if (const std::optional<StoreDrop> reason = reservation_->InTheWayOfPurge())
-    GiveUpLocked(*reason);
+  if (const std::optional<StoreDrop> reason = reservation_->BlocksPurge()) AbortLocked(*reason);
 }
 
 bool Store::Orphaned() const {
@@ -69,7 +68,7 @@ bool Store::Orphaned() const {
   return std::ranges::any_of(ranks_, &Attachment::ended);
 }
 
-bool Store::holds_room() const {
+bool Store::has_reservation() const {
   MutexLock lock(mutex_);
   return reservation_ != nullptr;
 }
@@ -93,10 +92,10 @@ absl::Status Store::CheckFit(const Chain& chain, const EngineBlocks& blocks,
   return absl::OkStatus();
 }
 
-void Store::GiveUpLocked(StoreDrop reason) {
-  given_up_ = true;
+void Store::AbortLocked(StoreDrop reason) {
+  aborted_ = true;
   if (reservation_ == nullptr) return;
-  reservation_->GiveUp(reason);
+  reservation_->Abort(reason);
   result_ = {reservation_->held_already(), NameOf(reason)};
   reservation_ = nullptr;
   ranks_.clear();  // A dead rank's fence page must not wait for the late slices.

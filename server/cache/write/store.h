@@ -1,5 +1,6 @@
-// One store, which one or more ranks each fill a slice of. It is published when every slice has
-// been copied, and given up as soon as one has not. Any thread may call it.
+// One store. A model on several GPUs has one rank for each, and each rank copies its own slice of
+// every chunk. The store is published when every slice has been copied, and aborted as soon as one
+// fails. Any thread may call it.
 #pragma once
 
 #include <memory>
@@ -13,34 +14,35 @@ namespace kvloft {
 
 class Store {
  public:
-  Store(Hierarchy& hierarchy, std::shared_ptr<const Chain> chain, const EngineBlocks& some_slice,
-        uint32_t slices);
+  Store(const Reservation::Dependencies& cache, std::shared_ptr<const Chain> chain,
+        const EngineBlocks& some_slice, uint32_t slices);
 
   uint32_t slices() const { return slices_; }
 
-  // Admits a slice, also that of the constructor. Returns the room to fill, or null if the store
-  // has been given up. A slice that does not fit the others is an error, and gives the store up.
+  // Every slice calls this, also the one given to the constructor. The first makes the reservation.
+  // Returns it, or null if the store has been aborted. A slice that does not fit the others is an
+  // error, and aborts the store.
   absl::StatusOr<std::shared_ptr<Reservation>> Join(const Chain& chain, const EngineBlocks& blocks,
                                                     uint32_t slices);
-  // A slice that joined has been copied, or has failed. Returns its answer and, to the last slice
-  // of a sound store, the reservation to publish.
+  // A slice that joined has been copied, or has failed. Returns its answer and, if it is the last
+  // and none has failed, the reservation to publish.
   TransferResult EndSlice(std::optional<StoreDrop> failure,
                           std::shared_ptr<Reservation>& to_publish);
 
-  // Frees the room once the copies under way have ended.
-  void GiveUp(StoreDrop reason);
-  // Gives it up if its room must be erased.
-  void GiveWayToPurge();
+  // Frees the reservation once the copies under way have ended.
+  void Abort(StoreDrop reason);
+  // See Reservation::BlocksPurge.
+  void AbortIfItBlocksPurge();
   // Whether a rank that has joined is gone.
   bool Orphaned() const;
-  bool holds_room() const;
+  bool has_reservation() const;
 
  private:
   absl::Status CheckFit(const Chain& chain, const EngineBlocks& blocks, uint32_t slices) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void GiveUpLocked(StoreDrop reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AbortLocked(StoreDrop reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  Hierarchy& hierarchy_;
+  const Reservation::Dependencies& cache_;
   const std::shared_ptr<const Chain> chain_;
   const uint32_t slices_;
   const std::vector<bool> offered_;  // By index in the chain.
@@ -50,7 +52,7 @@ class Store {
   TransferResult result_ ABSL_GUARDED_BY(mutex_) = {.reason = NameOf(StoreDrop::kIncomplete)};
   std::vector<std::shared_ptr<const std::vector<Layout>>> joined_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::shared_ptr<Attachment>> ranks_ ABSL_GUARDED_BY(mutex_);
-  bool given_up_ ABSL_GUARDED_BY(mutex_) = false;
+  bool aborted_ ABSL_GUARDED_BY(mutex_) = false;
   uint32_t ended_slices_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

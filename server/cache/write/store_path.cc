@@ -23,17 +23,17 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
  public:
   Slice(StorePath& stores, Joined joined, std::unique_ptr<EngineBlocks> blocks, bool in_parts,
         TransferDone done)
-      : ticket_(stores.hierarchy_.activity.Issue()),
+      : inflight_(stores.cache_.runtime.inflight.Begin()),
         stores_(stores),
-        hierarchy_(stores.hierarchy_),
-        began_(hierarchy_.clock.Now()),
+        cache_(stores.cache_),
+        began_(cache_.runtime.clock.Now()),
         key_(in_parts ? std::optional(KeyOf(*blocks)) : std::nullopt),
         store_(std::move(joined.store)),
         reservation_(std::move(joined.reservation)),
-        rooms_(reservation_ != nullptr ? reservation_->rooms() : Rooms()),
+        slots_(reservation_ != nullptr ? reservation_->slots() : Slots()),
         blocks_(std::move(blocks)),
         done_(std::move(done)),
-        end_(in_parts ? 0 : rooms_.size()) {
+        end_(in_parts ? 0 : slots_.size()) {
     ++stores_.slices_;
   }
 
@@ -43,19 +43,19 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
 
   // Whether Run only queues copies, so that a GPU need not wait behind the workers' other tasks.
   bool StartsAtOnce() const {
-    return blocks_->memory().copies_by_dma() && !rooms_.empty() &&
+    return blocks_->memory().copies_by_dma() && !slots_.empty() &&
            std::ranges::all_of(
-               rooms_, [this](const auto& room) { return hierarchy_.pool.IsBacked(room.pin); });
+               slots_, [this](const auto& slot) { return cache_.tiers.pool().IsBacked(slot.pin); });
   }
 
   // On a worker thread, unless it StartsAtOnce.
   void Run() {
     const bool backed = std::ranges::all_of(
-        rooms_, [this](const auto& room) { return hierarchy_.pool.Back(room.pin).ok(); });
+        slots_, [this](const auto& slot) { return cache_.tiers.pool().Back(slot.pin).ok(); });
     Step(0, backed ? std::nullopt : std::optional(StoreDrop::kNoMemory));
   }
 
-  // A part that does not fit is an error, and gives the slice up.
+  // A part that does not fit is an error, and aborts the slice.
   absl::Status Continue(std::unique_ptr<EngineBlocks> part, TransferDone& done) {
     absl::Status status;
     {
@@ -72,12 +72,12 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
     return status;
   }
 
-  // Only between parts: a copy under way makes its own checks.
-  void EndIfUnwanted(absl::Time now, bool all) {
+  // Acts only between parts, because Step makes these checks while a copy is under way.
+  void CancelIfExpired(absl::Time now, bool all) {
     {
       MutexLock lock(mutex_);
       if (!part_deadline_) return;
-      failure_ = reservation_->InTheWayOfPurge();
+      failure_ = reservation_->BlocksPurge();
       if (all || now >= *part_deadline_) failure_ = StoreDrop::kIncomplete;
       if (!blocks_->Wanted()) failure_ = StoreDrop::kCancelled;
       if (!failure_) return;
@@ -87,7 +87,7 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
   }
 
  private:
-  using Rooms = absl::Span<Reservation::Room>;
+  using Slots = absl::Span<Reservation::Slot>;
 
   absl::Status Admit(std::unique_ptr<EngineBlocks> part) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     // Its layouts are the ones that were checked against the other slices'.
@@ -95,8 +95,8 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
       return InvalidArgument("a part must name the memory that its opening named");
     }
     const Chain& chain = reservation_->chain();
-    for (; end_ < rooms_.size() && chain.At(rooms_[end_].index).position < part->end(); ++end_) {
-      const size_t index = rooms_[end_].index;
+    for (; end_ < slots_.size() && chain.At(slots_[end_].index).position < part->end(); ++end_) {
+      const size_t index = slots_[end_].index;
       if (!part->Has(chain.At(index).position, chain.GroupAt(index))) {
         return InvalidArgument("the part has no blocks for chunk ", chain.At(index).position,
                                " of group ", chain.GroupAt(index),
@@ -107,6 +107,7 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
     return absl::OkStatus();
   }
 
+  // Starts the next batches. With none left in flight, it finishes the slice or answers this part.
   void Step(int ended_batches, std::optional<StoreDrop> failure) {
     bool finished = false;
     TransferDone answer;
@@ -118,15 +119,15 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
       // The check after the last batch is the one that counts: it proves that the client had not
       // taken its blocks back while any of them was being read.
       if (!failure_ && !blocks_->Wanted()) failure_ = StoreDrop::kCancelled;
-      if (!failure_ && !rooms_.empty() && NewlyPurged()) failure_ = StoreDrop::kPurged;
+      if (!failure_ && !slots_.empty() && NewlyPurged()) failure_ = StoreDrop::kPurged;
       while (!failure_ && next_ < end_ && batches_ < blocks_->memory().batches_in_flight()) {
         StartBatch();
       }
       if (batches_ > 0) return;
       failure = failure_;
-      finished = finished_ = failure || next_ == rooms_.size();
+      finished = finished_ = failure || next_ == slots_.size();
       if (!finished_) {
-        part_deadline_ = hierarchy_.clock.Now() + kSliceTimeout;
+        part_deadline_ = cache_.runtime.clock.Now() + kSliceTimeout;
         answer = std::exchange(done_, nullptr);
         if (next_ == 0) result.wanted = WantedChunks();
       }
@@ -135,15 +136,15 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
     answer(std::move(result));
   }
 
-  // The ledger's lock is shared by all GPUs, so a batch asks only after a change.
+  // All GPUs share Retention's lock, so a batch takes it only if a ledger has changed.
   bool NewlyPurged() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const uint64_t changes = hierarchy_.retention.ledger_changes();
+    const uint64_t changes = cache_.retention.ledger_changes();
     return std::exchange(ledger_changes_, changes) != changes && reservation_->purged();
   }
 
   std::vector<uint32_t> WantedChunks() const {
-    std::vector<uint32_t> wanted(rooms_.size());
-    std::ranges::transform(rooms_, wanted.begin(), &Reservation::Room::index);
+    std::vector<uint32_t> wanted(slots_.size());
+    std::ranges::transform(slots_, wanted.begin(), &Reservation::Slot::index);
     return wanted;
   }
 
@@ -151,39 +152,39 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
     Batch batch;
     const size_t first = next_;
     for (; next_ < end_ && !blocks_->Full(batch); ++next_) {
-      const Reservation::Room& room = rooms_[next_];
-      blocks_->Plan(Direction::kFromEngine, room.pin.chunk(),
-                    reservation_->chain().GroupAt(room.index), hierarchy_.pool.Pages(room.pin),
+      const Reservation::Slot& slot = slots_[next_];
+      blocks_->Plan(Direction::kFromEngine, slot.pin.chunk(),
+                    reservation_->chain().GroupAt(slot.index), cache_.tiers.pool().Pages(slot.pin),
                     batch);
     }
     ++batches_;
-    const Rooms rooms = rooms_.subspan(first, next_ - first);
-    // The only slice has every byte of its chunks, in order.
+    const Slots slots = slots_.subspan(first, next_ - first);
+    // A store of one slice sees every byte of its chunks in order, so it can checksum as it copies.
     auto checksums = store_->slices() == 1 ? std::make_unique<RunningChecksums>() : nullptr;
     RunningChecksums* const running = checksums.get();
-    EngineMemory::Done done = [self = shared_from_this(), rooms, checksums = std::move(checksums),
-                               began = hierarchy_.clock.Now()](const absl::Status& status) {
-      self->Copied(rooms, checksums.get(), began, status);
+    EngineMemory::Done done = [self = shared_from_this(), slots, checksums = std::move(checksums),
+                               began = cache_.runtime.clock.Now()](const absl::Status& status) {
+      self->Copied(slots, checksums.get(), began, status);
     };
     if (running == nullptr) {
       return blocks_->memory().Copy(Direction::kFromEngine, std::move(batch.ranges),
                                     std::move(done));
     }
-    for (const Reservation::Room& room : rooms) running->Expect(room.pin.chunk());
+    for (const Reservation::Slot& slot : slots) running->Expect(slot.pin.chunk());
     blocks_->memory().CopyAndShow(
         Direction::kFromEngine, std::move(batch.ranges),
         [running](ConstBytes bytes) { running->Add(bytes); }, std::move(done));
   }
 
-  void Copied(Rooms rooms, const RunningChecksums* checksums, absl::Time began,
+  void Copied(Slots slots, const RunningChecksums* checksums, absl::Time began,
               const absl::Status& status) {
     if (!status.ok()) {
       blocks_->NoteError(status);
       return Step(1, StoreDrop::kCopyFailed);
     }
-    hierarchy_.counters[kPoolLevel].write_latency.Record(hierarchy_.clock.Now() - began);
-    for (size_t i = 0; checksums != nullptr && i < rooms.size(); ++i) {
-      rooms[i].checksum = checksums->Of(i);
+    cache_.tiers.counters(kPoolLevel).write_latency.Record(cache_.runtime.clock.Now() - began);
+    for (size_t i = 0; checksums != nullptr && i < slots.size(); ++i) {
+      slots[i].checksum = checksums->Of(i);
     }
     Step(1, std::nullopt);
   }
@@ -191,14 +192,14 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
   void Finish(std::optional<StoreDrop> failure) {
     blocks_ = nullptr;
     reservation_ = nullptr;
-    // Before any slice is answered as the last, so that a drain after that answer waits for it.
-    InflightGuard undrained = stores_.undrained_.Issue();
+    // This comes before EndSlice, so that a drain that follows the last answer waits for the store.
+    InflightGuard undrained = stores_.undrained_.Begin();
     std::shared_ptr<Reservation> whole;
     TransferResult result = store_->EndSlice(failure, whole);
     if (whole != nullptr) whole->Publish(stores_.cascades_, undrained);
     whole = nullptr;
     undrained = nullptr;
-    stores_.latency_.Record(hierarchy_.clock.Now() - began_);
+    stores_.latency_.Record(cache_.runtime.clock.Now() - began_);
     if (key_) {
       MutexLock lock(stores_.mutex_);
       stores_.in_parts_.erase(*key_);
@@ -207,21 +208,21 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
     if (done_ != nullptr) std::exchange(done_, nullptr)(std::move(result));
   }
 
-  const InflightGuard ticket_;
+  const InflightGuard inflight_;
   StorePath& stores_;
-  Hierarchy& hierarchy_;
+  const Reservation::Dependencies& cache_;
   const absl::Time began_;
   const std::optional<SliceKey> key_;
   const std::shared_ptr<Store> store_;
   // These change only between parts, and in Finish.
   std::shared_ptr<Reservation> reservation_;
-  const Rooms rooms_;
+  const Slots slots_;
   std::unique_ptr<EngineBlocks> blocks_;
   TransferDone done_;
 
   Mutex mutex_;
   size_t next_ ABSL_GUARDED_BY(mutex_) = 0;
-  size_t end_ ABSL_GUARDED_BY(mutex_);  // The first room that the client has given no blocks for.
+  size_t end_ ABSL_GUARDED_BY(mutex_);  // The first slot that has no blocks yet.
   int batches_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t ledger_changes_ ABSL_GUARDED_BY(mutex_) = 0;
   std::optional<absl::Time> part_deadline_ ABSL_GUARDED_BY(mutex_);  // Set while it waits for one.
@@ -229,14 +230,16 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
   std::optional<StoreDrop> failure_ ABSL_GUARDED_BY(mutex_);
 };
 
-StorePath::StorePath(Hierarchy& hierarchy)
-    : hierarchy_(hierarchy),
-      waiting_places_(kMaxWaitingStores, "stores that wait for slices",
-                      "check that every rank sends its own"),
+StorePath::StorePath(TierStack& tiers, const Retention& retention, TimedPins& timed_pins,
+                     SuspectChunks& suspects, Feedback& feedback, Runtime& runtime)
+    : cache_{tiers, retention, timed_pins, suspects, feedback, runtime, dropped_chunks_},
+      waiting_limiter_(kMaxWaitingStores, "stores that wait for slices",
+                       "check that every rank sends its own"),
       chunks_(MemoryBudget::OfProcess().ScaledBound(kMaxChainChunks),
               "chunks in the chains of all unfinished stores", "wait for some") {
-  for (Level level = 1; level < hierarchy.end_level(); ++level) {
-    cascades_.push_back(std::make_unique<Cascade>(hierarchy, level));
+  for (Level level = 1; level < tiers.end_level(); ++level) {
+    cascades_.push_back(std::make_unique<Cascade>(tiers, level, feedback.admission(level),
+                                                  feedback.accesses, timed_pins, runtime.clock));
   }
 }
 
@@ -257,27 +260,26 @@ absl::Status StorePath::Start(std::unique_ptr<EngineBlocks> blocks, const StoreP
                            " bytes");
   }
   KVLOFT_ASSIGN_OR_RETURN(Joined joined, Join(params, *blocks, std::max(slices, 1U), store_id));
-  if (joined.reservation)
-    hierarchy_.timed_pins.Add(joined.reservation->chain(), *blocks, params.keep);
+  if (joined.reservation) cache_.timed_pins.Add(joined.reservation->chain(), *blocks, params.keep);
   if (params.stage == StoreStage::kWhole) {
     auto slice = std::make_shared<Slice>(*this, std::move(joined), std::move(blocks), false,
                                          std::move(done));
     if (slice->StartsAtOnce()) {
       slice->Run();
     } else {
-      hierarchy_.workers.Post([slice = std::move(slice)] { slice->Run(); });
+      cache_.runtime.workers.Post([slice = std::move(slice)] { slice->Run(); });
     }
     return absl::OkStatus();
   }
   MutexLock lock(mutex_);
   const auto [entry, is_new] = in_parts_.try_emplace(Slice::KeyOf(*blocks));
   if (!is_new) {
-    joined.store->GiveUp(StoreDrop::kIncomplete);
+    joined.store->Abort(StoreDrop::kIncomplete);
     return InvalidArgument("another store has this fence; give each a generation of its own");
   }
   entry->second =
       std::make_shared<Slice>(*this, std::move(joined), std::move(blocks), true, std::move(done));
-  hierarchy_.workers.Post([slice = entry->second] { slice->Run(); });
+  cache_.runtime.workers.Post([slice = entry->second] { slice->Run(); });
   return absl::OkStatus();
 }
 
@@ -291,7 +293,7 @@ absl::Status StorePath::Continue(std::unique_ptr<EngineBlocks> part, TransferDon
   absl::Status status =
       slice != nullptr ? slice->Continue(std::move(part), done) : absl::NotFoundError("");
   if (!absl::IsNotFound(status)) return status;
-  // It was given up between its parts, and a dropped store is no error.
+  // It was aborted between its parts, and a dropped store is no error.
   std::exchange(done, nullptr)(TransferResult{.reason = NameOf(StoreDrop::kIncomplete)});
   return absl::OkStatus();
 }
@@ -302,10 +304,10 @@ absl::StatusOr<StorePath::Joined> StorePath::Join(const StoreParams& params,
   const std::shared_ptr<const Namespace>& space = blocks.registration().space;
   const std::string& tenant = space->spec().tenant;
   KVLOFT_ASSIGN_OR_RETURN(auto chunks, chunks_.Take(tenant, params.keys.size() * space->groups()));
-  Origin stamp = hierarchy_.retention.Stamp(space->tenant_tag(), space->name_tag());
+  Origin stamp = cache_.retention.Stamp(space->tenant_tag(), space->name_tag());
   stamp.generation = params.generation.value_or(stamp.generation);
   const auto chain = std::make_shared<const Chain>(space, params.keys, stamp);
-  Joined joined{.store = WithPermits(std::make_shared<Store>(hierarchy_, chain, blocks, slices),
+  Joined joined{.store = WithPermits(std::make_shared<Store>(cache_, chain, blocks, slices),
                                      std::move(chunks))};
   if (slices > 1) {
     KVLOFT_ASSIGN_OR_RETURN(joined.store, Meet(*space, store_id, std::move(joined.store)));
@@ -325,13 +327,13 @@ absl::StatusOr<std::shared_ptr<Store>> StorePath::Meet(const Namespace& space,
     if (--found->second.absent_slices == 0) waiting_.erase(found);
     return store;
   }
-  KVLOFT_ASSIGN_OR_RETURN(FairLimiter::Permit place, waiting_places_.Take(space.spec().tenant));
-  waiting_[key] = {own, own->slices() - 1, hierarchy_.clock.Now() + kSliceTimeout,
-                   std::move(place)};
+  KVLOFT_ASSIGN_OR_RETURN(FairLimiter::Permit permit, waiting_limiter_.Take(space.spec().tenant));
+  waiting_[key] = {own, own->slices() - 1, cache_.runtime.clock.Now() + kSliceTimeout,
+                   std::move(permit)};
   return own;
 }
 
-// Each store's own lock may be held for as long as it reserves room, so none is taken under ours.
+// Each store's own lock may be held for as long as it allocates, so none is taken under ours.
 std::vector<std::shared_ptr<Store>> StorePath::WaitingStores() const {
   std::vector<std::shared_ptr<Store>> all;
   MutexLock lock(mutex_);
@@ -341,7 +343,7 @@ std::vector<std::shared_ptr<Store>> StorePath::WaitingStores() const {
 }
 
 void StorePath::CancelExpired(bool all) {
-  const absl::Time now = hierarchy_.clock.Now();
+  const absl::Time now = cache_.runtime.clock.Now();
   std::vector<std::shared_ptr<Slice>> slices;
   std::vector<std::shared_ptr<Store>> overdue;
   {
@@ -353,16 +355,16 @@ void StorePath::CancelExpired(bool all) {
       return ends;
     });
   }
-  for (const auto& slice : slices) slice->EndIfUnwanted(now, all);
-  for (const auto& store : overdue) store->GiveUp(StoreDrop::kIncomplete);
+  for (const auto& slice : slices) slice->CancelIfExpired(now, all);
+  for (const auto& store : overdue) store->Abort(StoreDrop::kIncomplete);
   for (const auto& store : WaitingStores()) {
-    if (store->Orphaned()) store->GiveUp(StoreDrop::kIncomplete);
-    store->GiveWayToPurge();
+    if (store->Orphaned()) store->Abort(StoreDrop::kIncomplete);
+    store->AbortIfItBlocksPurge();
   }
 }
 
 size_t StorePath::size() const {
-  return slices_ + std::ranges::count_if(WaitingStores(), &Store::holds_room);
+  return slices_ + std::ranges::count_if(WaitingStores(), &Store::has_reservation);
 }
 
 }  // namespace kvloft

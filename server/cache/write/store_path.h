@@ -1,5 +1,24 @@
-// The stores under way: brings the slices of each together, copies them, and hands what is
-// published to the cascades. Any thread may call it.
+// The write path: copies chunks from an engine into the pool, and from there to the tiers. Any
+// thread may call it.
+//
+// One store, from end to end:
+//
+// 1. Cache::Store, on an RPC thread, calls Start with one rank's slice. Join finds the Store that
+// the
+//    other ranks' slices share. The first slice makes the Reservation, under the Store's lock: it
+//    skips the chunks that are cached, and allocates pages in the pool for the rest.
+// 2. Slice::Step, under the slice's own lock, hands batches to EngineMemory. The copies run with no
+//    lock held, on the workers or on a GPU's stream, and each ends in Slice::Copied and another
+//    Step.
+// 3. After the last batch, Step checks the fence. That proves that the engine did not reuse its
+// blocks
+//    while they were being read.
+// 4. Slice::Finish of the last slice calls Reservation::Publish, with no lock held. The chunks are
+// now
+//    visible to lookups, and the client gets its answer.
+// 5. Once they are sealed, Cascade::Add queues them for each tier. Cascade::Write, under the
+// cascade's
+//    lock, passes each through the TierGuard to Tier::Write, which only queues the I/O.
 #pragma once
 
 #include <atomic>
@@ -18,21 +37,23 @@ namespace kvloft {
 
 class StorePath {
  public:
-  explicit StorePath(Hierarchy& hierarchy);
+  StorePath(TierStack& tiers, const Retention& retention, TimedPins& timed_pins,
+            SuspectChunks& suspects, Feedback& feedback, Runtime& runtime);
 
   // `blocks` stands for `params.transfer`. `done` is left alone on an error.
   absl::Status Start(std::unique_ptr<EngineBlocks> blocks, const StoreParams& params,
                      TransferDone& done);
 
-  // Gives up the stores whose other slices or parts are overdue or whose ranks are gone, or all
-  // that wait.
+  // Aborts the stores whose other slices or parts are overdue or whose ranks are gone. With `all`,
+  // it aborts every store that is waiting for its client.
   void CancelExpired(bool all = false);
 
-  // One for each published store, until it has been cascaded.
+  // Tracks each published store until every cascade has written or dropped its chunks.
   InflightTracker& undrained() { return undrained_; }
   Cascade& cascade(Level level) const { return *cascades_[level - 1]; }
-  // Slices being copied, and stores that hold room for slices to come.
+  // Slices being copied, and stores that hold a reservation for slices to come.
   size_t size() const;
+  CountByReason dropped_chunks() const { return dropped_chunks_.Read(); }
   Latencies latency() const { return latency_.Read(); }
 
  private:
@@ -41,7 +62,7 @@ class StorePath {
     std::shared_ptr<Store> store;
     uint32_t absent_slices = 0;
     absl::Time deadline;
-    FairLimiter::Permit place;
+    FairLimiter::Permit permit;
   };
   struct Joined {
     std::shared_ptr<Store> store;
@@ -59,15 +80,16 @@ class StorePath {
                                               std::shared_ptr<Store> own);
   std::vector<std::shared_ptr<Store>> WaitingStores() const;
 
-  Hierarchy& hierarchy_;
-  FairLimiter waiting_places_;
+  ReasonCounts<StoreDrop> dropped_chunks_;
+  const Reservation::Dependencies cache_;
+  FairLimiter waiting_limiter_;
   FairLimiter chunks_;
   InflightTracker undrained_;
   std::vector<std::unique_ptr<Cascade>> cascades_;
   LatencyHistogram latency_;
   std::atomic<size_t> slices_ = 0;
   mutable Mutex mutex_;
-  // A store that was given up stays too, so that its late slices learn of it.
+  // An aborted store stays too, so that its late slices learn of it.
   absl::flat_hash_map<std::pair<NamespaceId, std::string>, Waiting> waiting_
       ABSL_GUARDED_BY(mutex_);
   // The slices that come in parts, from their opening until they end.

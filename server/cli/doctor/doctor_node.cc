@@ -212,7 +212,7 @@ Findings CheckTier(const std::string& label, const TierConfig& tier, ClaimedByte
   }
   const TierType& type = *tier.type;
   // What other daemons have put into a shared tier counts towards its size.
-  const uint64_t size_bytes = type.shared ? 0 : tier.size_bytes.value_or(0);
+  const uint64_t size_bytes = type.traits.shared ? 0 : tier.size_bytes.value_or(0);
   for (const std::string& folder : folders) {
     const absl::Status ours =
         type.check_folder != nullptr ? type.check_folder(folder) : absl::OkStatus();

@@ -221,7 +221,7 @@ absl::Status JudgeTiers(bool needs_sizes, Draft& draft) {
   for (size_t i = 0; i < candidates.size(); ++i) {
     const TierConfig& tier = config.tiers[i];
     const std::string label = TierLabel(i, *tier.type);
-    if (tier.type->size_meaning.empty()) {
+    if (!tier.type->traits.stores_chunks) {
       return InvalidArgument(label, " stores nothing, so it cannot be planned; leave it out");
     }
     if (needs_sizes && tier.read_only) {
@@ -234,7 +234,7 @@ absl::Status JudgeTiers(bool needs_sizes, Draft& draft) {
     }
     if (needs_sizes && !tier.size_bytes) return InvalidArgument(label, ": size is missing; add it");
     candidates[i].name = tier.name;
-    candidates[i].shared = tier.type->shared;
+    candidates[i].shared = tier.type->traits.shared;
     candidates[i].size_bytes = tier.size_bytes.value_or(0);
     candidates[i].yaml = YamlOf(draft.tiers[i], tier);
   }

@@ -32,7 +32,8 @@ bool Answers(const std::string& socket_path) {
 std::vector<std::string> OwnFoldersIn(const Config& config) {
   std::vector<std::string> folders = {config.memory_path};
   for (const TierConfig& tier : config.tiers) {
-    if (!tier.type->shared) std::ranges::copy(tier.Texts("path"), std::back_inserter(folders));
+    if (!tier.type->traits.shared)
+      std::ranges::copy(tier.Texts("path"), std::back_inserter(folders));
   }
   return folders;
 }

@@ -73,7 +73,8 @@ class Batch : public std::enable_shared_from_this<Batch> {
     std::byte* pages = FirstPage();
     for (size_t i = 0; i < chunks_.size(); pages += PaddedBytes(chunks_[i++])) {
       cache.ServePeerRead({chunks_[i].id, chunks_[i].size_bytes}, {pages, PaddedBytes(chunks_[i])},
-                          shared_from_this(), [this, i](const absl::StatusOr<ReadResult>& label) {
+                          PagesOwner(shared_from_this()),
+                          [this, i](const absl::StatusOr<ReadResult>& label) {
                             MutexLock lock(mutex_);
                             if (label.ok()) labels_[i] = *label;
                             if (++answered_ == chunks_.size()) filled_.Signal();

@@ -133,7 +133,7 @@ class PeerTier final : public Tier {
             .type = "peer",
             .detail = absl::StrCat(absl::StrJoin(options_.targets, ", "), " (", up, " of ",
                                    summary.peers, " peers answer)"),
-            .reach = TierScope::kPeers,
+            .traits = kPeerTierTraits,
             .healthy = summary.up > 0 || summary.trouble.ok(),
             .io_errors = failed_questions_,
             .last_error = std::string(summary.trouble.message())};

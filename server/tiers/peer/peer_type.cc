@@ -69,6 +69,7 @@ TierType PeerType() {
                {.name = "tls-server-name",
                 .value = "NAME",
                 .meaning = "In the peers' certificates (default: the host of address)"}},
+      .traits = kPeerTierTraits,
       .timeout = absl::Seconds(2),
       .validate = Validate,
       .open = Open,

@@ -58,19 +58,17 @@ struct Opening {
   Observer observer ABSL_GUARDED_BY(mutex);
 };
 
-// The cache asks for the reach only once, so it is that of the tier to come.
+// The cache reads the traits only once, so they are those of the tier that is yet to open.
 TierState UnopenedState(const TierConfig& config) {
   TierState state{.name = config.name,
                   .type = config.type->name,
                   .detail = "storage that does not answer",
+                  .traits = config.type->traits,
                   .healthy = false,
                   .capacity_bytes = config.size_bytes.value_or(0)};
-  if (config.type->shared) {
-    state.reach = TierScope::kShared;
+  if (config.type->traits.shared) {
     state.window_bytes = kSharedWindowBytes;
     state.window_chunks = kSharedWindowChunks;
-  } else if (config.type->size_meaning.empty()) {
-    state.reach = TierScope::kPeers;  // It stores nothing, so all that it serves is other daemons'.
   }
   return state;
 }
@@ -140,7 +138,7 @@ class LateTier final : public Tier {
 
   std::vector<PlaceReport> Places() const override {
     if (tier() != nullptr) return tier()->Places();
-    if (config_.type->shared) return {UnreadSharedPlace(config_)};
+    if (config_.type->traits.shared) return {UnreadSharedPlace(config_)};
     std::vector<PlaceReport> reports;
     for (const std::string& folder : config_.Texts("path")) reports.push_back({.location = folder});
     return reports;
@@ -191,7 +189,8 @@ absl::StatusOr<std::unique_ptr<Tier>> OpenTier(const TierConfig& config) {
   };
   if (RunUnlessItHangs(open, kPatience)) {
     MutexLock lock(opening->mutex);
-    const bool may_return = config.type->shared && absl::IsUnavailable(opening->result.status());
+    const bool may_return =
+        config.type->traits.shared && absl::IsUnavailable(opening->result.status());
     if (!may_return) return std::move(opening->result);
   }
   return std::make_unique<LateTier>(config, std::move(opening));

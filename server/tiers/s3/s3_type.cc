@@ -94,12 +94,12 @@ TierType S3Type() {
                 .value = "N",
                 .meaning = "Ranges of 16 MiB that are read at once (default: 48)"},
                PollKey(kPoll)},
+      .traits = kSharedTierTraits,
       .size_meaning = "For all daemons together (required)",
       .timeout = absl::Seconds(10),
       .validate = Validate,
       .open = Open,
       .inspect = Inspect,
-      .shared = true,
   };
 }
 

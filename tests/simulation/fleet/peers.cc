@@ -25,7 +25,7 @@ struct PeerRead {
 // The caller waits for the answer, as a thread of PeerService does.
 std::shared_ptr<PeerRead> Borrow(Cache& cache, const ChunkId& id) {
   const auto loan = std::make_shared<PeerRead>();
-  cache.ServePeerRead({id, Prompt::kChunkBytes}, absl::MakeSpan(loan->page), loan,
+  cache.ServePeerRead({id, Prompt::kChunkBytes}, absl::MakeSpan(loan->page), PagesOwner(loan),
                       [loan](absl::StatusOr<ReadResult> label) {
                         loan->label = std::move(label);
                         WakeAll(loan.get());
@@ -135,7 +135,7 @@ class Peers final : public Tier {
   }
 
   TierState State() const override {
-    return {.name = kPeersName, .type = "peer", .reach = TierScope::kPeers};
+    return {.name = kPeersName, .type = "peer", .traits = kPeerTierTraits};
   }
 
  private:

@@ -1,4 +1,4 @@
-#include "server/cache/tiering/tier_guard.h"
+#include "server/cache/stack/tier_guard.h"
 
 #include <algorithm>
 #include <utility>
@@ -24,7 +24,8 @@ constexpr uint64_t kStuckShareOfPool = 16;
 // It opens although the tier has left out what hangs, once they hold more than this part.
 constexpr uint64_t kIsolatedShareOfPool = 2;
 
-// The others are answers of a tier that works.
+// NotFound, DataLoss, ResourceExhausted and Aborted come from a healthy tier, so they do not count
+// towards the breaker.
 bool IsFailure(const absl::Status& status) {
   return !status.ok() && !absl::IsNotFound(status) && !absl::IsDataLoss(status) &&
          !absl::IsResourceExhausted(status) && !absl::IsAborted(status);
@@ -41,7 +42,7 @@ TierGuard::TierGuard(Tier& tier, TierConfig config, uint64_t pool_bytes, const C
     : tier_(tier),
       config_(std::move(config)),
       clock_(clock),
-      guards_itself_(tier.State().reach == TierScope::kPeers),
+      guards_itself_(tier.State().traits.has_own_breaker),
       max_stuck_bytes_(pool_bytes / kStuckShareOfPool),
       max_isolated_bytes_(pool_bytes / kIsolatedShareOfPool),
       last_tick_(clock.Now()) {}
@@ -53,7 +54,7 @@ TierGuard::~TierGuard() {
 
 void TierGuard::Read(const ChunkInfo& chunk, absl::Span<const Bytes> pages, PagesOwner owner,
                      Tier::ReadDone done) {
-  // Once the call can be given up, the arguments' owners may go at any time.
+  // After Watch the call can time out, and its caller may then destroy the arguments, so copy them.
   const ChunkId id = chunk.id;
   const std::vector<Bytes> own_pages(pages.begin(), pages.end());
   tier_.Read(id, own_pages, Watch(reads_, chunk, std::move(owner), std::move(done)));
@@ -75,17 +76,17 @@ Done TierGuard::Watch(Calls<Done>& calls, const ChunkInfo& chunk, PagesOwner own
                              typename Calls<Done>::Call{chunk.id, size_bytes, std::move(done)});
   ++unended_calls_;
   return [this, &calls, number, size_bytes, owner = std::move(owner)](auto result) mutable {
-    owner = nullptr;
+    owner.Reset();
     if (Done awaited = End(calls, number, size_bytes, result.status())) {
       return awaited(std::move(result));
     }
-    result = absl::CancelledError();  // A hold must not outlast the call.
+    result = absl::CancelledError();  // Drops a write's TierPin before the tier can go.
     MutexLock leaving(mutex_);
     Leave();
   };
 }
 
-// Null if the call has been given up. Otherwise the guard is done with it.
+// Returns the caller's callback, or null if the call has already timed out.
 template <typename Done>
 Done TierGuard::End(Calls<Done>& calls, uint64_t number, uint64_t size_bytes,
                     const absl::Status& status) {

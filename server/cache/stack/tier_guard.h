@@ -1,11 +1,13 @@
-// Stands between the cache and one secondary tier, so that a tier that hangs or fails costs misses
-// and nothing else. Any thread may call it, under a lock too, apart from Tick.
+// A deadline and a circuit breaker around one secondary tier, so that a tier that hangs or fails
+// costs misses and nothing else. Any thread may call it, also with a lock held, except for Tick.
 //
-// The deadline is on the oldest read and the oldest write, from the moment each became the oldest.
-// So waiting behind a large load is no fault, and one call that hangs among others that end is.
-// Reads and writes each have a breaker, because a tier that is full can still be read. A deadline
-// or three errors in a row open it, and a probe that succeeds closes it. A deadline does not
-// open it if the tier can leave out the part that hangs.
+// The deadline applies to the oldest read and to the oldest write, from the moment when each became
+// the oldest. So a call that queues behind a large load does not time out, while a call that hangs
+// among others that complete does.
+//
+// Reads and writes each have a breaker, because a tier that is full can still be read. A missed
+// deadline or three errors in a row open it, and a successful probe closes it. A missed deadline
+// does not open it if the tier can take the drive that hangs out of service (Tier::Isolate).
 #pragma once
 
 #include <atomic>
@@ -19,7 +21,8 @@
 #include "absl/time/time.h"
 #include "common/clock.h"
 #include "common/mutex.h"
-#include "server/cache/stats.h"
+#include "common/pages_owner.h"
+#include "server/cache/model/stats.h"
 #include "server/tiers/tier.h"
 #include "server/tiers/tier_config.h"
 
@@ -27,9 +30,6 @@ namespace kvloft {
 
 class TierGuard {
  public:
-  // Keeps a call's pages from being reused.
-  using PagesOwner = std::shared_ptr<const void>;
-
   TierGuard(Tier& tier, TierConfig config, uint64_t pool_bytes, const Clock& clock);
   // Waits for the tier to end every call, also those that were given up.
   ~TierGuard();
@@ -39,9 +39,9 @@ class TierGuard {
   bool readable() const { return !reads_.open; }
   bool writable() const { return !config_.read_only && !reads_.open && !writes_.open; }
 
-  // As the tier's, but `done` gets DeadlineExceeded if the call is given up. The tier may then
-  // still touch the pages, so the guard keeps their owner until it has ended the call. Otherwise
-  // the owner is let go of before `done` runs.
+  // Like Tier::Read and Tier::Write, but `done` gets DeadlineExceeded if the call times out. The
+  // tier may then still touch the pages, so the guard holds `owner` until the tier completes the
+  // call. Otherwise `owner` is released before `done` runs.
   void Read(const ChunkInfo& chunk, absl::Span<const Bytes> pages, PagesOwner owner,
             Tier::ReadDone done);
   void Write(ChunkInfo chunk, uint64_t checksum, std::vector<Bytes> pages, PagesOwner owner,
@@ -52,12 +52,12 @@ class TierGuard {
   // Nothing while it is under way.
   std::optional<absl::Status> FirstProbeOutcome() const;
 
-  // Gives up overdue calls, and probes while a breaker is open. `stopping` shortens a long
+  // Times out overdue calls, and probes while a breaker is open. `stopping` shortens a long
   // deadline.
   void Tick(bool stopping);
   // Whether the tier has a call that it has not ended.
   bool busy() const;
-  // Adds to what the tier has said of itself.
+  // Adds the guard's view to what the tier has reported.
   void Report(TierStats& stats) const;
 
  private:
@@ -95,7 +95,7 @@ class TierGuard {
   Tier& tier_;
   const TierConfig config_;
   const Clock& clock_;
-  // Peers fail one by one, so their tier keeps a deadline and a breaker for each.
+  // See TierTraits::has_own_breaker.
   const bool guards_itself_;
   const uint64_t max_stuck_bytes_;
   const uint64_t max_isolated_bytes_;

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <string>
 
-#include "server/cache/stats.h"
+#include "server/cache/model/stats.h"
 
 namespace kvloft {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "common/histogram.h"
-#include "server/cache/requests.h"
+#include "server/cache/model/requests.h"
 #include "server/policy/hit_ratio_curve.h"
 #include "server/policy/read_meter.h"
 #include "server/tiers/tier.h"
@@ -25,10 +25,9 @@ struct GuardStats {
   bool read_only = false;
   Breaker breaker = Breaker::kClosed;
   uint64_t trips = 0;
-  uint64_t timeouts = 0;  // Calls that were given up.
-  uint64_t queued_calls =
-      0;                     // Reads and writes that the tier has been given, and that are awaited.
-  uint64_t stuck_bytes = 0;  // Held by calls that were given up and have not ended.
+  uint64_t timeouts = 0;      // Calls that missed their deadline.
+  uint64_t queued_calls = 0;  // Reads and writes in flight.
+  uint64_t stuck_bytes = 0;   // Held by calls that have timed out and still hang.
 };
 
 struct TenantUsage {
@@ -55,7 +54,7 @@ struct TierStats {
   std::vector<TenantUsage> tenants;
   bool purge_pending = false;  // It may still have bytes of purged chunks.
   GuardStats guard;
-  uint64_t kept_bytes = 0;  // At the wish of their stores.
+  uint64_t kept_bytes = 0;  // Under timed pins (`keep_seconds`).
   // The pool has none of these three.
   ReadSpeed read_speed;
   uint64_t unread_namespaces = 0;               // Of which only a sample is written.
