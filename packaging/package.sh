@@ -13,7 +13,7 @@ source "$here/host.sh"
 
 PROGRAMS=(kvloft kvloft-bench)
 # Libraries that are all headers, and so are part of the programs.
-COMPILED_IN=(libcli11-dev nlohmann-json3-dev)
+COMPILED_IN=(libcli11-dev nlohmann-json3-dev rapidjson-dev)
 SUMMARY="KV cache daemon for LLM serving"
 
 bin=$1 output=$2 python=$3

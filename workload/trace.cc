@@ -1,10 +1,13 @@
 #include "workload/trace.h"
 
+#include <rapidjson/encodedstream.h>
+#include <rapidjson/filereadstream.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <filesystem>
-#include <fstream>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <optional>
 
@@ -27,72 +30,43 @@ constexpr size_t kMaxLineBytes = 64 * kMiB;
 constexpr uint64_t kMaxChunks = 131072;  // The protocol's limit on the keys of a call.
 constexpr char kExample[] = R"({"input_length": 1300, "hash_ids": [0, 1, 2]})";
 
-// Splits UTF-8, UTF-16 or 8-bit text at LF, CRLF or CR. The fields that count are ASCII, so every
-// other character becomes a question mark and no encoding of the rest can fail.
+// Splits a file into lines that end in LF, CRLF or CR. RapidJSON's stream reads the encoding.
+// The fields that matter are ASCII, so every other code unit becomes a question mark, and the
+// text of the remaining fields can never make a line invalid.
 class LineReader {
  public:
-  explicit LineReader(std::istream& input) : input_(input) {
-    const int first = input.peek();
-    if (first != 0xFF && first != 0xFE) return;
-    input.ignore(2);
-    utf16_ = true;
-    big_endian_ = first == 0xFE;
-  }
+  explicit LineReader(std::FILE* file) : bytes_(file, buffer_.data(), buffer_.size()) {}
 
-  // False at the end. A line of more than kMaxLineBytes is cut soon after them.
+  // Returns false at the end of the file. It cuts off a line that exceeds kMaxLineBytes.
   bool Next(std::string& line) {
     line.clear();
-    int unit = NextUnit();
-    if (after_return_ && unit == '\n') unit = NextUnit();
-    if (unit == EOF) return false;
-    for (; unit != EOF && unit != '\n' && unit != '\r'; unit = NextUnit()) {
-      line.push_back(static_cast<char>(utf16_ && unit > 0x7F ? '?' : unit));
-      if (!utf16_) AppendUpToLineEnd(line);
+    int next = NextCharacter();
+    if (after_return_ && next == '\n') next = NextCharacter();
+    if (next == EOF) return false;
+    for (; next != EOF && next != '\n' && next != '\r'; next = NextCharacter()) {
+      line.push_back(static_cast<char>(next));
       if (line.size() > kMaxLineBytes) break;
     }
-    after_return_ = unit == '\r';
-    // On any line, because files are joined with cat.
-    if (absl::StartsWith(line, "\xEF\xBB\xBF")) line.erase(0, 3);
-    for (char& c : line) c = absl::ascii_isascii(c) ? c : '?';
+    after_return_ = next == '\r';
+    // Joining files with cat leaves the three bytes of a byte-order mark before later lines too.
+    if (absl::StartsWith(line, "???")) line.erase(0, 3);
     return true;
   }
 
-  uint64_t bytes_read() const { return bytes_read_; }
+  uint64_t bytes_read() const { return bytes_.Tell(); }
 
  private:
-  void AppendUpToLineEnd(std::string& line) {
-    absl::string_view part = unread_.substr(0, unread_.find('\n'));
-    part = part.substr(0, part.find('\r'));
-    line.append(part.data(), part.size());
-    unread_.remove_prefix(part.size());
+  int NextCharacter() {
+    // The stream returns 0 both for a NUL and at its end, but only a NUL advances it.
+    const size_t position = bytes_.Tell();
+    const uint32_t unit = text_.Take();
+    if (unit == 0 && bytes_.Tell() == position) return EOF;
+    return unit < 0x80 ? static_cast<int>(unit) : '?';
   }
 
-  int NextByte() {
-    if (unread_.empty()) {
-      input_.read(buffer_.data(), static_cast<std::streamsize>(buffer_.size()));
-      unread_ = absl::string_view(buffer_.data(), input_.gcount());
-      bytes_read_ += unread_.size();
-      if (unread_.empty()) return EOF;
-    }
-    const auto byte = static_cast<unsigned char>(unread_.front());
-    unread_.remove_prefix(1);
-    return byte;
-  }
-
-  int NextUnit() {
-    const int first = NextByte();
-    if (!utf16_ || first == EOF) return first;
-    const int second = NextByte();
-    if (second == EOF) return EOF;
-    return big_endian_ ? first << 8 | second : second << 8 | first;
-  }
-
-  std::istream& input_;
   std::vector<char> buffer_ = std::vector<char>(64 * kKiB);
-  absl::string_view unread_;
-  uint64_t bytes_read_ = 0;
-  bool utf16_ = false;
-  bool big_endian_ = false;
+  rapidjson::FileReadStream bytes_;
+  rapidjson::AutoUTFInputStream<uint32_t, rapidjson::FileReadStream> text_{bytes_};
   bool after_return_ = false;
 };
 
@@ -224,27 +198,6 @@ absl::StatusOr<TraceRequest> ParseRequest(absl::string_view line) {
   return request;
 }
 
-// `size_bytes` is for the progress bar, and 0 if it is not known.
-absl::StatusOr<std::vector<TraceRequest>> ParseLines(std::istream& input, const std::string& name,
-                                                     uint64_t size_bytes) {
-  std::vector<TraceRequest> requests;
-  LineReader reader(input);
-  ProgressBar progress("Reading MiB", size_bytes / kMiB);
-  std::string line;
-  for (uint64_t number = 1; reader.Next(line) && !input.bad(); ++number) {
-    if (line.size() <= kMaxLineBytes && absl::StripAsciiWhitespace(line).empty()) continue;
-    absl::StatusOr<TraceRequest> request = ParseRequest(line);
-    if (!request.ok()) return WithContext(absl::StrCat(name, ":", number), request.status());
-    requests.push_back(*std::move(request));
-    progress.Show(reader.bytes_read() / kMiB);
-  }
-  if (input.bad()) return InvalidArgument(ErrnoError("cannot read the trace ", name).message());
-  if (requests.empty()) {
-    return InvalidArgument(name, " has no requests; write one a line, like ", kExample);
-  }
-  return requests;
-}
-
 }  // namespace
 
 std::vector<Key> KeysOf(const TraceRequest& request) {
@@ -282,16 +235,35 @@ std::vector<Reuse> FindReuse(absl::Span<const TraceRequest> trace) {
   return found;
 }
 
-absl::StatusOr<std::vector<TraceRequest>> ParseTrace(std::istream& input, const std::string& name) {
-  return ParseLines(input, name, 0);
+absl::StatusOr<std::vector<TraceRequest>> ParseTrace(std::FILE* file, const std::string& name,
+                                                     uint64_t size_bytes) {
+  std::vector<TraceRequest> requests;
+  LineReader reader(file);
+  ProgressBar progress("Reading MiB", size_bytes / kMiB);
+  std::string line;
+  for (uint64_t number = 1; reader.Next(line) && std::ferror(file) == 0; ++number) {
+    if (line.size() <= kMaxLineBytes && absl::StripAsciiWhitespace(line).empty()) continue;
+    absl::StatusOr<TraceRequest> request = ParseRequest(line);
+    if (!request.ok()) return WithContext(absl::StrCat(name, ":", number), request.status());
+    requests.push_back(*std::move(request));
+    progress.Show(reader.bytes_read() / kMiB);
+  }
+  if (std::ferror(file) != 0) {
+    return InvalidArgument(ErrnoError("cannot read the trace ", name).message());
+  }
+  if (requests.empty()) {
+    return InvalidArgument(name, " has no requests; write one a line, like ", kExample);
+  }
+  return requests;
 }
 
 absl::StatusOr<std::vector<TraceRequest>> ReadTrace(const std::string& path) {
-  std::ifstream file(path, std::ios::binary);
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "re"),
+                                                             std::fclose);
   if (!file) return InvalidArgument(ErrnoError("cannot open the trace ", path).message());
   std::error_code unknown;
   const uint64_t size_bytes = std::filesystem::file_size(path, unknown);
-  return ParseLines(file, path, unknown ? 0 : size_bytes);
+  return ParseTrace(file.get(), path, unknown ? 0 : size_bytes);
 }
 
 }  // namespace kvloft

@@ -4,7 +4,7 @@
 #pragma once
 
 #include <cstdint>
-#include <istream>
+#include <cstdio>
 #include <string>
 #include <vector>
 
@@ -48,7 +48,8 @@ struct Reuse {
 std::vector<Reuse> FindReuse(absl::Span<const TraceRequest> trace);
 
 // Errors are InvalidArgument and start with "NAME:LINE: " where a line is at fault.
-absl::StatusOr<std::vector<TraceRequest>> ParseTrace(std::istream& input, const std::string& name);
+absl::StatusOr<std::vector<TraceRequest>> ParseTrace(std::FILE* file, const std::string& name,
+                                                     uint64_t size_bytes = 0);
 // Shows a progress bar.
 absl::StatusOr<std::vector<TraceRequest>> ReadTrace(const std::string& path);
 

@@ -1,4 +1,5 @@
 #include <array>
+#include <cstdio>
 #include <sstream>
 
 #include "absl/container/flat_hash_map.h"
@@ -16,9 +17,11 @@ using testing::ElementsAre;
 constexpr char kFirst[] = R"({"timestamp": 0, "input_length": 1300, "hash_ids": [7, 8, 9]})";
 constexpr char kSecond[] = R"({"timestamp": 5, "input_length": 512, "hash_ids": [7]})";
 
-absl::StatusOr<std::vector<TraceRequest>> Parse(const std::string& text) {
-  std::istringstream input(text);
-  return ParseTrace(input, "t.jsonl");
+absl::StatusOr<std::vector<TraceRequest>> Parse(std::string text) {
+  std::FILE* const file = fmemopen(text.data(), text.size(), "r");
+  absl::StatusOr<std::vector<TraceRequest>> trace = ParseTrace(file, "t.jsonl");
+  std::fclose(file);
+  return trace;
 }
 
 std::string Utf16(const std::string& text, bool big_endian) {
@@ -39,6 +42,7 @@ TEST(TraceTest, ReadsATraceHoweverItWasSaved) {
            "\xEF\xBB\xBF\r\n \t\n  " + first + " \n\n" + kSecond + "\n\n",
            Utf16(plain, false),
            Utf16(plain, true),
+           Utf16(first + "\r\n" + kSecond, false),
            first + "\n" + R"({"x": {"hash_ids": [3]}, "hash_ids": [ 7 ], "input_length": 512})",
            first + "\n" + R"({"hash_ids": [7], "x": {"hash_ids": null}, "input_length": 512})",
            first + "\n{\"user\": \"Ren\xE9\", \"input_length\": 512.0, \"hash_ids\": [\"7\"]}",
@@ -70,6 +74,13 @@ TEST(TraceTest, ABadLineIsNamedWithItsCause) {
        }) {
     EXPECT_TRUE(Fails(Parse(std::string(kFirst) + "\r\n\r\n" + line),
                       absl::StatusCode::kInvalidArgument, "t.jsonl:3: " + cause));
+  }
+}
+
+TEST(TraceTest, ZeroedBytesAreABadLineAndNotTheEndOfTheFile) {
+  const std::string text = std::string(kFirst) + "\n" + std::string(8, '\0') + "\n" + kSecond;
+  for (const std::string& saved : {text, Utf16(text, false)}) {
+    EXPECT_TRUE(Fails(Parse(saved), absl::StatusCode::kInvalidArgument, "t.jsonl:2: not JSON"));
   }
 }
 

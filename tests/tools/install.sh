@@ -9,7 +9,7 @@ declare -A APT_PACKAGES=(
     protobuf-compiler protobuf-compiler-grpc libprotobuf-dev libgrpc++-dev libabsl-dev liburing-dev
     prometheus-cpp-dev libcivetweb-dev libxxhash-dev libyaml-cpp-dev nlohmann-json3-dev
     libcli11-dev libspdlog-dev libssl-dev zlib1g-dev libcurl4-openssl-dev libpugixml-dev
-    libhwloc-dev"
+    libhwloc-dev rapidjson-dev"
   [test]="libgtest-dev libgmock-dev libnss-wrapper openssl patch"
   [fuzz]="clang-19 libclang-rt-19-dev"
   [go]="golang-go golang-google-grpc-dev golang-github-golang-protobuf-1-5-dev protoc-gen-go

@@ -2,7 +2,7 @@
 
 #include "workload/trace.h"
 
-#include <sstream>
+#include <cstdio>
 
 #include "tests/fuzz/target.h"
 
@@ -10,8 +10,10 @@ namespace kvloft::fuzz {
 namespace {
 
 bool Run(absl::string_view input) {
-  std::istringstream stream{std::string(input)};
-  const absl::StatusOr<std::vector<TraceRequest>> trace = ParseTrace(stream, "trace");
+  std::string text(input);
+  std::FILE* const file = fmemopen(text.data(), text.size(), "r");
+  const absl::StatusOr<std::vector<TraceRequest>> trace = ParseTrace(file, "trace");
+  std::fclose(file);
   if (!trace.ok()) {
     Require(absl::IsInvalidArgument(trace.status()), "a refusal blames the file");
     return false;
