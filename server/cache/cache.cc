@@ -182,10 +182,10 @@ absl::StatusOr<MemoryId> Cache::RegisterMemory(AttachmentId attachment, Namespac
 }
 
 absl::Status Cache::UnregisterMemory(AttachmentId attachment, MemoryId memory,
-                                     std::shared_ptr<void> kept, absl::string_view tenant) {
+                                     EngineMemory::Unmapped on_unmapped, absl::string_view tenant) {
   KVLOFT_ASSIGN_OR_RETURN(const auto owner, impl_->FindAttachment(attachment, tenant));
   KVLOFT_ASSIGN_OR_RETURN(const auto registration, owner->Unregister(memory));
-  registration->memory->KeepUntilUnmapped(std::move(kept));
+  registration->memory->OnUnmapped(std::move(on_unmapped));
   return absl::OkStatus();
 }
 

@@ -62,9 +62,10 @@ class Cache {
                                           std::shared_ptr<EngineMemory> memory,
                                           const std::vector<LayoutSpec>& layouts,
                                           absl::string_view tenant = "");
-  // `kept` is let go of, on any thread, once the memory's transfers have ended and it is unmapped.
+  // `on_unmapped` runs on any thread once the memory's transfers have ended and it is unmapped.
+  // It does not run if the call fails.
   absl::Status UnregisterMemory(AttachmentId attachment, MemoryId memory,
-                                std::shared_ptr<void> kept = nullptr,
+                                EngineMemory::Unmapped on_unmapped = nullptr,
                                 absl::string_view tenant = "");
 
   // Answers at once, unless it has to ask peers. Some of its work follows the answer, and later

@@ -49,6 +49,7 @@ constexpr uint64_t RowsWithin(uint64_t room_bytes, uint64_t rows, uint64_t row_b
 class EngineMemory {
  public:
   using Done = absl::AnyInvocable<void(absl::Status)>;
+  using Unmapped = absl::AnyInvocable<void()>;
   using Step = absl::AnyInvocable<void()>;
   using Show = absl::AnyInvocable<void(absl::Span<const std::byte>)>;
 
@@ -56,8 +57,9 @@ class EngineMemory {
   // is closed elsewhere. No copy is under way by then.
   virtual ~EngineMemory() = default;
 
-  // Keeps `owner` until this object is gone and its mapping is closed. For one caller, once.
-  void KeepUntilUnmapped(std::shared_ptr<void> owner) { kept_ = std::move(owner); }
+  // Sets the callback that runs, on any thread, once this object is gone and its mapping is closed.
+  // Call it at most once.
+  void OnUnmapped(Unmapped callback) { on_unmapped_ = std::move(callback); }
 
   // For `kvloft status`: "host", "cuda-ipc", "cuda-vmm", or "staged" with the client's reason.
   virtual absl::string_view copy_path() const = 0;
@@ -94,11 +96,14 @@ class EngineMemory {
   }
 
  protected:
-  // For a destructor that leaves the closing to another thread.
-  std::shared_ptr<void> TakeKept() { return std::move(kept_); }
+  // Returns the callback of OnUnmapped, or one that does nothing. A subclass takes it in its
+  // destructor and runs it after closing the mapping.
+  Unmapped TakeOnUnmapped() {
+    return on_unmapped_ ? std::move(on_unmapped_) : Unmapped([] {});
+  }
 
  private:
-  std::shared_ptr<void> kept_;
+  Unmapped on_unmapped_;
 };
 
 }  // namespace kvloft

@@ -25,10 +25,17 @@ class HostMemory final : public EngineMemory {
   }
 
   ~HostMemory() override {
-    // Unmapping gigabytes takes a while.
-    if (mappings_.empty()) return;
+    Unmapped on_unmapped = TakeOnUnmapped();
+    if (mappings_.empty()) {
+      on_unmapped();
+      return;
+    }
+    // Unmapping gigabytes takes too long for an RPC thread, which may be the one that runs this.
     workers_.Post(
-        [mappings = std::move(mappings_), kept = TakeKept()]() mutable { mappings.clear(); });
+        [mappings = std::move(mappings_), on_unmapped = std::move(on_unmapped)]() mutable {
+          mappings.clear();
+          on_unmapped();
+        });
   }
 
   absl::string_view copy_path() const override {

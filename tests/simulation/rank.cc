@@ -87,7 +87,7 @@ Rank::Rank(Cache& cache, const NamespaceSpec& spec, NamespaceId namespace_id, ui
   const std::shared_ptr<EngineMemory> memory = copier.gpu
                                                    ? std::make_shared<GpuMemory>(bytes, copier)
                                                    : BorrowHostMemory(bytes, *copier.workers);
-  memory->KeepUntilUnmapped(words_);
+  memory->OnUnmapped([words = words_] {});  // The words must outlive the last copy.
   memory_ = Must(cache.RegisterMemory(attachment_, namespace_id, memory, layouts, tenant_));
 }
 

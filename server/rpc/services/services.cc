@@ -110,27 +110,13 @@ absl::StatusOr<v1::ReportAuditsResponse> Answer(Cache& cache, const Caller& call
   return v1::ReportAuditsResponse();
 }
 
-// Answers when its last owner lets go.
-struct Unregistration {
-  ~Unregistration() {
-    if (status.ok()) {
-      call->Finish(v1::UnregisterMemoryResponse());
-    } else {
-      call->Finish(status);
-    }
-  }
-
-  UnregisterCall::Ptr call;
-  absl::Status status;
-};
-
 void StartUnregistration(Cache& cache, const UnregisterCall::Ptr& call) {
   const absl::StatusOr<AttachmentId> attachment = ReadAttachmentId(call->request().attachment());
   if (!attachment.ok()) return call->Finish(attachment.status());
-  const auto answer = std::make_shared<Unregistration>();
-  answer->call = call;
-  answer->status = cache.UnregisterMemory(*attachment, MemoryId{call->request().memory()}, answer,
-                                          call->caller().tenant);
+  const absl::Status status = cache.UnregisterMemory(
+      *attachment, MemoryId{call->request().memory()},
+      [call] { call->Finish(v1::UnregisterMemoryResponse()); }, call->caller().tenant);
+  if (!status.ok()) call->Finish(status);
 }
 
 void StartLookup(Cache& cache, const LookupCall::Ptr& call) {

@@ -34,7 +34,10 @@ class Gpu::Memory final : public EngineMemory {
         sizes_(std::move(sizes)) {}
 
   ~Memory() override {
-    gpu_.mapper_.Post([unmap = std::move(unmap_), kept = TakeKept()]() mutable { unmap(); });
+    gpu_.mapper_.Post([unmap = std::move(unmap_), on_unmapped = TakeOnUnmapped()]() mutable {
+      unmap();
+      on_unmapped();
+    });
   }
 
   absl::string_view copy_path() const override { return copy_path_; }
