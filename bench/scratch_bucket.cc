@@ -1,5 +1,3 @@
-#include "bench/scratch_bucket.h"
-
 #include <curl/curl.h>
 
 #include <algorithm>
@@ -9,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "bench/shared_storage.h"
 #include "common/id.h"
 #include "common/status.h"
 #include "server/tiers/s3/credentials_providers.h"

@@ -28,4 +28,7 @@ class SharedStorage {
   virtual absl::StatusOr<absl::Duration> TimeBaseline(uint64_t size_bytes, uint32_t depth) = 0;
 };
 
+// Creates a new prefix in a bucket. Its baseline is a plain parallel download with libcurl.
+absl::StatusOr<std::unique_ptr<SharedStorage>> CreateScratchBucket(const SharedOptions& options);
+
 }  // namespace kvloft::bench

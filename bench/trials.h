@@ -68,7 +68,6 @@ class BareDrive {
   absl::Status CheckPlace(const ChunkSets& sets, uint32_t set) const;
 
   std::string name() const;
-  uint32_t depth() const { return depth_; }
 
  private:
   BareFile::Move MoveOf(uint32_t set, uint64_t size_bytes, uint32_t depth) const;

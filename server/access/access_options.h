@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "common/address.h"
 #include "server/core/retention_config.h"
 
 namespace kvloft {
@@ -43,5 +44,7 @@ struct AccessOptions {
   bool authenticates() const { return !tenants.empty() || !tls_client_ca.empty(); }
   bool secure() const { return !tls_cert.empty() && authenticates(); }
 };
+
+bool ReachesBeyondLoopback(const Address& address);
 
 }  // namespace kvloft

@@ -20,6 +20,7 @@ struct ConfigArguments {
   // The values of --tier and its like, by the name of their list.
   std::map<std::string, std::vector<std::string>> lists;
 };
+// Combines the command line's settings with those of its --config file.
 absl::StatusOr<Config> ReadConfig(const ConfigArguments& arguments);
 
 struct ServeArguments {
@@ -83,5 +84,9 @@ struct RetireArguments {
   std::string location;
 };
 absl::Status RunRetire(const RetireArguments& arguments);
+
+// Prints an error, and returns 0, 1 for a failure, or 2 for bad usage or configuration. It is a
+// failure too if what was printed to std::cout could not be written.
+int ExitStatus(absl::Status status);
 
 }  // namespace kvloft

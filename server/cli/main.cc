@@ -11,7 +11,6 @@
 #include "common/status.h"
 #include "server/cli/commands.h"
 #include "server/cli/completion.h"
-#include "server/cli/exit_status.h"
 #include "server/config/config.h"
 #include "server/config/suggestion.h"
 

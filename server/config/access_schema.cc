@@ -14,8 +14,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "common/status.h"
+#include "server/access/access_options.h"
 #include "server/access/caller.h"
-#include "server/access/loopback.h"
 #include "server/config/retention_schema.h"
 #include "server/config/values.h"
 

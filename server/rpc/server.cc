@@ -18,8 +18,8 @@
 #include <utility>
 
 #include "common/status.h"
-#include "server/access/loopback.h"
-#include "server/rpc/grpc_threads.h"
+#include "server/access/access_options.h"
+#include "server/rpc/grpc_compat.h"
 #include "server/rpc/net/acceptor.h"
 #include "server/rpc/net/connections.h"
 #include "server/rpc/net/tcp_listener.h"

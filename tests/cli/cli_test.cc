@@ -1,7 +1,7 @@
 // The parts of the commands that the real binary could show only on a public or a default address.
 #include <csignal>
 
-#include "server/access/loopback.h"
+#include "server/access/access_options.h"
 #include "server/cli/serve/startup.h"
 #include "server/cli/serve/stop_signal.h"
 #include "server/cli/status/status_table.h"

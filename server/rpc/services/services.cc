@@ -4,12 +4,12 @@
 #include <chrono>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "common/size.h"
 #include "common/status.h"
 #include "server/rpc/messages.h"
-#include "server/rpc/services/purge.h"
 
 namespace kvloft {
 namespace {
@@ -177,6 +177,32 @@ void StartRegistration(Registrar& registrar, FairThreadPool& workers,
     response.set_memory(static_cast<uint64_t>(*memory));
     call->Finish(response);
   });
+}
+
+NameTag TagOrAny(Cache& cache, const std::string& name) {
+  return name.empty() ? 0 : cache.TagForPurge(name);
+}
+
+// Blocks as Cache::Purge does. A caller without the admin right can purge only its own tenant.
+absl::Status ServePurge(Cache& cache, const Caller& caller, const v1::PurgeRequest& request,
+                        absl::AnyInvocable<bool()> give_up) {
+  const std::string& name = request.namespace_name();
+  if (request.all() != (name.empty() && request.tenant().empty())) {
+    return InvalidArgument("a purge names a namespace, a tenant or both, or else sets all");
+  }
+  const bool confined = !caller.admin && !request.all() && request.tenant().empty();
+  const std::string& tenant = confined ? caller.tenant : request.tenant();
+  if (tenant != caller.tenant) {
+    KVLOFT_RETURN_IF_ERROR(RequireAdmin(caller, "purge the chunks of other tenants"));
+  }
+  absl::Status status =
+      cache.Purge({TagOrAny(cache, tenant), TagOrAny(cache, name)}, std::move(give_up),
+                  absl::StrCat("tenant '", caller.tenant, "'"));
+  if (caller.admin || !absl::IsAborted(status)) return status;
+  // A tier's error has paths in it, which a tenant's status hides too.
+  return absl::AbortedError(
+      "the chunks are no longer served, but not yet erased everywhere; the daemon keeps trying, "
+      "and an admin's purge names the tier");
 }
 
 }  // namespace

@@ -1,12 +1,15 @@
-#include "server/rpc/grpc_threads.h"
+#include "server/rpc/grpc_compat.h"
 
 #include <dlfcn.h>
+#include <google/protobuf/stubs/logging.h>
 #include <grpc/support/cpu.h>
+#include <grpc/support/log.h>
 #include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <string>
 #include <system_error>
 #include <thread>
 
@@ -84,5 +87,15 @@ void ReplaceMissingGrpcThreads() {
 }
 
 int FailedStreamThreads() { return failed_stream_threads; }
+
+// Their errors are mostly a client's doing, such as a failed handshake, so they count as warnings.
+void AdoptLibraryLogs() {
+  gpr_set_log_function([](gpr_log_func_args* line) {
+    WriteLog(line->severity == GPR_LOG_SEVERITY_ERROR ? LogLevel::kWarning : LogLevel::kInfo,
+             absl::StrCat("grpc: ", line->message));
+  });
+  google::protobuf::SetLogHandler([](google::protobuf::LogLevel, const char*, int,
+                                     const std::string& text) { LogWarning("protobuf: ", text); });
+}
 
 }  // namespace kvloft

@@ -1,6 +1,12 @@
-// Joins a command line's settings with those of its --config file.
-#include "common/status.h"
+// What the subcommands share: reading the configuration, and reporting the outcome.
+
 #include "server/cli/commands.h"
+
+#include <iostream>
+
+#include "common/log.h"
+#include "common/log_format.h"
+#include "common/status.h"
 
 namespace kvloft {
 
@@ -20,6 +26,17 @@ absl::StatusOr<Config> ReadConfig(const ConfigArguments& arguments) {
     }
   }
   return MakeConfig(file, flags);
+}
+
+int ExitStatus(absl::Status status) {
+  if (!std::cout.flush()) status.Update(absl::UnavailableError("cannot write to standard output"));
+  if (status.ok()) return 0;
+  if (CurrentLogFormat() == LogFormat::kJson) {
+    LogError(status.message());
+  } else {
+    std::cerr << "kvloft: " << status.message() << "\n";
+  }
+  return absl::IsInvalidArgument(status) ? 2 : 1;
 }
 
 }  // namespace kvloft

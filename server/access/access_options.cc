@@ -1,4 +1,4 @@
-#include "server/access/loopback.h"
+#include "server/access/access_options.h"
 
 #include <arpa/inet.h>
 

@@ -19,4 +19,7 @@ void ReplaceMissingGrpcThreads();
 // How many threads for streams gRPC could not start, and still counts.
 int FailedStreamThreads();
 
+// Makes their lines part of our log. Call it before the process has started a thread.
+void AdoptLibraryLogs();
+
 }  // namespace kvloft
