@@ -32,7 +32,7 @@ absl::StatusOr<UniqueFd> CreateNamelessFile(const std::string& folder, uint64_t 
   return fd;
 }
 
-absl::Status NoRoom(const std::string& folder, uint64_t size_bytes) {
+absl::Status OutOfSpaceError(const std::string& folder, uint64_t size_bytes) {
   const absl::Status error = ErrnoError("cannot take ", FormatSize(size_bytes), " in ", folder);
   return absl::ResourceExhaustedError(absl::StrCat(error.message(), "; lower --size"));
 }
@@ -103,7 +103,7 @@ absl::StatusOr<Mapping> MapLikeThePool(const std::string& folder, uint64_t size_
   madvise(mapping.data(), mapping.size(), MADV_HUGEPAGE);
   // Unlike the memset, which old kernels need, this reports a full file system without SIGBUS.
   if (madvise(mapping.data(), mapping.size(), MADV_POPULATE_WRITE) != 0 && errno != EINVAL) {
-    return NoRoom(folder, size_bytes);
+    return OutOfSpaceError(folder, size_bytes);
   }
   std::memset(mapping.data(), 0, mapping.size());
   MoveToHugePages(mapping.bytes());

@@ -52,7 +52,7 @@ absl::Status Player::LoadShared(absl::Span<const Key> keys, Played& played) cons
     const absl::StatusOr<uint32_t> arrived = transfer.Wait();
     played.load_time += load.elapsed();
     if (client::IsStillClaimed(arrived.status()) &&
-        transfer.WaitUntilBlocksFree(options_.patience)) {
+        transfer.WaitUntilBlocksFree(options_.blocks_free_timeout)) {
       return absl::UnavailableError("the daemon stopped in the middle of a load");
     }
     KVLOFT_RETURN_IF_ERROR(arrived.status());

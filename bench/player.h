@@ -26,7 +26,7 @@ struct PlayerOptions {
   // Otherwise the bytes go inline.
   bool shared_memory = true;
   // How long a frozen daemon may keep the window.
-  absl::Duration patience;
+  absl::Duration blocks_free_timeout;
 };
 
 class Player {

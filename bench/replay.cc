@@ -53,14 +53,14 @@ class Run {
   absl::Status Play(const Player& player, const std::vector<Key>& keys, Played& played,
                     bool& interrupted) {
     if (keys.empty()) return absl::OkStatus();
-    KVLOFT_RETURN_IF_ERROR(Persist([&] { return player.Load(keys, played); }, interrupted));
+    KVLOFT_RETURN_IF_ERROR(RetryWhileDown([&] { return player.Load(keys, played); }, interrupted));
     ledger_.RecordLoad(played.hit_chunks, played.load_time);
     if (options_.read_only) return absl::OkStatus();
-    return Persist([&] { return player.Store(keys, played); }, interrupted);
+    return RetryWhileDown([&] { return player.Store(keys, played); }, interrupted);
   }
 
   // Repeats `step` while the daemon is away, for as long as the timeout.
-  absl::Status Persist(absl::FunctionRef<absl::Status()> step, bool& interrupted) {
+  absl::Status RetryWhileDown(absl::FunctionRef<absl::Status()> step, bool& interrupted) {
     for (std::optional<Stopwatch> outage;; absl::SleepFor(absl::Milliseconds(20))) {
       absl::Status status = step();
       if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return status;
@@ -118,7 +118,7 @@ absl::StatusOr<std::vector<Player>> CreatePlayers(const client::Cache& cache,
       .window_chunks = static_cast<uint32_t>(std::clamp<uint64_t>(
           kWindowBytes / options.concurrency / options.chunk_bytes, 1, longest)),
       .shared_memory = address.is_unix(),
-      .patience = options.timeout};
+      .blocks_free_timeout = options.timeout};
   std::vector<Player> players;
   while (players.size() < std::min<size_t>(options.concurrency, trace.size())) {
     KVLOFT_ASSIGN_OR_RETURN(Player player, Player::Create(cache, each));

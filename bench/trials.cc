@@ -29,7 +29,8 @@ absl::StatusOr<struct statfs> FileSystemOf(absl::string_view flag, const std::st
   return InvalidArgument(ErrnoError(flag, " ", folder).message(), "; name a folder that exists");
 }
 
-absl::Status CheckRoom(absl::string_view flag, const std::string& folder, uint64_t size_bytes) {
+absl::Status CheckFreeSpace(absl::string_view flag, const std::string& folder,
+                            uint64_t size_bytes) {
   KVLOFT_ASSIGN_OR_RETURN(const auto about, FileSystemOf(flag, folder));
   if (flag == "--disk-path" && about.f_type == TMPFS_MAGIC) {
     return absl::UnimplementedError(folder + " is in memory; choose another --disk-path");
@@ -56,14 +57,14 @@ absl::Status CheckFolders(const Machine& machine) {
 
 absl::StatusOr<Rig> StartRig(const Machine& machine, const ChunkSets& sets, uint64_t pool_bytes,
                              uint64_t disk_bytes) {
-  KVLOFT_RETURN_IF_ERROR(CheckRoom("--memory-path", machine.memory_path, pool_bytes));
+  KVLOFT_RETURN_IF_ERROR(CheckFreeSpace("--memory-path", machine.memory_path, pool_bytes));
   ScratchOptions options{.memory_path = machine.memory_path,
                          .disk_path = machine.disk_path,
                          .memory_bytes = pool_bytes,
                          .disk_bytes = disk_bytes,
                          .threads = machine.threads};
   if (disk_bytes > 0) {
-    KVLOFT_RETURN_IF_ERROR(CheckRoom("--disk-path", machine.disk_path, disk_bytes));
+    KVLOFT_RETURN_IF_ERROR(CheckFreeSpace("--disk-path", machine.disk_path, disk_bytes));
     options.flags = {"--policy=lru"};  // So that it is known which tier holds what.
   }
   KVLOFT_ASSIGN_OR_RETURN(Rig rig, Rig::Start(options, sets));
@@ -87,7 +88,7 @@ absl::Status StoreThrough(const Rig& rig, uint32_t set, uint32_t chunks, uint64_
 absl::StatusOr<PoolTrials> PoolTrials::Start(const Machine& machine, const ChunkSets& sets) {
   const uint64_t pool_bytes = kPoolSets * sets.size_bytes();
   KVLOFT_RETURN_IF_ERROR(
-      CheckRoom("--memory-path", machine.memory_path, pool_bytes + sets.size_bytes()));
+      CheckFreeSpace("--memory-path", machine.memory_path, pool_bytes + sets.size_bytes()));
   KVLOFT_ASSIGN_OR_RETURN(Mapping bare, MapLikeThePool(machine.memory_path, sets.size_bytes()));
   sets.Fill(0, bare.bytes());
   KVLOFT_ASSIGN_OR_RETURN(Rig rig, StartRig(machine, sets, pool_bytes, 0));
@@ -198,7 +199,7 @@ absl::StatusOr<ReadTrials> ReadTrials::Start(const Machine& machine, const Chunk
   if (pool_bytes < sets.chunk_bytes) {
     return absl::UnimplementedError("its pool would not hold a chunk; raise --prefix");
   }
-  KVLOFT_RETURN_IF_ERROR(CheckRoom("--memory-path", machine.memory_path, 2 * pool_bytes));
+  KVLOFT_RETURN_IF_ERROR(CheckFreeSpace("--memory-path", machine.memory_path, 2 * pool_bytes));
   KVLOFT_ASSIGN_OR_RETURN(Rig rig,
                           StartRig(machine, sets, pool_bytes, (kSets + 1) * sets.size_bytes()));
   for (uint32_t set = 0; set < kSets; ++set) {

@@ -18,8 +18,8 @@ std::string Is(const nlohmann::json& value) {
   return "is " + value.dump(-1, ' ', true).substr(0, 60);
 }
 
-Fields::Fields(const Json& object, std::string prefix, absl::Status& fault)
-    : object_(object), prefix_(std::move(prefix)), fault_(fault) {}
+Fields::Fields(const Json& object, std::string prefix, absl::Status& first_error)
+    : object_(object), prefix_(std::move(prefix)), first_error_(first_error) {}
 
 const Fields::Json* Fields::Find(const std::string& name) {
   read_.insert(name);
@@ -29,7 +29,7 @@ const Fields::Json* Fields::Find(const std::string& name) {
 
 uint64_t Fields::Count(Names names) {
   const std::optional<uint64_t> count = OptionalCount(names);
-  if (!count) Refuse(*names.begin(), "is missing or 0, and the KV size depends on it; add it");
+  if (!count) Reject(*names.begin(), "is missing or 0, and the KV size depends on it; add it");
   return count.value_or(1);
 }
 
@@ -40,7 +40,7 @@ std::optional<uint64_t> Fields::OptionalCount(Names names) {
     if (value == nullptr || count) continue;
     const double number = value->is_number() ? value->get<double>() : -1;
     if (number < 0 || number > kMaxCount || number != std::floor(number)) {
-      Refuse(name, absl::StrCat(Is(*value), "; it must be a whole number up to ",
+      Reject(name, absl::StrCat(Is(*value), "; it must be a whole number up to ",
                                 static_cast<uint64_t>(kMaxCount)));
     } else if (number > 0) {
       count = static_cast<uint64_t>(number);
@@ -53,7 +53,7 @@ std::optional<bool> Fields::Switch(const char* name) {
   const Json* value = Find(name);
   if (value == nullptr) return std::nullopt;
   if (value->is_boolean()) return value->get<bool>();
-  Refuse(name, Is(*value) + "; it must be true or false");
+  Reject(name, Is(*value) + "; it must be true or false");
   return std::nullopt;
 }
 
@@ -62,7 +62,7 @@ std::string Fields::Text(Names names) {
     const Json* value = Find(name);
     if (value == nullptr) continue;
     if (value->is_string()) return value->get<std::string>();
-    Refuse(name, Is(*value) + "; it must be text");
+    Reject(name, Is(*value) + "; it must be text");
   }
   return "";
 }
@@ -71,17 +71,17 @@ std::vector<Fields::Json> Fields::List(const char* name, size_t layers) {
   const Json* value = Find(name);
   if (value == nullptr || (value->is_array() && value->empty())) return {};
   if (value->is_array() && value->size() == layers) return value->get<std::vector<Json>>();
-  Refuse(name, absl::StrCat("must be a list with one item for each of the ", layers, " layers"));
+  Reject(name, absl::StrCat("must be a list with one item for each of the ", layers, " layers"));
   return {};
 }
 
 Fields Fields::Within(const Json& object, const std::string& name) {
-  if (!object.is_object()) Refuse(name, Is(object) + "; it must be an object");
-  return {object, absl::StrCat(prefix_, name, "."), fault_};
+  if (!object.is_object()) Reject(name, Is(object) + "; it must be an object");
+  return {object, absl::StrCat(prefix_, name, "."), first_error_};
 }
 
-void Fields::Refuse(const std::string& name, const std::string& problem) {
-  fault_.Update(InvalidArgument(prefix_, name, " ", problem));
+void Fields::Reject(const std::string& name, const std::string& problem) {
+  first_error_.Update(InvalidArgument(prefix_, name, " ", problem));
 }
 
 std::vector<std::string> Fields::Unread() const {

@@ -21,7 +21,7 @@ class Fields {
   using Names = std::initializer_list<const char*>;
 
   // `prefix` comes before each name in an error, such as "text_config.".
-  Fields(const Json& object, std::string prefix, absl::Status& fault);
+  Fields(const Json& object, std::string prefix, absl::Status& first_error);
 
   // Null counts as absent, here and below.
   const Json* Find(const std::string& name);
@@ -37,14 +37,14 @@ class Fields {
   Fields Within(const Json& object, const std::string& name);
 
   // The message is the name, and then `problem`.
-  void Refuse(const std::string& name, const std::string& problem);
+  void Reject(const std::string& name, const std::string& problem);
   // The fields that nobody has asked for, without those that are null, false, 0 or empty.
   std::vector<std::string> Unread() const;
 
  private:
   const Json& object_;
   const std::string prefix_;
-  absl::Status& fault_;
+  absl::Status& first_error_;
   std::set<std::string> read_;
 };
 

@@ -78,11 +78,11 @@ bool HasAny(const std::string& name, const std::array<const char*, Size>& words)
                              [&](const char* word) { return absl::StrContains(name, word); });
 }
 
-void RefuseUnread(Fields& fields, bool recurrent) {
+void RejectUnread(Fields& fields, bool recurrent) {
   for (const std::string& name : fields.Unread()) {
     if (HasAny(name, kHarmlessWords)) continue;
     if (HasAny(name, kShapingWords) || (!recurrent && HasAny(name, kRecurrentWords))) {
-      fields.Refuse(absl::CEscape(name), absl::StrCat("is a field ", kNotUnderstood));
+      fields.Reject(absl::CEscape(name), absl::StrCat("is a field ", kNotUnderstood));
     }
   }
 }
@@ -105,7 +105,7 @@ std::vector<Kind> NamedKinds(Fields& text, const char* field, const std::vector<
   for (const Json& name : names) {
     const auto found = kinds_by_name->find(name.is_string() ? name.get<std::string>() : "");
     if (found == kinds_by_name->end()) {
-      text.Refuse(absl::StrCat(field, "[", kinds.size(), "]"),
+      text.Reject(absl::StrCat(field, "[", kinds.size(), "]"),
                   absl::StrCat(Is(name), ", ", kNotUnderstood));
     }
     kinds.push_back(found == kinds_by_name->end() ? Kind::kNothing : found->second);
@@ -121,7 +121,7 @@ std::vector<Kind> ListedKinds(Fields& text, size_t layers) {
   if (!types.empty()) return NamedKinds(text, "layer_types", types);
   if (!blocks.empty()) return NamedKinds(text, "layers_block_type", blocks);
   if (!pattern.empty() && pattern.size() != layers) {
-    text.Refuse("hybrid_override_pattern",
+    text.Reject("hybrid_override_pattern",
                 absl::StrCat("must have one letter for each of the ", layers, " layers"));
     return {};
   }
@@ -165,7 +165,7 @@ std::vector<Kind> ReadKinds(Fields& text) {
     layers = 2 * text.Count({"num_layers"});
   }
   if (layers > kMaxLayers) {
-    text.Refuse("num_hidden_layers", absl::StrCat("is more than ", kMaxLayers));
+    text.Reject("num_hidden_layers", absl::StrCat("is more than ", kMaxLayers));
     return {};
   }
   // A list overrules these.
@@ -183,7 +183,7 @@ uint64_t HeadSize(Fields& text, uint64_t query_heads) {
   }
   const uint64_t hidden = text.Count({"hidden_size", "n_embd"});
   if (hidden % query_heads != 0) {
-    text.Refuse("head_dim",
+    text.Reject("head_dim",
                 "is missing, and num_attention_heads does not divide hidden_size; add it");
   }
   return hidden / query_heads;
@@ -198,7 +198,7 @@ uint64_t KvHeads(Fields& text, uint64_t query_heads) {
   }
   if (!heads && text.Find("num_key_value_heads") != nullptr) text.Count({"num_key_value_heads"});
   if (query_heads % heads.value_or(1) != 0) {
-    text.Refuse("num_key_value_heads", "does not divide num_attention_heads; correct one of them");
+    text.Reject("num_key_value_heads", "does not divide num_attention_heads; correct one of them");
   }
   return heads.value_or(query_heads);
 }
@@ -269,7 +269,7 @@ void ApplyBlockConfigs(Fields& text, uint64_t query_heads, std::vector<Layer>& l
   for (size_t i = 0; i < blocks.size(); ++i) {
     Fields block = text.Within(blocks[i], absl::StrCat("block_configs[", i, "]"));
     const Json* described = block.Find("attention");
-    if (described == nullptr) return block.Refuse("attention", "is missing; add it");
+    if (described == nullptr) return block.Reject("attention", "is missing; add it");
     Fields attention = block.Within(*described, "attention");
     if (attention.Switch("no_op").value_or(false) ||
         attention.Switch("replace_with_linear").value_or(false)) {
@@ -278,10 +278,10 @@ void ApplyBlockConfigs(Fields& text, uint64_t query_heads, std::vector<Layer>& l
     }
     const uint64_t group = attention.Count({"n_heads_in_group"});
     if (query_heads % group != 0) {
-      attention.Refuse("n_heads_in_group", "does not divide num_attention_heads; correct it");
+      attention.Reject("n_heads_in_group", "does not divide num_attention_heads; correct it");
     }
     layers[i].kv_heads = query_heads / group;
-    RefuseUnread(attention, false);
+    RejectUnread(attention, false);
   }
 }
 
@@ -293,14 +293,14 @@ void ApplyPerLayerConfig(Fields& text, std::vector<Layer>& layers) {
   for (const std::string& number : all.Unread()) {
     size_t index = 0;
     if (!absl::SimpleAtoi(number, &index) || index >= layers.size()) {
-      return all.Refuse(absl::CEscape(number), "is no layer's number");
+      return all.Reject(absl::CEscape(number), "is no layer's number");
     }
     Fields change = all.Within(changes->at(number), number);
     Layer& layer = layers[index];
     if (const auto heads = change.OptionalCount({"num_key_value_heads"})) layer.kv_heads = *heads;
     if (const auto size = change.OptionalCount({"head_dim"})) layer.head_elements = 2 * *size;
-    if (change.Find("skip")) change.Refuse("skip", absl::StrCat("is a field ", kNotUnderstood));
-    RefuseUnread(change, false);
+    if (change.Find("skip")) change.Reject("skip", absl::StrCat("is a field ", kNotUnderstood));
+    RejectUnread(change, false);
   }
 }
 
@@ -324,12 +324,12 @@ std::vector<Layer> ReadLayers(Fields& text, uint64_t query_heads) {
   // The last layers read the KV of earlier ones.
   const uint64_t sharing = text.OptionalCount({"num_kv_shared_layers"}).value_or(0);
   std::fill_n(layers.rbegin(), std::min(sharing, layers.size()), Layer());
-  RefuseUnread(text, std::ranges::count(kinds, Kind::kRecurrent) > 0);
+  RejectUnread(text, std::ranges::count(kinds, Kind::kRecurrent) > 0);
   if (std::ranges::none_of(layers, &Layer::kv_heads)) {
-    text.Refuse("num_hidden_layers", "counts no layer with attention, so there is no KV to size");
+    text.Reject("num_hidden_layers", "counts no layer with attention, so there is no KV to size");
   }
   if (!std::ranges::all_of(layers, IsPlausible)) {
-    text.Refuse("num_attention_heads", "or another dimension is larger than any model's");
+    text.Reject("num_attention_heads", "or another dimension is larger than any model's");
   }
   return layers;
 }
@@ -342,18 +342,18 @@ bool HasFp8Cache(Fields quantization) {
     if (scheme == nullptr) continue;
     fp8 = *scheme == "FP8" || *scheme == "fp8" ||
           (scheme->is_object() && scheme->value("num_bits", Json()) == 8);
-    if (!fp8) quantization.Refuse(name, "is not FP8");
+    if (!fp8) quantization.Reject(name, "is not FP8");
   }
   return fp8;
 }
 
 // vLLM runs a float32 checkpoint in 16 bits. Quantised weights change nothing by themselves.
 absl::StatusOr<uint64_t> AutoElementBytes(const Json& config) {
-  absl::Status fault;
-  Fields root(config, "", fault);
+  absl::Status first_error;
+  Fields root(config, "", first_error);
   const std::string dtype = root.Text({"dtype", "torch_dtype"});
   if (!dtype.empty() && dtype != "bfloat16" && dtype != "float16" && dtype != "float32") {
-    root.Refuse(root.Find("dtype") ? "dtype" : "torch_dtype", Is(dtype));
+    root.Reject(root.Find("dtype") ? "dtype" : "torch_dtype", Is(dtype));
   }
   bool fp8 = false;
   if (const Json* described = root.Find("quantization_config")) {
@@ -362,7 +362,8 @@ absl::StatusOr<uint64_t> AutoElementBytes(const Json& config) {
     fp8 = HasFp8Cache(quantization) || (nested != nullptr && nested->is_object() &&
                                         HasFp8Cache(quantization.Within(*nested, "quantization")));
   }
-  if (!fault.ok()) return InvalidArgument(fault.message(), "; say what the KV is with --kv-dtype");
+  if (!first_error.ok())
+    return InvalidArgument(first_error.message(), "; say what the KV is with --kv-dtype");
   return fp8 ? 1 : 2;
 }
 
@@ -415,16 +416,16 @@ absl::StatusOr<Architecture> ReadArchitecture(const std::string& config_json) {
   KVLOFT_ASSIGN_OR_RETURN(const Json config, Parse(config_json));
   std::string prefix;
   const Json language_model = LanguageModel(config, prefix);
-  absl::Status fault;
-  if (Fields root(config, "", fault); root.Switch("is_encoder_decoder").value_or(false)) {
-    root.Refuse("is_encoder_decoder", absl::StrCat("is true, ", kNotUnderstood));
+  absl::Status first_error;
+  if (Fields root(config, "", first_error); root.Switch("is_encoder_decoder").value_or(false)) {
+    root.Reject("is_encoder_decoder", absl::StrCat("is true, ", kNotUnderstood));
   }
-  Fields text(language_model, prefix, fault);
+  Fields text(language_model, prefix, first_error);
   Architecture architecture{.model_type = text.Text({"model_type"}),
                             .query_heads = text.Count({"num_attention_heads", "n_head"}),
                             .auto_element_bytes = AutoElementBytes(config)};
   architecture.layers = ReadLayers(text, architecture.query_heads);
-  KVLOFT_RETURN_IF_ERROR(fault);
+  KVLOFT_RETURN_IF_ERROR(first_error);
   return architecture;
 }
 

@@ -98,8 +98,8 @@ class Simulator {
   void Play(uint64_t number, const TraceRequest& request, const Reuse& reuse) {
     Replica& replica = replicas_[ChainHash(number, 0) % replicas_.size()];
     if (number >= kCurveRequests) replica.curve.clear();
-    Cut(request, reuse);
-    Look(replica);
+    BuildChain(request, reuse);
+    LookUp(replica);
     Store(number, request, replica);
   }
 
@@ -111,7 +111,7 @@ class Simulator {
   }
 
   // The connector stores windows and states only at the end of a prompt.
-  void Cut(const TraceRequest& request, const Reuse& reuse) {
+  void BuildChain(const TraceRequest& request, const Reuse& reuse) {
     tokens_ = request.input_tokens;
     seen_tokens_ = std::min(uint64_t{reuse.chunks} * kTraceChunkTokens, tokens_);
     seen_runs_ = grid_.RunsIn(seen_tokens_);
@@ -146,7 +146,7 @@ class Simulator {
     return end - end % step_tokens;
   }
 
-  void Look(Replica& replica) {
+  void LookUp(Replica& replica) {
     gpu_runs_ = HeldUntil(0, replica.gpu, nullptr);
     gpu_tokens_ = HitEnd(gpu_runs_, kv_.gpu_step_tokens);
     Compute(gpu_tokens_, result_.scenarios[0]);

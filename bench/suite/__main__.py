@@ -1,4 +1,4 @@
-"""Measures kvloft beside the hardware's limit and its peers, and prints one table."""
+"""Measures kvloft beside the hardware's limit and other systems, and prints one table."""
 
 from __future__ import annotations
 

@@ -43,17 +43,17 @@ class CallQueue {
   using Completion = absl::AnyInvocable<void(bool ok)>;
 
   // Keeps the queue open. Each call has one for as long as it may start an operation.
-  class Hold {
+  class CallGuard {
    public:
-    explicit Hold(CallQueue& queue) : queue_(queue) {
+    explicit CallGuard(CallQueue& queue) : queue_(queue) {
       MutexLock lock(queue_.mutex_);
-      ++queue_.holds_;
+      ++queue_.open_calls_;
     }
-    Hold(const Hold&) = delete;
-    Hold& operator=(const Hold&) = delete;
-    ~Hold() {
+    CallGuard(const CallGuard&) = delete;
+    CallGuard& operator=(const CallGuard&) = delete;
+    ~CallGuard() {
       MutexLock lock(queue_.mutex_);
-      if (--queue_.holds_ == 0) queue_.released_.Signal();
+      if (--queue_.open_calls_ == 0) queue_.released_.Signal();
     }
 
    private:
@@ -70,7 +70,7 @@ class CallQueue {
   void Close() {
     {
       MutexLock lock(mutex_);
-      while (holds_ > 0) released_.Wait(mutex_);
+      while (open_calls_ > 0) released_.Wait(mutex_);
     }
     queue_->Shutdown();
     threads_.WaitUntilIdle();
@@ -95,7 +95,7 @@ class CallQueue {
   CallLimiter& call_limiter_;
   Mutex mutex_;
   CondVar released_;
-  int holds_ ABSL_GUARDED_BY(mutex_) = 0;
+  int open_calls_ ABSL_GUARDED_BY(mutex_) = 0;
   ThreadPool threads_;
 };
 
@@ -108,22 +108,24 @@ class UnaryCall : public std::enable_shared_from_this<UnaryCall<Request, Respons
   using Handler = std::function<void(const Ptr&)>;
 
   // Serves a method until the server is shut down. `ask` is the service's generated Request method.
-  template <typename Service, typename Ask>
-  static void Serve(CallQueue& queue, Service* service, Ask ask, const Handler& handler) {
+  template <typename Service, typename RequestMethod>
+  static void Serve(CallQueue& queue, Service* service, RequestMethod request_method,
+                    const Handler& handler) {
     const auto call = std::make_shared<UnaryCall>(queue);
-    (service->*ask)(&call->context_, &call->request_, &call->writer_, queue.get(), queue.get(),
-                    CallQueue::Tag([=, &queue](bool ok) {
-                      if (!ok) return;
-                      Serve(queue, service, ask, handler);
-                      const absl::Status admitted = call->Admit();
-                      if (admitted.ok()) return handler(call);
-                      call->request_ = Request();  // The client may never read the refusal.
-                      call->Finish(admitted);
-                    }));
+    (service->*request_method)(&call->context_, &call->request_, &call->writer_, queue.get(),
+                               queue.get(), CallQueue::Tag([=, &queue](bool ok) {
+                                 if (!ok) return;
+                                 Serve(queue, service, request_method, handler);
+                                 const absl::Status admitted = call->Admit();
+                                 if (admitted.ok()) return handler(call);
+                                 call->request_ =
+                                     Request();  // The client may never read the refusal.
+                                 call->Finish(admitted);
+                               }));
   }
 
   explicit UnaryCall(CallQueue& queue)
-      : hold_(queue), call_limiter_(queue.call_limiter()), writer_(&context_) {}
+      : guard_(queue), call_limiter_(queue.call_limiter()), writer_(&context_) {}
 
   const grpc::ServerContext& context() const { return context_; }
   const Caller& caller() const { return caller_; }
@@ -151,7 +153,7 @@ class UnaryCall : public std::enable_shared_from_this<UnaryCall<Request, Respons
     return absl::OkStatus();
   }
 
-  const CallQueue::Hold hold_;
+  const CallQueue::CallGuard guard_;
   CallLimiter& call_limiter_;
   Caller caller_;
   FairLimiter::Permit request_bytes_;

@@ -136,7 +136,7 @@ struct RpcServer::Impl {
   PeerService peer_service{cache, call_limiter};
   grpc::ResourceQuota quota{"kvloft"};
   std::optional<CallQueue> queue;
-  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> grpc_door;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> tcp_acceptor;
   std::unique_ptr<grpc::Server> server;
   std::unique_ptr<Acceptor> acceptor;
   const std::jthread sweeper = EverySecond([this] {
@@ -151,7 +151,7 @@ RpcServer::Impl::~Impl() {
   acceptor.reset();
   if (server != nullptr) {
     cache.Stop();
-    connections.SeverAll();
+    connections.DisconnectAll();
     server->Shutdown(std::chrono::system_clock::now());
   }
   if (queue) queue->Close();
@@ -183,7 +183,7 @@ absl::Status RpcServer::Impl::StartGrpc() {
   builder.RegisterService(&cache_service);
   builder.RegisterService(&admin_service);
   builder.RegisterService(&peer_service);
-  grpc_door = builder.experimental().AddExternalConnectionAcceptor(
+  tcp_acceptor = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, tcp_credentials);
   std::unique_ptr<grpc::ServerCompletionQueue> completions = builder.AddCompletionQueue();
   server = builder.BuildAndStart();
@@ -210,7 +210,7 @@ absl::Status RpcServer::Impl::StartAccepting() {
     if (!fd) return;
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
     parameters.fd = *fd;
-    grpc_door->HandleNewConnection(&parameters);
+    tcp_acceptor->HandleNewConnection(&parameters);
   };
   const auto to_descriptor_service = [this](UniqueFd connection) {
     descriptor_service.Serve(std::move(connection));
@@ -233,17 +233,17 @@ absl::Status RpcServer::Impl::StartAccepting() {
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Cache& cache, ThreadPool& copy_workers,
                                                             RpcOptions options) {
-  auto parts = std::make_unique<Impl>(cache, copy_workers, options);
+  auto impl = std::make_unique<Impl>(cache, copy_workers, options);
   for (const Address& address : options.addresses) {
-    KVLOFT_RETURN_IF_ERROR(WithContext(address.target, parts->Listen(address)));
+    KVLOFT_RETURN_IF_ERROR(WithContext(address.target, impl->Listen(address)));
   }
-  KVLOFT_RETURN_IF_ERROR(parts->StartGrpc());
+  KVLOFT_RETURN_IF_ERROR(impl->StartGrpc());
   EndGrpcStartUp();
-  KVLOFT_RETURN_IF_ERROR(parts->StartAccepting());
-  return std::unique_ptr<RpcServer>(new RpcServer(std::move(parts)));
+  KVLOFT_RETURN_IF_ERROR(impl->StartAccepting());
+  return std::unique_ptr<RpcServer>(new RpcServer(std::move(impl)));
 }
 
-RpcServer::RpcServer(std::unique_ptr<Impl> parts) : impl_(std::move(parts)) {}
+RpcServer::RpcServer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 
 RpcServer::~RpcServer() = default;
 

@@ -53,7 +53,7 @@ class RpcServer {
 
  private:
   struct Impl;
-  explicit RpcServer(std::unique_ptr<Impl> parts);
+  explicit RpcServer(std::unique_ptr<Impl> impl);
 
   const std::unique_ptr<Impl> impl_;
 };

@@ -39,11 +39,11 @@ struct CopyRange {
 };
 
 // How many of `rows` rows lie whole within `room_bytes` from the start of the first.
-constexpr uint64_t RowsWithin(uint64_t room_bytes, uint64_t rows, uint64_t row_bytes,
+constexpr uint64_t RowsWithin(uint64_t available_bytes, uint64_t rows, uint64_t row_bytes,
                               uint64_t pitch_bytes) {
-  if (room_bytes < row_bytes) return 0;
-  if (room_bytes - row_bytes >= (rows - 1) * pitch_bytes) return rows;
-  return (room_bytes - row_bytes) / pitch_bytes + 1;
+  if (available_bytes < row_bytes) return 0;
+  if (available_bytes - row_bytes >= (rows - 1) * pitch_bytes) return rows;
+  return (available_bytes - row_bytes) / pitch_bytes + 1;
 }
 
 class EngineMemory {

@@ -33,7 +33,7 @@ using Findings = std::vector<Finding>;
 using enum Severity;
 
 // A default pool is a quarter of its room, and a quarter of less holds hardly one long prompt.
-constexpr uint64_t kLeastUsefulRoomBytes = kGiB;
+constexpr uint64_t kMinUsefulFreeBytes = kGiB;
 
 // What an earlier daemon's files take, which the next one adopts.
 uint64_t HeldBytes(const std::string& folder) {
@@ -50,7 +50,7 @@ uint64_t HeldBytes(const std::string& folder) {
 }
 
 struct FileSystem {
-  uint64_t room_bytes = 0;
+  uint64_t free_bytes = 0;
   bool in_memory = false;
   dev_t device = 0;
 };
@@ -79,15 +79,15 @@ Finding FromError(const char* check, Severity severity, const absl::Status& erro
 }
 
 // `largest_bytes` is the largest pool with which the daemon would start in that room.
-Finding CheckPoolFits(const char* check, const Config& config, uint64_t room_bytes,
+Finding CheckPoolFits(const char* check, const Config& config, uint64_t free_bytes,
                       uint64_t largest_bytes, const std::string& what, const char* remedy) {
-  const std::string text = absl::StrCat(what, " ", FormatSize(room_bytes));
+  const std::string text = absl::StrCat(what, " ", FormatSize(free_bytes));
   if (config.memory_bytes && *config.memory_bytes > largest_bytes) {
     return {check, kProblem,
             absl::StrCat(text, ", but memory is ", FormatSize(*config.memory_bytes)),
             absl::StrCat("lower memory to under ", FormatSize(largest_bytes), ", or ", remedy)};
   }
-  if (config.memory_bytes || room_bytes >= kLeastUsefulRoomBytes) return {check, kOk, text};
+  if (config.memory_bytes || free_bytes >= kMinUsefulFreeBytes) return {check, kOk, text};
   return {check, kWarning, text + ", which leaves the pool tiny", remedy};
 }
 
@@ -103,8 +103,8 @@ Finding CheckSharedMemory(const Config& config) {
   if (const absl::Status ours = ArenaFiles::CheckContents(path); !ours.ok()) {
     return FromError("shared_memory", kProblem, ours, "choose another memory-path");
   }
-  Finding room = CheckPoolFits("shared_memory", config, system->room_bytes,
-                               system->room_bytes - std::min(system->room_bytes, kPageBytes),
+  Finding room = CheckPoolFits("shared_memory", config, system->free_bytes,
+                               system->free_bytes - std::min(system->free_bytes, kPageBytes),
                                path + " has room for", "enlarge it (in Docker, with --shm-size)");
   if (room.severity != kOk || system->in_memory) return room;
   return {"shared_memory", kWarning,
@@ -115,8 +115,8 @@ Finding CheckSharedMemory(const Config& config) {
 void CheckMemoryLimits(const Config& config, Findings& findings) {
   const MemoryLimits limits = MemoryLimits::Read();
   if (limits.available_bytes) {
-    const uint64_t room_bytes = *limits.available_bytes + HeldBytes(config.memory_path);
-    findings.push_back(CheckPoolFits("memory", config, room_bytes, LargestPoolBytes(room_bytes),
+    const uint64_t free_bytes = *limits.available_bytes + HeldBytes(config.memory_path);
+    findings.push_back(CheckPoolFits("memory", config, free_bytes, LargestPoolBytes(free_bytes),
                                      "the machine has available", "free some memory"));
   }
   // Version 1 of cgroups writes no limit as a huge one.
@@ -173,13 +173,13 @@ void CheckFolder(const std::string& label, const std::string& folder, uint64_t s
     return;
   }
   uint64_t& claimed_bytes = claimed[system->device];
-  const uint64_t room_bytes = system->room_bytes - std::min(system->room_bytes, claimed_bytes);
+  const uint64_t free_bytes = system->free_bytes - std::min(system->free_bytes, claimed_bytes);
   const std::string room =
-      absl::StrCat(where, " has room for ", FormatSize(room_bytes),
+      absl::StrCat(where, " has room for ", FormatSize(free_bytes),
                    claimed_bytes > 0 ? " beside the other folders on its file system" : "");
-  if (size_bytes <= room_bytes)
+  if (size_bytes <= free_bytes)
     claimed_bytes += size_bytes - std::min(size_bytes, HeldBytes(folder));
-  findings.push_back(size_bytes <= room_bytes
+  findings.push_back(size_bytes <= free_bytes
                          ? Finding{"tier", kOk, room}
                          : Finding{"tier", kProblem,
                                    absl::StrCat(room, ", but is to hold ", FormatSize(size_bytes)),

@@ -8,8 +8,8 @@
 namespace kvloft {
 namespace {
 
-constexpr size_t kMostKept = 10'000;
-constexpr size_t kMostPrinted = 20;
+constexpr size_t kMaxRecorded = 10'000;
+constexpr size_t kMaxPrinted = 20;
 
 std::string HowMuchIs(uint64_t items) {
   if (items == 0) return "nothing is";
@@ -33,12 +33,12 @@ void Inspector::Intact(uint64_t size_bytes) {
 
 void Inspector::Damaged(const std::string& file, const std::string& what) {
   MutexLock lock(mutex_);
-  if (++findings_.damaged <= kMostKept) findings_.damage.push_back({file, what});
+  if (++findings_.damaged <= kMaxRecorded) findings_.damage.push_back({file, what});
 }
 
 void Inspector::Note(const std::string& text) {
   MutexLock lock(mutex_);
-  if (findings_.notes.size() < kMostKept) findings_.notes.push_back(text);
+  if (findings_.notes.size() < kMaxRecorded) findings_.notes.push_back(text);
 }
 
 TierCheck Inspector::Finish(absl::Status status) {
@@ -53,13 +53,13 @@ std::string FindingsText(const TierCheck& findings) {
   std::string text = absl::StrCat(findings.name, ": ", findings.intact_chunks, " chunks (",
                                   FormatSize(findings.intact_bytes), ") are intact, and ",
                                   HowMuchIs(findings.damaged), " damaged\n");
-  for (const auto& [file, what] : absl::MakeSpan(findings.damage).subspan(0, kMostPrinted)) {
+  for (const auto& [file, what] : absl::MakeSpan(findings.damage).subspan(0, kMaxPrinted)) {
     absl::StrAppend(&text, "  ", file, ": ", what, "\n");
   }
-  for (const std::string& note : absl::MakeSpan(findings.notes).subspan(0, kMostPrinted)) {
+  for (const std::string& note : absl::MakeSpan(findings.notes).subspan(0, kMaxPrinted)) {
     absl::StrAppend(&text, "  note: ", note, "\n");
   }
-  if (findings.damaged > kMostPrinted || findings.notes.size() > kMostPrinted) {
+  if (findings.damaged > kMaxPrinted || findings.notes.size() > kMaxPrinted) {
     text += "  --json lists more\n";
   }
   return text;

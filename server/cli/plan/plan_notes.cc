@@ -19,7 +19,7 @@ using Notes = std::vector<std::string>;
 // An input that may be off by this share gets a note.
 constexpr double kNotableError = 0.25;
 
-void NoteMissingFolders(const PlanOptions& options, Notes& notes) {
+void AddMissingFolderNotes(const PlanOptions& options, Notes& notes) {
   for (size_t i = 0; i < options.tier_configs.size(); ++i) {
     if (!options.deployment.tiers[i].measured) continue;
     for (const std::string& folder : options.tier_configs[i].Texts("path")) {
@@ -30,7 +30,7 @@ void NoteMissingFolders(const PlanOptions& options, Notes& notes) {
   }
 }
 
-void NotePoorFit(const plan::Plan& plan, Notes& notes) {
+void AddPoorFitNote(const plan::Plan& plan, Notes& notes) {
   const plan::PrefillCurve& curve = plan.deployment.prefill;
   for (const plan::PrefillPoint& point : plan.prefill) {
     const double fitted = curve.fixed_seconds + curve.Seconds(0, point.tokens);
@@ -43,7 +43,7 @@ void NotePoorFit(const plan::Plan& plan, Notes& notes) {
   }
 }
 
-void NoteDefaults(const std::vector<Setting>& given, Notes& notes) {
+void AddDefaultsNote(const std::vector<Setting>& given, Notes& notes) {
   std::vector<std::string> flags;
   for (const char* key : {"memory", "memory-bandwidth", "restore-overhead"}) {
     if (std::ranges::count(given, key, &Setting::key) > 0) continue;
@@ -53,7 +53,7 @@ void NoteDefaults(const std::vector<Setting>& given, Notes& notes) {
   notes.push_back(absl::StrCat("Given only by default: ", absl::StrJoin(flags, ", "), "."));
 }
 
-void NoteWeakWorkload(const plan::Plan& plan, Notes& notes) {
+void AddWorkloadNotes(const plan::Plan& plan, Notes& notes) {
   const plan::Prediction& prediction = *plan.prediction;
   if (plan.baseline_seconds > 2 * prediction.modelled_baseline_seconds) {
     notes.push_back(absl::StrCat(
@@ -74,7 +74,7 @@ void NoteWeakWorkload(const plan::Plan& plan, Notes& notes) {
   }
 }
 
-void NoteLongestPrompt(const plan::Plan& plan, Notes& notes) {
+void AddLongestPromptNotes(const plan::Plan& plan, Notes& notes) {
   const uint64_t tokens = plan.prediction->longest_input_tokens;
   const uint64_t known = std::ranges::max(plan.prefill, {}, &plan::PrefillPoint::tokens).tokens;
   if (tokens > 2 * known) {
@@ -104,13 +104,13 @@ std::vector<std::string> NotesOn(const plan::Plan& plan, const PlanOptions& opti
         "This type of model is sized by the usual meaning of its fields, and has not been compared "
         "with vLLM. Check it against the 'GPU KV cache size' that vLLM logs.");
   }
-  NoteMissingFolders(options, notes);
+  AddMissingFolderNotes(options, notes);
   if (plan.prefill.empty()) return notes;
-  NotePoorFit(plan, notes);
-  NoteDefaults(given, notes);
+  AddPoorFitNote(plan, notes);
+  AddDefaultsNote(given, notes);
   if (!plan.prediction) return notes;
-  NoteWeakWorkload(plan, notes);
-  NoteLongestPrompt(plan, notes);
+  AddWorkloadNotes(plan, notes);
+  AddLongestPromptNotes(plan, notes);
   return notes;
 }
 

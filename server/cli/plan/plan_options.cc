@@ -198,11 +198,12 @@ void AddPlaceholder(size_t index, ItemSettings& tier) {
 }
 
 // JSON's strings and lists are YAML's too.
-std::string YamlOf(const ItemSettings& tier, const TierConfig& judged) {
+std::string YamlOf(const ItemSettings& tier, const TierConfig& validated) {
   std::vector<std::string> entries;
   for (const Setting& setting : tier.settings) {
     const std::string key = CanonicalKey(setting.key);
-    const nlohmann::json values = judged.values.contains(key) ? judged.Texts(key) : setting.values;
+    const nlohmann::json values =
+        validated.values.contains(key) ? validated.Texts(key) : setting.values;
     entries.push_back(
         absl::StrCat(key, ": ",
                      (values.size() == 1 ? values[0] : values)
@@ -212,7 +213,7 @@ std::string YamlOf(const ItemSettings& tier, const TierConfig& judged) {
 }
 
 // By the daemon's own schema, so that the plan's configuration is one that it accepts.
-absl::Status JudgeTiers(bool needs_sizes, Draft& draft) {
+absl::Status ValidateTiers(bool needs_sizes, Draft& draft) {
   std::vector<plan::Candidate>& candidates = draft.deployment.tiers;
   for (size_t i = 0; i < candidates.size(); ++i) {
     if (!candidates[i].measured) AddPlaceholder(i, draft.tiers[i]);
@@ -279,7 +280,7 @@ absl::StatusOr<PlanOptions> ReadPlanOptions(const std::vector<Setting>& settings
                         draft.users.context_tokens > 0 || draft.baseline_seconds ||
                         !draft.config_path.empty();
   if (predicts) KVLOFT_RETURN_IF_ERROR(CheckWorkload(draft));
-  KVLOFT_RETURN_IF_ERROR(JudgeTiers(predicts, draft));
+  KVLOFT_RETURN_IF_ERROR(ValidateTiers(predicts, draft));
   return static_cast<const PlanOptions&>(draft);
 }
 

@@ -103,7 +103,7 @@ absl::Status Listen(Cache& cache, ThreadPool& workers, RpcOptions options, HttpE
 
 void DrainForAWhile(Cache& cache, const Clock& clock, StopSignal& stop) {
   const absl::Time deadline = clock.Now() + kDrainLimit;
-  if (cache.Drain([&] { return stop.hurry() || clock.Now() >= deadline; })) {
+  if (cache.Drain([&] { return stop.received_twice() || clock.Now() >= deadline; })) {
     stop.SetWorkDone();
   } else {
     LogWarning("stopping before every chunk has reached every tier; to wait for that, run ",

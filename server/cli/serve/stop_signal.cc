@@ -12,8 +12,8 @@
 namespace kvloft {
 namespace {
 
-constexpr absl::Duration kTimeToLetGo = absl::Seconds(1);
-constexpr absl::Duration kLookWhileStopping = absl::Milliseconds(100);
+constexpr absl::Duration kCleanupTimeout = absl::Seconds(1);
+constexpr absl::Duration kStopPollInterval = absl::Milliseconds(100);
 
 sigset_t StopSignals() {
   sigset_t signals;
@@ -42,8 +42,8 @@ void StopSignal::Watch(absl::Duration limit) {
   const SteadyClock clock;
   absl::Time deadline = absl::InfiniteFuture();
   while (clock.Now() < deadline) {
-    if (work_done_) deadline = std::min(deadline, clock.Now() + kTimeToLetGo);
-    const timespec wait = absl::ToTimespec(received_ > 0 ? kLookWhileStopping : absl::Hours(1));
+    if (work_done_) deadline = std::min(deadline, clock.Now() + kCleanupTimeout);
+    const timespec wait = absl::ToTimespec(received_ > 0 ? kStopPollInterval : absl::Hours(1));
     const int signal = sigtimedwait(&signals, nullptr, &wait);
     if (closing_) return;
     if (signal < 0) continue;

@@ -18,7 +18,7 @@ class StopSignal {
   // Returns once a signal has come.
   void Wait() const { received_.wait(0); }
   // Whether a second signal has asked to skip what can be skipped.
-  bool hurry() const { return received_ > 1; }
+  bool received_twice() const { return received_ > 1; }
   // Only letting go is left, which takes long for a large pinned pool and is no failure. It is
   // given a second.
   void SetWorkDone() { work_done_ = true; }

@@ -129,7 +129,7 @@ std::string Prefill(const Json& prefill) {
       100 * prefill.at("busy_share").get<double>(), Number(prefill, "waiting_requests"));
 }
 
-void NoteTrouble(const Json& tier, Table& table) {
+void AddErrorNotes(const Json& tier, Table& table) {
   table.AddNote("dropped chunks", Pairs(tier.at("dropped_chunks")));
   table.AddNote("errors", Pairs({{"checksum_failures", tier.at("checksum_failures")},
                                  {"io_errors", tier.at("io_errors")},
@@ -174,7 +174,7 @@ std::string Tiers(const Json& status) {
       table.AddNote("unread, so only sampled",
                     Count(tier, "unread_namespaces") + " of the namespaces");
     }
-    NoteTrouble(tier, table);
+    AddErrorNotes(tier, table);
     table.AddNote("last error", Text(tier, "last_error"));
   }
   return table.Text();
@@ -295,7 +295,7 @@ std::string RecentTiers(const Json& status, absl::Duration span) {
       table.AddNote("writes a day, at this rate", SizeIn(absl::Hours(24), written_bytes, span));
     }
     if (Number(tier, "backlog_bytes") > 0) table.AddNote("backlog", Size(tier, "backlog_bytes"));
-    NoteTrouble(tier, table);
+    AddErrorNotes(tier, table);
     if (tier.at("healthy") == false) table.AddNote("last error", Text(tier, "last_error"));
   }
   return table.Text();

@@ -27,14 +27,14 @@ static_assert(GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR <= 51,
 
 constexpr absl::string_view kBearer = "Bearer ";
 
-std::atomic<CallLimiter*> on_duty = nullptr;
+std::atomic<CallLimiter*> active_limiter = nullptr;
 thread_local std::optional<absl::StatusOr<CallLimiter::Stream>> stream_of_thread;
 
 // Sees every call that keeps a thread, also reflection and a call whose message is malformed.
-class AroundHandlers final : public grpc::Server::GlobalCallbacks {
+class StreamAdmissionHooks final : public grpc::Server::GlobalCallbacks {
  public:
   void PreSynchronousRequest(grpc::ServerContext* context) override {
-    const absl::Status admitted = on_duty.load()->AdmitStream(*context).status();
+    const absl::Status admitted = active_limiter.load()->AdmitStream(*context).status();
     // An ordinary answer would keep the thread for as long as the client does not read it.
     if (!admitted.ok()) Interrupt(*context, admitted);
   }
@@ -53,9 +53,9 @@ CallLimiter::CallLimiter(const Authenticator& authenticator, const Connections& 
       streams_(stream_limit, "streams at once", "wait for a Put, Get, Drain or Purge to end"),
       message_bytes_(message_limit_bytes, "bytes in the messages of unfinished calls",
                      "read the answers to earlier calls") {
-  on_duty = this;
+  active_limiter = this;
   static std::once_flag once;
-  std::call_once(once, [] { grpc::Server::SetGlobalCallbacks(new AroundHandlers); });
+  std::call_once(once, [] { grpc::Server::SetGlobalCallbacks(new StreamAdmissionHooks); });
 }
 
 absl::StatusOr<Caller> CallLimiter::Identify(const grpc::ServerContext& context) const {
@@ -81,7 +81,7 @@ absl::StatusOr<CallLimiter::Stream> CallLimiter::AdmitStream(const grpc::ServerC
   const auto admit = [&]() -> absl::StatusOr<Stream> {
     Stream stream;
     KVLOFT_ASSIGN_OR_RETURN(stream.caller, Identify(context));
-    KVLOFT_ASSIGN_OR_RETURN(stream.place, streams_.Take(stream.caller.tenant));
+    KVLOFT_ASSIGN_OR_RETURN(stream.permit, streams_.Take(stream.caller.tenant));
     return stream;
   };
   if (!stream_of_thread) stream_of_thread = admit();

@@ -24,7 +24,7 @@ class CallLimiter {
   // A call that keeps one of gRPC's threads.
   struct Stream {
     Caller caller;
-    FairLimiter::Permit place;
+    FairLimiter::Permit permit;
   };
 
   // A process has one at a time, from before its server is built until that is gone.

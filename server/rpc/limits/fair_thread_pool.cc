@@ -11,33 +11,33 @@ constexpr uint64_t kMaxTasks = 1024;
 }  // namespace
 
 FairThreadPool::FairThreadPool(const std::string& name, int threads, const std::string& what)
-    : places_(kMaxTasks, what + " under way", "try again"), workers_(name, threads) {}
+    : limiter_(kMaxTasks, what + " under way", "try again"), workers_(name, threads) {}
 
-void FairThreadPool::Post(const std::string& party, Task task) {
-  absl::StatusOr<FairLimiter::Permit> place = places_.Take(party);
-  if (!place.ok()) return task(place.status());
+void FairThreadPool::Post(const std::string& owner, Task task) {
+  absl::StatusOr<FairLimiter::Permit> permit = limiter_.Take(owner);
+  if (!permit.ok()) return task(permit.status());
   MutexLock lock(mutex_);
-  Line& line = lines_[party];
-  line.waiting.push_back({std::move(task), *std::move(place)});
-  if (line.turns == std::max(workers_.threads() / 2, 1)) return;
-  ++line.turns;
-  workers_.Post([this, party] { TakeTurn(party); });
+  OwnerQueue& queue = queues_[owner];
+  queue.waiting.push_back({std::move(task), *std::move(permit)});
+  if (queue.runners == std::max(workers_.threads() / 2, 1)) return;
+  ++queue.runners;
+  workers_.Post([this, owner] { RunNext(owner); });
 }
 
-void FairThreadPool::TakeTurn(const std::string& party) {
-  Waiting next;
+void FairThreadPool::RunNext(const std::string& owner) {
+  QueuedTask next;
   {
     MutexLock lock(mutex_);
-    Line& line = lines_[party];
-    if (line.waiting.empty()) {
-      if (--line.turns == 0) lines_.erase(party);
+    OwnerQueue& queue = queues_[owner];
+    if (queue.waiting.empty()) {
+      if (--queue.runners == 0) queues_.erase(owner);
       return;
     }
-    next = std::move(line.waiting.front());
-    line.waiting.pop_front();
+    next = std::move(queue.waiting.front());
+    queue.waiting.pop_front();
   }
   next.task(absl::OkStatus());
-  workers_.Post([this, party] { TakeTurn(party); });
+  workers_.Post([this, owner] { RunNext(owner); });
 }
 
 }  // namespace kvloft

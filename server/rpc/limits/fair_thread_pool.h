@@ -22,23 +22,23 @@ class FairThreadPool {
   FairThreadPool(const std::string& name, int threads, const std::string& what);
 
   // Runs `task` once: on a worker with OK, or here and now with the reason for refusing it.
-  void Post(const std::string& party, Task task);
+  void Post(const std::string& owner, Task task);
 
  private:
-  struct Waiting {
+  struct QueuedTask {
     Task task;
-    FairLimiter::Permit place;
+    FairLimiter::Permit permit;
   };
-  struct Line {
-    std::deque<Waiting> waiting;
-    int turns = 0;  // Posted to the workers, or running.
+  struct OwnerQueue {
+    std::deque<QueuedTask> waiting;
+    int runners = 0;  // Posted to the workers, or running.
   };
 
-  void TakeTurn(const std::string& party);
+  void RunNext(const std::string& owner);
 
-  FairLimiter places_;
+  FairLimiter limiter_;
   Mutex mutex_;
-  absl::flat_hash_map<std::string, Line> lines_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, OwnerQueue> queues_ ABSL_GUARDED_BY(mutex_);
   ThreadPool workers_;
 };
 

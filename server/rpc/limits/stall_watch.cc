@@ -17,15 +17,15 @@ StallWatch::~StallWatch() {
   thread_.join();
 }
 
-bool StallWatch::Run(absl::Duration& patience, absl::FunctionRef<bool()> step,
+bool StallWatch::Run(absl::Duration& stall_budget, absl::FunctionRef<bool()> step,
                      absl::FunctionRef<void()> interrupt) {
-  const absl::Time deadline = clock_.Now() + patience;
+  const absl::Time deadline = clock_.Now() + stall_budget;
   mutex_.Lock();
   const auto watched = steps_.insert(steps_.end(), {deadline, interrupt});
   mutex_.Unlock();
   const bool result = step();
-  patience = deadline - clock_.Now();
-  if (patience <= absl::ZeroDuration()) interrupt();  // Many short steps escape the thread.
+  stall_budget = deadline - clock_.Now();
+  if (stall_budget <= absl::ZeroDuration()) interrupt();  // Many short steps escape the thread.
   MutexLock lock(mutex_);
   steps_.erase(watched);
   return result;

@@ -20,7 +20,7 @@ class StallWatch {
 
   // Returns what `step` does. If that takes longer than `patience`, from which its time is taken,
   // another thread calls `interrupt`, which must not wait.
-  bool Run(absl::Duration& patience, absl::FunctionRef<bool()> step,
+  bool Run(absl::Duration& stall_budget, absl::FunctionRef<bool()> step,
            absl::FunctionRef<void()> interrupt);
 
  private:

@@ -11,10 +11,10 @@ class WaitingRoom {
  public:
   // Repeats `attempt` until the StatusOr that it returns is OK, or `give_up` says so.
   template <typename Attempt>
-  auto Until(Attempt attempt, absl::FunctionRef<bool()> give_up) {
+  auto Until(Attempt attempt, absl::FunctionRef<bool()> should_abort) {
     while (true) {
       auto result = attempt();
-      if (result.ok() || give_up()) return result;
+      if (result.ok() || should_abort()) return result;
       MutexLock lock(mutex_);
       returned_.WaitFor(mutex_, absl::Milliseconds(50));  // Also makes up for a missed signal.
     }

@@ -37,7 +37,7 @@ Acceptor::~Acceptor() {
 void Acceptor::Run() {
   for (std::vector<pollfd> events = Poll(); events.back().revents == 0; events = Poll()) {
     // Before accepting, so that a newcomer never pushes out a client whose request has arrived.
-    ServeThoseThatSpoke(&events[sources_.size()]);
+    ServeReadable(&events[sources_.size()]);
     for (size_t i = 0; i < sources_.size(); ++i) {
       if (events[i].revents != 0) Accept(sources_[i]);
     }
@@ -57,7 +57,7 @@ std::vector<pollfd> Acceptor::Poll() {
   return events;
 }
 
-void Acceptor::ServeThoseThatSpoke(const pollfd* events) {
+void Acceptor::ServeReadable(const pollfd* events) {
   const absl::Time now = clock_.Now();
   for (Silent& silent : std::exchange(silent_, {})) {
     if ((events++)->revents != 0) {

@@ -42,7 +42,7 @@ class Acceptor {
   Acceptor(std::vector<Source> sources, UniqueFd stop);
   void Run();
   std::vector<pollfd> Poll();
-  void ServeThoseThatSpoke(const pollfd* events);
+  void ServeReadable(const pollfd* events);
   void Accept(const Source& source);
 
   const std::vector<Source> sources_;

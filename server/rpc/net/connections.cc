@@ -21,23 +21,23 @@ namespace {
 
 constexpr absl::Duration kWarningInterval = absl::Seconds(10);
 
-struct Party {
+struct Remote {
   std::string name;
   std::shared_ptr<const UnixUser> user;
 };
 
-absl::StatusOr<Party> PartyOf(int socket) {
+absl::StatusOr<Remote> RemoteOf(int socket) {
   sockaddr_storage storage{};
   auto* const address = reinterpret_cast<sockaddr*>(&storage);
   socklen_t size_bytes = sizeof storage;
   if (getpeername(socket, address, &size_bytes) != 0) return ErrnoError("it has left");
   if (storage.ss_family == AF_UNIX) {
     KVLOFT_ASSIGN_OR_RETURN(const UnixUser user, UserOfSocket(socket));
-    return Party{absl::StrCat("user ", user.uid), std::make_shared<const UnixUser>(user)};
+    return Remote{absl::StrCat("user ", user.uid), std::make_shared<const UnixUser>(user)};
   }
   std::array<char, NI_MAXHOST> host{};
   getnameinfo(address, size_bytes, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
-  return Party{host.data()};
+  return Remote{host.data()};
 }
 
 // 0 unless `fd` is a socket.
@@ -53,7 +53,7 @@ int UnsentBytes(int fd) {
   return poll(&writable, 1, 0) == 0 && ioctl(fd, SIOCOUTQ, &bytes) == 0 ? bytes : 0;
 }
 
-void Sever(int fd, ino_t inode) {
+void Disconnect(int fd, ino_t inode) {
   // The copy cannot change its meaning between the check and the shutdown.
   const UniqueFd copy(fcntl(fd, F_DUPFD_CLOEXEC, 0));
   if (copy.valid() && SocketInode(copy.get()) == inode) shutdown(copy.get(), SHUT_RDWR);
@@ -62,27 +62,27 @@ void Sever(int fd, ino_t inode) {
 }  // namespace
 
 Connections::Connections(uint64_t limit)
-    : unix_places_(limit, "connections of a user", "close some"),
-      tcp_places_(limit, "connections of a host", "close some") {}
+    : unix_limiter_(limit, "connections of a user", "close some"),
+      tcp_limiter_(limit, "connections of a host", "close some") {}
 
 std::optional<int> Connections::Admit(const UniqueFd& connection) {
-  const absl::StatusOr<Party> party = PartyOf(connection.get());
-  if (!party.ok()) return std::nullopt;
-  FairLimiter& places = party->user != nullptr ? unix_places_ : tcp_places_;
+  const absl::StatusOr<Remote> remote = RemoteOf(connection.get());
+  if (!remote.ok()) return std::nullopt;
+  FairLimiter& limiter = remote->user != nullptr ? unix_limiter_ : tcp_limiter_;
   MutexLock lock(mutex_);
-  absl::StatusOr<FairLimiter::Permit> place = places.Take(party->name);
-  if (!place.ok()) {
+  absl::StatusOr<FairLimiter::Permit> permit = limiter.Take(remote->name);
+  if (!permit.ok()) {
     if (clock_.Now() >= next_warning_) {
-      LogWarning("refusing ", party->name, ": ", place.status().message());
+      LogWarning("refusing ", remote->name, ": ", permit.status().message());
       next_warning_ = clock_.Now() + kWarningInterval;
     }
     return std::nullopt;
   }
   const int fd = fcntl(connection.get(), F_DUPFD_CLOEXEC, 0);
   if (fd < 0) return std::nullopt;
-  open_[fd] = {.inode = SocketInode(fd), .place = *std::move(place)};
+  open_[fd] = {.inode = SocketInode(fd), .permit = *std::move(permit)};
   MutexLock users_lock(users_mutex_);
-  users_[fd] = party->user;
+  users_[fd] = remote->user;
   return fd;
 }
 
@@ -104,15 +104,15 @@ void Connections::Sweep() {
     } else if (now - open.unchanged_since >= StallWatch::kLimit) {
       LogWarning("closing a connection whose client has read nothing for ",
                  absl::FormatDuration(StallWatch::kLimit));
-      Sever(fd, open.inode);
+      Disconnect(fd, open.inode);
       open.unchanged_since = now;
     }
   }
 }
 
-void Connections::SeverAll() {
+void Connections::DisconnectAll() {
   MutexLock lock(mutex_);
-  for (const auto& [fd, open] : open_) Sever(fd, open.inode);
+  for (const auto& [fd, open] : open_) Disconnect(fd, open.inode);
 }
 
 }  // namespace kvloft

@@ -32,20 +32,20 @@ class Connections {
   // for StallWatch::kLimit, and all. Call Sweep each second; it also frees the places of closed
   // ones.
   void Sweep();
-  void SeverAll();
+  void DisconnectAll();
 
  private:
   struct Open {
     ino_t inode = 0;  // Tells whether the number still means the same socket.
-    FairLimiter::Permit place;
+    FairLimiter::Permit permit;
     int unsent_bytes = 0;  // 0 unless the socket was full when it was last looked at.
     absl::Time unchanged_since;
   };
 
   const SteadyClock clock_;
   // Apart, so that the network cannot shut out this machine's engines.
-  FairLimiter unix_places_;
-  FairLimiter tcp_places_;
+  FairLimiter unix_limiter_;
+  FairLimiter tcp_limiter_;
 
   Mutex mutex_;
   absl::flat_hash_map<int, Open> open_ ABSL_GUARDED_BY(mutex_);  // By descriptor, as is `users_`.

@@ -75,9 +75,9 @@ absl::StatusOr<std::unique_ptr<EventStream>> Open(Cache& cache, const Caller& ca
 }  // namespace
 
 struct EventService::Watch {
-  explicit Watch(CallQueue& queue) : hold(queue), writer(&context) {}
+  explicit Watch(CallQueue& queue) : guard(queue), writer(&context) {}
 
-  const CallQueue::Hold hold;
+  const CallQueue::CallGuard guard;
   grpc::ServerContext context;
   v1::WatchEventsRequest request;
   grpc::ServerAsyncWriter<v1::WatchEventsResponse> writer;
@@ -137,7 +137,7 @@ void EventService::Begin(const std::shared_ptr<Watch>& watch) {
   watch->request.Swap(&request);
   MutexLock lock(mutex_);
   arrivals_.push_back(watch);
-  wanted_ = true;
+  wake_requested_ = true;
   woken_.Signal();
 }
 
@@ -147,23 +147,23 @@ void EventService::Run() {
   while (true) {
     {
       MutexLock lock(mutex_);
-      while (watches.empty() && !wanted_ && !stopping_) woken_.Wait(mutex_);
+      while (watches.empty() && !wake_requested_ && !stopping_) woken_.Wait(mutex_);
       if (stopping_) return;
-      if (!wanted_) woken_.WaitFor(mutex_, kPollInterval);
-      wanted_ = false;
+      if (!wake_requested_) woken_.WaitFor(mutex_, kPollInterval);
+      wake_requested_ = false;
       for (auto& watch : std::exchange(arrivals_, {})) watches.push_back(std::move(watch));
     }
     std::erase_if(watches, [this](const std::shared_ptr<Watch>& watch) {
-      if (Lasts(watch)) return false;
+      if (Advance(watch)) return false;
       watch->stream = nullptr;  // gRPC may keep the rest for as long as the reader does not read.
       return true;
     });
   }
 }
 
-bool EventService::Lasts(const std::shared_ptr<Watch>& watch) {
+bool EventService::Advance(const std::shared_ptr<Watch>& watch) {
   if (watch->ended) return false;
-  if (!watch->writing) return Feed(watch);
+  if (!watch->writing) return SendNext(watch);
   if (clock_.Now() - watch->last_write < StallWatch::kLimit) return true;
   Interrupt(watch->context,
             absl::DataLossError(absl::StrCat(
@@ -186,7 +186,7 @@ absl::StatusOr<EventBatch> EventService::NextBatch(Watch& watch) {
 }
 
 // Sends the next message, if there is one. False once the watch is over.
-bool EventService::Feed(const std::shared_ptr<Watch>& watch) {
+bool EventService::SendNext(const std::shared_ptr<Watch>& watch) {
   const bool first = watch->stream == nullptr;
   const absl::StatusOr<EventBatch> batch = NextBatch(*watch);
   if (!batch.ok()) {
@@ -214,7 +214,7 @@ bool EventService::Feed(const std::shared_ptr<Watch>& watch) {
 
 void EventService::Wake() {
   MutexLock lock(mutex_);
-  wanted_ = true;
+  wake_requested_ = true;
   woken_.Signal();
 }
 

@@ -34,9 +34,9 @@ class EventService {
   void AwaitWatch(CallQueue& queue, QueuedAdminService& service);
   void Begin(const std::shared_ptr<Watch>& watch);
   void Run();
-  bool Lasts(const std::shared_ptr<Watch>& watch);
+  bool Advance(const std::shared_ptr<Watch>& watch);
   absl::StatusOr<EventBatch> NextBatch(Watch& watch);
-  bool Feed(const std::shared_ptr<Watch>& watch);
+  bool SendNext(const std::shared_ptr<Watch>& watch);
   void Wake();
 
   Cache& cache_;
@@ -45,7 +45,7 @@ class EventService {
   Mutex mutex_;
   CondVar woken_;
   std::vector<std::shared_ptr<Watch>> arrivals_ ABSL_GUARDED_BY(mutex_);
-  bool wanted_ ABSL_GUARDED_BY(mutex_) = false;
+  bool wake_requested_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };

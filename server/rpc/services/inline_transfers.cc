@@ -32,7 +32,7 @@ uint64_t BatchChunks(uint64_t chunk_bytes, uint64_t chunks_left) {
 }
 
 // A function that says when a wait that begins now must end.
-auto WhenToGiveUp(InlineTransfers::TimeLeft time_left) {
+auto AbortCondition(InlineTransfers::TimeLeft time_left) {
   const absl::Time deadline =
       SteadyClock().Now() + std::min(LoadTimeout(time_left()), kLongestWait);
   return [=] { return SteadyClock().Now() > deadline || time_left() <= absl::ZeroDuration(); };
@@ -49,7 +49,7 @@ absl::StatusOr<Result> Await(Start start) {
 }
 
 // What the first message of a Put names.
-struct Heading {
+struct PutHeader {
   std::string tenant;
   NamespaceId namespace_id;
   std::vector<Key> keys;
@@ -59,9 +59,9 @@ struct Heading {
   Generation generation;
 };
 
-absl::StatusOr<Heading> ReadHeading(Cache& cache, const std::string& tenant,
-                                    const v1::PutRequest& first) {
-  Heading chain{
+absl::StatusOr<PutHeader> ReadPutHeader(Cache& cache, const std::string& tenant,
+                                        const v1::PutRequest& first) {
+  PutHeader chain{
       .tenant = tenant, .start = first.start(), .keep = absl::Seconds(first.keep_seconds())};
   KVLOFT_ASSIGN_OR_RETURN(chain.namespace_id, ReadNamespaceId(first.namespace_id()));
   KVLOFT_ASSIGN_OR_RETURN(chain.keys, UnpackKeys(first.keys()));
@@ -75,7 +75,7 @@ absl::StatusOr<Heading> ReadHeading(Cache& cache, const std::string& tenant,
 // proper end, so that a short Put of the wrong length stores nothing.
 class Upload {
  public:
-  Upload(Cache& cache, BufferBudget& budget, InlineTransfers::TimeLeft time_left, Heading chain)
+  Upload(Cache& cache, BufferBudget& budget, InlineTransfers::TimeLeft time_left, PutHeader chain)
       : cache_(cache),
         budget_(budget),
         time_left_(time_left),
@@ -117,7 +117,7 @@ class Upload {
       }
       if (buffer_ == nullptr) {
         KVLOFT_ASSIGN_OR_RETURN(
-            buffer_, budget_.Take(chain_.tenant, batch_bytes_, WhenToGiveUp(time_left_)));
+            buffer_, budget_.Take(chain_.tenant, batch_bytes_, AbortCondition(time_left_)));
       }
       const size_t size_bytes = std::min(data.size(), batch_bytes_ - filled_bytes_);
       std::memcpy(&buffer_[filled_bytes_], data.data(), size_bytes);
@@ -145,7 +145,7 @@ class Upload {
   Cache& cache_;
   BufferBudget& budget_;
   const InlineTransfers::TimeLeft time_left_;
-  const Heading chain_;
+  const PutHeader chain_;
   const uint64_t chunks_;  // The most that the data may hold.
   const uint64_t batch_bytes_;
   BufferBudget::Buffer buffer_;
@@ -177,11 +177,11 @@ absl::StatusOr<TransferResult> InlineTransfers::Put(const std::string& tenant, R
                                                     TimeLeft time_left) {
   const absl::Cleanup wake_the_next = [this] { waiting_to_read_.Wake(); };
   KVLOFT_ASSIGN_OR_RETURN(
-      const FairLimiter::Permit turn,
-      waiting_to_read_.Until([&] { return readers_.Take(tenant); }, WhenToGiveUp(time_left)));
+      const FairLimiter::Permit permit,
+      waiting_to_read_.Until([&] { return readers_.Take(tenant); }, AbortCondition(time_left)));
   v1::PutRequest message;
   if (!read(message)) return InvalidArgument("the Put has no message; the first names the chain");
-  KVLOFT_ASSIGN_OR_RETURN(Heading chain, ReadHeading(cache_, tenant, message));
+  KVLOFT_ASSIGN_OR_RETURN(PutHeader chain, ReadPutHeader(cache_, tenant, message));
   Upload upload(cache_, buffers_, time_left, std::move(chain));
   do {
     KVLOFT_RETURN_IF_ERROR(upload.Add(message));
@@ -206,7 +206,7 @@ absl::Status InlineTransfers::Get(const std::string& tenant, const v1::GetReques
   const uint64_t batch_chunks = BatchChunks(chunk_bytes, hit.count - request.start());
   KVLOFT_ASSIGN_OR_RETURN(
       const BufferBudget::Buffer buffer,
-      buffers_.Take(tenant, batch_chunks * chunk_bytes, WhenToGiveUp(time_left)));
+      buffers_.Take(tenant, batch_chunks * chunk_bytes, AbortCondition(time_left)));
   for (uint32_t position = request.start(); position < hit.count; position += batch_chunks) {
     const uint64_t chunks = BatchChunks(chunk_bytes, hit.count - position);
     const Bytes batch(buffer.get(), chunks * chunk_bytes);

@@ -19,7 +19,7 @@ using FindCall = UnaryCall<v1::FindRequest, v1::FindResponse>;
 constexpr size_t kMaxHostBytes = 256;
 
 // A tenant's share of it holds one of the largest chunks.
-constexpr uint64_t kLendingBytes = 640 * kMiB;
+constexpr uint64_t kPeerReadBudgetBytes = 640 * kMiB;
 
 absl::StatusOr<v1::FindResponse> FindChunks(Cache& cache, const FindCall& call) {
   KVLOFT_RETURN_IF_ERROR(RequirePeer(call.caller()));
@@ -40,12 +40,12 @@ uint64_t PaddedBytes(const WantedChunk& chunk) { return PagesFor(chunk.size_byte
 // The chunks of one Read, each on pages of its own in one buffer.
 class Batch : public std::enable_shared_from_this<Batch> {
  public:
-  using GiveUp = absl::FunctionRef<bool()>;
+  using ShouldAbort = absl::FunctionRef<bool()>;
 
   static absl::StatusOr<std::shared_ptr<Batch>> Of(const v1::ReadRequest& request,
                                                    const std::string& tenant,
                                                    std::shared_ptr<BufferBudget> budget,
-                                                   GiveUp give_up) {
+                                                   ShouldAbort should_abort) {
     auto chunks = UnpackRecords<WantedChunk>(request.chunks(), kMaxReadChunks);
     if (!chunks) return InvalidArgument("chunks must be up to ", kMaxReadChunks, " whole records");
     uint64_t size_bytes = 0;
@@ -60,44 +60,45 @@ class Batch : public std::enable_shared_from_this<Batch> {
     batch->chunks_ = *std::move(chunks);
     batch->budget_ = std::move(budget);
     KVLOFT_ASSIGN_OR_RETURN(batch->buffer_,
-                            batch->budget_->Take(tenant, size_bytes + kPageBytes, give_up));
+                            batch->budget_->Take(tenant, size_bytes + kPageBytes, should_abort));
     return batch;
   }
 
   // For each chunk, nothing if it is not to be had.
-  absl::StatusOr<std::vector<std::optional<ReadResult>>> Fill(Cache& cache, GiveUp give_up) {
+  absl::StatusOr<std::vector<std::optional<ReadResult>>> Fill(Cache& cache,
+                                                              ShouldAbort should_abort) {
     {
       MutexLock lock(mutex_);
-      labels_.resize(chunks_.size());
+      results_.resize(chunks_.size());
     }
     std::byte* pages = FirstPage();
     for (size_t i = 0; i < chunks_.size(); pages += PaddedBytes(chunks_[i++])) {
       cache.ServePeerRead({chunks_[i].id, chunks_[i].size_bytes}, {pages, PaddedBytes(chunks_[i])},
-                          shared_from_this(), [this, i](const absl::StatusOr<ReadResult>& label) {
+                          shared_from_this(), [this, i](const absl::StatusOr<ReadResult>& result) {
                             MutexLock lock(mutex_);
-                            if (label.ok()) labels_[i] = *label;
+                            if (result.ok()) results_[i] = *result;
                             if (++answered_ == chunks_.size()) filled_.Signal();
                           });
     }
-    while (!give_up()) {
+    while (!should_abort()) {
       MutexLock lock(mutex_);
       if (answered_ < chunks_.size()) filled_.WaitFor(mutex_, Cache::kTickInterval);
-      if (answered_ == chunks_.size()) return labels_;
+      if (answered_ == chunks_.size()) return results_;
     }
     return absl::CancelledError("the peer has left");
   }
 
-  bool Send(absl::Span<const std::optional<ReadResult>> labels,
+  bool Send(absl::Span<const std::optional<ReadResult>> results,
             absl::FunctionRef<bool(const v1::ReadResponse&)> write) const {
     v1::ReadResponse message;
-    for (uint32_t i = 0; i < labels.size(); ++i) {
-      if (!labels[i]) continue;
+    for (uint32_t i = 0; i < results.size(); ++i) {
+      if (!results[i]) continue;
       message.add_found(i);
-      AppendRecord(SentLabel{labels[i]->checksum, labels[i]->origin}, *message.mutable_labels());
+      AppendRecord(SentLabel{results[i]->checksum, results[i]->origin}, *message.mutable_labels());
     }
     const auto* pages = reinterpret_cast<const char*>(FirstPage());
     for (size_t i = 0; i < chunks_.size(); pages += PaddedBytes(chunks_[i++])) {
-      for (absl::string_view left(pages, labels[i] ? chunks_[i].size_bytes : 0); !left.empty();) {
+      for (absl::string_view left(pages, results[i] ? chunks_[i].size_bytes : 0); !left.empty();) {
         if (message.data().size() == kMaxPieceBytes) {
           if (!write(message)) return false;
           message.Clear();
@@ -120,7 +121,7 @@ class Batch : public std::enable_shared_from_this<Batch> {
   BufferBudget::Buffer buffer_;
   Mutex mutex_;
   CondVar filled_;
-  std::vector<std::optional<ReadResult>> labels_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::optional<ReadResult>> results_ ABSL_GUARDED_BY(mutex_);
   size_t answered_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
@@ -129,7 +130,7 @@ class Batch : public std::enable_shared_from_this<Batch> {
 PeerService::PeerService(Cache& cache, CallLimiter& call_limiter)
     : cache_(cache),
       call_limiter_(call_limiter),
-      buffers_(std::make_shared<BufferBudget>(kLendingBytes)) {}
+      buffers_(std::make_shared<BufferBudget>(kPeerReadBudgetBytes)) {}
 
 void PeerService::ServeOn(CallQueue& queue) {
   FindCall::Serve(queue, this, &PeerService::RequestFind,
@@ -171,11 +172,11 @@ absl::Status PeerService::ServePeerRead(grpc::ServerContext& context,
   const auto left = [&context] { return context.IsCancelled(); };
   KVLOFT_ASSIGN_OR_RETURN(const auto batch,
                           Batch::Of(request, stream.caller.tenant, buffers_, left));
-  KVLOFT_ASSIGN_OR_RETURN(const auto labels, batch->Fill(cache_, left));
-  const bool sent = batch->Send(labels, [&](const v1::ReadResponse& message) {
-    absl::Duration patience = StallWatch::kLimit;
+  KVLOFT_ASSIGN_OR_RETURN(const auto results, batch->Fill(cache_, left));
+  const bool sent = batch->Send(results, [&](const v1::ReadResponse& message) {
+    absl::Duration stall_budget = StallWatch::kLimit;
     return stalls_.Run(
-        patience, [&] { return writer.Write(message); }, [&] { context.TryCancel(); });
+        stall_budget, [&] { return writer.Write(message); }, [&] { context.TryCancel(); });
   });
   return sent ? absl::OkStatus() : absl::CancelledError("the peer has left");
 }

@@ -100,9 +100,9 @@ Registrar::Mapped Registrar::MapHost(const std::string& tenant,
   return WithPermits(std::move(memory), std::move(mappings), std::move(bytes));
 }
 
-absl::StatusOr<FairLimiter::Permit> Registrar::ClaimHandles(
+absl::StatusOr<Registrar::HandleClaims> Registrar::ClaimHandles(
     const std::string& tenant, absl::Span<const CudaIpcRegion> regions) {
-  auto held = std::make_shared<std::vector<std::shared_ptr<const std::string>>>();
+  auto claims = std::make_shared<HandleClaims::element_type>();
   MutexLock lock(mutex_);
   absl::erase_if(handles_, [](const auto& entry) { return entry.second.expired(); });
   for (const CudaIpcRegion& region : regions) {
@@ -112,9 +112,9 @@ absl::StatusOr<FairLimiter::Permit> Registrar::ClaimHandles(
     if (*owner != tenant) {
       return absl::PermissionDeniedError("a handle names another tenant's memory; send your own");
     }
-    held->push_back(std::move(owner));
+    claims->push_back(std::move(owner));
   }
-  return held;
+  return claims;
 }
 
 }  // namespace kvloft

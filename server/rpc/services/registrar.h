@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
@@ -28,14 +29,16 @@ class Registrar {
                                     absl::Span<const UniqueFd> descriptors);
 
  private:
+  // One reference to the owning tenant for each handle. A handle is free once its last one is gone.
+  using HandleClaims = std::shared_ptr<std::vector<std::shared_ptr<const std::string>>>;
   using Mapped = absl::StatusOr<std::shared_ptr<EngineMemory>>;
 
   Mapped Map(const std::string& tenant, const v1::RegisterMemoryRequest& request,
              absl::Span<const UniqueFd> descriptors);
   Mapped MapHost(const std::string& tenant, absl::Span<const UniqueFd> descriptors,
                  absl::Span<const HostRegion> regions, std::string staging_reason);
-  absl::StatusOr<FairLimiter::Permit> ClaimHandles(const std::string& tenant,
-                                                   absl::Span<const CudaIpcRegion> regions);
+  absl::StatusOr<HandleClaims> ClaimHandles(const std::string& tenant,
+                                            absl::Span<const CudaIpcRegion> regions);
 
   Cache& cache_;
   ThreadPool& copy_workers_;

@@ -29,12 +29,12 @@ constexpr uint64_t kPutProgressBytes = 64 * kKiB;
 
 // The attachment lasts as long as this does, which is until gRPC reports the end of the stream.
 struct AttachCall {
-  AttachCall(CallQueue& queue, Cache& cache) : hold(queue), cache(cache), writer(&context) {}
+  AttachCall(CallQueue& queue, Cache& cache) : guard(queue), cache(cache), writer(&context) {}
   ~AttachCall() {
     if (attachment) cache.Detach(*attachment);
   }
 
-  const CallQueue::Hold hold;
+  const CallQueue::CallGuard guard;
   Cache& cache;
   grpc::ServerContext context;
   v1::AttachRequest request;
@@ -185,7 +185,7 @@ NameTag TagOrAny(Cache& cache, const std::string& name) {
 
 // Blocks as Cache::Purge does. A caller without the admin right can purge only its own tenant.
 absl::Status ServePurge(Cache& cache, const Caller& caller, const v1::PurgeRequest& request,
-                        absl::AnyInvocable<bool()> give_up) {
+                        absl::AnyInvocable<bool()> should_abort) {
   const std::string& name = request.namespace_name();
   if (request.all() != (name.empty() && request.tenant().empty())) {
     return InvalidArgument("a purge names a namespace, a tenant or both, or else sets all");
@@ -196,7 +196,7 @@ absl::Status ServePurge(Cache& cache, const Caller& caller, const v1::PurgeReque
     KVLOFT_RETURN_IF_ERROR(RequireAdmin(caller, "purge the chunks of other tenants"));
   }
   absl::Status status =
-      cache.Purge({TagOrAny(cache, tenant), TagOrAny(cache, name)}, std::move(give_up),
+      cache.Purge({TagOrAny(cache, tenant), TagOrAny(cache, name)}, std::move(should_abort),
                   absl::StrCat("tenant '", caller.tenant, "'"));
   if (caller.admin || !absl::IsAborted(status)) return status;
   // A tier's error has paths in it, which a tenant's status hides too.
@@ -261,13 +261,13 @@ absl::StatusOr<TransferResult> CacheService::ServePut(grpc::ServerContext& conte
                                                       grpc::ServerReader<v1::PutRequest>& reader) {
   KVLOFT_ASSIGN_OR_RETURN(const CallLimiter::Stream stream, call_limiter_.AdmitStream(context));
   absl::StatusOr<FairLimiter::Permit> message_bytes = nullptr;
-  absl::Duration patience = StallWatch::kLimit;
+  absl::Duration stall_budget = StallWatch::kLimit;
   uint64_t progress_bytes = 0;
   const auto read = [&](v1::PutRequest& message) {
-    if (!UnlessStalled(context, patience, [&] { return reader.Read(&message); })) return false;
+    if (!UnlessStalled(context, stall_budget, [&] { return reader.Read(&message); })) return false;
     progress_bytes += message.data().size();
     if (progress_bytes >= kPutProgressBytes) {
-      patience = StallWatch::kLimit;
+      stall_budget = StallWatch::kLimit;
       progress_bytes = 0;
     }
     message_bytes = nullptr;  // The former message is gone, and must not count against this one.
@@ -285,16 +285,16 @@ absl::Status CacheService::ServeGet(grpc::ServerContext& context, const v1::GetR
   KVLOFT_ASSIGN_OR_RETURN(const CallLimiter::Stream stream, call_limiter_.AdmitStream(context));
   KVLOFT_ASSIGN_OR_RETURN(const auto bytes, call_limiter_.AdmitMessage(stream.caller, request));
   const auto write = [&](const v1::GetResponse& message) {
-    absl::Duration patience = StallWatch::kLimit;
-    return UnlessStalled(context, patience, [&] { return writer.Write(message); });
+    absl::Duration stall_budget = StallWatch::kLimit;
+    return UnlessStalled(context, stall_budget, [&] { return writer.Write(message); });
   };
   return inline_.Get(stream.caller.tenant, request, write,
                      [&] { return UntilDeadlineOrCancel(context); });
 }
 
-bool CacheService::UnlessStalled(grpc::ServerContext& context, absl::Duration& patience,
+bool CacheService::UnlessStalled(grpc::ServerContext& context, absl::Duration& stall_budget,
                                  absl::FunctionRef<bool()> step) {
-  return stalls_.Run(patience, step, [&] {
+  return stalls_.Run(stall_budget, step, [&] {
     Interrupt(context, absl::DeadlineExceededError(absl::StrCat(
                            "next to no data moved for ", absl::FormatDuration(StallWatch::kLimit),
                            "; send or read the stream without such pauses")));

@@ -49,7 +49,7 @@ class CacheService final : public QueuedCacheService {
                                           grpc::ServerReader<v1::PutRequest>& reader);
   absl::Status ServeGet(grpc::ServerContext& context, const v1::GetRequest& request,
                         grpc::ServerWriter<v1::GetResponse>& writer);
-  bool UnlessStalled(grpc::ServerContext& context, absl::Duration& patience,
+  bool UnlessStalled(grpc::ServerContext& context, absl::Duration& stall_budget,
                      absl::FunctionRef<bool()> step);
 
   Cache& cache_;

@@ -78,14 +78,14 @@ DmaRange LeadingPart(DmaRange rows, const HostStretch& stretch, const DeviceRegi
   rows.allocation = *std::ranges::upper_bound(region.allocation_ends, rows.device);
   rows.stretch = stretch.begin;
   rows.pinned = stretch.pinned;
-  const uint64_t host_room = stretch.size_bytes - (rows.host - stretch.begin);
-  const uint64_t device_room = rows.allocation - rows.device;
-  rows.rows = RowsWithin(host_room, rows.rows, rows.size_bytes, rows.host_pitch_bytes);
+  const uint64_t host_bytes = stretch.size_bytes - (rows.host - stretch.begin);
+  const uint64_t device_bytes = rows.allocation - rows.device;
+  rows.rows = RowsWithin(host_bytes, rows.rows, rows.size_bytes, rows.host_pitch_bytes);
   if (rows.rows > 0) {
-    rows.rows = RowsWithin(device_room, rows.rows, rows.size_bytes, rows.device_pitch_bytes);
+    rows.rows = RowsWithin(device_bytes, rows.rows, rows.size_bytes, rows.device_pitch_bytes);
   }
   rows.rows = std::max<uint64_t>(rows.rows, 1);
-  rows.size_bytes = std::min({rows.size_bytes, host_room, device_room});
+  rows.size_bytes = std::min({rows.size_bytes, host_bytes, device_bytes});
   return rows;
 }
 

@@ -14,7 +14,7 @@ namespace kvloft {
 namespace {
 
 // What the driver answers for a handle that is damaged, stale or out of this process's reach.
-bool BlamesHandle(CUresult result) {
+bool IsHandleError(CUresult result) {
   return result == CUDA_ERROR_INVALID_VALUE || result == CUDA_ERROR_INVALID_HANDLE ||
          result == CUDA_ERROR_INVALID_CONTEXT || result == CUDA_ERROR_MAP_FAILED ||
          result == CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
@@ -169,7 +169,7 @@ absl::StatusOr<Gpu::Allocation> Gpu::Open(const std::string& handle) {
   const CUresult opened =
       driver_.ipc_open_mem_handle(&begin, raw, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
   absl::Status status = context_->Check(opened, "cuIpcOpenMemHandle");
-  if (BlamesHandle(opened)) {
+  if (IsHandleError(opened)) {
     return InvalidArgument(
         "the handle must name a live cudaMalloc allocation on this GPU, and containers may need to "
         "share a PID namespace: ",

@@ -60,7 +60,7 @@ bool PinnedPool::Pin(CudaContext& context, size_t index) {
   if (slabs_[index].state == State::kPinned) return true;
   {
     MutexLock lock(mutex_);
-    while (slabs_[index].state == State::kChanging) settled_.Wait(mutex_);
+    while (slabs_[index].state == State::kChanging) changed_.Wait(mutex_);
     if (slabs_[index].state != State::kUntried) return slabs_[index].state == State::kPinned;
     slabs_[index].owner = &context;
     slabs_[index].state = State::kChanging;
@@ -74,24 +74,24 @@ bool PinnedPool::Pin(CudaContext& context, size_t index) {
                "lower --memory: ",
                status.message());
   }
-  Settle(index, state);
+  EndChange(index, state);
   return status.ok();
 }
 
 void PinnedPool::BeginCopy() {
   MutexLock lock(mutex_);
-  while (pausing_) settled_.Wait(mutex_);
+  while (pausing_) changed_.Wait(mutex_);
   ++copies_;
 }
 
 void PinnedPool::EndCopy() {
   MutexLock lock(mutex_);
-  if (--copies_ == 0 && pausing_) settled_.SignalAll();
+  if (--copies_ == 0 && pausing_) changed_.SignalAll();
 }
 
 absl::Status PinnedPool::WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Status()> work) {
   const size_t index = (slab.data() - pool_.data()) / kSlabBytes;
-  const std::optional<State> former = Seize(index);
+  const std::optional<State> former = BeginChange(index);
   if (!former) return absl::UnavailableError("a GPU's copies do not end");
   CudaContext* const owner = *former == State::kPinned ? slabs_[index].owner : nullptr;
   if (owner != nullptr) {
@@ -101,12 +101,12 @@ absl::Status PinnedPool::WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Statu
                               "cuMemHostUnregister");
     }
     if (!unpinned.ok()) {
-      Settle(index, State::kPinned);
+      EndChange(index, State::kPinned);
       return unpinned;
     }
   }
   absl::Status status = work();
-  Settle(index, State::kUntried);
+  EndChange(index, State::kUntried);
   if (owner != nullptr) {
     background_.Post([this, owner, index] {
       if (!closing_ && owner->MakeCurrent().ok()) Pin(*owner, index);
@@ -117,7 +117,7 @@ absl::Status PinnedPool::WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Statu
 
 // Marks the slab as changing at a moment when no copy is under way, and returns its former state.
 // It gives up before long, because one GPU that stalls must not stop the others.
-std::optional<PinnedPool::State> PinnedPool::Seize(size_t index) {
+std::optional<PinnedPool::State> PinnedPool::BeginChange(size_t index) {
   constexpr absl::Duration kLongestPause = absl::Milliseconds(100);
   const SteadyClock clock;
   const absl::Time deadline = clock.Now() + kLongestPause;
@@ -126,17 +126,17 @@ std::optional<PinnedPool::State> PinnedPool::Seize(size_t index) {
     return copies_ > 0 || slabs_[index].state == State::kChanging;
   };
   pausing_ = true;
-  while (in_use() && clock.Now() < deadline) settled_.WaitFor(mutex_, deadline - clock.Now());
+  while (in_use() && clock.Now() < deadline) changed_.WaitFor(mutex_, deadline - clock.Now());
   pausing_ = false;
-  settled_.SignalAll();
+  changed_.SignalAll();
   if (in_use()) return std::nullopt;
   return slabs_[index].state.exchange(State::kChanging);
 }
 
-void PinnedPool::Settle(size_t index, State state) {
+void PinnedPool::EndChange(size_t index, State state) {
   MutexLock lock(mutex_);
   slabs_[index].state = state;
-  settled_.SignalAll();
+  changed_.SignalAll();
 }
 
 }  // namespace kvloft

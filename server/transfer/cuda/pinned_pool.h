@@ -51,13 +51,13 @@ class PinnedPool {
   Bytes SlabBytes(size_t index) const { return pool_.subspan(index * kSlabBytes, kSlabBytes); }
   absl::Status Register(CudaContext& context, Bytes slab);
   bool Pin(CudaContext& context, size_t index);
-  std::optional<State> Seize(size_t index);
-  void Settle(size_t index, State state);
+  std::optional<State> BeginChange(size_t index);
+  void EndChange(size_t index, State state);
 
   const Bytes pool_;
   const CudaIpc::FaultIn fault_in_;
   Mutex mutex_;
-  CondVar settled_;
+  CondVar changed_;
   std::vector<Slab> slabs_;  // They change only under the lock.
   int64_t copies_ ABSL_GUARDED_BY(mutex_) = 0;
   bool pausing_ ABSL_GUARDED_BY(mutex_) = false;
