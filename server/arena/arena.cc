@@ -425,6 +425,7 @@ void Arena::SetTainted(ArenaEntry& entry, bool tainted) {
 Liveness Arena::WithdrawIfDead(ArenaEntry& entry) {
   const Origin& origin = entry.placement.chunk.origin;
   const Liveness liveness = rules_->Judge(origin);
+  if (liveness == Liveness::kClockInDoubt && observer_) observer_(entry.id(), Change::kWithheld);
   if (liveness == Liveness::kLive || liveness == Liveness::kClockInDoubt) return liveness;
   const bool purged = rules_->purges->Judge(origin) != Liveness::kLive;
   ++(purged ? purged_chunks_ : expired_chunks_);

@@ -15,6 +15,8 @@ enum class Change : uint8_t {
   kDiscarded,  // Its bytes are wrong, or may be.
   kPurged,
   kExpired,
+  // The tier still has the chunk, but has refused a read of it: see Liveness::kClockInDoubt.
+  kWithheld,
 };
 
 // Called under the tier's lock, which keeps the changes of a chunk in order. So it must be quick,

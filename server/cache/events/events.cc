@@ -79,7 +79,7 @@ Events::Events(const TierStack& tiers, const Namespaces& namespaces,
     tier_names_.push_back(tiers.StateAt(level).name);
     Observe(level, [this, level, &removal_reasons](const ChunkId& id, Change change) {
       removal_reasons.Record(id, change);
-      log_.Append({id, level, change});
+      if (change != Change::kWithheld) log_.Append({id, level, change});
     });
   }
 }

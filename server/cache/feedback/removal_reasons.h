@@ -17,6 +17,7 @@ namespace kvloft {
 class RemovalReasons {
  public:
   void Record(const ChunkId& id, Change change) {
+    if (change == Change::kWithheld) change = Change::kExpired;
     const bool ends = change == Change::kPurged || change == Change::kExpired;
     if (!ends && !(any_ && change == Change::kStored)) return;
     const uint64_t hash = StableHash(id);

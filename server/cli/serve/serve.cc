@@ -19,19 +19,17 @@
 #include "common/size.h"
 #include "common/status.h"
 #include "common/threads.h"
+#include "server/access/access_options.h"
 #include "server/access/keyring.h"
-#include "server/access/loopback.h"
 #include "server/cache/cache.h"
 #include "server/cli/commands.h"
-#include "server/cli/exit_status.h"
 #include "server/cli/serve/memory_plan.h"
 #include "server/cli/serve/startup.h"
 #include "server/cli/serve/stop_signal.h"
 #include "server/config/retention_schema.h"
 #include "server/metrics/status_json.h"
 #include "server/numa/topology.h"
-#include "server/rpc/grpc_threads.h"
-#include "server/rpc/library_logs.h"
+#include "server/rpc/grpc_compat.h"
 #include "server/rpc/server.h"
 #include "server/transfer/cuda/cuda_ipc.h"
 
@@ -105,7 +103,7 @@ absl::Status Listen(Cache& cache, ThreadPool& workers, RpcOptions options, HttpE
 
 void DrainForAWhile(Cache& cache, const Clock& clock, StopSignal& stop) {
   const absl::Time deadline = clock.Now() + kDrainLimit;
-  if (cache.Drain([&] { return stop.hurry() || clock.Now() >= deadline; })) {
+  if (cache.Drain([&] { return stop.received_twice() || clock.Now() >= deadline; })) {
     stop.SetWorkDone();
   } else {
     LogWarning("stopping before every chunk has reached every tier; to wait for that, run ",

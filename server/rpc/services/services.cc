@@ -4,12 +4,12 @@
 #include <chrono>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "common/size.h"
 #include "common/status.h"
 #include "server/rpc/messages.h"
-#include "server/rpc/services/purge.h"
 
 namespace kvloft {
 namespace {
@@ -29,12 +29,12 @@ constexpr uint64_t kPutProgressBytes = 64 * kKiB;
 
 // The attachment lasts as long as this does, which is until gRPC reports the end of the stream.
 struct AttachCall {
-  AttachCall(CallQueue& queue, Cache& cache) : hold(queue), cache(cache), writer(&context) {}
+  AttachCall(CallQueue& queue, Cache& cache) : guard(queue), cache(cache), writer(&context) {}
   ~AttachCall() {
     if (attachment) cache.Detach(*attachment);
   }
 
-  const CallQueue::Hold hold;
+  const CallQueue::CallGuard guard;
   Cache& cache;
   grpc::ServerContext context;
   v1::AttachRequest request;
@@ -110,27 +110,13 @@ absl::StatusOr<v1::ReportAuditsResponse> Answer(Cache& cache, const Caller& call
   return v1::ReportAuditsResponse();
 }
 
-// Answers when its last owner lets go.
-struct Unregistration {
-  ~Unregistration() {
-    if (status.ok()) {
-      call->Finish(v1::UnregisterMemoryResponse());
-    } else {
-      call->Finish(status);
-    }
-  }
-
-  UnregisterCall::Ptr call;
-  absl::Status status;
-};
-
 void StartUnregistration(Cache& cache, const UnregisterCall::Ptr& call) {
   const absl::StatusOr<AttachmentId> attachment = ReadAttachmentId(call->request().attachment());
   if (!attachment.ok()) return call->Finish(attachment.status());
-  const auto answer = std::make_shared<Unregistration>();
-  answer->call = call;
-  answer->status = cache.UnregisterMemory(*attachment, MemoryId{call->request().memory()}, answer,
-                                          call->caller().tenant);
+  const absl::Status status = cache.UnregisterMemory(
+      *attachment, MemoryId{call->request().memory()},
+      [call] { call->Finish(v1::UnregisterMemoryResponse()); }, call->caller().tenant);
+  if (!status.ok()) call->Finish(status);
 }
 
 void StartLookup(Cache& cache, const LookupCall::Ptr& call) {
@@ -193,6 +179,32 @@ void StartRegistration(Registrar& registrar, FairThreadPool& workers,
   });
 }
 
+NameTag TagOrAny(Cache& cache, const std::string& name) {
+  return name.empty() ? 0 : cache.TagForPurge(name);
+}
+
+// Blocks as Cache::Purge does. A caller without the admin right can purge only its own tenant.
+absl::Status ServePurge(Cache& cache, const Caller& caller, const v1::PurgeRequest& request,
+                        absl::AnyInvocable<bool()> should_abort) {
+  const std::string& name = request.namespace_name();
+  if (request.all() != (name.empty() && request.tenant().empty())) {
+    return InvalidArgument("a purge names a namespace, a tenant or both, or else sets all");
+  }
+  const bool confined = !caller.admin && !request.all() && request.tenant().empty();
+  const std::string& tenant = confined ? caller.tenant : request.tenant();
+  if (tenant != caller.tenant) {
+    KVLOFT_RETURN_IF_ERROR(RequireAdmin(caller, "purge the chunks of other tenants"));
+  }
+  absl::Status status =
+      cache.Purge({TagOrAny(cache, tenant), TagOrAny(cache, name)}, std::move(should_abort),
+                  absl::StrCat("tenant '", caller.tenant, "'"));
+  if (caller.admin || !absl::IsAborted(status)) return status;
+  // A tier's error has paths in it, which a tenant's status hides too.
+  return absl::AbortedError(
+      "the chunks are no longer served, but not yet erased everywhere; the daemon keeps trying, "
+      "and an admin's purge names the tier");
+}
+
 }  // namespace
 
 void CacheService::ServeOn(CallQueue& queue) {
@@ -249,13 +261,13 @@ absl::StatusOr<TransferResult> CacheService::ServePut(grpc::ServerContext& conte
                                                       grpc::ServerReader<v1::PutRequest>& reader) {
   KVLOFT_ASSIGN_OR_RETURN(const CallLimiter::Stream stream, call_limiter_.AdmitStream(context));
   absl::StatusOr<FairLimiter::Permit> message_bytes = nullptr;
-  absl::Duration patience = StallWatch::kLimit;
+  absl::Duration stall_budget = StallWatch::kLimit;
   uint64_t progress_bytes = 0;
   const auto read = [&](v1::PutRequest& message) {
-    if (!UnlessStalled(context, patience, [&] { return reader.Read(&message); })) return false;
+    if (!UnlessStalled(context, stall_budget, [&] { return reader.Read(&message); })) return false;
     progress_bytes += message.data().size();
     if (progress_bytes >= kPutProgressBytes) {
-      patience = StallWatch::kLimit;
+      stall_budget = StallWatch::kLimit;
       progress_bytes = 0;
     }
     message_bytes = nullptr;  // The former message is gone, and must not count against this one.
@@ -273,16 +285,16 @@ absl::Status CacheService::ServeGet(grpc::ServerContext& context, const v1::GetR
   KVLOFT_ASSIGN_OR_RETURN(const CallLimiter::Stream stream, call_limiter_.AdmitStream(context));
   KVLOFT_ASSIGN_OR_RETURN(const auto bytes, call_limiter_.AdmitMessage(stream.caller, request));
   const auto write = [&](const v1::GetResponse& message) {
-    absl::Duration patience = StallWatch::kLimit;
-    return UnlessStalled(context, patience, [&] { return writer.Write(message); });
+    absl::Duration stall_budget = StallWatch::kLimit;
+    return UnlessStalled(context, stall_budget, [&] { return writer.Write(message); });
   };
   return inline_.Get(stream.caller.tenant, request, write,
                      [&] { return UntilDeadlineOrCancel(context); });
 }
 
-bool CacheService::UnlessStalled(grpc::ServerContext& context, absl::Duration& patience,
+bool CacheService::UnlessStalled(grpc::ServerContext& context, absl::Duration& stall_budget,
                                  absl::FunctionRef<bool()> step) {
-  return stalls_.Run(patience, step, [&] {
+  return stalls_.Run(stall_budget, step, [&] {
     Interrupt(context, absl::DeadlineExceededError(absl::StrCat(
                            "next to no data moved for ", absl::FormatDuration(StallWatch::kLimit),
                            "; send or read the stream without such pauses")));
