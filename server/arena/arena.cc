@@ -12,15 +12,16 @@ namespace {
 
 using Stage = ArenaEntry::Stage;
 
-// With chunks of several sizes, an arena that is kept quite full fragments without bound. It
-// also has no choice of zone: the only hole is that of the last victim.
+// This much is left free if chunks have several sizes, because a completely full arena would
+// fragment without bound. The same holds if zones matter, because the only hole would be the last
+// victim's.
 constexpr uint64_t kSlackPercent = 5;
-// An arena that lacks that slack, or a tenant that is above a lowered quota, gets there by and by:
-// one allocation evicts at most so many times its own size.
-constexpr uint64_t kMostEvictedPerPage = 2;
+// One allocation evicts at most this many times its own size. So an arena that lacks the slack, or
+// a tenant that is above a lowered quota, gets there gradually.
+constexpr uint64_t kMaxEvictedPerPage = 2;
 // These bound how long a listing, or the pinning of a chain, holds the lock.
 constexpr uint64_t kEntriesListedAtOnce = 1024;
-constexpr size_t kEntriesKeptAtOnce = 1024;
+constexpr size_t kEntriesPinnedAtOnce = 1024;
 
 bool IsPinned(const EvictionNode& entry) { return static_cast<const ArenaEntry&>(entry).pins > 0; }
 
@@ -32,7 +33,7 @@ void WarnOnceOfFullIndex(uint64_t chunks) {
              "evicts before it is full; raise the limit, lower memory or use larger chunks");
 }
 
-// Neighbours are taken together, so a full arena takes a single step.
+// Adjacent ranges are merged first, so a full arena takes a single call.
 void TakeInOrder(const std::vector<PageRange>& ranges, FreeSpace& space) {
   for (size_t i = 0; i < ranges.size();) {
     PageRange run = ranges[i];
@@ -80,7 +81,7 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
     entry.trusted = false;
     entry.stage = Stage::kPublished;
     index_.Insert(entry);
-    Rank(entry);
+    AddToEvictionOrder(entry);
     tenants_.Of(entry).pages += entry.size;
     ++entries_by_pages_[entry.size];
   }
@@ -93,7 +94,8 @@ Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slo
 void Arena::SetRules(const RetentionRules& rules) {
   const Place* const place = rules.places ? rules.places->Find(place_.ids.front()) : nullptr;
   if (rules.places != nullptr && place == nullptr) return;
-  // The folder may have been in use elsewhere since the list last saw it.
+  // The folder may have been purged elsewhere since the list last saw it. The arena then waits for
+  // a list that has those purges.
   if (place != nullptr && !met_ && !place->purges->NewsIn(*place_.purges).empty()) return;
   auto own =
       std::make_shared<const RetentionRules>(place != nullptr ? rules.For(place->purges) : rules);
@@ -142,18 +144,19 @@ Pin Arena::Find(const ChunkId& id) {
 Pin Arena::TryPin(const ChunkId& id) {
   MutexLock lock(mutex_);
   ArenaEntry* entry = LiveEntryOf(id);
-  return entry != nullptr ? NewLastingPin(*entry) : Pin();
+  return entry != nullptr ? NewPinWithinQuota(*entry) : Pin();
 }
 
 std::vector<Pin> Arena::TryPinAll(absl::Span<const ChunkId> ids) {
   std::vector<Pin> pins;
   pins.reserve(ids.size());
-  while (pins.size() < ids.size()) KeepSome(ids.subspan(pins.size(), kEntriesKeptAtOnce), pins);
+  while (pins.size() < ids.size())
+    TryPinBatch(ids.subspan(pins.size(), kEntriesPinnedAtOnce), pins);
   return pins;
 }
 
-void Arena::KeepSome(absl::Span<const ChunkId> ids, std::vector<Pin>& pins) {
-  std::optional<Origin> live;  // Chunks that were stored together are judged once.
+void Arena::TryPinBatch(absl::Span<const ChunkId> ids, std::vector<Pin>& pins) {
+  std::optional<Origin> live;  // Chunks stored together share an origin, which is checked once.
   MutexLock lock(mutex_);
   index_.FindEach(ids, [&](ArenaEntry* entry) ABSL_NO_THREAD_SAFETY_ANALYSIS {
     if (entry != nullptr && entry->placement.chunk.origin != live) {
@@ -163,7 +166,7 @@ void Arena::KeepSome(absl::Span<const ChunkId> ids, std::vector<Pin>& pins) {
         live = entry->placement.chunk.origin;
       }
     }
-    pins.push_back(entry != nullptr ? NewLastingPin(*entry) : Pin());
+    pins.push_back(entry != nullptr ? NewPinWithinQuota(*entry) : Pin());
   });
 }
 
@@ -176,50 +179,50 @@ void Arena::NoteLoad(absl::Span<const Pin> pins, uint32_t request) {
   }
 }
 
-void Arena::Touch(absl::Span<const ChunkId> chain, const Access& use, Segment standing) {
+void Arena::Touch(absl::Span<const ChunkId> chain, const Access& use, Segment segment) {
   MutexLock lock(mutex_);
-  tenants_.For(use.tenant).ranking->Advance(use);
+  tenants_.For(use.tenant).eviction_order->Advance(use);
   index_.FindEachBackwards(chain, [&](ArenaEntry* entry) ABSL_NO_THREAD_SAFETY_ANALYSIS {
     if (entry == nullptr) return;
-    TenantState& occupant = tenants_.Of(*entry);
-    occupant.ranking->Touch(*entry, use, entry->placement.chunk.position);
-    if (!occupant.probation.Contains(*entry)) return;
-    standing == Segment::kProven ? EndProbation(*entry) : occupant.probation.MarkUsed(*entry);
+    TenantState& tenant_state = tenants_.Of(*entry);
+    tenant_state.eviction_order->Touch(*entry, use, entry->placement.chunk.position);
+    if (!tenant_state.probation.Contains(*entry)) return;
+    segment == Segment::kProven ? EndProbation(*entry) : tenant_state.probation.MarkUsed(*entry);
   });
 }
 
-Pin Arena::Allocate(const ChunkInfo& chunk, Segment standing, AllocError* refusal,
+Pin Arena::Allocate(const ChunkInfo& chunk, Segment segment, AllocError* error,
                     std::optional<uint32_t> zone) {
-  const auto refuse = [refusal](AllocError reason) {
-    if (refusal != nullptr) *refusal = reason;
+  const auto refuse = [error](AllocError reason) {
+    if (error != nullptr) *error = reason;
     return Pin();
   };
   const uint64_t pages = PagesFor(chunk.size_bytes);
   MutexLock lock(mutex_);
   if (!rules_->Live(chunk.origin)) return refuse(AllocError::kNotLive);
   if (pages > capacity_pages_ - pinned_pages_) return refuse(AllocError::kFull);
-  TenantState& occupant = tenants_.For(chunk.origin.tenant);
-  if (!tenants_.MayPin(occupant, pages, pinned_pages_)) return refuse(AllocError::kOverQuota);
+  TenantState& tenant_state = tenants_.For(chunk.origin.tenant);
+  if (!tenants_.MayPin(tenant_state, pages, pinned_pages_)) return refuse(AllocError::kOverQuota);
   if (index_.Full()) {
     WarnOnceOfFullIndex(index_.size());
-    const bool over_share = OverProbationShare(occupant, pages, standing);
-    if (!EvictOne(over_share ? occupant : tenants_.VictimTenant(occupant), over_share) &&
-        !EvictOne(occupant, false)) {
+    const bool over_share = OverProbationShare(tenant_state, pages, segment);
+    if (!EvictOne(over_share ? tenant_state : tenants_.VictimTenant(tenant_state), over_share) &&
+        !EvictOne(tenant_state, false)) {
       return refuse(AllocError::kFull);
     }
   }
   ArenaEntry* entry = &index_.Create();
   entry->placement.chunk = chunk;
   entry->placement.sequence = next_sequence_++;
-  entry->pins = 1;  // From the start, or the ranking might give it up to make its own room.
-  Rank(*entry);
+  entry->pins = 1;  // Pinned from the start, or it might be evicted to make room for itself.
+  AddToEvictionOrder(*entry);
   if (zone && space_.zones() > 1) zones_matter_ = true;
-  if (!MakeRoom(occupant, pages, standing)) {
-    occupant.ranking->Remove(*entry);
+  if (!EvictToFit(tenant_state, pages, segment)) {
+    tenant_state.eviction_order->Remove(*entry);
     index_.Destroy(*entry);
     return refuse(AllocError::kFull);
   }
-  GiveSpace(*entry, standing, zone);
+  AssignSpace(*entry, segment, zone);
   return {this, entry};
 }
 
@@ -236,8 +239,8 @@ bool Arena::Publish(const Pin& pin) {
   index_.Insert(entry);
   entry.stage = Stage::kPublished;
   unpublished_.erase(&entry);
-  SetTainted(entry, false);
-  NoteExpiry(entry);
+  SetNeedsErase(entry, false);
+  UpdateNextExpiry(entry);
   if (observer_) observer_(chunk.id, Change::kStored);
   return true;
 }
@@ -293,8 +296,8 @@ ArenaUsage Arena::Usage() const {
                    .damaged_at_start = damaged_at_start_,
                    .purged_chunks = purged_chunks_,
                    .expired_chunks = expired_chunks_};
-  for (const TenantState& occupant : tenants_.all()) {
-    usage.used_bytes_by_tenant[occupant.tenant] = occupant.pages * kPageBytes;
+  for (const TenantState& tenant_state : tenants_.all()) {
+    usage.used_bytes_by_tenant[tenant_state.tenant] = tenant_state.pages * kPageBytes;
   }
   return usage;
 }
@@ -312,7 +315,7 @@ Pin Arena::NewPin(ArenaEntry& entry) {
   return {this, &entry};
 }
 
-Pin Arena::NewLastingPin(ArenaEntry& entry) {
+Pin Arena::NewPinWithinQuota(ArenaEntry& entry) {
   const bool allowed =
       entry.pins > 0 || tenants_.MayPin(tenants_.Of(entry), entry.size, pinned_pages_);
   return allowed ? NewPin(entry) : Pin();
@@ -324,76 +327,80 @@ void Arena::Unpin(ArenaEntry& entry) {
   }
   MutexLock lock(mutex_);
   if (--entry.pins > 0) return;
-  TenantState& occupant = tenants_.Of(entry);
+  TenantState& tenant_state = tenants_.Of(entry);
   pinned_pages_ -= entry.size;
-  occupant.pinned_pages -= entry.size;
+  tenant_state.pinned_pages -= entry.size;
   if (entry.stage == Stage::kPublished) return;
   unpublished_.erase(&entry);
-  occupant.ranking->Remove(entry);
+  tenant_state.eviction_order->Remove(entry);
   Destroy(&entry);
 }
 
-void Arena::Rank(ArenaEntry& entry) {
+void Arena::AddToEvictionOrder(ArenaEntry& entry) {
   const ChunkInfo& chunk = entry.placement.chunk;
-  TenantState& occupant = tenants_.For(chunk.origin.tenant);
-  entry.occupant = occupant.number;
+  TenantState& tenant_state = tenants_.For(chunk.origin.tenant);
+  entry.tenant_number = tenant_state.number;
   entry.size = PagesFor(chunk.size_bytes);
-  occupant.ranking->Add(entry, StableHash(chunk.id));
+  tenant_state.eviction_order->Add(entry, StableHash(chunk.id));
 }
 
-bool Arena::MakeRoom(TenantState& asker, uint64_t pages, Segment standing) {
+bool Arena::EvictToFit(TenantState& requester, uint64_t pages, Segment segment) {
   const bool mixed = entries_by_pages_.size() > (entries_by_pages_.contains(pages) ? 1 : 0);
   const uint64_t slack = mixed || zones_matter_ ? capacity_pages_ * kSlackPercent / 100 : 0;
-  const uint64_t most_free = FreePages() + kMostEvictedPerPage * pages;
+  const uint64_t most_free = FreePages() + kMaxEvictedPerPage * pages;
   const uint64_t wanted = std::min({pages + slack, capacity_pages_ - pinned_pages_, most_free});
-  while (asker.pages + pages > asker.quota_pages && FreePages() < most_free) {
-    if (!EvictOne(asker, OverProbationShare(asker, pages, standing))) return false;
+  while (requester.pages + pages > requester.quota_pages && FreePages() < most_free) {
+    if (!EvictOne(requester, OverProbationShare(requester, pages, segment))) return false;
   }
   while (FreePages() < wanted || space_.free_pages() < pages) {
-    const bool over_share = OverProbationShare(asker, pages, standing);
-    if (!EvictOne(over_share ? asker : tenants_.VictimTenant(asker), over_share)) break;
+    const bool over_share = OverProbationShare(requester, pages, segment);
+    if (!EvictOne(over_share ? requester : tenants_.VictimTenant(requester), over_share)) break;
   }
   return space_.free_pages() >= pages;
 }
 
-// A tenant's room is its quota, less what it could get only by evicting those who have less.
-bool Arena::OverProbationShare(TenantState& asker, uint64_t pages, Segment standing) {
-  if (standing != Segment::kOnProbation) return false;
-  const TenantState& payer = tenants_.VictimTenant(asker);
-  const uint64_t room_pages =
-      asker.pages + FreePages() + (payer.pages - std::min(payer.pages, asker.pages)) / 2;
-  const uint64_t own_pages = std::min(asker.quota_pages, room_pages);
-  // Where three chunks fill the room, one must still be read while another is copied.
+// Whether the new chunk would put the tenant's chunks on probation above their share. The share is
+// half of what the tenant can reach: its quota, less what only evicting smaller tenants would give
+// it.
+bool Arena::OverProbationShare(TenantState& requester, uint64_t pages, Segment segment) {
+  if (segment != Segment::kOnProbation) return false;
+  const TenantState& victim = tenants_.VictimTenant(requester);
+  const uint64_t reachable_pages =
+      requester.pages + FreePages() + (victim.pages - std::min(victim.pages, requester.pages)) / 2;
+  const uint64_t own_pages = std::min(requester.quota_pages, reachable_pages);
+  // If only three chunks fit, two may be on probation, so that one is read while the other is
+  // copied.
   const uint64_t share_pages = std::max(own_pages / 2, 3 * pages <= own_pages ? 2 * pages : 0);
-  return asker.probation_pages + pages > share_pages;
+  return requester.probation_pages + pages > share_pages;
 }
 
-bool Arena::EvictOne(TenantState& occupant, bool on_probation) {
-  ArenaEntry* victim = on_probation ? occupant.probation.Victim(IsPinned)
-                                    : static_cast<ArenaEntry*>(occupant.ranking->Victim(IsPinned));
+bool Arena::EvictOne(TenantState& tenant_state, bool on_probation) {
+  ArenaEntry* victim =
+      on_probation ? tenant_state.probation.Victim(IsPinned)
+                   : static_cast<ArenaEntry*>(tenant_state.eviction_order->Victim(IsPinned));
   if (victim == nullptr) return false;
   Unpublish(*victim, Change::kEvicted);
-  occupant.ranking->Evict(*victim, StableHash(victim->placement.chunk.id));
+  tenant_state.eviction_order->Evict(*victim, StableHash(victim->placement.chunk.id));
   Destroy(victim);
   ++evicted_chunks_;
   return true;
 }
 
-void Arena::GiveSpace(ArenaEntry& entry, Segment standing, std::optional<uint32_t> zone) {
+void Arena::AssignSpace(ArenaEntry& entry, Segment segment, std::optional<uint32_t> zone) {
   for (const PageRange& range : space_.Allocate(entry.size, zone)) {
     entry.placement.extents.push_back(
         {range.first, static_cast<uint32_t>(range.count), TakeSlot()});
-    if (dirty_regions_.Owes(range)) SetTainted(entry, true);
+    if (dirty_regions_.MustErase(range)) SetNeedsErase(entry, true);
   }
   unpublished_.insert(&entry);
   ++entries_by_pages_[entry.size];
   pinned_pages_ += entry.size;
-  TenantState& occupant = tenants_.Of(entry);
-  occupant.pages += entry.size;
-  occupant.pinned_pages += entry.size;
-  if (standing == Segment::kOnProbation) {
-    occupant.probation.MarkUsed(entry);
-    occupant.probation_pages += entry.size;
+  TenantState& tenant_state = tenants_.Of(entry);
+  tenant_state.pages += entry.size;
+  tenant_state.pinned_pages += entry.size;
+  if (segment == Segment::kOnProbation) {
+    tenant_state.probation.MarkUsed(entry);
+    tenant_state.probation_pages += entry.size;
   }
 }
 
@@ -405,21 +412,23 @@ uint32_t Arena::TakeSlot() {
 }
 
 void Arena::EndProbation(ArenaEntry& entry) {
-  TenantState& occupant = tenants_.Of(entry);
-  if (!occupant.probation.Contains(entry)) return;
-  occupant.probation.Remove(entry);
-  occupant.probation_pages -= entry.size;
+  TenantState& tenant_state = tenants_.Of(entry);
+  if (!tenant_state.probation.Contains(entry)) return;
+  tenant_state.probation.Remove(entry);
+  tenant_state.probation_pages -= entry.size;
 }
 
-void Arena::NoteExpiry(const ArenaEntry& entry) {
+void Arena::UpdateNextExpiry(const ArenaEntry& entry) {
   const Origin& origin = entry.placement.chunk.origin;
   if (rules_->Of(origin.tenant).ttl == absl::InfiniteDuration()) return;
-  const absl::Time now = rules_->ttl_clock->Now();  // First, so that a pause makes it earlier.
+  // Read first, so a delay errs on the early side.
+  const absl::Time now = rules_->ttl_clock->Now();
   next_expiry_ = std::min(next_expiry_, now + rules_->LifeLeft(origin));
 }
 
-void Arena::SetTainted(ArenaEntry& entry, bool tainted) {
-  if (std::exchange(entry.tainted, tainted) != tainted) tainted_entries_ += tainted ? 1 : -1;
+void Arena::SetNeedsErase(ArenaEntry& entry, bool needs_erase) {
+  if (std::exchange(entry.needs_erase, needs_erase) != needs_erase)
+    entries_to_erase_ += needs_erase ? 1 : -1;
 }
 
 Liveness Arena::WithdrawIfDead(ArenaEntry& entry) {
@@ -438,7 +447,7 @@ void Arena::Withdraw(ArenaEntry& entry, Change change) {
     unpublished_.insert(&entry);
     return;
   }
-  tenants_.Of(entry).ranking->Remove(entry);
+  tenants_.Of(entry).eviction_order->Remove(entry);
   Destroy(&entry);
 }
 
@@ -455,10 +464,10 @@ void Arena::Destroy(ArenaEntry* entry) {
     free_slots_.push_back(extent.slot);
     const PageRange range{extent.first_page, extent.pages};
     space_.Free(range);
-    dirty_regions_.Mark(range,
-                        entry->tainted ? DirtyRegions::State::kOwed : DirtyRegions::State::kUsed);
+    dirty_regions_.Mark(
+        range, entry->needs_erase ? DirtyRegions::State::kMustErase : DirtyRegions::State::kUsed);
   }
-  SetTainted(*entry, false);
+  SetNeedsErase(*entry, false);
   tenants_.Of(*entry).pages -= entry->size;
   if (--entries_by_pages_[entry->size] == 0) entries_by_pages_.erase(entry->size);
   index_.Destroy(*entry);

@@ -1,9 +1,31 @@
-// Which chunks a data file holds, where, and which to evict next. The pool and each drive have one.
-// It touches no file: its owner moves the bytes and writes the records. Any thread may call it.
+// The allocator, index and eviction order of one data file. The pool and each drive have an arena.
+// It does no I/O: its *owner* (server/tiers/pool or server/tiers/disk) moves the bytes, and writes
+// the records of the table (format/table.h) from which a restart recovers the chunks.
 //
-// A chunk is allocated, filled, sealed with its checksum and published. Until it is published only
-// its Pin knows of it, so two writers of one key never share space. A chunk that is not live
-// under the rules is absent for every call.
+// A write:
+//  1. Allocate evicts as needed and returns a Pin on fresh pages. Only that Pin knows of the chunk,
+//     so two writers of one key never share space.
+//  2. The owner fills the pages.
+//  3. Pin::Seal sets the checksum, and the owner writes the chunk's records.
+//  4. Publish puts the chunk into the index. Of two writers of one key, the first wins.
+// The pool may publish before it seals, so that a store need not wait for its checksum.
+//
+// A read: Find or TryPin returns a Pin, whose placement() says which pages to read. The reader must
+// verify a chunk that is not trusted(). Touch then marks the chain as used.
+//
+// Removal: eviction takes only unpinned chunks. A purge, an expiry or Erase *withdraws* a chunk,
+// which removes it from the index even if it is pinned. A chunk that is not live under the rules
+// counts as absent, and is withdrawn by the next call that tries to pin it, or by the Eraser.
+// erase/eraser.h tells how its bytes are then zeroed and synced.
+//
+// Ownership: the arena owns each ArenaEntry, and a Pin is a counted reference to one. An entry and
+// its pages live for as long as it is published or pinned:
+//   filling     pinned, and not in the index
+//   published   in the index, and evictable while no Pin exists
+//   withdrawn   out of the index, and freed with its last Pin
+//
+// Threads: the arena has none, and any thread may call it. One mutex guards it. The Observer and
+// RetireSlot run under that mutex, so they must not call the arena or release a Pin.
 #pragma once
 
 #include <atomic>
@@ -34,8 +56,8 @@ namespace kvloft {
 
 class Arena;
 
-// Keeps a chunk in its arena. While any Pin exists, its bytes are neither moved nor reused. Only
-// the end of a chunk's last Pin takes the arena's lock.
+// A counted reference to a chunk in an arena. While any Pin exists, the chunk's bytes are neither
+// moved nor reused. Releasing a Pin takes the arena's lock only if it is the chunk's last.
 class Pin {
  public:
   Pin() = default;
@@ -51,27 +73,27 @@ class Pin {
 
   explicit operator bool() const { return entry_ != nullptr; }
   const ChunkInfo& chunk() const { return entry_->placement.chunk; }
-  // The chunk's origin under the pool's ledger. It takes the arena's lock.
+  // The chunk's origin, translated to the pool's purge ledger. This takes the arena's lock.
   Origin OriginForPool() const;
-  // Its checksum means something once the chunk is sealed.
+  // Its checksum is valid only once the chunk is sealed.
   const Placement& placement() const { return entry_->placement; }
 
-  // For the one who fills the chunk with another tier's copy, before it is sealed. The tenant
-  // stays.
+  // Gives a promoted chunk the origin of the copy that it was filled from. Call it before Seal. The
+  // origin's tenant must be the same.
   void Inherit(const Origin& origin) const;
 
   bool sealed() const { return entry_->sealed; }
-  // Once, by the one who filled the chunk, before its records are written.
+  // Whoever filled the chunk calls this once, before the chunk's records are written.
   void Seal(uint64_t checksum) const {
     entry_->placement.checksum = checksum;
     entry_->sealed = true;
   }
 
-  // False for bytes that an earlier process wrote, or that are in doubt, until they have passed
-  // their checksum.
+  // False for a chunk that an earlier process wrote, or that is suspected of damage, until its
+  // checksum has been verified.
   bool trusted() const { return entry_->trusted; }
   void Trust() const { entry_->trusted = true; }
-  // Only for a sealed chunk.
+  // The chunk must be sealed.
   void Distrust() const { entry_->trusted = false; }
 
  private:
@@ -83,120 +105,129 @@ class Pin {
   ArenaEntry* entry_ = nullptr;
 };
 
-// A promoted chunk is on probation until it proves useful in the pool. Such chunks displace others
-// only until they fill half of their tenant's room, and then each other, so no flood of them
-// flushes it.
+// As in segmented LRU, a promoted chunk is on probation until it proves useful in the pool. Chunks
+// on probation evict others only until they fill half of the space that their tenant can get. After
+// that they evict each other, so a scan cannot flush the pool.
 enum class Segment { kProven, kOnProbation };
 
 enum class AllocError : uint8_t {
-  kFull,       // Of pinned chunks, or of those of tenants that have less.
+  kFull,       // The rest is pinned, or belongs to tenants that have used less of their quotas.
   kOverQuota,  // The tenant has pinned all that it may.
-  kNotLive,
+  kNotLive,    // The chunk is purged or expired.
 };
 
-// It must outlive its Pins.
+// An arena must outlive its Pins.
 class Arena {
  public:
-  // Told, under the arena's lock, of each slot whose record must be cleared. The owner does that
-  // before it writes to any space allocated later.
+  // Called under the arena's lock for each table slot whose record must be cleared. The owner must
+  // clear it before writing to any space that is allocated later.
   using RetireSlot = std::function<void(uint32_t slot)>;
 
-  // `zone_ends` are those of FreeSpace.
+  // See FreeSpace for `zone_ends`.
   Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot,
         Policy policy = Policy::kAdaptive, const std::vector<uint64_t>& zone_ends = {});
 
   uint64_t capacity_bytes() const { return capacity_pages_ * kPageBytes; }
   Policy policy() const { return policy_; }
 
-  // What its folder held when it was opened.
+  // The identity and the purges that its folder held when it was opened.
   const PlaceReport& place() const { return place_; }
-  // Takes the pool's rules, and goes by the ledger that they list for this place.
+  // Takes the pool's rules, and applies the purge ledger that they list for this place.
   void SetRules(const RetentionRules& rules);
-  // False until rules list this place. Before that it may hold chunks that a purge is waiting to
-  // end, so it must not be used.
+  // False until the rules list this place. Until then the arena must not be used, because it may
+  // hold chunks that a purge has yet to reach.
   bool met() const { return met_; }
   std::shared_ptr<const RetentionRules> rules() const;
 
   bool Contains(const ChunkId& id) const;
-  // Where a sealed chunk lies now. Nothing keeps it there.
+  // Where a sealed chunk lies now, whether it is live or not. It is not pinned, so its pages may be
+  // reused at any moment.
   std::optional<Placement> Peek(const ChunkId& id) const;
   // Whether some of these pages belong to a chunk that is allocated and has yet to be published.
   bool IsFilling(PageRange range) const;
-  // An empty Pin if the chunk is absent.
+  // Returns an empty Pin if the chunk is absent. It ignores the tenant's limit on pins, so it is
+  // for brief use.
   Pin Find(const ChunkId& id);
-  // For a pin that may last: empty also if the tenant has pinned all that it may.
+  // Like Find, for a pin that may last. It also fails if the tenant has pinned all that it may.
   Pin TryPin(const ChunkId& id);
-  // The same for each id in order, at a fraction of the cost.
+  // TryPin for each id in order, at a fraction of the cost.
   std::vector<Pin> TryPinAll(absl::Span<const ChunkId> ids);
-  // The second request that loads a chunk ends its probation. `request` is a number other than 0.
-  // Empty pins are skipped.
+  // Records that a request has loaded these chunks. A second request ends a chunk's probation.
+  // `request` must not be 0. Empty pins are skipped.
   void NoteLoad(absl::Span<const Pin> pins, uint32_t request);
-  // Marks a chain, given head first, as just used. kProven ends its probation.
+  // Marks a chain, given head first, as just used. Segment::kProven also ends its probation.
   void Touch(absl::Span<const ChunkId> chain, const Access& use,
-             Segment standing = Segment::kOnProbation);
+             Segment segment = Segment::kOnProbation);
 
-  // Evicts what it must. An empty Pin if it cannot, and then `refusal` says why. `zone` is a
-  // wish for where the chunk lies, and has no say in what is evicted.
-  Pin Allocate(const ChunkInfo& chunk, Segment standing = Segment::kProven,
-               AllocError* refusal = nullptr, std::optional<uint32_t> zone = std::nullopt);
-  // All of its pages must have been written. False if the id has been published meanwhile, or the
-  // chunk is no longer live. The space is then freed with the Pin.
+  // Evicts as needed. If that cannot free enough, it returns an empty Pin and sets `error`. `zone`
+  // is a hint for where to put the chunk, and does not affect which chunks are evicted.
+  Pin Allocate(const ChunkInfo& chunk, Segment segment = Segment::kProven,
+               AllocError* error = nullptr, std::optional<uint32_t> zone = std::nullopt);
+  // Makes the chunk visible. All of its pages must have been written. Returns false if another
+  // writer has published the id meanwhile, or if the chunk is no longer live. Its space is then
+  // freed with the Pin.
   bool Publish(const Pin& pin);
-  // Unpublishes the chunk, and says whether it was still published. Its space is freed with its
-  // last Pin.
+  // Withdraws the chunk, and returns whether it was still published. Its space is freed with its
+  // last Pin, but is not zeroed.
   bool Erase(const Pin& pin);
 
   // Replaces the observer, which may be null. The former one is not running once this returns.
   void Observe(Observer observer);
   // Appends the next few published chunks to `ids`.
   ListCursor List(uint64_t cursor, std::vector<ChunkId>& ids) const;
-  // Tells the observer of the next few, for an arena that joins or leaves a tier in use.
+  // Reports the next few chunks to the observer, for an arena that joins or leaves a running tier.
   ListCursor Announce(uint64_t cursor, Change change) const;
 
   std::vector<PageRange> Holes() const;
   ArenaUsage Usage() const;
 
-  // Any of the free space may hold bytes that an earlier process left.
+  // Call this after recovery, because any free space may hold bytes that an earlier process left.
   void MarkAllFreeSpaceDirty();
-  // The steps of a scrub, in order. None holds the lock for long.
+
+  // The Eraser's steps follow, in the order in which it calls them. None holds the lock for long.
+
+  // False if no chunk can have expired since the last pass of WithdrawDead.
   bool MayHoldExpired() const;
+  // Withdraws the purged and expired chunks among the next few.
   ListCursor WithdrawDead(uint64_t cursor);
-  // All used free space is owed from now on. So may be the pages of unpublished chunks that are
-  // purged or unfinished, unless these are published after all.
-  void MarkForErase(bool under_pins_too);
-  // Takes some of the owed free space out of use, to be erased and returned.
+  // Marks every free region that once held data as needing to be zeroed. With `include_pinned` it
+  // also marks the unpublished chunks that may hold purged bytes. Their pages are zeroed once they
+  // are freed, unless the chunk is published after all.
+  void MarkForErase(bool include_pinned);
+  // Takes some of the marked free space out of use. The caller zeroes it and returns it.
   std::vector<PageRange> TakeRangesToErase();
   void ReturnErasedRanges(absl::Span<const PageRange> ranges, bool erased);
-  struct Debt {
+  // What is marked and has not been taken yet.
+  struct PendingErase {
     bool in_free_space = false;
     bool under_pins = false;
   };
-  Debt debt() const;
+  PendingErase pending_erase() const;
 
  private:
   friend class Pin;
 
   uint64_t FreePages() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    return space_.free_pages() + borrowed_pages_;
+    return space_.free_pages() + erasing_pages_;
   }
-  void KeepSome(absl::Span<const ChunkId> ids, std::vector<Pin>& pins);
+  void TryPinBatch(absl::Span<const ChunkId> ids, std::vector<Pin>& pins);
   ArenaEntry* LiveEntryOf(const ChunkId& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Pin NewPin(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  Pin NewLastingPin(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Pin NewPinWithinQuota(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Unpin(ArenaEntry& entry);
-  void Rank(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool MakeRoom(TenantState& asker, uint64_t pages, Segment standing)
+  void AddToEvictionOrder(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool EvictToFit(TenantState& requester, uint64_t pages, Segment segment)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool OverProbationShare(TenantState& asker, uint64_t pages, Segment standing)
+  bool OverProbationShare(TenantState& requester, uint64_t pages, Segment segment)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool EvictOne(TenantState& occupant, bool on_probation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void GiveSpace(ArenaEntry& entry, Segment standing, std::optional<uint32_t> zone)
+  bool EvictOne(TenantState& tenant_state, bool on_probation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AssignSpace(ArenaEntry& entry, Segment segment, std::optional<uint32_t> zone)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint32_t TakeSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndProbation(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void NoteExpiry(const ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void SetTainted(ArenaEntry& entry, bool tainted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // These two destroy an entry that is not pinned.
+  void UpdateNextExpiry(const ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SetNeedsErase(ArenaEntry& entry, bool needs_erase) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // These two destroy the entry unless it is pinned.
   Liveness WithdrawIfDead(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Withdraw(ArenaEntry& entry, Change change) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Unpublish(ArenaEntry& entry, Change change) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -217,12 +248,13 @@ class Arena {
   Observer observer_ ABSL_GUARDED_BY(mutex_);
   TenantLedger tenants_ ABSL_GUARDED_BY(mutex_);
   FreeSpace space_ ABSL_GUARDED_BY(mutex_);
-  bool zones_matter_ ABSL_GUARDED_BY(mutex_) = false;  // Since one of several was wished for.
+  bool zones_matter_ ABSL_GUARDED_BY(mutex_) = false;  // Set once a caller has asked for a zone.
   DirtyRegions dirty_regions_ ABSL_GUARDED_BY(mutex_);
-  uint64_t borrowed_pages_ ABSL_GUARDED_BY(mutex_) = 0;
-  int64_t tainted_entries_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t erasing_pages_ ABSL_GUARDED_BY(mutex_) = 0;  // Free pages that the Eraser has taken.
+  int64_t entries_to_erase_ ABSL_GUARDED_BY(mutex_) = 0;
   // No published chunk expires before this.
   absl::Time next_expiry_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  // How many entries there are of each size.
   absl::flat_hash_map<uint64_t, uint64_t> entries_by_pages_ ABSL_GUARDED_BY(mutex_);
   std::deque<uint32_t> free_slots_ ABSL_GUARDED_BY(mutex_);
   uint32_t next_slot_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -1,4 +1,5 @@
-// One chunk in an arena. Private to Arena and its parts.
+// An arena's record of one chunk. It is private to Arena and its parts, and arena.h describes its
+// life.
 #pragma once
 
 #include <atomic>
@@ -10,7 +11,7 @@
 
 namespace kvloft {
 
-// Its size is in pages.
+// The inherited `size` is in pages.
 struct ArenaEntry : EvictionNode {
   enum class Stage : uint8_t { kFilling, kPublished, kWithdrawn };
 
@@ -21,15 +22,15 @@ struct ArenaEntry : EvictionNode {
   Placement placement;
   std::atomic<bool> sealed = false;
   std::atomic<bool> trusted = true;
-  // The rest is under the arena's lock.
+  // The arena's lock guards the rest.
   Stage stage = Stage::kFilling;
   // Its pages may hold purged bytes: its own, or a former chunk's that it has yet to overwrite.
-  bool tainted = false;
-  uint32_t number = 0;  // In the EntryIndex.
-  uint32_t occupant = 0;
-  std::atomic<uint32_t> pins = 0;  // Any but the last may go without the lock.
-  uint32_t last_request = 0;
-  LruLink<ArenaEntry> probation_rank;
+  bool needs_erase = false;
+  uint32_t number = 0;             // Its index in the EntryIndex.
+  uint32_t tenant_number = 0;      // Its tenant's index in the TenantLedger.
+  std::atomic<uint32_t> pins = 0;  // Any but the last is released without the lock.
+  uint32_t last_request = 0;       // The last request that loaded it.
+  LruLink<ArenaEntry> probation_link;
 };
 
 }  // namespace kvloft

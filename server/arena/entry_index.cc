@@ -37,40 +37,40 @@ void EntryIndex::Destroy(ArenaEntry& entry) {
 
 void EntryIndex::Insert(const ArenaEntry& entry) {
   const uint64_t hash = HashOf(entry.id());
-  Part& part = parts_.For(hash);
-  if (++part.used > part.cells.size() / 4 * 3) {
-    for (const Cell cell : std::exchange(part.cells, std::vector<Cell>(2 * part.cells.size()))) {
-      if (cell.tag != 0) part.Place(cell);
+  Shard& shard = shards_.For(hash);
+  if (++shard.used > shard.cells.size() / 4 * 3) {
+    for (const Cell cell : std::exchange(shard.cells, std::vector<Cell>(2 * shard.cells.size()))) {
+      if (cell.tag != 0) shard.Place(cell);
     }
   }
-  part.Place({CellTagOf(hash), entry.number});
+  shard.Place({CellTagOf(hash), entry.number});
   ++size_;
 }
 
 void EntryIndex::Erase(const ArenaEntry& entry) {
   const uint64_t hash = HashOf(entry.id());
   const uint32_t tag = CellTagOf(hash);
-  Part& part = parts_.For(hash);
-  size_t gap = part.Seek(tag, part.Home(tag));
-  while (part.cells[gap].number != entry.number) gap = part.Seek(tag, part.After(gap));
-  // A later cell moves into the gap if a search for it would pass there.
-  const size_t mask = part.cells.size() - 1;
-  for (size_t at = part.After(gap); part.cells[at].tag != 0; at = part.After(at)) {
-    if (((at - part.Home(part.cells[at].tag)) & mask) < ((at - gap) & mask)) continue;
-    part.cells[gap] = part.cells[at];
+  Shard& shard = shards_.For(hash);
+  size_t gap = shard.Seek(tag, shard.Home(tag));
+  while (shard.cells[gap].number != entry.number) gap = shard.Seek(tag, shard.After(gap));
+  // Backward-shift deletion: a later cell moves into the gap if its probe sequence passes there.
+  const size_t mask = shard.cells.size() - 1;
+  for (size_t at = shard.After(gap); shard.cells[at].tag != 0; at = shard.After(at)) {
+    if (((at - shard.Home(shard.cells[at].tag)) & mask) < ((at - gap) & mask)) continue;
+    shard.cells[gap] = shard.cells[at];
     gap = at;
   }
-  part.cells[gap] = {};
-  --part.used;
+  shard.cells[gap] = {};
+  --shard.used;
   --size_;
 }
 
 ArenaEntry* EntryIndex::Find(const ChunkId& id, uint64_t hash) const {
   const uint32_t tag = CellTagOf(hash);
-  const Part& part = parts_.For(hash);
-  for (size_t at = part.Seek(tag, part.Home(tag)); part.cells[at].tag != 0;
-       at = part.Seek(tag, part.After(at))) {
-    if (ArenaEntry& entry = At(part.cells[at].number); entry.id() == id) return &entry;
+  const Shard& shard = shards_.For(hash);
+  for (size_t at = shard.Seek(tag, shard.Home(tag)); shard.cells[at].tag != 0;
+       at = shard.Seek(tag, shard.After(at))) {
+    if (ArenaEntry& entry = At(shard.cells[at].number); entry.id() == id) return &entry;
   }
   return nullptr;
 }

@@ -30,7 +30,7 @@ std::vector<PageRange> FreeSpace::Holes() const {
 
 absl::InlinedVector<PageRange, 1> FreeSpace::Allocate(uint64_t pages,
                                                       std::optional<uint32_t> zone) {
-  const size_t first_zone = zone ? *zone : turn_++;
+  const size_t first_zone = zone ? *zone : next_zone_++;
   absl::InlinedVector<PageRange, 1> ranges;
   while (pages > 0) {
     const PageRange hole = BestFit(pages, first_zone);
@@ -82,7 +82,7 @@ void FreeSpace::Free(PageRange range) {
   AddHole(range);
 }
 
-// The largest hole, if none has that many pages.
+// Returns the largest hole if none has that many pages.
 PageRange FreeSpace::BestFit(uint64_t pages, size_t first_zone) const {
   PageRange largest;
   for (size_t i = 0; i < zones_.size(); ++i) {

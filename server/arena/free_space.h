@@ -1,7 +1,8 @@
-// The holes of an arena's data file, in pages. Not thread-safe.
+// A best-fit allocator of the pages of an arena's data file. It tracks the *holes*, which are the
+// free ranges, and coalesces adjacent ones. Not thread-safe.
 //
-// The file may fall into zones, such as the memory of each socket. They steer Allocate and no more:
-// any range may span two.
+// The file may be divided into zones, such as the memory of each NUMA node. Zones only guide
+// Allocate, and any range may span two.
 #pragma once
 
 #include <cstdint>
@@ -25,27 +26,28 @@ struct PageRange {
 
 class FreeSpace {
  public:
-  // `zone_ends` ascend to `pages`. Without them there is one zone.
+  // `zone_ends` must ascend and end at `pages`. If it is empty there is one zone.
   explicit FreeSpace(uint64_t pages, const std::vector<uint64_t>& zone_ends = {});
 
   uint64_t free_pages() const { return free_pages_; }
   size_t zones() const { return zones_.size(); }
   std::vector<PageRange> Holes() const;
 
-  // The hole that fits best, in `zone` or else in the next that has one, or else several, largest
-  // first. Without `zone` the zones take turns. `pages` is at most free_pages().
+  // Takes the best-fitting hole in `zone`, or else in the next zone that has one. If no hole is
+  // large enough it takes several, largest first. Without `zone` it goes round-robin through the
+  // zones. `pages` must not exceed free_pages().
   absl::InlinedVector<PageRange, 1> Allocate(uint64_t pages,
                                              std::optional<uint32_t> zone = std::nullopt);
-  // Takes exactly this range. False, with nothing changed, unless all of it is free.
+  // Takes exactly this range. Returns false, and changes nothing, unless all of it is free.
   bool Take(PageRange range);
-  // Takes all that is free of this range, and returns it in order.
+  // Takes the free parts of this range, and returns them in order.
   std::vector<PageRange> TakeAllWithin(PageRange range);
   void Free(PageRange range);
 
  private:
   struct Zone {
     PageRange pages;
-    // Of the part of each hole that lies in the zone.
+    // The part of each hole that lies in this zone.
     absl::btree_set<std::pair<uint64_t, uint64_t>> by_count_then_first;
   };
 
@@ -55,7 +57,7 @@ class FreeSpace {
 
   absl::btree_map<uint64_t, uint64_t> count_by_first_;
   std::vector<Zone> zones_;
-  size_t turn_ = 0;
+  size_t next_zone_ = 0;
   uint64_t free_pages_ = 0;
 };
 

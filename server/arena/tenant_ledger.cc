@@ -7,16 +7,17 @@
 namespace kvloft {
 namespace {
 
-double Fullness(const TenantState& occupant) {
-  return static_cast<double>(occupant.pages) /
-         static_cast<double>(std::max<uint64_t>(occupant.quota_pages, 1));
+double Fullness(const TenantState& tenant_state) {
+  return static_cast<double>(tenant_state.pages) /
+         static_cast<double>(std::max<uint64_t>(tenant_state.quota_pages, 1));
 }
 
 }  // namespace
 
 void TenantLedger::SetRules(std::shared_ptr<const RetentionRules> rules) {
   rules_ = std::move(rules);
-  for (TenantState& occupant : tenants_) occupant.quota_pages = QuotaPages(occupant.tenant);
+  for (TenantState& tenant_state : tenants_)
+    tenant_state.quota_pages = QuotaPages(tenant_state.tenant);
 }
 
 TenantState& TenantLedger::For(NameTag tenant) {
@@ -25,28 +26,28 @@ TenantState& TenantLedger::For(NameTag tenant) {
     tenants_.push_back({.tenant = tenant,
                         .number = found->second,
                         .quota_pages = QuotaPages(tenant),
-                        .ranking = EvictionOrder::Create(policy_, QuotaPages(tenant))});
+                        .eviction_order = EvictionOrder::Create(policy_, QuotaPages(tenant))});
   }
   return tenants_[found->second];
 }
 
-bool TenantLedger::MayPin(const TenantState& occupant, uint64_t pages,
+bool TenantLedger::MayPin(const TenantState& tenant_state, uint64_t pages,
                           uint64_t pinned_pages) const {
-  const uint64_t left_pages = capacity_pages_ - (pinned_pages - occupant.pinned_pages);
-  const bool halved = rules_->tenants.size() > 1 && occupant.pinned_pages > 0;
-  return occupant.pinned_pages + pages <=
-         std::min(occupant.quota_pages, halved ? left_pages / 2 : left_pages);
+  const uint64_t left_pages = capacity_pages_ - (pinned_pages - tenant_state.pinned_pages);
+  const bool halved = rules_->tenants.size() > 1 && tenant_state.pinned_pages > 0;
+  return tenant_state.pinned_pages + pages <=
+         std::min(tenant_state.quota_pages, halved ? left_pages / 2 : left_pages);
 }
 
-TenantState& TenantLedger::VictimTenant(TenantState& asker) {
-  TenantState* payer = &asker;
-  double most = Fullness(asker);
+TenantState& TenantLedger::VictimTenant(TenantState& requester) {
+  TenantState* victim = &requester;
+  double most = Fullness(requester);
   for (TenantState& other : tenants_) {
     if (other.pages == other.pinned_pages || Fullness(other) <= most) continue;
-    payer = &other;
+    victim = &other;
     most = Fullness(other);
   }
-  return *payer;
+  return *victim;
 }
 
 uint64_t TenantLedger::QuotaPages(NameTag tenant) const {

@@ -1,5 +1,6 @@
-// The tenants that share one arena: how much each holds and pins, and who must make room. Each
-// ranks its own chunks, so one tenant's traffic never reorders another's. Not thread-safe.
+// Accounts for the tenants that share one arena: how much each holds and pins, and whose chunk to
+// evict next. Each tenant has its own eviction order, so one tenant's traffic never reorders
+// another's chunks. Not thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -18,9 +19,10 @@ struct TenantState {
   NameTag tenant = 0;
   uint32_t number = 0;
   uint64_t quota_pages = 0;
-  // Of all its entries. Those that are not published are pinned, so never victims.
-  std::unique_ptr<EvictionOrder> ranking;
-  Lru<ArenaEntry, &ArenaEntry::probation_rank> probation;
+  // It has all of the tenant's entries. Unpublished ones are always pinned, so they are never
+  // chosen.
+  std::unique_ptr<EvictionOrder> eviction_order;
+  Lru<ArenaEntry, &ArenaEntry::probation_link> probation;
   uint64_t pages = 0;
   uint64_t pinned_pages = 0;
   uint64_t probation_pages = 0;
@@ -35,15 +37,17 @@ class TenantLedger {
 
   // Adds the tenant if it is new.
   TenantState& For(NameTag tenant);
-  TenantState& Of(const ArenaEntry& entry) { return tenants_[entry.occupant]; }
+  TenantState& Of(const ArenaEntry& entry) { return tenants_[entry.tenant_number]; }
   const std::deque<TenantState>& all() const { return tenants_; }
 
-  // Whether the occupant may pin this much more while all together pin `pinned_pages`: within its
-  // quota and, among several tenants, half of what the others leave. One chunk may pass that half.
-  bool MayPin(const TenantState& occupant, uint64_t pages, uint64_t pinned_pages) const;
-  // Who gives up a chunk so that `asker` gets room: whoever has used the most of its quota, and
-  // never one that has used less of it than the asker has.
-  TenantState& VictimTenant(TenantState& asker);
+  // Whether the tenant may pin `pages` more, given that all tenants together pin `pinned_pages`.
+  // The limit is its quota and, if there are several tenants, half of what the others leave
+  // unpinned. Its first pinned chunk may exceed that half.
+  bool MayPin(const TenantState& tenant_state, uint64_t pages, uint64_t pinned_pages) const;
+  // Picks the tenant to evict from so that `requester` gets space. It is the one with unpinned
+  // chunks that has used the largest part of its quota, or else the requester. It is never one that
+  // has used a smaller part than the requester.
+  TenantState& VictimTenant(TenantState& requester);
 
  private:
   uint64_t QuotaPages(NameTag tenant) const;

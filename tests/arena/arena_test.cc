@@ -76,9 +76,9 @@ TEST_F(ArenaTest, APurgeWaitsForADamagedChunkThatIsStillPinned) {
   pin.Distrust();
   arena_.Erase(pin);
   arena_.MarkForErase(true);
-  EXPECT_TRUE(arena_.debt().under_pins);
+  EXPECT_TRUE(arena_.pending_erase().under_pins);
   pin = {};
-  EXPECT_TRUE(arena_.debt().in_free_space);
+  EXPECT_TRUE(arena_.pending_erase().in_free_space);
 }
 
 TEST_F(ArenaTest, KeepsAnErasedChunksSpaceUntilItsLastPinIsGone) {

@@ -14,29 +14,29 @@ DirtyRegions::DirtyRegions(uint64_t pages)
 
 void DirtyRegions::Mark(PageRange range, State state) {
   for (size_t at = range.first / region_pages_; at * region_pages_ < range.end(); ++at) {
-    if (state == State::kOwed && regions_[at] != State::kOwed) ++owed_regions_;
+    if (state == State::kMustErase && regions_[at] != State::kMustErase) ++regions_to_erase_;
     regions_[at] = std::max(regions_[at], state);
   }
 }
 
-void DirtyRegions::OweAllUsed() {
-  std::ranges::replace(regions_, State::kUsed, State::kOwed);
-  owed_regions_ = std::ranges::count(regions_, State::kOwed);
+void DirtyRegions::MarkUsedForErase() {
+  std::ranges::replace(regions_, State::kUsed, State::kMustErase);
+  regions_to_erase_ = std::ranges::count(regions_, State::kMustErase);
 }
 
-bool DirtyRegions::Owes(PageRange range) const {
-  if (!owes_any()) return false;
+bool DirtyRegions::MustErase(PageRange range) const {
+  if (!any_to_erase()) return false;
   for (size_t at = range.first / region_pages_; at * region_pages_ < range.end(); ++at) {
-    if (regions_[at] == State::kOwed) return true;
+    if (regions_[at] == State::kMustErase) return true;
   }
   return false;
 }
 
-std::optional<PageRange> DirtyRegions::TakeOwed() {
-  if (!owes_any()) return std::nullopt;
-  while (regions_[next_] != State::kOwed) next_ = (next_ + 1) % regions_.size();
+std::optional<PageRange> DirtyRegions::TakeNextToErase() {
+  if (!any_to_erase()) return std::nullopt;
+  while (regions_[next_] != State::kMustErase) next_ = (next_ + 1) % regions_.size();
   regions_[next_] = State::kClean;
-  --owed_regions_;
+  --regions_to_erase_;
   return PageRange{next_ * region_pages_, region_pages_};
 }
 

@@ -1,5 +1,6 @@
-// Where the free space of an arena may still hold the bytes of former chunks. It knows that by
-// regions, of which there are at most 65,536. Not thread-safe.
+// Tracks where an arena's free space may still hold the bytes of former chunks. To bound its
+// memory, it divides the arena into at most 65,536 equal regions with one state each. Not
+// thread-safe.
 #pragma once
 
 #include <cstddef>
@@ -15,24 +16,25 @@ class DirtyRegions {
  public:
   enum class State : uint8_t {
     kClean,
-    kUsed,
-    kOwed,  // The scrub under way must erase it.
+    kUsed,       // Its free pages may hold old bytes.
+    kMustErase,  // The Eraser has yet to zero its free pages.
   };
 
   explicit DirtyRegions(uint64_t pages);
 
   // Never lowers a region's state.
   void Mark(PageRange range, State state);
-  void OweAllUsed();
-  bool Owes(PageRange range) const;
-  bool owes_any() const { return owed_regions_ > 0; }
-  // The next region that is owed, which then counts as clean. It may reach past the last page.
-  std::optional<PageRange> TakeOwed();
+  void MarkUsedForErase();
+  bool MustErase(PageRange range) const;
+  bool any_to_erase() const { return regions_to_erase_ > 0; }
+  // Returns the next kMustErase region, which then counts as clean. It may reach past the arena's
+  // last page.
+  std::optional<PageRange> TakeNextToErase();
 
  private:
   const uint64_t region_pages_;
   std::vector<State> regions_;
-  size_t owed_regions_ = 0;
+  size_t regions_to_erase_ = 0;
   size_t next_ = 0;
 };
 

@@ -12,11 +12,11 @@
 namespace kvloft {
 namespace {
 
-// For the transfers that still pin pages with purged bytes in them.
-constexpr absl::Duration kPatience = absl::Seconds(30);
-constexpr absl::Duration kPause = absl::Milliseconds(2);
-// Between two steps. The arena's lock is not fair, so lookups might otherwise wait for them all.
-constexpr absl::Duration kBreath = absl::Microseconds(20);
+// How long a purge waits for transfers that still pin pages with purged bytes.
+constexpr absl::Duration kPinnedPagesTimeout = absl::Seconds(30);
+constexpr absl::Duration kPinnedPagesPollInterval = absl::Milliseconds(2);
+// The arena's lock is not fair, so without a pause lookups might wait for all the steps.
+constexpr absl::Duration kPauseBetweenSteps = absl::Microseconds(20);
 
 }  // namespace
 
@@ -25,7 +25,7 @@ Eraser::Eraser(Arena& arena, const ArenaFiles& files, Owner owner)
       files_(files),
       owner_(std::move(owner)),
       stored_places_(arena.place().places),
-      stored_(arena.place().purges) {}
+      stored_purges_(arena.place().purges) {}
 
 Eraser::~Eraser() { stopping_ = true; }
 
@@ -36,11 +36,12 @@ void Eraser::EraseDead(absl::AnyInvocable<void(absl::Status)> done) {
 void Eraser::StoreLedgerAgain() {
   thread_.Post([this] {
     stored_places_ = nullptr;
-    StorePlaces().IgnoreError();  // The next scrub tries again.
-    // If this fails the chunks are ahead of their folder's ledger, so misses after a restart.
-    stored_ = arena_.rules()->purges;
-    if (stored_->empty() || !WritePurges(files_, *stored_).ok()) {
-      stored_ = std::make_shared<PurgeLedger>();
+    StorePlaces().IgnoreError();  // The next EraseDead tries again.
+    // If this write fails, the chunks are newer than their folder's ledger, and are misses after a
+    // restart.
+    stored_purges_ = arena_.rules()->purges;
+    if (stored_purges_->empty() || !WritePurges(files_, *stored_purges_).ok()) {
+      stored_purges_ = std::make_shared<PurgeLedger>();
     }
   });
 }
@@ -69,51 +70,53 @@ absl::Status Eraser::StorePlaces() {
 absl::Status Eraser::Run() {
   const std::shared_ptr<const RetentionRules> rules = arena_.rules();
   if (files_.read_only) {
-    if (*rules->purges == *stored_) return absl::OkStatus();
+    if (*rules->purges == *stored_purges_) return absl::OkStatus();
     return absl::FailedPreconditionError(absl::StrCat(
         files_.folder, " is read-only, so what is purged is only hidden there; to erase it, start ",
         "once without read-only"));
   }
-  const bool purging = *rules->purges != *erased_;
-  // A file system too full for these files is no reason to keep the bytes.
+  const bool purging = *rules->purges != *erased_purges_;
+  // Erasing goes ahead even if the file system is too full to write these files.
   absl::Status status = StorePlaces();
-  if (*rules->purges != *stored_) {
+  if (*rules->purges != *stored_purges_) {
     const absl::Status written = WritePurges(files_, *rules->purges);
-    if (written.ok()) stored_ = rules->purges;
+    if (written.ok()) stored_purges_ = rules->purges;
     status.Update(written);
   }
   if (!purging && !rules->Expires()) return status;
   if (purging || arena_.MayHoldExpired()) {
-    for (ListCursor cursor = 0; (cursor = arena_.WithdrawDead(*cursor));) absl::SleepFor(kBreath);
+    for (ListCursor cursor = 0; (cursor = arena_.WithdrawDead(*cursor));)
+      absl::SleepFor(kPauseBetweenSteps);
   }
   if (purging && owner_.drop_stale_records) status.Update(owner_.drop_stale_records());
   arena_.MarkForErase(purging);
   unsynced_ = unsynced_ || purging;
   status.Update(WithContext(files_.data_path, EraseDirtyRegions(purging)));
   status.Update(Sync());
-  if (status.ok()) erased_ = rules->purges;
+  if (status.ok()) erased_purges_ = rules->purges;
   return status;
 }
 
-// What has only expired is not waited for: a later scrub finds it.
+// Only a purge waits for pinned pages. Expired chunks that are pinned are left to a later run.
 absl::Status Eraser::EraseDirtyRegions(bool purging) {
-  for (absl::Duration waited; waited < kPatience;) {
+  for (absl::Duration waited; waited < kPinnedPagesTimeout;) {
     if (stopping_) return absl::CancelledError("the daemon is stopping");
-    // Erasing may take long, and a meeting must not wait that long to be remembered.
+    // Erasing may take long, and a newly met place must be stored without waiting for it.
     if (Report().storing_places) StorePlaces().IgnoreError();
     const std::vector<PageRange> ranges = arena_.TakeRangesToErase();
-    // Or a crash would leave records of zeroed pages, which would count as damage.
+    // Records are cleared first, or a crash would leave records of zeroed pages, which count as
+    // damage.
     if (!ranges.empty() && owner_.clear_records) owner_.clear_records();
     absl::Status status;
     for (const PageRange& range : ranges) status.Update(owner_.zero(range));
     arena_.ReturnErasedRanges(ranges, status.ok());
     KVLOFT_RETURN_IF_ERROR(status);
     unsynced_ = unsynced_ || !ranges.empty();
-    const Arena::Debt debt = arena_.debt();
-    if (debt.in_free_space) continue;
-    if (!purging || !debt.under_pins) return absl::OkStatus();
-    absl::SleepFor(kPause);
-    waited += kPause;
+    const Arena::PendingErase pending_erase = arena_.pending_erase();
+    if (pending_erase.in_free_space) continue;
+    if (!purging || !pending_erase.under_pins) return absl::OkStatus();
+    absl::SleepFor(kPinnedPagesPollInterval);
+    waited += kPinnedPagesPollInterval;
   }
   return absl::DeadlineExceededError("a transfer that does not end still uses some of the bytes");
 }

@@ -1,7 +1,23 @@
-// Carries out Tier::EraseDead for one arena, on a thread of its own. Any thread may call it.
+// Implements Tier::EraseDead for one arena: it makes purges durable, and zeroes the bytes of purged
+// and expired chunks. The arena has already stopped serving those when its rules changed.
 //
-// The ledger is synced first, so a crash at any later point leaves the chunks purged, and the scrub
-// at the next start erases what is left of them.
+// One run (Eraser::Run):
+//  1. Writes and syncs the list of places and the purge ledger. A crash at any later point leaves
+//     the chunks purged, and the run at the next start erases what is left of them.
+//  2. Withdraws the dead chunks from the arena, which frees those that are not pinned.
+//  3. Marks all free space that has ever held data (DirtyRegions). Evicted chunks leave no record
+//     of whose they were, so any of it may hold purged bytes.
+//  4. Takes the marked ranges from the arena a few at a time, has the owner clear their records and
+//     zero them, and gives them back.
+//  5. After a purge, repeats step 4 until no pinned page may hold purged bytes, for up to 30 s.
+//     Such a page is either freed and zeroed, or overwritten by a chunk that is then published.
+//  6. Syncs the data file and the table.
+//
+// Ownership: a range that the eraser has taken belongs to it alone, so zeroing needs no lock and
+// cannot race with a write. Reads and writes go on throughout.
+//
+// Threads: any thread may call it. Runs, the Owner's functions and the callbacks all execute on the
+// eraser's one thread, kvloft-scrub.
 #pragma once
 
 #include <atomic>
@@ -19,24 +35,25 @@ namespace kvloft {
 
 class Eraser {
  public:
-  // What only the arena's owner can do. Each may wait.
+  // The steps that only the arena's owner can perform. Each may block.
   struct Owner {
     std::function<absl::Status(PageRange)> zero;
     // Returns once the records of all slots retired so far are cleared. May be null.
     std::function<void()> clear_records;
-    // Drops the chunks whose pages hold another's bytes, before a purge erases. May be null.
+    // Drops the chunks whose records lie over another chunk's bytes, as after a power loss. It is
+    // called before a purge erases. May be null.
     std::function<absl::Status()> drop_stale_records;
   };
 
-  // The arena and the files must outlive it.
+  // The arena and the files must outlive the eraser.
   Eraser(Arena& arena, const ArenaFiles& files, Owner owner);
-  // Ends a scrub under way with an error.
+  // Cancels a run in progress, whose callback then gets an error.
   ~Eraser();
 
   void EraseDead(absl::AnyInvocable<void(absl::Status)> done);
-  // For a folder that has been made anew.
+  // Writes the ledger and the list of places again, after the folder has been recreated.
   void StoreLedgerAgain();
-  // For Tier::Places.
+  // The arena's report for Tier::Places.
   PlaceReport Report() const;
 
  private:
@@ -48,10 +65,10 @@ class Eraser {
   Arena& arena_;
   const ArenaFiles& files_;
   const Owner owner_;
-  // These four belong to the thread.
+  // Only the eraser's thread uses these four.
   std::shared_ptr<const PlaceList> stored_places_;
-  std::shared_ptr<const PurgeLedger> stored_;
-  std::shared_ptr<const PurgeLedger> erased_ = std::make_shared<PurgeLedger>();
+  std::shared_ptr<const PurgeLedger> stored_purges_;
+  std::shared_ptr<const PurgeLedger> erased_purges_ = std::make_shared<PurgeLedger>();
   bool unsynced_ = false;
   mutable Mutex mutex_;
   std::shared_ptr<const PlaceList> tried_places_ ABSL_GUARDED_BY(mutex_);

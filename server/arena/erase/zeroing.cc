@@ -29,7 +29,7 @@ bool LiesOn(int fd, uint32_t file_system_type) {
   return fstatfs(fd, &about) == 0 && static_cast<uint32_t>(about.f_type) == file_system_type;
 }
 
-// The first run of pages within `range` that hold data. It is empty if there is none.
+// Returns the first run of pages within `range` that hold data, or an empty range.
 absl::StatusOr<PageRange> FirstDataIn(int fd, PageRange range) {
   const off_t data = lseek(fd, static_cast<off_t>(range.first * kPageBytes), SEEK_DATA);
   if (data < 0 && errno == ENXIO) return PageRange{};
@@ -52,7 +52,7 @@ absl::Status ZeroPages(int fd, PageRange range) {
   };
   if (succeeds(FALLOC_FL_ZERO_RANGE)) return absl::OkStatus();
   if (!succeeds(FALLOC_FL_PUNCH_HOLE)) return OverwritePages(fd, range);
-  // If something else has just taken the space, writes report it.
+  // If something else has just taken the freed space, later writes will report that.
   ReserveSpace(fd, offset_bytes, size_bytes).IgnoreError();
   return absl::OkStatus();
 }
@@ -71,9 +71,11 @@ absl::Status OverwritePages(int fd, PageRange range) {
   return absl::OkStatus();
 }
 
-absl::Status OverwriteOnDevice(int fd, PageRange range, const std::function<bool()>& go_on) {
-  const auto step = [&go_on] {
-    return !go_on || go_on() ? absl::OkStatus() : absl::CancelledError("erasing was stopped");
+absl::Status OverwriteOnDevice(int fd, PageRange range,
+                               const std::function<bool()>& should_continue) {
+  const auto step = [&should_continue] {
+    return !should_continue || should_continue() ? absl::OkStatus()
+                                                 : absl::CancelledError("erasing was stopped");
   };
   KVLOFT_RETURN_IF_ERROR(step());
   if (LiesOn(fd, TMPFS_MAGIC)) return absl::OkStatus();

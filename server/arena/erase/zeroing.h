@@ -1,4 +1,4 @@
-// Ways to turn a range of a data file into zeros. All wait for storage.
+// Ways to zero a range of a data file. Any thread may call them, and all block on storage.
 #pragma once
 
 #include <functional>
@@ -8,20 +8,21 @@
 
 namespace kvloft {
 
-// Has the file system do it, where it can. The space stays set aside, but whoever has mapped the
-// pages may be left with other ones.
+// Zeroes the range with fallocate, or else with OverwritePages. The space stays reserved, but the
+// file may get new pages, so a process that has mapped the old ones may be left with those.
 absl::Status ZeroPages(int fd, PageRange range);
-// Writes over the pages that are not zero, so it takes no new space and keeps every mapping.
+// Overwrites only the pages that are not zero already, so it allocates no space and every mapping
+// stays valid.
 absl::Status OverwritePages(int fd, PageRange range);
 
-// Writes zeros over the blocks that the file system knows to hold data, and returns once the device
-// has them. It must come before ZeroPages or a truncation, which only forget the blocks. Holes and
-// unwritten extents cost nothing, so a range is overwritten once, and a tmpfs not at all. `go_on`
-// is asked before each write, and ends it with Cancelled.
+// Writes zeros over the blocks that hold data, and returns once the device has them. Call it before
+// ZeroPages or a truncation, which only unmap the blocks and leave their bytes on the device. It
+// skips holes and unwritten extents, so a range is overwritten only once, and it does nothing on a
+// tmpfs. If `should_continue` returns false before a write, it fails with Cancelled.
 absl::Status OverwriteOnDevice(int fd, PageRange range,
-                               const std::function<bool()>& go_on = nullptr);
-// Asks btrfs not to copy this file's blocks on a write, or no overwrite would reach the old bytes.
-// That works only while the file is empty.
+                               const std::function<bool()>& should_continue = nullptr);
+// Turns off btrfs's copy-on-write for this file, because otherwise no overwrite would reach the old
+// bytes. That works only while the file is empty.
 void AskForWritesInPlace(int fd);
 
 }  // namespace kvloft

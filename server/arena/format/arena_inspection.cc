@@ -16,7 +16,7 @@
 namespace kvloft {
 namespace {
 
-// Time for a running daemon to clear the records of the chunks that it has let go of.
+// How long a running daemon is given to clear the records of the chunks that it has evicted.
 constexpr absl::Duration kSettlingTime = absl::Milliseconds(500);
 constexpr uint64_t kMostCachedBytes = 256 * kMiB;
 
@@ -70,7 +70,8 @@ class ArenaInspector {
     inspection_.Expect(size_bytes);
     uint64_t cached_bytes = kMostCachedBytes;
     for (const Placement& placement : chunks) {
-      // So the bytes come from the drive, and do not crowd out what others have cached.
+      // Dropping the page cache makes the bytes come from the drive, and spares what others have
+      // cached.
       cached_bytes += placement.chunk.size_bytes;
       if (cached_bytes > kMostCachedBytes) {
         posix_fadvise(files_.data.get(), 0, 0, POSIX_FADV_DONTNEED);
@@ -119,7 +120,8 @@ class ArenaInspector {
 
   const ArenaFiles& files_;
   Inspection& inspection_;
-  // With what is wrong, unless the daemon has let go of the chunk since the scan.
+  // The chunks that seem damaged, each with the reason. A running daemon may merely have evicted
+  // one since the scan.
   std::vector<std::pair<const Placement*, std::string>> suspects_;
   std::vector<std::byte> buffer_;
 };

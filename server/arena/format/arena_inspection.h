@@ -8,9 +8,9 @@
 
 namespace kvloft {
 
-// Verifies every record and every chunk, and changes nothing. A daemon may be using the folder:
-// what it changes meanwhile is left out. InvalidArgument if the folder holds no arena of this
-// version.
+// Verifies every record and every chunk, and changes nothing. A daemon may be using the folder, and
+// what it changes meanwhile is not reported. Fails with InvalidArgument if the folder holds no
+// arena of this format version.
 absl::Status InspectArena(const std::string& folder, Inspection& inspection);
 
 }  // namespace kvloft

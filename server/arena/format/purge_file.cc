@@ -17,7 +17,7 @@ Bytes BytesIn(std::string& text) {
   return {reinterpret_cast<std::byte*>(text.data()), text.size()};
 }
 
-// Nothing if there is no such file.
+// Returns nothing if there is no such file.
 absl::StatusOr<std::optional<std::string>> ReadWhole(const std::string& folder, const char* name,
                                                      uint64_t max_bytes) {
   const std::string path = absl::StrCat(folder, "/", name);
@@ -32,20 +32,20 @@ absl::StatusOr<std::optional<std::string>> ReadWhole(const std::string& folder, 
   return stored;
 }
 
-absl::Status ReplaceWhole(const ArenaFiles& files, const char* name, std::string stored) {
-  // The path may lead to somebody else's file now, or to none that a restart would read.
+absl::Status ReplaceAtomically(const ArenaFiles& files, const char* name, std::string stored) {
+  // The path may now lead to another daemon's folder, or to one that a restart would not read.
   if (files.Gone()) {
     return absl::FailedPreconditionError(
         absl::StrCat("the files in ", files.folder, " were removed, replaced or unmounted"));
   }
   const std::string path = absl::StrCat(files.folder, "/", name);
-  const std::string draft = path + ".new";
+  const std::string temporary = path + ".new";
   const UniqueFd file(
-      open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600));
-  if (!file.valid()) return ErrnoError("cannot create ", draft);
-  KVLOFT_RETURN_IF_ERROR(WithContext(draft, WriteAt(file.get(), 0, BytesIn(stored))));
-  if (fsync(file.get()) != 0) return ErrnoError("cannot sync ", draft);
-  if (std::rename(draft.c_str(), path.c_str()) != 0) return ErrnoError("cannot replace ", path);
+      open(temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600));
+  if (!file.valid()) return ErrnoError("cannot create ", temporary);
+  KVLOFT_RETURN_IF_ERROR(WithContext(temporary, WriteAt(file.get(), 0, BytesIn(stored))));
+  if (fsync(file.get()) != 0) return ErrnoError("cannot sync ", temporary);
+  if (std::rename(temporary.c_str(), path.c_str()) != 0) return ErrnoError("cannot replace ", path);
   if (fsync(files.lock.get()) != 0) return ErrnoError("cannot sync ", files.folder);
   return absl::OkStatus();
 }
@@ -66,11 +66,11 @@ absl::StatusOr<std::optional<StoredPlaces>> ReadPlaces(const std::string& folder
 }
 
 absl::Status WritePurges(const ArenaFiles& files, const PurgeLedger& purges) {
-  return ReplaceWhole(files, kPurgeFileName, purges.Serialize());
+  return ReplaceAtomically(files, kPurgeFileName, purges.Serialize());
 }
 
 absl::Status WritePlaces(const ArenaFiles& files, PlaceId holder, const PlaceList& places) {
-  return ReplaceWhole(files, kPlacesFileName, SerializePlaces(holder, places));
+  return ReplaceAtomically(files, kPlacesFileName, SerializePlaces(holder, places));
 }
 
 }  // namespace kvloft

@@ -1,5 +1,6 @@
-// The two files in which an arena keeps what it knows of purges: its own ledger, from the first
-// purge on, and a copy of its daemon's list of places.
+// Reads and writes the two files that hold an arena's knowledge of purges: its own ledger, which
+// exists from the first purge on, and a copy of its daemon's list of places. The calls block, and
+// only one thread at a time may write.
 #pragma once
 
 #include <optional>
@@ -15,11 +16,11 @@ namespace kvloft {
 inline constexpr char kPurgeFileName[] = "kvloft.purges";
 inline constexpr char kPlacesFileName[] = "kvloft.places";
 
-// Empty if there is no file. These fail as the parsers do.
+// A missing file gives an empty result. A damaged one gives the parser's error.
 absl::StatusOr<PurgeLedger> ReadPurges(const ArenaFiles& files);
 absl::StatusOr<std::optional<StoredPlaces>> ReadPlaces(const std::string& folder);
 
-// Each replaces its file at a stroke, and returns once that will survive a power loss.
+// Each replaces its file atomically, and returns once the new one will survive a power loss.
 absl::Status WritePurges(const ArenaFiles& files, const PurgeLedger& purges);
 absl::Status WritePlaces(const ArenaFiles& files, PlaceId holder, const PlaceList& places);
 

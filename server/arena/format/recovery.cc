@@ -19,7 +19,8 @@ namespace {
 
 constexpr uint64_t kPagesPerMove = 1024;
 
-// The order of use is lost with the process. Depth keeps what matters most: tails go first.
+// The order of use is not stored. Position in the chain stands in for it, so tails are evicted
+// first.
 std::vector<Placement> TailsFirst(std::vector<Placement> latest_first) {
   // Sorting the placements themselves would take most of a restart.
   std::vector<uint64_t> order(latest_first.size());
@@ -38,22 +39,23 @@ class Recovery {
   Recovery(const ArenaFiles& files, uint64_t capacity_pages)
       : files_(files), capacity_pages_(capacity_pages) {}
 
-  // `spare` is the copy of the folder's ledger in its list of places, or null.
-  absl::StatusOr<Recovered> Run(const PurgeLedger* spare) {
+  // `backup_ledger` is the copy of the folder's ledger in its list of places, or null.
+  absl::StatusOr<Recovered> Run(const PurgeLedger* backup_ledger) {
     KVLOFT_ASSIGN_OR_RETURN(const uint64_t data_bytes, FileSize(files_.data.get()));
     absl::StatusOr<PurgeLedger> purges = ReadPurges(files_);
     if (!purges.ok() && !absl::IsDataLoss(purges.status())) return purges.status();
     KVLOFT_ASSIGN_OR_RETURN(TableScan scan, ScanTable(files_.table.get(), data_bytes));
-    // Records check themselves, so a damaged header or a torn end is only counted and mended.
+    // Each record has its own checksum, so a damaged header or a torn end is only counted and
+    // repaired.
     const bool frame_damaged = data_bytes > 0 && (!scan.header_intact || scan.torn);
     recovered_.damaged = scan.corrupt_slots.size() + scan.lost.size() + (frame_damaged ? 1 : 0);
-    if (!files_.read_only) KVLOFT_RETURN_IF_ERROR(MendTable(scan));
-    if (!purges.ok() && spare != nullptr) {
-      if (!files_.read_only) KVLOFT_RETURN_IF_ERROR(WritePurges(files_, *spare));
-      purges = *spare;
+    if (!files_.read_only) KVLOFT_RETURN_IF_ERROR(RepairTable(scan));
+    if (!purges.ok() && backup_ledger != nullptr) {
+      if (!files_.read_only) KVLOFT_RETURN_IF_ERROR(WritePurges(files_, *backup_ledger));
+      purges = *backup_ledger;
       ++recovered_.damaged;
     }
-    if (!purges.ok()) return files_.read_only ? Recovered{.damaged = 1} : StartAfresh();
+    if (!purges.ok()) return files_.read_only ? Recovered{.damaged = 1} : EraseEverything();
     recovered_.place.purges = std::make_shared<PurgeLedger>(*std::move(purges));
     recovered_.chunks = TailsFirst(std::move(scan.chunks));
     if (files_.read_only) return std::move(recovered_);
@@ -63,7 +65,7 @@ class Recovery {
   }
 
  private:
-  // No later purge could reach the blocks that the file gives up, so they are overwritten first.
+  // No later purge could reach the blocks that a truncation frees, so they are overwritten first.
   absl::Status ResizeData(uint64_t pages) {
     const int data = files_.data.get();
     KVLOFT_ASSIGN_OR_RETURN(const uint64_t size_bytes, FileSize(data));
@@ -73,8 +75,8 @@ class Recovery {
     return Resize(data, pages * kPageBytes);
   }
 
-  // Without its purges, any of the chunks may be one that must not be served or kept.
-  absl::StatusOr<Recovered> StartAfresh() {
+  // Without the ledger, any of the chunks may be a purged one.
+  absl::StatusOr<Recovered> EraseEverything() {
     LogWarning(files_.folder, ": ", kPurgeFileName, " is damaged, so all chunks are erased");
     KVLOFT_RETURN_IF_ERROR(Resize(files_.table.get(), SlotOffset(0)));
     KVLOFT_RETURN_IF_ERROR(ResizeData(0));
@@ -86,7 +88,7 @@ class Recovery {
     return Recovered{.damaged = recovered_.damaged + 1};
   }
 
-  absl::Status MendTable(const TableScan& scan) {
+  absl::Status RepairTable(const TableScan& scan) {
     const int table = files_.table.get();
     if (!scan.header_intact || scan.torn) {
       KVLOFT_RETURN_IF_ERROR(Resize(table, SlotOffset(scan.slots)));
@@ -130,7 +132,7 @@ class Recovery {
     return absl::OkStatus();
   }
 
-  // The part of the extent that lies before the new end.
+  // Returns the part of the extent that lies before the file's new end.
   PageRange Inside(const Extent& extent) const {
     const uint64_t room = capacity_pages_ - std::min(capacity_pages_, extent.first_page);
     return {extent.first_page, std::min<uint64_t>(extent.pages, room)};

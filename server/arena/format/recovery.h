@@ -1,4 +1,5 @@
-// Turns whatever an earlier process left in an arena's files into a consistent arena.
+// Crash recovery: turns whatever an earlier process left in an arena's files into a consistent
+// state for a new Arena. It blocks, and runs before anything else uses the files.
 #pragma once
 
 #include <cstdint>
@@ -12,16 +13,16 @@
 namespace kvloft {
 
 struct Recovered {
-  // The first to evict comes first. None overlap, and no id comes twice. Their bytes are unread.
+  // In eviction order. No two overlap or share an id. Their bytes have not been verified.
   std::vector<Placement> chunks;
   uint64_t damaged = 0;
   // The folder as a place, with its ledger and exactly one id.
   PlaceReport place = {.ids = {0}, .purges = std::make_shared<PurgeLedger>()};
 };
 
-// Clears the records that it leaves out, and sets the data file to `capacity_pages`. If that is
-// less than before, it keeps the heads that fit and moves them in from beyond the new end. Files of
-// another format version are refused and left untouched. Read-only files are taken as they are.
+// Clears the records that it rejects, and resizes the data file to `capacity_pages`. If the file
+// shrinks, the chain heads that fit are retained, and are moved in from beyond the new end. Files
+// of another format version are refused and left untouched. Read-only files are not changed.
 absl::StatusOr<Recovered> Recover(const ArenaFiles& files, uint64_t capacity_pages);
 
 }  // namespace kvloft

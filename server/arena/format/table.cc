@@ -15,7 +15,7 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr std::array<char, 8> kMagic = {'K', 'V', 'L', 'O', 'F', 'T', 'A', 'T'};
 
-// Covers all that lies before the struct's last word. It is never 0, which marks an empty slot.
+// Hashes all of the struct but its last word. The result is never 0, which marks an empty slot.
 template <typename Stored>
 uint64_t Check(const Stored& stored, uint64_t seed) {
   static_assert(std::has_unique_object_representations_v<Stored>);

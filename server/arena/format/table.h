@@ -1,5 +1,5 @@
-// The stored form of an arena's table: a header and then one record for each extent of each chunk.
-// docs/formats.md describes it.
+// The stored form of an arena's table: a header, and then one record for each extent of each chunk.
+// docs/internals/formats.md describes it. Any thread may call these functions.
 #pragma once
 
 #include <array>
@@ -40,7 +40,7 @@ struct TableHeader {
 };
 
 struct Record {
-  // One for each of the placement's extents.
+  // Returns one record for each of the placement's extents.
   static absl::InlinedVector<Record, 1> Of(const Placement& placement);
   bool empty() const { return check == 0; }
   bool Intact() const;
@@ -50,7 +50,7 @@ struct Record {
   uint64_t sequence = 0;
   uint64_t first_page = 0;
   uint32_t pages = 0;
-  uint32_t pages_before = 0;  // Of the chunk, in its earlier extents.
+  uint32_t pages_before = 0;  // The chunk's pages in its earlier extents.
   uint32_t size_bytes = 0;
   uint32_t position = 0;
   Origin origin;

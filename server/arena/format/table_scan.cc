@@ -15,7 +15,7 @@ namespace {
 
 constexpr uint64_t kRecordsPerRead = 8192;
 
-// Stands for a record while they are sorted, because it is far smaller.
+// These keys are sorted in place of the records, which are far larger.
 struct RecordKey {
   uint64_t sequence;
   uint32_t pages_before;
@@ -50,7 +50,7 @@ absl::StatusOr<IntactRecords> ReadRecords(int table_fd, TableScan& scan) {
   return intact;
 }
 
-// The chunk that these records describe, in order, or nothing if one of them is missing.
+// Returns the chunk that these records describe, or nothing if one of its records is missing.
 std::optional<Placement> Assemble(absl::Span<const RecordKey> keys,
                                   const std::deque<Record>& records) {
   const Record& first = records[keys.front().index];
@@ -68,7 +68,7 @@ std::optional<Placement> Assemble(absl::Span<const RecordKey> keys,
   return placement;
 }
 
-// Latest first. Of two chunks that claim one id, the later is the true one.
+// Puts the latest chunk first. If two chunks have the same id, the later one wins.
 void AssembleChunks(IntactRecords intact, TableScan& scan) {
   std::vector<RecordKey>& keys = intact.keys;
   std::ranges::sort(keys, [](const RecordKey& a, const RecordKey& b) {
@@ -100,7 +100,7 @@ bool LieApartAndWithin(const std::vector<Placement>& chunks, uint64_t data_pages
   return true;
 }
 
-// All of the chunk's extents, or none.
+// Takes all of the chunk's extents, or none.
 bool TakeSpace(const Placement& placement, FreeSpace& space) {
   for (size_t i = 0; i < placement.extents.size(); ++i) {
     if (space.Take({placement.extents[i].first_page, placement.extents[i].pages})) continue;
@@ -110,7 +110,7 @@ bool TakeSpace(const Placement& placement, FreeSpace& space) {
   return true;
 }
 
-// Of two chunks that claim one page, the later is the true one.
+// If two chunks claim the same page, the later one wins.
 void SortOutLostChunks(uint64_t data_pages, TableScan& scan) {
   if (LieApartAndWithin(scan.chunks, data_pages)) return;
   FreeSpace space(data_pages);

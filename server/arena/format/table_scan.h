@@ -1,4 +1,5 @@
-// Reads an arena's table and says what it holds. It changes nothing.
+// Reads an arena's table and classifies its records, for recovery and for `kvloft fsck`. It changes
+// nothing, and the calls block.
 #pragma once
 
 #include <cstdint>
@@ -15,20 +16,22 @@ struct TableScan {
   // The file ends within a record.
   bool torn = false;
   uint64_t slots = 0;
-  // The latest first. None overlap, and no id comes twice. Their bytes are unread.
+  // The latest comes first. No two overlap or share an id. Their bytes have not been verified.
   std::vector<Placement> chunks;
   // Chunks whose pages lie beyond the data file, or belong to a later chunk.
   std::vector<Placement> lost;
-  // Records that fail their own check.
+  // Records that fail their own checksum.
   std::vector<uint32_t> corrupt_slots;
-  // What a crash may leave, which is no damage: part of a chunk's records, or an older copy.
+  // Leftovers of a crash, which are not damage: some of a chunk's records, or those of an older
+  // copy.
   std::vector<uint32_t> stale_slots;
 };
 
-// All of their extents, from the lowest page up.
+// Returns the extents of all these chunks, sorted by page.
 std::vector<PageRange> RangesOf(const std::vector<Placement>& chunks);
 
-// InvalidArgument if the table has another format version. False if its header is damaged.
+// Returns false if the header is damaged. Fails with InvalidArgument if the table has another
+// format version.
 absl::StatusOr<bool> CheckTableHeader(int table_fd);
 
 // Fails as CheckTableHeader does. `data_bytes` is the size of the data file.

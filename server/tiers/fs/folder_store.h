@@ -1,5 +1,5 @@
 // An ObjectStore in a folder of any POSIX file system. It uses no rename, link, lock or timestamp,
-// which are slow or unsound on some network file systems.
+// because those are slow or unsound on some network file systems. Any thread may call the store.
 #pragma once
 
 #include <cstdint>
@@ -12,10 +12,12 @@
 
 namespace kvloft {
 
-// Creates the folder unless `read_only`. Files are private to their owner, and to the folder's
-// group too if that may write to it. InvalidArgument if the folder cannot serve, or if its file
-// system is smaller than `size_bytes`. Unavailable, with nothing created, while its volume is not
-// mounted, as MountedVolumeOf judges it.
+// Creates the folder unless `read_only`. Files are private to their owner, or to the folder's group
+// if that group may write to the folder. `formerly` is the volume that an earlier run found.
+//
+// Fails with InvalidArgument if the folder is unusable or its file system is smaller than
+// `size_bytes`. Fails with Unavailable, and creates nothing, while MountedVolumeOf finds that its
+// volume is not mounted.
 absl::StatusOr<std::unique_ptr<ObjectStore>> OpenFolderStore(
     const std::string& folder, bool read_only, std::optional<uint64_t> size_bytes,
     const std::optional<Volume>& formerly = std::nullopt);

@@ -14,7 +14,7 @@ absl::Status Malformed(absl::string_view what) {
   return absl::DataLossError(absl::StrCat("its answer is refused: ", what));
 }
 
-// Gives each record the place that `found` names.
+// Unpacks the records, and puts each at the index that `found` gives. The indexes must ascend.
 template <typename Record>
 absl::StatusOr<std::vector<std::optional<Record>>> Spread(size_t asked,
                                                           absl::Span<const uint32_t> found,
@@ -41,8 +41,8 @@ void CopyTo(absl::Span<const Bytes> pages, uint64_t offset_bytes, absl::string_v
 
 }  // namespace
 
-absl::StatusOr<FindResult> ReadFindings(size_t asked, absl::Span<const uint32_t> found,
-                                        absl::string_view origins) {
+absl::StatusOr<FindResult> ParseFindResponse(size_t asked, absl::Span<const uint32_t> found,
+                                             absl::string_view origins) {
   return Spread<Origin>(asked, found, origins);
 }
 
@@ -66,7 +66,7 @@ absl::Status IncomingChunks::Fill(absl::string_view data) {
     filled_bytes_ += part.size();
     data.remove_prefix(part.size());
     if (filled_bytes_ < read.chunk.size_bytes) break;
-    // The cache checks it again, but by then it is too late to blame this peer and try another.
+    // The cache verifies the chunk again, but could then no longer blame this peer and try another.
     const SentLabel& label = *labels_[next_];
     if (Checksum({read.chunk.id, read.chunk.size_bytes}, read.pages) != label.checksum) {
       return Malformed("a chunk fails its checksum");
@@ -85,7 +85,7 @@ void IncomingChunks::SkipAbsent() {
   }
 }
 
-absl::Status IncomingChunks::CheckWhole() const {
+absl::Status IncomingChunks::CheckComplete() const {
   return next_ == reads_.size() ? absl::OkStatus() : Malformed("it is shorter than the chunks");
 }
 

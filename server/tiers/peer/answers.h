@@ -1,4 +1,5 @@
-// Checks what a peer answers, and takes it apart. It knows no gRPC.
+// Validates and unpacks a peer's responses to Find and Read. They are untrusted input. This code
+// does not depend on gRPC, so that it can be fuzzed.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +14,12 @@
 
 namespace kvloft {
 
-// For each chunk that was asked about, nothing if the peer lacks it.
+// One element for each chunk that was asked about: its origin, or nothing if the peer lacks it.
 using FindResult = std::vector<std::optional<Origin>>;
 
-absl::StatusOr<FindResult> ReadFindings(size_t asked, absl::Span<const uint32_t> found,
-                                        absl::string_view origins);
+// `found` holds indexes into the `asked` chunks, and `origins` one packed Origin for each of them.
+absl::StatusOr<FindResult> ParseFindResponse(size_t asked, absl::Span<const uint32_t> found,
+                                             absl::string_view origins);
 
 struct PeerRead {
   WantedChunk chunk;
@@ -25,8 +27,8 @@ struct PeerRead {
   Tier::ReadDone done;
 };
 
-// Puts the data of one Read call into its chunks' pages, and answers each chunk once it is whole
-// and has passed its checksum. One thread at a time may call it.
+// Copies the streamed data of one Read call into its chunks' pages. It runs each chunk's callback
+// once the chunk is complete and has passed its checksum. One thread at a time may call it.
 class IncomingChunks {
  public:
   explicit IncomingChunks(std::vector<PeerRead> reads) : reads_(std::move(reads)) {}
@@ -34,9 +36,9 @@ class IncomingChunks {
   // Takes the fields of the next message. After an error, only End may be called.
   absl::Status Add(absl::Span<const uint32_t> found, absl::string_view labels,
                    absl::string_view data);
-  // An error unless every chunk has been answered.
-  absl::Status CheckWhole() const;
-  // Answers the remaining chunks with `failure`.
+  // Fails unless every chunk's callback has run.
+  absl::Status CheckComplete() const;
+  // Fails the remaining chunks with `failure`.
   void End(const absl::Status& failure);
 
  private:
@@ -44,10 +46,10 @@ class IncomingChunks {
   void SkipAbsent();
 
   std::vector<PeerRead> reads_;
-  // From the first message on, one for each read.
+  // One for each read, once the first message has arrived. A chunk that the peer lacks has none.
   std::vector<std::optional<SentLabel>> labels_;
-  size_t next_ = 0;            // The first read that is not answered.
-  uint64_t filled_bytes_ = 0;  // Of that read.
+  size_t next_ = 0;            // The first read whose callback has not run.
+  uint64_t filled_bytes_ = 0;  // How much of that read has arrived.
 };
 
 }  // namespace kvloft

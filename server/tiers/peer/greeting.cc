@@ -22,7 +22,7 @@ std::string HostName() {
   return name.data();
 }
 
-// These two give null for a field that was left out.
+// These two return null for a field that was left out.
 absl::StatusOr<std::shared_ptr<const PurgeLedger>> LedgerIn(const std::string& field) {
   if (field.empty()) return nullptr;
   KVLOFT_ASSIGN_OR_RETURN(PurgeLedger ledger, PurgeLedger::Parse(field));
@@ -45,8 +45,8 @@ SentGroups::SentGroups(const PlaceList& places)
       stored_ledger(ledger->Serialize()),
       ledger_digest(DigestOf(stored_ledger)) {}
 
-v1::GreetRequest WriteGreeting(const SentGroups& ours, const Greeting* last,
-                               const PurgeLedger* owed) {
+v1::GreetRequest MakeHeartbeatRequest(const SentGroups& ours, const HeartbeatReply* last,
+                                      const PurgeLedger* owed) {
   v1::GreetRequest request;
   request.set_daemon_id(std::string(ThisDaemon().view()));
   request.set_host(HostName());
@@ -94,21 +94,22 @@ v1::GreetResponse WriteAnswer(const SentGroups& ours, const v1::GreetRequest& re
   return response;
 }
 
-absl::StatusOr<Greeting> ReadAnswer(const v1::GreetResponse& response, const SentGroups& ours) {
+absl::StatusOr<HeartbeatReply> ParseHeartbeatResponse(const v1::GreetResponse& response,
+                                                      const SentGroups& ours) {
   const std::optional<DaemonId> daemon = DaemonId::FromBytes(response.daemon_id());
   if (!daemon || response.purges_digest().size() != kIdBytes ||
       response.groups_digest().size() > kIdBytes) {
     return absl::DataLossError("its greeting is malformed");
   }
-  Greeting greeting{*daemon, response.groups_digest(), response.purges_digest()};
-  KVLOFT_ASSIGN_OR_RETURN(greeting.told.groups, GroupsIn(response.groups()));
-  KVLOFT_ASSIGN_OR_RETURN(greeting.told.ledger, LedgerIn(response.purges()));
-  // The two have met even if there was nothing to tell, so a group must begin.
-  if (greeting.groups_digest.empty() && greeting.told.ledger == nullptr &&
+  HeartbeatReply reply{*daemon, response.groups_digest(), response.purges_digest()};
+  KVLOFT_ASSIGN_OR_RETURN(reply.told.groups, GroupsIn(response.groups()));
+  KVLOFT_ASSIGN_OR_RETURN(reply.told.ledger, LedgerIn(response.purges()));
+  // A peer of the first release has been met even if it sent no ledger, so a group must be started.
+  if (reply.groups_digest.empty() && reply.told.ledger == nullptr &&
       ours.groups->PeerLedger() == nullptr) {
-    greeting.told.ledger = ours.ledger;
+    reply.told.ledger = ours.ledger;
   }
-  return greeting;
+  return reply;
 }
 
 }  // namespace kvloft

@@ -1,8 +1,9 @@
-// Both ends of a greeting, in which two daemons tell each other of their purges.
+// Builds and parses the messages of a heartbeat, which is the Greet RPC. In it two daemons tell
+// each other of their purges. Any thread may call these functions.
 //
-// A daemon of the first release sends and expects one ledger. Later ones send their groups of peers
-// (server/core/place_list.h), and the digest of those shows that they do. Either is left out when
-// the other side is known to have the same.
+// A daemon of the first release sends and expects one purge ledger. Later releases send their
+// groups of peers (server/core/place_list.h), and are recognised by the digest of those. The ledger
+// or the groups are left out if the other side's digest shows that it has the same.
 #pragma once
 
 #include <memory>
@@ -15,7 +16,7 @@
 
 namespace kvloft {
 
-// A daemon's groups, with the forms in which they travel.
+// A daemon's groups of peers, serialised and hashed once for all heartbeats.
 struct SentGroups {
   explicit SentGroups(const PlaceList& places);
 
@@ -27,21 +28,24 @@ struct SentGroups {
   std::string ledger_digest;
 };
 
-// What the caller learns.
-struct Greeting {
+// What the sender of a heartbeat learns from the response.
+struct HeartbeatReply {
   DaemonId daemon;
   std::string groups_digest;  // Empty from a daemon of the first release.
   std::string ledger_digest;
   PeerPurges told;
 };
 
-// `last` is the callee's previous answer, or null. `owed` may be null.
-v1::GreetRequest WriteGreeting(const SentGroups& ours, const Greeting* last,
-                               const PurgeLedger* owed);
+// `last` is that peer's previous reply, or null. `owed` holds the purges that have yet to be
+// delivered to its address, or is null.
+v1::GreetRequest MakeHeartbeatRequest(const SentGroups& ours, const HeartbeatReply* last,
+                                      const PurgeLedger* owed);
 absl::StatusOr<PeerPurges> ReadGreeting(const v1::GreetRequest& request);
 
+// The receiver's side: the response to a heartbeat that ReadGreeting has parsed.
 v1::GreetResponse WriteAnswer(const SentGroups& ours, const v1::GreetRequest& request);
-// `ours` are those that the greeting was written from.
-absl::StatusOr<Greeting> ReadAnswer(const v1::GreetResponse& response, const SentGroups& ours);
+// `ours` must be the groups that the request was made from.
+absl::StatusOr<HeartbeatReply> ParseHeartbeatResponse(const v1::GreetResponse& response,
+                                                      const SentGroups& ours);
 
 }  // namespace kvloft

@@ -11,13 +11,13 @@ constexpr size_t kMaxHolders = 3;
 
 }  // namespace
 
-class PeerLocationCache::Kept final : public TierPin {
+class PeerLocationCache::EntryPin final : public TierPin {
  public:
-  Kept(PeerLocationCache& sightings, const ChunkId& id) : sightings_(sightings), id_(id) {}
-  ~Kept() override { sightings_.Release(id_); }
+  EntryPin(PeerLocationCache& cache, const ChunkId& id) : cache_(cache), id_(id) {}
+  ~EntryPin() override { cache_.Release(id_); }
 
  private:
-  PeerLocationCache& sightings_;
+  PeerLocationCache& cache_;
   const ChunkId id_;
 };
 
@@ -38,18 +38,19 @@ Origin PeerLocationCache::ToPool(const Origin& origin) const {
   return rules_ ? rules_->ToPool(origin) : origin;
 }
 
-void PeerLocationCache::Note(const std::shared_ptr<PeerLink>& link, uint64_t question,
-                             absl::Span<const ChunkInfo> chunks, FindResult& findings) {
-  findings.resize(chunks.size());
+void PeerLocationCache::RecordAnswer(const std::shared_ptr<PeerLink>& link, uint64_t query_id,
+                                     absl::Span<const ChunkInfo> chunks,
+                                     FindResult& found_origins) {
+  found_origins.resize(chunks.size());
   MutexLock lock(mutex_);
   for (size_t i = 0; i < chunks.size(); ++i) {
-    if (findings[i] && !Live(*findings[i])) findings[i].reset();
-    if (findings[i]) {
-      Add(chunks[i], *findings[i], {link, question});
+    if (found_origins[i] && !Live(*found_origins[i])) found_origins[i].reset();
+    if (found_origins[i]) {
+      Add(chunks[i], *found_origins[i], {link, query_id});
     } else if (const auto found = entries_.find(chunks[i].id); found != entries_.end()) {
-      // An earlier lease may still try it.
+      // The holder stays as a fallback, because an earlier lease may still want to read from it.
       for (Holder& holder : found->second.holders) {
-        if (holder.link == link && holder.question <= question) holder.question = 0;
+        if (holder.link == link && holder.query_id <= query_id) holder.query_id = 0;
       }
     }
   }
@@ -59,14 +60,14 @@ void PeerLocationCache::Add(const ChunkInfo& chunk, const Origin& origin, Holder
   Entry& entry = entries_[chunk.id];
   entry.origin = origin;
   entry.size_bytes = chunk.size_bytes;
-  auto place = std::ranges::find(entry.holders, holder.link, &Holder::link);
-  if (place == entry.holders.end()) {
+  auto slot = std::ranges::find(entry.holders, holder.link, &Holder::link);
+  if (slot == entry.holders.end()) {
     if (entry.holders.size() < kMaxHolders) entry.holders.emplace_back();
-    place = entry.holders.back().link == nullptr
-                ? entry.holders.end() - 1
-                : std::ranges::min_element(entry.holders, {}, &Holder::question);
+    slot = entry.holders.back().link == nullptr
+               ? entry.holders.end() - 1
+               : std::ranges::min_element(entry.holders, {}, &Holder::query_id);
   }
-  if (place->question < holder.question) *place = std::move(holder);
+  if (slot->query_id < holder.query_id) *slot = std::move(holder);
 
   if (std::exchange(entry.recent, true)) return;
   by_age_.push_back(chunk.id);
@@ -74,7 +75,7 @@ void PeerLocationCache::Add(const ChunkInfo& chunk, const Origin& origin, Holder
   const auto oldest = entries_.find(by_age_.front());
   by_age_.pop_front();
   oldest->second.recent = false;
-  if (oldest->second.holds == 0) entries_.erase(oldest);
+  if (oldest->second.pins == 0) entries_.erase(oldest);
 }
 
 void PeerLocationCache::Forget(const ChunkId& id, const PeerLink* link) {
@@ -91,7 +92,7 @@ void PeerLocationCache::Forget(const ChunkId& id, const PeerLink* link) {
 const PeerLocationCache::Holder* PeerLocationCache::BestOf(const Entry& entry) const {
   const Holder* best = nullptr;
   for (const Holder& holder : entry.holders) {
-    if (holder.link->up() && (best == nullptr || holder.question > best->question)) best = &holder;
+    if (holder.link->up() && (best == nullptr || holder.query_id > best->query_id)) best = &holder;
   }
   return Live(entry.origin) ? best : nullptr;
 }
@@ -100,9 +101,9 @@ std::unique_ptr<TierPin> PeerLocationCache::TryPin(const ChunkId& id) {
   MutexLock lock(mutex_);
   const auto found = entries_.find(id);
   const Holder* const best = found == entries_.end() ? nullptr : BestOf(found->second);
-  if (best == nullptr || best->question == 0) return nullptr;
-  ++found->second.holds;
-  return std::make_unique<Kept>(*this, id);
+  if (best == nullptr || best->query_id == 0) return nullptr;
+  ++found->second.pins;
+  return std::make_unique<EntryPin>(*this, id);
 }
 
 std::optional<PeerLocationCache::Source> PeerLocationCache::Best(const ChunkId& id) const {
@@ -116,7 +117,7 @@ std::optional<PeerLocationCache::Source> PeerLocationCache::Best(const ChunkId& 
 void PeerLocationCache::Release(const ChunkId& id) {
   MutexLock lock(mutex_);
   const auto found = entries_.find(id);
-  if (--found->second.holds == 0 && !found->second.recent) entries_.erase(found);
+  if (--found->second.pins == 0 && !found->second.recent) entries_.erase(found);
 }
 
 }  // namespace kvloft

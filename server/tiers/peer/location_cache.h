@@ -1,5 +1,6 @@
-// Which peers have lately said that they hold which chunks. It carries an answer over from a lookup
-// to its load, and is no index: every lookup asks again. Any thread may call it.
+// Remembers which peers have recently said that they hold which chunks. It only carries the answers
+// from a lookup to its load. It is not an index: every lookup asks the peers again. Any thread may
+// call it.
 #pragma once
 
 #include <cstdint>
@@ -23,35 +24,37 @@ class PeerLocationCache {
     uint32_t size_bytes = 0;
   };
 
-  // Takes the pool's rules, and goes by their ledger for peers. Chunks that are not live under that
-  // are not seen, and none is while they have no such ledger.
+  // Takes the pool's rules, and applies the purge ledger that they list for peers. Chunks that are
+  // not live under it are hidden. Until the rules list such a ledger, met() is false and every
+  // chunk is hidden.
   void SetRules(const RetentionRules& rules);
   bool met() const;
   Origin ToPool(const Origin& origin) const;
 
-  // What one peer has answered to a question, which are numbered from 1 on. `findings` may be
-  // empty, for no answer. It leaves those that count.
-  void Note(const std::shared_ptr<PeerLink>& link, uint64_t question,
-            absl::Span<const ChunkInfo> chunks, FindResult& findings);
-  // Of one peer, or with null of all.
+  // Records one peer's answer to a query. Query ids rise from 1. `found_origins` is empty if the
+  // peer did not answer. On return it has one element for each chunk, and only the live ones are
+  // set.
+  void RecordAnswer(const std::shared_ptr<PeerLink>& link, uint64_t query_id,
+                    absl::Span<const ChunkInfo> chunks, FindResult& found_origins);
+  // Forgets that `link` holds the chunk, or with null that any peer does.
   void Forget(const ChunkId& id, const PeerLink* link);
 
-  // Null unless a peer that is up has confirmed the chunk in its last answer. It only keeps the
-  // sighting: the peer may still evict the chunk.
+  // Returns null unless a peer that is up confirmed the chunk when it was last asked. The pin only
+  // retains this cache's entry. The peer may still evict the chunk.
   std::unique_ptr<TierPin> TryPin(const ChunkId& id);
-  // The peer that is up and has confirmed it last.
+  // Of the peers that are up, returns the one that confirmed the chunk most recently.
   std::optional<Source> Best(const ChunkId& id) const;
 
  private:
-  class Kept;
+  class EntryPin;
   struct Holder {
     std::shared_ptr<PeerLink> link;
-    uint64_t question = 0;  // 0 if it has not confirmed the chunk since.
+    uint64_t query_id = 0;  // The last query that confirmed it, or 0 if a later one did not.
   };
   struct Entry {
     Origin origin;
     uint32_t size_bytes = 0;
-    uint32_t holds = 0;
+    uint32_t pins = 0;
     bool recent = false;  // It is in by_age_.
     absl::InlinedVector<Holder, 1> holders;
   };
@@ -66,7 +69,7 @@ class PeerLocationCache {
 
   mutable Mutex mutex_;
   std::optional<RetentionRules> rules_ ABSL_GUARDED_BY(mutex_);
-  // An entry lasts while it is recent or held.
+  // An entry lasts while it is in the FIFO queue below, or is pinned.
   absl::flat_hash_map<ChunkId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
   std::deque<ChunkId> by_age_ ABSL_GUARDED_BY(mutex_);
 };

@@ -14,9 +14,10 @@ namespace {
 
 constexpr size_t kMaxPeers = 256;
 constexpr absl::Duration kStepInterval = absl::Milliseconds(100);
-constexpr absl::Duration kGreetingInterval = absl::Seconds(1);
-// A peer that has just gone or come is likely to be starting, so it is tried at every step.
-constexpr absl::Duration kEagerFor = absl::Seconds(10);
+constexpr absl::Duration kHeartbeatInterval = absl::Seconds(1);
+// A peer that has just appeared or gone down is probably starting, so for this long it is tried at
+// every step.
+constexpr absl::Duration kFastRetryPeriod = absl::Seconds(10);
 
 std::vector<std::string> NamesOf(const std::deque<Resolver>& resolvers) {
   std::vector<std::string> names;
@@ -38,7 +39,7 @@ Membership::Membership(OutgoingCalls& calls, const std::vector<std::string>& tar
       groups_(std::make_shared<SentGroups>(*places_)),
       thread_(&Membership::Run, this) {}
 
-Membership::~Membership() {
+void Membership::Stop() {
   {
     MutexLock lock(mutex_);
     stopping_ = true;
@@ -47,7 +48,7 @@ Membership::~Membership() {
   thread_.join();
   for (const auto& link : Up()) link->TakeDown(absl::CancelledError("the daemon is stopping"));
   calls_.Close();
-  AnswerWaiters();
+  NotifyWaiters();
 }
 
 std::vector<std::shared_ptr<PeerLink>> Membership::Up() const {
@@ -61,13 +62,13 @@ std::vector<std::shared_ptr<PeerLink>> Membership::Up() const {
 
 Membership::Summary Membership::Summarise() const {
   MutexLock lock(mutex_);
-  Summary summary{.trouble = name_trouble_};
+  Summary summary{.error = dns_error_};
   for (const auto& [address, member] : members_) {
     if (member.duplicate) continue;
     const absl::Status failure = member.link->failure();
     ++summary.peers;
     if (failure.ok()) ++summary.up;
-    summary.trouble.Update(WithContext(address, failure));
+    summary.error.Update(WithContext(address, failure));
   }
   return summary;
 }
@@ -75,7 +76,7 @@ Membership::Summary Membership::Summarise() const {
 std::vector<PlaceReport> Membership::Places() const {
   MutexLock lock(mutex_);
   std::vector<PlaceReport> reports = {{.kind = PlaceKind::kPeerGroup,
-                                       .location = last_teller_,
+                                       .location = last_source_,
                                        .reachable = resolved_ && unresolved_.empty(),
                                        .places = groups_->groups}};
   for (const std::string& name : unresolved_) reports.push_back({PlaceKind::kPeer, name});
@@ -91,7 +92,7 @@ std::vector<PlaceReport> Membership::Places() const {
 }
 
 void Membership::SetPlaces(std::shared_ptr<const PlaceList> places) {
-  Hear({.groups = places}, "");
+  MergePurges({.groups = places}, "");
   MutexLock lock(mutex_);
   places_.swap(places);
   const auto is_owed_more = [&](const auto& entry) ABSL_NO_THREAD_SAFETY_ANALYSIS {
@@ -99,29 +100,30 @@ void Membership::SetPlaces(std::shared_ptr<const PlaceList> places) {
     const std::shared_ptr<const PurgeLedger> owed = OwedTo(entry.second);
     return owed != nullptr && (before == nullptr || before->purges->version() != owed->version());
   };
-  if (std::exchange(introduced_, true) && std::ranges::none_of(members_, is_owed_more)) return;
+  if (std::exchange(has_places_, true) && std::ranges::none_of(members_, is_owed_more)) return;
   ++version_;
   Wake();
 }
 
-absl::Status Membership::CheckAllAreTold() const {
-  std::vector<std::string> untold;
+absl::Status Membership::CheckPurgesDelivered() const {
+  std::vector<std::string> unreached;
   MutexLock lock(mutex_);
   for (const Resolver& resolver : resolvers_) {
-    if (IsOwedByName(resolver.dns_name())) untold.push_back(resolver.dns_name());
+    if (IsOwedByName(resolver.dns_name())) unreached.push_back(resolver.dns_name());
   }
   for (const auto& [address, member] : members_) {
-    // One that is up has answered its last greeting, and is owed only what has come since.
+    // A peer that is up answered its last heartbeat, so it is owed only later purges.
     if (member.link->up()) continue;
-    if (OwedTo(member) != nullptr) untold.push_back(address);
+    if (OwedTo(member) != nullptr) unreached.push_back(address);
   }
-  if (untold.empty()) return absl::OkStatus();
+  if (unreached.empty()) return absl::OkStatus();
   return absl::UnavailableError(
-      absl::StrCat("no peer answers at ", absl::StrJoin(untold, ", "), " to be told"));
+      absl::StrCat("no peer answers at ", absl::StrJoin(unreached, ", "), " to be told"));
 }
 
-// Merges outside the lock, which lookups take. `address` is empty for this daemon's own news.
-void Membership::Hear(const PeerPurges& told, const std::string& address) {
+// Merges outside the lock, because lookups take it, and retries if the groups changed meanwhile.
+// `address` is empty for this daemon's own purges.
+void Membership::MergePurges(const PeerPurges& told, const std::string& address) {
   if (told.groups == nullptr && told.ledger == nullptr) return;
   while (true) {
     std::shared_ptr<const SentGroups> known;
@@ -136,7 +138,7 @@ void Membership::Hear(const PeerPurges& told, const std::string& address) {
     MutexLock lock(mutex_);
     if (groups_ != known) continue;
     groups_ = std::move(sent);
-    if (!address.empty()) last_teller_ = address;
+    if (!address.empty()) last_source_ = address;
     ++version_;
     return Wake();
   }
@@ -153,7 +155,7 @@ std::shared_ptr<const PurgeLedger> Membership::OwedTo(const Member& member) cons
   return member.received != nullptr && *member.received == *owed ? nullptr : owed;
 }
 
-void Membership::WhenInStep(absl::Duration limit, absl::AnyInvocable<void(bool)> done) {
+void Membership::WhenSynced(absl::Duration limit, absl::AnyInvocable<void(bool)> done) {
   MutexLock lock(mutex_);
   waiters_.push_back({version_, clock_.Now() + limit, std::move(done)});
   Wake();
@@ -168,9 +170,9 @@ void Membership::Run() {
   pthread_setname_np(pthread_self(), "kvloft-roster");
   while (true) {
     calls_.RefreshToken();
-    FollowNames();
-    GreetThoseDue();
-    AnswerWaiters();
+    UpdateMembers();
+    SendDueHeartbeats();
+    NotifyWaiters();
     MutexLock lock(mutex_);
     if (!woken_) wake_.WaitFor(mutex_, kStepInterval);
     woken_ = false;
@@ -178,16 +180,16 @@ void Membership::Run() {
   }
 }
 
-void Membership::FollowNames() {
+void Membership::UpdateMembers() {
   std::map<std::string, const Resolver*> wanted;
-  absl::Status trouble;
+  absl::Status error;
   bool resolved = true;
   std::vector<std::string> unresolved;
   for (const Resolver& resolver : resolvers_) {
     const std::optional<Resolver::Addresses> addresses = resolver.Current();
     resolved = resolved && addresses;
-    trouble.Update(addresses ? addresses->status()
-                             : absl::UnavailableError("no answer yet for " + resolver.dns_name()));
+    error.Update(addresses ? addresses->status()
+                           : absl::UnavailableError("no answer yet for " + resolver.dns_name()));
     if (!addresses || !addresses->ok()) {
       unresolved.push_back(resolver.dns_name());
       continue;
@@ -199,7 +201,7 @@ void Membership::FollowNames() {
   MutexLock lock(mutex_);
   resolved_ = resolved;
   unresolved_ = std::move(unresolved);
-  name_trouble_ = trouble;
+  dns_error_ = error;
   std::erase_if(members_, [&](const auto& entry) {
     if (wanted.contains(entry.first)) return false;
     entry.second.link->TakeDown(absl::CancelledError("its name no longer has this address"));
@@ -217,91 +219,94 @@ void Membership::FollowNames() {
 }
 
 bool Membership::IsDue(const Member& member) const {
-  // What its name is owed passes to its address first, or it would be greeted as a stranger.
-  if (member.greeting || !introduced_ || IsOwedByName(member.dns_name)) return false;
-  // One that is down or resting is tried too, so that a purge does not fail for a peer that is
-  // back.
-  if (!member.last_greeted || member.tried_version < version_) return true;
-  if (member.link->resting()) return false;
+  // Purges owed to a DNS name must first pass to its addresses, or the heartbeat would lack them.
+  if (member.heartbeat_in_flight || !has_places_ || IsOwedByName(member.dns_name)) return false;
+  // New purges are sent at once, even to a peer that is down or in backoff, so that a purge does
+  // not fail for a peer that has come back.
+  if (!member.last_heartbeat || member.tried_version < version_) return true;
+  if (member.link->in_backoff()) return false;
   const absl::Time now = clock_.Now();
-  const bool eager = !member.link->up() && !member.duplicate && now < member.last_heard + kEagerFor;
-  return now >= *member.last_greeted + (eager ? kStepInterval : kGreetingInterval);
+  const bool fast_retry =
+      !member.link->up() && !member.duplicate && now < member.last_heard + kFastRetryPeriod;
+  return now >= *member.last_heartbeat + (fast_retry ? kStepInterval : kHeartbeatInterval);
 }
 
-void Membership::GreetThoseDue() {
+void Membership::SendDueHeartbeats() {
   std::vector<std::pair<Member, Attempt>> due;
   {
     MutexLock lock(mutex_);
     for (auto& [address, member] : members_) {
       if (!IsDue(member)) continue;
-      member.greeting = true;
+      member.heartbeat_in_flight = true;
       due.emplace_back(member, Attempt{version_, groups_, OwedTo(member)});
     }
   }
   for (const auto& [member, attempt] : due) {
-    const Greeting* const last = member.answer ? &*member.answer : nullptr;
-    member.link->Greet(WriteGreeting(*attempt.groups, last, attempt.owed.get()),
-                       [this, link = member.link, attempt = attempt](
-                           const absl::Status& status, const v1::GreetResponse& response) {
-                         Greeted(link, attempt,
-                                 status.ok() ? ReadAnswer(response, *attempt.groups) : status);
-                       });
+    const HeartbeatReply* const last = member.last_reply ? &*member.last_reply : nullptr;
+    member.link->SendHeartbeat(
+        MakeHeartbeatRequest(*attempt.groups, last, attempt.owed.get()),
+        [this, link = member.link, attempt = attempt](const absl::Status& status,
+                                                      const v1::GreetResponse& response) {
+          OnHeartbeatDone(link, attempt,
+                          status.ok() ? ParseHeartbeatResponse(response, *attempt.groups) : status);
+        });
   }
 }
 
-void Membership::Greeted(const std::shared_ptr<PeerLink>& link, const Attempt& attempt,
-                         absl::StatusOr<Greeting> greeting) {
-  if (greeting.ok()) Hear(std::exchange(greeting->told, {}), link->address());
+void Membership::OnHeartbeatDone(const std::shared_ptr<PeerLink>& link, const Attempt& attempt,
+                                 absl::StatusOr<HeartbeatReply> reply) {
+  if (reply.ok()) MergePurges(std::exchange(reply->told, {}), link->address());
   MutexLock lock(mutex_);
   const auto found = members_.find(link->address());
   if (stopping_ || found == members_.end() || found->second.link != link) return;
   Member& member = found->second;
-  const std::optional<Greeting> last = std::exchange(member.answer, std::nullopt);
-  member.greeting = member.duplicate = false;
-  member.last_greeted = clock_.Now();
+  const std::optional<HeartbeatReply> last = std::exchange(member.last_reply, std::nullopt);
+  member.heartbeat_in_flight = member.duplicate = false;
+  member.last_heartbeat = clock_.Now();
   if (!waiters_.empty()) Wake();
-  // Another release may have taken over the address, and the greeting was not written for it.
-  if (greeting.ok() && last && last->groups_digest.empty() != greeting->groups_digest.empty()) {
-    member.last_greeted.reset();
+  // A daemon of another release has taken over the address. The heartbeat had the wrong form for
+  // it, so another is sent at once.
+  if (reply.ok() && last && last->groups_digest.empty() != reply->groups_digest.empty()) {
+    member.last_heartbeat.reset();
     return;
   }
   member.tried_version = attempt.version;
-  if (!greeting.ok()) return link->TakeDown(greeting.status());
+  if (!reply.ok()) return link->TakeDown(reply.status());
 
   member.duplicate =
-      greeting->daemon == ThisDaemon() || std::ranges::any_of(members_, [&](const auto& other) {
-        const std::optional<Greeting>& answer = other.second.answer;
-        return other.second.link->up() && answer && answer->daemon == greeting->daemon;
+      reply->daemon == ThisDaemon() || std::ranges::any_of(members_, [&](const auto& other) {
+        const std::optional<HeartbeatReply>& last_reply = other.second.last_reply;
+        return other.second.link->up() && last_reply && last_reply->daemon == reply->daemon;
       });
   member.last_heard = clock_.Now();
-  member.answer = *std::move(greeting);
+  member.last_reply = *std::move(reply);
   if (attempt.owed != nullptr) member.received = attempt.owed;
-  if (!member.duplicate && !link->resting()) link->BringUp();
+  if (!member.duplicate && !link->in_backoff()) link->BringUp();
   if (member.duplicate && link->up()) {
     link->TakeDown(absl::CancelledError("the daemon there is known already"));
   }
 }
 
-bool Membership::InStep(uint64_t version) const {
+bool Membership::IsSynced(uint64_t version) const {
   return resolved_ && std::ranges::all_of(members_, [version](const auto& entry) {
-           return entry.second.last_greeted && entry.second.tried_version >= version;
+           return entry.second.last_heartbeat && entry.second.tried_version >= version;
          });
 }
 
-void Membership::AnswerWaiters() {
+void Membership::NotifyWaiters() {
   std::vector<std::pair<absl::AnyInvocable<void(bool)>, bool>> answers;
   {
     MutexLock lock(mutex_);
     for (Waiter& waiter : std::exchange(waiters_, {})) {
-      const bool in_step = !stopping_ && InStep(waiter.version);
-      if (in_step || stopping_ || clock_.Now() >= waiter.deadline) {
-        answers.emplace_back(std::move(waiter.done), in_step);
+      const bool synced = !stopping_ && IsSynced(waiter.version);
+      if (synced || stopping_ || clock_.Now() >= waiter.deadline) {
+        answers.emplace_back(std::move(waiter.done), synced);
       } else {
         waiters_.push_back(std::move(waiter));
       }
     }
   }
-  for (auto& [done, in_step] : answers) done(in_step);
+  for (auto& [done, synced] : answers) done(synced);
 }
 
 }  // namespace kvloft

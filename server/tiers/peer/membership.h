@@ -1,5 +1,8 @@
-// Who the peers are. A thread of its own follows their DNS names and greets each peer every second,
-// which finds out who is up and carries purges both ways. Any thread may call it.
+// Tracks who the peers are and which of them are up. Its own thread follows their DNS names and
+// sends each peer a heartbeat every second. Heartbeats also gossip purges in both directions. Any
+// thread may call it.
+//
+// A purge is *owed* to a peer's address from when it is made until a heartbeat has delivered it.
 #pragma once
 
 #include <cstdint>
@@ -23,42 +26,45 @@ namespace kvloft {
 class Membership {
  public:
   struct Summary {
-    size_t peers = 0;  // Without this daemon, and with each of the others once.
+    size_t peers = 0;  // Counts each other daemon once, and not this one.
     size_t up = 0;
-    absl::Status trouble;  // With one that is not up, or with a name.
+    absl::Status error;  // Why a peer is down, or a name does not resolve.
   };
 
   // Each target is HOST:PORT.
   Membership(OutgoingCalls& calls, const std::vector<std::string>& targets, LinkOptions options);
-  // Closes `calls`.
-  ~Membership();
+  // Ends the thread, closes `calls` and fails the waiters. It must be called once, before
+  // destruction.
+  void Stop();
 
   std::vector<std::shared_ptr<PeerLink>> Up() const;
   Summary Summarise() const;
 
-  // As a Tier's: the groups that it has been told or has heard of, and each peer's address.
+  // Implements Tier::Places: one report for the known groups of peers, and one for each address or
+  // unresolved name.
   std::vector<PlaceReport> Places() const;
-  // The daemon's list, which has its groups and what each address is owed.
+  // Takes the daemon's list of places, which has its groups and the purges owed to each address.
   void SetPlaces(std::shared_ptr<const PlaceList> places);
-  // Names the peers that have not received what they are owed.
-  absl::Status CheckAllAreTold() const;
-  // Runs `done` on its thread, once a greeting with all that is known now has reached each peer or
-  // has failed. With false if `limit` passes first, or if the roster ends.
-  void WhenInStep(absl::Duration limit, absl::AnyInvocable<void(bool)> done);
+  // Fails with the addresses and names that are still owed purges and do not answer.
+  absl::Status CheckPurgesDelivered() const;
+  // Runs `done` with true once a heartbeat with everything known now has reached each peer or has
+  // failed. Runs it with false if `limit` passes first, or at Stop. Except at Stop, it runs on the
+  // membership's thread.
+  void WhenSynced(absl::Duration limit, absl::AnyInvocable<void(bool)> done);
 
  private:
   struct Member {
     std::shared_ptr<PeerLink> link;
-    std::string dns_name;  // Empty for an address in the settings.
-    bool greeting = false;
-    std::optional<absl::Time> last_greeted;  // When it ended.
-    absl::Time last_heard;                   // Or when it joined.
-    uint64_t tried_version = 0;
-    std::shared_ptr<const PurgeLedger> received;  // The last that it was owed, and has been told.
-    std::optional<Greeting> answer;               // To the last greeting, if that succeeded.
-    bool duplicate = false;                       // Of this daemon, or of another member.
+    std::string dns_name;  // Empty if the settings give an IP address.
+    bool heartbeat_in_flight = false;
+    std::optional<absl::Time> last_heartbeat;     // When it ended.
+    absl::Time last_heard;                        // Initially, when it was added.
+    uint64_t tried_version = 0;                   // The version_ that its last heartbeat carried.
+    std::shared_ptr<const PurgeLedger> received;  // The owed purges last delivered to it.
+    std::optional<HeartbeatReply> last_reply;     // Unset if the last heartbeat failed.
+    bool duplicate = false;  // It is this daemon, or another address of a member.
   };
-  // What one greeting tells.
+  // What one heartbeat carries.
   struct Attempt {
     uint64_t version;
     std::shared_ptr<const SentGroups> groups;
@@ -71,18 +77,18 @@ class Membership {
   };
 
   void Run();
-  void FollowNames();
-  void GreetThoseDue();
+  void UpdateMembers();
+  void SendDueHeartbeats();
   bool IsDue(const Member& member) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Greeted(const std::shared_ptr<PeerLink>& link, const Attempt& attempt,
-               absl::StatusOr<Greeting> greeting);
-  void Hear(const PeerPurges& told, const std::string& address);
+  void OnHeartbeatDone(const std::shared_ptr<PeerLink>& link, const Attempt& attempt,
+                       absl::StatusOr<HeartbeatReply> reply);
+  void MergePurges(const PeerPurges& told, const std::string& address);
   bool IsOwedByName(const std::string& dns_name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Null if it is nothing.
+  // Returns null if nothing is owed.
   std::shared_ptr<const PurgeLedger> OwedTo(const Member& member) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void AnswerWaiters();
-  bool InStep(uint64_t version) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void NotifyWaiters();
+  bool IsSynced(uint64_t version) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Wake() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   OutgoingCalls& calls_;
@@ -96,14 +102,14 @@ class Membership {
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::map<std::string, Member> members_ ABSL_GUARDED_BY(mutex_);  // By address.
   bool resolved_ ABSL_GUARDED_BY(mutex_) = false;                  // Every name has had an answer.
-  absl::Status name_trouble_ ABSL_GUARDED_BY(mutex_);
+  absl::Status dns_error_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> unresolved_ ABSL_GUARDED_BY(mutex_);  // Names without addresses.
   std::shared_ptr<const PlaceList> places_ ABSL_GUARDED_BY(mutex_);
-  // It has had the list. A greeting before that would take old peers for strangers.
-  bool introduced_ ABSL_GUARDED_BY(mutex_) = false;
+  // No heartbeat is sent before SetPlaces, or former peers would be taken for ones never met.
+  bool has_places_ ABSL_GUARDED_BY(mutex_) = false;
   std::shared_ptr<const SentGroups> groups_ ABSL_GUARDED_BY(mutex_);
-  std::string last_teller_ ABSL_GUARDED_BY(mutex_);  // The address that brought the latest news.
-  uint64_t version_ ABSL_GUARDED_BY(mutex_) = 0;     // Rises when there is more to tell.
+  std::string last_source_ ABSL_GUARDED_BY(mutex_);  // The peer that last changed groups_.
+  uint64_t version_ ABSL_GUARDED_BY(mutex_) = 0;     // Rises when there is more to send.
   std::vector<Waiter> waiters_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;
 };

@@ -1,5 +1,5 @@
-// The calls that are under way to peers, and the threads that see them through. Any thread may call
-// it.
+// The gRPC completion queue for all calls to peers, and the threads that poll it. It tracks the
+// calls in flight, so that shutdown can cancel them and wait. Any thread may call it.
 #pragma once
 
 #include <grpcpp/client_context.h>
@@ -19,24 +19,24 @@ namespace kvloft {
 
 class OutgoingCalls {
  public:
-  // Must not wait.
+  // A completion must not block.
   using Completion = absl::AnyInvocable<void(bool ok)>;
 
   explicit OutgoingCalls(const std::string& token_file);
   ~OutgoingCalls();
 
-  // Cancels every call, also those that completions begin from now on, and waits for them all.
-  // Nobody else may begin one afterwards.
+  // Cancels every call, including those that completions start from now on, and waits for them all.
+  // Only a completion may start a call afterwards.
   void Close();
-  // Reads a file, which is why no call does it.
+  // Reads the token file again. This is separate from NewContext so that no call waits for a file.
   void RefreshToken();
 
-  // For one call, with the token.
+  // Returns the context for one call, with its deadline and the token.
   std::shared_ptr<grpc::ClientContext> NewContext(absl::Duration timeout);
   grpc::CompletionQueue* queue() { return &queue_; }
-  // For one operation on that queue.
+  // Returns the tag for one operation on queue(). The completion runs when the operation ends.
   void* Tag(Completion completion);
-  // Runs it soon, on another thread.
+  // Runs the completion soon, on another thread.
   void Post(Completion completion);
 
  private:

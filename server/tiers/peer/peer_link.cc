@@ -14,10 +14,10 @@ namespace kvloft {
 namespace {
 
 constexpr int kMaxLateFinds = 3;
-constexpr absl::Duration kShortestRest = absl::Milliseconds(250);
-constexpr absl::Duration kLongestRest = absl::Seconds(8);
+constexpr absl::Duration kMinBackoff = absl::Milliseconds(250);
+constexpr absl::Duration kMaxBackoff = absl::Seconds(8);
 // After this long without a failure, the next rest is a short one again.
-constexpr absl::Duration kForgiveAfter = absl::Seconds(30);
+constexpr absl::Duration kResetBackoffAfter = absl::Seconds(30);
 
 constexpr int kMaxReadCalls = 4;
 constexpr size_t kMaxWaitingReads = 16384;
@@ -29,7 +29,8 @@ static_assert(kMaxAnswerBytes > kMaxFindChunks * (sizeof(Origin) + 4) &&
               kMaxAnswerBytes >
                   PlaceList::kMaxToldLedgers * PurgeLedger::kMaxStoredBytes + 64 * kKiB);
 
-// No code of a peer's may pass for one that means something to the cache, such as NotFound.
+// Converts a peer's status, which is untrusted. It must never become a code that has a meaning to
+// the cache, such as NotFound.
 absl::Status FromGrpc(const grpc::Status& status) {
   constexpr size_t kMaxTextBytes = 300;
   std::string text = status.error_message().substr(0, kMaxTextBytes);
@@ -69,12 +70,13 @@ void CallOnce(OutgoingCalls& calls, absl::Duration timeout, Start start, Done do
 
 }  // namespace
 
-// Two sockets, so that no question waits behind chunks.
+// There are two sockets, so that Find and heartbeats never queue behind chunk data.
 struct PeerLink::Connection {
-  std::unique_ptr<v1::Peer::Stub> questions;
+  std::unique_ptr<v1::Peer::Stub> control;
   std::unique_ptr<v1::Peer::Stub> chunks;
 };
 
+// One streaming Read call. Each pending operation's tag shares ownership of it.
 class PeerLink::ReadCall : public std::enable_shared_from_this<ReadCall> {
  public:
   ReadCall(std::shared_ptr<PeerLink> link, ConnectionPtr connection)
@@ -91,7 +93,7 @@ class PeerLink::ReadCall : public std::enable_shared_from_this<ReadCall> {
     OutgoingCalls& calls = link_->calls_;
     context_ = calls.NewContext(link_->options_.timeout * (1 + size_bytes / kBytesPerTimeout));
     reader_ = connection_->chunks->PrepareAsyncRead(context_.get(), request, calls.queue());
-    reader_->StartCall(Then(&ReadCall::ReadOn));
+    reader_->StartCall(Then(&ReadCall::ReadNext));
   }
 
  private:
@@ -99,26 +101,26 @@ class PeerLink::ReadCall : public std::enable_shared_from_this<ReadCall> {
     return link_->calls_.Tag([self = shared_from_this(), step](bool ok) { (*self.*step)(ok); });
   }
 
-  void ReadOn(bool ok) {
+  void ReadNext(bool ok) {
     if (ok) return reader_->Read(&message_, Then(&ReadCall::Received));
     reader_->Finish(&status_, Then(&ReadCall::Finished));
   }
 
   void Received(bool ok) {
-    if (ok) refusal_ = chunks_->Add(message_.found(), message_.labels(), message_.data());
-    if (!refusal_.ok()) context_->TryCancel();
-    ReadOn(ok && refusal_.ok());
+    if (ok) parse_status_ = chunks_->Add(message_.found(), message_.labels(), message_.data());
+    if (!parse_status_.ok()) context_->TryCancel();
+    ReadNext(ok && parse_status_.ok());
   }
 
   void Finished(bool /*ok*/) {
-    absl::Status status = refusal_;
+    absl::Status status = parse_status_;
     status.Update(FromGrpc(status_));
-    status.Update(chunks_->CheckWhole());
-    if (!status.ok()) link_->NoteFailure(connection_, status);
+    status.Update(chunks_->CheckComplete());
+    if (!status.ok()) link_->RecordFailure(connection_, status);
     chunks_->End(status);
     MutexLock lock(link_->mutex_);
     --link_->read_calls_;
-    link_->PumpSoon();
+    link_->ScheduleDispatch();
   }
 
   const std::shared_ptr<PeerLink> link_;
@@ -128,7 +130,7 @@ class PeerLink::ReadCall : public std::enable_shared_from_this<ReadCall> {
   std::unique_ptr<grpc::ClientAsyncReader<v1::ReadResponse>> reader_;
   v1::ReadResponse message_;
   grpc::Status status_;
-  absl::Status refusal_;
+  absl::Status parse_status_;
 };
 
 PeerLink::PeerLink(OutgoingCalls& calls, std::string address, LinkOptions options)
@@ -139,12 +141,13 @@ absl::Status PeerLink::failure() const {
   return failure_;
 }
 
-bool PeerLink::resting() const {
+bool PeerLink::in_backoff() const {
   MutexLock lock(mutex_);
-  return clock_.Now() < rest_end_;
+  return clock_.Now() < backoff_end_;
 }
 
-// A new channel has none of gRPC's backoff, no dead socket, and the latest certificates.
+// A new channel is made after each failure. It has none of gRPC's backoff, no dead socket, and the
+// latest certificates.
 absl::StatusOr<PeerLink::ConnectionPtr> PeerLink::Connect() {
   {
     MutexLock lock(mutex_);
@@ -153,11 +156,11 @@ absl::StatusOr<PeerLink::ConnectionPtr> PeerLink::Connect() {
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  // A compressed message could swell past the limit.
+  // Compression is off, because a compressed message could expand beyond the size limit.
   arguments.SetInt(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1 << GRPC_COMPRESS_NONE);
   const std::string target = absl::StrCat(address_[0] == '[' ? "ipv6:" : "ipv4:", address_);
   const auto connection = std::make_shared<Connection>();
-  for (std::unique_ptr<v1::Peer::Stub>* stub : {&connection->questions, &connection->chunks}) {
+  for (std::unique_ptr<v1::Peer::Stub>* stub : {&connection->control, &connection->chunks}) {
     grpc::ChannelArguments own = arguments;
     own.SetMaxReceiveMessageSize(stub == &connection->chunks ? kMaxReadMessageBytes
                                                              : kMaxAnswerBytes);
@@ -168,8 +171,9 @@ absl::StatusOr<PeerLink::ConnectionPtr> PeerLink::Connect() {
   return connection_ = connection;
 }
 
-void PeerLink::Greet(const v1::GreetRequest& request,
-                     absl::AnyInvocable<void(const absl::Status&, const v1::GreetResponse&)> done) {
+void PeerLink::SendHeartbeat(
+    const v1::GreetRequest& request,
+    absl::AnyInvocable<void(const absl::Status&, const v1::GreetResponse&)> done) {
   const absl::StatusOr<ConnectionPtr> connection = Connect();
   if (!connection.ok()) {
     return calls_.Post(
@@ -178,14 +182,14 @@ void PeerLink::Greet(const v1::GreetRequest& request,
   CallOnce<v1::GreetResponse>(
       calls_, std::max(options_.timeout, options_.lookup_timeout),
       [&](grpc::ClientContext* context) {
-        return (*connection)->questions->AsyncGreet(context, request, calls_.queue());
+        return (*connection)->control->AsyncGreet(context, request, calls_.queue());
       },
       std::move(done));
 }
 
 void PeerLink::BringUp() {
   MutexLock lock(mutex_);
-  // Another call may have failed since the greeting began.
+  // Another call may have dropped the connection since the heartbeat began.
   if (up_ || connection_ == nullptr) return;
   LogInfo("peer ", address_, " answers");
   up_ = true;
@@ -197,28 +201,29 @@ void PeerLink::TakeDown(const absl::Status& why) {
   ConnectionPtr dropped;  // Destroyed outside the lock.
   MutexLock lock(mutex_);
   dropped = connection_;
-  Drop(why);
+  Disconnect(why);
 }
 
-void PeerLink::Drop(const absl::Status& why) {
-  // One that is not there yet is no news: it may be starting, or be this daemon.
-  const bool news = up_ || (!absl::IsUnavailable(why) && why.code() != failure_.code());
-  if (news && !absl::IsCancelled(why)) {
+void PeerLink::Disconnect(const absl::Status& why) {
+  // An address that has not come up yet is not logged: the peer may be starting, or be this daemon.
+  const bool worth_logging = up_ || (!absl::IsUnavailable(why) && why.code() != failure_.code());
+  if (worth_logging && !absl::IsCancelled(why)) {
     LogWarning("peer ", address_, " is left out until it answers again: ", why.message());
   }
   up_ = false;
   failure_ = why;
   connection_ = nullptr;
-  PumpSoon();
+  ScheduleDispatch();
 }
 
-void PeerLink::NoteFailure(const ConnectionPtr& connection, const absl::Status& status) {
+void PeerLink::RecordFailure(const ConnectionPtr& connection, const absl::Status& status) {
   MutexLock lock(mutex_);
   if (connection != connection_) return;
   const absl::Time now = clock_.Now();
-  rest_ = now - rest_end_ > kForgiveAfter ? kShortestRest : std::min(2 * rest_, kLongestRest);
-  rest_end_ = now + rest_;
-  Drop(status);
+  backoff_ =
+      now - backoff_end_ > kResetBackoffAfter ? kMinBackoff : std::min(2 * backoff_, kMaxBackoff);
+  backoff_end_ = now + backoff_;
+  Disconnect(status);
 }
 
 void PeerLink::Find(const std::string& packed_ids,
@@ -236,26 +241,26 @@ void PeerLink::Find(const std::string& packed_ids,
   CallOnce<v1::FindResponse>(
       calls_, options_.lookup_timeout,
       [&](grpc::ClientContext* context) {
-        return connection->questions->AsyncFind(context, request, calls_.queue());
+        return connection->control->AsyncFind(context, request, calls_.queue());
       },
       [self = shared_from_this(), connection, asked = packed_ids.size() / sizeof(ChunkId),
        done = std::move(done)](const absl::Status& status,
                                const v1::FindResponse& response) mutable {
-        absl::StatusOr<FindResult> findings =
-            status.ok() ? ReadFindings(asked, response.found(), response.origins()) : status;
-        self->NoteFind(connection, findings.status());
-        done(std::move(findings));
+        absl::StatusOr<FindResult> found_origins =
+            status.ok() ? ParseFindResponse(asked, response.found(), response.origins()) : status;
+        self->RecordFindOutcome(connection, found_origins.status());
+        done(std::move(found_origins));
       });
 }
 
-// The deadline is short, so one late answer says little.
-void PeerLink::NoteFind(const ConnectionPtr& connection, const absl::Status& status) {
+// Find's deadline is short, so it takes several late answers in a row to open the breaker.
+void PeerLink::RecordFindOutcome(const ConnectionPtr& connection, const absl::Status& status) {
   {
     MutexLock lock(mutex_);
     if (status.ok()) late_finds_ = 0;
     if (status.ok() || (absl::IsDeadlineExceeded(status) && ++late_finds_ < kMaxLateFinds)) return;
   }
-  NoteFailure(connection, status);
+  RecordFailure(connection, status);
 }
 
 void PeerLink::Read(PeerRead read) {
@@ -266,22 +271,22 @@ void PeerLink::Read(PeerRead read) {
     });
   }
   waiting_.push_back(std::move(read));
-  PumpSoon();
+  ScheduleDispatch();
 }
 
-// Not at once: the caller may hold a lock, and may have more reads to add.
-void PeerLink::PumpSoon() {
-  if (waiting_.empty() || std::exchange(pump_posted_, true)) return;
-  calls_.Post([self = shared_from_this()](bool) { self->Pump(); });
+// Dispatching is deferred, because the caller may hold a lock, and may have more reads to batch.
+void PeerLink::ScheduleDispatch() {
+  if (waiting_.empty() || std::exchange(dispatch_posted_, true)) return;
+  calls_.Post([self = shared_from_this()](bool) { self->DispatchReads(); });
 }
 
-void PeerLink::Pump() {
+void PeerLink::DispatchReads() {
   std::deque<PeerRead> failed;
   std::vector<std::vector<PeerRead>> batches;
   ConnectionPtr connection;
   {
     MutexLock lock(mutex_);
-    pump_posted_ = false;
+    dispatch_posted_ = false;
     connection = connection_;
     if (!up_) failed.swap(waiting_);
     for (; !waiting_.empty() && read_calls_ < kMaxReadCalls; ++read_calls_) {

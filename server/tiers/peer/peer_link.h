@@ -1,6 +1,6 @@
-// One address of one peer, with a deadline, a queue and a circuit breaker of its own, so that a
-// peer that hangs hides no other. Any thread may call it. Callbacks run on another, with no lock
-// held.
+// The connection to one address of one peer. Each link has its own deadlines, queue of reads and
+// circuit breaker, so a peer that hangs does not hold up the others. Any thread may call it.
+// Callbacks run on another thread, with no lock held.
 #pragma once
 
 #include <atomic>
@@ -29,34 +29,36 @@ class GreetResponse;
 struct LinkOptions {
   Credentials credentials;
   absl::Duration lookup_timeout;
-  absl::Duration timeout;  // Of a greeting, and of each 16 MiB of a read.
+  absl::Duration timeout;  // For a heartbeat, and for each 16 MiB of a read.
 };
 
 class PeerLink : public std::enable_shared_from_this<PeerLink> {
  public:
-  // `address` is IP:PORT. It begins as down.
+  // `address` is IP:PORT. The link starts out down.
   PeerLink(OutgoingCalls& calls, std::string address, LinkOptions options);
 
   const std::string& address() const { return address_; }
-  // Whether it may be asked and read from.
+  // Whether Find and Read may succeed. They fail at once while the link is down.
   bool up() const { return up_; }
   // Why it last went down, or failed to come up. OK while it is up.
   absl::Status failure() const;
-  // A peer that greets well but fails other calls is left alone for ever longer.
-  bool resting() const;
+  // Whether the breaker is open after a failed Find or Read. The backoff is exponential, so a peer
+  // that answers heartbeats but fails other calls is left out for ever longer.
+  bool in_backoff() const;
 
-  // Connects afresh after a failure, which reads the credentials' files. One at a time.
-  void Greet(const v1::GreetRequest& request,
-             absl::AnyInvocable<void(const absl::Status&, const v1::GreetResponse&)> done);
-  // After a greeting that has succeeded.
+  // Reconnects first if the link has no connection, which reads the credentials' files. Only one
+  // heartbeat may be in flight.
+  void SendHeartbeat(const v1::GreetRequest& request,
+                     absl::AnyInvocable<void(const absl::Status&, const v1::GreetResponse&)> done);
+  // Call this after a successful heartbeat.
   void BringUp();
-  // Fails the reads that wait, and hangs up.
+  // Fails the queued reads, and drops the connection.
   void TakeDown(const absl::Status& why);
 
-  // `packed_ids` are ChunkIds.
+  // Asks which of these chunks the peer holds. `packed_ids` is an array of ChunkIds (wire.h).
   void Find(const std::string& packed_ids,
             absl::AnyInvocable<void(absl::StatusOr<FindResult>)> done);
-  // Reads that wait together go in one call.
+  // Queues the read. Reads that are queued together are batched into one call.
   void Read(PeerRead read);
 
  private:
@@ -65,28 +67,28 @@ class PeerLink : public std::enable_shared_from_this<PeerLink> {
   class ReadCall;
 
   absl::StatusOr<ConnectionPtr> Connect();
-  void NoteFind(const ConnectionPtr& connection, const absl::Status& status);
-  void NoteFailure(const ConnectionPtr& connection, const absl::Status& status);
-  void Drop(const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void PumpSoon() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Pump();
+  void RecordFindOutcome(const ConnectionPtr& connection, const absl::Status& status);
+  void RecordFailure(const ConnectionPtr& connection, const absl::Status& status);
+  void Disconnect(const absl::Status& why) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ScheduleDispatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void DispatchReads();
   std::vector<PeerRead> TakeBatch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   OutgoingCalls& calls_;
   const std::string address_;
   const LinkOptions options_;
   const SteadyClock clock_;
-  std::atomic<bool> up_ = false;  // Changes under the lock.
+  std::atomic<bool> up_ = false;  // Only changed under the lock.
 
   mutable Mutex mutex_;
   ConnectionPtr connection_ ABSL_GUARDED_BY(mutex_);  // Not null while it is up.
   absl::Status failure_ ABSL_GUARDED_BY(mutex_) = absl::UnavailableError("it has not answered yet");
-  int late_finds_ ABSL_GUARDED_BY(mutex_) = 0;  // In a row.
-  absl::Duration rest_ ABSL_GUARDED_BY(mutex_);
-  absl::Time rest_end_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  int late_finds_ ABSL_GUARDED_BY(mutex_) = 0;  // Consecutive missed deadlines.
+  absl::Duration backoff_ ABSL_GUARDED_BY(mutex_);
+  absl::Time backoff_end_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   std::deque<PeerRead> waiting_ ABSL_GUARDED_BY(mutex_);
   int read_calls_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool pump_posted_ ABSL_GUARDED_BY(mutex_) = false;
+  bool dispatch_posted_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace kvloft

@@ -14,13 +14,14 @@ namespace kvloft {
 namespace {
 
 // How long start-up waits to learn of purges from a peer that hangs, or for DNS.
-constexpr absl::Duration kFirstGreetingsLimit = absl::Seconds(1);
+constexpr absl::Duration kFirstHeartbeatsTimeout = absl::Seconds(1);
 constexpr int kMaxPeersPerRead = 3;
 
-// One lookup's question to all peers. It ends when all have answered, or every chunk is found.
-class Question {
+// One lookup's scatter-gather query to all peers. It ends when all have answered, or when every
+// chunk is found.
+class FindQuery {
  public:
-  Question(absl::Span<const ChunkInfo> chunks, size_t peers, absl::AnyInvocable<void()> done)
+  FindQuery(absl::Span<const ChunkInfo> chunks, size_t peers, absl::AnyInvocable<void()> done)
       : chunks_(chunks.begin(), chunks.end()),
         found_(chunks.size()),
         unfound_(chunks.size()),
@@ -29,12 +30,12 @@ class Question {
 
   absl::Span<const ChunkInfo> chunks() const { return chunks_; }
 
-  void Answer(const FindResult& findings) {
+  void Answer(const FindResult& found_origins) {
     absl::AnyInvocable<void()> done;
     {
       MutexLock lock(mutex_);
-      for (size_t i = 0; i < findings.size(); ++i) {
-        if (!findings[i] || found_[i]) continue;
+      for (size_t i = 0; i < found_origins.size(); ++i) {
+        if (!found_origins[i] || found_[i]) continue;
         found_[i] = true;
         --unfound_;
       }
@@ -58,28 +59,29 @@ class PeerTier final : public Tier {
       : options_(std::move(options)),
         calls_(options_.link.credentials.token_file),
         membership_(calls_, options_.targets, options_.link) {}
+  ~PeerTier() override { membership_.Stop(); }
 
   void Ask(const std::vector<ChunkInfo>& chunks, absl::AnyInvocable<void()> done) override {
     const std::vector<std::shared_ptr<PeerLink>> links = membership_.Up();
     if (links.empty()) return done();
-    const auto question = std::make_shared<Question>(
+    const auto query = std::make_shared<FindQuery>(
         absl::MakeConstSpan(chunks).subspan(0, kMaxFindChunks), links.size(), std::move(done));
     std::string packed_ids;
-    for (const ChunkInfo& chunk : question->chunks()) AppendRecord(chunk.id, packed_ids);
-    const uint64_t number = ++questions_;
+    for (const ChunkInfo& chunk : query->chunks()) AppendRecord(chunk.id, packed_ids);
+    const uint64_t query_id = ++last_query_id_;
     for (const std::shared_ptr<PeerLink>& link : links) {
-      link->Find(packed_ids, [this, link, question, number](absl::StatusOr<FindResult> answer) {
-        if (!answer.ok()) ++failed_questions_;
-        FindResult findings = std::move(answer).value_or(FindResult());
-        sightings_.Note(link, number, question->chunks(), findings);
-        question->Answer(findings);
+      link->Find(packed_ids, [this, link, query, query_id](absl::StatusOr<FindResult> answer) {
+        if (!answer.ok()) ++failed_queries_;
+        FindResult found_origins = std::move(answer).value_or(FindResult());
+        locations_.RecordAnswer(link, query_id, query->chunks(), found_origins);
+        query->Answer(found_origins);
       });
     }
   }
 
-  bool Contains(const ChunkId& id) const override { return sightings_.Best(id).has_value(); }
-  std::unique_ptr<TierPin> TryPin(const ChunkId& id) override { return sightings_.TryPin(id); }
-  void Discard(const ChunkId& id) override { sightings_.Forget(id, nullptr); }
+  bool Contains(const ChunkId& id) const override { return locations_.Best(id).has_value(); }
+  std::unique_ptr<TierPin> TryPin(const ChunkId& id) override { return locations_.TryPin(id); }
+  void Discard(const ChunkId& id) override { locations_.Forget(id, nullptr); }
 
   void Read(const ChunkId& id, absl::Span<const Bytes> pages, ReadDone done) override {
     TryNextPeer({{id}, {pages.begin(), pages.end()}, std::move(done)}, kMaxPeersPerRead,
@@ -93,7 +95,7 @@ class PeerTier final : public Tier {
     });
   }
 
-  // It holds nothing itself, and what peers keep is for them to decide.
+  // This tier holds no chunks, and each peer decides for itself what to evict.
   void Touch(absl::Span<const ChunkId> /*chain*/, const Access& /*use*/) override {}
   void Observe(const Observer& /*observer*/) override {}
   ListCursor List(uint64_t /*cursor*/, std::vector<ChunkId>& /*ids*/) const override {
@@ -101,16 +103,16 @@ class PeerTier final : public Tier {
   }
 
   void SetRules(std::shared_ptr<const RetentionRules> rules) override {
-    sightings_.SetRules(*rules);
+    locations_.SetRules(*rules);
     membership_.SetPlaces(rules->places != nullptr ? rules->places : std::make_shared<PlaceList>());
   }
 
   void EraseDead(EraseDone done) override {
-    membership_.WhenInStep(
+    membership_.WhenSynced(
         3 * std::max(options_.link.timeout, options_.link.lookup_timeout),
-        [this, done = std::move(done)](bool in_step) mutable {
-          absl::Status status = membership_.CheckAllAreTold();
-          if (!in_step) {
+        [this, done = std::move(done)](bool synced) mutable {
+          absl::Status status = membership_.CheckPurgesDelivered();
+          if (!synced) {
             status.Update(absl::UnavailableError("not every peer has been told yet"));
           }
           done(status);
@@ -119,53 +121,53 @@ class PeerTier final : public Tier {
 
   std::vector<PlaceReport> Places() const override { return membership_.Places(); }
 
-  // Peers come and go, so State tells how they are, and no outcome here is a failure.
+  // A probe never fails, because peers come and go. State reports their health.
   void Probe(ProbeDone done) override {
-    membership_.WhenInStep(kFirstGreetingsLimit,
+    membership_.WhenSynced(kFirstHeartbeatsTimeout,
                            [done = std::move(done)](bool) mutable { done(absl::OkStatus()); });
   }
 
   TierState State() const override {
     const Membership::Summary summary = membership_.Summarise();
     // A peer is of no use until the daemon's list of places has its group.
-    const size_t up = sightings_.met() ? summary.up : 0;
+    const size_t up = locations_.met() ? summary.up : 0;
     return {.name = options_.name,
             .type = "peer",
             .detail = absl::StrCat(absl::StrJoin(options_.targets, ", "), " (", up, " of ",
                                    summary.peers, " peers answer)"),
             .reach = TierScope::kPeers,
-            .healthy = summary.up > 0 || summary.trouble.ok(),
-            .io_errors = failed_questions_,
-            .last_error = std::string(summary.trouble.message())};
+            .healthy = summary.up > 0 || summary.error.ok(),
+            .io_errors = failed_queries_,
+            .last_error = std::string(summary.error.message())};
   }
 
  private:
-  // `failure` is the answer if there is no other peer to try.
+  // `failure` is the read's outcome if there is no other peer to try.
   void TryNextPeer(PeerRead read, int tries_left, const absl::Status& failure) {
-    const std::optional<PeerLocationCache::Source> source = sightings_.Best(read.chunk.id);
+    const std::optional<PeerLocationCache::Source> source = locations_.Best(read.chunk.id);
     if (!source || tries_left == 0) {
       return calls_.Post([failure, done = std::move(read.done)](bool) mutable { done(failure); });
     }
     PeerRead attempt{{read.chunk.id, source->size_bytes}, read.pages};
     attempt.done = [this, link = source->link, read = std::move(read), tries_left,
-                    failure](absl::StatusOr<ReadResult> label) mutable {
-      if (label.ok()) {
-        label->origin = sightings_.ToPool(label->origin);
-        return read.done(std::move(label));
+                    failure](absl::StatusOr<ReadResult> result) mutable {
+      if (result.ok()) {
+        result->origin = locations_.ToPool(result->origin);
+        return read.done(std::move(result));
       }
-      sightings_.Forget(read.chunk.id, link.get());
+      locations_.Forget(read.chunk.id, link.get());
       TryNextPeer(std::move(read), tries_left - 1,
-                  absl::IsNotFound(failure) ? label.status() : failure);
+                  absl::IsNotFound(failure) ? result.status() : failure);
     };
     source->link->Read(std::move(attempt));
   }
 
   const PeerOptions options_;
-  std::atomic<uint64_t> questions_ = 0;
-  std::atomic<uint64_t> failed_questions_ = 0;
+  std::atomic<uint64_t> last_query_id_ = 0;
+  std::atomic<uint64_t> failed_queries_ = 0;
   OutgoingCalls calls_;
-  PeerLocationCache sightings_;
-  Membership membership_;  // Last, because its end is that of every call.
+  PeerLocationCache locations_;
+  Membership membership_;
 };
 
 }  // namespace

@@ -17,7 +17,7 @@ namespace {
 
 constexpr absl::Duration kInterval = absl::Seconds(2);
 
-// NotFound if the name has no address.
+// Fails with NotFound if the name has no address.
 Resolver::Addresses Resolve(const std::string& host, const std::string& port, int flags) {
   const addrinfo hints{.ai_flags = flags, .ai_socktype = SOCK_STREAM};
   addrinfo* list = nullptr;
@@ -41,7 +41,7 @@ Resolver::Addresses Resolve(const std::string& host, const std::string& port, in
 
 }  // namespace
 
-// The thread may outlive the resolver.
+// The resolver shares this with its thread, which may outlive it.
 struct Resolver::Shared {
   void Run(const std::string& host, const std::string& port) {
     pthread_setname_np(pthread_self(), "kvloft-dns");

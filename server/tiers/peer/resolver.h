@@ -1,5 +1,5 @@
-// Keeps the addresses of one HOST:PORT up to date. Any thread may call it, and no call waits for
-// DNS, not even the destructor.
+// Resolves one HOST:PORT again and again on a detached thread. Any thread may call it, and no call
+// waits for DNS, not even the destructor.
 #pragma once
 
 #include <memory>
@@ -23,7 +23,7 @@ class Resolver {
 
   // Empty if the host is an IP address.
   const std::string& dns_name() const { return dns_name_; }
-  // Nothing before the first answer. While DNS itself fails, the last answer stands.
+  // Returns nothing before the first answer. While DNS itself is failing, the last answer stands.
   std::optional<Addresses> Current() const;
 
  private:

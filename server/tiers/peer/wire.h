@@ -1,5 +1,5 @@
-// What both ends of peer.proto agree on beside its messages. Records travel as they lie in memory,
-// which is little-endian.
+// The limits and the packed records that both ends of peer.proto share. Records are sent as they
+// lie in memory, which is little-endian.
 #pragma once
 
 #include <cstddef>
@@ -20,15 +20,15 @@ namespace kvloft {
 
 inline constexpr size_t kMaxFindChunks = 32768;
 inline constexpr size_t kMaxReadChunks = 256;
-inline constexpr uint64_t kMaxReadBytes = 4 * kMiB;  // Or one chunk.
-inline constexpr uint64_t kMaxPieceBytes = kMiB;     // Of the data in one message.
+inline constexpr uint64_t kMaxReadBytes = 4 * kMiB;  // A call for a single chunk may exceed it.
+inline constexpr uint64_t kMaxPieceBytes = kMiB;     // The data in one streamed message.
 
 struct WantedChunk {
   ChunkId id;
   uint32_t size_bytes = 0;
 };
 
-// What a peer may say of a ReadResult. Whether the bytes are right is for the receiver to find out.
+// The part of a ReadResult that a peer sends. The receiver verifies the checksum itself.
 struct SentLabel {
   uint64_t checksum = 0;
   Origin origin;
@@ -52,7 +52,7 @@ void AppendRecord(const Record& record, std::string& packed) {
   packed.append(reinterpret_cast<const char*>(&record), sizeof record);
 }
 
-// Nothing unless it is a whole number of records, and at most `limit` of them.
+// Returns nothing unless `packed` is a whole number of records, and at most `limit` of them.
 template <typename Record>
 std::optional<std::vector<Record>> UnpackRecords(absl::string_view packed, size_t limit) {
   if (packed.size() % sizeof(Record) != 0 || packed.size() / sizeof(Record) > limit) {

@@ -13,9 +13,9 @@
 namespace kvloft {
 namespace {
 
-constexpr absl::Duration kPatience = absl::Seconds(3);
+constexpr absl::Duration kHangTimeout = absl::Seconds(3);
 
-// Shared with the thread that opens the tier.
+// The state that a LateTier shares with the thread that opens the real tier.
 struct Opening {
   void End(absl::StatusOr<std::unique_ptr<Tier>> opened) {
     MutexLock lock(mutex);
@@ -23,12 +23,12 @@ struct Opening {
     under_way = false;
     if (!result.ok()) return;
     if (rules != nullptr) (*result)->SetRules(rules);
-    if (observer) Introduce(**result);
+    if (observer) ReplayToObserver(**result);
     tier = result->get();
   }
 
-  // Whoever watches the events has listed the tier while it seemed empty.
-  void Introduce(Tier& opened) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+  // Event subscribers listed the tier while it seemed empty, so they are now told of each chunk.
+  void ReplayToObserver(Tier& opened) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     opened.Observe(observer);
     for (ListCursor cursor = 0; cursor;) {
       std::vector<ChunkId> ids;
@@ -42,8 +42,8 @@ struct Opening {
     return result.ok() ? absl::OkStatus() : absl::UnavailableError(result.status().message());
   }
 
-  // True if the last attempt has failed, and the caller is to make the next.
-  bool BeginAgain() {
+  // Returns true if the last attempt has failed, in which case the caller must make the next.
+  bool TryBeginRetry() {
     MutexLock lock(mutex);
     return !result.ok() && !std::exchange(under_way, true);
   }
@@ -53,7 +53,7 @@ struct Opening {
   bool under_way ABSL_GUARDED_BY(mutex) = true;
   absl::StatusOr<std::unique_ptr<Tier>> result ABSL_GUARDED_BY(mutex) =
       absl::UnavailableError("its storage has hung since start-up");
-  // What the tier is to be told once it is there.
+  // These are passed to the real tier once it is open.
   std::shared_ptr<const RetentionRules> rules ABSL_GUARDED_BY(mutex);
   Observer observer ABSL_GUARDED_BY(mutex);
 };
@@ -75,6 +75,7 @@ TierState UnopenedState(const TierConfig& config) {
   return state;
 }
 
+// The proxy that OpenTier returns for a tier that is not open yet.
 class LateTier final : public Tier {
  public:
   LateTier(const TierConfig& config, std::shared_ptr<Opening> opening)
@@ -101,12 +102,12 @@ class LateTier final : public Tier {
   }
 
   void Read(const ChunkId& id, absl::Span<const Bytes> pages, ReadDone done) override {
-    tier() != nullptr ? tier()->Read(id, pages, std::move(done)) : Refuse(std::move(done));
+    tier() != nullptr ? tier()->Read(id, pages, std::move(done)) : FailUnopened(std::move(done));
   }
 
   void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
              WriteDone done) override {
-    if (tier() == nullptr) return Refuse(std::move(done));
+    if (tier() == nullptr) return FailUnopened(std::move(done));
     tier()->Write(chunk, checksum, std::move(pages), std::move(done));
   }
 
@@ -135,7 +136,7 @@ class LateTier final : public Tier {
   }
 
   void EraseDead(EraseDone done) override {
-    tier() != nullptr ? tier()->EraseDead(std::move(done)) : Refuse(std::move(done));
+    tier() != nullptr ? tier()->EraseDead(std::move(done)) : FailUnopened(std::move(done));
   }
 
   std::vector<PlaceReport> Places() const override {
@@ -149,8 +150,8 @@ class LateTier final : public Tier {
   void Probe(ProbeDone done) override {
     const absl::Status status = opening_->status();
     if (status.ok()) return tier()->Probe(std::move(done));
-    if (opening_->BeginAgain()) {
-      // Detached, because it may hang. A later probe finds the outcome.
+    if (opening_->TryBeginRetry()) {
+      // The thread is detached because it may hang. A later probe finds the outcome.
       const absl::Status started = StartDetached([opening = opening_, config = config_] {
         opening->End(UnlessOutOfThreads([&] { return config.type->open(config); }));
       });
@@ -170,8 +171,8 @@ class LateTier final : public Tier {
   Tier* tier() const { return opening_->tier; }
 
   template <typename Done>
-  void Refuse(Done done) {
-    refusals_.Post([done = std::move(done)]() mutable {
+  void FailUnopened(Done done) {
+    failure_thread_.Post([done = std::move(done)]() mutable {
       done(absl::UnavailableError("it could not be opened at start-up"));
     });
   }
@@ -179,7 +180,7 @@ class LateTier final : public Tier {
   const TierConfig config_;
   const TierState unopened_;
   const std::shared_ptr<Opening> opening_;
-  ThreadPool refusals_{"kvloft-late", 1};
+  ThreadPool failure_thread_{"kvloft-late", 1};
 };
 
 }  // namespace
@@ -189,7 +190,7 @@ absl::StatusOr<std::unique_ptr<Tier>> OpenTier(const TierConfig& config) {
   const auto open = [opening, config] {
     opening->End(UnlessOutOfThreads([&] { return config.type->open(config); }));
   };
-  if (RunUnlessItHangs(open, kPatience)) {
+  if (RunUnlessItHangs(open, kHangTimeout)) {
     MutexLock lock(opening->mutex);
     const bool may_return = config.type->shared && absl::IsUnavailable(opening->result.status());
     if (!may_return) return std::move(opening->result);

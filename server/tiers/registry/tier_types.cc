@@ -1,4 +1,4 @@
-// Every kind of secondary tier.
+// The list of all types of secondary tier. A new type is added here.
 #include "server/tiers/disk/disk_type.h"
 #include "server/tiers/fs/fs_type.h"
 #include "server/tiers/peer/peer_type.h"

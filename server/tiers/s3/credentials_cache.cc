@@ -6,7 +6,7 @@
 namespace kvloft {
 namespace {
 
-constexpr absl::Duration kLeastBetweenFetches = absl::Seconds(1);
+constexpr absl::Duration kMinFetchInterval = absl::Seconds(1);
 
 }  // namespace
 
@@ -14,18 +14,18 @@ absl::StatusOr<AwsCredentials> CredentialsCache::Get() {
   MutexLock lock(mutex_);
   if (clock_.Now() >= refresh_at_) StartFetch();
   while (fetching_ && clock_.Now() >= expiry_) fetched_.Wait(mutex_);
-  return keys_;
+  return credentials_;
 }
 
 bool CredentialsCache::Replace(const AwsCredentials& refused) {
   MutexLock lock(mutex_);
-  if (keys_.ok() && *keys_ == refused) StartFetch();
+  if (credentials_.ok() && *credentials_ == refused) StartFetch();
   while (fetching_) fetched_.Wait(mutex_);
-  return keys_.ok() && *keys_ != refused;
+  return credentials_.ok() && *credentials_ != refused;
 }
 
 void CredentialsCache::StartFetch() {
-  if (fetching_ || clock_.Now() < last_fetch_ + kLeastBetweenFetches) return;
+  if (fetching_ || clock_.Now() < last_fetch_ + kMinFetchInterval) return;
   fetching_ = true;
   if (StartDetached([self = shared_from_this()] { self->Fetch(); }).ok()) return;
   // The process is out of threads, so this one call waits for the fetch.
@@ -36,15 +36,15 @@ void CredentialsCache::StartFetch() {
 
 void CredentialsCache::Fetch() {
   const absl::Time began = clock_.Now();
-  absl::StatusOr<FetchedKeys> fetched = source_.fetch();
+  absl::StatusOr<FetchedKeys> fetched = provider_.fetch();
   MutexLock lock(mutex_);
   last_fetch_ = clock_.Now();
   if (fetched.ok()) {
-    keys_ = std::move(fetched->keys);
+    credentials_ = std::move(fetched->keys);
     refresh_at_ = began + fetched->refresh_after;
     expiry_ = began + fetched->lifetime;
   } else if (last_fetch_ >= expiry_) {
-    keys_ = WithContext(source_.name, fetched.status());
+    credentials_ = WithContext(provider_.name, fetched.status());
   }
   fetching_ = false;
   fetched_.SignalAll();

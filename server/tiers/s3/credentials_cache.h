@@ -1,5 +1,5 @@
-// Keeps keys at hand, and replaces them in the background before they expire, so a slow STS delays
-// no call while the old ones last. Any thread may call it.
+// Caches AWS credentials, and refreshes them in the background before they expire. So a slow STS
+// delays no request while the old credentials are valid. Any thread may call it.
 #pragma once
 
 #include <memory>
@@ -13,28 +13,29 @@
 
 namespace kvloft {
 
-// A fetch under way shares its ownership, so nobody has to wait for one.
+// A running fetch shares ownership of the cache, so that destroying a tier never waits for one.
 class CredentialsCache : public std::enable_shared_from_this<CredentialsCache> {
  public:
-  explicit CredentialsCache(CredentialsProvider source) : source_(std::move(source)) {}
+  explicit CredentialsCache(CredentialsProvider provider) : provider_(std::move(provider)) {}
 
-  const std::string& source_name() const { return source_.name; }
+  const std::string& provider_name() const { return provider_.name; }
 
-  // Waits for a fetch only if it has no usable keys.
+  // Waits for a fetch only if there are no unexpired credentials.
   absl::StatusOr<AwsCredentials> Get();
-  // The server has refused these. True if there are others by the time it returns.
+  // Fetches again because the server has refused these credentials. Returns true if different ones
+  // are available afterwards.
   bool Replace(const AwsCredentials& refused);
 
  private:
   void StartFetch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Fetch();
 
-  const CredentialsProvider source_;
+  const CredentialsProvider provider_;
   const SteadyClock clock_;
   Mutex mutex_;
   CondVar fetched_;
   bool fetching_ ABSL_GUARDED_BY(mutex_) = false;
-  absl::StatusOr<AwsCredentials> keys_ ABSL_GUARDED_BY(mutex_);
+  absl::StatusOr<AwsCredentials> credentials_ ABSL_GUARDED_BY(mutex_);
   absl::Time last_fetch_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::Time refresh_at_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   absl::Time expiry_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();

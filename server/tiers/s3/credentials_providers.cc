@@ -87,7 +87,7 @@ struct WebIdentity {
   std::string session;
 };
 
-absl::Status StsRefusal(const HttpReply& reply, const WebIdentity& identity) {
+absl::Status StatusOfStsError(const HttpReply& reply, const WebIdentity& identity) {
   const std::string code = ParseError(reply.text).code;
   const std::string answer = absl::StrCat("STS answered ", reply.status, " ", code);
   if (reply.status >= 500 || reply.status == 429 || code == "Throttling" ||
@@ -100,7 +100,7 @@ absl::Status StsRefusal(const HttpReply& reply, const WebIdentity& identity) {
 
 absl::StatusOr<FetchedKeys> AssumeRole(HttpClient& http, const Endpoint& sts,
                                        const WebIdentity& identity) {
-  // Read each time, because the kubelet replaces it.
+  // The token is read each time, because the kubelet rotates it.
   KVLOFT_ASSIGN_OR_RETURN(const std::string token, ReadCredentialFile(identity.token_file));
   const std::string form =
       EncodeQuery({{"Action", "AssumeRoleWithWebIdentity"},
@@ -117,9 +117,9 @@ absl::StatusOr<FetchedKeys> AssumeRole(HttpClient& http, const Endpoint& sts,
                  .body = {&body, 1},
                  .stall_limit = kStsStallLimit});
   if (!reply.ok()) return WithContext(sts.Url(), reply.status());
-  if (!reply->succeeded()) return StsRefusal(*reply, identity);
-  KVLOFT_ASSIGN_OR_RETURN(ExpiringKeys role, ParseAssumedRole(reply->text));
-  // By the server's clock alone.
+  if (!reply->succeeded()) return StatusOfStsError(*reply, identity);
+  KVLOFT_ASSIGN_OR_RETURN(ExpiringCredentials role, ParseAssumedRole(reply->text));
+  // The lifetime is measured on the server's clock, so that local skew does not matter.
   const absl::Duration lifetime = role.expiry - reply->date.value_or(absl::Now());
   return FetchedKeys{std::move(role.keys), lifetime / 2, lifetime};
 }
@@ -151,7 +151,7 @@ std::string FirstVariable(std::initializer_list<const char*> names) {
 absl::StatusOr<std::string> FindRegion(const std::string& profile) {
   std::string region = FirstVariable({"AWS_REGION", "AWS_DEFAULT_REGION"});
   if (region.empty() || !profile.empty()) {
-    // What is wrong with the files matters only if the keys come from them.
+    // An error in the files is ignored here. It is reported if the credentials come from them.
     Fields settings = Profile(profile).Read().value_or(Fields());
     if (!settings["region"].empty()) region = settings["region"];
   }

@@ -1,5 +1,6 @@
-// Where AWS's own tools look for keys and a region: the variables, the shared files and web
-// identity. It never asks an instance's or a container's metadata service.
+// Finds credentials, the region and endpoints where AWS's own tools look: in environment variables,
+// the shared files and a web identity. It never asks an instance's or a container's metadata
+// service. Any thread may call these functions.
 #pragma once
 
 #include <functional>
@@ -21,22 +22,22 @@ struct FetchedKeys {
 };
 
 struct CredentialsProvider {
-  std::string name;  // For people.
-  // May wait for a file or for STS.
+  std::string name;  // Names the provider in error messages.
+  // It may block on a file or on STS.
   std::function<absl::StatusOr<FetchedKeys>()> fetch;
 };
 
-// The first of these variables that is set and not empty, or else "".
+// Returns the first of these environment variables that is set and not empty, or else "".
 std::string FirstVariable(std::initializer_list<const char*> names);
 
-// In the following, `profile` is the tier's own setting. If it is not empty, it goes before the
-// variables.
+// In the following, `profile` is the tier's own setting. Unless it is empty, it takes precedence
+// over the environment variables.
 
 absl::StatusOr<std::string> FindRegion(const std::string& profile);
-// Such as https://sts.eu-west-1.amazonaws.com, unless one of AWS_ENDPOINT_URL_<SERVICE> and
-// AWS_ENDPOINT_URL is set.
+// Returns AWS_ENDPOINT_URL_<SERVICE> or AWS_ENDPOINT_URL if one is set, and otherwise AWS's own
+// endpoint, such as https://sts.eu-west-1.amazonaws.com.
 absl::StatusOr<Endpoint> FindEndpoint(const std::string& service, const std::string& region);
-// InvalidArgument if there is none.
+// Fails with InvalidArgument if no credentials are configured.
 absl::StatusOr<CredentialsProvider> FindKeySource(const std::string& profile,
                                                   const std::string& region,
                                                   std::shared_ptr<HttpClient> http);

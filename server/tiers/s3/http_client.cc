@@ -25,11 +25,11 @@ namespace {
 constexpr long kBufferBytes = 256 * kKiB;
 constexpr size_t kMaxIdleConnections = 256;
 constexpr uint64_t kMaxHeaderBytes = 64 * kKiB;
-// A server that trickles is given up too.
-constexpr uint64_t kLeastBytesPerSecond = 64 * kKiB;
+// A request also times out if the server trickles at less than this rate.
+constexpr uint64_t kMinBytesPerSecond = 64 * kKiB;
 
-// A call that hangs outlasts main, so OpenSSL must not free its state at exit. It heeds this only
-// before its first use.
+// A thread that hangs in a call outlives main, so OpenSSL must not free its state at exit. This
+// option works only before OpenSSL's first use.
 [[maybe_unused]] const int kOpenSslStays = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
 
 // Walks over spans as if they were one.
@@ -42,7 +42,7 @@ class Cursor {
 
   uint64_t left_bytes() const { return left_bytes_; }
 
-  // Up to `size_bytes`, which is from 1 to left_bytes().
+  // Returns the next span of at most `size_bytes`, which must be from 1 to left_bytes().
   Span Next(size_t size_bytes) {
     for (; current_.empty(); parts_.remove_prefix(1)) current_ = parts_.front();
     const Span next = current_.subspan(0, size_bytes);
@@ -70,8 +70,8 @@ class Exchange {
       : curl_(curl), request_(request), body_(request.body), into_(request.into) {}
 
   absl::StatusOr<HttpReply> Run() {
-    Describe();
-    Limit();
+    SetRequestOptions();
+    SetLimits();
     Set(CURLOPT_READFUNCTION, &Callback<&Exchange::Send>);
     Set(CURLOPT_HEADERFUNCTION, &Callback<&Exchange::ReceiveHeader>);
     Set(CURLOPT_WRITEFUNCTION, &Callback<&Exchange::Receive>);
@@ -109,7 +109,7 @@ class Exchange {
     return now - self.last_moved_ > self.request_.stall_limit ? 1 : 0;
   }
 
-  void Describe() {
+  void SetRequestOptions() {
     Set(CURLOPT_URL, absl::StrCat(request_.endpoint.Url(), request_.target).c_str());
     Set(CURLOPT_PATH_AS_IS, 1L);
     Set(CURLOPT_CUSTOMREQUEST, request_.method.c_str());
@@ -130,10 +130,10 @@ class Exchange {
     if (IsLoopback(request_.endpoint.host)) Set(CURLOPT_PROXY, "");
   }
 
-  void Limit() {
+  void SetLimits() {
     const uint64_t size_bytes = body_.left_bytes() + into_.left_bytes() + request_.max_text_bytes;
     const absl::Duration total =
-        2 * request_.stall_limit + absl::Seconds(size_bytes / kLeastBytesPerSecond);
+        2 * request_.stall_limit + absl::Seconds(size_bytes / kMinBytesPerSecond);
     Set(CURLOPT_TIMEOUT_MS, static_cast<long>(absl::ToInt64Milliseconds(total)));
     Set(CURLOPT_NOSIGNAL, 1L);
     Set(CURLOPT_TCP_KEEPALIVE, 1L);
@@ -253,19 +253,19 @@ HttpClient::HttpClient(std::string ca_file)
 }
 
 absl::StatusOr<HttpReply> HttpClient::Call(const HttpRequest& request) {
-  Connection connection = Take();
+  Connection connection = TakeConnection();
   if (connection == nullptr) return absl::UnavailableError("libcurl did not start");
   if (!ca_file_.empty()) {
     curl_easy_setopt(connection.get(), CURLOPT_CAINFO, ca_file_.c_str());
     curl_easy_setopt(connection.get(), CURLOPT_CAPATH, nullptr);
   }
   absl::StatusOr<HttpReply> reply = Exchange(connection.get(), request).Run();
-  curl_easy_reset(connection.get());  // Forgets the request, and keeps the socket.
-  if (reply.ok()) Return(std::move(connection));
+  curl_easy_reset(connection.get());  // Clears the options, but leaves the socket open.
+  if (reply.ok()) ReturnConnection(std::move(connection));
   return reply;
 }
 
-HttpClient::Connection HttpClient::Take() {
+HttpClient::Connection HttpClient::TakeConnection() {
   {
     MutexLock lock(mutex_);
     if (!idle_.empty()) {
@@ -277,7 +277,7 @@ HttpClient::Connection HttpClient::Take() {
   return Connection(curl_easy_init());
 }
 
-void HttpClient::Return(Connection connection) {
+void HttpClient::ReturnConnection(Connection connection) {
   MutexLock lock(mutex_);
   if (idle_.size() < kMaxIdleConnections) idle_.push_back(std::move(connection));
 }

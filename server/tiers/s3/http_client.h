@@ -1,5 +1,5 @@
-// Blocking HTTP calls over connections that are kept for the next. Any thread may call it, and each
-// call under way has a connection of its own.
+// A blocking HTTP client on libcurl, with a pool of persistent connections. Any thread may call it,
+// and each call in flight has a connection of its own.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +25,7 @@ struct Endpoint {
   std::string Url() const;
 
   bool tls = true;
-  std::string host;  // With its port, unless that is the scheme's own.
+  std::string host;  // Includes the port, unless that is the scheme's default.
 };
 
 struct HttpRequest {
@@ -34,10 +34,10 @@ struct HttpRequest {
   std::string target;  // The path and the query, encoded.
   Fields headers;
   absl::Span<const ConstBytes> body;
-  // Takes the body of a success, if it is given.
+  // If this is not empty, the body of a successful reply is written here.
   absl::Span<const Bytes> into;
   uint64_t max_text_bytes = 64 * kKiB;
-  // How long it may be that no byte moves.
+  // The call fails if no byte is sent or received for this long.
   absl::Duration stall_limit;
 };
 
@@ -46,7 +46,7 @@ struct HttpReply {
 
   int status = 0;
   std::string text;           // The body, unless it went into the request's spans.
-  uint64_t filled_bytes = 0;  // Of those spans.
+  uint64_t filled_bytes = 0;  // How much was written to the request's spans.
   std::optional<absl::Time> date;
   std::string bucket_region;
   bool delete_marker = false;
@@ -54,11 +54,12 @@ struct HttpReply {
 
 class HttpClient {
  public:
-  // `ca_file` holds the authorities to trust, in place of the system's. It may be empty.
+  // `ca_file` holds the certificate authorities to trust. If it is empty, the system's are used.
   explicit HttpClient(std::string ca_file);
 
-  // DeadlineExceeded after a stall, PermissionDenied for a certificate that is not trusted, and
-  // Unavailable for any other failure to get a whole reply within its bounds. Follows no redirect.
+  // Fails with DeadlineExceeded after a stall, with PermissionDenied for an untrusted certificate,
+  // and with Unavailable for any other failure to get a whole reply within the request's limits. An
+  // HTTP error status is not a failure. It follows no redirect.
   absl::StatusOr<HttpReply> Call(const HttpRequest& request);
 
  private:
@@ -67,12 +68,12 @@ class HttpClient {
   };
   using Connection = std::unique_ptr<void, Close>;
 
-  Connection Take();
-  void Return(Connection connection);
+  Connection TakeConnection();
+  void ReturnConnection(Connection connection);
 
   const std::string ca_file_;
   Mutex mutex_;
-  std::vector<Connection> idle_ ABSL_GUARDED_BY(mutex_);  // The warmest last.
+  std::vector<Connection> idle_ ABSL_GUARDED_BY(mutex_);  // The most recently used is last.
 };
 
 }  // namespace kvloft

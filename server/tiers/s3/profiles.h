@@ -1,4 +1,4 @@
-// Reads AWS's shared files, ~/.aws/credentials and ~/.aws/config.
+// Parses AWS's shared files, ~/.aws/credentials and ~/.aws/config. Any thread may call it.
 #pragma once
 
 #include <optional>
@@ -8,8 +8,8 @@
 
 namespace kvloft {
 
-// The settings under [NAME] or [profile NAME], by their names in lower case. Nothing without such a
-// section. Lines that it cannot read are skipped, so no error ever quotes one.
+// Returns the settings under [NAME] or [profile NAME], keyed by their names in lower case, or
+// nothing if there is no such section. Malformed lines are skipped, so no error can quote a secret.
 std::optional<Fields> ParseProfile(absl::string_view text, absl::string_view name);
 
 }  // namespace kvloft

@@ -16,7 +16,8 @@ namespace {
 constexpr size_t kMaxWordBytes = 64;
 constexpr size_t kMaxTokenBytes = 16384;
 
-// Empty unless all of it is well-formed. pugixml expands no entity that a document declares.
+// The document is empty unless the XML is well-formed. pugixml expands no entity that a document
+// declares, so an entity bomb is harmless.
 pugi::xml_document Load(absl::string_view xml) {
   pugi::xml_document document;
   if (!document.load_buffer(xml.data(), xml.size(), pugi::parse_default, pugi::encoding_utf8)) {
@@ -48,7 +49,7 @@ std::string UrlDecoded(absl::string_view text) {
   return decoded;
 }
 
-// Empty for an object that lies outside the prefix.
+// Returns "" for an object outside the prefix.
 std::string NameOf(const pugi::xml_node& object, bool encoded, absl::string_view prefix) {
   const char* const text = object.child_value("Key");
   const std::string key = encoded ? UrlDecoded(text) : text;
@@ -56,10 +57,10 @@ std::string NameOf(const pugi::xml_node& object, bool encoded, absl::string_view
   return absl::ConsumePrefix(&name, prefix) ? std::string(name) : "";
 }
 
-// The element that says where the next page begins, or an empty text on the last page.
+// Returns the token in `element` at which the next page begins, or "" on the last page.
 absl::StatusOr<std::string> NextPage(const pugi::xml_node& listing, const char* element,
                                      const char* call) {
-  // Anything else must not pass for an empty bucket, or for the end of one.
+  // A malformed reply must not be taken for an empty bucket, or for the end of a listing.
   const std::string truncated = Text(listing, "IsTruncated");
   if (truncated == "false") return "";
   if (truncated != "true") {
@@ -117,13 +118,13 @@ AwsError ParseError(absl::string_view xml) {
   return {.code = Word(error, "Code"), .region = Word(error, "Region")};
 }
 
-absl::StatusOr<ExpiringKeys> ParseAssumedRole(absl::string_view xml) {
+absl::StatusOr<ExpiringCredentials> ParseAssumedRole(absl::string_view xml) {
   const pugi::xml_document document = Load(xml);
   const pugi::xml_node node = document.first_element_by_path(
       "AssumeRoleWithWebIdentityResponse/AssumeRoleWithWebIdentityResult/Credentials");
-  ExpiringKeys role{.keys = {.access_key_id = Text(node, "AccessKeyId"),
-                             .secret_access_key = Text(node, "SecretAccessKey"),
-                             .session_token = Text(node, "SessionToken")}};
+  ExpiringCredentials role{.keys = {.access_key_id = Text(node, "AccessKeyId"),
+                                    .secret_access_key = Text(node, "SecretAccessKey"),
+                                    .session_token = Text(node, "SessionToken")}};
   if (!IsWellFormed(role.keys) ||
       !absl::ParseTime(absl::RFC3339_full, Text(node, "Expiration"), &role.expiry, nullptr)) {
     return absl::UnavailableError("the answer holds no credentials; check the STS endpoint");

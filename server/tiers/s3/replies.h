@@ -1,4 +1,4 @@
-// Reads the XML that S3 and STS answer with. Pure functions of bytes that nobody vouches for.
+// Parses the XML replies of S3 and STS. These are pure functions that accept untrusted bytes.
 #pragma once
 
 #include <string>
@@ -12,7 +12,7 @@
 
 namespace kvloft {
 
-// A page of ListObjectsV2. Names lose `prefix`, and those without it are left out.
+// Parses a page of ListObjectsV2. It strips `prefix` from the names, and skips names without it.
 absl::StatusOr<ObjectPage> ParseListing(absl::string_view xml, absl::string_view prefix);
 
 struct ObjectVersion {
@@ -27,11 +27,11 @@ struct VersionPage {
   std::string next;  // The key marker of the next page. Empty on the last.
 };
 
-// A page of ListObjectVersions, with names as in ParseListing.
+// Parses a page of ListObjectVersions, and treats names as ParseListing does.
 absl::StatusOr<VersionPage> ParseVersions(absl::string_view xml, absl::string_view prefix);
 
-// Each is a short word, or empty. The rest of an error may quote the request and so its token, and
-// is never read.
+// Each field passes IsWord or is empty. The rest of an error reply is never read, because it may
+// quote the request and so its session token.
 struct AwsError {
   std::string code;
   std::string region;  // The bucket's, if the request named another.
@@ -39,17 +39,17 @@ struct AwsError {
 
 AwsError ParseError(absl::string_view xml);
 
-struct ExpiringKeys {
+struct ExpiringCredentials {
   AwsCredentials keys;
   absl::Time expiry;
 };
 
-// The answer to AssumeRoleWithWebIdentity.
-absl::StatusOr<ExpiringKeys> ParseAssumedRole(absl::string_view xml);
+// Parses the reply to AssumeRoleWithWebIdentity.
+absl::StatusOr<ExpiringCredentials> ParseAssumedRole(absl::string_view xml);
 
-// Whether it may be a region or an error's code, and so stand in a host name or a message.
+// Whether the text could be a region or an error code, and so is safe in a host name or a message.
 bool IsWord(absl::string_view text);
-// Whether the keys are there, and can stand in a header.
+// Whether both keys are present, and the parts that go into HTTP headers are safe there.
 bool IsWellFormed(const AwsCredentials& keys);
 
 }  // namespace kvloft

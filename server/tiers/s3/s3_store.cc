@@ -26,18 +26,18 @@ constexpr absl::Duration kFirstBackoff = absl::Milliseconds(50);
 // A page of 1,000 of the longest keys, each byte encoded as three.
 constexpr uint64_t kMaxListingBytes = 4 * kMiB;
 constexpr size_t kMaxPrefixBytes = 512;
-constexpr absl::Duration kRoundTripPatience = absl::Seconds(2);
+constexpr absl::Duration kProbeDeleteTimeout = absl::Seconds(2);
 
 bool IsOneOf(absl::string_view code, std::initializer_list<absl::string_view> codes) {
   return std::ranges::find(codes, code) != codes.end();
 }
 
-bool RefusesKeys(absl::string_view code) {
+bool RejectsCredentials(absl::string_view code) {
   return IsOneOf(code, {"ExpiredToken", "TokenRefreshRequired", "InvalidToken", "InvalidTokenId",
                         "InvalidAccessKeyId", "SignatureDoesNotMatch"});
 }
 
-// From a half to the whole of a limit that doubles, so that throttled daemons drift apart.
+// Exponential backoff with jitter, so that throttled daemons do not retry in step.
 absl::Duration Backoff(int attempt) {
   std::random_device random;
   return kFirstBackoff * (1 << (attempt - 1)) * std::uniform_real_distribution(0.5, 1.0)(random);
@@ -57,16 +57,16 @@ struct Operation {
   std::string method;
   std::string key;  // Empty for the bucket itself.
   Fields query;
-  HttpRequest http;  // Its headers, spans and bound. The rest is filled in.
+  HttpRequest http;  // Only the headers, spans and size limit. Bucket::Signed sets the rest.
 };
 
 class Bucket final : public ObjectStore {
  public:
-  // Nothing in `options` is left out any more.
+  // The endpoint, region and addressing in `options` must be filled in.
   Bucket(S3Options options, std::shared_ptr<HttpClient> http, CredentialsProvider keys)
       : options_(std::move(options)),
         http_(std::move(http)),
-        keys_(std::make_shared<CredentialsCache>(std::move(keys))),
+        credentials_(std::make_shared<CredentialsCache>(std::move(keys))),
         endpoint_(*options_.endpoint) {
     if (options_.addressing == Addressing::kVirtualHost) {
       endpoint_.host = absl::StrCat(options_.url.bucket, ".", endpoint_.host);
@@ -96,7 +96,7 @@ class Bucket final : public ObjectStore {
   }
 
   absl::StatusOr<ObjectPage> List(const std::string& folder, const std::string& page) override {
-    // Encoded, because a foreign key may hold characters that XML cannot.
+    // The keys are URL-encoded, because a foreign key may hold characters that XML cannot.
     Fields query = {{"list-type", "2"},
                     {"encoding-type", "url"},
                     {"prefix", KeyOf(folder.empty() ? "" : folder + "/")}};
@@ -110,7 +110,8 @@ class Bucket final : public ObjectStore {
   }
 
   // If versioning is enabled or suspended, a plain DELETE only hides the object behind a delete
-  // marker. The answer says so, and thus other buckets need no further request or permission.
+  // marker. The reply says so, and therefore an unversioned bucket needs no further request or
+  // permission.
   absl::Status Delete(const std::string& name) override {
     if (!versioned_) {
       absl::Status status = Run({.method = "DELETE", .key = KeyOf(name)}).status();
@@ -124,7 +125,7 @@ class Bucket final : public ObjectStore {
 
   absl::StatusOr<ObjectPage> ListRemnants(const std::string& folder,
                                           const std::string& page) override {
-    KVLOFT_RETURN_IF_ERROR(LearnVersioning());
+    KVLOFT_RETURN_IF_ERROR(DetectVersioning());
     if (!versioned_) return ObjectPage();
     KVLOFT_ASSIGN_OR_RETURN(VersionPage listed, ListVersions(folder + "/", page));
     ObjectPage remnants{.next = std::move(listed.next)};
@@ -139,26 +140,28 @@ class Bucket final : public ObjectStore {
   }
 
   size_t parallel_reads() const override { return options_.parallel_reads; }
-  // Each request costs the server time, and the load a round trip once all connections are busy.
+  // Large reads need fewer requests. Each request costs the server time, and costs the load a round
+  // trip once all connections are busy.
   uint64_t max_read_bytes() const override { return 16 * kMiB; }
 
  private:
   struct Attempt {
-    absl::StatusOr<HttpReply> reply;  // Only a success.
-    bool again = false;
+    absl::StatusOr<HttpReply> reply;  // An HTTP error has been turned into a status.
+    bool retry = false;
   };
 
   std::string KeyOf(const std::string& name) const { return options_.url.prefix + name; }
 
-  // The tier's round trip at start-up ends in a delete, so waiting for that saves making another.
+  // Only a delete reveals versioning. The probe at start-up ends with one, so waiting for it saves
+  // a write and a delete.
   bool WaitForADelete() {
     MutexLock lock(mutex_);
-    while (!last_deleted_ && has_deleted_.WaitFor(mutex_, kRoundTripPatience)) {
+    while (!last_deleted_ && has_deleted_.WaitFor(mutex_, kProbeDeleteTimeout)) {
     }
     return last_deleted_.has_value();
   }
 
-  absl::Status LearnVersioning() {
+  absl::Status DetectVersioning() {
     if (!versioned_ && !WaitForADelete()) KVLOFT_RETURN_IF_ERROR(TryWriting(*this));
     if (versioned_ || IsAws(endpoint_)) return absl::OkStatus();
     // While versioning is suspended, MinIO tells of a delete marker only when the object is read.
@@ -174,8 +177,8 @@ class Bucket final : public ObjectStore {
     return absl::OkStatus();
   }
 
-  // Of the names that start with `start`. An object's latest version comes first, and those that do
-  // not fit on its page are not on the next either.
+  // Lists the versions of the names that begin with `start`, the latest of each object first. The
+  // next page starts at the next object, so versions that do not fit on their page are skipped.
   absl::StatusOr<VersionPage> ListVersions(const std::string& start, const std::string& page) {
     Fields query = {{"versions", ""}, {"encoding-type", "url"}, {"prefix", KeyOf(start)}};
     if (!page.empty()) query["key-marker"] = page;
@@ -187,7 +190,7 @@ class Bucket final : public ObjectStore {
     return listed;
   }
 
-  // A PUT that was repeated has left several.
+  // Deletes every version of an object. A retried PUT may have left several.
   absl::Status DeleteVersions(const std::string& name) {
     for (int pages = 0; pages < kMaxAttempts; ++pages) {
       KVLOFT_ASSIGN_OR_RETURN(VersionPage listed, ListVersions(name, ""));
@@ -204,12 +207,12 @@ class Bucket final : public ObjectStore {
     return absl::UnavailableError(absl::StrCat(KeyOf(name), " has yet more versions to delete"));
   }
 
-  // Every operation may be repeated, since no name is used twice.
+  // Retries the operation as needed. All operations are idempotent, because no name is used twice.
   absl::StatusOr<HttpReply> Run(const Operation& operation) {
     for (int attempts = 1, stalls = 0;; ++attempts) {
       Attempt attempt = Try(operation);
       if (absl::IsDeadlineExceeded(attempt.reply.status())) ++stalls;
-      if (!attempt.again || attempts == kMaxAttempts || stalls == kMaxStalls) {
+      if (!attempt.retry || attempts == kMaxAttempts || stalls == kMaxStalls) {
         return std::move(attempt.reply);
       }
       absl::SleepFor(Backoff(attempts));
@@ -217,7 +220,7 @@ class Bucket final : public ObjectStore {
   }
 
   Attempt Try(const Operation& operation) {
-    const absl::StatusOr<AwsCredentials> keys = keys_->Get();
+    const absl::StatusOr<AwsCredentials> keys = credentials_->Get();
     if (!keys.ok()) return {keys.status(), absl::IsUnavailable(keys.status())};
     absl::StatusOr<HttpReply> reply = http_->Call(Signed(operation, *keys));
     if (!reply.ok()) {
@@ -227,12 +230,12 @@ class Bucket final : public ObjectStore {
     if (reply->delete_marker) versioned_ = true;
     if (reply->succeeded()) return {std::move(reply)};
     const AwsError error = ParseError(reply->text);
-    const absl::Status refusal = Refusal(operation, *reply, error);
+    const absl::Status refusal = StatusOfError(operation, *reply, error);
     if (error.code == "RequestTimeTooSkewed" && reply->date) {
       skew_seconds_ = absl::ToInt64Seconds(*reply->date - absl::Now());
     }
-    return {refusal,
-            RefusesKeys(error.code) ? keys_->Replace(*keys) : absl::IsUnavailable(refusal)};
+    return {refusal, RejectsCredentials(error.code) ? credentials_->Replace(*keys)
+                                                    : absl::IsUnavailable(refusal)};
   }
 
   HttpRequest Signed(const Operation& operation, const AwsCredentials& keys) const {
@@ -242,7 +245,8 @@ class Bucket final : public ObjectStore {
                       .query = EncodeQuery(operation.query),
                       .headers = operation.http.headers};
     signable.headers["host"] = endpoint_.host;
-    // Whatever is stored has checksums of its own, and SHA-256 would take a core for each GB/s.
+    // The body is not hashed: stored data has its own checksums, and SHA-256 would take a core for
+    // each GB/s.
     if (operation.method == "PUT") signable.payload_hash = kUnsignedPayload;
     HttpRequest request = operation.http;
     request.method = operation.method;
@@ -254,8 +258,8 @@ class Bucket final : public ObjectStore {
     return request;
   }
 
-  absl::Status Refusal(const Operation& operation, const HttpReply& reply,
-                       const AwsError& error) const {
+  absl::Status StatusOfError(const Operation& operation, const HttpReply& reply,
+                             const AwsError& error) const {
     const std::string& code = error.code;
     const std::string& bucket = options_.url.bucket;
     const auto refusal = [&](absl::StatusCode status, const auto&... remedy) {
@@ -276,7 +280,8 @@ class Bucket final : public ObjectStore {
                      "'; create it, or correct url");
     }
     if (reply.status == 404 && !operation.key.empty() && operation.method != "PUT") {
-      // A gateway that restarts says 404 too, and a pack that is taken for gone gets deleted.
+      // A restarting gateway also answers 404, and a pack that is taken for missing would be
+      // deleted.
       return refusal(IsOneOf(code, {"NoSuchKey", "NoSuchVersion"}) ? kNotFound : kUnavailable);
     }
     if (reply.status == 416) return refusal(kDataLoss, ": ", operation.key, " ends too soon");
@@ -285,20 +290,21 @@ class Bucket final : public ObjectStore {
       return refusal(kInvalidArgument, ": the bucket is not in ", options_.region,
                      "; set region=", region);
     }
-    if (RefusesKeys(code)) {
+    if (RejectsCredentials(code)) {
       return refusal(kPermissionDenied, ": it refuses the credentials; check ",
-                     keys_->source_name());
+                     credentials_->provider_name());
     }
     if (operation.is_about_versions()) {
       return refusal(kPermissionDenied, ": the bucket has versioning, and keeps the versions of ",
                      operation.key.empty() ? "what is deleted" : operation.key, "; allow ",
-                     keys_->source_name(), " s3:ListBucketVersions and s3:DeleteObjectVersion in ",
-                     options_.url.Text(), " and lift any Object Lock, or use a bucket that has ",
+                     credentials_->provider_name(),
+                     " s3:ListBucketVersions and s3:DeleteObjectVersion in ", options_.url.Text(),
+                     " and lift any Object Lock, or use a bucket that has ",
                      "never had versioning");
     }
     if (reply.status == 401 || reply.status == 403) {
       return refusal(kPermissionDenied, " to a ", operation.method, "; allow ",
-                     keys_->source_name(), " to list, get, put and delete in ",
+                     credentials_->provider_name(), " to list, get, put and delete in ",
                      options_.url.Text());
     }
     return refusal(kInvalidArgument, "; check url, endpoint, region and addressing");
@@ -306,21 +312,24 @@ class Bucket final : public ObjectStore {
 
   const S3Options options_;
   const std::shared_ptr<HttpClient> http_;
-  const std::shared_ptr<CredentialsCache> keys_;
-  // Neither changes after construction. One of them names the bucket.
+  const std::shared_ptr<CredentialsCache> credentials_;
+  // The bucket's name is in the host or in the root path. Neither changes after construction.
   Endpoint endpoint_;
   std::string root_;
-  // How far the server's clock is ahead, as of its last complaint.
+  // How far the server's clock is ahead of ours, as of its last RequestTimeTooSkewed.
   std::atomic<int64_t> skew_seconds_ = 0;
-  // Whether an answer has told of a delete marker. A bucket can never be rid of versioning.
+  // Whether a reply has mentioned a delete marker. Versioning can be suspended but never removed,
+  // so this is never reset.
   std::atomic<bool> versioned_ = false;
   Mutex mutex_;
   CondVar has_deleted_;
-  // Nothing before the first delete, and empty once the object has been checked for a marker.
+  // The last deleted name. It is unset before the first delete, and "" once the object has been
+  // checked for a delete marker.
   std::optional<std::string> last_deleted_ ABSL_GUARDED_BY(mutex_);
 };
 
-// AWS prefers a host for each bucket, but its certificate covers only a plain label.
+// AWS prefers virtual-host addressing, but its wildcard certificate covers only a bucket name that
+// is one plain DNS label.
 Addressing UsualAddressing(const Endpoint& endpoint, absl::string_view bucket) {
   const bool plain_label = std::ranges::all_of(
       bucket, [](char c) { return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-'; });

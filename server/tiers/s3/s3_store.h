@@ -1,4 +1,6 @@
-// The object store of a bucket on AWS S3, Ceph's gateway, MinIO or the like.
+// An ObjectStore in a bucket on AWS S3, Ceph's gateway, MinIO or the like. Each call becomes a
+// signed HTTP request (sigv4.h, http_client.h) on the calling thread, which is retried with
+// exponential backoff. Any thread may call the store.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +27,7 @@ struct S3Url {
 
 enum class Addressing : uint8_t { kPath, kVirtualHost };
 
-// What is left out is looked for where AWS's own tools look.
+// An option that is left empty is looked up where AWS's own tools look.
 struct S3Options {
   S3Url url;
   std::optional<Endpoint> endpoint;
@@ -33,18 +35,18 @@ struct S3Options {
   std::optional<Addressing> addressing;
   std::string ca_file;
   std::string profile;
-  // More would save round trips, but they cost a server more for each byte.
+  // More would save round trips, but would cost the server more for each byte.
   size_t parallel_reads = 48;
-  // How long it may be that no byte moves. A read is tried again after half of it.
+  // How long a request may make no progress. A read is retried after half of this.
   absl::Duration timeout = absl::Seconds(10);
 };
 
 struct S3Store {
   std::unique_ptr<ObjectStore> objects;
-  std::string detail;  // For people: where it lies.
+  std::string detail;  // Tells users where the bucket lies.
 };
 
-// Makes no call to the server. InvalidArgument without credentials.
+// Makes no call to the server. Fails with InvalidArgument if it finds no credentials.
 absl::StatusOr<S3Store> OpenS3Store(S3Options options);
 
 }  // namespace kvloft

@@ -1,4 +1,4 @@
-// `type=s3`.
+// The tier type `s3`: a shared tier (server/tiers/shared/shared_tier.h) in a bucket.
 #pragma once
 
 #include "server/tiers/s3/s3_store.h"
@@ -8,7 +8,7 @@ namespace kvloft {
 
 TierType S3Type();
 
-// The objects under a tier of this type.
+// Opens the bucket that an `s3` tier's settings name, without a tier on top of it.
 absl::StatusOr<S3Store> OpenBucket(const TierConfig& config);
 
 }  // namespace kvloft

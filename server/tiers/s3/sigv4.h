@@ -1,4 +1,4 @@
-// AWS Signature Version 4, as S3 takes it.
+// Signs S3 requests with AWS Signature Version 4. These are pure functions.
 //
 // libcurl can sign, but 7.88 neither sorts a query nor sends x-amz-content-sha256, and always uses
 // the local clock.
@@ -12,7 +12,7 @@
 
 namespace kvloft {
 
-// No part of it may reach a log, an error or the status.
+// These are secrets, and must never reach a log, an error message or the status.
 struct AwsCredentials {
   std::string access_key_id;
   std::string secret_access_key;
@@ -21,14 +21,14 @@ struct AwsCredentials {
   friend bool operator==(const AwsCredentials&, const AwsCredentials&) = default;
 };
 
-// By name. Those of headers are in lower case.
+// Headers, query parameters or settings, by name. Header names are in lower case.
 using Fields = std::map<std::string, std::string>;
 
 inline constexpr char kEmptyPayloadHash[] =
     "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
 inline constexpr char kUnsignedPayload[] = "UNSIGNED-PAYLOAD";
 
-// Both give the canonical form, which is also the one to send.
+// Both return SigV4's canonical form, which is also the form to send.
 std::string EncodePath(absl::string_view path);
 std::string EncodeQuery(const Fields& query);
 
@@ -40,7 +40,7 @@ struct Signable {
   std::string payload_hash = kEmptyPayloadHash;
 };
 
-// The request's headers, and those that sign it.
+// Returns the request's headers together with those that carry the signature.
 Fields SignedHeaders(const Signable& request, const AwsCredentials& keys, absl::string_view region,
                      absl::Time now);
 

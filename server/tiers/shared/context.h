@@ -1,4 +1,5 @@
-// What every part of one shared tier works on. Any thread may use it.
+// The state and the thread pools that the parts of one shared tier have in common. Any thread may
+// use it.
 #pragma once
 
 #include <cstdint>
@@ -14,43 +15,43 @@
 
 namespace kvloft {
 
-// Wakes the one thread that keeps the catalog and the store in step.
+// An auto-reset event that wakes the SyncLoop's thread.
 class Wakeup {
  public:
-  void Ring() {
+  void Notify() {
     MutexLock lock(mutex_);
-    rung_ = true;
+    notified_ = true;
     changed_.Signal();
   }
 
-  // A ring since the last wait counts.
-  void Wait(absl::Duration at_most) {
+  // Returns at once if Notify has been called since the last wait.
+  void Wait(absl::Duration limit) {
     MutexLock lock(mutex_);
-    if (!rung_ && at_most > absl::ZeroDuration()) changed_.WaitFor(mutex_, at_most);
-    rung_ = false;
+    if (!notified_ && limit > absl::ZeroDuration()) changed_.WaitFor(mutex_, limit);
+    notified_ = false;
   }
 
  private:
   Mutex mutex_;
   CondVar changed_;
-  bool rung_ ABSL_GUARDED_BY(mutex_) = false;
+  bool notified_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 struct SharedTierContext {
   const std::unique_ptr<ObjectStore> store;
   const bool read_only;
   const absl::Duration poll;
-  // How long a file may be seen unfinished before its writer counts as dead. Each daemon measures
-  // it on its own steady clock. To be wrong costs that file, and nothing else.
+  // How long a file may stay unfinished before its writer is presumed dead. Each daemon measures
+  // this on its own steady clock. A wrong guess loses that one file, and nothing else.
   const absl::Duration grace;
 
   Catalog catalog;
   Identity identity;
   SteadyClock clock;
-  Wakeup bell;
+  Wakeup wakeup;
   DetachedThreadPool readers{"kvloft-get", store->parallel_reads()};
   DetachedThreadPool writers{"kvloft-put", 16};
-  DetachedThreadPool chores{"kvloft-shared", 32};
+  DetachedThreadPool background_pool{"kvloft-shared", 32};
 };
 
 }  // namespace kvloft

@@ -11,12 +11,13 @@
 namespace kvloft {
 namespace {
 
-// The state of one ForEach. Helpers that begin after it has returned find nothing left to do.
-class Loop {
+// The state of one ForEach. A task that starts after ForEach has returned finds no item left.
+class ParallelFor {
  public:
-  Loop(size_t count, absl::FunctionRef<absl::Status(size_t)> each) : count_(count), each_(each) {}
+  ParallelFor(size_t count, absl::FunctionRef<absl::Status(size_t)> each)
+      : count_(count), each_(each) {}
 
-  void Help() {
+  void RunItems() {
     mutex_.Lock();
     while (next_ < count_ && status_.ok()) {
       const size_t index = next_++;
@@ -31,7 +32,7 @@ class Loop {
   }
 
   absl::Status Finish() {
-    Help();
+    RunItems();
     MutexLock lock(mutex_);
     while (running_ > 0) idle_.Wait(mutex_);
     return status_;
@@ -49,15 +50,16 @@ class Loop {
 
 }  // namespace
 
-absl::Status DetachedThreadPool::Start(std::weak_ptr<void> owner, size_t least_threads) {
-  owner_ = std::move(owner);
+absl::Status DetachedThreadPool::Start(const std::shared_ptr<DetachedThreadPool>& self,
+                                       size_t min_threads) {
+  self_ = self;
   MutexLock lock(mutex_);
-  while (threads_ < least_threads) KVLOFT_RETURN_IF_ERROR(AddThread());
+  while (threads_ < min_threads) KVLOFT_RETURN_IF_ERROR(AddThread());
   return absl::OkStatus();
 }
 
 absl::Status DetachedThreadPool::AddThread() {
-  KVLOFT_RETURN_IF_ERROR(StartDetached([this, owner = owner_.lock()] { Run(); }));
+  KVLOFT_RETURN_IF_ERROR(StartDetached([this, self = self_.lock()] { Run(); }));
   ++threads_;
   return absl::OkStatus();
 }
@@ -71,16 +73,16 @@ void DetachedThreadPool::Post(Task task) {
 
 absl::Status DetachedThreadPool::ForEach(size_t count,
                                          absl::FunctionRef<absl::Status(size_t)> each) {
-  const auto loop = std::make_shared<Loop>(count, each);
+  const auto loop = std::make_shared<ParallelFor>(count, each);
   for (size_t helpers = 1; helpers < std::min(count, max_threads_); ++helpers) {
-    Post([loop] { loop->Help(); });
+    Post([loop] { loop->RunItems(); });
   }
   return loop->Finish();
 }
 
-void DetachedThreadPool::Stop(absl::Duration patience) {
+void DetachedThreadPool::Stop(absl::Duration timeout) {
   const SteadyClock clock;
-  const absl::Time deadline = clock.Now() + patience;
+  const absl::Time deadline = clock.Now() + timeout;
   queue_.Close();
   MutexLock lock(mutex_);
   while (threads_ > 0 && ended_.WaitFor(mutex_, deadline - clock.Now())) {
@@ -90,11 +92,11 @@ void DetachedThreadPool::Stop(absl::Duration patience) {
 void DetachedThreadPool::Run() {
   pthread_setname_np(pthread_self(), name_.c_str());
   queue_.Serve();
-  while (!Retire()) queue_.Serve();
+  while (!TryExitThread()) queue_.Serve();
 }
 
-// False if a task has come since the queue was found empty.
-bool DetachedThreadPool::Retire() {
+// Returns false if a task has been posted since the queue was found empty.
+bool DetachedThreadPool::TryExitThread() {
   MutexLock lock(mutex_);
   if (!queue_.empty()) return false;
   if (--threads_ == 0) ended_.SignalAll();

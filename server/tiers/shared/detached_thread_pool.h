@@ -1,5 +1,6 @@
-// Threads for calls that may never return. Most are made as they are needed, and nothing ever
-// joins them. Any thread may post.
+// A thread pool for storage calls that may never return, such as those on a dead NFS mount. Threads
+// start on demand and are never joined, so a hung call cannot block shutdown. Any thread may call
+// it.
 #pragma once
 
 #include <cstddef>
@@ -22,27 +23,28 @@ class DetachedThreadPool {
   DetachedThreadPool(std::string name, size_t max_threads)
       : name_(std::move(name)), max_threads_(max_threads) {}
 
-  // Call it first. It starts the threads that go on with the tasks when the process can start no
-  // more. Each thread keeps `owner`, which must own this object, alive until it ends.
-  absl::Status Start(std::weak_ptr<void> owner, size_t least_threads);
+  // Must be called first. Starts `min_threads`, which carry on with the tasks if the process can
+  // start no more. Each thread holds a copy of `self` until it ends. So `self` should be an
+  // aliasing pointer to this pool that owns everything which the tasks use.
+  absl::Status Start(const std::shared_ptr<DetachedThreadPool>& self, size_t min_threads);
 
-  // Tasks begin in the order given. Callers bound how much they post.
+  // Tasks start in the order posted. The queue is unbounded, so callers limit what they post.
   void Post(Task task);
-  // Runs `each` for 0 to `count` - 1 side by side, and returns when all have. Gives a failure if
-  // there was one, after which no more are begun.
+  // A parallel for loop over 0 to `count` - 1, in which the calling thread takes part. After a
+  // failure no more items start. Returns the first failure, once all started items have ended.
   absl::Status ForEach(size_t count, absl::FunctionRef<absl::Status(size_t)> each);
 
-  // Lets the threads end once nothing is queued. Waits for that, but no longer than `patience`.
-  void Stop(absl::Duration patience);
+  // Lets the threads end once the queue is empty, and waits up to `timeout` for them.
+  void Stop(absl::Duration timeout);
 
  private:
   absl::Status AddThread() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Run();
-  bool Retire();
+  bool TryExitThread();
 
   const std::string name_;
   const size_t max_threads_;
-  std::weak_ptr<void> owner_;
+  std::weak_ptr<DetachedThreadPool> self_;
 
   TaskQueue queue_;
   Mutex mutex_;  // Held around each push, so that no task is left to a thread that is ending.

@@ -10,46 +10,46 @@ namespace kvloft {
 namespace {
 
 constexpr size_t kPacksAtATime = 512;
-// More are left to the next sweep.
-constexpr size_t kMaxStrays = size_t{1} << 20;
-// Sweeps for mere doubt take at most this part of the time.
-constexpr int kPausePerSweepTime = 20;
-// The other threads stay free for polls.
+// Orphans beyond this are left to the next reconciliation.
+constexpr size_t kMaxOrphans = size_t{1} << 20;
+// A reconciliation that the catalog asks for waits this many times as long as the last one took.
+constexpr int kPausePerReconcileTime = 20;
+// This leaves the rest of the background pool free for polls.
 constexpr size_t kRemnantsAtATime = 16;
 
 }  // namespace
 
 absl::StatusOr<bool> GarbageCollector::DeleteSome() {
-  const std::vector<PackName> doomed = context_.catalog.Doomed(kPacksAtATime);
-  std::vector<absl::Status> deleted(doomed.size());
-  KVLOFT_RETURN_IF_ERROR(context_.chores.ForEach(doomed.size(), [&](size_t i) {
-    if (!context_.read_only) deleted[i] = context_.store->Delete(doomed[i].Path());
+  const std::vector<PackName> packs = context_.catalog.PendingDeletes(kPacksAtATime);
+  std::vector<absl::Status> deleted(packs.size());
+  KVLOFT_RETURN_IF_ERROR(context_.background_pool.ForEach(packs.size(), [&](size_t i) {
+    if (!context_.read_only) deleted[i] = context_.store->Delete(packs[i].Path());
     if (deleted[i].ok())
-      context_.catalog.NoteDeleted(doomed[i].id, /*publish=*/!context_.read_only);
+      context_.catalog.RecordDeleted(packs[i].id, /*publish=*/!context_.read_only);
     return absl::IsDeadlineExceeded(deleted[i]) ? deleted[i] : absl::OkStatus();
   }));
   absl::Status status;
   uint64_t stuck_bytes = 0;
-  for (size_t i = 0; i < doomed.size(); ++i) {
+  for (size_t i = 0; i < packs.size(); ++i) {
     status.Update(deleted[i]);
-    if (!deleted[i].ok()) stuck_bytes += doomed[i].size_bytes();
+    if (!deleted[i].ok()) stuck_bytes += packs[i].size_bytes();
   }
   context_.catalog.SetStuckBytes(stuck_bytes);
   if (!status.ok()) return status;
-  if (doomed.size() == kPacksAtATime) return false;
-  KVLOFT_RETURN_IF_ERROR(FinishSweep());
+  if (packs.size() == kPacksAtATime) return false;
+  KVLOFT_RETURN_IF_ERROR(FinishReconcile());
   return true;
 }
 
 absl::Status GarbageCollector::ExamineUnfinished() {
   std::vector<PackName> packs = context_.catalog.Unfinished(context_.grace, kPacksAtATime);
   const size_t overdue = packs.size();
-  for (; packs.size() < kPacksAtATime && !new_strays_.empty(); new_strays_.pop_back()) {
-    packs.push_back(new_strays_.back());
+  for (; packs.size() < kPacksAtATime && !new_orphans_.empty(); new_orphans_.pop_back()) {
+    packs.push_back(new_orphans_.back());
   }
-  KVLOFT_RETURN_IF_ERROR(context_.chores.ForEach(
+  KVLOFT_RETURN_IF_ERROR(context_.background_pool.ForEach(
       packs.size(), [&](size_t i) { return Examine(packs[i], /*overdue=*/i < overdue); }));
-  if (packs.size() == kPacksAtATime) context_.bell.Ring();
+  if (packs.size() == kPacksAtATime) context_.wakeup.Notify();
   return absl::OkStatus();
 }
 
@@ -57,10 +57,11 @@ absl::Status GarbageCollector::Examine(const PackName& name, bool overdue) {
   absl::StatusOr<PackContents> contents = ReadFooter(*context_.store, name);
   if (contents.ok()) {
     context_.catalog.Adopt(std::make_shared<PackContents>(*std::move(contents)));
-  } else if (!IsAboutTheFile(contents.status())) {
+  } else if (!IsFileError(contents.status())) {
     return contents.status();
   } else if (absl::IsInvalidArgument(contents.status())) {
-    context_.catalog.NoteDeleted(name.id, /*publish=*/false);  // Another version's, so it stays.
+    // Another version's file is left alone.
+    context_.catalog.RecordDeleted(name.id, /*publish=*/false);
   } else if (overdue) {
     context_.catalog.MarkForDeletion(name.id, Change::kDiscarded);
   }
@@ -76,55 +77,55 @@ bool GarbageCollector::BeforePoll() {
 absl::Status GarbageCollector::AfterPoll() {
   const absl::Time now = context_.clock.Now();
   if (found_before_poll_) {
-    const Strays strays = *std::exchange(found_before_poll_, std::nullopt);
-    std::shared_ptr<const PurgeLedger> purges = std::exchange(sweeping_for_, nullptr);
-    sweep_took_ = now - sweep_began_;
-    if (!strays.ok()) {
-      next_sweep_ = now + context_.grace;
-      return strays.status();
+    const Orphans orphans = *std::exchange(found_before_poll_, std::nullopt);
+    std::shared_ptr<const PurgeLedger> purges = std::exchange(listing_for_, nullptr);
+    reconcile_took_ = now - reconcile_began_;
+    if (!orphans.ok()) {
+      next_reconcile_ = now + context_.grace;
+      return orphans.status();
     }
-    context_.catalog.EndSweep(*strays);
-    new_strays_.assign(strays->begin(), strays->end());
-    if (strays->size() == kMaxStrays) {
-      SweepSoon();
+    context_.catalog.EndReconcile(*orphans);
+    new_orphans_.assign(orphans->begin(), orphans->end());
+    if (orphans->size() == kMaxOrphans) {
+      ReconcileSoon();
     } else {
       listed_for_ = std::move(purges);
     }
   }
-  if (context_.catalog.TakeDoubt()) {
-    next_sweep_ =
-        std::min(next_sweep_, now + std::max(context_.grace, kPausePerSweepTime * sweep_took_));
+  if (context_.catalog.TakeNeedsReconcile()) {
+    next_reconcile_ = std::min(
+        next_reconcile_, now + std::max(context_.grace, kPausePerReconcileTime * reconcile_took_));
   }
-  if (sweeping_for_ == nullptr && now >= next_sweep_) BeginSweep();
+  if (listing_for_ == nullptr && now >= next_reconcile_) BeginReconcile();
   return absl::OkStatus();
 }
 
-void GarbageCollector::BeginSweep() {
-  next_sweep_ = absl::InfiniteFuture();
-  sweep_began_ = context_.clock.Now();
-  sweeping_for_ = context_.catalog.rules()->purges;
-  context_.catalog.BeginSweep();
-  context_.chores.Post([this] {
-    Strays strays = FindStrays();
+void GarbageCollector::BeginReconcile() {
+  next_reconcile_ = absl::InfiniteFuture();
+  reconcile_began_ = context_.clock.Now();
+  listing_for_ = context_.catalog.rules()->purges;
+  context_.catalog.BeginReconcile();
+  context_.background_pool.Post([this] {
+    Orphans orphans = FindOrphans();
     MutexLock lock(mutex_);
-    found_ = std::move(strays);
-    context_.bell.Ring();
+    found_ = std::move(orphans);
+    context_.wakeup.Notify();
   });
 }
 
-GarbageCollector::Strays GarbageCollector::FindStrays() {
-  std::vector<PackName> strays;
+GarbageCollector::Orphans GarbageCollector::FindOrphans() {
+  std::vector<PackName> orphans;
   KVLOFT_RETURN_IF_ERROR(ForEachName(*context_.store, kPackFolder, [&](const std::string& path) {
     const std::optional<PackName> name = PackName::Parse(path);
-    if (name && !context_.catalog.NoteListed(name->id) && strays.size() < kMaxStrays) {
-      strays.push_back(*name);
+    if (name && !context_.catalog.RecordListed(name->id) && orphans.size() < kMaxOrphans) {
+      orphans.push_back(*name);
     }
   }));
-  return strays;
+  return orphans;
 }
 
-// Remnants come last, because every deletion may leave one, also another daemon's.
-absl::Status GarbageCollector::FinishSweep() {
+// Remnants are erased last, because any daemon's deletion may leave one.
+absl::Status GarbageCollector::FinishReconcile() {
   std::optional<absl::Status> erased;
   {
     MutexLock lock(mutex_);
@@ -133,25 +134,25 @@ absl::Status GarbageCollector::FinishSweep() {
   if (erased) {
     std::shared_ptr<const PurgeLedger> purges = std::exchange(erasing_for_, nullptr);
     if (erased->ok()) {
-      swept_for_ = std::move(purges);
+      reconciled_for_ = std::move(purges);
     } else {
-      next_sweep_ = std::min(next_sweep_, context_.clock.Now() + context_.grace);
+      next_reconcile_ = std::min(next_reconcile_, context_.clock.Now() + context_.grace);
     }
   }
   if (erasing_for_ == nullptr && listed_for_ != nullptr) {
     erasing_for_ = std::exchange(listed_for_, nullptr);
-    context_.chores.Post([this] {
+    context_.background_pool.Post([this] {
       absl::Status status = EraseRemnants(kPackFolder);
       if (status.ok()) status = EraseRemnants(kJournalFolder);
       MutexLock lock(mutex_);
       erased_ = std::move(status);
-      context_.bell.Ring();
+      context_.wakeup.Notify();
     });
   }
   return erased.value_or(absl::OkStatus());
 }
 
-// One that cannot be erased is an error, but does not keep the others.
+// A remnant that cannot be erased is an error, but the others are still erased.
 absl::Status GarbageCollector::EraseRemnants(const std::string& folder) {
   absl::Status status;
   ObjectPage page;
@@ -159,7 +160,7 @@ absl::Status GarbageCollector::EraseRemnants(const std::string& folder) {
     KVLOFT_ASSIGN_OR_RETURN(page, context_.store->ListRemnants(folder, page.next));
     const std::vector<std::string>& names = page.names;
     std::vector<absl::Status> lanes(std::min(kRemnantsAtATime, names.size()));
-    KVLOFT_RETURN_IF_ERROR(context_.chores.ForEach(lanes.size(), [&](size_t lane) {
+    KVLOFT_RETURN_IF_ERROR(context_.background_pool.ForEach(lanes.size(), [&](size_t lane) {
       for (size_t i = lane; i < names.size(); i += lanes.size()) {
         absl::Status one = context_.store->Delete(names[i]);
         if (absl::IsDeadlineExceeded(one) || absl::IsUnavailable(one)) return one;

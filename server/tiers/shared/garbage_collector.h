@@ -1,8 +1,13 @@
-// Deletes the packs that must go, and settles what crashes and accidents have left: a pack that no
-// journal knows to be complete is taken in if its footer is intact, and otherwise deleted after the
-// grace period. It only ever touches files whose names this version would give.
+// Deletes the packs that the catalog has marked, and cleans up after crashes. It touches only files
+// whose names this format version would produce.
 //
-// One thread at a time may call it, and the calls block.
+// A pack that stays reserved for the grace period is adopted if its footer is intact, and deleted
+// otherwise. Files that no journal mentions are found by a *reconciliation*, which has three steps:
+//  1. List every pack in the background, and compare the listing with the catalog.
+//  2. Delete the packs that are marked by then.
+//  3. Erase the remnants of deleted files (ObjectStore::ListRemnants).
+//
+// Only the SyncLoop's thread may call it, and the calls block.
 #pragma once
 
 #include <deque>
@@ -20,44 +25,49 @@ class GarbageCollector {
  public:
   explicit GarbageCollector(SharedTierContext& context) : context_(context) {}
 
-  // Deletes doomed packs, but so few that polling goes on. True if none is left. One that
-  // cannot be deleted is an error, but does not keep the others.
+  // Deletes one batch of marked packs, small enough not to hold up polling. Returns true if none is
+  // left. A pack that cannot be deleted is an error, but the others are still deleted.
   absl::StatusOr<bool> DeleteSome();
+  // Reads the footers of overdue reservations and of new orphans, and adopts or marks the packs.
   absl::Status ExamineUnfinished();
 
-  // A sweep lists every pack, in the background. So it is done for a reason, and never when idle.
-  void SweepSoon() { next_sweep_ = absl::InfinitePast(); }
-  // Call these before and after a poll, which tells of the packs that were begun during the sweep.
-  // The first is true if a sweep waits for one.
+  // Listing every pack is costly, so it happens only at start-up, after a purge, and when the
+  // catalog may be wrong.
+  void ReconcileSoon() { next_reconcile_ = absl::InfinitePast(); }
+  // Call these around each poll. A listing is compared with the catalog only after a poll that
+  // began later, so that packs which were announced meanwhile are not taken for orphans. BeforePoll
+  // returns true if a listing is waiting for such a poll.
   bool BeforePoll();
   absl::Status AfterPoll();
-  // The purges that were known before the last complete sweep began. Null before the first. A sweep
-  // is complete when DeleteSome has deleted what it found, and then the store's remnants.
-  const std::shared_ptr<const PurgeLedger>& swept_for() const { return swept_for_; }
+  // The purges that were known when the last completed reconciliation began, or null. No file that
+  // they cover is left.
+  const std::shared_ptr<const PurgeLedger>& reconciled_for() const { return reconciled_for_; }
 
  private:
   // The files that the catalog did not know.
-  using Strays = absl::StatusOr<std::vector<PackName>>;
+  using Orphans = absl::StatusOr<std::vector<PackName>>;
 
   absl::Status Examine(const PackName& name, bool overdue);
-  void BeginSweep();
-  Strays FindStrays();
-  absl::Status FinishSweep();
+  void BeginReconcile();
+  Orphans FindOrphans();
+  absl::Status FinishReconcile();
   absl::Status EraseRemnants(const std::string& folder);
 
   SharedTierContext& context_;
-  std::deque<PackName> new_strays_;  // Their footers are read without waiting.
-  absl::Time next_sweep_ = absl::InfinitePast();
-  absl::Time sweep_began_;
-  absl::Duration sweep_took_;
-  std::shared_ptr<const PurgeLedger> sweeping_for_;  // While a sweep is under way.
-  std::shared_ptr<const PurgeLedger> listed_for_;    // Then, until the doomed packs have gone.
-  std::shared_ptr<const PurgeLedger> erasing_for_;   // Then, while the remnants are erased.
-  std::shared_ptr<const PurgeLedger> swept_for_;
-  std::optional<Strays> found_before_poll_;
+  std::deque<PackName> new_orphans_;  // Their footers are read without a grace period.
+  absl::Time next_reconcile_ = absl::InfinitePast();
+  absl::Time reconcile_began_;
+  absl::Duration reconcile_took_;
+  // The purges that a reconciliation began with move down these four as it advances.
+  std::shared_ptr<const PurgeLedger> listing_for_;  // During step 1.
+  std::shared_ptr<const PurgeLedger> listed_for_;   // During step 2.
+  std::shared_ptr<const PurgeLedger> erasing_for_;  // During step 3.
+  std::shared_ptr<const PurgeLedger> reconciled_for_;
+  std::optional<Orphans> found_before_poll_;
 
+  // Background tasks leave their results here for the SyncLoop's thread.
   Mutex mutex_;
-  std::optional<Strays> found_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Orphans> found_ ABSL_GUARDED_BY(mutex_);
   std::optional<absl::Status> erased_ ABSL_GUARDED_BY(mutex_);
 };
 

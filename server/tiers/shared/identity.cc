@@ -8,7 +8,7 @@ void Identity::Identify(absl::Span<const JournalName> journal) {
   using enum JournalName::Kind;
   using enum PlaceReport::History;
   MutexLock lock(mutex_);
-  // The ids stay when the folder is deleted, since this daemon writes the tier back.
+  // Known ids are never dropped, so that this daemon can write one back if the folder is deleted.
   std::vector<PlaceId>& ids = report_.ids;
   bool used = false;
   for (const JournalName& name : journal) {
@@ -35,7 +35,8 @@ PlaceReport Identity::ReportLocked() const {
 void Identity::SetRules(const RetentionRules& rules) {
   MutexLock lock(mutex_);
   const Place* place = rules.places ? rules.places->Find(ReportLocked()) : nullptr;
-  // A peer has told of it, and a purge may still be waiting for it at its location.
+  // A place without a location is known only from a peer. It does not count as met, because a purge
+  // may still be waiting for the tier under its location.
   if (place != nullptr && place->location.empty()) place = nullptr;
   if (place != nullptr) {
     rules_ = rules.For(place->purges);

@@ -1,8 +1,9 @@
-// Which place a shared tier is, and the rules by which chunks pass between it and the pool.
+// A shared tier's identity as a place (server/core/place_list.h), and the translation of origins
+// between the tier's purge ledger and the pool's. Any thread may call it.
 //
 // A tier is *identified* once its ids and ledgers have been read, and *met* once the daemon's list
 // of places has it. Until then a purge may be waiting for it, so it neither serves nor takes
-// chunks. Any thread may call it.
+// chunks.
 #pragma once
 
 #include <atomic>
@@ -24,11 +25,12 @@ class Identity {
   // `report` has the tier's location and volume.
   Identity(Catalog& catalog, PlaceReport report) : catalog_(catalog), report_(std::move(report)) {}
 
-  // Takes a listing of the journal, once the catalog has every ledger in it.
+  // Takes the tier's ids from a listing of the journal. The catalog must already have the purges of
+  // every ledger in that listing.
   void Identify(absl::Span<const JournalName> journal);
   PlaceReport Report() const;
 
-  // Takes the pool's rules, and gives the catalog those of this place.
+  // Takes the pool's rules, and passes them to the catalog with this place's ledger.
   void SetRules(const RetentionRules& rules);
   bool met() const { return met_; }
   // The id by which this daemon knows the tier, unless that is only derived from its location.
@@ -46,7 +48,8 @@ class Identity {
   PlaceReport report_ ABSL_GUARDED_BY(mutex_);
   bool identified_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<PlaceId> id_ ABSL_GUARDED_BY(mutex_);
-  // The catalog's own rules will not do: they may have purges that the pool's ledger still lacks.
+  // The catalog's rules cannot translate origins, because they may have purges that the pool's
+  // ledger still lacks.
   RetentionRules rules_ ABSL_GUARDED_BY(mutex_);
 };
 

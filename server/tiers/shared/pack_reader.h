@@ -1,5 +1,6 @@
-// Reads chunks out of packs, straight into the caller's pages. Chunks that lie next to each other
-// and are asked for together take one call to the store. Any thread may call it.
+// Reads chunks out of packs, straight into the caller's pages. Reads of adjacent chunks that arrive
+// close together are coalesced into a *run*, which takes one call to the store. Any thread may call
+// it, and callbacks run on the context's `readers`.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +17,7 @@ class PackReader {
  public:
   explicit PackReader(SharedTierContext& context) : context_(context) {}
 
-  // As Tier::Read.
+  // Implements Tier::Read.
   void Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone done);
 
  private:
@@ -29,7 +30,7 @@ class PackReader {
 
   SharedTierContext& context_;
   Mutex mutex_;
-  // The runs that can still grow.
+  // The runs that can still grow, by where the next chunk would have to start.
   absl::flat_hash_map<End, std::shared_ptr<Run>> open_ ABSL_GUARDED_BY(mutex_);
 };
 

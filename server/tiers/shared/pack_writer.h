@@ -1,10 +1,11 @@
-// Turns the chunks that are written to a shared tier into packs.
+// Groups the chunks that are written to a shared tier into packs, and writes the packs.
 //
-// A pack is announced before it is written. Its writer then reads every other announcement, deletes
-// what must go for all of them to fit, and only then writes. Of two writers, the later to announce
-// sees the earlier, so together they keep within the size, and a crash leaves nothing unaccounted.
+// A writer announces a pack before writing it. It then reads every other announcement, evicts until
+// all of them fit, and only then writes. Of two writers, the later to announce sees the earlier
+// one. So together they stay within the tier's size, and a crash leaves no file unaccounted for.
 //
-// Any thread may call Write. The rest are the steps of that, for one thread to call in turn.
+// Any thread may call Write. The other methods are the steps of a write, which the SyncLoop's
+// thread calls in each round, in the order in which they are declared.
 #pragma once
 
 #include <cstdint>
@@ -23,42 +24,46 @@ class PackWriter {
  public:
   explicit PackWriter(SharedTierContext& context) : context_(context) {}
 
-  // As Tier::Write. It is done when every daemon's next poll will find the chunk.
+  // Implements Tier::Write. `done` runs once every daemon's next poll will find the chunk.
   void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
              Tier::WriteDone done);
 
-  // Tells the catalog of the packs that have been written.
-  void Settle();
-  // Forms packs of waiting chunks, and has the catalog reserve room. False if there are none.
+  // Reports to the catalog the packs whose writes have ended since the last round.
+  void CollectWritten();
+  // Forms packs from the waiting chunks, and reserves their space in the catalog. Returns false if
+  // there are none.
   bool Reserve();
-  // After the catalog's news has been published, or has failed to be.
-  void Answer(const absl::Status& published);
-  // After room has been made for the reserved packs, or has failed to be.
-  void Start(const absl::Status& room);
+  // Takes the outcome of publishing the catalog's changes, and runs the callbacks of the written
+  // packs. After a failure it cancels the new reservations too.
+  void OnPublished(const absl::Status& published);
+  // Starts to write the reserved packs that now fit, and cancels the others. If `space` is an
+  // error, all of them fail with it.
+  void StartWrites(const absl::Status& space);
   // Fails the chunks that are in no pack yet.
   void FailWaiting(const absl::Status& why);
 
-  // How the last pack went.
+  // The outcome of the last pack's write.
   const absl::Status& status() const { return status_; }
 
  private:
-  struct Waiting {
+  struct PendingWrite {
     ChunkInfo chunk;
     uint64_t checksum;
     std::vector<Bytes> pages;
     Tier::WriteDone done;
-    bool restated = false;  // Its origin is under the tier's ledger, and no longer the pool's.
+    bool restated = false;  // Its origin has been translated to the tier's ledger.
   };
+  // A pack from its forming until its callbacks have run.
   struct Draft {
     std::shared_ptr<PackContents> contents = std::make_shared<PackContents>();
-    std::vector<Waiting> chunks;
+    std::vector<PendingWrite> chunks;
     absl::Status status;
   };
 
-  void WaitForALull();
-  std::optional<Waiting> Next();
-  void PutBack(std::vector<Waiting> chunks);
-  bool AnswerAtOnce(Waiting& waiting, uint64_t share_bytes);
+  void WaitForBatch();
+  std::optional<PendingWrite> PopWaiting();
+  void Requeue(std::vector<PendingWrite> chunks);
+  bool FinishWithoutWriting(PendingWrite& waiting, uint64_t share_bytes);
   Draft FormPack(const RetentionRules& rules, uint64_t tier_bytes);
   void Cancel(Draft& draft, bool published);
   absl::Status Put(const Draft& draft);
@@ -66,12 +71,12 @@ class PackWriter {
 
   SharedTierContext& context_;
   std::vector<Draft> reserved_;
-  std::vector<Draft> settled_;
-  uint64_t unsettled_bytes_ = 0;
+  std::vector<Draft> written_unpublished_;
+  uint64_t reserved_bytes_ = 0;  // The size of the packs that are reserved or being written.
   absl::Status status_;
 
   Mutex mutex_;
-  std::deque<Waiting> waiting_ ABSL_GUARDED_BY(mutex_);
+  std::deque<PendingWrite> waiting_ ABSL_GUARDED_BY(mutex_);
   std::vector<Draft> written_ ABSL_GUARDED_BY(mutex_);
 };
 

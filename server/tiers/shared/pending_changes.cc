@@ -5,55 +5,55 @@
 namespace kvloft {
 namespace {
 
-// A deletion of this age is still heeded, but no longer passed on.
-constexpr uint32_t kLastAge = 2;
+// A tombstone of this age is still honoured, but is no longer written into snapshots.
+constexpr uint32_t kMaxTombstoneAge = 2;
 
 }  // namespace
 
-void PendingChanges::NoteUse(FileId id) {
-  if (!HasChange(id)) untold_.used.insert(id);
+void PendingChanges::RecordUse(FileId id) {
+  if (!HasChange(id)) unpublished_.used.insert(id);
 }
 
-void PendingChanges::NoteChange(FileId id) {
-  untold_.used.erase(id);
-  untold_.changed.insert(id);
+void PendingChanges::RecordChange(FileId id) {
+  unpublished_.used.erase(id);
+  unpublished_.changed.insert(id);
 }
 
-void PendingChanges::NoteDeletion(FileId id) {
-  deletions_[id] = 0;
-  NoteChange(id);
+void PendingChanges::RecordDeletion(FileId id) {
+  tombstones_[id] = 0;
+  RecordChange(id);
 }
 
 void PendingChanges::Withdraw(FileId id) {
-  untold_.used.erase(id);
-  untold_.changed.erase(id);
+  unpublished_.used.erase(id);
+  unpublished_.changed.erase(id);
 }
 
-PendingChanges::Untold PendingChanges::Take() { return std::exchange(untold_, {}); }
+PendingChanges::Unpublished PendingChanges::Take() { return std::exchange(unpublished_, {}); }
 
-void PendingChanges::GiveBack(const Changes& changes) {
-  for (const auto& record : changes.used) NoteUse(record.pack);
-  for (const auto& record : changes.reserved) NoteChange(record.name.id);
-  for (const auto& record : changes.added) NoteChange(record.contents->name.id);
-  for (const FileId id : changes.deleted) NoteChange(id);
+void PendingChanges::Requeue(const Changes& changes) {
+  for (const auto& record : changes.used) RecordUse(record.pack);
+  for (const auto& record : changes.reserved) RecordChange(record.name.id);
+  for (const auto& record : changes.added) RecordChange(record.contents->name.id);
+  for (const FileId id : changes.deleted) RecordChange(id);
 }
 
 void PendingChanges::LearnDeletion(FileId id, bool from_snapshot) {
-  deletions_.emplace(id, from_snapshot ? kLastAge : 0);
+  tombstones_.emplace(id, from_snapshot ? kMaxTombstoneAge : 0);
 }
 
 std::vector<FileId> PendingChanges::DeletionsForSnapshot() const {
   std::vector<FileId> ids;
-  for (const auto& [id, age] : deletions_) {
-    if (age < kLastAge) ids.push_back(id);
+  for (const auto& [id, age] : tombstones_) {
+    if (age < kMaxTombstoneAge) ids.push_back(id);
   }
   return ids;
 }
 
-void PendingChanges::NoteSnapshot() {
-  for (auto next = deletions_.begin(); next != deletions_.end();) {
+void PendingChanges::AgeTombstones() {
+  for (auto next = tombstones_.begin(); next != tombstones_.end();) {
     const auto deletion = next++;
-    if (++deletion->second > kLastAge) deletions_.erase(deletion);
+    if (++deletion->second > kMaxTombstoneAge) tombstones_.erase(deletion);
   }
 }
 

@@ -1,5 +1,6 @@
-// What this daemon has yet to tell the others through the journal, and the deletions that it must
-// remember and pass on. It knows packs only by their ids. The catalog calls it under its own lock.
+// The changes that this daemon has yet to publish in the journal, and the tombstones of deleted
+// packs. A tombstone stops a late record from bringing its pack back. Packs are known here only by
+// id. Not thread-safe: the catalog calls it under its own lock.
 #pragma once
 
 #include <cstdint>
@@ -14,33 +15,35 @@ namespace kvloft {
 class PendingChanges {
  public:
   // No pack is in both.
-  struct Untold {
+  struct Unpublished {
     absl::flat_hash_set<FileId> changed;  // Reserved, completed or deleted.
     absl::flat_hash_set<FileId> used;
   };
 
-  void NoteUse(FileId id);
-  void NoteChange(FileId id);
-  void NoteDeletion(FileId id);
-  // Says nothing of the pack after all.
+  void RecordUse(FileId id);
+  void RecordChange(FileId id);
+  void RecordDeletion(FileId id);
+  // Drops whatever is unpublished about the pack.
   void Withdraw(FileId id);
-  bool HasChanges() const { return !untold_.changed.empty(); }
-  bool HasChange(FileId id) const { return untold_.changed.contains(id); }
+  bool HasChanges() const { return !unpublished_.changed.empty(); }
+  bool HasChange(FileId id) const { return unpublished_.changed.contains(id); }
 
-  // What is taken counts as told, unless it is given back.
-  Untold Take();
-  void GiveBack(const Changes& changes);
+  // What Take returns counts as published, unless it is passed to Requeue.
+  Unpublished Take();
+  void Requeue(const Changes& changes);
 
-  // Of another daemon. One from a snapshot is heeded, but not passed on again.
+  // Adds a tombstone for another daemon's deletion. One that comes from a snapshot is honoured, but
+  // is not repeated in this daemon's snapshots.
   void LearnDeletion(FileId id, bool from_snapshot);
-  bool IsDeleted(FileId id) const { return deletions_.contains(id); }
+  bool IsDeleted(FileId id) const { return tombstones_.contains(id); }
   std::vector<FileId> DeletionsForSnapshot() const;
-  // Deletions are remembered until late news of their packs can no longer come.
-  void NoteSnapshot();
+  // Call this for each snapshot. A tombstone expires after a few of them, when no late record of
+  // its pack can arrive any more.
+  void AgeTombstones();
 
  private:
-  Untold untold_;
-  absl::flat_hash_map<FileId, uint32_t> deletions_;  // With the number of snapshots since.
+  Unpublished unpublished_;
+  absl::flat_hash_map<FileId, uint32_t> tombstones_;  // The value is its age in snapshots.
 };
 
 }  // namespace kvloft

@@ -8,25 +8,25 @@
 namespace kvloft {
 
 void SyncLoop::Run() {
-  for (;; context_.bell.Wait(std::min(next_poll_, pause_end_) - context_.clock.Now())) {
+  for (;; context_.wakeup.Wait(std::min(next_poll_, backoff_end_) - context_.clock.Now())) {
     {
       MutexLock lock(mutex_);
       if (stopping_) break;
       round_began_ = context_.clock.Now();
       if (erase_done_ && !std::exchange(erasing_, true)) {
-        judged_by_ = nullptr;  // Packs may have expired.
+        marked_for_ = nullptr;  // Packs may have expired.
         next_poll_ = absl::InfinitePast();
       }
     }
-    const absl::Status status = Round();
+    const absl::Status status = RunRound();
     EndEraseIfDone(status);
     MutexLock lock(mutex_);
     round_began_ = absl::InfiniteFuture();
-    answers_ = polled_.ok();
+    last_poll_ok_ = poll_status_.ok();
     status_ = status;
     status_.Update(writer_.status());
   }
-  if (polled_.ok()) Publish().IgnoreError();
+  if (poll_status_.ok()) Publish().IgnoreError();
 }
 
 void SyncLoop::Stop() {
@@ -36,20 +36,21 @@ void SyncLoop::Stop() {
     stopping_ = true;
     done = std::exchange(erase_done_, nullptr);
   }
-  context_.bell.Ring();
+  context_.wakeup.Notify();
   if (done) done(absl::CancelledError("the daemon is stopping"));
 }
 
 void SyncLoop::EraseDead(Tier::EraseDone done) {
   MutexLock lock(mutex_);
   erase_done_ = std::move(done);
-  context_.bell.Ring();
+  context_.wakeup.Notify();
 }
 
-void SyncLoop::WaitUntilJoined(absl::Duration at_most) {
-  const absl::Time deadline = context_.clock.Now() + at_most;
+void SyncLoop::WaitForFirstPoll(absl::Duration limit) {
+  const absl::Time deadline = context_.clock.Now() + limit;
   MutexLock lock(mutex_);
-  while (!joined_ && joined_changed_.WaitFor(mutex_, deadline - context_.clock.Now())) {
+  while (!first_poll_done_ &&
+         first_poll_changed_.WaitFor(mutex_, deadline - context_.clock.Now())) {
   }
 }
 
@@ -63,41 +64,42 @@ absl::Status SyncLoop::status() const {
 
 bool SyncLoop::reachable() const {
   MutexLock lock(mutex_);
-  return answers_ && context_.clock.Now() - context_.grace <= round_began_;
+  return last_poll_ok_ && context_.clock.Now() - context_.grace <= round_began_;
 }
 
-// One failure stops only what depends on it: a full store is still read, and still collected.
-absl::Status SyncLoop::Round() {
-  writer_.Settle();
-  if (context_.clock.Now() >= pause_end_) pause_end_ = absl::InfiniteFuture();
+// A failed step skips only the steps that depend on it. For example, a store that is too full to
+// publish to is still polled, and its garbage is still collected.
+absl::Status SyncLoop::RunRound() {
+  writer_.CollectWritten();
+  if (context_.clock.Now() >= backoff_end_) backoff_end_ = absl::InfiniteFuture();
   const bool reserves = polled_once_ && context_.identity.met() &&
-                        pause_end_ == absl::InfiniteFuture() && writer_.Reserve();
+                        backoff_end_ == absl::InfiniteFuture() && writer_.Reserve();
   const bool due = context_.clock.Now() >= next_poll_;
-  const bool swept = collector_.BeforePoll();
-  // Marks of use wait for other news, or for the next poll.
+  const bool reconciled = collector_.BeforePoll();
+  // Uses alone are not urgent, so they wait for another change or for the next poll.
   absl::Status status =
       due || context_.catalog.HasUnpublishedPacks() ? Publish() : absl::OkStatus();
-  writer_.Answer(status);
+  writer_.OnPublished(status);
 
-  const bool polls = due || reserves || swept;
-  if (polls) polled_ = Poll();
-  if (reserves && journal_.Pause() > absl::ZeroDuration()) {
-    pause_end_ = context_.clock.Now() + journal_.Pause();
+  const bool polls = due || reserves || reconciled;
+  if (polls) poll_status_ = Poll();
+  if (reserves && journal_.WriteBackoff() > absl::ZeroDuration()) {
+    backoff_end_ = context_.clock.Now() + journal_.WriteBackoff();
   }
-  if (!polled_.ok()) {
-    writer_.Start(polled_);
-    writer_.FailWaiting(polled_);
-    return polled_;
+  if (!poll_status_.ok()) {
+    writer_.StartWrites(poll_status_);
+    writer_.FailWaiting(poll_status_);
+    return poll_status_;
   }
   if (polls && !context_.read_only) {
     status.Update(journal_.PublishIdentity());
     status.Update(journal_.PublishPurges());
-    if (journal_.TakeLoss()) collector_.SweepSoon();
-    status.Update(Sweep());
+    if (journal_.TakeFilesLost()) collector_.ReconcileSoon();
+    status.Update(Reconcile());
   }
-  status.Update(Collect(/*makes_room=*/reserves || swept));
-  // What could not be deleted is still counted, so only what fits is written.
-  writer_.Start(absl::OkStatus());
+  status.Update(CollectGarbage(/*may_evict=*/reserves || reconciled));
+  // Packs that could not be deleted still count, so StartWrites cancels whatever does not fit.
+  writer_.StartWrites(absl::OkStatus());
   if (context_.read_only) return status;
   status.Update(collector_.ExamineUnfinished());
   if (polls) status.Update(journal_.Compact());
@@ -118,29 +120,30 @@ absl::Status SyncLoop::Poll() {
   const ArenaUsage usage = context_.catalog.Usage();
   context_.catalog.SetSize(usage.capacity_bytes +
                            static_cast<uint64_t>(size_share_ * usage.used_bytes));
-  context_.bell.Ring();  // For the writes that have waited.
+  context_.wakeup.Notify();  // Writes have been waiting for the first poll.
   MutexLock lock(mutex_);
-  joined_ = true;
-  joined_changed_.SignalAll();
+  first_poll_done_ = true;
+  first_poll_changed_.SignalAll();
   return absl::OkStatus();
 }
 
-// After a purge, only the store's own listing can show that no file of it is left.
-absl::Status SyncLoop::Sweep() {
+// After a purge, only a listing of the store can prove that no purged file is left.
+absl::Status SyncLoop::Reconcile() {
   const std::shared_ptr<const PurgeLedger> purges = context_.catalog.rules()->purges;
-  if (std::exchange(sweep_asked_for_, purges) != purges) collector_.SweepSoon();
+  if (std::exchange(reconcile_requested_for_, purges) != purges) collector_.ReconcileSoon();
   return collector_.AfterPoll();
 }
 
-// Only a writer makes room, or every idle daemon would delete the same packs too.
-absl::Status SyncLoop::Collect(bool makes_room) {
+// A daemon evicts only when it has reserved packs or finished a listing. Otherwise every idle
+// daemon would delete the same packs too.
+absl::Status SyncLoop::CollectGarbage(bool may_evict) {
   const std::shared_ptr<const PurgeLedger> purges = context_.catalog.rules()->purges;
-  if (judged_by_ != purges) judged_by_ = context_.catalog.MarkDeadPacks() ? purges : nullptr;
-  if (makes_room) context_.catalog.MarkUntilAllFits();
+  if (marked_for_ != purges) marked_for_ = context_.catalog.MarkDeadPacks() ? purges : nullptr;
+  if (may_evict) context_.catalog.MarkUntilAllFits();
   do {
     KVLOFT_ASSIGN_OR_RETURN(all_deleted_, collector_.DeleteSome());
-  } while (!all_deleted_ && makes_room && context_.catalog.Overfull());
-  if (!all_deleted_) context_.bell.Ring();
+  } while (!all_deleted_ && may_evict && context_.catalog.Overfull());
+  if (!all_deleted_) context_.wakeup.Notify();
   return absl::OkStatus();
 }
 
@@ -152,8 +155,10 @@ void SyncLoop::EndEraseIfDone(const absl::Status& round) {
     outcome = absl::FailedPreconditionError(
         "it is read-only here and keeps its copies; purge on a daemon that writes to it");
   }
-  const bool swept = context_.read_only || purges->empty() || collector_.swept_for() == purges;
-  if (outcome.ok() && !(journal_.HasAllPurges() && judged_by_ == purges && all_deleted_ && swept)) {
+  const bool reconciled =
+      context_.read_only || purges->empty() || collector_.reconciled_for() == purges;
+  if (outcome.ok() &&
+      !(journal_.HasAllPurges() && marked_for_ == purges && all_deleted_ && reconciled)) {
     return;
   }
   erasing_ = false;

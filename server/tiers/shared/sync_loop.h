@@ -1,5 +1,6 @@
-// The thread that keeps a shared tier's catalog and its store in step. In rounds, it publishes this
-// daemon's news, polls for the others', makes room and starts writes. Any thread may call it.
+// The loop that synchronises a shared tier's catalog with its store. Each round publishes this
+// daemon's changes, polls for the others', evicts, and starts writes. One thread calls Run, and any
+// thread may call the other methods.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +17,8 @@ namespace kvloft {
 
 class SyncLoop {
  public:
-  // A tier that takes `size_share` of the room there is grows by that part of what it finds stored.
+  // After the first poll, the tier's size grows by `size_share` of the bytes already stored. A
+  // default size is a share of the free space, which leaves out the tier's own files.
   SyncLoop(SharedTierContext& context, PackWriter& writer, double size_share)
       : context_(context),
         writer_(writer),
@@ -28,44 +30,45 @@ class SyncLoop {
   void Run();
   void Stop();
 
-  // As Tier::EraseDead.
+  // Implements Tier::EraseDead.
   void EraseDead(Tier::EraseDone done);
-  // Until the journal has been read for the first time.
-  void WaitUntilJoined(absl::Duration at_most);
-  // What is wrong, as of the last round. DeadlineExceeded while one outlasts the grace period.
+  // Waits until the journal has been read for the first time.
+  void WaitForFirstPoll(absl::Duration limit);
+  // The outcome of the last round, or DeadlineExceeded while a round outlasts the grace period.
   absl::Status status() const;
-  // Whether the last poll succeeded, and none hangs.
+  // Whether the last poll succeeded and the current round does not hang.
   bool reachable() const;
 
  private:
-  absl::Status Round();
+  absl::Status RunRound();
   absl::Status Publish();
   absl::Status Poll();
-  absl::Status Sweep();
-  absl::Status Collect(bool makes_room);
+  absl::Status Reconcile();
+  absl::Status CollectGarbage(bool may_evict);
   void EndEraseIfDone(const absl::Status& round);
 
   SharedTierContext& context_;
   PackWriter& writer_;
   const double size_share_;
 
-  // These belong to Run.
+  // Only Run's thread uses these.
   Journal journal_;
   GarbageCollector collector_;
   absl::Time next_poll_ = absl::InfinitePast();
-  absl::Time pause_end_ = absl::InfiniteFuture();  // Only finite during a pause in writing.
-  absl::Status polled_;
+  absl::Time backoff_end_ = absl::InfiniteFuture();  // Finite while writes back off.
+  absl::Status poll_status_;
   bool polled_once_ = false;
   bool erasing_ = false;
-  // The purges that the packs were last judged by. Null if they must be judged again.
-  std::shared_ptr<const PurgeLedger> judged_by_;
-  std::shared_ptr<const PurgeLedger> sweep_asked_for_;
+  // The purges that were in force when dead packs were last marked. Null if they must be marked
+  // again.
+  std::shared_ptr<const PurgeLedger> marked_for_;
+  std::shared_ptr<const PurgeLedger> reconcile_requested_for_;
   bool all_deleted_ = false;
 
   mutable Mutex mutex_;
-  CondVar joined_changed_;
-  bool joined_ ABSL_GUARDED_BY(mutex_) = false;
-  bool answers_ ABSL_GUARDED_BY(mutex_) = true;
+  CondVar first_poll_changed_;
+  bool first_poll_done_ ABSL_GUARDED_BY(mutex_) = false;
+  bool last_poll_ok_ ABSL_GUARDED_BY(mutex_) = true;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   absl::Time round_began_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();  // Finite during one.
   absl::Status status_ ABSL_GUARDED_BY(mutex_);

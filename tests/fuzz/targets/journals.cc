@@ -27,7 +27,7 @@ void CheckCatalog(const Changes& changes) {
   Require(catalog.Usage().chunks == chunks, "changes may be applied twice");
   for (const Changes::Added& added : changes.added) {
     for (const PackContents::Chunk& chunk : added.contents->chunks) {
-      const std::optional<ChunkPlace> place = catalog.Find(added.contents->IdOf(chunk));
+      const std::optional<ChunkLocation> place = catalog.Find(added.contents->IdOf(chunk));
       if (!place) continue;
       Require(uint64_t{place->first_page} + place->pages <= place->pack.data_pages,
               "a chunk lies inside its pack");
@@ -36,7 +36,8 @@ void CheckCatalog(const Changes& changes) {
   }
   RequireOk(ParseChanges(EncodeChanges(catalog.Snapshot())).status(), "a snapshot can be read");
   catalog.MarkUntilAllFits();
-  for (const PackName& doomed : catalog.Doomed(SIZE_MAX)) catalog.NoteDeleted(doomed.id, true);
+  for (const PackName& pack : catalog.PendingDeletes(SIZE_MAX))
+    catalog.RecordDeleted(pack.id, true);
   Require(catalog.Usage().used_bytes <= kTierBytes, "garbage collection makes it fit");
 }
 

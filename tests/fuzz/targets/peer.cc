@@ -34,7 +34,7 @@ absl::Status AddMessage(absl::string_view& input, IncomingChunks& incoming) {
   std::vector<uint32_t> found(message.found);
   for (uint32_t& number : found) number = Take<uint32_t>(input);
   const std::string labels = TakeBytes(input, message.labels_bytes);
-  const absl::StatusOr<FindResult> findings = ReadFindings(
+  const absl::StatusOr<FindResult> findings = ParseFindResponse(
       kSizes.size(), found, labels.substr(0, labels.size() / sizeof(SentLabel) * sizeof(Origin)));
   Require(!findings.ok() || findings->size() == kSizes.size(), "each question has one finding");
   return incoming.Add(found, labels, TakeBytes(input, message.data_bytes));
@@ -58,7 +58,7 @@ bool Run(absl::string_view input) {
   IncomingChunks incoming(std::move(reads));
   absl::Status status;
   while (status.ok() && !input.empty()) status = AddMessage(input, incoming);
-  status.Update(incoming.CheckWhole());
+  status.Update(incoming.CheckComplete());
   incoming.End(absl::UnavailableError("the call has ended"));
   for (const int count : answers) Require(count == 1, "each read is answered once");
   return status.ok();

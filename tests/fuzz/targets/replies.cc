@@ -54,7 +54,7 @@ bool CheckError(absl::string_view xml) {
 }
 
 bool CheckRole(absl::string_view xml) {
-  const absl::StatusOr<ExpiringKeys> role = ParseAssumedRole(xml);
+  const absl::StatusOr<ExpiringCredentials> role = ParseAssumedRole(xml);
   if (!role.ok()) return false;
   Require(!role->keys.secret_access_key.empty() && FitsHeader(role->keys.access_key_id) &&
               FitsHeader(role->keys.session_token),

@@ -208,13 +208,14 @@ class Peers final : public Tier {
   void Greet(Node& peer) {
     const std::shared_ptr<const SentGroups> ours = groups_;
     const std::shared_ptr<const PurgeLedger> owed = OwedTo(peer);
-    const std::optional<Greeting> last = std::exchange(answers_[peer.index], std::nullopt);
-    const v1::GreetRequest request = WriteGreeting(*ours, last ? &*last : nullptr, owed.get());
+    const std::optional<HeartbeatReply> last = std::exchange(answers_[peer.index], std::nullopt);
+    const v1::GreetRequest request =
+        MakeHeartbeatRequest(*ours, last ? &*last : nullptr, owed.get());
     const auto response = Call(peer, [request, caller = node_.address()](Cache& cache) {
       return AnswerGreeting(cache, request, caller);
     });
     if (!response) return;
-    Hear(answers_[peer.index].emplace(Must(ReadAnswer(*response, *ours))).told);
+    Hear(answers_[peer.index].emplace(Must(ParseHeartbeatResponse(*response, *ours))).told);
     if (owed != nullptr) received_[peer.index] = owed;
     up_[peer.index] = true;
   }
@@ -233,7 +234,7 @@ class Peers final : public Tier {
   std::shared_ptr<const RetentionRules> rules_;  // Null until the daemon has met a peer.
   std::shared_ptr<const PlaceList> places_;
   std::shared_ptr<const SentGroups> groups_ = std::make_shared<SentGroups>(PlaceList());
-  std::array<std::optional<Greeting>, kNodes> answers_;
+  std::array<std::optional<HeartbeatReply>, kNodes> answers_;
   std::array<std::shared_ptr<const PurgeLedger>, kNodes> received_;
   Nodes up_;  // Those that have answered a greeting, and every call since.
   std::array<absl::flat_hash_map<ChunkId, std::optional<Origin>>, kNodes> sightings_;

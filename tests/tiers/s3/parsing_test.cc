@@ -119,7 +119,7 @@ TEST(S3Replies, KeysThatWouldBreakAHeaderAreRefused) {
         token, "</SessionToken><Expiration>1970-01-01T00:01:00.5Z</Expiration></Credentials>",
         "</AssumeRoleWithWebIdentityResult></AssumeRoleWithWebIdentityResponse>"));
   };
-  const absl::StatusOr<ExpiringKeys> role = answer("\n  token\n");
+  const absl::StatusOr<ExpiringCredentials> role = answer("\n  token\n");
   ASSERT_TRUE(role.ok()) << role.status();
   EXPECT_EQ(role->keys, (AwsCredentials{"id", "secret", "token"}));
   EXPECT_EQ(role->expiry, absl::FromUnixMillis(60500));
