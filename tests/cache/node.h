@@ -83,6 +83,8 @@ class Node {
   ThreadPool workers{"test", 2};
   ThreadPool* checkers = nullptr;  // Of the ranks that are made from now on.
   Tier* last_tier = nullptr;       // Follows the disk tiers from the next start on.
+  // The ranks that are made from now on write to each piece of a load as soon as it has arrived.
+  bool engines_overwrite_loads = false;
   std::unique_ptr<Cache> cache;
 
  private:

@@ -40,13 +40,17 @@ absl::Status ReplaceAtomically(const ArenaFiles& files, const char* name, std::s
   }
   const std::string path = absl::StrCat(files.folder, "/", name);
   const std::string temporary = path + ".new";
-  const UniqueFd file(
-      open(temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600));
+  const std::string temporary_name = absl::StrCat(name, ".new");
+  const int folder = files.lock.get();
+  const UniqueFd file(openat(folder, temporary_name.c_str(),
+                             O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600));
   if (!file.valid()) return ErrnoError("cannot create ", temporary);
   KVLOFT_RETURN_IF_ERROR(WithContext(temporary, WriteAt(file.get(), 0, BytesIn(stored))));
   if (fsync(file.get()) != 0) return ErrnoError("cannot sync ", temporary);
-  if (std::rename(temporary.c_str(), path.c_str()) != 0) return ErrnoError("cannot replace ", path);
-  if (fsync(files.lock.get()) != 0) return ErrnoError("cannot sync ", files.folder);
+  if (renameat(folder, temporary_name.c_str(), folder, name) != 0) {
+    return ErrnoError("cannot replace ", path);
+  }
+  if (fsync(folder) != 0) return ErrnoError("cannot sync ", files.folder);
   return absl::OkStatus();
 }
 

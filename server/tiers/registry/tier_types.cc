@@ -1,5 +1,5 @@
 // The list of all types of secondary tier. A new type is added here.
-#include "server/tiers/disk/disk_type.h"
+#include "server/tiers/disk/disk_tier.h"
 #include "server/tiers/fs/fs_type.h"
 #include "server/tiers/peer/peer_type.h"
 #include "server/tiers/s3/s3_type.h"
