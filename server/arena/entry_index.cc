@@ -18,8 +18,9 @@ bool EntryIndex::Full() const {
 ArenaEntry& EntryIndex::Create() {
   if (free_numbers_.empty()) {
     if (end_number_ % kSlabEntries == 0) {
+      charges_.push_back(MemoryBudget::OfProcess().GrowIndex(slabs_.size() * kChargedSlabBytes,
+                                                             kChargedSlabBytes));
       slabs_.push_back(std::make_unique<std::array<ArenaEntry, kSlabEntries>>());
-      charges_.push_back(MemoryBudget::OfProcess().TakeForIndex(kChargedSlabBytes));
     }
     free_numbers_.push_back(end_number_++);
   }

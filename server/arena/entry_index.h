@@ -59,9 +59,9 @@ class EntryIndex {
 
  private:
   static constexpr size_t kSlabEntries = 512;
-  // An entry is charged all that its chunk takes: also its cells, its rank, its keys in the
-  // policy's histories and its record in the pool's table.
-  static constexpr uint64_t kChargedSlabBytes = kSlabEntries * 384;
+  // An entry is charged all that its chunk takes: also its cells, its rank and its record
+  // in the pool's table.
+  static constexpr uint64_t kChargedSlabBytes = kSlabEntries * 320;
   static constexpr size_t kFoundAtFirst = 4;
   static constexpr size_t kFoundAtOnce = 64;
   static constexpr uint32_t kEntriesAhead = 16;

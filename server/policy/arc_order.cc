@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "common/memory_budget.h"
 #include "server/policy/shards.h"
 
 namespace kvloft {
@@ -20,6 +21,7 @@ class Ghosts {
 
   void Add(uint32_t hash, uint32_t size) {
     Take(hash);
+    if (queue_.size() == max_ghosts_ && !TryGrow()) DropOldest();
     numbers_.For(hash)[hash] = first_number_ + queue_.size();
     queue_.push_back({hash, size});
     size_ += size;
@@ -41,25 +43,42 @@ class Ghosts {
     // Each live ghost that goes lowers that bound, so only a few go for its sake at a time.
     for (int few = 4; size_ > size || (few > 0 && queue_.size() > 4 * count_ + kSpareGhosts);
          --few) {
-      if (queue_.front().size > 0) Take(queue_.front().hash);
-      queue_.pop_front();
-      ++first_number_;
+      DropOldest();
     }
   }
 
  private:
   static constexpr size_t kSpareGhosts = 65536;
+  // The list grows by this many ghosts at a time. The first step is not charged.
+  static constexpr size_t kGhostsPerStep = 4096;
+  // A ghost is in the queue and in a hash map that may be half empty.
+  static constexpr size_t kBytesPerGhost = 32;
 
   struct Ghost {
     uint32_t hash;
     uint32_t size;  // 0 once it is taken.
   };
 
+  bool TryGrow() {
+    const bool granted =
+        MemoryBudget::OfProcess().TryGrowHistory(memory_, kGhostsPerStep * kBytesPerGhost);
+    if (granted) max_ghosts_ += kGhostsPerStep;
+    return granted;
+  }
+
+  void DropOldest() {
+    if (queue_.front().size > 0) Take(queue_.front().hash);
+    queue_.pop_front();
+    ++first_number_;
+  }
+
   std::deque<Ghost> queue_;
   Shards<absl::flat_hash_map<uint32_t, uint32_t>> numbers_;  // By hash.
   uint32_t first_number_ = 0;
   uint64_t count_ = 0;
   uint64_t size_ = 0;
+  size_t max_ghosts_ = kGhostsPerStep;
+  MemoryBudget::Claim memory_;
 };
 
 // A chunk's `place` is the one request that has used it, or one of these.

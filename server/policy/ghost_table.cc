@@ -13,7 +13,7 @@ void GhostTable::Set(uint64_t hash, uint32_t value) {
   Shard& shard = shards_[hash % kShards];
   // Buckets begin to overflow well before the shard is full.
   const size_t room = shard.buckets.size() * kWays;
-  if (shard.keys >= room / 4 && room * kShards < allowed_keys_) Grow(shard);
+  if (shard.keys >= room / 4 && room * kShards < allowed_keys_) TryGrow(shard);
   Bucket& bucket = shard.buckets[SlotTagOf(hash) & (shard.buckets.size() - 1)];
   // Those before the key's own entry, or else the first empty or the last one, move back.
   Entry moved{SlotTagOf(hash), value};
@@ -24,7 +24,10 @@ void GhostTable::Set(uint64_t hash, uint32_t value) {
   shard.keys += moved.value == 0;
 }
 
-void GhostTable::Grow(Shard& shard) {
+// A shard's first bucket is not charged, so that a table works however little memory is left.
+void GhostTable::TryGrow(Shard& shard) {
+  const size_t more_bytes = shard.buckets.size() * sizeof(Bucket);
+  if (more_bytes > 0 && !MemoryBudget::OfProcess().TryGrowHistory(memory_, more_bytes)) return;
   std::vector<Bucket> buckets(std::max<size_t>(2 * shard.buckets.size(), 1));
   for (const Bucket& bucket : shard.buckets) {
     for (const Entry& entry : bucket) {

@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "common/memory_budget.h"
+
 namespace kvloft {
 
 class GhostTable {
@@ -55,10 +57,11 @@ class GhostTable {
     const std::vector<Bucket>& buckets = shards_[hash % kShards].buckets;
     return buckets.empty() ? kEmpty : buckets[SlotTagOf(hash) & (buckets.size() - 1)];
   }
-  static void Grow(Shard& shard);
+  void TryGrow(Shard& shard);
 
   std::vector<Shard> shards_{kShards};
   size_t allowed_keys_ = kLeastKeys;
+  MemoryBudget::Claim memory_;
 };
 
 }  // namespace kvloft

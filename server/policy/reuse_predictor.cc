@@ -17,6 +17,8 @@ constexpr int kGenerationBits = 11;
 constexpr uint32_t kFateMask = (1 << kFateBits) - 1;
 constexpr uint32_t kGenerationMask = (1 << kGenerationBits) - 1;
 constexpr uint32_t kMaxWaits = 1 << (32 - kGenerationBits - kFateBits);
+// This many waits are not charged, so that a predictor works however little memory is left.
+constexpr uint32_t kUnchargedWaits = 1024;
 
 // How many pauses the means remember: of one conversation, and of all.
 constexpr uint8_t kPaceTurns = 5;
@@ -229,13 +231,20 @@ uint8_t ReusePredictor::PauseLevel(float pause) const {
   return static_cast<uint8_t>(std::clamp(3.5F + pause - mean_pause_, 1.0F, 5.0F));
 }
 
+bool ReusePredictor::TryGrowWaits() {
+  if (waits_.size() == kMaxWaits) return false;
+  if (waits_.size() >= kUnchargedWaits &&
+      !MemoryBudget::OfProcess().TryGrowHistory(waits_memory_, sizeof(Wait) + sizeof(uint32_t))) {
+    return false;
+  }
+  closed_.push_back(waits_.size());
+  waits_.emplace_back();
+  return true;
+}
+
 void ReusePredictor::Open(Wait wait, Keys keys) {
   if (keys.empty()) return;
-  if (closed_.empty() && waits_.size() == kMaxWaits) DropOldest();
-  if (closed_.empty()) {
-    closed_.push_back(waits_.size());
-    waits_.emplace_back();
-  }
+  if (closed_.empty() && !TryGrowWaits()) DropOldest();
   wait.number = closed_.back();
   closed_.pop_back();
   wait.generation = waits_[wait.number].generation;

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/types/span.h"
+#include "common/memory_budget.h"
 #include "server/policy/forecast.h"
 #include "server/policy/ghost_table.h"
 #include "server/policy/lru.h"
@@ -87,6 +88,7 @@ class ReusePredictor {
   float PauseSince(const Wait& wait) const;
   uint8_t PauseLevel(float pause) const;
 
+  bool TryGrowWaits();
   void Open(Wait wait, Keys keys);
   void Enrol(const Wait& wait, Keys keys);
   void Close(Wait& wait);
@@ -96,6 +98,7 @@ class ReusePredictor {
   ReuseHazardRates rates_;
   std::deque<Wait> waits_{1};  // Number 0 is never used.
   std::vector<uint32_t> closed_;
+  MemoryBudget::Claim waits_memory_;
   std::array<Lru<Wait, &Wait::link>, kAgeBins> by_age_;
   Tick now_ = 0;
   float mean_pause_ = 0;  // Of all conversations, as a logarithm.

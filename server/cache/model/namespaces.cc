@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/memory_budget.h"
 #include "common/status.h"
 
 namespace kvloft {
@@ -11,6 +12,22 @@ constexpr size_t kMaxNamespaces = 1024;  // Of each tenant.
 constexpr size_t kMaxFields = 1024;
 constexpr size_t kMaxGroups = 64;
 constexpr size_t kMaxTextBytes = 64 * kKiB;
+
+// These estimate a chain together with the lists that its lookup or store makes from it.
+constexpr uint64_t kChainBytesPerChunk = 96;
+constexpr uint64_t kChainBytesPerKey = 48;
+// Shorter chains are not charged, so that busy buffers never fail the call for an ordinary prompt.
+constexpr uint64_t kUnchargedChainBytes = 512 * kKiB;
+
+// Estimates the memory of an open namespace, with its entries in the tables.
+uint64_t MemoryBytesOf(const NamespaceSpec& spec) {
+  constexpr uint64_t kBytesPerNamespace = 512;
+  constexpr uint64_t kBytesPerGroupOrField = 128;
+  uint64_t size_bytes = kBytesPerNamespace + spec.name.size() +
+                        (spec.groups.size() + spec.fingerprint.size()) * kBytesPerGroupOrField;
+  for (const auto& [field, value] : spec.fingerprint) size_bytes += field.size() + value.size();
+  return size_bytes;
+}
 
 // Stored chunks are named by this, so it must never change. Lengths keep the fields apart.
 NamespaceId IdOf(const NamespaceSpec& spec) {
@@ -97,6 +114,30 @@ absl::Span<const uint64_t> Chain::position_hashes() const {
   return namespace_->groups() > 1 ? position_hashes_ : all;
 }
 
+absl::StatusOr<std::shared_ptr<const Chain>> NewChain(std::shared_ptr<const Namespace> space,
+                                                      absl::Span<const Key> keys,
+                                                      const Origin& stamp) {
+  const uint64_t size_bytes =
+      keys.size() * (kChainBytesPerKey + space->groups() * kChainBytesPerChunk);
+  if (size_bytes <= kUnchargedChainBytes) {
+    return std::make_shared<const Chain>(std::move(space), keys, stamp);
+  }
+  MemoryBudget& budget = MemoryBudget::OfProcess();
+  MemoryBudget::Claim memory = budget.TakeForBuffer(size_bytes);
+  if (memory == nullptr) {
+    const uint64_t largest_bytes = budget.largest_buffer_bytes();
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the call's ", keys.size() * space->groups(), " chunks (keys times groups) need ",
+        FormatSize(size_bytes), " of buffers, and the daemon's memory limit leaves ",
+        FormatSize(largest_bytes), " for all calls; ",
+        size_bytes <= largest_bytes
+            ? "release unused hits and try again"
+            : "use larger chunks, raise that limit or lower its pool's size"));
+  }
+  return WithPermits(std::make_shared<const Chain>(std::move(space), keys, stamp),
+                     std::move(memory));
+}
+
 absl::Status CheckKeys(absl::Span<const Key> keys, uint32_t start) {
   if (keys.size() > kMaxKeys) {
     return absl::ResourceExhaustedError(absl::StrCat(
@@ -114,14 +155,14 @@ absl::StatusOr<NamespaceId> Namespaces::Open(NamespaceSpec spec) {
   auto space = std::make_shared<const Namespace>(std::move(spec));
   const NamespaceId id = space->id();
   MutexLock lock(mutex_);
-  if (!entries_.contains(id) && !MakeRoom(space->spec().tenant)) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("all ", kMaxNamespaces, " namespaces are in use; close some"));
+  if (!entries_.contains(id)) {
+    KVLOFT_ASSIGN_OR_RETURN(FairLimiter::Permit memory, Admit(space->spec()));
+    for (uint32_t group = 0; group < space->groups(); ++group) {
+      names_[space->space_id(group)] = {id, group};
+    }
+    entries_[id] = {std::move(space), std::move(memory)};
   }
-  for (uint32_t group = 0; group < space->groups(); ++group) {
-    names_[space->space_id(group)] = {id, group};
-  }
-  entries_.try_emplace(id, Entry{std::move(space)}).first->second.last_use = ++uses_;
+  entries_[id].last_use = ++uses_;
   return id;
 }
 
@@ -169,18 +210,30 @@ std::vector<NamespaceStats> Namespaces::Stats() const {
   return stats;
 }
 
-// At its limit, the tenant loses the idle namespace that it used least recently.
-bool Namespaces::MakeRoom(absl::string_view tenant) {
+// Evicts the tenant's idle namespaces until one more is within the limits on number and on bytes.
+absl::StatusOr<FairLimiter::Permit> Namespaces::Admit(const NamespaceSpec& spec) {
   size_t open = 0;
+  for (const auto& [id, entry] : entries_) open += entry.space->spec().tenant == spec.tenant;
+  if (open >= kMaxNamespaces && !EvictIdle(spec.tenant)) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("all ", kMaxNamespaces, " namespaces are in use; close some"));
+  }
+  memory_.SetLimit(MemoryBudget::OfProcess().namespace_bytes_per_tenant());
+  while (true) {
+    absl::StatusOr<FairLimiter::Permit> memory = memory_.Take(spec.tenant, MemoryBytesOf(spec));
+    if (memory.ok() || !EvictIdle(spec.tenant)) return memory;
+  }
+}
+
+// Evicts the idle namespace that the tenant used least recently. Returns false if it has none.
+bool Namespaces::EvictIdle(absl::string_view tenant) {
   auto oldest = entries_.end();
   for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
     if (entry->second.space->spec().tenant != tenant) continue;
-    ++open;
     if (entry->second.space.use_count() > 1) continue;
     if (oldest == entries_.end() || entry->second.last_use < oldest->second.last_use)
       oldest = entry;
   }
-  if (open < kMaxNamespaces) return true;
   if (oldest == entries_.end()) return false;
   const Namespace& space = *oldest->second.space;
   for (uint32_t group = 0; group < space.groups(); ++group) names_.erase(space.space_id(group));

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "common/fair_limiter.h"
 #include "common/mutex.h"
 #include "server/cache/events/event_stream.h"
 #include "server/cache/requests.h"
@@ -92,6 +93,12 @@ class Chain {
   mutable std::vector<uint64_t> position_hashes_;  // Empty with one group.
 };
 
+// Makes a chain that holds a claim on the process's MemoryBudget for as long as it exists. Returns
+// ResourceExhausted if a long chain does not fit.
+absl::StatusOr<std::shared_ptr<const Chain>> NewChain(std::shared_ptr<const Namespace> space,
+                                                      absl::Span<const Key> keys,
+                                                      const Origin& stamp);
+
 // Checks the length of a call's chain, and that `start` lies within it.
 absl::Status CheckKeys(absl::Span<const Key> keys, uint32_t start);
 
@@ -107,11 +114,16 @@ class Namespaces {
  private:
   struct Entry {
     std::shared_ptr<const Namespace> space;
+    FairLimiter::Permit memory;
     uint64_t last_use = 0;
   };
 
-  bool MakeRoom(absl::string_view tenant) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<FairLimiter::Permit> Admit(const NamespaceSpec& spec)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool EvictIdle(absl::string_view tenant) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  FairLimiter memory_{0, "bytes in open namespaces, which the daemon's memory limit sets,",
+                      "close some, hash their long fields or raise that limit"};
   mutable Mutex mutex_;
   absl::flat_hash_map<NamespaceId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<SpaceId, GroupName> names_ ABSL_GUARDED_BY(mutex_);

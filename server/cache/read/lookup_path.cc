@@ -49,8 +49,13 @@ void LookupPath::Start(std::shared_ptr<const Namespace> space, std::shared_ptr<A
   if (owner != nullptr && params.prefill) owner->NotePrefill(*params.prefill);
   Lookup lookup{hierarchy_.clock.Now(), std::move(owner), std::move(params)};
   const Origin stamp = hierarchy_.retention.Stamp(space->tenant_tag(), space->name_tag());
-  const auto chain = lookup.chain = std::make_shared<const Chain>(
+  absl::StatusOr<std::shared_ptr<const Chain>> new_chain = NewChain(
       std::move(space), absl::MakeConstSpan(lookup.params.keys).first(lookup.params.end()), stamp);
+  if (!new_chain.ok()) {
+    if (lookup.owner != nullptr) lookup.owner->NoteError(new_chain.status());
+    return done(new_chain.status());
+  }
+  const auto chain = lookup.chain = *std::move(new_chain);
   if (peers == Peers::kLeaveOut || std::ranges::count(hierarchy_.reaches, TierScope::kPeers) == 0) {
     return Answer(std::move(lookup), {}, std::move(done));
   }

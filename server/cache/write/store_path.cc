@@ -304,7 +304,7 @@ absl::StatusOr<StorePath::Joined> StorePath::Join(const StoreParams& params,
   KVLOFT_ASSIGN_OR_RETURN(auto chunks, chunks_.Take(tenant, params.keys.size() * space->groups()));
   Origin stamp = hierarchy_.retention.Stamp(space->tenant_tag(), space->name_tag());
   stamp.generation = params.generation.value_or(stamp.generation);
-  const auto chain = std::make_shared<const Chain>(space, params.keys, stamp);
+  KVLOFT_ASSIGN_OR_RETURN(const auto chain, NewChain(space, params.keys, stamp));
   Joined joined{.store = WithPermits(std::make_shared<Store>(hierarchy_, chain, blocks, slices),
                                      std::move(chunks))};
   if (slices > 1) {

@@ -1,16 +1,32 @@
-// Divides the memory that the daemon's limits leave beside the pool. docs/limits.md has the shares.
+// Divides the memory that the daemon's limits leave beside the pool between the process's
+// MemoryBudget and the messages of calls. docs/internals/resource-limits.md has the shares. One
+// thread at a time may call it.
 #pragma once
 
 #include <cstdint>
 
-#include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "server/tiers/pool/pool.h"
 
 namespace kvloft {
 
-// Sets the limit of the process's MemoryBudget, and returns how many bytes are left for the
-// messages of calls. Call it once the pool and the tiers are open, and before the cache exists.
-// InvalidArgument if the indexes of what they have adopted leave no room to serve.
-absl::StatusOr<uint64_t> PlanMemory(const Pool& pool);
+class MemoryPlan {
+ public:
+  // Sets the budget's limit. Create it once the pool and the tiers are open, and before the cache
+  // exists. The pool must outlive it.
+  explicit MemoryPlan(const Pool& pool);
+
+  // The memory for connections, streams and their messages.
+  uint64_t message_bytes() const { return message_bytes_; }
+
+  // Reads the limits again, at most once a second, and raises the budget if they now leave more. So
+  // a start during a shortage of memory does not keep the indexes and buffers small for good.
+  void Tick(absl::Time now);
+
+ private:
+  const Pool& pool_;
+  uint64_t message_bytes_ = 0;
+  absl::Time next_reading_ = absl::InfinitePast();
+};
 
 }  // namespace kvloft

@@ -126,7 +126,7 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   // Before the pool, so that a mistake in a tier leaves no memory taken.
   KVLOFT_ASSIGN_OR_RETURN(const std::vector<std::unique_ptr<Tier>> owned_tiers, OpenTiers(config));
   KVLOFT_ASSIGN_OR_RETURN(const std::unique_ptr<Pool> pool, OpenPool(config));
-  KVLOFT_ASSIGN_OR_RETURN(const uint64_t message_bytes, PlanMemory(*pool));
+  MemoryPlan memory_plan(*pool);
   std::vector<Tier*> tiers(owned_tiers.size());
   std::ranges::transform(owned_tiers, tiers.begin(), &std::unique_ptr<Tier>::get);
 
@@ -139,9 +139,10 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   ThreadPool workers("kvloft-copy", config.threads);
   Cache cache(*pool, tiers, workers, clock,
               {.tiers = config.tiers, .retention = RetentionOf(config)});
-  const std::jthread ticker([&cache, &cuda](const std::stop_token& token) {
+  const std::jthread ticker([&](const std::stop_token& token) {
     for (; !token.stop_requested(); absl::SleepFor(Cache::kTickInterval)) {
       cache.Tick();
+      memory_plan.Tick(clock.Now());
       const absl::Status health = cuda.health();
       if (!health.ok() && metrics != nullptr) metrics->SetBroken(health);
     }
@@ -154,7 +155,7 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
                      .access = config.access,
                      .keyring = &keyring,
                      .cuda = &cuda,
-                     .message_bytes = message_bytes},
+                     .message_bytes = memory_plan.message_bytes()},
                     metrics, stop);
   }
   DrainForAWhile(cache, clock, stop);

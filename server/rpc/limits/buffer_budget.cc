@@ -10,13 +10,13 @@ namespace kvloft {
 namespace {
 
 // A buffer is sent in messages of up to 1 MiB, and gRPC makes a copy of each.
-uint64_t WithItsMessages(uint64_t size_bytes) {
+uint64_t BytesWithMessageCopies(uint64_t size_bytes) {
   return size_bytes + 2 * std::min(size_bytes, kMiB);
 }
 
 }  // namespace
 
-void BufferBudget::Return::operator()(const std::byte* data) {
+void BufferBudget::Deleter::operator()(const std::byte* data) {
   delete[] data;
   share = nullptr;
   memory = nullptr;
@@ -24,29 +24,32 @@ void BufferBudget::Return::operator()(const std::byte* data) {
 }
 
 BufferBudget::BufferBudget(uint64_t limit_bytes)
-    : limit_bytes_(std::min(limit_bytes, memory_.limit_bytes() / 2)),
+    : limit_bytes_(limit_bytes),
       shares_(limit_bytes_, "bytes in the buffers of streams", "try again") {}
 
 absl::StatusOr<BufferBudget::Buffer> BufferBudget::Take(absl::string_view tenant,
                                                         uint64_t size_bytes,
-                                                        absl::FunctionRef<bool()> give_up) {
-  if (WithItsMessages(size_bytes) > memory_.largest_buffer_bytes()) {
+                                                        absl::FunctionRef<bool()> stop_waiting) {
+  if (BytesWithMessageCopies(size_bytes) > memory_.largest_buffer_bytes()) {
     return absl::ResourceExhaustedError(
-        absl::StrCat("the call needs ", FormatSize(WithItsMessages(size_bytes)),
+        absl::StrCat("the call needs ", FormatSize(BytesWithMessageCopies(size_bytes)),
                      " of buffers, and the daemon's memory limit leaves ",
                      FormatSize(memory_.largest_buffer_bytes()),
                      " for them; use smaller chunks or shared memory, raise that limit or lower "
                      "its pool's size"));
   }
-  return waiting_.Until([&] { return TryTake(tenant, size_bytes); }, give_up);
+  return waiting_.Until([&] { return TryTake(tenant, size_bytes); }, stop_waiting);
 }
 
 absl::StatusOr<BufferBudget::Buffer> BufferBudget::TryTake(absl::string_view tenant,
                                                            uint64_t size_bytes) {
-  // A large chunk counts as half of a small limit at most, or no tenant's share would ever hold it.
+  const uint64_t limit_bytes = std::min(limit_bytes_, memory_.limit_bytes() / 2);
+  shares_.SetLimit(limit_bytes);
+  // A buffer counts as at most half of the limit. Otherwise, under a small limit, no tenant's share
+  // would ever hold a large chunk.
   KVLOFT_ASSIGN_OR_RETURN(FairLimiter::Permit share,
-                          shares_.Take(tenant, std::min(size_bytes, limit_bytes_ / 2)));
-  MemoryBudget::Claim memory = memory_.TakeForBuffer(WithItsMessages(size_bytes));
+                          shares_.Take(tenant, std::min(size_bytes, limit_bytes / 2)));
+  MemoryBudget::Claim memory = memory_.TakeForBuffer(BytesWithMessageCopies(size_bytes));
   if (memory == nullptr) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the ", FormatSize(memory_.largest_buffer_bytes()),

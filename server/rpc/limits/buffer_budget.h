@@ -1,5 +1,5 @@
-// Hands out buffers while each tenant's stay under its share of a limit, and all of them fit the
-// process's MemoryBudget. Any thread may call it.
+// Allocates the buffers in which streams carry chunks. Each tenant's buffers stay under its fair
+// share of a limit, and all of them fit the process's MemoryBudget. Any thread may call it.
 #pragma once
 
 #include <cstddef>
@@ -17,22 +17,22 @@ namespace kvloft {
 
 class BufferBudget {
  public:
-  struct Return {
+  struct Deleter {
     BufferBudget* budget;
     FairLimiter::Permit share;
     MemoryBudget::Claim memory;
     void operator()(const std::byte* data);
   };
-  // Not zeroed. It must not outlive the budget.
-  using Buffer = std::unique_ptr<std::byte[], Return>;
+  // A buffer's bytes are not zeroed. It must not outlive the BufferBudget.
+  using Buffer = std::unique_ptr<std::byte[], Deleter>;
 
-  // The limit is lower where the process has little memory.
+  // The limit in force is at most half of the MemoryBudget's.
   explicit BufferBudget(uint64_t limit_bytes);
 
-  // Waits for room. ResourceExhausted if `give_up`, which is asked now and then, says so first, and
-  // at once if the buffer can never fit.
+  // Blocks until the buffer fits, and polls `stop_waiting` meanwhile. Returns ResourceExhausted
+  // when that is true, or at once if the buffer would not fit even alone.
   absl::StatusOr<Buffer> Take(absl::string_view tenant, uint64_t size_bytes,
-                              absl::FunctionRef<bool()> give_up);
+                              absl::FunctionRef<bool()> stop_waiting);
 
  private:
   absl::StatusOr<Buffer> TryTake(absl::string_view tenant, uint64_t size_bytes);

@@ -46,7 +46,8 @@ absl::StatusOr<Room> LeastRoom(const ArenaFiles& files, const MemoryLimits& limi
   }
   if (limits.available_bytes) {
     const uint64_t available_bytes = *limits.available_bytes + files.HeldBytes();
-    rooms.push_back({LargestPoolBytes(available_bytes),
+    // A pool that is in memory already takes no more, so a shortage must not refuse or shrink it.
+    rooms.push_back({std::max(LargestPoolBytes(available_bytes), files.HeldBytes()),
                      absl::StrCat("the machine has ", FormatSize(available_bytes), " available"),
                      "free some memory"});
   }
