@@ -9,28 +9,29 @@
 namespace kvloft {
 namespace {
 
-// A victim is the worst of so many cohorts, which makes its cost constant.
+// A victim is chosen from a sample of this many cohorts and from the few newest, so the cost of an
+// eviction does not grow with the tier.
 constexpr size_t kCandidates = 128;
 constexpr size_t kNewestCandidates = 8;
 constexpr int kMaxBranchDepth = 16;
-// For every so many cohorts, one more chunk is the least that closes a cohort. That bounds their
-// memory when requests are tiny.
-constexpr size_t kCohortsPerLeastChunk = 4096;
+// The minimum size of a cohort grows by one chunk for each this many cohorts. Tiny requests then
+// share a cohort, which bounds the cohorts' memory.
+constexpr size_t kCohortsPerMinChunk = 4096;
 
 struct Cohort;
 
-// A member of a ring, or the anchor by which a cohort holds one.
+// A node of a circular doubly linked list, or the sentinel of one.
 struct RingLink {
   bool alone() const { return next == this; }
 
-  void Leave() {
+  void Unlink() {
     previous->next = next;
     next->previous = previous;
     next = previous = this;
   }
 
-  // Makes one ring of this link's and the other's.
-  void Join(RingLink& other) {
+  // Splices this node's list and the other's into one.
+  void Splice(RingLink& other) {
     std::swap(previous->next, other.previous->next);
     std::swap(previous, other.previous);
   }
@@ -39,16 +40,21 @@ struct RingLink {
   RingLink* next = this;
 };
 
-// The chunks that one request was the last to use, tail first: either those that it shares with
-// other conversations or its own. It is a member of the `branches` of the cohort that has its head.
+// A cohort is the chunks that one request was the last to use, tail first. A request has up to two:
+// one for the prefix that it shares with other conversations, and one for its own chunks.
+//
+// Cohorts form a prefix tree. A cohort is in the `branches` of the cohort that holds the chunks
+// before its own, so that branches can be evicted before their trunk.
 struct Cohort : RingLink {
   EvictionList chunks;
   RingLink branches;
   LruLink<Cohort> link;
   Tick time = 0;
   uint32_t request = 0;
-  uint32_t number = 0;      // In `cohorts_`.
-  uint32_t live_index = 0;  // In `live_`.
+  // Its index in `cohorts_`, which its chunks have as their `place`.
+  uint32_t number = 0;
+  // Its index in `live_`.
+  uint32_t live_index = 0;
   Kind kind = kUnknownKind;
   bool shared = false;
 };
@@ -56,7 +62,7 @@ struct Cohort : RingLink {
 class AdaptiveOrder final : public EvictionOrder {
  public:
   void Add(EvictionNode& chunk, uint64_t /*hash*/) override {
-    Put(chunk, CohortFor(untouched_, 0, kUnknownKind));
+    AddToCohort(chunk, CohortFor(untouched_, 0, kUnknownKind));
   }
 
   void Advance(const Access& use) override {
@@ -75,17 +81,18 @@ class AdaptiveOrder final : public EvictionOrder {
     if (&from == &to) return to.chunks.MarkUsed(chunk);
     if (shared && own_ != nullptr && own_->request == use.request) MakeBranch(*own_, to);
     if (from.request != 0 && (shared || !from.shared)) {
-      // What stays behind is a branch off this chain.
+      // The chunks that remain in the old cohort are a branch off this chain.
       MakeBranch(from, to);
       if (from.request == use.abandoned_request && !from.shared) from.kind = use.abandoned_kind;
-      if (from.chunks.size() == 1) to.branches.Join(from.branches);
+      if (from.chunks.size() == 1) to.branches.Splice(from.branches);
     }
     Remove(chunk);
-    Put(chunk, to);
+    AddToCohort(chunk, to);
   }
 
   EvictionNode* Victim(InUse in_use) override {
-    if (victim_ == nullptr || in_use(*victim_->chunks.coldest())) victim_ = Worst(in_use);
+    if (victim_ == nullptr || in_use(*victim_->chunks.coldest()))
+      victim_ = LeastDenseCohort(in_use);
     if (victim_ != nullptr) return victim_->chunks.coldest();
     EvictionNode* victim = nullptr;
     by_age_.Victim([&](Cohort& cohort) {
@@ -98,26 +105,26 @@ class AdaptiveOrder final : public EvictionOrder {
   void Remove(EvictionNode& chunk) override {
     Cohort& cohort = cohorts_[chunk.place];
     cohort.chunks.Remove(chunk);
-    if (cohort.chunks.size() == 0) Close(cohort);
+    if (cohort.chunks.size() == 0) FreeCohort(cohort);
   }
 
  private:
-  static void Put(EvictionNode& chunk, Cohort& cohort) {
+  static void AddToCohort(EvictionNode& chunk, Cohort& cohort) {
     chunk.place = cohort.number;
     cohort.chunks.MarkUsed(chunk);
   }
 
   static void MakeBranch(Cohort& branch, Cohort& trunk) {
-    branch.Leave();
-    trunk.branches.Join(branch);
+    branch.Unlink();
+    trunk.branches.Splice(branch);
   }
 
   Cohort& CohortFor(Cohort*& latest, uint32_t request, Kind kind) {
-    const bool goes_on =
+    const bool extends_latest =
         latest != nullptr &&
         ((latest->request == request && latest->time == now_ && latest == by_age_.warmest()) ||
-         latest->chunks.size() < live_.size() / kCohortsPerLeastChunk);
-    if (!goes_on) latest = &Open();
+         latest->chunks.size() < live_.size() / kCohortsPerMinChunk);
+    if (!extends_latest) latest = &NewCohort();
     latest->request = request;
     latest->time = now_;
     latest->kind = kind;
@@ -125,43 +132,44 @@ class AdaptiveOrder final : public EvictionOrder {
     return *latest;
   }
 
-  Cohort& Open() {
-    if (closed_.empty()) {
-      closed_.push_back(&cohorts_.emplace_back());
-      closed_.back()->number = cohorts_.size() - 1;
+  Cohort& NewCohort() {
+    if (free_cohorts_.empty()) {
+      free_cohorts_.push_back(&cohorts_.emplace_back());
+      free_cohorts_.back()->number = cohorts_.size() - 1;
     }
-    Cohort& cohort = *closed_.back();
-    closed_.pop_back();
+    Cohort& cohort = *free_cohorts_.back();
+    free_cohorts_.pop_back();
     cohort.shared = false;
     cohort.live_index = live_.size();
     live_.push_back(&cohort);
     return cohort;
   }
 
-  void Close(Cohort& cohort) {
+  void FreeCohort(Cohort& cohort) {
     for (Cohort** pointer : {&own_, &shared_, &untouched_, &victim_}) {
       if (*pointer == &cohort) *pointer = nullptr;
     }
-    cohort.Leave();
-    cohort.branches.Leave();
+    cohort.Unlink();
+    cohort.branches.Unlink();
     by_age_.Remove(cohort);
     live_[cohort.live_index] = live_.back();
     live_.back()->live_index = cohort.live_index;
     live_.pop_back();
-    closed_.push_back(&cohort);
+    free_cohorts_.push_back(&cohort);
   }
 
-  // Null if the candidates' tails are all in use.
-  Cohort* Worst(InUse in_use) {
+  // Returns the sampled cohort with the lowest hit density, or a branch that depends on it. Returns
+  // null if every cohort's tail is in use.
+  Cohort* LeastDenseCohort(InUse in_use) {
     Cohort* worst =
         by_age_.Victim([&](const Cohort& cohort) { return in_use(*cohort.chunks.coldest()); });
     if (worst == nullptr || forecast_ == nullptr) return worst;
-    float least = WorthOf(*worst);
+    float min_density = HitDensityOf(*worst);
     const auto consider = [&](Cohort* cohort) {
-      const float worth = WorthOf(*cohort);
-      if (worth > least || (worth == least && cohort->time >= worst->time)) return;
+      const float density = HitDensityOf(*cohort);
+      if (density > min_density || (density == min_density && cohort->time >= worst->time)) return;
       if (in_use(*cohort->chunks.coldest())) return;
-      least = worth;
+      min_density = density;
       worst = cohort;
     };
     Cohort* newest = by_age_.warmest();
@@ -180,8 +188,8 @@ class AdaptiveOrder final : public EvictionOrder {
     return worst;
   }
 
-  float WorthOf(const Cohort& cohort) const {
-    // What is being stored goes last, and so does a prefix that others hang on.
+  float HitDensityOf(const Cohort& cohort) const {
+    // The current request's chunks are evicted last, and so is a shared prefix that has branches.
     if (cohort.time == now_ || (cohort.shared && !cohort.branches.alone())) {
       return std::numeric_limits<float>::infinity();
     }
@@ -190,13 +198,15 @@ class AdaptiveOrder final : public EvictionOrder {
 
   std::deque<Cohort> cohorts_;
   std::vector<Cohort*> live_;
-  std::vector<Cohort*> closed_;
+  std::vector<Cohort*> free_cohorts_;
   Lru<Cohort, &Cohort::link> by_age_;
-  // The latest cohort of each sort, and the one that is being evicted.
+  // These are the latest cohorts of own, shared and not yet touched chunks, and the cohort that is
+  // being evicted. Each may be null.
   Cohort* own_ = nullptr;
   Cohort* shared_ = nullptr;
   Cohort* untouched_ = nullptr;
   Cohort* victim_ = nullptr;
+  // The sample is taken round-robin from `live_`, like the sweep of a clock hand.
   size_t hand_ = 0;
   Tick now_ = 0;
   std::shared_ptr<const Forecast> forecast_;

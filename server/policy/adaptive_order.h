@@ -1,4 +1,6 @@
-// Evicts, tail first, what the latest forecast says is worth least. Without a forecast it is LRU.
+// The `adaptive` policy, a variant of LHD (least hit density). It samples groups of chunks that one
+// request used last, and evicts from the group with the lowest forecast hit density, tail first.
+// Until there is a forecast it is LRU. Not thread-safe.
 #pragma once
 
 #include <memory>

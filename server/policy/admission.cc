@@ -5,25 +5,29 @@
 namespace kvloft {
 namespace {
 
-// A byte that comes back pays for so many that are written. Where fewer come back, the share that
-// is written falls in proportion, which costs at most 1 / (4 * 64) of the hit rate.
+// Each reused byte pays for this many written bytes. With less reuse, the share that is written
+// falls in proportion, which costs at most 1 / (4 * 64) of the hit rate.
 constexpr double kWritesPerRead = 64;
 constexpr uint32_t kPromptsPerSample = 32;
-// Fewer prompts or lookups than this prove nothing.
-constexpr uint64_t kLeastRequests = 256;
+// Fewer prompts or lookups than this are too few to judge a scope by.
+constexpr uint64_t kMinRequests = 256;
 constexpr size_t kMaxScopes = 4096;
-constexpr uint64_t kRememberedPerChunk = 4;
+constexpr uint64_t kGhostsPerChunk = 4;
 
-// What the history says of a key, as bits.
+// The ghost table's value for a key is a set of these flags.
 constexpr uint32_t kOffered = 1;
 constexpr uint32_t kDeclined = 2;
-constexpr uint32_t kWanted = 4;    // It was asked for after it was declined.
-constexpr uint32_t kCredited = 8;  // Once is all, or one popular prefix would pay for any junk.
+// The chunk was looked up after it was declined.
+constexpr uint32_t kWanted = 4;
+// The chunk's reuse has been credited. That happens only once, or one popular prefix would pay for
+// any amount of unread data.
+constexpr uint32_t kCredited = 8;
 
-// Spread evenly over the requests, and with no period that traffic is likely to have.
+// Fibonacci hashing spreads the sample evenly over the requests, with no period that traffic is
+// likely to have.
 bool IsSample(uint32_t request) { return request * 0x9E3779B9U < UINT32_MAX / kPromptsPerSample; }
 
-// Each tenant numbers its own requests.
+// Each tenant numbers its own requests, so a prompt's id includes the scope.
 uint64_t PromptOf(const Admission::Offer& offer) {
   return offer.scope * 0x9E3779B97F4A7C15U + offer.request;
 }
@@ -42,15 +46,15 @@ Admission::Admission(const AdmissionOptions& options, absl::Time now) : options_
 
 Admission::Verdict Admission::Judge(const Offer& offer, absl::Time now) {
   if (offer.chunks.empty()) return {};
-  history_.Allow(options_.capacity_bytes / offer.chunks[0].size_bytes * kRememberedPerChunk);
+  history_.Allow(options_.capacity_bytes / offer.chunks[0].size_bytes * kGhostsPerChunk);
   for (const Chunk& chunk : offer.chunks) history_.Prefetch(chunk.hash);
   Scope& scope = ScopeOf(offer.scope);
   scope.prompts += offer.request != scope.last_request;
   scope.last_request = offer.request;
-  const size_t deserving = Deserving(scope, offer);
-  Verdict verdict{.admitted = deserving};
-  if (budget_ && deserving > 0 &&
-      !budget_->Spend(PromptOf(offer), BytesOf(offer.chunks.first(deserving)), now)) {
+  const size_t worth_writing = CountWorthWriting(scope, offer);
+  Verdict verdict{.admitted = worth_writing};
+  if (budget_ && worth_writing > 0 &&
+      !budget_->Spend(PromptOf(offer), BytesOf(offer.chunks.first(worth_writing)), now)) {
     verdict.admitted = 0;
   }
   for (size_t i = 0; i < offer.chunks.size(); ++i) {
@@ -59,12 +63,12 @@ Admission::Verdict Admission::Judge(const Offer& offer, absl::Time now) {
     // The later stores of a prompt offer its declined head again.
     if ((known & kDeclined) == 0) {
       scope.debt_bytes += chunk.size_bytes;
-      if (i >= verdict.admitted) ++(i < deserving ? verdict.over_budget : verdict.unread);
+      if (i >= verdict.admitted) ++(i < worth_writing ? verdict.over_budget : verdict.unread);
     }
     const uint32_t declined = (known & kDeclined) != 0 ? known : kOffered | kDeclined;
     history_.Set(chunk.hash, i < verdict.admitted ? kOffered : declined);
   }
-  scope.debt_bytes = std::min(scope.debt_bytes, PatienceBytes(scope));
+  scope.debt_bytes = std::min(scope.debt_bytes, DebtLimitBytes(scope));
   scope.has_declined = scope.has_declined || verdict.admitted < offer.chunks.size();
   return verdict;
 }
@@ -94,17 +98,17 @@ void Admission::NoteLookup(const Lookup& lookup) {
 }
 
 void Admission::NoteReadElsewhere(uint64_t size_bytes) {
-  // Idle scopes end up with all the credit that they may have, and then take no part.
-  const double least_debt_bytes = -static_cast<double>(options_.capacity_bytes);
-  double takers = 0;
-  for (const auto& [id, scope] : scopes_) takers += scope.debt_bytes > least_debt_bytes ? 1 : 0;
-  if (takers == 0) return;
-  for (auto& [id, scope] : scopes_) Credit(scope, static_cast<double>(size_bytes) / takers);
+  // Scopes at the maximum credit, which idle ones soon reach, get no share.
+  const double min_debt_bytes = -static_cast<double>(options_.capacity_bytes);
+  double recipients = 0;
+  for (const auto& [id, scope] : scopes_) recipients += scope.debt_bytes > min_debt_bytes ? 1 : 0;
+  if (recipients == 0) return;
+  for (auto& [id, scope] : scopes_) Credit(scope, static_cast<double>(size_bytes) / recipients);
 }
 
 AdmissionState Admission::State(absl::Time now) const {
   AdmissionState state;
-  for (const auto& [id, scope] : scopes_) state.reduced_scopes += Reduced(scope);
+  for (const auto& [id, scope] : scopes_) state.reduced_scopes += IsReduced(scope);
   if (budget_) state.allowance_bytes = budget_->AllowanceBytes(now);
   return state;
 }
@@ -120,23 +124,24 @@ Admission::Scope& Admission::ScopeOf(uint64_t scope_id) {
   return scope;
 }
 
-// Whoever stores without looking up is filling the tier for later, and may fill all of it.
-double Admission::PatienceBytes(const Scope& scope) const {
-  const uint64_t filling_bytes = scope.lookups < kLeastRequests ? options_.capacity_bytes : 0;
+// A scope that stores without looking up is filling the tier for later, so its limit lets it fill
+// all of the tier.
+double Admission::DebtLimitBytes(const Scope& scope) const {
+  const uint64_t filling_bytes = scope.lookups < kMinRequests ? options_.capacity_bytes : 0;
   return static_cast<double>(2 * options_.above_bytes + filling_bytes);
 }
 
-bool Admission::Reduced(const Scope& scope) const {
-  return !options_.admit_all && scope.prompts >= kLeastRequests &&
-         scope.debt_bytes >= PatienceBytes(scope);
+bool Admission::IsReduced(const Scope& scope) const {
+  return !options_.admit_all && scope.prompts >= kMinRequests &&
+         scope.debt_bytes >= DebtLimitBytes(scope);
 }
 
-// How many leading chunks are worth their write.
-size_t Admission::Deserving(const Scope& scope, const Offer& offer) const {
+// Returns how many leading chunks are worth writing.
+size_t Admission::CountWorthWriting(const Scope& scope, const Offer& offer) const {
   size_t count = offer.chunks.size();
-  if (!Reduced(scope) || offer.promised || IsSample(offer.request)) return count;
+  if (!IsReduced(scope) || offer.promised || IsSample(offer.request)) return count;
   while (count > 0 && (history_.Get(offer.chunks[count - 1].hash) & kWanted) == 0) --count;
-  // The other groups of that position go along.
+  // A position is only useful whole, so its other groups are admitted too.
   while (count > 0 && count < offer.chunks.size() &&
          offer.chunks[count].position == offer.chunks[count - 1].position) {
     ++count;
@@ -144,10 +149,11 @@ size_t Admission::Deserving(const Scope& scope, const Offer& offer) const {
   return count;
 }
 
-// A scope that has been read much may then write the whole tier over before it is doubted.
+// Credit is capped at the tier's capacity. So a scope with much reuse may overwrite the whole tier
+// once before it is in debt again.
 void Admission::Credit(Scope& scope, double size_bytes) const {
   scope.debt_bytes =
-      std::max(std::min(scope.debt_bytes, PatienceBytes(scope)) - size_bytes * kWritesPerRead,
+      std::max(std::min(scope.debt_bytes, DebtLimitBytes(scope)) - size_bytes * kWritesPerRead,
                -static_cast<double>(options_.capacity_bytes));
 }
 

@@ -1,9 +1,11 @@
-// Decides which prompts one tier is sent, by whether what it was offered is asked for again.
-// Not thread-safe. docs/admission.md has the rules in words.
+// The admission policy of one tier. It decides which prompts are written, by whether the chunks
+// that were offered earlier have been looked up again. docs/internals/policies.md has the rules.
+// Not thread-safe.
 //
-// Each scope, such as a namespace, runs up a debt with the bytes that it offers, and pays it off
-// many times over with those that come back, whether they were written or not. A scope that is too
-// deep in debt has only a sample of its prompts written, and the chunks that have come back.
+// Each scope, such as a namespace, has a debt. The bytes that it offers add to the debt, and each
+// byte that is reused pays off many. A ghost table remembers the offered chunks, so reuse counts
+// even if they were not written. A scope at its debt limit is reduced: only a sample of its prompts
+// is written, and the declined chunks that were looked up again.
 #pragma once
 
 #include <cstddef>
@@ -22,12 +24,14 @@ struct AdmissionOptions {
   bool admit_all = false;
   std::optional<uint64_t> budget_bytes_per_day;
   uint64_t capacity_bytes = 0;
-  // Of the largest tier above it, the pool included. Nothing is read here until that overflows.
+  // The capacity of the largest tier above this one, the pool included. This tier gets no reads
+  // until that one overflows.
   uint64_t above_bytes = 0;
 };
 
 struct AdmissionState {
-  uint64_t reduced_scopes = 0;  // Those that have only a sample written.
+  // The number of scopes of which only a sample is written.
+  uint64_t reduced_scopes = 0;
   std::optional<double> allowance_bytes;
 };
 
@@ -36,26 +40,33 @@ class Admission {
   struct Chunk {
     uint64_t hash = 0;
     uint32_t size_bytes = 0;
-    uint32_t position = 0;  // In its chain.
+    // Its position in its chain.
+    uint32_t position = 0;
   };
   // The chunks of one prompt that the tier lacks, head first.
   struct Offer {
     uint64_t scope = 0;
-    uint32_t request = 0;  // See Access.
+    // The request's number, as in Access.
+    uint32_t request = 0;
     absl::Span<const Chunk> chunks;
-    bool promised = false;  // Its client has said that it will be read.
+    // Whether the client has said that the prompt will be read.
+    bool promised = false;
   };
-  // The chunks of one prompt that an engine lacks, by who would serve them.
+  // The chunks of one prompt that an engine lacks, divided by the tier that would serve them.
   struct Lookup {
     uint64_t scope = 0;
     bool new_request = false;
-    absl::Span<const Chunk> above;   // The pool or an earlier tier.
-    absl::Span<const Chunk> here;    // This tier, whoever wrote them.
-    absl::Span<const Chunk> others;  // A later tier, or none.
+    // The pool or an earlier tier holds these.
+    absl::Span<const Chunk> above;
+    // This tier holds these, whichever daemon wrote them.
+    absl::Span<const Chunk> here;
+    // A later tier holds these, or none does.
+    absl::Span<const Chunk> others;
   };
   struct Verdict {
-    size_t admitted = 0;  // Leading chunks.
-    // Of the others, those that it has not declined before.
+    // How many leading chunks are to be written.
+    size_t admitted = 0;
+    // These count the declined chunks by reason, without those that were declined before.
     size_t unread = 0;
     size_t over_budget = 0;
   };
@@ -63,11 +74,13 @@ class Admission {
   Admission(const AdmissionOptions& options, absl::Time now);
 
   Verdict Judge(const Offer& offer, absl::Time now);
-  // A chunk counts once, however often it is looked up.
+  // Credits the scope for the chunks that are reused. Each counts once, however often it is looked
+  // up.
   void NoteLookup(const Lookup& lookup);
-  // Other daemons have read so much of what this one wrote, in whichever scope. All share it.
+  // Records that other daemons have read this much of what this one wrote. The scope is not known,
+  // so all scopes share the credit.
   void NoteReadElsewhere(uint64_t size_bytes);
-  // See AdmissionOptions.
+  // Replaces the two sizes of AdmissionOptions.
   void SetSizes(uint64_t capacity_bytes, uint64_t above_bytes) {
     options_.capacity_bytes = capacity_bytes;
     options_.above_bytes = above_bytes;
@@ -86,9 +99,9 @@ class Admission {
   };
 
   Scope& ScopeOf(uint64_t scope);
-  double PatienceBytes(const Scope& scope) const;
-  bool Reduced(const Scope& scope) const;
-  size_t Deserving(const Scope& scope, const Offer& offer) const;
+  double DebtLimitBytes(const Scope& scope) const;
+  bool IsReduced(const Scope& scope) const;
+  size_t CountWorthWriting(const Scope& scope, const Offer& offer) const;
   void Credit(Scope& scope, double size_bytes) const;
 
   AdmissionOptions options_;

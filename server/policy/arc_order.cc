@@ -11,16 +11,17 @@
 namespace kvloft {
 namespace {
 
-// Not the low bits, which choose a chunk's drive.
+// A ghost is named by the hash's high bits, because the low bits choose the chunk's drive.
 uint32_t TagOf(uint64_t hash) { return hash >> 32; }
 
-// The hashes of evicted chunks, oldest first.
-class Ghosts {
+// A ghost list: the hashes and sizes of evicted chunks, oldest first. Its growth is charged to the
+// process's MemoryBudget as a history.
+class GhostList {
  public:
   uint64_t size() const { return size_; }
 
   void Add(uint32_t hash, uint32_t size) {
-    Take(hash);
+    Erase(hash);
     if (queue_.size() == max_ghosts_ && !TryGrow()) DropOldest();
     numbers_.For(hash)[hash] = first_number_ + queue_.size();
     queue_.push_back({hash, size});
@@ -28,7 +29,7 @@ class Ghosts {
     ++count_;
   }
 
-  bool Take(uint32_t hash) {
+  bool Erase(uint32_t hash) {
     auto& numbers = numbers_.For(hash);
     const auto found = numbers.find(hash);
     if (found == numbers.end()) return false;
@@ -39,16 +40,17 @@ class Ghosts {
   }
 
   void TrimTo(uint64_t size) {
-    // Taken ghosts keep their places in the queue, which must not grow without bound for that.
-    // Each live ghost that goes lowers that bound, so only a few go for its sake at a time.
-    for (int few = 4; size_ > size || (few > 0 && queue_.size() > 4 * count_ + kSpareGhosts);
-         --few) {
+    // A removed ghost leaves a tombstone in the queue, so the queue's length needs a bound too.
+    // Dropping a live ghost lowers that bound, so one call drops only a drops_left entries for it.
+    for (int drops_left = 4;
+         size_ > size || (drops_left > 0 && queue_.size() > 4 * count_ + kSpareTombstones);
+         --drops_left) {
       DropOldest();
     }
   }
 
  private:
-  static constexpr size_t kSpareGhosts = 65536;
+  static constexpr size_t kSpareTombstones = 65536;
   // The list grows by this many ghosts at a time. The first step is not charged.
   static constexpr size_t kGhostsPerStep = 4096;
   // A ghost is in the queue and in a hash map that may be half empty.
@@ -56,7 +58,8 @@ class Ghosts {
 
   struct Ghost {
     uint32_t hash;
-    uint32_t size;  // 0 once it is taken.
+    // It is 0 in a tombstone.
+    uint32_t size;
   };
 
   bool TryGrow() {
@@ -67,13 +70,14 @@ class Ghosts {
   }
 
   void DropOldest() {
-    if (queue_.front().size > 0) Take(queue_.front().hash);
+    if (queue_.front().size > 0) Erase(queue_.front().hash);
     queue_.pop_front();
     ++first_number_;
   }
 
   std::deque<Ghost> queue_;
-  Shards<absl::flat_hash_map<uint32_t, uint32_t>> numbers_;  // By hash.
+  // Maps a hash to its ghost's sequence number. The queue's front has `first_number_`.
+  Shards<absl::flat_hash_map<uint32_t, uint32_t>> numbers_;
   uint32_t first_number_ = 0;
   uint64_t count_ = 0;
   uint64_t size_ = 0;
@@ -81,11 +85,11 @@ class Ghosts {
   MemoryBudget::Claim memory_;
 };
 
-// A chunk's `place` is the one request that has used it, or one of these.
+// A chunk's `place` is one of these, or else the number of the only request that has used it.
 constexpr uint32_t kUntouched = 0;
 constexpr uint32_t kFrequent = UINT32_MAX;
 
-constexpr int kTriesOnTheFirstSide = 16;
+constexpr int kMaxTriesInFirstList = 16;
 
 class ArcOrder final : public EvictionOrder {
  public:
@@ -95,9 +99,9 @@ class ArcOrder final : public EvictionOrder {
     const double recent = std::max<uint64_t>(recent_.ghosts.size(), 1);
     const double frequent = std::max<uint64_t>(frequent_.ghosts.size(), 1);
     chunk.place = kFrequent;
-    if (recent_.ghosts.Take(TagOf(hash))) {
+    if (recent_.ghosts.Erase(TagOf(hash))) {
       recent_target_ += chunk.size * std::max(frequent / recent, 1.0);
-    } else if (frequent_.ghosts.Take(TagOf(hash))) {
+    } else if (frequent_.ghosts.Erase(TagOf(hash))) {
       recent_target_ -= chunk.size * std::max(recent / frequent, 1.0);
     } else {
       chunk.place = kUntouched;
@@ -119,8 +123,9 @@ class ArcOrder final : public EvictionOrder {
     const bool recent_first = static_cast<double>(recent_.size) > recent_target_;
     EvictionList& first = (recent_first ? recent_ : frequent_).chunks;
     EvictionList& second = (recent_first ? frequent_ : recent_).chunks;
-    // A side may hold nothing but the chunks of one long store, which asks again for each of them.
-    int tries = kTriesOnTheFirstSide;
+    // A list may hold only the pinned chunks of one long store, which needs a victim for each of
+    // its chunks. Scanning the whole list each time would be quadratic, so the first scan is short.
+    int tries = kMaxTriesInFirstList;
     EvictionNode* victim =
         first.Victim([&](const EvictionNode& chunk) { return in_use(chunk) && --tries > 0; });
     if (tries == 0 || victim == nullptr) victim = second.Victim(in_use);
@@ -128,39 +133,44 @@ class ArcOrder final : public EvictionOrder {
   }
 
   void Remove(EvictionNode& chunk) override {
-    SideOf(chunk).chunks.Remove(chunk);
-    SideOf(chunk).size -= chunk.size;
+    ListOf(chunk).chunks.Remove(chunk);
+    ListOf(chunk).size -= chunk.size;
   }
 
   void Evict(EvictionNode& chunk, uint64_t hash) override {
     Remove(chunk);
-    SideOf(chunk).ghosts.Add(TagOf(hash), chunk.size);
+    ListOf(chunk).ghosts.Add(TagOf(hash), chunk.size);
   }
 
  private:
-  struct Side {
+  struct ArcList {
     EvictionList chunks;
     uint64_t size = 0;
-    Ghosts ghosts;
+    GhostList ghosts;
   };
 
-  Side& SideOf(const EvictionNode& chunk) { return chunk.place == kFrequent ? frequent_ : recent_; }
+  ArcList& ListOf(const EvictionNode& chunk) {
+    return chunk.place == kFrequent ? frequent_ : recent_;
+  }
 
   void Link(EvictionNode& chunk) {
-    SideOf(chunk).chunks.MarkUsed(chunk);
-    SideOf(chunk).size += chunk.size;
+    ListOf(chunk).chunks.MarkUsed(chunk);
+    ListOf(chunk).size += chunk.size;
   }
 
   void TrimGhosts() {
-    const auto rest = [](uint64_t whole, uint64_t part) { return whole - std::min(whole, part); };
-    recent_.ghosts.TrimTo(rest(capacity_, recent_.size));
+    const auto saturating_sub = [](uint64_t whole, uint64_t part) {
+      return whole - std::min(whole, part);
+    };
+    recent_.ghosts.TrimTo(saturating_sub(capacity_, recent_.size));
     frequent_.ghosts.TrimTo(
-        rest(2 * capacity_, recent_.size + frequent_.size + recent_.ghosts.size()));
+        saturating_sub(2 * capacity_, recent_.size + frequent_.size + recent_.ghosts.size()));
   }
 
   const uint64_t capacity_;
-  Side recent_;
-  Side frequent_;
+  ArcList recent_;
+  ArcList frequent_;
+  // The target size of the recent list, which the paper calls p.
   double recent_target_ = 0;
 };
 

@@ -1,4 +1,5 @@
-// The order in which one tier gives up its chunks. Not thread-safe.
+// The interface of an eviction policy: it decides which of a tier's chunks is evicted next. Not
+// thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -11,11 +12,14 @@
 
 namespace kvloft {
 
-// The part of a chunk that a ranking works on. Its owner derives from it and sets `size`.
+// The state that an EvictionOrder has for each chunk. The chunk's owner derives from it and sets
+// `size`.
 struct EvictionNode {
   LruLink<EvictionNode> link;
-  uint32_t size = 1;   // In the unit of the ranking's capacity.
-  uint32_t place = 0;  // The ranking's own.
+  // It is in the same unit as the order's capacity.
+  uint32_t size = 1;
+  // Only the order uses this, to record which of its lists holds the chunk.
+  uint32_t place = 0;
 };
 
 using EvictionList = Lru<EvictionNode, &EvictionNode::link>;
@@ -28,17 +32,19 @@ class EvictionOrder {
 
   virtual ~EvictionOrder() = default;
 
-  // Comes before room is made for the chunk, which counts as just used. `hash` names it, here and
-  // in Evict.
+  // Adds a chunk as just used. Call it before evicting to make space for the chunk. `hash`
+  // identifies the chunk, here and in Evict.
   virtual void Add(EvictionNode& chunk, uint64_t hash) = 0;
-  // Comes before a chain is touched, even if none of it is held.
+  // Passes on a request's time and forecast. Call it before touching the request's chain, even if
+  // the tier holds none of it.
   virtual void Advance(const Access& /*use*/) {}
-  // A chain is touched tail first, so that its tail goes before its head.
+  // Records a use. Touch a chain tail first, so that its tail is evicted before its head.
   virtual void Touch(EvictionNode& chunk, const Access& use, uint32_t position) = 0;
-  // The next chunk to evict, or null if all are in use.
+  // Returns the next chunk to evict, or null if all are in use.
   virtual EvictionNode* Victim(InUse in_use) = 0;
   virtual void Remove(EvictionNode& chunk) = 0;
-  // Removes a chunk for want of room.
+  // Removes a chunk that is evicted to make space. Unlike Remove, it lets the policy remember the
+  // chunk as a ghost.
   virtual void Evict(EvictionNode& chunk, uint64_t /*hash*/) { Remove(chunk); }
 };
 

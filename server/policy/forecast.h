@@ -1,4 +1,7 @@
-// What a chunk is worth, by the kind of request that last used it and by how long ago that was.
+// A forecast gives a chunk's hit density, which is its expected hits for each tick that it stays in
+// the cache. As in LHD (least hit density) eviction, the density depends on the chunk's age and
+// class. Here the class is the kind of request that last used the chunk.
+//
 // A Forecast never changes once it is shared, so any thread may read it.
 #pragma once
 
@@ -12,11 +15,12 @@
 
 namespace kvloft {
 
-// Time is counted in requests. A cache ages only as requests come, so an idle night, a burst and a
-// replay at any speed all teach the same.
+// Time is logical: each request is one tick. A cache ages only as requests arrive, so the policy
+// learns the same from the same requests, however fast they come.
 using Tick = uint64_t;
 
-// Two bins for each doubling of age. The last has no end.
+// Ages fall into a logarithmic histogram, with two bins for each doubling. The last bin is
+// unbounded.
 inline constexpr size_t kAgeBins = 44;
 using ByAge = std::array<float, kAgeBins>;
 
@@ -29,12 +33,12 @@ constexpr size_t AgeBin(Tick age) {
 constexpr Tick FirstAgeOf(size_t bin) { return bin < 4 ? bin : (2 + bin % 2) << (bin / 2 - 1); }
 constexpr Tick WidthOf(size_t bin) { return FirstAgeOf(bin + 1) - FirstAgeOf(bin); }
 
-// Stands for the requests that have the same traits. The unknown kind is an average of them all.
+// A kind is a class of requests that have the same traits. The unknown kind has the average of all.
 using Kind = uint16_t;
 inline constexpr Kind kUnknownKind = 0;
 
 struct Forecast {
-  // Expected hits for each tick that the chunk is kept.
+  // Returns the hit density, interpolated between the bins.
   float Worth(Kind kind, Tick age) const {
     const ByAge& row = worth[kind < worth.size() ? kind : kUnknownKind];
     const size_t bin = AgeBin(age);
@@ -43,23 +47,27 @@ struct Forecast {
     return row[bin] + (row[bin + 1] - row[bin]) * part;
   }
 
-  std::vector<ByAge> worth;  // By kind, at the first age of each bin.
+  // The hit density of each kind, at the first age of each bin.
+  std::vector<ByAge> worth;
 };
 
-// What the tiers are told when a request uses a chain.
+// One request's use of a chain, as the reuse predictor describes it to the tiers.
 struct Access {
-  // The same for a request's lookup and all its stores. Neither 0 nor UINT32_MAX.
+  // A request's lookup and all its stores have the same number. It is neither 0 nor UINT32_MAX.
   uint32_t request = 1;
   Tick time = 0;
-  // Other conversations use the chunks before this position too.
+  // The chunks before this position are a prefix that other conversations use too. They have
+  // `shared_kind`, and the rest have `own_kind`.
   uint32_t shared_end = 0;
   Kind shared_kind = kUnknownKind;
   Kind own_kind = kUnknownKind;
-  // The chain leaves the end of this earlier request's behind, which makes that another kind.
+  // Unless it is 0, this chain branches off that earlier request's chain. The earlier request's
+  // remaining chunks now have `abandoned_kind`.
   uint32_t abandoned_request = 0;
   Kind abandoned_kind = kUnknownKind;
-  std::shared_ptr<const Forecast> forecast;  // Null until something has been learned.
-  // The tag of its tenant. Each has a time, requests and kinds of its own.
+  // It is null until the predictor has made its first forecast.
+  std::shared_ptr<const Forecast> forecast;
+  // The tag of the request's tenant. Each tenant has its own ticks, request numbers and kinds.
   uint64_t tenant = 0;
 };
 

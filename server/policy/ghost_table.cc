@@ -11,11 +11,12 @@ void GhostTable::Allow(uint64_t keys) {
 
 void GhostTable::Set(uint64_t hash, uint32_t value) {
   Shard& shard = shards_[hash % kShards];
-  // Buckets begin to overflow well before the shard is full.
-  const size_t room = shard.buckets.size() * kWays;
-  if (shard.keys >= room / 4 && room * kShards < allowed_keys_) TryGrow(shard);
+  // Some buckets overflow well before the shard is full, so it doubles when it is a quarter full.
+  const size_t slots = shard.buckets.size() * kWays;
+  if (shard.keys >= slots / 4 && slots * kShards < allowed_keys_) TryGrow(shard);
   Bucket& bucket = shard.buckets[SlotTagOf(hash) & (shard.buckets.size() - 1)];
-  // Those before the key's own entry, or else the first empty or the last one, move back.
+  // Move-to-front: the entries shift back by one, as far as the key's old entry or the first empty
+  // one. If there is neither, the last entry drops out.
   Entry moved{SlotTagOf(hash), value};
   for (Entry& entry : bucket) {
     std::swap(entry, moved);

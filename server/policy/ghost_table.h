@@ -1,6 +1,9 @@
-// A bounded map from the hashes of keys to a number each, at 8 bytes a key. When it is full it
-// forgets keys that were set long ago, and about once in 50,000 times it takes a new key for an old
-// one. Not thread-safe.
+// A ghost table: it remembers a number for each key, whether or not a tier holds the key's chunk.
+// Not thread-safe.
+//
+// It is a set-associative cache of 32-bit tags, at 8 bytes a key. A full bucket forgets the key
+// that was set longest ago. About once in 50,000 times a new key has the tag of an old one, and
+// gets its value. The table's growth is charged to the process's MemoryBudget as a history.
 #pragma once
 
 #include <array>
@@ -17,22 +20,23 @@ class GhostTable {
   static constexpr size_t kLeastKeys = size_t{1} << 19;
   static constexpr size_t kMostKeys = size_t{1} << 23;
 
-  // Lets it grow to about this many keys, within the two bounds. It grows only as keys come.
+  // Raises the table's maximum size to about this many keys, within the two bounds. The table grows
+  // only as keys arrive, and only while the budget allows it.
   void Allow(uint64_t keys);
 
-  // 0 for a key that it does not know.
+  // Returns 0 for an unknown key.
   uint32_t Get(uint64_t hash) const {
-    // With no branch on what is read, the reads for many keys overlap.
+    // The loop does not branch on what it reads, so the CPU overlaps the cache misses of many keys.
     uint32_t value = 0;
     for (const Entry& entry : BucketOf(hash)) {
       value |= entry.value & -static_cast<uint32_t>(entry.tag == SlotTagOf(hash));
     }
     return value;
   }
-  // Starts to fetch the key's memory. Doing so for all keys of a chain first waits for it only
-  // once.
+  // Prefetches the key's bucket. Call it for all keys of a chain first, so that their cache misses
+  // overlap.
   void Prefetch(uint64_t hash) const { __builtin_prefetch(&BucketOf(hash)); }
-  // `value` is not 0.
+  // `value` must not be 0.
   void Set(uint64_t hash, uint32_t value);
 
  private:
@@ -44,7 +48,7 @@ class GhostTable {
     uint32_t tag = 0;
     uint32_t value = 0;
   };
-  // One cache line, with the latest key first.
+  // A bucket is one cache line. Its entries are in the order in which they were set, latest first.
   struct alignas(kWays * sizeof(Entry)) Bucket : std::array<Entry, kWays> {};
   struct Shard {
     std::vector<Bucket> buckets;

@@ -1,5 +1,6 @@
-// The hit rate that one tier would have at other sizes, from a scaled-down simulation of each on a
-// sample of the keys. Its memory does not grow with the tier. Not thread-safe.
+// Estimates the hit rate that one tier would have at other sizes, by miniature simulation: each
+// size has a scaled-down cache that runs the real policy on a sample of the keys. Keys are sampled
+// by their hash, as in SHARDS. The memory does not grow with the tier. Not thread-safe.
 #pragma once
 
 #include <array>
@@ -13,7 +14,8 @@
 namespace kvloft {
 
 struct CurvePoint {
-  double scale = 0;  // Of the tier's real capacity.
+  // The capacity as a multiple of the tier's real one.
+  double scale = 0;
   uint64_t capacity = 0;
   double hit_rate = 0;
 };
@@ -22,13 +24,14 @@ struct CurvePoint {
 struct CurveChunk {
   uint64_t hash = 0;
   uint32_t size = 0;
-  // Whether a tier without bounds would be thought to hold it. A wrong guess only adds noise.
+  // Whether an unbounded tier would probably hold the chunk. A wrong guess only adds noise.
   bool stored_before = false;
 };
 
 struct CurveChain {
   absl::Span<const CurveChunk> chunks;
-  uint32_t full_size = 1;  // The most that a position of such a chain takes.
+  // The largest size that one position of this chain can have.
+  uint32_t full_size = 1;
   const Access& use;
 };
 
@@ -38,20 +41,22 @@ class HitRatioCurve {
 
   HitRatioCurve(Policy policy, uint64_t capacity);
 
-  // Counts the positions from `start` on, each as `tokens`. The real cache hit those before
-  // `hit_end`, so no store will bring them, although one would if it had missed them.
+  // Simulates a lookup of the positions from `start` on, each of which counts as `tokens`. The real
+  // cache hit those before `hit_end`, so the engine will not store them. A simulation that missed
+  // them therefore stores them here.
   void Lookup(const CurveChain& chain, uint32_t start, uint32_t hit_end, uint32_t tokens);
   void Store(const CurveChain& chain);
 
   std::vector<CurvePoint> Points() const;
 
  private:
-  struct Model {
-    Model(Policy policy, double scale, uint64_t capacity)
+  struct MiniCache {
+    MiniCache(Policy policy, double scale, uint64_t capacity)
         : scale(scale), capacity(capacity), tier(policy, capacity) {}
 
-    // Fills `sample`, and returns how many chunks each stands for. `positions` holds all that it
-    // may take, and is left with those that it took: a larger model takes no others.
+    // Fills `sample`, and returns how many chunks each sampled one stands for. It samples from
+    // `positions`, and leaves only the sampled ones there: a larger simulation's sample is a subset
+    // of a smaller one's.
     double Sample(const CurveChain& chain, std::vector<uint32_t>& positions);
 
     const double scale;
@@ -61,7 +66,8 @@ class HitRatioCurve {
     double hit_tokens = 0;
   };
 
-  std::deque<Model> models_;  // The smallest first.
+  // They are in order of rising capacity.
+  std::deque<MiniCache> caches_;
   double lookup_tokens_ = 0;
   uint64_t lookups_ = 0;
 };

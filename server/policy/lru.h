@@ -1,7 +1,8 @@
-// Ranks items by their last use, in constant time and with no allocation. Not thread-safe.
+// An intrusive LRU list: it orders items by their last use, in constant time and with no
+// allocation. The coldest item is the least recently used. Not thread-safe.
 //
-// A chain is marked tail first, so its head is always the warmer: with full attention, a chunk
-// whose head is gone is worth nothing.
+// Callers mark a chain's chunks tail first, so that the head is evicted last. With full attention,
+// a chunk is useless once the chunks before it are gone.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +15,8 @@ struct LruLink {
   Item* warmer = nullptr;
 };
 
-// An item takes part through its member `Link`, and may be in one ranking for each such member.
+// The list links items through their member `Link`. An item can be in one list for each such
+// member.
 template <typename Item, LruLink<Item> Item::* Link>
 class Lru {
  public:
@@ -25,7 +27,7 @@ class Lru {
     return (item.*Link).warmer != nullptr || warmest_ == &item;
   }
 
-  // Adds the item if it is absent.
+  // Makes the item the warmest, and adds it if it is absent.
   void MarkUsed(Item& item) {
     Remove(item);
     (item.*Link).colder = warmest_;
@@ -43,8 +45,8 @@ class Lru {
     --size_;
   }
 
-  // The coldest item that is not in use, or null. Those passed over count as used now, so that no
-  // later search pays for them again.
+  // Returns the coldest item that is not in use, or null. Skipped items are marked as used, so that
+  // the next search does not scan them again.
   template <typename InUse>
   Item* Victim(InUse in_use) {
     for (size_t left = size_; left > 0; --left) {

@@ -1,4 +1,5 @@
-// What it costs an engine to compute tokens, as the engine has measured it.
+// A model of the time that an engine takes to compute tokens, from the engine's own measurements. A
+// token's cost rises linearly with its position, because it attends to all the tokens before it.
 #pragma once
 
 #include <cstdint>
@@ -6,17 +7,17 @@
 namespace kvloft {
 
 struct PrefillCost {
-  // Of the tokens from position `begin` to `end`.
+  // Returns the time to compute the tokens from position `begin` to `end`.
   double Seconds(double begin, double end) const {
     return (end - begin) * (seconds_per_token + seconds_per_token_pair * (begin + end) / 2);
   }
 
   double seconds_per_token = 0;
-  // What a token costs more for each token before it.
+  // The extra time that a token takes for each token before it.
   double seconds_per_token_pair = 0;
-  // Other requests that wait for their prefill.
+  // The number of other requests that wait for their prefill.
   uint32_t waiting_requests = 0;
-  // How likely a new request is to find the engine busy with prefill, from 0 to 1.
+  // The probability that a new request finds the engine busy with prefill.
   double busy_share = 0;
 };
 

@@ -10,16 +10,16 @@
 namespace kvloft {
 namespace {
 
-constexpr double kMostBusyShare = 0.9;
+constexpr double kMaxBusyShare = 0.9;
 
-// How many requests a second of prefill delays, this one included: those that wait now, or as many
-// as a queue that is so busy has on average.
+// Returns how many requests a second of prefill delays, this one included. That is the number
+// waiting now or, if it is larger, the 1 / (1 - utilization) of an M/M/1 queue.
 double RequestsDelayed(const PrefillCost& prefill) {
   return std::max(1.0 + prefill.waiting_requests,
-                  1 / (1 - std::min(prefill.busy_share, kMostBusyShare)));
+                  1 / (1 - std::min(prefill.busy_share, kMaxBusyShare)));
 }
 
-// The reads that resuming at one boundary takes.
+// The reads that are needed to resume at one boundary, summed by tier.
 class Reads {
  public:
   explicit Reads(absl::Span<const TierToRead> tiers) : tiers_(tiers), sums_(tiers.size()) {}
@@ -34,7 +34,8 @@ class Reads {
     if (!chunk.queued) sum.size_bytes += sign * static_cast<double>(chunk.size_bytes);
   }
 
-  // A load waits out a latency for each window, while the tiers work off their queues side by side.
+  // A load waits one latency for each read window, while the tiers drain their queues in parallel.
+  // The longer of these two times counts.
   double Seconds() const {
     double waits = 0;
     double longest_queue = 0;
@@ -67,7 +68,7 @@ uint32_t ChooseRestore(const RestoreOffer& offer, const PrefillCost& prefill) {
   const double weight = RequestsDelayed(prefill);
   const double tokens = offer.chunk_tokens;
   Reads reads(offer.tiers);
-  // Chunks of groups with a window, by the last boundary that needs them.
+  // A min-heap of the chunks of sliding-window groups, by the last boundary that needs them.
   using Leaving = std::pair<uint64_t, const ChunkToRead*>;
   std::priority_queue<Leaving, std::vector<Leaving>, std::greater<>> leaving;
   const ChunkToRead* next = offer.chunks.begin();

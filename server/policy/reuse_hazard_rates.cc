@@ -6,68 +6,75 @@
 namespace kvloft {
 namespace {
 
-// Evidence halves in this time, and more slowly at ages that take longer to observe.
+// Observations decay exponentially. The half-life is kHalfLifeTicks plus kHalfLifeAges times the
+// bin's age, because reuse at a great age takes longer to observe.
 constexpr double kHalfLifeTicks = 1024;
 constexpr double kHalfLifeAges = 4;
 
-// How much evidence, in requests, counts as much as each guess that it replaces.
-constexpr float kRequestsForAge = 4;
-constexpr float kReturnsForTrait = 2;
-constexpr float kReturnsForTraitAtAge = 4;
-constexpr float kReturnsForKind = 16;
+// These are the pseudo-counts of the priors: this many observed requests or reuses weigh as much as
+// the prior does.
+constexpr float kPriorRequestsOfAge = 4;
+constexpr float kPriorReturnsOfTrait = 2;
+constexpr float kPriorReturnsOfTraitAtAge = 4;
+constexpr float kPriorReturnsOfKind = 16;
 
-// How much a bin borrows from the next: from its neighbours, or from all ages.
-constexpr float kNear = 0.5;
-constexpr float kFar = 0.9;
+// These are the decay factors of two smoothing kernels. The narrow one takes in the neighbouring
+// bins, and the wide one nearly all ages.
+constexpr float kNarrowKernel = 0.5;
+constexpr float kWideKernel = 0.9;
 
-// Both over the age. The least keeps the order LRU where nothing ever comes back.
-constexpr float kFirstGuessRate = 0.1;
-constexpr float kLeastRate = 1e-4;
+// Both rates are divided by the age. The minimum makes the order LRU where nothing is ever reused.
+constexpr float kFirstPriorRate = 0.1;
+constexpr float kMinRate = 1e-4;
 
-// Less than this is rounding, and would decay into subnormal numbers, which are slow.
+// A smaller value is rounding error, and would decay into subnormal numbers, which are slow.
 constexpr float kNegligible = 1e-6;
 
-float Faded(double value, float keep) { return value < kNegligible ? 0 : value * keep; }
+float Decayed(double value, float factor) { return value < kNegligible ? 0 : value * factor; }
 
-// Adds to each bin the others, each weighted by `borrow` to the power of its distance.
-ByAge Smooth(ByAge values, float borrow) {
+// Smooths with a two-sided exponential kernel: adds to each bin all the others, each weighted by
+// `decay` to the power of its distance.
+ByAge Smooth(ByAge values, float decay) {
   for (float& value : values) value += kNegligible;
-  for (size_t bin = 1; bin < kAgeBins; ++bin) values[bin] += borrow * values[bin - 1];
+  for (size_t bin = 1; bin < kAgeBins; ++bin) values[bin] += decay * values[bin - 1];
   for (size_t bin = kAgeBins - 1; bin-- > 0;) {
-    values[bin] = values[bin] * (1 - borrow * borrow) + borrow * values[bin + 1];
+    values[bin] = values[bin] * (1 - decay * decay) + decay * values[bin + 1];
   }
   return values;
 }
 
-// At each age, the most hits for each tick held that any time of giving up yields: a chunk that is
-// unlikely to come back now is still worth keeping if it is likely to soon.
-ByAge WorthOf(const ByAge& rates) {
-  struct Stretch {
+// Turns hazard rates into hit densities. The density at an age is the most hits for each tick held
+// that any later time of eviction yields, which is the Gittins index. So a chunk that is unlikely
+// to be reused now still ranks high if it is likely to be reused soon.
+ByAge HitDensitiesOf(const ByAge& rates) {
+  struct Interval {
     float hits;
     float ticks;
-    float still_waiting;
+    float survival;
   };
-  // The later ages, cut into stretches of falling worth. The nearest is last.
-  std::array<Stretch, kAgeBins> later;
+  // This stack divides the later ages into intervals of falling density, with the nearest on top.
+  // An interval absorbs the next while that raises its density, as in the pool-adjacent-violators
+  // algorithm.
+  std::array<Interval, kAgeBins> later;
   size_t count = 0;
-  ByAge worth;
+  ByAge densities;
   for (size_t bin = kAgeBins; bin-- > 0;) {
     const float exponent = rates[bin] * static_cast<float>(WidthOf(bin));
-    // Close to 1 - exp(-exponent).
+    // `hits` approximates 1 - exp(-exponent), the probability of a reuse within the bin.
     const float growth = exponent * (1 + exponent / 2);
     const float hits = growth / (1 + growth);
-    Stretch stretch{hits, hits / rates[bin], 1 - hits};
+    Interval interval{hits, hits / rates[bin], 1 - hits};
     while (count > 0 &&
-           later[count - 1].hits * stretch.ticks > stretch.hits * later[count - 1].ticks) {
-      const Stretch& next = later[--count];
-      stretch.hits += stretch.still_waiting * next.hits;
-      stretch.ticks += stretch.still_waiting * next.ticks;
-      stretch.still_waiting *= next.still_waiting;
+           later[count - 1].hits * interval.ticks > interval.hits * later[count - 1].ticks) {
+      const Interval& next = later[--count];
+      interval.hits += interval.survival * next.hits;
+      interval.ticks += interval.survival * next.ticks;
+      interval.survival *= next.survival;
     }
-    later[count++] = stretch;
-    worth[bin] = stretch.hits / stretch.ticks;
+    later[count++] = interval;
+    densities[bin] = interval.hits / interval.ticks;
   }
-  return worth;
+  return densities;
 }
 
 }  // namespace
@@ -80,7 +87,7 @@ Kind ReuseHazardRates::KindOf(const Traits& traits) {
 
 void ReuseHazardRates::AddWaiting(Kind kind, size_t bin, double weight, Tick time) {
   records_[kind].waiting[bin] += weight;
-  records_[kind].waited[bin] -= weight * static_cast<double>(time - settled_);
+  records_[kind].exposure[bin] -= weight * static_cast<double>(time - accrued_until_);
 }
 
 void ReuseHazardRates::AddReturn(Kind kind, size_t bin, double weight, Tick time) {
@@ -89,7 +96,7 @@ void ReuseHazardRates::AddReturn(Kind kind, size_t bin, double weight, Tick time
 }
 
 std::shared_ptr<const Forecast> ReuseHazardRates::Predict(Tick now) {
-  Settle(now);
+  Accrue(now);
   const ByAge overall = OverallRates();
   std::vector<ByAge> rates(records_.size(), overall);
   for (size_t trait = 0; trait < kTraits; ++trait) ApplyTrait(trait, rates);
@@ -97,57 +104,60 @@ std::shared_ptr<const Forecast> ReuseHazardRates::Predict(Tick now) {
   for (size_t kind = 0; kind < records_.size(); ++kind) {
     ByAge expected;
     for (size_t bin = 0; bin < kAgeBins; ++bin) {
-      expected[bin] = records_[kind].waited[bin] * rates[kind][bin];
+      expected[bin] = records_[kind].exposure[bin] * rates[kind][bin];
     }
-    expected = Smooth(expected, kNear);
-    const ByAge seen = Smooth(records_[kind].returns, kNear);
+    expected = Smooth(expected, kNarrowKernel);
+    const ByAge seen = Smooth(records_[kind].returns, kNarrowKernel);
     for (size_t bin = 0; bin < kAgeBins; ++bin) {
-      rates[kind][bin] *= (seen[bin] + kReturnsForKind) / (expected[bin] + kReturnsForKind);
+      rates[kind][bin] *= (seen[bin] + kPriorReturnsOfKind) / (expected[bin] + kPriorReturnsOfKind);
     }
-    rates[kind] = WorthOf(rates[kind]);
+    rates[kind] = HitDensitiesOf(rates[kind]);
   }
   return std::make_shared<const Forecast>(Forecast{std::move(rates)});
 }
 
-void ReuseHazardRates::Settle(Tick now) {
-  const auto ticks = static_cast<double>(now - settled_);
-  settled_ = now;
-  ByAge keep;
+void ReuseHazardRates::Accrue(Tick now) {
+  const auto ticks = static_cast<double>(now - accrued_until_);
+  accrued_until_ = now;
+  ByAge factor;
   for (size_t bin = 0; bin < kAgeBins; ++bin) {
-    keep[bin] = std::exp2(-ticks / (kHalfLifeTicks + kHalfLifeAges * FirstAgeOf(bin)));
+    factor[bin] = std::exp2(-ticks / (kHalfLifeTicks + kHalfLifeAges * FirstAgeOf(bin)));
   }
   for (Record& record : records_) {
     for (size_t bin = 0; bin < kAgeBins; ++bin) {
-      record.waited[bin] = Faded(record.waited[bin] + record.waiting[bin] * ticks, keep[bin]);
-      record.returns[bin] = Faded(record.returns[bin], keep[bin]);
+      record.exposure[bin] =
+          Decayed(record.exposure[bin] + record.waiting[bin] * ticks, factor[bin]);
+      record.returns[bin] = Decayed(record.returns[bin], factor[bin]);
     }
   }
 }
 
-// Where evidence ends the rate is guessed to fall as the age grows, which is what LRU assumes.
+// Returns the rates of all kinds together. A bin's prior is the rate of the bin before, lowered in
+// inverse proportion to the age. So where there are no observations, the order is LRU.
 ByAge ReuseHazardRates::OverallRates() const {
   ByAge returns{};
-  ByAge waited{};
+  ByAge exposure{};
   for (const Record& record : records_) {
     for (size_t bin = 0; bin < kAgeBins; ++bin) {
       returns[bin] += record.returns[bin];
-      waited[bin] += record.waited[bin];
+      exposure[bin] += record.exposure[bin];
     }
   }
   ByAge rates;
-  float guess = kFirstGuessRate;
+  float prior = kFirstPriorRate;
   for (size_t bin = 0; bin < kAgeBins; ++bin) {
     const auto age = static_cast<float>(FirstAgeOf(bin) + 1);
     const auto width = static_cast<float>(WidthOf(bin));
-    const float guessed_wait = kRequestsForAge * width;
-    rates[bin] = std::max((returns[bin] + guessed_wait * guess) / (waited[bin] + guessed_wait),
-                          kLeastRate / age);
-    guess = rates[bin] * age / (age + width);
+    const float prior_exposure = kPriorRequestsOfAge * width;
+    rates[bin] = std::max(
+        (returns[bin] + prior_exposure * prior) / (exposure[bin] + prior_exposure), kMinRate / age);
+    prior = rates[bin] * age / (age + width);
   }
   return rates;
 }
 
-// Scales the rates by what each level of the trait has had beyond what they predict.
+// Multiplies each kind's rates by the ratio of observed to expected reuses at its level of the
+// trait.
 void ReuseHazardRates::ApplyTrait(size_t trait, std::vector<ByAge>& rates) const {
   std::array<ByAge, kTraitLevels> seen{};
   std::array<ByAge, kTraitLevels> expected{};
@@ -156,19 +166,20 @@ void ReuseHazardRates::ApplyTrait(size_t trait, std::vector<ByAge>& rates) const
     const uint8_t level = record.traits[trait];
     for (size_t bin = 0; bin < kAgeBins; ++bin) {
       seen[level][bin] += record.returns[bin];
-      expected[level][bin] += record.waited[bin] * rates[kind][bin];
+      expected[level][bin] += record.exposure[bin] * rates[kind][bin];
     }
   }
   std::array<ByAge, kTraitLevels> factors;
   for (size_t level = 0; level < kTraitLevels; ++level) {
-    const ByAge seen_near = Smooth(seen[level], kNear);
-    const ByAge seen_far = Smooth(seen[level], kFar);
-    const ByAge expected_near = Smooth(expected[level], kNear);
-    const ByAge expected_far = Smooth(expected[level], kFar);
+    const ByAge seen_near = Smooth(seen[level], kNarrowKernel);
+    const ByAge seen_far = Smooth(seen[level], kWideKernel);
+    const ByAge expected_near = Smooth(expected[level], kNarrowKernel);
+    const ByAge expected_far = Smooth(expected[level], kWideKernel);
     for (size_t bin = 0; bin < kAgeBins; ++bin) {
-      const float far = (seen_far[bin] + kReturnsForTrait) / (expected_far[bin] + kReturnsForTrait);
-      factors[level][bin] = (seen_near[bin] + kReturnsForTraitAtAge) /
-                            (expected_near[bin] + kReturnsForTraitAtAge / far);
+      const float far =
+          (seen_far[bin] + kPriorReturnsOfTrait) / (expected_far[bin] + kPriorReturnsOfTrait);
+      factors[level][bin] = (seen_near[bin] + kPriorReturnsOfTraitAtAge) /
+                            (expected_near[bin] + kPriorReturnsOfTraitAtAge / far);
     }
   }
   for (size_t kind = 0; kind < records_.size(); ++kind) {

@@ -1,9 +1,13 @@
-// Learns how fast chunks of each kind come back at each age, and from that what they are worth.
-// Not thread-safe.
+// Estimates the hazard rate of reuse for each kind of request at each age, and derives the forecast
+// of hit densities from it. Not thread-safe.
 //
-// A rate is returns over the time spent waiting, so chunks that have not come back yet count
-// correctly. Most kinds are rare. Their rate is therefore taken as that of all chunks times a
-// factor for each of their traits, and follows their own record only as far as they have one.
+// As in survival analysis, a rate is the number of reuses (returns) divided by the exposure, which
+// is the time spent waiting for one. So chunks that have not been reused yet count correctly, as
+// censored observations.
+//
+// Most kinds are too rare for an estimate of their own. A kind's prior is therefore the overall
+// rate times a factor for each of its traits, as in a proportional hazards model. The estimate
+// moves from the prior towards the kind's own record as that record grows.
 #pragma once
 
 #include <array>
@@ -18,15 +22,17 @@ namespace kvloft {
 
 inline constexpr size_t kTraits = 5;
 inline constexpr uint8_t kTraitLevels = 11;
-using Traits = std::array<uint8_t, kTraits>;  // Each is less than kTraitLevels.
+// A request's level in each trait. Every level is less than kTraitLevels.
+using Traits = std::array<uint8_t, kTraits>;
 
 class ReuseHazardRates {
  public:
   Kind KindOf(const Traits& traits);
 
-  // From `time` on, so much more weight waits in the bin, or less if it is negative. A request
-  // weighs 1, however many chunks it has: they come back together or not at all.
+  // Adds `weight`, which may be negative, to what waits for reuse in the age bin from `time` on. A
+  // request weighs 1 however many chunks it has, because its chunks are not independent samples.
   void AddWaiting(Kind kind, size_t bin, double weight, Tick time);
+  // Records that `weight` in the age bin was reused, and so waits no longer.
   void AddReturn(Kind kind, size_t bin, double weight, Tick time);
 
   std::shared_ptr<const Forecast> Predict(Tick now);
@@ -35,18 +41,20 @@ class ReuseHazardRates {
   struct Record {
     Traits traits{};
     std::array<double, kAgeBins> waiting{};
-    // Until `settled_`, and corrected for the changes of `waiting` since.
-    ByAge waited{};
+    // The exposure up to `accrued_until_`. AddWaiting corrects it in advance for the changes of
+    // `waiting` since then, so that Accrue can treat `waiting` as constant.
+    ByAge exposure{};
     ByAge returns{};
   };
 
-  void Settle(Tick now);
+  void Accrue(Tick now);
   ByAge OverallRates() const;
   void ApplyTrait(size_t trait, std::vector<ByAge>& rates) const;
 
   absl::flat_hash_map<Traits, Kind> kinds_;
-  std::vector<Record> records_{1};  // By kind. That of the unknown kind stays empty.
-  Tick settled_ = 0;
+  // There is one record for each kind. That of the unknown kind stays empty.
+  std::vector<Record> records_{1};
+  Tick accrued_until_ = 0;
 };
 
 }  // namespace kvloft

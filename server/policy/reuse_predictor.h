@@ -1,5 +1,7 @@
-// Follows conversations through their key chains, and learns which will come back, and when. It
-// sees every request and no eviction, so one forecaster serves all tiers. Not thread-safe.
+// Follows conversations through their chains of keys, and learns which requests' chunks are reused,
+// and when. It sorts each request into a kind, and gives ReuseHazardRates the time until its keys
+// are used again. It sees every request and no eviction, so one predictor serves all tiers.
+// docs/internals/policies.md describes the method. Not thread-safe.
 //
 // A chain is given as one hash for each position, head first.
 #pragma once
@@ -20,7 +22,7 @@
 
 namespace kvloft {
 
-// What came of the latest store that offered a key.
+// The outcome of the latest store that offered a key.
 enum class Fate : uint8_t { kNeverOffered, kStored, kDeclined, kFailed, kDamaged };
 inline constexpr size_t kFates = 5;
 
@@ -28,80 +30,91 @@ class ReusePredictor {
  public:
   using Keys = absl::Span<const uint64_t>;
 
-  // Makes the history long enough for a tier of this many chunks.
+  // Lets the history grow large enough for a tier of this many chunks.
   void Cover(uint64_t chunks);
 
-  // A new request looks the chain up.
+  // Records the lookup of a new request.
   Access Begin(Keys keys);
-  // A store. It belongs to the request whose chain it repeats, begins or extends, if there is one.
+  // Records a store. It belongs to the request whose chain it repeats, is a prefix of or extends.
+  // If there is none, it is a new request.
   Access Continue(Keys keys);
-  // The latest request that used the chain. Learns nothing.
+  // Returns the latest request that used the chain, and records nothing.
   Access Recall(Keys keys) const;
 
-  // For keys that Begin or Continue has seen.
+  // SetFate ignores keys that neither Begin nor Continue has seen.
   void SetFate(Keys keys, Fate fate);
   Fate FateOf(uint64_t key) const;
 
  private:
-  // Consecutive keys of one request, for as long as some have not been used again.
-  struct Wait {
+  // A run of consecutive keys that one request was the last to use. It is open until all of them
+  // have been used again. The history maps each key to its run.
+  struct KeyRun {
     double weight() const { return double{key_weight} * keys_left; }
 
-    LruLink<Wait> link;
+    LruLink<KeyRun> link;
     Tick since = 0;
-    uint32_t number = 0;  // In `waits_`.
+    // Its index in `runs_`.
+    uint32_t number = 0;
     uint32_t request = 0;
-    uint32_t end = 0;          // The position after its last key.
-    uint32_t matched_end = 0;  // How much of its chain was known before.
+    // The position after its last key.
+    uint32_t end = 0;
+    // The end of the part of its chain that was known before its request.
+    uint32_t matched_end = 0;
     uint32_t keys_left = 0;
     float key_weight = 0;
-    float pace = 0;  // The mean pause between its uses, as a logarithm.
+    // The moving average of the logarithms of the pauses between its uses.
+    float pace = 0;
     Kind kind = kUnknownKind;
-    uint16_t generation = 0;  // Grows when it is dropped with keys left, which still name it.
+    // It grows when the run is dropped early, which invalidates the keys that still refer to the
+    // run.
+    uint16_t generation = 0;
     uint8_t bin = 0;
     uint8_t turn = 0;
-    // 0 for a conversation's own keys. For a shared prefix, how often others have used it lately.
+    // It is 0 for a conversation's own keys. For a shared prefix, it counts how often other
+    // conversations have used the prefix lately.
     uint8_t shares = 0;
   };
 
-  // The deepest of a chain's keys that wait together.
+  // The positions of a chain that belong to the run of its last known key.
   struct Match {
-    // Whether the chain is the next turn of the wait's conversation.
-    bool GoesOn() const;
+    // Whether the chain is the next turn of the run's conversation.
+    bool IsNextTurn() const;
 
     uint32_t begin = 0;
     uint32_t end = 0;
-    std::optional<Wait> wait;
-    std::optional<Wait> before;  // Of the key before `begin`.
+    std::optional<KeyRun> run;
+    // The run of the last known key before `begin`.
+    std::optional<KeyRun> before;
   };
 
-  // 0 if the key is in no wait.
-  uint32_t WaitNumberOf(uint64_t key) const;
+  // Returns 0 if the key is in no open run.
+  uint32_t RunNumberOf(uint64_t key) const;
   Match MatchOf(Keys keys) const;
-  Access UseOf(const Match& match) const;
+  Access AccessOf(const Match& match) const;
 
   void Advance();
-  void NoteReturns(Keys keys);
-  Wait SharedPart(const Match& match);
-  Wait OwnPart(const Match& match, uint32_t begin, uint32_t end);
+  void RecordReuses(Keys keys);
+  KeyRun SharedPart(const Match& match);
+  KeyRun OwnPart(const Match& match, uint32_t begin, uint32_t end);
   void Abandon(const Match& match, Access& use);
-  float PauseSince(const Wait& wait) const;
+  float PauseSince(const KeyRun& run) const;
   uint8_t PauseLevel(float pause) const;
 
-  bool TryGrowWaits();
-  void Open(Wait wait, Keys keys);
-  void Enrol(const Wait& wait, Keys keys);
-  void Close(Wait& wait);
-  void DropOldest();
+  bool TryGrowRuns();
+  void OpenRun(KeyRun run, Keys keys);
+  void AssignKeys(const KeyRun& run, Keys keys);
+  void CloseRun(KeyRun& run);
+  void DropOldestRun();
 
   GhostTable history_;
   ReuseHazardRates rates_;
-  std::deque<Wait> waits_{1};  // Number 0 is never used.
-  std::vector<uint32_t> closed_;
-  MemoryBudget::Claim waits_memory_;
-  std::array<Lru<Wait, &Wait::link>, kAgeBins> by_age_;
+  std::deque<KeyRun> runs_{1};  // Number 0 is never used.
+  std::vector<uint32_t> free_numbers_;
+  MemoryBudget::Claim runs_memory_;
+  std::array<Lru<KeyRun, &KeyRun::link>, kAgeBins> by_age_;
   Tick now_ = 0;
-  float mean_pause_ = 0;  // Of all conversations, as a logarithm.
+  // The moving average of the logarithms of all conversations' pauses.
+  float mean_pause_ = 0;
   uint32_t pauses_ = 0;
   std::shared_ptr<const Forecast> forecast_;
 };

@@ -1,5 +1,5 @@
-// A hash table in many parts, which each grow on their own. One table of millions of entries would
-// stop its callers for most of a second whenever it rehashed.
+// A hash table in many shards, each of which rehashes on its own. One table of millions of entries
+// would stall its callers for most of a second whenever it grew. Not thread-safe.
 #pragma once
 
 #include <array>

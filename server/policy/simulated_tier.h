@@ -1,5 +1,5 @@
-// A tier that holds no bytes, only the hashes of its chunks. It drives its ranking as the cache
-// drives that of a real one. Not thread-safe.
+// A simulated tier, which holds only the hashes of its chunks. It drives its EvictionOrder as the
+// cache drives that of a real tier. Not thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -13,33 +13,37 @@ namespace kvloft {
 
 struct SimulatedChunk {
   uint64_t hash = 0;
-  uint32_t position = 0;  // In its chain.
-  uint32_t size = 1;      // In the unit of the tier's capacity.
+  // Its position in its chain.
+  uint32_t position = 0;
+  // It is in the same unit as the tier's capacity.
+  uint32_t size = 1;
 };
 
 class SimulatedTier {
  public:
   SimulatedTier(Policy policy, uint64_t capacity)
-      : capacity_(capacity), ranking_(EvictionOrder::Create(policy, capacity)) {}
+      : capacity_(capacity), order_(EvictionOrder::Create(policy, capacity)) {}
 
   bool Contains(uint64_t hash) const { return entries_.contains(hash); }
 
   // Chains are given head first. Returns how many leading chunks are held, and marks those as used.
   size_t Lookup(absl::Span<const SimulatedChunk> chain, const Access& use);
-  // Takes the chunks that it lacks, until only the chain's own head could make room.
+  // Adds the chunks that the tier lacks. It stops where it would have to evict the chain's own
+  // head.
   void Store(absl::Span<const SimulatedChunk> chain, const Access& use);
 
  private:
   struct Entry : EvictionNode {
     uint64_t hash = 0;
-    uint64_t kept_by = 0;  // The latest store that must not evict it.
+    // The number of the latest store that included the chunk. That store must not evict it.
+    uint64_t pinned_by = 0;
   };
 
   void Touch(absl::Span<const SimulatedChunk> chain, const Access& use);
   void EvictOne();
 
   const uint64_t capacity_;
-  const std::unique_ptr<EvictionOrder> ranking_;
+  const std::unique_ptr<EvictionOrder> order_;
   absl::node_hash_map<uint64_t, Entry> entries_;
   uint64_t used_ = 0;
   uint64_t stores_ = 0;

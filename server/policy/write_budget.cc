@@ -5,8 +5,8 @@
 namespace kvloft {
 namespace {
 
-constexpr absl::Duration kAtStart = absl::Minutes(1);
-constexpr absl::Duration kMostSaved = absl::Hours(6);
+constexpr absl::Duration kInitialAllowance = absl::Minutes(1);
+constexpr absl::Duration kMaxAllowance = absl::Hours(6);
 
 double Days(absl::Duration time) { return absl::FDivDuration(time, absl::Hours(24)); }
 
@@ -14,23 +14,23 @@ double Days(absl::Duration time) { return absl::FDivDuration(time, absl::Hours(2
 
 WriteBudget::WriteBudget(uint64_t bytes_per_day, absl::Time now)
     : bytes_per_day_(static_cast<double>(bytes_per_day)),
-      allowance_bytes_(bytes_per_day_ * Days(kAtStart)),
-      as_of_(now) {}
+      allowance_bytes_(bytes_per_day_ * Days(kInitialAllowance)),
+      last_refill_(now) {}
 
 bool WriteBudget::Spend(uint64_t request, uint64_t size_bytes, absl::Time now) {
   const double allowance_bytes = AllowanceBytes(now);
   const double left_bytes = allowance_bytes - static_cast<double>(size_bytes);
-  const bool begun = std::ranges::find(begun_, request) != begun_.end();
-  if ((allowance_bytes <= 0 && !begun) || left_bytes < -bytes_per_day_) return false;
-  if (!begun) begun_[next_begun_++ % begun_.size()] = request;
+  const bool admitted = std::ranges::find(admitted_, request) != admitted_.end();
+  if ((allowance_bytes <= 0 && !admitted) || left_bytes < -bytes_per_day_) return false;
+  if (!admitted) admitted_[next_admitted_++ % admitted_.size()] = request;
   allowance_bytes_ = left_bytes;
-  as_of_ = now;
+  last_refill_ = now;
   return true;
 }
 
 double WriteBudget::AllowanceBytes(absl::Time now) const {
-  return std::min(allowance_bytes_ + bytes_per_day_ * Days(now - as_of_),
-                  bytes_per_day_ * Days(kMostSaved));
+  return std::min(allowance_bytes_ + bytes_per_day_ * Days(now - last_refill_),
+                  bytes_per_day_ * Days(kMaxAllowance));
 }
 
 }  // namespace kvloft

@@ -1,8 +1,9 @@
-// Keeps what a tier is sent to a number of bytes a day. Not thread-safe.
+// A token bucket that limits the bytes written to a tier each day. Not thread-safe.
 //
-// The allowance grows evenly, and at most six hours of it can be saved up. It starts with a
-// minute's, so a restart gains next to nothing. A prompt is written whole or not at all: one that
-// finds any allowance may overdraw it, and later ones wait until that is paid off.
+// The allowance refills at a constant rate, up to six hours' worth. It starts with one minute's
+// worth, so a restart gains almost nothing. A prompt is written whole or not at all: one that finds
+// any allowance may overdraw it by up to a day's worth, and later prompts are declined until that
+// is paid off.
 #pragma once
 
 #include <array>
@@ -17,17 +18,19 @@ class WriteBudget {
  public:
   WriteBudget(uint64_t bytes_per_day, absl::Time now);
 
-  // All of it or nothing. `request` is not 0, and is the same for the stores of one prompt.
+  // Takes all of `size_bytes` and returns true, or takes nothing. The stores of one prompt have the
+  // same `request`, which must not be 0.
   bool Spend(uint64_t request, uint64_t size_bytes, absl::Time now);
-  // Negative while it is overdrawn.
+  // The allowance is negative while it is overdrawn.
   double AllowanceBytes(absl::Time now) const;
 
  private:
   const double bytes_per_day_;
   double allowance_bytes_;
-  absl::Time as_of_;
-  std::array<uint64_t, 64> begun_{};  // The latest requests that it has paid for.
-  size_t next_begun_ = 0;
+  absl::Time last_refill_;
+  // A ring buffer of the latest admitted requests, whose further stores may overdraw the allowance.
+  std::array<uint64_t, 64> admitted_{};
+  size_t next_admitted_ = 0;
 };
 
 }  // namespace kvloft
