@@ -4,12 +4,12 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "common/log.h"
 #include "common/memory_budget.h"
 #include "common/size.h"
 #include "server/rpc/server.h"
-#include "server/tiers/pool/memory_limits.h"
 
 namespace kvloft {
 namespace {
@@ -27,17 +27,15 @@ uint64_t BytesToFaultIn(const Pool& pool) {
   return pool.memory().size() - std::min<uint64_t>(held_bytes, pool.memory().size());
 }
 
-uint64_t BytesBesidePool(const Pool& pool) {
+uint64_t BytesBesidePool(const Pool& pool, const MemoryLimits& limits) {
   const auto saturating_sub = [](uint64_t size_bytes, uint64_t taken_bytes) {
     return size_bytes - std::min(size_bytes, taken_bytes);
   };
-  const uint64_t to_fault_in_bytes = BytesToFaultIn(pool);
-  const MemoryLimits limits = MemoryLimits::Read();
   uint64_t least_bytes =
       saturating_sub(limits.cgroup_bytes.value_or(UINT64_MAX), pool.memory().size());
   if (limits.available_bytes) {
     const uint64_t ours_bytes = *limits.available_bytes + MemoryBudget::OfProcess().index_bytes();
-    least_bytes = std::min(least_bytes, saturating_sub(ours_bytes, to_fault_in_bytes));
+    least_bytes = std::min(least_bytes, saturating_sub(ours_bytes, BytesToFaultIn(pool)));
   }
   // The daemon cannot serve with less, so it counts on this much even while the machine is short.
   return std::max(least_bytes, LeastBytesBesidePool(pool.memory().size()));
@@ -61,8 +59,8 @@ uint64_t MessageShareOf(uint64_t usable_bytes) {
 
 }  // namespace
 
-MemoryPlan::MemoryPlan(const Pool& pool) : pool_(pool) {
-  const uint64_t beside_bytes = BytesBesidePool(pool);
+MemoryPlan::MemoryPlan(const Pool& pool) : pool_(pool), limits_(MemoryLimits::Read()) {
+  const uint64_t beside_bytes = BytesBesidePool(pool, limits_);
   const uint64_t usable_bytes = UsableBytes(pool, beside_bytes);
   message_bytes_ = MessageShareOf(usable_bytes);
   MemoryBudget& budget = MemoryBudget::OfProcess();
@@ -88,7 +86,11 @@ MemoryPlan::MemoryPlan(const Pool& pool) : pool_(pool) {
 void MemoryPlan::Tick(absl::Time now) {
   if (now < next_reading_) return;
   next_reading_ = now + absl::Seconds(1);
-  const uint64_t usable_bytes = UsableBytes(pool_, BytesBesidePool(pool_));
+  // A reading can fail, as when the process is out of descriptors. That must not count as no limit.
+  const std::optional<uint64_t> available_bytes = MemoryLimits::Read().available_bytes;
+  if (!available_bytes) return;
+  limits_.available_bytes = available_bytes;
+  const uint64_t usable_bytes = UsableBytes(pool_, BytesBesidePool(pool_, limits_));
   MemoryBudget& budget = MemoryBudget::OfProcess();
   budget.SetLimit(std::max(budget.limit_bytes(), usable_bytes - MessageShareOf(usable_bytes)));
 }

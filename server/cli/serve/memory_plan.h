@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "absl/time/time.h"
+#include "server/tiers/pool/memory_limits.h"
 #include "server/tiers/pool/pool.h"
 
 namespace kvloft {
@@ -19,12 +20,13 @@ class MemoryPlan {
   // The memory for connections, streams and their messages.
   uint64_t message_bytes() const { return message_bytes_; }
 
-  // Reads the limits again, at most once a second, and raises the budget if they now leave more. So
-  // a start during a shortage of memory does not keep the indexes and buffers small for good.
+  // Reads the available memory, at most once a second, and raises the budget if there is more now.
+  // So a start during a shortage of memory does not keep the indexes and buffers small for good.
   void Tick(absl::Time now);
 
  private:
   const Pool& pool_;
+  MemoryLimits limits_;
   uint64_t message_bytes_ = 0;
   absl::Time next_reading_ = absl::InfinitePast();
 };
