@@ -62,9 +62,9 @@ class EntryIndex {
  private:
   static constexpr size_t kSlabEntries = 512;
   // Each entry is charged for all the memory that its chunk needs. That includes its cells, its
-  // place in the eviction order, its keys in the policy's histories, and its record in the pool's
+  // place in the eviction order, and its record in the pool's
   // table.
-  static constexpr uint64_t kChargedSlabBytes = kSlabEntries * 384;
+  static constexpr uint64_t kChargedSlabBytes = kSlabEntries * 320;
   static constexpr size_t kFirstBatchIds = 4;
   static constexpr size_t kBatchIds = 64;
   static constexpr uint32_t kPrefetchDistance = 16;

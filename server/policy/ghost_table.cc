@@ -11,11 +11,12 @@ void GhostTable::Allow(uint64_t keys) {
 
 void GhostTable::Set(uint64_t hash, uint32_t value) {
   Shard& shard = shards_[hash % kShards];
-  // Buckets begin to overflow well before the shard is full.
-  const size_t room = shard.buckets.size() * kWays;
-  if (shard.keys >= room / 4 && room * kShards < allowed_keys_) Grow(shard);
+  // Some buckets overflow well before the shard is full, so it doubles when it is a quarter full.
+  const size_t slots = shard.buckets.size() * kWays;
+  if (shard.keys >= slots / 4 && slots * kShards < allowed_keys_) TryGrow(shard);
   Bucket& bucket = shard.buckets[SlotTagOf(hash) & (shard.buckets.size() - 1)];
-  // Those before the key's own entry, or else the first empty or the last one, move back.
+  // Move-to-front: the entries shift back by one, as far as the key's old entry or the first empty
+  // one. If there is neither, the last entry drops out.
   Entry moved{SlotTagOf(hash), value};
   for (Entry& entry : bucket) {
     std::swap(entry, moved);
@@ -24,7 +25,10 @@ void GhostTable::Set(uint64_t hash, uint32_t value) {
   shard.keys += moved.value == 0;
 }
 
-void GhostTable::Grow(Shard& shard) {
+// A shard's first bucket is not charged, so that a table works however little memory is left.
+void GhostTable::TryGrow(Shard& shard) {
+  const size_t more_bytes = shard.buckets.size() * sizeof(Bucket);
+  if (more_bytes > 0 && !MemoryBudget::OfProcess().TryGrowHistory(memory_, more_bytes)) return;
   std::vector<Bucket> buckets(std::max<size_t>(2 * shard.buckets.size(), 1));
   for (const Bucket& bucket : shard.buckets) {
     for (const Entry& entry : bucket) {

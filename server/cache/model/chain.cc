@@ -3,7 +3,21 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "common/fair_limiter.h"
+#include "common/memory_budget.h"
+#include "common/size.h"
+
 namespace kvloft {
+namespace {
+
+// These estimate a chain together with the lists that its lookup or store makes from it.
+constexpr uint64_t kChainBytesPerChunk = 96;
+constexpr uint64_t kChainBytesPerKey = 48;
+// Shorter chains are not charged, so that busy buffers never fail the call for an ordinary prompt.
+constexpr uint64_t kUnchargedChainBytes = 512 * kKiB;
+
+}  // namespace
 
 Chain::Chain(std::shared_ptr<const Namespace> space, absl::Span<const Key> keys,
              const Origin& stamp)
@@ -33,6 +47,30 @@ absl::Span<const uint64_t> Chain::hashes() const {
 absl::Span<const uint64_t> Chain::position_hashes() const {
   const absl::Span<const uint64_t> all = hashes();
   return namespace_->groups() > 1 ? position_hashes_ : all;
+}
+
+absl::StatusOr<std::shared_ptr<const Chain>> NewChain(std::shared_ptr<const Namespace> space,
+                                                      absl::Span<const Key> keys,
+                                                      const Origin& stamp) {
+  const uint64_t size_bytes =
+      keys.size() * (kChainBytesPerKey + space->groups() * kChainBytesPerChunk);
+  if (size_bytes <= kUnchargedChainBytes) {
+    return std::make_shared<const Chain>(std::move(space), keys, stamp);
+  }
+  MemoryBudget& budget = MemoryBudget::OfProcess();
+  MemoryBudget::Claim memory = budget.TakeForBuffer(size_bytes);
+  if (memory == nullptr) {
+    const uint64_t largest_bytes = budget.largest_buffer_bytes();
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the call's ", keys.size() * space->groups(), " chunks (keys times groups) need ",
+        FormatSize(size_bytes), " of buffers, and the daemon's memory limit leaves ",
+        FormatSize(largest_bytes), " for all calls; ",
+        size_bytes <= largest_bytes
+            ? "release unused hits and try again"
+            : "use larger chunks, raise that limit or lower its pool's size"));
+  }
+  return WithPermits(std::make_shared<const Chain>(std::move(space), keys, stamp),
+                     std::move(memory));
 }
 
 }  // namespace kvloft

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "server/cache/model/namespaces.h"
 #include "server/core/chunk.h"
@@ -46,5 +47,11 @@ class Chain {
   mutable std::vector<uint64_t> hashes_;
   mutable std::vector<uint64_t> position_hashes_;  // Empty with one group.
 };
+
+// Makes a chain that holds a claim on the process's MemoryBudget for as long as it exists. Returns
+// ResourceExhausted if a long chain does not fit.
+absl::StatusOr<std::shared_ptr<const Chain>> NewChain(std::shared_ptr<const Namespace> space,
+                                                      absl::Span<const Key> keys,
+                                                      const Origin& stamp);
 
 }  // namespace kvloft

@@ -46,8 +46,9 @@ absl::StatusOr<SizeLimit> TightestLimit(const ArenaFiles& files, const MemoryLim
   }
   if (limits.available_bytes) {
     const uint64_t available_bytes = *limits.available_bytes + files.HeldBytes();
+    // A pool that is in memory already takes no more, so a shortage must not refuse or shrink it.
     candidates.push_back(
-        {LargestPoolBytes(available_bytes),
+        {std::max(LargestPoolBytes(available_bytes), files.HeldBytes()),
          absl::StrCat("the machine has ", FormatSize(available_bytes), " available"),
          "free some memory"});
   }
