@@ -5,7 +5,7 @@ import os
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")  # Before SGLang is imported.
 
 import pytest
-from hicache_rank import Rank, write_model
+from hicache_rank import Rank, new_run_id, write_model
 from sglang.srt.mem_cache.pool_host import common
 
 from kvloft.sglang import KvloftStorage
@@ -24,10 +24,14 @@ def model(tmp_path):
 
 @pytest.fixture
 def start_rank(daemon, model, monkeypatch):
-    """Takes the arguments of `Rank`, or `cls`. Each rank is as if in a process of its own."""
+    """Takes the arguments of `Rank`, or `cls`. Each rank is as if in a process of its own.
+
+    `run` is the id that SGLang's launcher gave the engine. By default it was launched just now.
+    """
     ranks = []
 
-    def start(settings=(), model=model, cls=Rank, **options):
+    def start(settings=(), model=model, cls=Rank, run=None, **options):
+        monkeypatch.setenv("SGLANG_RUN_ID", run or new_run_id())
         monkeypatch.setattr(KvloftStorage, "_clears", 0)
         patient = {"lookup_timeout_seconds": 20, "timeout_seconds": 20, "prefetch_threshold": 1}
         settings = {"address": daemon.address} | patient | dict(settings)

@@ -5,6 +5,7 @@ What the GPU would copy into the host pools, the tests write there themselves.
 
 import hashlib
 import json
+import time
 import uuid
 from array import array
 
@@ -50,6 +51,11 @@ def write_model(folder, weights=b"weights", **config):
     (folder / "config.json").write_text(json.dumps(tiny | config))
     (folder / "model.safetensors").write_bytes(weights)
     return folder
+
+
+def new_run_id():
+    """What SGLang's launcher would put into SGLANG_RUN_ID now."""
+    return f"sglang-run-{time.time()}-1234"
 
 
 def prompt(pages, first_token=0):

@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import re
+import time
 from pathlib import Path
 
 import pytest
 import sglang
 import torch
-from hicache_rank import BACKEND, prompt, write_model
+from daemon import wait_until
+from hicache_rank import BACKEND, new_run_id, prompt, write_model
 from huggingface_hub import constants
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.mem_cache.storage import StorageBackendFactory
@@ -150,6 +152,59 @@ def test_another_adapter_under_the_same_name_and_path_misses(start_rank, tmp_pat
     assert start_rank(**options).fetch(PROMPT) == 0
 
 
+def launch_and_then_write(file, text):
+    """Returns the run id of an engine that was launched before `file` came to hold `text`."""
+    run, launched_ns = new_run_id(), time.time_ns()
+    # The file system's clock is coarse, and may lag.
+    wait_until(lambda: file.write_text(text) and file.stat().st_ctime_ns > launched_ns)
+    return run
+
+
+def assert_shares_nothing(start_rank, run, **options):
+    """The engine of `run` may have loaded the old files or the new."""
+    late = start_rank(run=run, **options)
+    late.salts["kv"] = "the old weights"
+    assert late.back_up(PROMPT) == 3
+    assert late.fetch(PROMPT) == 3
+    assert start_rank(**options).fetch(PROMPT) == 0
+    assert start_rank(run=run, **options).fetch(PROMPT) == 0  # Such as a data-parallel replica.
+
+
+@pytest.mark.parametrize("launcher", ["SGLang's", "another"])
+def test_weights_that_change_while_the_engine_starts_are_shared_with_nobody(
+    start_rank, model, caplog, launcher
+):
+    run = launch_and_then_write(model / "model.safetensors", "tuned")
+    assert_shares_nothing(start_rank, run if launcher == "SGLang's" else "an id without a time")
+    assert "has changed since the engine was launched" in caplog.text
+
+
+def test_an_adapter_that_changes_while_the_engine_starts_is_shared_with_nobody(
+    start_rank, tmp_path
+):
+    (tmp_path / "adapter").mkdir()
+    run = launch_and_then_write(tmp_path / "adapter" / "adapter_model.safetensors", "tuned")
+    adapters = [LoRARef(lora_name="a", lora_path=str(tmp_path / "adapter"))]
+    assert_shares_nothing(start_rank, run, settings={"weights_id": "1"}, lora_paths=adapters)
+
+
+def test_a_hub_branch_that_moves_while_the_engine_starts_is_shared_with_nobody(
+    start_rank, tmp_path, monkeypatch
+):
+    repository = tmp_path / "models--org--tiny"
+    (repository / "snapshots").mkdir(parents=True)
+    (repository / "refs").mkdir()
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+
+    def download(commit):
+        write_model(repository / "snapshots" / commit)
+        return launch_and_then_write(repository / "refs" / "main", commit)
+
+    hub = {"model": "org/tiny"}
+    assert shares(start_rank, hub | {"run": download("a" * 40)}, hub)  # There was no other to load.
+    assert_shares_nothing(start_rank, download("b" * 40), **hub)
+
+
 @pytest.mark.parametrize("reset", ["clear", "model_path", "weight_version"])
 def test_a_reset_leaves_the_old_pages_to_other_engines(start_rank, model, reset):
     rank = start_rank()
@@ -165,16 +220,17 @@ def test_a_reset_leaves_the_old_pages_to_other_engines(start_rank, model, reset)
     assert start_rank().fetch(prompt(5)) == 3
 
 
-def test_after_a_clear_the_ranks_of_one_run_share_and_other_runs_do_not(start_rank, monkeypatch):
+def test_after_a_clear_the_ranks_of_one_run_share_and_other_runs_do_not(start_rank):
+    first, second = new_run_id(), new_run_id()
+
     def cleared(run, rank):
-        monkeypatch.setenv("SGLANG_RUN_ID", run)
-        rank = start_rank(kind="mla", tp_size=2, rank=rank)
+        rank = start_rank(kind="mla", tp_size=2, rank=rank, run=run)
         assert rank.tree.clear_storage_backend()
         return rank
 
-    cleared("first", 0).back_up(PROMPT)
-    assert cleared("first", 1).fetch(PROMPT) == 3
-    assert cleared("second", 1).fetch(PROMPT) == 0
+    cleared(first, 0).back_up(PROMPT)
+    assert cleared(first, 1).fetch(PROMPT) == 3
+    assert cleared(second, 1).fetch(PROMPT) == 0
 
 
 def test_attaching_at_run_time_needs_weights_id_and_undoes_no_clear(start_rank, daemon):

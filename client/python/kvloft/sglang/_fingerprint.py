@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import psutil
 import sglang
 from huggingface_hub import try_to_load_from_cache
 from sglang.srt.arg_groups.arg_utils import namespace_of
@@ -14,7 +17,14 @@ from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.runtime_context import get_context
 
 from kvloft import InvalidArgument
-from kvloft._weights import content_id, digest, kernels_field, snapshot_commit, without_origin
+from kvloft._weights import (
+    changed_at_ns,
+    content_id,
+    digest,
+    kernels_field,
+    snapshot_commit,
+    without_origin,
+)
 from kvloft.sglang._kernel_settings import chosen_kernels
 from kvloft.sglang._link import logger
 from kvloft.sglang._settings import FLAG
@@ -121,12 +131,44 @@ def _identify(path: str, revision: str | None, download_dir: str | None) -> str:
         cached = try_to_load_from_cache(path, "config.json", download_dir, revision)
         folder = os.path.dirname(cached) if isinstance(cached, str) else ""
     if commit := snapshot_commit(folder):
-        return f"commit {commit}"
+        has_moved = folder != path and _branch_has_moved(Path(folder), revision or "main")
+        return _unshared_id(path) if has_moved else f"commit {commit}"
     if os.path.exists(path):
         logger.info("kvloft: hashing the weights in %s; set weights_id to skip this", path)
         if content := content_id(path):
-            return f"sha256 {content}"
+            return _if_unchanged(path, f"sha256 {content}")
     raise _unknown(f"{path} has")
+
+
+def _if_unchanged(path: str, content: str) -> str:
+    """Returns `content`, the id of the files at `path`, if they are the ones the engine loaded.
+
+    SGLang creates the backend after it has loaded them, so that is certain only if they are older
+    than the engine. Call it after hashing, so that it also notices a change during the hashing.
+    """
+    return content if changed_at_ns(path) < _launched_at_ns() else _unshared_id(path)
+
+
+def _branch_has_moved(snapshot: Path, branch: str) -> bool:
+    """Whether the engine may have loaded another snapshot than the Hub's cache now names."""
+    has_others = len(list(snapshot.parent.iterdir())) > 1
+    return has_others and changed_at_ns(snapshot.parents[1] / "refs" / branch) >= _launched_at_ns()
+
+
+def _launched_at_ns() -> int:
+    """A time before the engine read any weights. SGLang's launcher puts one into the run's id."""
+    run = re.fullmatch(r"sglang-run-(\d+\.\d+)-\d+", os.environ.get("SGLANG_RUN_ID", ""))
+    return int(1e9 * (float(run[1]) if run else psutil.Process().create_time()))
+
+
+def _unshared_id(path: str) -> str:
+    """A random id, since even the replicas of one run may have loaded different files."""
+    logger.warning(
+        "kvloft: %s has changed since the engine was launched, so this rank shares no pages with "
+        "others until the engine restarts",
+        path,
+    )
+    return f"unknown {uuid.uuid4().hex}"
 
 
 def _additions(arguments: Mapping[str, Any], weights_id: str) -> str:
@@ -135,7 +177,9 @@ def _additions(arguments: Mapping[str, Any], weights_id: str) -> str:
     paths += filter(None, [arguments["quantization_param_path"]])
     contents = {path: content_id(path) for path in paths}
     for path, content in contents.items():
-        if content is None and not weights_id:
+        if content is not None:
+            contents[path] = _if_unchanged(path, content)
+        elif not weights_id:
             raise _unknown(f"{path} has")
     return digest(contents) if contents else "none"
 
