@@ -110,7 +110,7 @@ def test_prompt_logprobs_get_no_hit_and_no_lookup(engine, daemon):
     [
         ("priority", 1, True),
         ("lora_request", LoRARequest("adapter", 1, "/adapter"), False),
-        ("mm_features", [types.SimpleNamespace(identifier="")], False),
+        ("mm_features", [types.SimpleNamespace(identifier="", data=None)], False),
         ("prompt_embeds", torch.zeros(65, 64), False),
     ],
 )

@@ -10,9 +10,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
+import torch
 from daemon import wait_until
 from kv_oracle import Sequence
 from simulated_layers import FlashBackend
@@ -21,7 +23,7 @@ from simulated_platform import VERSION
 from simulated_rank import STALE, Rank, Work
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.multimodal import inputs as media
 from vllm.sampling_params import SamplingParams
 from vllm.v1.attention.backends import utils as backend_utils
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
@@ -62,6 +64,31 @@ def kvloft_connector(model, address, **settings):
             name: value for name, value in (defaults | settings).items() if value is not None
         },
     }
+
+
+def media_item(**fields):
+    """An item as vLLM's processor hands it to the engine."""
+    shared = media.MultiModalSharedField(batch_size=1)
+    return media.MultiModalKwargsItem(
+        {name: media.MultiModalFieldElem(data=data, field=shared) for name, data in fields.items()}
+    )
+
+
+class Image(NamedTuple):
+    content: str
+    offset: int
+    length: int
+    uuid: str = ""
+    """If the client sends one, vLLM identifies the image by it and not by its content."""
+
+    def data(self):
+        return media_item(pixel_values=torch.tensor(list(self.content.encode())).bfloat16())
+
+    def feature(self):
+        position = media.PlaceholderRange(self.offset, self.length)
+        return media.MultiModalFeatureSpec(
+            self.data(), "image", self.uuid or self.content, position
+        )
 
 
 @dataclass
@@ -200,7 +227,8 @@ class ScheduledEngine:
     # What a user does.
 
     def add(self, prompt, max_tokens=3, salt=None, lora=None, images=(), transfer=None, **sampling):
-        """`images` are (identifier, offset, length), and `transfer` is kv_transfer_params."""
+        """`images` are the fields of an `Image`, and `transfer` is kv_transfer_params."""
+        images = [Image(*fields) for fields in images]
         extra_args = {"kv_transfer_params": transfer} if transfer else None
         request = Request(
             request_id=str(next(self._ids)),
@@ -209,19 +237,16 @@ class ScheduledEngine:
                 max_tokens=max_tokens, ignore_eos=True, extra_args=extra_args, **sampling
             ),
             pooling_params=None,
-            mm_features=[
-                MultiModalFeatureSpec(None, "image", identifier, PlaceholderRange(offset, length))
-                for identifier, offset, length in images
-            ],
+            mm_features=[image.feature() for image in images],
             lora_request=lora,
             cache_salt=salt,
             block_hasher=self._core.request_block_hasher,
         )
         adapter = lora and (Path(lora.lora_path) / "adapter_model.safetensors").read_text()
         shown = {
-            offset + index: (identifier, index)
-            for identifier, offset, length in images
-            for index in range(length)
+            image.offset + index: (image.content, index)
+            for image in images
+            for index in range(image.length)
         }
 
         def under(weights):

@@ -1,6 +1,7 @@
 """The cost of prefill, restoring or computing, prefetching for the queue, and hints."""
 
 import functools
+import threading
 
 import pytest
 from daemon import wait_until
@@ -8,7 +9,7 @@ from scheduled_engine import HIT_TOKENS, new_prompt
 from tier_speeds import quick_tier
 
 import kvloft
-from kvloft.vllm import _scheduler
+from kvloft.vllm import _media, _scheduler
 from kvloft.vllm._prefill_meter import PrefillMeter
 from kvloft.vllm._settings import parse_settings
 
@@ -182,6 +183,20 @@ def test_what_the_engine_holds_itself_is_not_prefetched(start_engine, monkeypatc
     engine.add(prompt)
     engine.step()
     assert asked == [3]
+    engine.abort(running)
+
+
+def test_a_waiting_request_is_prefetched_once_its_image_is_hashed(start_engine, monkeypatch):
+    engine, asked, resume = start_engine(max_num_seqs=1), [], threading.Event()
+    running = engine.add(new_prompt(10), max_tokens=900)
+    engine.step_until(lambda: running.starts)
+    monkeypatch.setattr(kvloft.Cache, "prefetch", lambda _, keys, start, **__: asked.append(start))
+    monkeypatch.setattr(_media, "_content_digest", lambda _: str(resume.wait(60)))
+    engine.add(new_prompt(), images=[("cat", 140, 100)])
+    engine.step()
+    resume.set()
+    engine.step_until(lambda: asked or running.request.is_finished())
+    assert asked == [0]
     engine.abort(running)
 
 

@@ -1,17 +1,17 @@
 """What must hit, and what only looks the same."""
 
 import dataclasses
-from copy import copy as shallow_copy
+import threading
 from types import SimpleNamespace
 
 import pytest
-from scheduled_engine import CHUNK_TOKENS, HIT_TOKENS, new_prompt
+from daemon import wait_until
+from scheduled_engine import CHUNK_TOKENS, HIT_TOKENS, Image, media_item, new_prompt
 from simulated_models import MODELS
-from vllm.config import MultiModalConfig
+from vllm.config import ECTransferConfig
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
-from kvloft.vllm._request_keys import KeyScheme
+from kvloft.vllm import _media
 
 
 def write_adapter(folder, weights):
@@ -71,22 +71,79 @@ def test_another_image_hits_only_the_text_before_it(start_engine, other):
     assert 2 * CHUNK_TOKENS <= engine.loaded(prompt, images=other) <= 3 * CHUNK_TOKENS
 
 
-@pytest.mark.parametrize(("processor_cache_gb", "shared"), [(4, True), (0, False)])
-def test_images_that_vllm_only_numbers_have_other_keys_on_each_engine(
-    start_engine, processor_cache_gb, shared
+CAT, DOG = (Image(content, 140, 100, uuid="photo") for content in ("cat", "dog"))
+
+
+def test_another_image_under_the_same_uuid_misses_on_another_engine(start_engine):
+    prompt = new_prompt()
+    store_with(start_engine(), prompt, images=[CAT])
+    assert start_engine().loaded(prompt, images=[DOG]) == 2 * CHUNK_TOKENS
+    assert start_engine().loaded(prompt, images=[CAT]) == HIT_TOKENS
+
+
+def test_a_uuid_that_names_two_images_on_one_engine_bypasses_the_cache_there(start_engine):
+    """vLLM's own caches go by the uuid, so they may give the second image the first one's KV."""
+    engine, prompt = start_engine(), new_prompt()
+    store_with(engine, new_prompt(), images=[CAT])
+    engine.ask(prompt, images=[DOG])
+    assert start_engine().loaded(prompt, images=[DOG]) == 0
+
+
+def test_nothing_is_stored_while_another_image_under_the_uuid_is_being_hashed(
+    start_engine, monkeypatch
 ):
-    engine = start_engine(enable_prefix_caching=False)
-    config = shallow_copy(engine.config)
-    config.model_config = shallow_copy(config.model_config)
-    config.model_config.multimodal_config = MultiModalConfig(
-        mm_processor_cache_gb=processor_cache_gb
+    engine, prompt = start_engine(settings={"restore": "never"}), new_prompt()
+    resume = threading.Event()
+    content_digest, digests = _media._content_digest, []
+
+    def second_is_slow(item):
+        if digests:
+            resume.wait(60)
+        digests.append(content_digest(item))
+        return digests[-1]
+
+    monkeypatch.setattr(_media, "_content_digest", second_is_slow)
+    try:
+        cat = engine.add(prompt, images=[CAT])
+        wait_until(lambda: digests, "the first image to be hashed")
+        engine.finish(cat, engine.add(new_prompt(), images=[DOG]))
+    finally:
+        resume.set()
+    engine.settle()
+    assert start_engine().loaded(prompt, images=[CAT]) == 0
+
+
+def test_an_image_from_the_processor_s_cache_is_hashed_once(start_engine, monkeypatch):
+    cached, hashed, content_digest = CAT.data(), [], _media._content_digest
+    monkeypatch.setattr(Image, "data", lambda _: cached)
+    monkeypatch.setattr(
+        _media, "_content_digest", lambda item: hashed.append(item) or content_digest(item)
     )
-    image = MultiModalFeatureSpec(None, "image", "renderer0-mm-1-image-0", PlaceholderRange(1, 9))
-    request = SimpleNamespace(all_token_ids=new_prompt(), mm_features=[image], cache_salt=None)
-    here, there = [], []
-    for keys in here, there:
-        KeyScheme(config, CHUNK_TOKENS).extend(keys, request, "", 1)
-    assert (here == there) == shared
+    store_with(start_engine(), new_prompt(), images=[CAT])
+    assert len(hashed) == 1
+
+
+@pytest.mark.parametrize(
+    "data", [None, {"address": 4096, "monotonic_id": 1}], ids=["absent", "in shared memory"]
+)
+def test_an_image_whose_content_the_scheduler_cannot_see_bypasses_the_cache(
+    start_engine, monkeypatch, data
+):
+    monkeypatch.setattr(Image, "data", lambda _: data and media_item(**data))
+    prompt = new_prompt()
+    start_engine().ask(prompt, images=[CAT])
+    assert start_engine().loaded(prompt, images=[DOG]) == 0
+
+
+def test_an_engine_that_fetches_the_encoder_s_output_by_uuid_trusts_no_image():
+    request = SimpleNamespace(mm_features=[CAT.feature()])
+    for role, is_keyed in ("ec_producer", True), ("ec_consumer", False):
+        transfer = ECTransferConfig(ec_connector="ECExampleConnector", ec_role=role)
+        digests = _media.MediaDigests(SimpleNamespace(ec_transfer_config=transfer), 1)
+        media = digests.identify(request)
+        wait_until(lambda media=media: media.is_hashed)
+        assert (media.digests() is not None) == is_keyed
+        digests.close()
 
 
 def test_prompt_logprobs_get_no_hit_and_no_lookup(start_engine, client):

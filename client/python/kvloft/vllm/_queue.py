@@ -34,14 +34,16 @@ class Queue:
         self._unasked.pop(request_id, None)
         self._room_tokens += self._waiting.pop(request_id, 0)
 
-    def prefetch_some(self, prefetch: Callable[[str], int]) -> None:
-        """`prefetch` says for how many tokens it has asked."""
+    def prefetch_some(self, prefetch: Callable[[str], int | None]) -> None:
+        """`prefetch` returns how many tokens it has prefetched, or None to be tried again later."""
         for _ in range(_PREFETCHES_PER_STEP):
             if not self._unasked or self._room_tokens <= 0:
                 return
             request_id = next(iter(self._unasked))
             del self._unasked[request_id]
-            if tokens := prefetch(request_id):
+            if (tokens := prefetch(request_id)) is None:
+                self._unasked[request_id] = None
+            elif tokens:
                 self._waiting[request_id] += tokens
                 self._room_tokens -= tokens
 

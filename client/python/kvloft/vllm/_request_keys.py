@@ -1,9 +1,9 @@
-"""A request's key chain: its tokens, and all else of the request that its KV depends on."""
+"""Computes a request's chain of keys from its tokens and everything else that its KV depends on."""
 
 from __future__ import annotations
 
 import json
-import uuid
+from collections.abc import Sequence
 from typing import Any
 
 from kvloft._keys import MAX_KEYS, extend_chain
@@ -23,7 +23,6 @@ def can_be_keyed(request: Any) -> bool:
         request.prompt_token_ids is not None
         and request.prompt_embeds is None
         and not request.resumable  # Its prompt changes.
-        and all(media.identifier for media in request.mm_features)
     )
 
 
@@ -35,32 +34,34 @@ class KeyScheme:
         self._lookahead = lookahead_tokens(config)
         media = config.model_config.multimodal_config
         self._media_settings = [getattr(media, name, None) for name in _MEDIA_SETTINGS]
-        # With no cache of its own, vLLM numbers the media in place of hashing them, and every
-        # replica and restart gives the same numbers to other images.
-        if (
-            getattr(media, "mm_processor_cache_gb", None) == 0
-            and not config.cache_config.enable_prefix_caching
-        ):
-            self._media_settings.append(uuid.uuid4().hex)
 
     def chunks(self, tokens: int) -> int:
         """How many keys that many tokens give."""
         return min(max(tokens - self._lookahead, 0) // self._chunk_tokens, MAX_KEYS)
 
-    def extend(self, keys: list[bytes], request: Any, adapter: str, chunks: int) -> None:
-        """Appends to `keys` until they are `chunks`. Raises for an id that is no token."""
+    def extend(
+        self, keys: list[bytes], request: Any, adapter: str, digests: Sequence[str], chunks: int
+    ) -> None:
+        """Appends to `keys` until it has `chunks` of them. Raises for an invalid token id.
+
+        `adapter` names the request's LoRA adapter, and `digests` the content of its media items.
+        """
         first = len(keys)
         tokens = request.all_token_ids[first * self._chunk_tokens : chunks * self._chunk_tokens]
         extras = None
         if adapter or self._lookahead or request.mm_features:
-            extras = [self._extra(request, adapter, chunk) for chunk in range(first, chunks)]
+            extras = [self._extra(request, adapter, digests, at) for at in range(first, chunks)]
         extend_chain(keys, tokens, self._chunk_tokens, request.cache_salt or "", extras)
 
-    def _extra(self, request: Any, adapter: str, chunk: int) -> bytes:
+    def _extra(self, request: Any, adapter: str, digests: Sequence[str], chunk: int) -> bytes:
+        """The bytes that go into a chunk's key besides its tokens."""
         start, end = chunk * self._chunk_tokens, (chunk + 1) * self._chunk_tokens
-        media = [  # Where an item begins is enough, since the keys are chained.
-            (each.identifier, each.mm_position.offset, each.mm_position.length)
-            for each in request.mm_features
+        # An item counts only in the chunk where it begins, since the keys are chained. Its
+        # identifier counts too, so that whatever vLLM's own caches have under one identifier never
+        # reaches a request with another.
+        media = [
+            (each.identifier, digest, each.mm_position.offset, each.mm_position.length)
+            for each, digest in zip(request.mm_features, digests, strict=True)
             if start <= each.mm_position.offset < end + self._lookahead
         ]
         extra = {

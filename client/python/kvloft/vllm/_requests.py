@@ -12,9 +12,10 @@ from typing import Any
 
 import kvloft
 from kvloft.vllm._adapters import Adapter, Adapters
-from kvloft.vllm._engine import isolate
+from kvloft.vllm._engine import Engine, isolate
 from kvloft.vllm._events import Announcer
 from kvloft.vllm._hints import Hints, read_hints
+from kvloft.vllm._media import MediaDigests, RequestMedia
 from kvloft.vllm._request_keys import KeyScheme, can_be_keyed
 from kvloft.vllm._settings import Settings
 
@@ -25,6 +26,7 @@ class Tracked:
     name: str
     """For the daemon, which counts a request's tokens once."""
     adapter: concurrent.futures.Future[Adapter | None] | None
+    media: RequestMedia
     hints: Hints
     keys: list[bytes] = field(default_factory=list)
     tail_keys: list[bytes] = field(default_factory=list)
@@ -45,7 +47,7 @@ class Tracked:
 
     @property
     def has_keys_from_the_client(self) -> bool:
-        """Whether the keys may rest on a name that the API's client chose, and not on content."""
+        """Whether the KV may depend on an id that the API's client chose, as of a media item."""
         adapter = self.adapter.result() if self.adapter else None
         return bool(self.request.mm_features) or (adapter is not None and not adapter.by_content)
 
@@ -58,18 +60,21 @@ class Requests(dict[str, Tracked]):
         config: Any,
         settings: Settings,
         chunk_tokens: int,
-        match_unit_tokens: int,
+        engine: Engine,
         announcer: Announcer | None,
     ) -> None:
         super().__init__()
         self._settings = settings
         self.scheme = KeyScheme(config, chunk_tokens)
-        self._tail_scheme = KeyScheme(config, match_unit_tokens) if match_unit_tokens else None
+        unit = engine.match_unit_tokens
+        self._tail_scheme = KeyScheme(config, unit) if unit else None
         self._adapters = Adapters(config)
+        self._media = MediaDigests(config, len(engine.pool.blocks))
         self._announcer = announcer
         self._names = itertools.count()
 
     def track(self, request: Any) -> bool:
+        media = self._media.identify(request)
         if _has_shifted_positions(request):
             isolate(request)  # Or another request would hit its blocks in vLLM, and store them.
             return False
@@ -77,7 +82,7 @@ class Requests(dict[str, Tracked]):
             return False
         adapter = request.lora_request and self._adapters.identify(request.lora_request)
         name, hints = str(next(self._names)), read_hints(request, self._settings.restore)
-        self[request.request_id] = Tracked(request, name, adapter, hints)
+        self[request.request_id] = Tracked(request, name, adapter, media, hints)
         return True
 
     def forget(self, request_id: str) -> None:
@@ -96,16 +101,21 @@ class Requests(dict[str, Tracked]):
                 self.forget(tracked.id)
                 return False
             name = adapter.name
+        if not tracked.media.is_hashed:
+            return False
+        if (digests := tracked.media.digests()) is None:
+            self.forget(tracked.id)
+            return False
         generated = self._settings.store_generated_tokens
         chunks = self.scheme.chunks(request.num_tokens if generated else request.num_prompt_tokens)
         try:
             if chunks > len(tracked.keys):
-                self.scheme.extend(tracked.keys, request, name, chunks)
+                self.scheme.extend(tracked.keys, request, name, digests, chunks)
                 if self._announcer is not None:
                     self._announcer.describe(request, tracked.keys)
             if self._tail_scheme is not None and not tracked.tail_keys:
                 units = self._tail_scheme.chunks(request.num_prompt_tokens)
-                self._tail_scheme.extend(tracked.tail_keys, request, name, units)
+                self._tail_scheme.extend(tracked.tail_keys, request, name, digests, units)
         except kvloft.InvalidArgument:  # A negative id stands for something that is no token.
             self.forget(tracked.id)
             return False
@@ -113,6 +123,7 @@ class Requests(dict[str, Tracked]):
 
     def close(self) -> None:
         self._adapters.close()
+        self._media.close()
 
 
 def _has_shifted_positions(request: Any) -> bool:

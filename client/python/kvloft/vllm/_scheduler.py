@@ -64,9 +64,7 @@ class SchedulerSide:
 
         interval = getattr(config.cache_config, "prefix_cache_retention_interval", None)
         chunk_blocks = ChunkBlocks(groups, spec, interval)
-        self._requests = Requests(
-            config, settings, spec.chunk_tokens, engine.match_unit_tokens, announcer
-        )
+        self._requests = Requests(config, settings, spec.chunk_tokens, engine, announcer)
         self._identity = Identity(len(set_up.layouts))
         self._jobs = jobs = Jobs(engine, chunk_blocks, set_up, self._before_reset)
         self._lookups = Lookups(engine, set_up, settings.lookup_timeout_seconds)
@@ -230,13 +228,13 @@ class SchedulerSide:
             return None
         return self._meter.cost(self._queue.others(tracked.id))
 
-    def _prefetch(self, request_id: str) -> int:
-        """Returns for how many tokens it has asked."""
+    def _prefetch(self, request_id: str) -> int | None:
+        """Returns how many tokens it has prefetched, or None if the keys are not ready yet."""
         tracked, cache = self._requests[request_id], self._cache()
         if cache is None or not self.may_load(tracked.request):
             return 0
         if not self._requests.update_keys(tracked):
-            return 0
+            return None if request_id in self._requests else 0
         size, start, limit = self._spec.chunk_tokens, 0, self._lookups.limit(tracked)
         if self._spec.is_plain and len(self._engine.block_managers) == 1:
             start = locally_held_chunks(self._engine.pool, tracked.request, size, limit)

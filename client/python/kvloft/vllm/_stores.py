@@ -57,15 +57,16 @@ class Stores:
         for request_id, progress in list(self._storing.items()):
             if step_tokens := scheduled.get(request_id):
                 tokens = progress.tracked.request.num_computed_tokens + step_tokens
-                if tokens >= progress.due_tokens and self._has_keys(progress.tracked):
+                if tokens >= progress.due_tokens and self._may_store(progress.tracked):
                     self._store_attention(progress, tokens)
         for request_id, committed in states.items():
             tracked = self._requests.get(request_id)
-            if tracked is not None and tracked.hints.store and self._has_keys(tracked):
+            if tracked is not None and tracked.hints.store and self._may_store(tracked):
                 self._store_states(tracked, committed)
 
-    def _has_keys(self, tracked: Tracked) -> bool:
-        return tracked.id in self._requests and self._requests.update_keys(tracked)
+    def _may_store(self, tracked: Tracked) -> bool:
+        has_keys = tracked.id in self._requests and self._requests.update_keys(tracked)
+        return has_keys and tracked.media.may_store
 
     def _store_attention(self, progress: _Progress, computed_tokens: int) -> None:
         """Offers the chunks that are full after this step.
