@@ -30,7 +30,7 @@ def test_it_attaches_after_an_error_that_is_not_kvloft_s(start_rank, monkeypatch
         return register(staging, cache)
 
     monkeypatch.setattr(Staging, "register", fail_once)
-    monkeypatch.setattr("kvloft.sglang._link._REFUSED_RETRY_INTERVAL_S", 0.1)
+    monkeypatch.setattr("kvloft.sglang._reconnecting_client._REFUSED_RETRY_INTERVAL_S", 0.1)
     rank = start_rank()
     wait_until(lambda: rank.back_up(PROMPT) == 6, "a store")
     assert not errors
@@ -73,7 +73,7 @@ def test_a_daemon_that_froze_in_a_load_writes_to_no_page_afterwards(start_rank, 
     wait_until(lambda: rank.back_up(tokens) == 100, "a store")
     keys, slots = page_hashes(tokens), rank.allocate("kv", 100)
     pages = rank.pools["kv"].kv_buffer
-    fence = rank.storage._link._client._connection.current().fence
+    fence = rank.storage._client._client._connection.current().fence
 
     def load_until_it_fails():
         while all(rank.storage.batch_get_v1(keys, slots)):
@@ -81,7 +81,7 @@ def test_a_daemon_that_froze_in_a_load_writes_to_no_page_afterwards(start_rank, 
 
     def frozen_in_a_copy():
         daemon.freeze()
-        if not all(map(fence.is_quiet, range(SLOTS))):
+        if not all(map(fence.is_quiescent, range(SLOTS))):
             return True
         daemon.thaw()
         assert not loads.done()
@@ -92,7 +92,7 @@ def test_a_daemon_that_froze_in_a_load_writes_to_no_page_afterwards(start_rank, 
             wait_until(frozen_in_a_copy, "the daemon to freeze in a copy", timeout_s=120)
         finally:
             daemon.freeze()  # Or the loads would never end.
-    assert rank.storage._pools["kv"].unsettled_loads
+    assert rank.storage._pools["kv"].claimed_loads
     pages.zero_()  # SGLang reuses them.
     daemon.thaw()
     wait_until(lambda: daemon.status()["transfers_in_flight"] == 0, "the copy to end")

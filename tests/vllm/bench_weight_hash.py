@@ -69,7 +69,7 @@ def main(dtype="bfloat16"):
         llm.generate("Hello", vllm.SamplingParams(max_tokens=64, ignore_eos=True), use_tqdm=False)
         watch = get_kv_transfer_group()._worker._watch
         call_s = timeit.timeit(watch.digest, number=CALLS, timer=time.process_time) / CALLS
-        watch.doubt()
+        watch.invalidate()
         again_s = timeit.timeit(watch.digest, number=1, timer=time.process_time)
         llm.llm_engine.engine_core.shutdown()
 

@@ -111,4 +111,4 @@ class SteppedEngine:
 
     def wait_until_attached(self):
         sides = self.scheduler.connector._scheduler, self.worker
-        self.step_until(lambda: all(side._link and side._link.get() for side in sides))
+        self.step_until(lambda: all(side._client and side._client.get() for side in sides))

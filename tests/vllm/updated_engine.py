@@ -45,7 +45,7 @@ def _digest(worker, read_back):
             handler = inspect.getclosurevars(linear).nonlocals.get("handler")
             if handler is not None:
                 vars(handler).pop(_hidden_weights._HASH, None)
-    watch.doubt()
+    watch.invalidate()
     return watch.digest()
 
 

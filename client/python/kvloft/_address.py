@@ -30,10 +30,10 @@ class Address:
         return self.socket_path + ".fd"
 
     def check_access(self) -> None:
-        """Run before each connection, since the folder may appear at any time."""
+        """Checks who owns the socket's folder. It may appear at any time, so call this often."""
         folder = os.path.dirname(self.socket_path)
         if folder == _USER_FOLDER.format(uid=os.geteuid()) and os.path.lexists(folder):
-            # Anyone can create it, and would be handed the engine's memory.
+            # Any user can create this folder, and their socket would be handed the engine's memory.
             owner = os.lstat(folder).st_uid
             if owner != os.geteuid():
                 raise PermissionDenied(

@@ -1,4 +1,4 @@
-"""Checks of the plain values that callers pass."""
+"""Validates the plain values that callers pass, and raises `InvalidArgument` for wrong ones."""
 
 from __future__ import annotations
 

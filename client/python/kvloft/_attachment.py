@@ -1,4 +1,7 @@
-"""What one run of the daemon knows of this client: namespaces, memory and the fence page."""
+"""A client's state with one daemon process: its namespaces, registered memory and fence page.
+
+When the daemon restarts, `Connection` replaces the attachment with a new one.
+"""
 
 from __future__ import annotations
 
@@ -18,27 +21,27 @@ from kvloft._namespace import Namespace
 from kvloft._wire import Channel, call_with_descriptors, remaining_s, timed_out
 from kvloft.v1 import kvloft_pb2 as pb
 
-# How long a call that only frees something waits for a frozen daemon: the longest lease.
+# A call that only frees something waits this long for a frozen daemon. No lease lasts longer.
 CLEANUP_TIMEOUT_S = 600.0
 
 
 @dataclass(eq=False)
 class Registration:
-    """All that it takes to register some memory, with any run of the daemon."""
+    """Describes some memory fully, so that it can be registered again after the daemon restarts."""
 
     namespace: Namespace
     regions: list[pb.Region]
     layouts: list[pb.Layout]
     fds: list[int]
-    owners: list[object]  # Keep the memory and `fds` alive.
+    owners: list[object]  # These objects keep the memory and `fds` alive.
     allocations: list[_cuda.Allocation] = field(default_factory=list)  # Exported in place of `fds`.
     staging_reason: str = ""
     closed: bool = False
 
 
 @contextlib.contextmanager
-def holding(lock: threading.Lock, address: Address, deadline: float) -> Iterator[None]:
-    """For a lock whose holder may be waiting for the daemon."""
+def locked_by_deadline(lock: threading.Lock, address: Address, deadline: float) -> Iterator[None]:
+    """Holds `lock`, or raises at the deadline: its owner may be waiting for a frozen daemon."""
     if not lock.acquire(timeout=remaining_s(deadline)):
         raise timed_out(address)
     try:
@@ -99,8 +102,9 @@ class Attachment:
         return namespace_id
 
     def register(self, registration: Registration, deadline: float) -> None:
-        with holding(self._registering, self.address, deadline):
-            owners = registration.owners  # Holds the descriptors open against a close.
+        with locked_by_deadline(self._registering, self.address, deadline):
+            # This reference keeps the descriptors open if another thread closes the memory.
+            owners = registration.owners
             if registration.closed or not owners:
                 raise InvalidArgument("the buffer is closed")
             if registration in self.memories:
@@ -145,9 +149,9 @@ class Attachment:
         self.clean_up("Release", pb.ReleaseRequest(lease=lease), wait_s)
 
     def clean_up(self, method: str, request: object, wait_s: float = 0) -> None:
-        """Never fails: what the call would free also goes when the attachment ends."""
+        """Sends a call that frees something. It ignores errors, since detaching frees it too."""
         if os.getpid() != self._pid:
-            return  # It is the parent's, which has forked.
+            return  # This process is a fork, and the attachment belongs to its parent.
         answered = threading.Event()
         with contextlib.suppress(Error):
             call = self.channel.start(method, request, time.monotonic() + CLEANUP_TIMEOUT_S)

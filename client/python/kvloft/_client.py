@@ -41,7 +41,7 @@ def connect(
     HOST:PORT.
     """
     ranks = _arguments.integer("ranks", ranks, low=1)
-    hello = pb.AttachRequest(
+    attach_request = pb.AttachRequest(
         engine=_arguments.text("engine", engine),
         version=_arguments.text("version", version),
         rank=_arguments.integer("rank", rank, high=ranks - 1),
@@ -49,7 +49,7 @@ def connect(
     )
     credentials = Credentials(token_file, tls_ca, tls_cert, tls_key, tls_server_name)
     timeout = _arguments.seconds("timeout", timeout)
-    connection = Connection(parse_address(address), credentials, timeout, hello)
+    connection = Connection(parse_address(address), credentials, timeout, attach_request)
     try:
         connection.call(lambda attachment, deadline: None)
     except BaseException:
@@ -93,7 +93,8 @@ class Client:
         )
 
         def step(attachment: Attachment, deadline: float) -> None:
-            attachment.namespaces.pop(namespace, None)  # So that a daemon that is away is noticed.
+            # The cached id is dropped, so that this call fails if the daemon is down.
+            attachment.namespaces.pop(namespace, None)
             attachment.open(namespace, deadline)
 
         self._connection.call(step)
@@ -172,7 +173,8 @@ def _fingerprint_fields(fingerprint: Mapping[str, object]) -> tuple[tuple[str, s
     fields = []
     for name, value in fingerprint.items():
         try:
-            # Not str(): the default form of an object holds its address, and would never hit.
+            # str() would not do: an object's default form contains its address, which differs
+            # between processes.
             text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
         except (TypeError, ValueError) as error:
             raise InvalidArgument(f"fingerprint field {name}: {error}; pass a string") from None

@@ -1,4 +1,4 @@
-"""The way to the daemon across its restarts. Any thread may call it."""
+"""A connection that survives restarts of the daemon by attaching again. Any thread may call it."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from kvloft._address import Address
-from kvloft._attachment import Attachment, holding
+from kvloft._attachment import Attachment, locked_by_deadline
 from kvloft._credentials import Credentials
-from kvloft._errors import Cancelled, Disconnected, Error, Forgotten, InvalidArgument
+from kvloft._errors import Cancelled, Disconnected, Error, InvalidArgument, StaleHandle
 from kvloft.v1 import kvloft_pb2 as pb
 
 T = TypeVar("T")
@@ -25,20 +25,20 @@ _MAX_UNANSWERED_CALLS = 4096
 _CLEANUP_WAIT_S = 0.5
 
 
-class Lane:
-    """A thread that runs jobs in order. `put` takes no lock, so a finalizer may call it."""
+class SerialExecutor:
+    """Runs jobs in order on one thread. `submit` takes no lock, so a finalizer may call it."""
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._has_ended = False
         threading.Thread(target=self._run, name=name, daemon=True).start()
 
-    def put(self, job: Callable[[], object]) -> None:
+    def submit(self, job: Callable[[], object]) -> None:
         if not self._has_ended:  # A job that never runs would keep its memory for ever.
             self._jobs.put(job)
 
     def stop(self) -> None:
-        """The thread ends once it has run the jobs so far, and those that they put."""
+        """Ends the thread after the queued jobs, and any that they submit, have run."""
         self._jobs.put(None)
 
     def _run(self) -> None:
@@ -57,23 +57,29 @@ class Lane:
 
 class Connection:
     def __init__(
-        self, address: Address, credentials: Credentials, timeout_s: float, hello: pb.AttachRequest
+        self,
+        address: Address,
+        credentials: Credentials,
+        timeout_s: float,
+        attach_request: pb.AttachRequest,
     ) -> None:
         self.address = address
         self.timeout_s = timeout_s
         # Freeing something waits for a daemon that works, but not for a frozen one.
         self.cleanup_wait_s = min(_CLEANUP_WAIT_S, timeout_s / 2)
         self.closed = False
-        self.background = Lane("kvloft-client")  # Reconnects, and cleans up after finalizers.
-        self.events = Lane("kvloft-events")  # Waits for CUDA events.
+        self.background = SerialExecutor(
+            "kvloft-client"
+        )  # Reconnects, and cleans up after finalizers.
+        self.events = SerialExecutor("kvloft-events")  # Waits for CUDA events.
         self.call_permits = threading.Semaphore(_MAX_UNANSWERED_CALLS)
         self._credentials = credentials
-        self._hello = hello
+        self._attach_request = attach_request
         self._pid = os.getpid()
         self._attaching = threading.Lock()
         self._attachment: Attachment | None = None
-        for lane in (self.background, self.events):
-            weakref.finalize(self, lane.stop).atexit = False
+        for executor in (self.background, self.events):
+            weakref.finalize(self, executor.stop).atexit = False
 
     def check_usable(self) -> None:
         if self.closed:
@@ -82,7 +88,7 @@ class Connection:
             raise InvalidArgument("a client does not survive fork; connect in the child process")
 
     def current(self) -> Attachment | None:
-        """The attachment if it is in working order. Never waits."""
+        """Returns the attachment if it is still usable. It never waits."""
         attachment = self._attachment
         usable = attachment is not None and os.getpid() == self._pid and attachment.alive
         return attachment if usable else None
@@ -90,13 +96,13 @@ class Connection:
     def attach(self, deadline: float) -> Attachment:
         if attachment := self.current():
             return attachment
-        with holding(self._attaching, self.address, deadline):
+        with locked_by_deadline(self._attaching, self.address, deadline):
             if not (attachment := self.current()):
                 self._check_open()
                 if self._attachment is not None:
                     self._attachment.close()
                 attachment = self._attachment = Attachment(
-                    self.address, self._credentials, self._hello, deadline
+                    self.address, self._credentials, self._attach_request, deadline
                 )
         if self.closed:
             attachment.close()
@@ -108,17 +114,18 @@ class Connection:
             raise Cancelled("the client was closed")
 
     def recover(self, attachment: Attachment, error: Error, retries: int) -> bool:
-        """Takes note of a failed call, and says whether to repeat it. Never waits."""
-        if isinstance(error, Forgotten) and retries == 0:
-            attachment.namespaces.clear()  # The daemon forgets idle ones; the rest may be fine.
-        elif isinstance(error, Forgotten | Disconnected):
+        """Discards the state that `error` shows to be stale, and returns whether to retry."""
+        if isinstance(error, StaleHandle) and retries == 0:
+            # The daemon may only have evicted an idle namespace, so the attachment stays.
+            attachment.namespaces.clear()
+        elif isinstance(error, StaleHandle | Disconnected):
             attachment.broken = True
         else:
             return False
         return retries < _MAX_RETRIES
 
     def call(self, step: Callable[[Attachment, float], T], timeout_s: float | None = None) -> T:
-        """Runs `step(attachment, deadline)`, again if the daemon turns out to have restarted."""
+        """Runs `step(attachment, deadline)`, and retries it if the daemon has restarted."""
         self.check_usable()
         deadline = time.monotonic() + (timeout_s or self.timeout_s)
         retries = itertools.count()

@@ -57,14 +57,17 @@ def _call(function: str, *arguments: object, advice: str = _NOT_SHAREABLE) -> No
 
 
 def _attribute(address: int, attribute: int) -> int:
-    value = ctypes.c_uint64()  # Wide enough for each, and the low bytes come first.
+    value = ctypes.c_uint64()  # Every attribute fits into this, on a little-endian machine.
     _call("cuPointerGetAttribute", ctypes.byref(value), attribute, ctypes.c_uint64(address))
     return value.value
 
 
 @contextlib.contextmanager
 def _context_of(address: int) -> Iterator[bytes]:
-    """Gives the UUID of the address's GPU. This thread may have no context, or another GPU's."""
+    """Enters a CUDA context of the address's GPU, and yields that GPU's UUID.
+
+    The calling thread may have no context, or that of another GPU.
+    """
     device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
     ordinal = _attribute(address, _CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
     _call("cuDeviceGet", ctypes.byref(device), ordinal)
@@ -87,9 +90,9 @@ def _allocation_at(address: int) -> Allocation:
 
 
 def describe(spans: Sequence[tuple[int, int]]) -> tuple[list[pb.Region], list[Allocation]]:
-    """Names ranges of device memory (address, size) for another process.
+    """Describes ranges of device memory (address, size), so that another process can map them.
 
-    With the regions come the allocations to export for them, if they are from `cuMemCreate`.
+    It returns the regions and, for memory from `cuMemCreate`, the allocations to export for them.
     """
     kinds = {_attribute(at, _CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE) for at, _ in spans}
     if len(kinds) > 1:
@@ -146,7 +149,7 @@ def _vmm_regions(spans: Sequence[tuple[int, int]]) -> tuple[list[pb.Region], lis
 
 @contextlib.contextmanager
 def exported(allocations: Sequence[Allocation]) -> Iterator[list[int]]:
-    """A descriptor for each. They are closed afterwards, since each keeps its memory allocated."""
+    """Yields a descriptor for each allocation, and then closes them, since they pin the memory."""
     fds: list[int] = []
     try:
         if allocations:

@@ -1,4 +1,4 @@
-"""What calls raise. A miss and a dropped store are results, not errors."""
+"""The errors that the client raises. A miss and a dropped store are results, not errors."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class FellBehind(Error):
 class LoadClaimed(Error):
     """A load ended while the daemon was copying, and the daemon may still write to its blocks.
 
-    It is no `Unavailable`, because that promises that the blocks are free.
+    It is not a kind of `Unavailable`, because that error promises that the blocks are free.
     """
 
     def __init__(self, message: str, is_free: Callable[[], bool] = lambda: False) -> None:
@@ -55,8 +55,8 @@ class Disconnected(Unavailable):
     """The connection broke. A new one may work at once."""
 
 
-class Forgotten(Unavailable):
-    """The daemon does not know the attachment, namespace or memory, and did nothing."""
+class StaleHandle(Unavailable):
+    """The daemon did nothing, because it does not know the attachment, namespace or memory."""
 
 
 def poll(condition: Callable[[], bool], deadline: float) -> bool:

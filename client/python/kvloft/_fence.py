@@ -1,4 +1,10 @@
-"""The client's side of the fence page (docs/protocol.md). Any thread may call it."""
+"""The client's side of the fence page (docs/protocol.md). Any thread may call it.
+
+The page is shared memory through which a client revokes a transfer, even from a frozen daemon. Each
+transfer has a slot of two words. The client writes the transfer's generation into the first, and
+zeroes it to revoke the transfer. The daemon counts its claims, which are the batches that it is
+copying into the client's memory, in the second.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +21,10 @@ from typing import NamedTuple
 from kvloft._errors import ResourceExhausted
 
 SLOTS = 1024
-# Nothing wakes a thread when a load's progress changes, so one that waits looks this often.
+# Nothing wakes a thread when a load makes progress, so a waiting thread polls this often.
 PROGRESS_POLL_S = 0.05
 
-_libc = ctypes.PyDLL(None)  # Keeps the GIL: these calls take nanoseconds.
+_libc = ctypes.PyDLL(None)  # PyDLL does not release the GIL, since these calls take nanoseconds.
 
 
 def full_barrier() -> None:
@@ -43,11 +49,11 @@ class Progress(NamedTuple):
     arrived: int = 0
     """The leading chunks that it has copied, and will not write again."""
     batches: int = 0
-    """Grows with every copy, also with one of later chunks."""
+    """How many batches it has copied. This also grows while an earlier chunk is still awaited."""
 
 
 class FencePage:
-    """Takes ownership of both descriptors. Lives as long as any transfer that used it."""
+    """Owns both descriptors, and lives as long as any transfer that has used it."""
 
     def __init__(self, page_fd: int, pidfd: int) -> None:
         self._pidfd = pidfd
@@ -68,7 +74,7 @@ class FencePage:
         self._generations = itertools.count(1)
 
     def begin(self) -> tuple[int, int]:
-        """A slot, and the generation now written there. Pass the slot to `end` exactly once."""
+        """Returns a free slot and its new generation. Pass the slot to `end` exactly once."""
         with self._lock:
             for _ in range(len(self._idle)):
                 slot = self._idle.popleft()
@@ -80,15 +86,16 @@ class FencePage:
         raise ResourceExhausted(f"a client has at most {SLOTS} transfers under way; wait for some")
 
     def progress(self, slot: int) -> Progress:
-        """Only between `begin` and `end`, since the slot serves another transfer afterwards."""
+        """Call it only between `begin` and `end`, since the slot then goes to another transfer."""
         progress = Progress(self._progress[2 * slot], self._progress[2 * slot + 1])
         full_barrier()  # The caller reads the chunks after the word that says they have arrived.
         return progress
 
     def end(self, slot: int) -> Progress:
-        """After this the daemon starts no batch of the slot's load, and publishes no later read.
+        """Revokes the slot's transfer, and returns how far a load had come.
 
-        Returns how far a load had come by then.
+        Afterwards the daemon starts no further batch of a load, and publishes nothing that it reads
+        for a store.
         """
         if os.getpid() != self._pid:
             return Progress()  # The page is shared with the parent, whose transfer this is.
@@ -99,11 +106,11 @@ class FencePage:
             self._idle.append(slot)
         return progress
 
-    def is_quiet(self, slot: int) -> bool:
-        """After `end`: whether no copy of that load can land any more."""
-        quiet = self._words[2 * slot + 1] == 0 or self._daemon_exited()
+    def is_quiescent(self, slot: int) -> bool:
+        """Whether the daemon has stopped writing to the load's blocks. Call it after `end`."""
+        quiescent = self._words[2 * slot + 1] == 0 or self._daemon_exited()
         full_barrier()  # The caller's next use of the blocks comes after the daemon's last.
-        return quiet
+        return quiescent
 
     def _daemon_exited(self) -> bool:
         poller = select.poll()

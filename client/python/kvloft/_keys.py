@@ -27,7 +27,7 @@ def extend_chain(
     salt: bytes | str,
     extras: Sequence[bytes] | None = None,
 ) -> None:
-    """Appends the keys of the chunks that follow, each hashed with its extra after its tokens."""
+    """Appends the keys of the following chunks. Each hash covers the tokens and then the extra."""
     if isinstance(salt, str):
         salt = salt.encode(errors="surrogatepass")
     tokens = _arguments.items("token_ids", token_ids)
@@ -48,7 +48,7 @@ def _hash(data: bytes) -> bytes:
 
 
 def pack_keys(keys: Iterable[bytes]) -> tuple[bytes, int]:
-    """The keys joined, and how many they are."""
+    """Returns the concatenated keys and their number."""
     chain = _arguments.items("keys", keys)
     if len(chain) > MAX_KEYS:
         raise InvalidArgument(f"a call takes at most {MAX_KEYS} keys, not {len(chain)}")

@@ -1,4 +1,4 @@
-"""Names the weights that are in a running engine, and notices when they may have changed.
+"""Computes a digest of the weights in a running engine, and notices when they may have changed.
 
 Neither vLLM nor SGLang tells a cache of every update. So `watch_calls` wraps the methods that can
 write weights, and `LiveWeights` hashes the model again after any of them has run. The hash decides
@@ -32,7 +32,7 @@ _CHANGING_NAME = re.compile(
     r"|^(packed_rows|fp8_scales)$",
     re.IGNORECASE,
 )
-# These attributes hold objects that are no modules, and that may have weights of their own.
+# These attributes hold objects that are not modules, but may have weights of their own.
 _HOLDER_NAME = re.compile(r"quant_method|scheme|kernel|_linear$|quant_config|precision_config")
 _MAX_DEPTH = 5
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
@@ -78,7 +78,10 @@ def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def nearest_caller(matches: Callable[[Any], bool]) -> Any:
-    """The nearest `self` on the stack that matches, or None. Neither engine passes its model on."""
+    """Returns the nearest `self` on the stack that matches, or None.
+
+    Neither engine passes its model or scheduler to a cache, so the adapters find them this way.
+    """
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",) and matches(frame.f_locals.get("self")):
@@ -104,21 +107,22 @@ class LiveWeights:
         self._logger = logger
         self._read = read
         self._seen_calls = _calls.starts_and_ends
-        # The weights that are no parameters, by their names at the start. A model may derive more
-        # when it first needs them, and the digest must not depend on the requests that it served.
+        # The names of the weights that are not parameters, fixed at the first hash. A model may
+        # derive more when it first needs them, and the digest must not depend on the requests that
+        # it has served.
         self._attributes: set[str] | None = None
         self.last_digest = self._hash()
 
     @property
-    def in_doubt(self) -> bool:
+    def is_stale(self) -> bool:
         return self._seen_calls != _calls.starts_and_ends
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
         """Makes the next `digest` hash again."""
         self._seen_calls = -1
 
     def digest(self, in_flux: bool = False) -> str:
-        """With `in_flux` an update is under way, and the weights get a name that nothing shares."""
+        """Returns the current digest, or a random one while an update is under way (`in_flux`)."""
         calls = _calls.starts_and_ends
         if calls != self._seen_calls:
             self.last_digest = uuid.uuid4().hex if in_flux or _calls.running else self._hash()
@@ -128,7 +132,8 @@ class LiveWeights:
     def _hash(self) -> str:
         try:
             return self._hash_or_raise()
-        except Exception:  # Out of memory, or a kind of tensor that is new. The engine goes on.
+        # The GPU may be out of memory, or a kind of tensor unknown. The engine must go on.
+        except Exception:
             self._logger.exception("kvloft: cannot hash the weights, so they count as new ones")
             return uuid.uuid4().hex
 

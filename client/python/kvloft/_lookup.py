@@ -34,7 +34,7 @@ class Lease:
 def load_request(
     lease: Lease, memory: Memory, blocks: Blocks, start: int | None
 ) -> pb.LoadRequest | None:
-    """None if there is nothing to load."""
+    """Builds the request for a load, or returns None if there is nothing to load."""
     first = lease.start if start is None else _arguments.integer("start", start)
     groups, chunks = memory._block_ids(blocks, distinct=True)
     if chunks == 0:
@@ -73,7 +73,7 @@ class Hit:
         self._finalizer = None
         if self._attachment is not None:
             release = functools.partial(self._attachment.release, lease.token)
-            self._finalizer = weakref.finalize(self, connection.background.put, release)
+            self._finalizer = weakref.finalize(self, connection.background.submit, release)
             self._finalizer.atexit = False
 
     @property
@@ -83,7 +83,10 @@ class Hit:
 
     @property
     def reach(self) -> int:
-        """Where the hit would end if windows and states were held: a good place to store them."""
+        """Where the hit would end if its sliding windows and recurrent states were cached too.
+
+        That is a good place to store them.
+        """
         return self._reach
 
     @property
@@ -180,7 +183,7 @@ class Lookup(Pending[Hit]):
         return self._result()
 
     def cancel(self) -> None:
-        """Gives up the lookup, or its hit, without waiting."""
+        """Cancels the lookup, or releases its hit, without waiting."""
         if not self._end(Cancelled("the lookup was cancelled")) and isinstance(self._outcome, Hit):
             self._outcome.release(wait=False)
 
@@ -206,14 +209,15 @@ class Lookup(Pending[Hit]):
 
 
 class _EmptyLookup(Lookup):
-    """Can find nothing, so nobody waits for it. The daemon counts it, for `kvloft doctor`."""
+    """A lookup of no chunks, sent only so that the daemon counts it for `kvloft doctor`."""
 
     def __init__(
         self, connection: Connection, namespace: Namespace, request: pb.LookupRequest
     ) -> None:
         Pending.__init__(self, connection, connection.timeout_s)
         self._namespace = namespace
-        # Without the request's id: should it arrive late, it would end a later lookup's lease.
+        # The request's id is left out. If this call arrived late, the id would end the lease of a
+        # later lookup.
         self._request = pb.LookupRequest(
             keys=request.keys[: request.start * KEY_BYTES], start=request.start, readers=1
         )

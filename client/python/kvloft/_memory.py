@@ -44,7 +44,7 @@ class Memory:
         self._route = Route(namespace, tensors, layouts, copy_path)
         connection.call(self._route.bind)
         unregister = functools.partial(self._route.close, connection, wait=False)
-        self._finalizer = weakref.finalize(self, connection.background.put, unregister)
+        self._finalizer = weakref.finalize(self, connection.background.submit, unregister)
         self._finalizer.atexit = False
 
     @property
@@ -73,7 +73,7 @@ class Memory:
         self.close()
 
     def _block_ids(self, blocks: Blocks, distinct: bool) -> tuple[list[pb.Blocks], int]:
-        """The ids of each group, and how many chunks they name."""
+        """Validates the block ids. Returns those of each group, and how many chunks they cover."""
         layouts = self._route.layouts
         lists = _arguments.items(f"the {self._unit}s", blocks)
         if not lists or not isinstance(lists[0], Iterable) or getattr(lists[0], "ndim", 1) == 0:
@@ -145,7 +145,7 @@ class HostBuffer(Memory):
         self[slot][:] = data
 
     def close(self) -> None:
-        """The memory itself goes with the last view of it."""
+        """Unregisters the memory. It is freed once the last view of it is gone."""
         super().close()
         self._shared = None
 

@@ -1,4 +1,4 @@
-"""What names a namespace: equal values give the same chunks, on every daemon."""
+"""The values that identify a namespace. Equal values give the same chunks on every daemon."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MAX_CHUNK_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Group:
-    """Layers that share a chunk size and a need."""
+    """Layers that have the same chunk size and the same window."""
 
     chunk_bytes: int
     """The whole model's bytes for one chunk of these layers."""

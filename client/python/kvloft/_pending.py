@@ -1,4 +1,4 @@
-"""A call that goes on while its caller does something else."""
+"""The base of the asynchronous calls, lookups and transfers, with their deadline and retries."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ T = TypeVar("T")
 
 
 class Pending(abc.ABC, Generic[T]):
-    """Ends once, with a result or an error. Only `wait` waits; any thread may call each method.
+    """A call that ends once, with a result or an error. Any thread may call it; only `wait` blocks.
 
-    It is sent from the caller's thread if the daemon knows all that it names, and otherwise from
-    the connection's, which first attaches, opens and registers.
+    The caller's thread sends it if the daemon already knows its attachment, namespace and memory.
+    Otherwise the connection's background thread sets those up and then sends it.
     """
 
     def __init__(self, connection: Connection, timeout_s: float) -> None:
@@ -37,21 +37,21 @@ class Pending(abc.ABC, Generic[T]):
 
     @abc.abstractmethod
     def _prepare(self, attachment: Attachment) -> None:
-        """Tells the daemon what the call names. May wait."""
+        """Opens the namespace or registers the memory that the call needs. It may block."""
 
     @abc.abstractmethod
     def _send(self, attachment: Attachment) -> Any:
-        """Returns a gRPC future, or None if `_prepare` must run first. Under `_lock`."""
+        """Returns a gRPC future, or None if `_prepare` must run first. `_lock` is held."""
 
     @abc.abstractmethod
     def _receive(self, attachment: Attachment, response: Any) -> None:
-        """Calls `_end`, which may have run already."""
+        """Handles the response by calling `_end`. The call may have timed out or been cancelled."""
 
-    def _withdraw(self) -> bool:
-        """Takes back what `_send` began, and says if it may be sent again. Under `_lock`."""
+    def _revoke(self) -> bool:
+        """Revokes what `_send` began, and returns whether it may be resent. `_lock` is held."""
         return True
 
-    def _let_go(self) -> None:
+    def _release_references(self) -> None:
         """Drops what the call kept alive. Runs once, before `wait` returns."""
 
     def _timeout_error(self) -> Error:
@@ -66,7 +66,7 @@ class Pending(abc.ABC, Generic[T]):
         if self._connection.closed:
             self._end(Cancelled("the client was closed"))
         else:
-            self._connection.background.put(self._prepare_and_send)
+            self._connection.background.submit(self._prepare_and_send)
 
     def _prepare_and_send(self) -> None:
         if self._expired():
@@ -109,7 +109,7 @@ class Pending(abc.ABC, Generic[T]):
 
     def _fail(self, attachment: Attachment | None, error: Error) -> None:
         with self._lock:
-            repeatable = self._withdraw()
+            repeatable = self._revoke()
         if attachment and self._connection.recover(attachment, error, self._retries) and repeatable:
             self._retries += 1
             self._reconnect()
@@ -117,19 +117,19 @@ class Pending(abc.ABC, Generic[T]):
             self._end(error)
 
     def _end(self, outcome: T | Error) -> bool:
-        """False if the call had ended already."""
+        """Ends the call with this outcome. Returns False if it had ended already."""
         with self._lock:
             if self._ending:
                 return False
             self._ending = True
-            self._withdraw()
+            self._revoke()
             self._outcome = outcome
-        self._let_go()
+        self._release_references()
         self._ended.set()
         return True
 
     def _expired(self) -> bool:
-        """Whether the call has ended, which it does now if its time is up."""
+        """Returns whether the call has ended, and first ends it if its deadline has passed."""
         if not self._ending and time.monotonic() >= self._deadline:
             self._end(self._timeout_error())
         return self._ending
@@ -141,6 +141,7 @@ class Pending(abc.ABC, Generic[T]):
 
     def _result(self) -> T:
         if isinstance(self._outcome, Error):
-            # A copy: the traceback of the stored error would tie the caller's frames into a cycle.
+            # This raises a copy, because a traceback on the stored error would tie the caller's
+            # frames into a reference cycle.
             raise type(self._outcome)(*self._outcome.args)
         return self._outcome

@@ -1,4 +1,4 @@
-"""The way by which a rank's tensors reach the daemon: mapped by it, or staged by the client."""
+"""Chooses how a rank's tensors are copied: directly by the daemon, or through a staging buffer."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, get_args
 
 from kvloft import _arguments, _cuda
-from kvloft._attachment import Attachment, Registration, holding
+from kvloft._attachment import Attachment, Registration, locked_by_deadline
 from kvloft._connection import Connection
 from kvloft._errors import Cancelled, Error, InvalidArgument, PermissionDenied, Unavailable
 from kvloft._layout import Layout, concatenated_layout, layout_message
@@ -20,7 +20,7 @@ CopyPath = Literal["auto", "direct", "staged"]
 
 
 class Route:
-    """Any thread may call it. With "auto", each run of the daemon is asked anew."""
+    """Any thread may call it. With "auto", it tries the direct path again after each restart."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Route:
         self.layouts = _layout_messages(namespace, self._views, layouts)
         self.closed = False
         self.staging_reason = 'copy_path is "staged"' if copy_path == "staged" else ""
-        """Empty while the path is direct."""
+        """Why copies are staged. It is empty while the path is direct."""
         self._may_stage = copy_path != "direct"
         self._binding = threading.Lock()
         self._direct: Registration | None = None
@@ -56,17 +56,17 @@ class Route:
         return (self._direct.regions[0].WhichOneof("kind") or "").replace("_", "-")
 
     def memory_id(self, attachment: Attachment) -> int | None:
-        """Of the tensors themselves, if that run of the daemon has mapped them."""
+        """The id under which this attachment has mapped the tensors themselves, or None."""
         return attachment.memories.get(self._direct) if self._direct else None
 
     def staging(self, attachment: Attachment) -> Staging | None:
-        """If that run of the daemon has mapped its buffer."""
+        """Returns the staging buffer if it is registered with this attachment."""
         staging = self._staging
         return staging if staging and staging.registration in attachment.memories else None
 
     def bind(self, attachment: Attachment, deadline: float) -> None:
-        """Registers whatever it takes for `memory_id` or `staging` to give something."""
-        with holding(self._binding, attachment.address, deadline):
+        """Registers the tensors, or else a staging buffer, with this attachment."""
+        with locked_by_deadline(self._binding, attachment.address, deadline):
             tensors = self._tensors
             if self.closed:
                 raise InvalidArgument("the buffer is closed")
@@ -97,8 +97,11 @@ class Route:
         self.staging_reason = ""
         return True
 
-    def reconsider(self, attachment: Attachment) -> None:
-        """After the daemon failed to copy: it refuses the tensors now if it has lost their GPU."""
+    def drop_direct_registration(self, attachment: Attachment) -> None:
+        """Call it after a failed copy, so that the next transfer registers the tensors again.
+
+        If the daemon has lost their GPU, it refuses them then, and copies become staged.
+        """
         if self._may_stage and self._direct is not None:
             attachment.unregister(self._direct)
 

@@ -1,4 +1,4 @@
-"""A load or a store through the staging buffer, one part after another.
+"""Runs a load or a store through the staging buffer, in parts that each fit one of its areas.
 
 The fence guards only the buffer. The engine's blocks are touched by the thread that runs the
 transfer and by nothing else, so a frozen daemon can never hold them.
@@ -33,16 +33,16 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Side:
-    """What the transfers of one direction use in turn."""
+class Direction:
+    """The state that all loads, or all stores, of one staging buffer share."""
 
     namespace: Namespace
     groups: Sequence[Rows]
     part_bytes: int
     areas: tuple[int, int]
-    """Where each starts in the buffer."""
+    """The offsets of the two areas in the buffer."""
     copier: Callable[[], TorchCopier]
-    is_quiet: Callable[[], bool] | None = None
+    is_quiescent: Callable[[], bool] | None = None
     """Whether the daemon has stopped writing to the areas, after a load that it left unanswered."""
     progress_time: float = -math.inf
     """When a load last made progress. Those that wait behind it do not time out while it does."""
@@ -52,13 +52,13 @@ class Side:
 class _Part:
     positions: range
     rows: list[pb.Blocks]
-    """What the daemon is told in place of block ids."""
+    """For each group, the rows of the buffer, which the daemon gets in place of block ids."""
     blocks: list[list[int]]
     """For each group, the engine's blocks that lie in consecutive rows."""
     first_rows: list[int]
 
     def only(self, positions: range) -> _Part:
-        """The share of this part that some of its positions have."""
+        """Returns this part narrowed to some of its positions."""
         if positions == self.positions:
             return self
         share = _Part(positions, [], [], [])
@@ -81,23 +81,23 @@ class StagedTransfer(abc.ABC):
         connection: Connection,
         attachment: Attachment,
         memory_id: int,
-        side: Side,
+        direction: Direction,
         request: Any,
         deadline: float,
     ) -> None:
         self._connection = connection
         self._attachment = attachment
         self._memory_id = memory_id
-        self._side = side
+        self._direction = direction
         self._request = request
         self._deadline = deadline
-        chunks = len(request.groups[0].ids) // side.groups[0].layout.blocks_per_chunk
+        chunks = len(request.groups[0].ids) // direction.groups[0].layout.blocks_per_chunk
         self._positions = range(request.start, request.start + chunks)
         self._fence = pb.Fence()
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._abandoned = False
-        self._touching = False
+        self._copying = False
 
     @property
     def deadline(self) -> float:
@@ -116,30 +116,33 @@ class StagedTransfer(abc.ABC):
                 page.end(self._fence.slot)
                 self._clean_up(page)
         except Error as error:
-            return type(error)(*error.args)  # Without the traceback, which holds the tensors.
+            # A copy drops the traceback, which would keep the tensors alive.
+            return type(error)(*error.args)
         except Exception as error:
             return Error(f"torch could not copy between the tensors and the host: {error}")
 
     def abandon(self) -> None:
-        """No copy starts after this, and nothing that one under way has read is stored."""
+        """Cancels the transfer. No copy starts afterwards, and one under way stores nothing."""
         with self._lock:
             self._abandoned = True
         self._wake.set()
 
-    def is_quiet(self) -> bool:
-        """After `abandon`: whether the engine's blocks are left alone for good."""
-        return not self._touching
+    def is_quiescent(self) -> bool:
+        """Whether every copy of the engine's blocks has ended. Call it after `abandon`."""
+        return not self._copying
 
     @abc.abstractmethod
     def _copy(self) -> Any: ...
 
     @abc.abstractmethod
     def _clean_up(self, page: FencePage) -> None:
-        """Runs once the fence is withdrawn."""
+        """Runs after the transfer's fence slot has been revoked."""
 
     def _check(self) -> None:
         if self._abandoned:
-            raise Cancelled("the buffer was closed")  # Else the caller has its outcome already.
+            # A caller sees this error only if the buffer was closed. Otherwise its transfer has
+            # ended already.
+            raise Cancelled("the buffer was closed")
         if time.monotonic() >= self.deadline:
             raise timed_out(self._connection.address)
 
@@ -147,21 +150,21 @@ class StagedTransfer(abc.ABC):
         for group, (blocks, row) in enumerate(zip(part.blocks, part.first_rows, strict=True)):
             with self._lock:
                 self._check()
-                self._touching = True
+                self._copying = True
             try:
                 copy(group, blocks, row)
             finally:
-                self._touching = False
+                self._copying = False
 
     def _parts(self, positions: range, is_needed: Callable[[int, int], bool]) -> Iterator[_Part]:
         """Cuts `positions` into parts that take the two areas in turn."""
-        groups, areas = self._side.groups, itertools.cycle(self._side.areas)
+        groups, areas = self._direction.groups, itertools.cycle(self._direction.areas)
         first, part_bytes = positions.start, 0
         for position in positions:
             size_bytes = sum(
                 rows.chunk_bytes for group, rows in enumerate(groups) if is_needed(position, group)
             )
-            if part_bytes + size_bytes > self._side.part_bytes:
+            if part_bytes + size_bytes > self._direction.part_bytes:
                 yield self._part(range(first, position), is_needed, next(areas))
                 first, part_bytes = position, 0
             part_bytes += size_bytes
@@ -171,7 +174,7 @@ class StagedTransfer(abc.ABC):
         self, positions: range, is_needed: Callable[[int, int], bool], at_bytes: int
     ) -> _Part:
         part = _Part(positions, [], [], [])
-        for group, rows in enumerate(self._side.groups):
+        for group, rows in enumerate(self._direction.groups):
             per_chunk, ids = rows.layout.blocks_per_chunk, self._request.groups[group].ids
             first_row = -(-at_bytes // rows.row_bytes) if rows.row_bytes else 0
             next_row = itertools.count(first_row, 1 if rows.row_bytes else 0)
@@ -231,10 +234,11 @@ class StagedStore(StagedTransfer):
         if not response.awaits_part:
             return response
 
-        groups, wanted = len(self._side.groups), set(response.wanted)
+        groups, wanted = len(self._direction.groups), set(response.wanted)
         positions = range(min(wanted) // groups, max(wanted) // groups + 1)
         for part in self._parts(positions, lambda at, group: at * groups + group in wanted):
-            self._move(self._side.copier().gather, part)  # While the daemon copies the last one.
+            # This overlaps with the daemon's copy of the previous part.
+            self._move(self._direction.copier().gather, part)
             if not (response := self._response(call)).awaits_part:
                 return response
             request = pb.StoreRequest(
@@ -244,7 +248,7 @@ class StagedStore(StagedTransfer):
         return self._response(call)
 
     def _clean_up(self, page: FencePage) -> None:
-        """The daemon gives up a store whose fence is withdrawn."""
+        """There is nothing to do, because the daemon aborts a store whose slot is revoked."""
 
 
 class StagedLoad(StagedTransfer):
@@ -256,40 +260,40 @@ class StagedLoad(StagedTransfer):
 
     @property
     def arrived(self) -> int:
-        """As `Transfer.arrived`, until the load has ended whole."""
-        has_only_windows = all(group.window_chunks for group in self._side.namespace.groups)
+        """The value of `Transfer.arrived` while the load is incomplete."""
+        has_only_windows = all(group.window_chunks for group in self._direction.namespace.groups)
         return 0 if has_only_windows else self._scattered
 
     @property
     def deadline(self) -> float:
         timeout_s: float = self._request.progress_timeout_ms / 1000
-        return max(self._deadline, self._side.progress_time + timeout_s)
+        return max(self._deadline, self._direction.progress_time + timeout_s)
 
     def _copy(self) -> Any:
         self._wait_for_areas()
-        side, whole = self._side, self._positions
-        windows = [group.window_chunks or len(whole) for group in side.namespace.groups]
-        is_plain = len(windows) == 1 and not side.namespace.groups[0].window_chunks
+        direction, whole = self._direction, self._positions
+        windows = [group.window_chunks or len(whole) for group in direction.namespace.groups]
+        is_plain = len(windows) == 1 and not direction.namespace.groups[0].window_chunks
         parts = self._parts(whole, lambda at, group: whole.stop - at <= windows[group])
         first = next(parts)
-        call = self._ask_for(first)
+        call = self._request_part(first)
         part: _Part | None = first
         while part is not None:
             following = next(parts, None)
-            response = self._follow(call, part)
+            response = self._wait_and_scatter(call, part)
             end = max(part.positions.start + response.count, self._reported_end())
             if response.reason:
                 self._scatter(part, end)
                 count = self._scattered if is_plain else 0
                 return pb.LoadResponse(count=count, reason=response.reason)
-            side.progress_time = time.monotonic()
+            direction.progress_time = time.monotonic()
             if following is not None:
-                call = self._ask_for(following)
+                call = self._request_part(following)
             self._scatter(part, end)
             part = following
         return pb.LoadResponse(count=len(whole))
 
-    def _follow(self, call: Any, part: _Part) -> Any:
+    def _wait_and_scatter(self, call: Any, part: _Part) -> Any:
         """Returns the call's response. If that takes long, chunks are passed on as they arrive."""
         while not call.done():
             self._check()
@@ -300,28 +304,28 @@ class StagedLoad(StagedTransfer):
         return self._response(call)
 
     def _reported_end(self) -> int:
-        """The position before which the daemon has filled the buffer. News of it is progress."""
+        """Records progress, and returns the position up to which the buffer is filled."""
         assert self._attachment.fence is not None
         progress = self._attachment.fence.progress(self._fence.slot)
         if progress.batches != self._batches:
-            self._batches, self._side.progress_time = progress.batches, time.monotonic()
+            self._batches, self._direction.progress_time = progress.batches, time.monotonic()
         return self._positions.start + progress.arrived
 
     def _scatter(self, part: _Part, end: int) -> None:
         """Copies the part's chunks before the position `end` that the engine does not have yet."""
         if positions := range(self._positions.start + self._scattered, end):
-            self._move(self._side.copier().scatter, part.only(positions))
+            self._move(self._direction.copier().scatter, part.only(positions))
             self._scattered += len(positions)
-            self._side.progress_time = time.monotonic()
+            self._direction.progress_time = time.monotonic()
 
     def _wait_for_areas(self) -> None:
-        is_quiet = self._side.is_quiet
-        if is_quiet is not None:
-            poll(lambda: self._abandoned or is_quiet(), self.deadline)
+        is_quiescent = self._direction.is_quiescent
+        if is_quiescent is not None:
+            poll(lambda: self._abandoned or is_quiescent(), self.deadline)
             self._check()
-            self._side.is_quiet = None
+            self._direction.is_quiescent = None
 
-    def _ask_for(self, part: _Part) -> Any:
+    def _request_part(self, part: _Part) -> Any:
         call = self._send("Load", self._load_request(part.positions, part.rows), math.inf)
         self._last = call, part.positions
         return call
@@ -340,16 +344,19 @@ class StagedLoad(StagedTransfer):
         if self._last is None:
             return
         (call, positions), self._last = self._last, None
-        if not page.is_quiet(self._fence.slot):
-            self._side.is_quiet = functools.partial(page.is_quiet, self._fence.slot)
+        if not page.is_quiescent(self._fence.slot):
+            self._direction.is_quiescent = functools.partial(page.is_quiescent, self._fence.slot)
         if positions.stop < self._positions.stop:
-            none = [pb.Blocks() for _ in self._side.groups]
+            none = [pb.Blocks() for _ in self._direction.groups]
             rest = self._addressed(self._load_request(range(positions.stop, positions.stop), none))
-            call.add_done_callback(functools.partial(_give_up, self._attachment, rest))
+            call.add_done_callback(functools.partial(_skip_remaining_parts, self._attachment, rest))
 
 
-def _give_up(attachment: Attachment, rest: pb.LoadRequest, last_call: Any) -> None:
-    """Unless the last part fell short, the lease still waits for the others."""
+def _skip_remaining_parts(attachment: Attachment, rest: pb.LoadRequest, last_call: Any) -> None:
+    """Tells the daemon that the remaining parts are not wanted, so that the lease can end.
+
+    That is not needed if the last part fell short.
+    """
     with contextlib.suppress(grpc.RpcError, grpc.FutureCancelledError):
         if not last_call.result().reason:
             attachment.clean_up("Load", rest)

@@ -1,4 +1,4 @@
-"""A shared host buffer that stands between the daemon and memory which it cannot map.
+"""A shared host buffer through which the client copies memory that the daemon cannot map.
 
 Loads and stores each have a thread and two areas of the buffer, so the daemon copies one part of a
 transfer while the client copies another. Any thread may call it.
@@ -15,11 +15,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kvloft._attachment import Attachment, Registration
-from kvloft._connection import Connection, Lane
+from kvloft._connection import Connection, SerialExecutor
 from kvloft._errors import Cancelled, InvalidArgument, ResourceExhausted, poll
 from kvloft._fence import SLOTS
 from kvloft._namespace import Namespace
-from kvloft._staged_transfer import Side, StagedLoad, StagedStore, StagedTransfer
+from kvloft._staged_transfer import Direction, StagedLoad, StagedStore, StagedTransfer
 from kvloft._staging_layout import rows_of
 from kvloft._tensors import SharedMemory, TensorView
 from kvloft.v1 import kvloft_pb2 as pb
@@ -27,7 +27,8 @@ from kvloft.v1 import kvloft_pb2 as pb
 if TYPE_CHECKING:
     from kvloft._torch_copier import EngineTensors, TorchCopier
 
-# Long beside a call to the daemon, and small beside the memory that an engine leaves on its GPU.
+# A part is large enough to amortise a call to the daemon, and small enough for the memory that an
+# engine leaves free on its GPU.
 PART_BYTES = 32 << 20
 
 
@@ -66,17 +67,23 @@ class Staging:
             owners=[buffer],
         )
 
-        def side(own: range) -> Side:
-            # At first use: allocating on a GPU while the engine starts would break a graph capture.
+        def direction(own: range) -> Direction:
+            # The copier is created at first use, because allocating on a GPU while the engine
+            # starts would break a graph capture.
             copier: Callable[[], TorchCopier] = functools.cache(
                 functools.partial(_torch_copier.TorchCopier, engine, buffer, own, part_bytes)
             )
-            return Side(namespace, groups, part_bytes, (own.start, own.start + area_bytes), copier)
+            return Direction(
+                namespace, groups, part_bytes, (own.start, own.start + area_bytes), copier
+            )
 
-        self._loads = side(range(2 * area_bytes)), Lane("kvloft-staged-loads")
-        self._stores = side(range(2 * area_bytes, 4 * area_bytes)), Lane("kvloft-staged-stores")
-        for _, lane in (self._loads, self._stores):
-            weakref.finalize(self, lane.stop).atexit = False
+        self._loads = direction(range(2 * area_bytes)), SerialExecutor("kvloft-staged-loads")
+        self._stores = (
+            direction(range(2 * area_bytes, 4 * area_bytes)),
+            SerialExecutor("kvloft-staged-stores"),
+        )
+        for _, executor in (self._loads, self._stores):
+            weakref.finalize(self, executor.stop).atexit = False
         self._lock = threading.Lock()
         self._transfers: set[StagedTransfer] = set()
         self._closed = False
@@ -91,17 +98,17 @@ class Staging:
     ) -> StagedTransfer:
         """`on_end` gets the response of the whole transfer, or an error, on another thread."""
         is_load = isinstance(request, pb.LoadRequest)
-        side, lane = self._loads if is_load else self._stores
+        direction, executor = self._loads if is_load else self._stores
         memory_id = attachment.memories.get(self.registration, 0)
         kind = StagedLoad if is_load else StagedStore
-        transfer = kind(connection, attachment, memory_id, side, request, deadline)
+        transfer = kind(connection, attachment, memory_id, direction, request, deadline)
         with self._lock:
             if self._closed:
                 raise Cancelled("the buffer was closed")
             if len(self._transfers) == SLOTS:
                 raise ResourceExhausted(f"{SLOTS} staged transfers are under way; wait for some")
             self._transfers.add(transfer)
-        lane.put(functools.partial(self._run, transfer, on_end))
+        executor.submit(functools.partial(self._run, transfer, on_end))
         return transfer
 
     def _run(self, transfer: StagedTransfer, on_end: Callable[[Any], None]) -> None:
@@ -117,4 +124,4 @@ class Staging:
             transfers = list(self._transfers)
         for transfer in transfers:
             transfer.abandon()
-        poll(lambda: all(each.is_quiet() for each in transfers), time.monotonic() + wait_s)
+        poll(lambda: all(each.is_quiescent() for each in transfers), time.monotonic() + wait_s)

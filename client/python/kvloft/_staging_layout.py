@@ -15,9 +15,9 @@ class Rows:
     """The rows of one group. Row r starts `r * row_bytes` into the buffer."""
 
     layout: pb.Layout
-    """The engine's."""
+    """The layout of the engine's own tensors."""
     offsets_bytes: tuple[int, ...]
-    """Of each piece in a row."""
+    """The offset of each piece in a row."""
     row_bytes: int
 
     @property
@@ -25,7 +25,7 @@ class Rows:
         return self.row_bytes * self.layout.blocks_per_chunk
 
     def buffer_layout(self, buffer_bytes: int) -> pb.Layout:
-        """What the daemon is told: the engine's bytes of a chunk, with rows for blocks."""
+        """The layout that the daemon gets. It has the engine's chunks, with rows as the blocks."""
         layout = pb.Layout(
             blocks_per_chunk=self.layout.blocks_per_chunk,
             block_count=buffer_bytes // self.row_bytes if self.row_bytes else 1,
@@ -38,19 +38,19 @@ class Rows:
 
 
 def rows_of(layout: pb.Layout, views: Sequence[TensorView], name: str) -> Rows:
-    """Makes the checks against the tensors that the daemon, which never sees them, cannot."""
+    """Also checks the layout against the tensors, which the daemon never sees on this path."""
     if layout.block_count == 0:
         raise InvalidArgument(f"{name}: block_count is 0; it must be at least 1")
     offsets_bytes, row_bytes = [], 0
     for index, piece in enumerate(layout.pieces):
-        if trouble := _trouble_with(piece, layout.block_count, views):
-            raise InvalidArgument(f"{name}: piece {index}: {trouble}")
+        if problem := _problem_with(piece, layout.block_count, views):
+            raise InvalidArgument(f"{name}: piece {index}: {problem}")
         offsets_bytes.append(row_bytes)
         row_bytes += piece.size_bytes * piece.repeat
     return Rows(layout, tuple(offsets_bytes), row_bytes)
 
 
-def _trouble_with(piece: pb.Piece, block_count: int, views: Sequence[TensorView]) -> str:
+def _problem_with(piece: pb.Piece, block_count: int, views: Sequence[TensorView]) -> str:
     if piece.region >= len(views):
         return f"it names tensor {piece.region} of {len(views)}"
     if piece.size_bytes == 0:

@@ -15,7 +15,8 @@ from typing import Any
 from kvloft import _arguments
 from kvloft._errors import InvalidArgument, ResourceExhausted
 
-# By number and through libc, because some builds of Python lack os.memfd_create and these names.
+# These are given as numbers, and memfd_create is called through libc, because some builds of Python
+# lack them.
 _MFD_CLOEXEC_ALLOW_SEALING = 0x1 | 0x2
 _F_ADD_SEALS = 1033
 _F_SEAL_SHRINK_GROW = 0x2 | 0x4
@@ -72,7 +73,7 @@ class TensorView:
 
     @property
     def span_bytes(self) -> int:
-        """From the first byte to the last."""
+        """The distance from the tensor's first byte to the end of its last."""
         dimensions = zip(self.shape, self.strides_bytes, strict=True)
         return self.item_bytes + sum((size - 1) * stride for size, stride in dimensions)
 

@@ -38,7 +38,7 @@ class _Piece:
 
 
 class EngineTensors:
-    """A rank's tensors, as the pieces of each group. Making it asks nothing of a device."""
+    """Views of a rank's tensors, one for each piece of each group. Creating it uses no device."""
 
     def __init__(
         self, tensors: Sequence[object], views: Sequence[TensorView], groups: Sequence[Rows]
@@ -90,7 +90,7 @@ def _piece(span: Any, piece: pb.Piece, row_offset_bytes: int, rows: Rows) -> _Pi
 
 
 class TorchCopier:
-    """For one thread. Each call has ended on the device when it returns or raises.
+    """Only one thread may use it. Each call waits until its work on the device has ended.
 
     Blocks are packed into rows on the device, so that one copy crosses the bus for each group.
     """
@@ -106,7 +106,7 @@ class TorchCopier:
         self._stream: Any = self._backend.Stream(device) if self._backend else None
         with self._on_stream():
             self._scratch = torch.empty(part_bytes, dtype=torch.uint8, device=device)
-            if device.type == "cuda":  # Which is also torch's name for AMD's GPUs.
+            if device.type == "cuda":  # Torch calls AMD's GPUs "cuda" too.
                 self._pin(buffer, own)
 
     def gather(self, group: int, blocks: Sequence[int], first_row: int) -> None:
@@ -141,7 +141,8 @@ class TorchCopier:
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode())  # Or an engine's tensors may be read-only.
+            # An engine's tensors may be writable only in inference mode.
+            stack.enter_context(torch.inference_mode())
             if self._backend is not None:
                 stack.enter_context(self._backend.device(self._tensors.device))
                 stack.enter_context(self._backend.stream(self._stream))

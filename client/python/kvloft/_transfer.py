@@ -17,7 +17,8 @@ from kvloft._pending import Pending
 from kvloft._staged_transfer import StagedLoad, StagedTransfer
 from kvloft.v1 import kvloft_pb2 as pb
 
-# The end of a load's time is kept for a working daemon to finish the batch that it has claimed.
+# Up to this much of a load's timeout is set aside, so that a working daemon can finish the batch
+# that it has claimed.
 _MAX_GRACE_S = 0.5
 
 
@@ -64,11 +65,13 @@ class Transfer(Pending[int]):
         """Why the count falls short, or empty."""
         self._request: Any = request
         self._route = memory._route
-        self._memory: Memory | None = memory  # Not to be collected and unregistered meanwhile.
+        # This reference stops garbage collection from unregistering the memory.
+        self._memory: Memory | None = memory
         self._on_end = on_end
         self._slot: tuple[FencePage, int] | None = None
         self._staged: StagedTransfer | None = None
-        self._claim: Callable[[], bool] | None = None  # A copy may land until it is true.
+        # While this is set and returns False, the daemon may still write to the blocks.
+        self._claim: Callable[[], bool] | None = None
         self._arrived = 0
         self._batches = 0
         self._responded = False
@@ -78,7 +81,7 @@ class Transfer(Pending[int]):
         elif event_fired is None:
             self._start()
         else:
-            self._connection.events.put(functools.partial(self._start_after, event_fired))
+            self._connection.events.submit(functools.partial(self._start_after, event_fired))
 
     @property
     def arrived(self) -> int:
@@ -88,7 +91,7 @@ class Transfer(Pending[int]):
         `LoadClaimed`. After a whole load it is the count. Before that it speaks only for the
         groups without a window, and is 0 if there is no such group. It is 0 for a store.
         """
-        self._follow()
+        self._poll_progress()
         return self._arrived
 
     def done(self) -> bool:
@@ -120,24 +123,24 @@ class Transfer(Pending[int]):
         self._end(Cancelled("the transfer was cancelled"))
         return self._blocks_free()
 
-    def _follow(self) -> None:
-        """Takes note of what a load has done since the last look, which puts its deadline off."""
+    def _poll_progress(self) -> None:
+        """Reads a load's progress, and extends its deadline if there has been any."""
         if not self._is_load:
             return
         with self._lock:
             if self._slot is not None:
                 page, slot = self._slot
-                self._note_progress(page.progress(slot))
+                self._record_progress(page.progress(slot))
             if self._staged is not None:
-                self._note_staged(self._staged)
+                self._record_staged_progress(self._staged)
 
-    def _note_progress(self, progress: Progress) -> None:
+    def _record_progress(self, progress: Progress) -> None:
         self._arrived = max(self._arrived, progress.arrived)
         if progress.batches != self._batches:
             self._batches = progress.batches
             self._renew_deadline()
 
-    def _note_staged(self, staged: StagedTransfer) -> None:
+    def _record_staged_progress(self, staged: StagedTransfer) -> None:
         if isinstance(staged, StagedLoad):
             self._arrived = max(self._arrived, staged.arrived)
             self._deadline = max(self._deadline, staged.deadline)
@@ -147,7 +150,7 @@ class Transfer(Pending[int]):
 
     def _expired(self) -> bool:
         if not self._ending:
-            self._follow()
+            self._poll_progress()
         return super()._expired()
 
     def _wait_for_end(self) -> None:
@@ -172,7 +175,10 @@ class Transfer(Pending[int]):
             )
 
     def _start_after(self, event_fired: Callable[[], bool]) -> None:
-        """Polls, since waiting inside the driver has no deadline and would hold up other events."""
+        """Starts the transfer once its event has fired, and otherwise queues itself again.
+
+        It polls, because a wait inside the driver has no deadline and would hold up other events.
+        """
         try:
             fired = self._connection.closed or event_fired()
         except Exception as error:
@@ -183,7 +189,7 @@ class Transfer(Pending[int]):
             self._start()
         elif not self._expired():
             time.sleep(POLL_INTERVAL_S)
-            self._connection.events.put(functools.partial(self._start_after, event_fired))
+            self._connection.events.submit(functools.partial(self._start_after, event_fired))
 
     def _timeout_error(self) -> Error:
         if self._awaits_event:
@@ -224,7 +230,9 @@ class Transfer(Pending[int]):
         request.attachment, request.memory = attachment.id, memory_id
         request.fence.slot, request.fence.generation = attachment.fence.begin()
         self._slot = attachment.fence, request.fence.slot
-        if self._is_load:  # The fence ends it in place of a deadline, which could not be put off.
+        # Progress extends a load's deadline, which gRPC cannot do. So the call has none, and the
+        # fence ends it.
+        if self._is_load:
             return attachment.channel.start("Load", request, math.inf)
         return attachment.channel.start("Store", request, self._deadline)
 
@@ -236,25 +244,25 @@ class Transfer(Pending[int]):
             if self._is_load and not self._ending:
                 self._arrived = max(self._arrived, response.count)
         if response.reason == "copy_failed":
-            self._route.reconsider(attachment)
+            self._route.drop_direct_registration(attachment)
         self._end(response.count)
 
-    def _withdraw(self) -> bool:
+    def _revoke(self) -> bool:
         if self._slot is not None:
             (page, slot), self._slot = self._slot, None
-            self._note_progress(page.end(slot))
-            if self._is_load and not self._responded and not page.is_quiet(slot):
-                self._claim = functools.partial(page.is_quiet, slot)
+            self._record_progress(page.end(slot))
+            if self._is_load and not self._responded and not page.is_quiescent(slot):
+                self._claim = functools.partial(page.is_quiescent, slot)
         if self._staged is not None:
             staged, self._staged = self._staged, None
             staged.abandon()
-            self._note_staged(staged)
-            if self._is_load and not staged.is_quiet():
-                self._claim = staged.is_quiet
-        # A second try would write again to the chunks that the caller was told have arrived.
+            self._record_staged_progress(staged)
+            if self._is_load and not staged.is_quiescent():
+                self._claim = staged.is_quiescent
+        # A load is not retried once chunks have arrived, since the caller may be reading them.
         return self._claim is None and self._arrived == 0
 
-    def _let_go(self) -> None:
+    def _release_references(self) -> None:
         on_end, self._on_end, self._memory = self._on_end, None, None
         if on_end is not None:
             on_end()

@@ -18,11 +18,11 @@ from typing import Any
 _METHOD = "_resolve_mm_embedding_inputs"
 
 
-def keep_inputs_narrow() -> None:
+def prevent_embedding_inputs() -> None:
     """Call it as early as possible. A second call does nothing."""
     from vllm.config import VllmConfig
 
-    resolve = getattr(VllmConfig, _METHOD, None)  # An older vLLM widens nothing.
+    resolve = getattr(VllmConfig, _METHOD, None)  # An older vLLM does not turn embeddings on.
     if resolve is None or hasattr(resolve, "hides_kvloft"):
         return
 
@@ -43,7 +43,7 @@ def keep_inputs_narrow() -> None:
 
 
 def _resolve_again(config: Any) -> None:
-    """Without the plugin, vLLM first imports kvloft just after it has widened a configuration."""
+    """Undoes vLLM's decision. Without the plugin, vLLM imports kvloft only after it has decided."""
     media = config.model_config and config.model_config.multimodal_config
     widened = getattr(media, "allow_missing_mm_embeddings", False)
     if not widened or not _only_kvloft_consumes(config.kv_transfer_config):

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from kvloft._vllm_embeddings import keep_inputs_narrow
+from kvloft._vllm_embeddings import prevent_embedding_inputs
 
 
 def register() -> None:
@@ -10,4 +10,4 @@ def register() -> None:
 
     with contextlib.suppress(ValueError):  # A process may load its plugins twice.
         KVConnectorFactory.register_connector("KvloftConnector", "kvloft.vllm", "KvloftConnector")
-    keep_inputs_narrow()
+    prevent_embedding_inputs()

@@ -1,4 +1,4 @@
-"""Following which tier holds which chunk."""
+"""Streams the daemon's events about chunks that enter and leave its tiers."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class _Stream:
         with channel.translating_errors():
             self._call: Any = channel.methods["WatchEvents"](request)
         self._arrived: queue.SimpleQueue[pb.WatchEventsResponse | Error] = queue.SimpleQueue()
-        self._go_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._should_continue: queue.SimpleQueue[bool] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="kvloft-watch", daemon=True).start()
 
     def _run(self) -> None:
@@ -75,7 +75,7 @@ class _Stream:
             with self._channel.translating_errors():
                 for message in self._call:
                     self._arrived.put(message)
-                    if not self._go_on.get():
+                    if not self._should_continue.get():
                         break
             self._arrived.put(Unavailable("the watch has ended"))
         except Error as error:
@@ -87,14 +87,14 @@ class _Stream:
         except queue.Empty:
             return None
         if isinstance(message, Error):
-            self._arrived.put(message)  # For the next call.
+            self._arrived.put(message)  # The next call raises it too.
             raise message.with_traceback(None)
-        self._go_on.put(True)
+        self._should_continue.put(True)
         return message
 
     def end_thread(self) -> None:
         """Takes no lock, so a finalizer may call it."""
-        self._go_on.put(False)
+        self._should_continue.put(False)
 
     def close(self) -> None:
         self.end_thread()
@@ -175,5 +175,5 @@ class Watch:
 
 
 def _abandon(connection: Connection, stream: _Stream) -> None:
-    stream.end_thread()  # The lane has stopped if the client is closed.
-    connection.background.put(stream.close)
+    stream.end_thread()  # The executor has stopped if the client is closed.
+    connection.background.submit(stream.close)

@@ -1,4 +1,4 @@
-"""Names for weights and configurations, in which no path or time counts."""
+"""Computes ids of weights and configurations from their content, whatever their path or age."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def kernels_field(chosen: Mapping[str, object]) -> dict[str, str]:
 
 
 def without_origin(config: Any) -> Any:
-    """A model's configuration as a dict, less where it was read from and with which library."""
+    """Strips the path and the library's version from a model's configuration."""
     if not isinstance(config, dict):
         return config
     return {
@@ -69,9 +69,9 @@ def content_id(path: str | os.PathLike[str]) -> str | None:
 
 
 def changed_at_ns(path: str | os.PathLike[str]) -> int:
-    """When `path` last came to name other weights, by a write, a rename or a link.
+    """Returns when the weights at `path` last changed, by a write, a rename or a new link.
 
-    Not their time of modification, which a copy may keep.
+    It uses the files' ctime, because a copy may preserve their mtime.
     """
     path = Path(path).absolute()
     names = [path, *_weight_files(path).values()] if path.exists() else []

@@ -1,4 +1,4 @@
-"""The two ways to the daemon, gRPC and the descriptor socket, and their errors as ours."""
+"""The two transports to the daemon, gRPC and the descriptor socket, and their errors' mapping."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _MAX_PACKET_DESCRIPTORS = 253
 _MAX_DESCRIPTORS = 16384
 
 _CHANNEL_OPTIONS = (
-    # A subchannel shared with an earlier channel would inherit its wait between reconnections.
+    # A subchannel shared with an earlier channel would inherit its reconnection backoff.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),
     ("grpc.enable_http_proxy", 0),
@@ -41,7 +41,7 @@ _REFUSALS: dict[grpc.StatusCode, type[_errors.Error]] = {
     grpc.StatusCode.PERMISSION_DENIED: _errors.PermissionDenied,
     grpc.StatusCode.UNAUTHENTICATED: _errors.PermissionDenied,
     grpc.StatusCode.RESOURCE_EXHAUSTED: _errors.ResourceExhausted,
-    grpc.StatusCode.NOT_FOUND: _errors.Forgotten,
+    grpc.StatusCode.NOT_FOUND: _errors.StaleHandle,
     grpc.StatusCode.DATA_LOSS: _errors.FellBehind,
 }
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
@@ -82,7 +82,7 @@ def _open(address: Address, credentials: Credentials) -> grpc.Channel:
 
 
 class Channel:
-    """One connection. It is never used again once it breaks, so nothing waits for a backoff.
+    """One gRPC connection. A broken one is replaced, so no call waits for gRPC's backoff.
 
     While a write to a full socket is pending, gRPC ends no call on the connection, whatever its
     deadline and even if it is cancelled. So every wait here runs on our own clock.
@@ -92,7 +92,8 @@ class Channel:
         self.address = address
         self.credentials = credentials
         self._channel = _open(address, credentials)
-        # From the descriptors, because generated stubs demand the grpcio that wrote them.
+        # The stubs are built from the proto's descriptors, because generated stubs require the
+        # version of grpcio that generated them.
         self.methods: dict[str, Any] = {
             method.name: self._stub(service.full_name, method)
             for service in pb.DESCRIPTOR.services_by_name.values()
@@ -125,12 +126,12 @@ class Channel:
         except grpc.FutureTimeoutError:
             raise timed_out(self.address) from None
         finally:
-            call.cancel()  # Or a Put would go on reading the caller's chunks.
+            call.cancel()  # Otherwise a Put would go on reading the caller's chunks.
 
     def stream(
         self, method: str, request: object, deadline: float, read: Callable[[Iterable[Any]], T]
     ) -> T:
-        """`read(responses)`, on another thread because gRPC's iterator takes no timeout."""
+        """Returns `read(responses)`. That runs on a thread, as gRPC's iterator has no timeout."""
         outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
         with self.translating_errors():
             call = self.methods[method](request, timeout=remaining_s(deadline))
@@ -182,7 +183,7 @@ class Channel:
 def call_with_descriptors(
     channel: Channel, request: pb.DescriptorRequest, fds: Sequence[int], deadline: float
 ) -> tuple[pb.DescriptorResponse, list[int]]:
-    """The caller owns the descriptors that come back."""
+    """Makes a call on the descriptor socket. The caller owns the descriptors that come back."""
     address = channel.address
     if not address.socket_path:
         raise _errors.PermissionDenied(

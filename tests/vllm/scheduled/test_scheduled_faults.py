@@ -295,7 +295,7 @@ def test_a_rank_attaches_after_an_error_that_is_not_kvloft_s(start_engine, clien
         return register(worker, cache)
 
     monkeypatch.setattr(WorkerSide, "_register", fail_once)
-    monkeypatch.setattr("kvloft.vllm._link._REFUSED_RETRY_INTERVAL_S", 0.1)
+    monkeypatch.setattr("kvloft.vllm._reconnecting_client._REFUSED_RETRY_INTERVAL_S", 0.1)
     engine = start_engine()
     engine.ask(new_prompt())
     wait_until(lambda: any(each["registered_bytes"] for each in client.status()["engines"]))

@@ -111,7 +111,7 @@ def no_hashing():
 
 def test_a_rank_without_a_model_sees_no_weights():
     watch = WeightWatch(mock.Mock())
-    watch.doubt()
+    watch.invalidate()
     assert (watch.sees_weights, watch.digest()) == (False, "")
 
 
@@ -146,7 +146,7 @@ def replace_the_model(worker, value):
 
 def write_and_reset(worker, value):
     worker.layer.weight.data.fill_(value)
-    worker.watch.doubt()
+    worker.watch.invalidate()
 
 
 @pytest.mark.parametrize(
@@ -184,9 +184,9 @@ def test_weights_that_cannot_be_hashed_count_as_new_until_they_can():
     worker = Worker()
     before = worker.watch.digest()
     with mock.patch.object(TensorHasher, "hash", side_effect=torch.OutOfMemoryError):
-        worker.watch.doubt()
+        worker.watch.invalidate()
         assert worker.watch.digest() != before
-    worker.watch.doubt()
+    worker.watch.invalidate()
     assert worker.watch.digest() == before
 
 
@@ -218,7 +218,7 @@ def test_nothing_is_read_until_all_memory_is_back_from_a_sleep(level):
     before = worker.watch.digest()
     with no_hashing():
         worker.sleep(level=level)
-        worker.watch.doubt()
+        worker.watch.invalidate()
         assert worker.watch.digest() == before
         worker.wake_up(tags=["weights"])
         assert worker.watch.digest() == before

@@ -1,4 +1,4 @@
-"""Everything about the engine, but the tokens and the pool, that decides the bytes of a page."""
+"""Builds the part of the fingerprint that all host pools share: weights, settings and kernels."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from kvloft._weights import (
     without_origin,
 )
 from kvloft.sglang._kernel_settings import chosen_kernels
-from kvloft.sglang._link import logger
+from kvloft.sglang._reconnecting_client import logger
 from kvloft.sglang._settings import FLAG
 
 # These groups of server arguments count whole, so that one which SGLang adds to them counts too.
@@ -38,7 +38,7 @@ _OTHER_ARGUMENTS = re.compile(
     r"|lora_target_modules|speculative_algorithm|enable_multi_layer_eagle"
     r"|speculative_draft_(attention_backend|kv_cache_dtype|model_quantization|\w+_size)"
 )
-# Where the weights come from and how fast, or what is done with the logits.
+# These do not change the KV: they say where weights come from, or what is done with the logits.
 _IGNORED_ARGUMENTS = re.compile(
     r"model_path|revision|download_dir|\w+_port|(remote_instance_)?weight_(loader|cache)_\w+"
     r"|quantization_param_path|sampling_backend|grammar_backend"
@@ -101,7 +101,7 @@ def fingerprint(weights_id: str) -> dict[str, object]:
 
 
 def weight_updates() -> int:
-    """How many SGLang has recorded: those from disk, and those with a new `weight_version`."""
+    """Counts the updates that SGLang has recorded: from disk, or with a new `weight_version`."""
     return _overrides("model_path", "weight_version")
 
 
@@ -110,7 +110,7 @@ def _overrides(*names: str) -> int:
 
 
 def _weights(arguments: Mapping[str, Any]) -> list[str]:
-    """The model's, and the draft model's."""
+    """Returns the ids of the model's weights and of the draft model's."""
     if arguments["hicache_storage_backend"] != "dynamic" or _overrides("hicache_storage_backend"):
         raise _unknown("the model has, since its files may have changed after the engine's start")
     sources = [name for name in _OTHER_SOURCES if arguments.get(name)]
@@ -172,7 +172,7 @@ def _unshared_id(path: str) -> str:
 
 
 def _additions(arguments: Mapping[str, Any], weights_id: str) -> str:
-    """Small files beside the weights. SGLang keys a start-up adapter by its name and path alone."""
+    """Identifies the adapters and KV scales. SGLang keys an adapter by its name and path alone."""
     paths = [adapter["lora_path"] for adapter in arguments["lora_paths"] or ()]
     paths += filter(None, [arguments["quantization_param_path"]])
     contents = {path: content_id(path) for path in paths}

@@ -1,4 +1,4 @@
-"""One of SGLang's host pools as a kvloft namespace, with a page for a chunk."""
+"""Maps one of SGLang's host pools to a kvloft namespace, in which each page is one chunk."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Chain:
 
 
 class Pool:
-    """What outlasts the daemon and a change of namespace."""
+    """The state of a pool that survives a restart of the daemon and a change of namespace."""
 
     def __init__(
         self, pages: Pages, page_tokens: int, is_state: bool, fingerprint: Mapping[str, object]
@@ -34,16 +34,18 @@ class Pool:
         self.pages = pages
         self.page_tokens = page_tokens
         self.is_state = is_state
-        """A recurrent state: few boundaries have one, and a hit needs only the last."""
+        """Whether it holds recurrent states. Few boundaries have one, and a hit needs only the
+        last.
+        """
         self.fingerprint = {**fingerprint, **pages.fingerprint()}
         self.inbound = Staging(pages.part_bytes)
         self.outbound = Staging(pages.part_bytes)
-        self.unsettled_loads: list[kvloft.Transfer] = []
-        """They failed while the daemon was copying, and may still write to `inbound`."""
+        self.claimed_loads: list[kvloft.Transfer] = []
+        """Loads that failed while the daemon was copying, and may still write to `inbound`."""
 
 
 class OpenPool:
-    """Any thread may call it. Trouble with the daemon is raised as a `kvloft.Error`."""
+    """A pool's namespace in the daemon. Any thread may call it, and may get a `kvloft.Error`."""
 
     def __init__(
         self, pool: Pool, client: kvloft.Client, name: str, changes: Mapping[str, str]
@@ -68,7 +70,7 @@ class OpenPool:
         return self._find(chain, 0 if self._pool.is_state else max(end - window, 0), end, deadline)
 
     def count_miss(self, chain: Chain, held: int, request_id: str) -> None:
-        """The daemon counts only lookups that take a lease. Dropping this one gives it back."""
+        """Has the daemon count a miss. It counts only lookups that may lease, so this makes one."""
         self._cache.lookup_async(chain.keys, chain.start + held, request_id=request_id)
 
     def load(self, chain: Chain, host_indices: Any, deadline: float) -> int:
@@ -77,8 +79,8 @@ class OpenPool:
         addresses = pool.pages.addresses(host_indices, chain.pages)
         limit = chain.start + 1 if pool.is_state else None
         with pool.inbound.lock:
-            pool.unsettled_loads = [load for load in pool.unsettled_loads if not load.cancel()]
-            if pool.unsettled_loads:
+            pool.claimed_loads = [load for load in pool.claimed_loads if not load.cancel()]
+            if pool.claimed_loads:
                 return 0
             hit = _answer(self._cache.lookup_async(chain.keys, chain.start, limit=limit), deadline)
             try:
@@ -130,11 +132,13 @@ class OpenPool:
                 if count < len(slots):
                     break
         finally:
-            self._pool.unsettled_loads = [load for load, _ in loads if not load.cancel()]
+            self._pool.claimed_loads = [load for load, _ in loads if not load.cancel()]
         return arrived
 
     def _find(self, chain: Chain, first: int, limit: int, deadline: float) -> int:
-        """Takes no lease, since SGLang may never read the hit, and starts reading it from disk."""
+        """Returns where the hit ends, and prefetches it. SGLang may never read it, so it has no
+        lease.
+        """
         lookup = self._cache.prefetch(chain.keys, chain.start + first, limit=chain.start + limit)
         return _answer(lookup, deadline).count - chain.start
 

@@ -43,7 +43,8 @@ class RankDigests:
     def is_void(self, epoch: int) -> bool:
         try:
             return bool(self._store.check([f"{epoch}/void"]))
-        except RuntimeError:  # The store's process has gone, so the engine is ending.
+        # The process that hosts the store has exited, so the engine is ending.
+        except RuntimeError:
             return True
 
     def combined(self, epoch: int) -> str | None:

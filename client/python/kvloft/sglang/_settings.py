@@ -1,4 +1,4 @@
-"""`--hicache-storage-backend-extra-config`."""
+"""Parses the backend's settings from `--hicache-storage-backend-extra-config`."""
 
 from __future__ import annotations
 

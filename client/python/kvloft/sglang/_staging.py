@@ -18,10 +18,11 @@ _HALF_BYTES = 8 << 20
 
 
 class Staging:
-    """Two halves, so that the daemon copies one while this process copies the other.
+    """A double buffer: the daemon copies one half while this process copies the other.
 
-    Each part has its slots in a row, so neighbouring pages of the host pool move in one copy: every
-    copy lets go of the GIL, and must win it back from SGLang's scheduler.
+    The slots of each part of a page, such as K or V, are adjacent, so neighbouring pages of the
+    host pool move in one copy. Few copies matter, because each releases the GIL and must win it
+    back from SGLang's scheduler.
     """
 
     def __init__(self, part_bytes: Sequence[int]) -> None:

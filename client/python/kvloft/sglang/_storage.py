@@ -26,9 +26,9 @@ from sglang.srt.runtime_context import get_context, get_parallel
 import kvloft
 from kvloft._keys import MAX_KEYS
 from kvloft.sglang import _fingerprint, _weight_watch
-from kvloft.sglang._link import Link, logger
 from kvloft.sglang._pages import Pages
 from kvloft.sglang._pool import Chain, OpenPool, Pool
+from kvloft.sglang._reconnecting_client import ReconnectingClient, logger
 from kvloft.sglang._settings import FLAG, parse_settings
 
 _TESTED_VERSION = "1.0.1"
@@ -40,13 +40,16 @@ _MAX_BOUNDARIES_TRIED = 64
 
 
 class KvloftStorage(HiCacheStorage):
-    """SGLang calls it from its storage threads. Trouble with the daemon is a miss."""
+    """SGLang calls it from its storage threads. A failure of the daemon is reported as a miss."""
 
     rank_keyed_mha_drafts = True
-    _clears = 0  # Of this process, so that attaching again brings back nothing that was cleared.
+    # This counts for the whole process, so that a backend that is attached again does not bring
+    # cleared pages back.
+    _clears = 0
 
     def __init__(self, config: Any, _factory_arguments: object = None) -> None:
-        # First, so that all ranks begin to watch at the same request even if one fails below.
+        # This comes first, so that all ranks begin to watch at the same request even if one fails
+        # below.
         self._watch = _weight_watch.of_calling_scheduler()
         _check_support(config)
         self._config = config
@@ -58,12 +61,13 @@ class KvloftStorage(HiCacheStorage):
         # The one rank that SGLang elects to write would leave the daemons of other nodes empty.
         self.requires_rank_local_backup = get_context().config_leaf("nnodes") > 1
         self._run_id = os.environ.get("SGLANG_RUN_ID") or uuid.uuid4().hex  # Equal on all ranks.
-        self._pools: Mapping[str, Pool] = {}  # Replaced, never changed: other threads read it.
+        # Other threads read this mapping, so it is replaced and never modified.
+        self._pools: Mapping[str, Pool] = {}
         self._ranks = config.tp_size * config.pp_size
         self._warned_of_chains = False
         name = self._settings.namespace or _fingerprint.architecture()
         rank = config.pp_rank * config.tp_size + config.tp_rank
-        self._link = Link(self._settings, name, rank, self._ranks)
+        self._client = ReconnectingClient(self._settings, name, rank, self._ranks)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -92,8 +96,9 @@ class KvloftStorage(HiCacheStorage):
         self._pools = {**self._pools, name: pool}
 
     def on_host_pools_registered(self) -> None:
-        if (weights := self._weights(_START_UP_WAIT_S)) is not None:  # For the first request.
-            self._link.get(self._pools, self._changes(weights), _START_UP_WAIT_S)
+        # Connecting now lets the first request hit.
+        if (weights := self._weights(_START_UP_WAIT_S)) is not None:
+            self._client.get(self._pools, self._changes(weights), _START_UP_WAIT_S)
 
     def exists(self, key: str) -> bool:
         return self.batch_exists([key]) == 1
@@ -153,7 +158,7 @@ class KvloftStorage(HiCacheStorage):
         KvloftStorage._clears += 1
 
     def close(self) -> None:
-        self._link.close()
+        self._client.close()
 
     def get(self, *_: object, **__: object) -> NoReturn:
         """The calls that pass tensors by value, which `interface_v1` turns off."""
@@ -224,20 +229,20 @@ class KvloftStorage(HiCacheStorage):
 
     @contextlib.contextmanager
     def _daemon(self, weights: str | None) -> Iterator[Mapping[str, OpenPool]]:
-        """The open pools, or none. Trouble with the daemon ends the block and is not raised."""
+        """Yields the open pools, or none. An error from the daemon ends the block silently."""
         if weights is None:
             yield {}
             return
         wait_s = self._settings.lookup_timeout_seconds
         try:
-            yield self._link.get(self._pools, self._changes(weights), wait_s) or {}
+            yield self._client.get(self._pools, self._changes(weights), wait_s) or {}
         except kvloft.InvalidArgument as error:
             logger.error("kvloft: %s", error)
         except kvloft.Error as error:
-            self._link.mark_down(error)
+            self._client.mark_down(error)
 
     def _weights(self, wait_s: float, to_store: bool = False) -> str | None:
-        """Names the engine's weights, or is None while the cache must not be used."""
+        """Returns the id of the engine's weights, or None while the cache must not be used."""
         if self._watch is not None:
             return self._watch.for_store(wait_s) if to_store else self._watch.for_lookup(wait_s)
         # Without a scheduler no model can be found, and only the updates on record are known.
@@ -263,7 +268,11 @@ def _check_support(config: Any) -> None:
 
 
 def _chain(keys: Sequence[str], extra_info: Any) -> Chain:
-    """A page's hash covers all before it, so the prefix matters only to the order of eviction."""
+    """Converts SGLang's page hashes to keys.
+
+    A page's hash covers all the pages before it, so the prefix matters only to the order of
+    eviction.
+    """
     keys = keys[:MAX_KEYS]
     prefix = (extra_info and extra_info.prefix_keys) or []
     prefix = prefix[max(len(prefix) + len(keys) - MAX_KEYS, 0) :]

@@ -1,4 +1,4 @@
-"""Tells under which weights a rank may load and store pages, as the engine's weights change.
+"""Tracks the engine's weights, to decide under which of them a rank may load and store pages.
 
 SGLang tells a storage backend of no update and no flush, so this wraps three methods on the
 scheduler's thread: the one that handles a request, the one that runs a batch, and the radix cache's
@@ -24,7 +24,7 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from kvloft._live_weights import LiveWeights, nearest_caller
 from kvloft.sglang import _fingerprint, _rank_digests
-from kvloft.sglang._link import logger
+from kvloft.sglang._reconnecting_client import logger
 
 STARTING_WEIGHTS = ""
 
@@ -55,21 +55,22 @@ _POLL_INTERVAL_S = 0.002
 class _Epoch:
     number: int
     digest: str | None = None
-    """This rank's, once it is published."""
+    """The digest of this rank's weights, once it is published."""
     combined: str | None = None
-    """All ranks', once it has been read."""
+    """The digest of all ranks' digests, once it has been read."""
     is_void: bool = False
 
 
 class WeightWatch:
-    """One for each scheduler, whichever backends come and go. Storage threads may call it."""
+    """Each scheduler has one, which outlives its backends. Storage threads may call it."""
 
     def __init__(self, scheduler: Any, tree: Any) -> None:
         self._scheduler, self._tree = scheduler, tree
         self._ranks = _rank_digests.of_this_rank()
-        self._weights: LiveWeights | None = None  # From when they can first be read.
+        # It is created when the weights can first be read.
+        self._weights: LiveWeights | None = None
         self._epoch = _Epoch(0)
-        self._settled: _Epoch | None = None
+        self._stable_epoch: _Epoch | None = None
         """The same epoch, for the storage threads. It is None while the weights may be changing."""
         self._in_request = False
         self._warned = False
@@ -78,18 +79,18 @@ class WeightWatch:
         self._lock = threading.Lock()  # Guards `_used`.
         self._used = [self._start or _Epoch(-1)] if getattr(scheduler, "forward_ct", 0) else []
         """The epochs in which KV has entered SGLang's pools since the last flush."""
-        self._settle()
+        self._refresh_digest()
         _wrap(scheduler, "_process_input_request", self._handle_request)
         _wrap(scheduler, "run_batch", self._run_batch)
         _wrap(tree, "reset", self._flush)
 
     def for_lookup(self, wait_s: float) -> str | None:
-        """Names the engine's weights, or is None while they are not known.
+        """Returns the id of the engine's weights, or None while they are not known.
 
         It waits only for other ranks that are still hashing theirs.
         """
-        epoch, deadline = self._settled, time.monotonic() + wait_s
-        while epoch is not None and self._holds(epoch):
+        epoch, deadline = self._stable_epoch, time.monotonic() + wait_s
+        while epoch is not None and self._is_current(epoch):
             if epoch is self._start or self._combined(epoch):
                 return self._name(epoch)
             if time.monotonic() >= deadline:
@@ -98,7 +99,7 @@ class WeightWatch:
         return None
 
     def for_store(self, wait_s: float) -> str | None:
-        """The same, but None as well while SGLang may hold the KV of other weights."""
+        """Like `for_lookup`, but also None while SGLang may hold the KV of other weights."""
         name = self.for_lookup(wait_s)
         with self._lock:
             used = list(self._used)
@@ -118,14 +119,16 @@ class WeightWatch:
 
     def accepts_load(self, name: str) -> bool:
         """Whether pages that were just loaded under this name may enter SGLang's cache."""
-        epoch = self._settled
+        epoch = self._stable_epoch
         if epoch is None or self._name(epoch) != name:
             return False
-        self._note_use(epoch)
-        return self._holds(epoch)
+        self._record_use(epoch)
+        return self._is_current(epoch)
 
-    def _holds(self, epoch: _Epoch) -> bool:
-        return self._weights is not None and not self._weights.in_doubt and epoch is self._settled
+    def _is_current(self, epoch: _Epoch) -> bool:
+        return (
+            self._weights is not None and not self._weights.is_stale and epoch is self._stable_epoch
+        )
 
     def _name(self, epoch: _Epoch) -> str | None:
         if epoch.digest is None or self._ranks.is_void(epoch.number):
@@ -140,7 +143,7 @@ class WeightWatch:
         epoch.combined = epoch.combined or self._ranks.combined(epoch.number)
         return epoch.combined
 
-    def _note_use(self, epoch: _Epoch) -> None:
+    def _record_use(self, epoch: _Epoch) -> None:
         with self._lock:
             if epoch not in self._used:
                 self._used.append(epoch)
@@ -153,9 +156,9 @@ class WeightWatch:
         kind = type(request).__name__
         begins_epoch = kind in _EPOCH_REQUESTS and not getattr(request, "pp_probe", False)
         if not begins_epoch and kind not in _OTHER_UPDATING_REQUESTS:
-            self._settle()
+            self._refresh_digest()
             return handle(request)
-        self._doubt()
+        self._invalidate()
         if begins_epoch:
             self._epoch = _Epoch(self._epoch.number + 1)
         self._in_request = True
@@ -166,13 +169,13 @@ class WeightWatch:
             if begins_epoch:
                 # SGLang skips the pages that it believes stored, under whichever weights.
                 self._tree.storage_existence_cache.clear()
-            self._settle()
+            self._refresh_digest()
 
     def _run_batch(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._settle()
-        if self._settled is None:  # The batch runs in the middle of an update.
+        self._refresh_digest()
+        if self._stable_epoch is None:  # The batch runs in the middle of an update.
             self._void()
-        self._note_use(self._epoch)
+        self._record_use(self._epoch)
         return run(*args, **kwargs)
 
     def _flush(self, reset: Callable[[], None]) -> None:
@@ -182,19 +185,19 @@ class WeightWatch:
             self._used = []
         self._warned = False
         if not self._in_request:
-            self._doubt()
-            self._settle()
+            self._invalidate()
+            self._refresh_digest()
 
-    def _doubt(self) -> None:
-        self._settled = None
+    def _invalidate(self) -> None:
+        self._stable_epoch = None
         if self._weights is not None:
-            self._weights.doubt()
+            self._weights.invalidate()
 
-    def _settle(self) -> None:
+    def _refresh_digest(self) -> None:
         """Hashes the weights if they may have changed, unless they cannot be read now."""
-        if self._holds(self._epoch):
+        if self._is_current(self._epoch):
             return
-        self._settled = None
+        self._stable_epoch = None
         updater = getattr(self._scheduler, "weight_updater", None)  # It is made after the backend.
         if updater and (updater._session or GPU_MEMORY_TYPE_WEIGHTS in updater.offload_tags):
             return
@@ -209,10 +212,10 @@ class WeightWatch:
         if self._epoch.digest is None:
             self._ranks.publish(self._epoch.number, digest)
             self._epoch.digest = digest
-        self._settled = self._epoch
+        self._stable_epoch = self._epoch
 
     def _void(self) -> None:
-        """No rank loads or stores anything until the next epoch."""
+        """Invalidates the epoch, so that no rank loads or stores anything until the next one."""
         if not self._epoch.is_void:
             self._epoch.is_void = True
             self._ranks.void(self._epoch.number)
@@ -228,7 +231,7 @@ class WeightWatch:
 
 
 def of_calling_scheduler() -> WeightWatch | None:
-    """The watch of the scheduler that is making a backend, or None if no scheduler is."""
+    """Returns the watch of the scheduler that is creating a backend, or None if there is none."""
     scheduler = nearest_caller(lambda caller: hasattr(type(caller), "_process_input_request"))
     if scheduler is None:
         return None

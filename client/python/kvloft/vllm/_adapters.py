@@ -1,4 +1,4 @@
-"""Names for LoRA adapters that follow their content. The files are read on a thread of its own.
+"""Identifies LoRA adapters by the content of their files, which a background thread reads.
 
 The engine does not say when it read an adapter's files. So only those that are older than the
 engine are known to be what it has, and any other adapter gets a name that no other engine shares.
@@ -34,9 +34,9 @@ class Adapter:
     source: tuple[str, int]
     """Its path, and when that last changed."""
     by_content: bool
-    """False for a name that stands only for vLLM's id of the adapter on this engine."""
+    """False if the name is random, and stands only for vLLM's id of the adapter on this engine."""
     trusted: bool = True
-    """False for good once its files have changed: the engine may have the old or the new."""
+    """Becomes False once its files have changed, since the engine may have either version."""
 
 
 class Adapters:
@@ -47,7 +47,7 @@ class Adapters:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "kvloft-adapters")
 
     def identify(self, lora_request: Any) -> concurrent.futures.Future[Adapter | None]:
-        """None where the request must bypass the cache."""
+        """Starts identifying the adapter. A result of None means that it bypasses the cache."""
         return self._thread.submit(self._identify, lora_request)
 
     def close(self) -> None:

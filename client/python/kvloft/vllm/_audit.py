@@ -24,17 +24,19 @@ from kvloft.vllm._engine import Engine
 from kvloft.vllm._jobs import Jobs
 from kvloft.vllm._loads import Offer
 from kvloft.vllm._messages import BlockIds, SetUp
-from kvloft.vllm._requests import Tracked
+from kvloft.vllm._requests import TrackedRequest
 from kvloft.vllm._support import logger
 
 _FIRST_AUDITS = 8
-_SHARE_OF_PREFILL = 0.002  # Later audits recompute so many tokens for each token of prefill.
-_SEARCH_COST = 0.25  # In audits, of a search for a point to resume from that finds none.
-_SEARCH_STEPS = 2  # For that search and the shorter lookup, if the daemon answers at once.
+_SHARE_OF_PREFILL = 0.002  # Later audits may recompute this many tokens for each token of prefill.
+_SEARCH_COST = 0.25  # A search that finds no point to resume from costs this fraction of an audit.
+# The steps that this search and the shorter lookup take if the daemon answers at once.
+_SEARCH_STEPS = 2
 _FAILURES_TO_STOP, _AMONG_THE_LAST = 3, 16
 
-# Thresholds of the difference, which runs from 0 to 1. docs/vllm.md has the measurements. Nobody
-# has measured how much a GPU's kernels differ with the batch, so only a gross difference counts.
+# An audit fails above these differences, on a scale from 0 to 1. docs/internals/vllm-connector.md
+# has the measurements. Nobody has measured how much a GPU's kernels differ with the batch, so only
+# a gross difference counts there.
 _CPU_THRESHOLD = 0.15
 _GPU_THRESHOLD = 0.6
 
@@ -78,7 +80,8 @@ class Audit:
         self._search_timeout_s = search_timeout_s
         self._step = 0
         self._choices: dict[str, _Choice] = {}
-        self._computing: dict[str, tuple[Tracked, int]] = {}  # With the chunk.
+        # The requests that will recompute a chunk, and that chunk's position.
+        self._computing: dict[str, tuple[TrackedRequest, int]] = {}
         self._comparisons: list[_Comparison] = []
         self._failures: collections.deque[bool] = collections.deque(maxlen=_AMONG_THE_LAST)
         self.stop_reason = ""
@@ -96,7 +99,7 @@ class Audit:
         return self._step - choice.step < _SEARCH_STEPS
 
     def choose(self, cache: kvloft.Cache, offer: Offer) -> bool:
-        """Decides whether to audit the request's hit. False until it has."""
+        """Decides whether to audit the request's hit. Returns False while it is still undecided."""
         tracked, start = offer.tracked, offer.start_tokens // self._chunk_tokens
         choice = self._choices.get(tracked.id)
         if choice is None:
@@ -119,8 +122,8 @@ class Audit:
                 self._allowance += 1 - _SEARCH_COST
         return True
 
-    def follow(self, tracked: Tracked, loaded_tokens: int) -> None:
-        """The request's load has begun, and will end at `loaded_tokens`."""
+    def follow(self, tracked: TrackedRequest, loaded_tokens: int) -> None:
+        """Records that the request's load has begun, and will end at `loaded_tokens`."""
         chunk = self.chosen_chunk(tracked.id)
         if chunk is not None and loaded_tokens == chunk * self._chunk_tokens:
             self._computing[tracked.id] = tracked, chunk
@@ -129,7 +132,7 @@ class Audit:
         self._choices.pop(request_id, None)
 
     def start_over(self, request_id: str) -> None:
-        """The request has lost its blocks, and may next find the chunk in vLLM's own cache."""
+        """Drops the audit of a request that lost its blocks, as it may now hit in vLLM's cache."""
         self._computing.pop(request_id, None)
 
     def forget(self, request_id: str) -> None:
@@ -159,7 +162,7 @@ class Audit:
                 if cache is not None:
                     self._look_up(cache, tracked, chunk)
 
-    def _look_up(self, cache: kvloft.Cache, tracked: Tracked, chunk: int) -> None:
+    def _look_up(self, cache: kvloft.Cache, tracked: TrackedRequest, chunk: int) -> None:
         try:
             lookup = cache.lookup_async(
                 tracked.keys, chunk, limit=chunk + 1, readers=self._ranks, counts_misses=False
@@ -171,7 +174,7 @@ class Audit:
         self._comparisons.append(_Comparison(self._jobs.hold(computed), chunk, computed, lookup))
 
     def _hand_over(self, comparison: _Comparison) -> bool:
-        """True once the ranks have the job, or it is given up."""
+        """Sends the job to the ranks once its lookup is done. Returns False until then."""
         if not comparison.lookup.done():
             return False
         job_id, chunk = comparison.job_id, comparison.chunk
@@ -198,7 +201,8 @@ class Audit:
             difference,
             self._threshold,
         )
-        self._allowance = max(self._allowance, _FIRST_AUDITS)  # To settle the doubt soon.
+        # More audits follow at once, to confirm or refute the failure.
+        self._allowance = max(self._allowance, _FIRST_AUDITS)
         if sum(self._failures) >= _FAILURES_TO_STOP and not self.stop_reason:
             self.stop_reason = (
                 f"{sum(self._failures)} of the last {len(self._failures)} audits found that stored "

@@ -1,4 +1,4 @@
-"""Which of a request's blocks a load fills, and which a store offers."""
+"""Maps chunks to a request's blocks: those that a load fills, and those that a store reads."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ class ChunkBlocks:
         self._checkpoint_tokens = checkpoint_tokens if 0 in self._windows else None
 
     def to_load(self, tables: BlockTables, local_tokens: int, end_tokens: int) -> BlockIds:
-        """From the chunk in which the local hit ends. Its blocks are shared, and are left alone."""
+        """The blocks to fill, from the chunk in which vLLM's own hit ends.
+
+        The blocks of that hit are shared with other requests, and are left alone.
+        """
         chunks = range(local_tokens // self.chunk_tokens, -(-end_tokens // self.chunk_tokens))
         return [
             [
@@ -44,7 +47,7 @@ class ChunkBlocks:
     def to_store(
         self, tables: BlockTables, chunks: range, prompt_chunks: int, fork_tokens: int
     ) -> BlockIds:
-        """Of attention only. A window is offered just where a later request may resume."""
+        """The attention blocks to store. Windows are stored only where a request may resume."""
         # A repeated prompt stops a chunk short, and a chat template may rewrite the last tokens.
         ends = {prompt_chunks, prompt_chunks - 1, fork_tokens // self.chunk_tokens}
         if step := self._checkpoint_tokens:
@@ -80,7 +83,7 @@ class ChunkBlocks:
         ]
 
     def states_to_store(self, states: Mapping[int, int]) -> BlockIds:
-        """Of one chunk. `states` has the block of each of vLLM's groups that has a state there."""
+        """The blocks of one chunk's states. `states` maps each of vLLM's groups to its block."""
         return [
             [states.get(group.index) for _ in self._indexes(group, 0)] for group in self._groups
         ]
@@ -88,7 +91,7 @@ class ChunkBlocks:
     def tail_to_store(
         self, tables: BlockTables, states: Mapping[int, int], tokens: int
     ) -> BlockIds:
-        """A chunk has all its blocks, so the last that a tail reaches also stands for the rest."""
+        """The blocks of a partly filled chunk. Its last block is repeated to make a whole chunk."""
         blocks = self.states_to_store(states)
         for number, group in enumerate(self._groups):
             if group.need is not Need.STATE:

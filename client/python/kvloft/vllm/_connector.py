@@ -14,9 +14,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvloft.vllm import _geometry, _layout, _versions
-from kvloft.vllm._draft_windows import keep_whole_windows
+from kvloft.vllm._draft_windows import retain_whole_windows
 from kvloft.vllm._engine import Engine, calling_scheduler
-from kvloft.vllm._events import Announcer, events_enabled
+from kvloft.vllm._events import KvEventPublisher, events_enabled
 from kvloft.vllm._fingerprint import fingerprint
 from kvloft.vllm._groups import Need, engine_groups
 from kvloft.vllm._kv_difference import ChunkComparer
@@ -35,8 +35,9 @@ _HIT_SOURCES = {"memory": "host", "disk": "disk", "shared": "disk", "peer": "p2p
 class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
     """Keeps the KV of prompts in a kvloft daemon."""
 
-    _scheduler: SchedulerSide | None = None  # Once every rank has described its memory.
-    _worker: WorkerSide  # Once vLLM has registered its KV cache.
+    # It is created once every rank has described its memory.
+    _scheduler: SchedulerSide | None = None
+    _worker: WorkerSide  # It is created once vLLM has registered its KV cache.
 
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -83,7 +84,7 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
         self._register(kv_caches, cross_layer=False)
 
     def register_cross_layers_kv_cache(self, kv_cache: Any, attn_backend: Any) -> None:
-        """In place of `register_kv_caches`. Only the layers' own views tell which is where."""
+        """Replaces `register_kv_caches`. Only the layers' own views show where each layer lies."""
         views = {name: layer.kv_cache for name, layer in self._layers().items()}
         self._register(views, cross_layer=True)
 
@@ -103,7 +104,7 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
 
     def get_handshake_metadata(self) -> RankMemory | None:
         if called_by_multi_connector() and not _versions.KEEPS_HANDSHAKES_APART:
-            return None  # The rank's first report has the same.
+            return None  # The rank's first report carries the same description.
         return self._memory
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
@@ -136,12 +137,12 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         self._vllm_scheduler = calling_scheduler()
-        keep_whole_windows(self._vllm_config, self._vllm_scheduler.kv_cache_manager)
+        retain_whole_windows(self._vllm_config, self._vllm_scheduler.kv_cache_manager)
 
     def set_xfer_handshake_metadata(self, metadata: dict[Any, Any]) -> None:
         self._take_memories(each for each in metadata.values() if isinstance(each, RankMemory))
         if self._scheduler is not None:
-            self._scheduler.wait_for_link()
+            self._scheduler.wait_for_daemon()
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Any]) -> None:
         self.set_xfer_handshake_metadata(metadata)
@@ -159,10 +160,10 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
             name, self._fingerprint, self._groups, ranks, settings.chunk_tokens
         )
         logger.info("kvloft: a chunk has %d tokens", set_up.spec.chunk_tokens)
-        engine, announcer = Engine(self._vllm_scheduler, self), None
+        engine, publisher = Engine(self._vllm_scheduler, self), None
         if events_enabled(config):
-            announcer = Announcer(config, self._kv_cache_config, engine.pool)
-        self._scheduler = SchedulerSide(config, settings, self._groups, set_up, engine, announcer)
+            publisher = KvEventPublisher(config, self._kv_cache_config, engine.pool)
+        self._scheduler = SchedulerSide(config, settings, self._groups, set_up, engine, publisher)
         if self._was_reset:
             self._scheduler.reset()
 
@@ -190,7 +191,8 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
         self._scheduler.allocated(request, load_range.num_tokens, load_range.start_token)
 
     def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
-        from vllm.v1.metrics.cache_hit_source import CacheHitSource  # As new as this hook.
+        # Only the versions of vLLM that call this hook have this module.
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
         assert self._scheduler is not None
         tokens: collections.Counter[Any] = collections.Counter()

@@ -16,7 +16,7 @@ from kvloft.vllm._support import unsupported
 from kvloft.vllm._versions import DRAFT_WINDOW_MANAGER
 
 
-def keep_whole_windows(config: Any, kv_cache_manager: Any) -> None:
+def retain_whole_windows(config: Any, kv_cache_manager: Any) -> None:
     """Call it before the first request. Raises if the longest request would no longer fit."""
     all_managers = kv_cache_manager.coordinator.single_type_managers
     stores = config.kv_transfer_config.is_kv_producer

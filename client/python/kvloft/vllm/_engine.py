@@ -1,4 +1,4 @@
-"""All that the connector does to vLLM's scheduler beyond the connector API.
+"""Wraps every use of vLLM's scheduler that goes beyond the connector API.
 
 The API has no way to recompute a failed load whatever `kv_load_failure_policy` says, to take a load
 back, or to keep some requests' blocks out of the prefix cache. The scheduler's thread calls this.
@@ -31,12 +31,12 @@ def is_loading(request: Any) -> bool:
 
 
 def fork_tokens(request: Any) -> int:
-    """Where the request is known to part from an earlier one, or 0."""
+    """The position at which the request is known to diverge from an earlier one, or 0."""
     return getattr(request, "shared_prefix_boundary", 0)
 
 
-def note_fork(request: Any, tokens: int) -> None:
-    """vLLM keeps the windows and states at a fork, and so the connector gets to store them."""
+def record_fork(request: Any, tokens: int) -> None:
+    """Makes vLLM retain the windows and states at a fork, so that the connector can store them."""
     request.shared_prefix_boundary = max(fork_tokens(request), tokens)
 
 
@@ -74,14 +74,14 @@ class Engine:
         return self._manager.get_block_ids(request.request_id)  # type: ignore[no-any-return]
 
     def reserve_for_loads(self, blocks: Callable[[], int]) -> None:
-        """vLLM will start a load only if so many blocks stay free, or more by its own count."""
+        """Makes vLLM start a load only if `blocks()` blocks stay free, or more by its own count."""
         scheduler = self._scheduler
         scheduler._inflight_prefill_reserved_blocks = lambda: max(
             type(scheduler)._inflight_prefill_reserved_blocks(scheduler), blocks()
         )
 
     def cancel_reservation(self, request: Any) -> None:
-        """For a request that starts again. What vLLM reserved for it would block its own load."""
+        """Drops vLLM's reservation for a request that starts again, as it would block its load."""
         self._scheduler._inflight_prefills.discard(request)
         if unreserve := getattr(self._scheduler, "_unreserve_parked", None):  # In newer versions.
             unreserve(request)
@@ -103,7 +103,8 @@ class Engine:
 
     def unload(self, request: Any) -> None:
         """Frees the blocks of a request that has yet to run. A load under way keeps its own."""
-        request.num_computed_tokens = 0  # First, since vLLM caches a state that it frees.
+        # This comes first, since vLLM caches a state that it frees.
+        request.num_computed_tokens = 0
         self._manager.free(request)
 
     def quarantine_kv(self) -> list[Any]:

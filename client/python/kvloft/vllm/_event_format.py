@@ -1,4 +1,4 @@
-"""A chunk in the terms of vLLM's KV events, exactly as vLLM tells of the same blocks on the GPU."""
+"""Formats chunks as vLLM's KV events, exactly as vLLM reports the same blocks on the GPU."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from vllm.v1.core import kv_cache_utils, single_type_kv_cache_manager
 
 from kvloft.vllm._groups import engine_groups
 
-# Measured, with the ledger's share.
+# These sizes were measured, and include the ledger's own records.
 _CHUNK_OVERHEAD_BYTES = 640
 _EXTRA_KEYS_BYTES = 160
 
@@ -53,7 +53,7 @@ class EventFormat:
         self._lookahead: int = getattr(vllm_config, "num_hash_lookahead_tokens", 0)
 
     def describe(self, request: Any, start: int, end: int) -> Description | None:
-        """Of the request's tokens in this range. None if vLLM has not hashed them all yet."""
+        """Describes this range of the request's tokens, or is None until vLLM has hashed them."""
         first, last = start // self._hash_tokens, end // self._hash_tokens
         if len(request.block_hashes) < last:
             return None
@@ -127,7 +127,7 @@ class EventFormat:
         )
 
     def _hashes(self, chunk: Description, group: _Group) -> tuple[Any, list[Any]]:
-        """The parent's and the blocks' own. A block has the hash of its last hash block."""
+        """Returns the parent's hash and each block's, which is that of its last hash block."""
         width = len(chunk.hashes) * self._hash_tokens // (len(chunk.tokens) - self._lookahead)
         step = width * group.block_size // self._hash_tokens
         chain = [chunk.parent_hash]

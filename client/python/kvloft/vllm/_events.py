@@ -1,6 +1,6 @@
-"""Tells vLLM's KV event stream what the daemon holds of the prompts that this engine has met.
+"""Publishes, in vLLM's KV event stream, which chunks of this engine's prompts the daemon holds.
 
-A thread of its own follows the daemon and builds the events. The scheduler's thread only appends to
+A background thread watches the daemon and builds the events. The scheduler's thread only appends to
 one queue and pops from another.
 """
 
@@ -23,11 +23,11 @@ _LEDGER_BYTES = 128 << 20
 _MAX_WAITING_REQUESTS = 4096
 _MAX_WAITING_EVENTS = 1024
 _EVENTS_PER_STEP = 256
-_CHUNKS_PER_QUESTION = 1024
-_CHUNKS_PER_TURN = 256
+_CHUNKS_PER_LOCATE = 1024
+_CHUNKS_PER_ROUND = 256
 _POLL_INTERVAL_S = 0.02
 _RETRY_INTERVAL_S = 0.5
-# How long an idle engine steps on for the events of a store and of its cascade.
+# An idle engine keeps stepping for this long, to publish the events of a store and its cascade.
 _LINGER_S = 1.0
 
 
@@ -36,8 +36,8 @@ def events_enabled(vllm_config: Any) -> bool:
     return config is not None and config.enable_kv_cache_events and config.publisher != "null"
 
 
-class Announcer:
-    """Any thread may call `watch` and `close`; the rest is for the scheduler's. No call waits."""
+class KvEventPublisher:
+    """Any thread may call `watch` and `close`, and only the scheduler's the rest. None blocks."""
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any, block_pool: Any) -> None:
         self._format = EventFormat(vllm_config, kv_cache_config)
@@ -47,18 +47,18 @@ class Announcer:
         self._linger_until = 0.0
         self._block_pool = block_pool
         self._gpu_events: list[Any] = block_pool.kv_event_queue
-        self._routers_wiped = False
+        self._routers_were_cleared = False
         self._closed = threading.Event()
-        # The rest belongs to the thread.
+        # Only the background thread uses the fields below.
         self._ledger = Ledger(self._format, _LEDGER_BYTES)
         self._watch: kvloft.Watch | None = None
         self._watched: kvloft.Cache | None = None
         self._retry_at = 0.0
-        self._trouble = ""  # The last one logged.
+        self._last_logged_error = ""  # It is not logged twice in a row.
         threading.Thread(target=self._run, name="kvloft-announce", daemon=True).start()
 
     def watch(self, cache: kvloft.Cache) -> None:
-        """Follows this namespace from now on, and takes back what was told of another."""
+        """Watches this namespace from now on, and publishes removals for the previous one."""
         self._cache = cache
 
     def describe(self, request: Any, keys: Sequence[bytes]) -> None:
@@ -66,15 +66,15 @@ class Announcer:
         # The thread reads the request later. Only a streaming session rewrites its tokens.
         if keys and not request.resumable:
             self._requests.append((request, keys[:]))
-            self.expect()
+            self.expect_events()
 
-    def expect(self) -> None:
+    def expect_events(self) -> None:
         """Keeps `pending` true for a moment. Call it when a store or a load has ended."""
         self._linger_until = time.monotonic() + _LINGER_S
 
     @property
     def pending(self) -> bool:
-        """Whether an idle engine should step on: vLLM publishes only when it steps."""
+        """Whether an idle engine should keep stepping, since vLLM publishes only when it steps."""
         if self._closed.is_set():
             return False
         return bool(self._events) or (
@@ -85,8 +85,8 @@ class Announcer:
         # The scheduler has just taken this list from the pool, and left it a new one. A reset of
         # the GPU's cache alone makes routers forget every medium.
         if AllBlocksCleared in map(type, self._gpu_events):
-            self._routers_wiped = True
-            self.expect()
+            self._routers_were_cleared = True
+            self.expect_events()
         self._gpu_events = self._block_pool.kv_event_queue
         return [self._events.popleft() for _ in range(min(len(self._events), _EVENTS_PER_STEP))]
 
@@ -96,28 +96,28 @@ class Announcer:
     def _run(self) -> None:
         while not self._closed.is_set():
             try:
-                self._turn()
+                self._run_round()
             except Exception:
                 logger.exception("kvloft: some KV events are lost")
                 self._closed.wait(_RETRY_INTERVAL_S)
         if self._watch is not None:
             self._watch.close()
 
-    def _turn(self) -> None:
+    def _run_round(self) -> None:
         if (cache := self._cache) is None:
             self._closed.wait(_POLL_INTERVAL_S)
             return
         if self._requests:
             self._describe(cache, *self._requests.popleft())
-        if self._routers_wiped:
-            self._routers_wiped = False
-            self._for_every_chunk(self._ledger.repeat)
+        if self._routers_were_cleared:
+            self._routers_were_cleared = False
+            self._for_every_chunk(self._ledger.republish)
         busy = self._publish() or bool(self._requests)
         try:
             self._follow(cache, 0 if busy else _POLL_INTERVAL_S)
         except kvloft.Error as error:
             self._retry_at = time.monotonic() + _RETRY_INTERVAL_S
-            self._note(error)
+            self._log_once(error)
             self._drop_watch()
 
     def _describe(self, cache: kvloft.Cache, request: Any, keys: Sequence[bytes]) -> None:
@@ -128,17 +128,17 @@ class Announcer:
                 if description is None:
                     break
                 self._ledger.add(key, keys[position - 1] if position else None, description)
-                _let_the_scheduler_run()
+                _yield_the_gil()
         self._ledger.touch(keys)
 
     def _publish(self) -> bool:
-        """Returns whether it could have done more."""
-        for _ in range(_CHUNKS_PER_TURN):
-            if not self._ledger.has_news or len(self._events) >= _MAX_WAITING_EVENTS:
+        """Turns some of the ledger's changes into events. Returns whether more may be ready."""
+        for _ in range(_CHUNKS_PER_ROUND):
+            if not self._ledger.has_changes or len(self._events) >= _MAX_WAITING_EVENTS:
                 return False
-            self.expect()
-            self._events.extend(self._ledger.take_news())
-            _let_the_scheduler_run()
+            self.expect_events()
+            self._events.extend(self._ledger.take_change())
+            _yield_the_gil()
         return True
 
     def _follow(self, cache: kvloft.Cache, wait_s: float) -> None:
@@ -148,15 +148,15 @@ class Announcer:
             if time.monotonic() < self._retry_at:
                 self._closed.wait(wait_s)
                 return
-            self._watch, self._watched, self._trouble = cache.watch(), cache, ""
+            self._watch, self._watched, self._last_logged_error = cache.watch(), cache, ""
             self._ledger.sparse_groups = frozenset(
                 index for index, group in enumerate(cache.groups) if group.window_chunks
             )
-        # An answer may be newer than the events that follow it. The last event of a chunk still
-        # comes last, because one thread applies both.
-        if self._ledger.has_questions:
+        # The result of `locate` may be newer than the events that are read after it. A chunk's
+        # latest event is still applied last, because one thread applies both.
+        if self._ledger.has_unlocated:
             wait_s = 0
-            keys = self._ledger.take_questions(max(_CHUNKS_PER_QUESTION // len(cache.groups), 1))
+            keys = self._ledger.take_unlocated(max(_CHUNKS_PER_LOCATE // len(cache.groups), 1))
             self._apply(cache.locate(keys))
         self._apply(self._watch.read(wait_s))
 
@@ -168,22 +168,22 @@ class Announcer:
         if self._watch is not None:
             self._watch.close()
             self._watch = self._watched = None
-            self._for_every_chunk(self._ledger.doubt)
+            self._for_every_chunk(self._ledger.invalidate)
 
     def _for_every_chunk(self, action: Callable[[bytes], None]) -> None:
         for count, key in enumerate(self._ledger.keys()):
             action(key)
             if count % 64 == 0:
-                _let_the_scheduler_run()
+                _yield_the_gil()
 
-    def _note(self, error: kvloft.Error) -> None:
-        # The link reports a daemon that is away.
+    def _log_once(self, error: kvloft.Error) -> None:
+        # The ReconnectingClient already logs that the daemon is down.
         quiet = isinstance(error, kvloft.Unavailable) or self._closed.is_set()
-        if not quiet and str(error) != self._trouble:
-            self._trouble = str(error)
-            logger.warning("kvloft: KV events pause: %s", self._trouble)
+        if not quiet and str(error) != self._last_logged_error:
+            self._last_logged_error = str(error)
+            logger.warning("kvloft: KV events pause: %s", self._last_logged_error)
 
 
-def _let_the_scheduler_run() -> None:
-    """Or it would wait for the interpreter's lock for 5 ms at a time."""
+def _yield_the_gil() -> None:
+    """Lets the scheduler's thread run, which would otherwise wait 5 ms at a time for the GIL."""
     time.sleep(0)

@@ -1,4 +1,4 @@
-"""What decides the bytes of a chunk, apart from its tokens and its layout."""
+"""Builds the fingerprint: everything besides its tokens and layout that decides a chunk's bytes."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _FILE_LOAD_FORMATS = (
     "safetensors",
     "sharded_state",
 )
-# The others may choose their frequencies by the engine's max_model_len.
+# The other types of RoPE may choose their frequencies by the engine's max_model_len.
 _LENGTH_FREE_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _IMPORTED_AT_NS = time.time_ns()
 
@@ -71,7 +71,7 @@ def draft_model(config: Any) -> Any:
 
 
 def started_at_ns(config: Any) -> int:
-    """A time before the engine read any weights. vLLM names an instance by it."""
+    """A time before the engine read any weights. vLLM's default instance id is such a time."""
     name = config.instance_id
     return int(name) if name.isdigit() and len(name) > 18 else _IMPORTED_AT_NS
 

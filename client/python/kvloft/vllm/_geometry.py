@@ -1,4 +1,4 @@
-"""Puts the ranks' shares together into chunks of the whole model.
+"""Combines the ranks' shares of each block into the layout of a chunk of the whole model.
 
 Where every layer splits by head or is replicated, the result does not depend on the parallelism.
 """
@@ -31,7 +31,7 @@ def set_up(
     ranks: Sequence[RankMemory],
     chunk_tokens: int | None,
 ) -> SetUp:
-    """`ranks` are in order. Without `chunk_tokens` it chooses them."""
+    """Builds the namespace and each rank's layouts. It chooses `chunk_tokens` if that is None."""
     parts = [
         _Part([rank.groups[index] for rank in ranks], ranks[0].heads_first)
         for index in range(len(groups))
@@ -59,7 +59,7 @@ def set_up(
 
 
 def blocks_per_chunk(group: EngineGroup, chunk_tokens: int) -> int:
-    """Of a recurrent state, only the last block counts."""
+    """A recurrent state needs only the chunk's last block."""
     return 1 if group.need is Need.STATE else chunk_tokens // group.block_tokens
 
 
@@ -71,7 +71,7 @@ class _Part:
         self.encodings = set(layers.values())
         self._shares = shares
         self._numbers = {name: number for number, name in enumerate(layers)}
-        # As the engine has them, so that a rank's runs join into few copies.
+        # The order follows the engine's own, so that a rank's runs merge into few copies.
         self._shards_first = heads_first or not any(" heads " in each for each in self.encodings)
 
         sizes: dict[_RunId, int] = {}

@@ -25,7 +25,7 @@ class EngineGroup:
     need: Need
     block_tokens: int
     specs: dict[str, Any]
-    """vLLM's spec for each layer, of this pipeline stage only."""
+    """vLLM's spec for each layer of this pipeline stage."""
     window_tokens: int = 0
     """How many tokens before the boundary a window may reach."""
     index: int = 0
@@ -57,7 +57,7 @@ def _engine_group(index: int, group: Any) -> EngineGroup:
 
 
 def _need(group: Any) -> tuple[Need, int]:
-    # Exact types: each subclass keeps or frees its blocks by rules of its own.
+    # The types are compared exactly, because each subclass frees its blocks by its own rules.
     manager, params = group.manager_cls, group.manager_config.params
     if manager is managers.FullAttentionManager:
         return Need.EVERYTHING, 0

@@ -1,4 +1,4 @@
-"""Weights that vLLM keeps elsewhere than in the tensors of its modules.
+"""Reads the weights that vLLM holds outside the tensors of its modules, so they can be hashed.
 
 The CPU backend hands each linear layer's matrix to oneDNN, which packs it into memory that Python
 cannot read, and then frees the matrix. Such a matrix never changes: an update packs a new one. So

@@ -19,7 +19,7 @@ class Hints:
 
 
 def read_hints(request: Any, restore: Restore) -> Hints:
-    """A mistake must not stop the engine. It may have meant "do not store", and gets that."""
+    """Never raises. A request with invalid hints is not stored, as it may have asked for that."""
     params = request.kv_transfer_params
     given = params.get("kvloft") if isinstance(params, dict) else None
     if given is None:

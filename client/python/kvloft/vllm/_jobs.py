@@ -1,4 +1,5 @@
-"""The scheduler's jobs for the ranks: what goes into the next step's plan, and what is under way.
+"""Tracks the loads, stores and audits that the scheduler gives the ranks, on the scheduler's
+thread.
 
 Each job holds references of its own on its blocks, whatever becomes of their request, until every
 rank has reported that the daemon will not touch them again.
@@ -28,12 +29,12 @@ from kvloft.vllm._messages import (
     Weights,
 )
 
-# A store that takes longer is not worth keeping running requests waiting for its blocks.
-_PROMPT_STORE_S = 0.25
+# vLLM waits for a store's blocks, instead of preempting a request, only while it is this young.
+_SHORT_STORE_S = 0.25
 
 
 @dataclass
-class _Held:
+class _ActiveJob:
     blocks: list[Any]
     hit: kvloft.Hit | None
     began: float
@@ -49,9 +50,9 @@ class Ended:
     """The jobs that the last of the ranks has just answered."""
 
     loads: list[LoadResult] = field(default_factory=list)
-    """Each as it went for the rank that got least."""
+    """The result of each load on the rank that received the fewest chunks."""
     differences: list[float] = field(default_factory=list)
-    """Of each audit, the largest that a rank found."""
+    """For each audit, the largest difference that a rank found."""
 
 
 class Jobs:
@@ -64,12 +65,12 @@ class Jobs:
         self._pool = pool = engine.pool
         self._chunk_blocks = chunk_blocks
         self._ranks = len(set_up.layouts)
-        self._held: dict[int, _Held] = {}
+        self._active: dict[int, _ActiveJob] = {}
         self._ids = itertools.count()
         self._engine_id = uuid.uuid4().hex
         self.weights = Weights("", (0,) * self._ranks)
         self.plan = StepPlan(set_up=set_up)
-        """Of the next step."""
+        """The plan for the next step."""
         # vLLM refuses to reset its cache while any block is referenced, and raises if the reset was
         # to preempt running requests. It has no hook that comes before that check.
         self._reset_pool, pool.reset_prefix_cache = pool.reset_prefix_cache, self._reset_around
@@ -81,7 +82,7 @@ class Jobs:
         tables = self._engine.block_tables(request)
         blocks = self._chunk_blocks.to_load(tables, start_tokens, end_tokens)
         job_id, start = self.hold(blocks), start_tokens // self._chunk_blocks.chunk_tokens
-        self._held[job_id].hit, self._held[job_id].is_load = hit, True
+        self._active[job_id].hit, self._active[job_id].is_load = hit, True
         lease = hit.share() if fits else None
         self.plan.before_pass.append(
             LoadJob(job_id, self.weights, start, blocks, request.request_id, lease)
@@ -96,24 +97,24 @@ class Jobs:
         )
 
     def hold(self, blocks: BlockIds) -> int:
-        """Begins a job that the ranks do not know of yet. End with `audit` or `abandon`."""
+        """Pins the blocks under a new job's id. The ranks learn of a job only from a plan."""
         job_id = next(self._ids)
         held = [self._pool.blocks[block] for block in _ids(blocks)]
         self._pool.touch(held)
-        self._held[job_id] = _Held(held, None, time.monotonic(), self._ranks, self._ranks)
+        self._active[job_id] = _ActiveJob(held, None, time.monotonic(), self._ranks, self._ranks)
         return job_id
 
     def abandon(self, job_id: int) -> None:
-        self._pool.free_blocks(reversed(self._held.pop(job_id).blocks))
+        self._pool.free_blocks(reversed(self._active.pop(job_id).blocks))
 
     def audit(self, job_id: int, hit: kvloft.Hit, chunk: int, computed: BlockIds) -> bool:
-        """Has the ranks compare the held blocks with the hit. False without room to load that."""
+        """Has the ranks compare the held blocks with the hit. False if too few blocks are free."""
         count = len(list(_ids(computed)))
         if self._pool.get_num_free_blocks() < 2 * count:
             return False
         spare = self._pool.get_new_blocks(count)
-        self._held[job_id].blocks += spare
-        self._held[job_id].hit = hit
+        self._active[job_id].blocks += spare
+        self._active[job_id].hit = hit
         ids = (block.block_id for block in spare)
         blocks = [[None if block is None else next(ids) for block in group] for group in computed]
         self.plan.after_pass.append(
@@ -134,11 +135,11 @@ class Jobs:
     def take_report(self, report: StepReport) -> Ended:
         ended = Ended()
         for result in report.loads:
-            self._held[result.job_id].loads.append(result)
+            self._active[result.job_id].loads.append(result)
         for job_id, difference in report.differences:
-            self._held[job_id].differences.append(difference)
+            self._active[job_id].differences.append(difference)
         for job_id in report.answered:
-            job = self._held[job_id]
+            job = self._active[job_id]
             job.unanswered_ranks -= 1
             if not job.unanswered_ranks and job.loads:
                 _, whole, arrived, claimed, timed_out = zip(*job.loads, strict=True)
@@ -146,8 +147,9 @@ class Jobs:
                 ended.loads.append(result)
             if not job.unanswered_ranks and job.differences:
                 ended.differences.append(max(job.differences))
-        for job_id in sorted(report.freed, reverse=True):  # Tails first, to be evicted first.
-            job = self._held[job_id]
+        # Tails are freed first, so that vLLM evicts them first.
+        for job_id in sorted(report.freed, reverse=True):
+            job = self._active[job_id]
             job.holding_ranks -= 1
             if not job.holding_ranks:
                 self.abandon(job_id)
@@ -157,21 +159,26 @@ class Jobs:
 
     @property
     def awaits_answers(self) -> bool:
-        """Not true of blocks that a frozen daemon has claimed, since that may last for hours."""
-        return any(job.unanswered_ranks for job in self._held.values())
+        """Whether a rank has yet to answer. A frozen daemon's claims don't count: they may last
+        hours.
+        """
+        return any(job.unanswered_ranks for job in self._active.values())
 
     @property
     def frees_soon(self) -> bool:
         """Whether a job that has just begun is all that keeps some block from being reused."""
-        since = time.monotonic() - _PROMPT_STORE_S
-        brief = (job for job in self._held.values() if not job.is_load and job.began > since)
+        since = time.monotonic() - _SHORT_STORE_S
+        brief = (job for job in self._active.values() if not job.is_load and job.began > since)
         return any(block.ref_cnt == 1 for job in brief for block in job.blocks)
 
     def _reset_around(self) -> bool:
-        """Nothing is allocated meanwhile, so the blocks keep their bytes and lose their hashes."""
+        """Unpins the jobs' blocks while vLLM resets its prefix cache.
+
+        Nothing is allocated meanwhile, so the blocks keep their bytes and lose only their hashes.
+        """
         self.plan.was_reset = True
         self._on_reset()
-        held = [block for job in self._held.values() for block in job.blocks]
+        held = [block for job in self._active.values() for block in job.blocks]
         self._pool.free_blocks(held)
         try:
             return bool(self._reset_pool())

@@ -18,7 +18,8 @@ from kvloft.vllm import _versions
 from kvloft.vllm._groups import EngineGroup, Need
 from kvloft.vllm._messages import BlockIds
 
-# Of each layer. It bounds the memory, and torch starts no threads for so few.
+# This many values of each layer are compared. That bounds the memory, and torch starts no threads
+# for so few.
 _SAMPLED_VALUES = 16384
 # A wrong K or a wrong V alone is half of the values, and so shows. The few tokens that a mixture of
 # experts routes another way do not.
@@ -77,7 +78,7 @@ class ChunkComparer:
     def _sample(self, layer: Any, ids: list[int | None]) -> Any:
         rows = len(layer) // self._block_count  # Kernels may split a block.
         blocks = [layer[at * rows : (at + 1) * rows] for at in ids if at is not None]
-        # An odd stride, which favours neither K nor V, and no channel.
+        # An odd stride favours neither K nor V, nor any channel.
         stride = len(blocks) * blocks[0].numel() // _SAMPLED_VALUES + 1 | 1
         return torch.cat([block.reshape(-1)[::stride] for block in blocks])
 

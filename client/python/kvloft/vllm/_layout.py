@@ -1,4 +1,4 @@
-"""Where a block's bytes lie in a rank's KV tensors, read from their strides, and whose they are."""
+"""Finds where each block lies in a rank's KV tensors, and which heads or ranks its bytes are of."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _HEAD_COUNT_FIELD = re.compile(r"(kv|key_value)_head|heads?_kv|heads_in_group|bl
 
 
 def machine_id() -> str:
-    """The same in every container of a node."""
+    """Returns an id that is the same in every container of a node."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
@@ -127,14 +127,19 @@ class _LayerReader:
         )
 
     def _heads(self, local_heads: int) -> tuple[int, int]:
-        """This rank's first head, and the layer's count. Unproven copies count as other heads."""
+        """Returns this rank's first KV head and the layer's number of heads.
+
+        Ranks count as holding copies of one head only where the model's configuration proves it.
+        """
         heads = self._model_heads
         if local_heads == 1 and heads and self._tp_size % heads == 0:
             return self._tp_rank * heads // self._tp_size, heads
         return self._tp_rank * local_heads, self._tp_size * local_heads
 
     def _packing(self, name: str, spec: Any) -> str:
-        """What the strides do not tell. A backend's own packing may change with vLLM's version."""
+        """Describes the encoding that the strides do not show, which may change with vLLM's
+        version.
+        """
         module = self._modules[name]
         backend = module.get_attn_backend().get_name()
         if isinstance(spec, kv.MambaSpec):
@@ -160,7 +165,7 @@ def _has_plain_cells(spec: Any) -> bool:
 
 
 def _splits_by_head(spec: Any, view: TensorView) -> bool:
-    """Only where a head is one run: with tokens outside the heads, the copies would be tiny.
+    """Whether a layer can be split by head. Each head must be contiguous, or copies would be tiny.
 
     A compressed cache belongs to an indexer, whose heads may be spread over the ranks otherwise
     than the model's.
@@ -205,7 +210,7 @@ def _cell(view: TensorView) -> str:
 
 
 def _whole_pages(view: TensorView, page_bytes: int) -> TensorView:
-    """As [block, item]."""
+    """Views the layer as [block, item], including each page's padding."""
     return dataclasses.replace(
         view,
         shape=(view.shape[0], page_bytes // view.item_bytes),

@@ -1,7 +1,7 @@
-"""The loads of a scheduler, from the offer of a hit until its request runs.
+"""Schedules loads on the scheduler's thread, from the offer of a hit until its request runs.
 
-They keep a hit from being worse than a miss: a prefix is loaded once, loads leave the admitted
-requests their room, and a load that ends early costs only what did not arrive.
+The aim is that a hit is never worse than a miss. A prefix is loaded once, loads leave the admitted
+requests enough blocks, and a load that ends early costs only what did not arrive.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import kvloft
+from kvloft.vllm._block_headroom import blocks_for_prefills, blocks_to_leave
 from kvloft.vllm._engine import Engine, is_loading
 from kvloft.vllm._jobs import Jobs
 from kvloft.vllm._messages import LoadResult, NamespaceSpec
-from kvloft.vllm._requests import Tracked
-from kvloft.vllm._room import blocks_for_prefills, blocks_to_leave
+from kvloft.vllm._requests import TrackedRequest
 
 # How long a request waits for a load of which it shares only a little. A load from the pool ends
 # within this time and these steps, and for a slower one a second copy is the lesser cost.
@@ -27,7 +27,7 @@ _SHORT_WAIT_STEPS = 4
 class Offer(NamedTuple):
     """The tokens that vLLM was told it can load."""
 
-    tracked: Tracked
+    tracked: TrackedRequest
     hit: kvloft.Hit
     start_tokens: int
     end_tokens: int
@@ -35,7 +35,7 @@ class Offer(NamedTuple):
 
 @dataclass
 class _Load:
-    tracked: Tracked
+    tracked: TrackedRequest
     job_id: int
     chunks: range
     start_tokens: int
@@ -56,18 +56,21 @@ class Loads:
         self._chunk_tokens = spec.chunk_tokens
         self._is_plain = spec.is_plain
         self._has_windows = any(group.window_chunks for group in spec.groups)
-        # Otherwise vLLM has allocated some group's blocks for the hit's end and no other point.
+        # Whether a partial load is usable. With windows or unstored groups it is not, since vLLM
+        # has allocated their blocks only for the hit's end.
         self._resumes_anywhere = not self._has_windows and (
             len(spec.groups) == len(engine.block_managers)
         )
         self._loads: dict[str, _Load] = {}  # By request, oldest first.
         self._requests_by_job: dict[int, str] = {}
         self.offer: Offer | None = None
-        """Stands while vLLM decides on the request that it last asked about."""
+        """The offer for the request that vLLM last asked about, until vLLM has decided on it."""
         self._step = 0
-        self._passed_over = 0  # In this step, of the requests that have not waited for long.
+        # How many requests vLLM has skipped in this step, not counting those that have waited long.
+        self._passed_over = 0
         self._stuck_steps = 0
-        self._patience_steps = steps_in_flight + 1  # For blocks that earlier steps still hold.
+        # The engine is not stuck while earlier steps may still free blocks.
+        self._max_stuck_steps = steps_in_flight + 1
         engine.reserve_for_loads(self._blocks_to_leave)
 
     def _blocks_to_leave(self) -> int:
@@ -78,15 +81,16 @@ class Loads:
             self._engine, parked, self.offer.tracked.request, self.offer.end_tokens
         )
 
-    def note_wait(self, tracked: Tracked) -> None:
-        """vLLM is about to pass over the request, whose hit is not yet known or not yet there."""
+    def record_wait(self, tracked: TrackedRequest) -> None:
+        """Records that vLLM will skip the request in this step, because its hit is not ready."""
         tracked.waited_steps += 1
         self._passed_over += tracked.waited_steps <= _SHORT_WAIT_STEPS
 
-    def leave_room_for_miss(self, request: Any, local_tokens: int) -> bool:
-        """False if the request would take what earlier ones need once their loads have ended.
+    def can_admit_miss(self, request: Any, local_tokens: int) -> bool:
+        """Returns False if the request would take what earlier ones need once their loads end.
 
-        That is their blocks, and their slots unless their lookups or loads turn out to be slow.
+        They need their blocks. They also need their places among the running requests, unless their
+        lookups or loads turn out to be slow.
         """
         engine, loads = self._engine, self._loads.values()
         recent = sum(self._step - load.began_step < _SHORT_WAIT_STEPS for load in loads)
@@ -121,7 +125,7 @@ class Loads:
         )
 
     def start(self, offer: Offer, start_tokens: int, end_tokens: int, is_alone: bool) -> None:
-        """vLLM has allocated the blocks for this part of the offer."""
+        """Starts loading the part of the offer for which vLLM has allocated blocks."""
         # vLLM may take less than it was offered, and windows and states fit one boundary only.
         fits = self._is_plain or end_tokens == offer.end_tokens
         job_id = self._jobs.load(offer.tracked.request, offer.hit, start_tokens, end_tokens, fits)
@@ -139,7 +143,7 @@ class Loads:
         )
 
     def forget(self, request_id: str) -> None:
-        """The request runs, starts again or has finished."""
+        """Drops the load of a request that now runs, starts again or has finished."""
         load = self._loads.pop(request_id, None)
         if load is not None and self._requests_by_job.pop(load.job_id, None) is not None:
             self._jobs.cancel(load.job_id)
@@ -166,14 +170,14 @@ class Loads:
         if self._resumes_anywhere and load.is_alone:
             self._engine.publish(request, kept_tokens)
         elif result.arrived_chunks:
-            tracked.retry_limit, tracked.settled_at = min(arrived, load.chunks.stop - 1), -1
+            tracked.retry_limit, tracked.lookup_ended_at = min(arrived, load.chunks.stop - 1), -1
             tracked.has_timed_out = result.timed_out
         self._engine.cut_load_short(request, 0)
 
-    def void_all(self) -> None:
-        """The KV that is being loaded, or has been, must not be used. The requests start again."""
+    def invalidate_all(self) -> None:
+        """Discards the KV of every load, whether it has ended or not. The requests start again."""
         for load in list(self._loads.values()):
-            load.tracked.settled_at = -1
+            load.tracked.lookup_ended_at = -1
             if is_loading(load.tracked.request):
                 self._engine.cut_load_short(load.tracked.request, 0)
             if load.is_alone:  # Another connector's load would go on writing to the blocks.
@@ -183,13 +187,14 @@ class Loads:
     @property
     def engine_is_stuck(self) -> bool:
         """Whether only the refusal of a load keeps the engine from running anything."""
-        return self._stuck_steps > self._patience_steps
+        return self._stuck_steps > self._max_stuck_steps
 
     def plan_step(self, computes: bool) -> None:
-        """Takes the newest load back if the engine cannot go on for the blocks that loads hold.
+        """Breaks a deadlock over blocks by freeing those of the newest load that has ended.
 
-        The room that they leave is for a prefill that begins at the hit's end. A request needs more
-        if its load failed, and one that was preempted or passed over may come first in the queue.
+        Loads leave enough blocks for prefills that begin at each hit's end. That can be too few: a
+        request needs more if its load failed, and one that was preempted or skipped may come first
+        in the queue.
         """
         refused, self.offer = self.offer, None
         self._step, self._passed_over = self._step + 1, 0
@@ -208,6 +213,6 @@ class Loads:
             self._stuck_steps = 0
 
     def _might_fit_as_miss(self, offer: Offer) -> bool:
-        """Generous, since only vLLM's own count is exact and a wrong no would stall the engine."""
+        """Errs towards yes, since only vLLM's count is exact and a wrong no would stall vLLM."""
         needed = blocks_for_prefills(self._engine, (), offer.tracked.request, offer.start_tokens)
         return bool(2 * self._engine.pool.get_num_free_blocks() >= needed)

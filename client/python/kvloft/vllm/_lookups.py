@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import kvloft
-from kvloft.vllm._engine import Engine, note_fork
+from kvloft.vllm._engine import Engine, record_fork
 from kvloft.vllm._messages import SetUp
-from kvloft.vllm._requests import Tracked
+from kvloft.vllm._requests import TrackedRequest
 from kvloft.vllm._tails import Tail, find_tail
 
 # A request may wait for blocks for long, and then looks up again well before its lease ends.
@@ -44,15 +44,15 @@ class Lookups:
         self._searches: dict[str, _Search] = {}
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "kvloft-tails")
 
-    def limit(self, tracked: Tracked) -> int:
-        """The engine must compute the last token, to sample from it."""
+    def limit(self, tracked: TrackedRequest) -> int:
+        """The most chunks that may hit. vLLM must compute the last token, to sample from it."""
         chunks = min(len(tracked.keys), int(tracked.request.num_tokens - 1) // self._chunk_tokens)
         return chunks if tracked.retry_limit is None else min(chunks, tracked.retry_limit)
 
     def poll(
         self,
         cache: kvloft.Cache,
-        tracked: Tracked,
+        tracked: TrackedRequest,
         start: int,
         limit: int,
         prefill: kvloft.PrefillCost | None,
@@ -83,14 +83,15 @@ class Lookups:
     def _look_up(
         self,
         cache: kvloft.Cache,
-        tracked: Tracked,
+        tracked: TrackedRequest,
         search: _Search,
         prefill: kvloft.PrefillCost | None,
         counts_misses: bool,
     ) -> kvloft.Lookup:
         keys, limit, tail = tracked.keys, search.limit, search.tail
         if tail is not None:
-            if counts_misses and tail.position + 1 < limit:  # Only to count the misses after it.
+            # This lookup only makes the daemon count the misses after the tail.
+            if counts_misses and tail.position + 1 < limit:
                 cache.lookup_async(keys, tail.position + 1, limit=limit)
             keys, limit = tail.chain(keys), tail.position + 1
         return cache.lookup_async(
@@ -111,16 +112,16 @@ class Lookups:
         fits = start >= search.start if self._is_plain else start == search.start
         return fits and limit == search.limit and now - search.began < _MAX_AGE_S
 
-    def _found(self, tracked: Tracked, search: _Search, hit: kvloft.Hit) -> Found:
+    def _found(self, tracked: TrackedRequest, search: _Search, hit: kvloft.Hit) -> Found:
         end_tokens, reach = hit.count * self._chunk_tokens, hit.reach
         if search.tail is not None:
             end_tokens, reach = min(end_tokens, search.tail.end_tokens), search.reach
         if reach * self._chunk_tokens > end_tokens:
-            note_fork(tracked.request, reach * self._chunk_tokens)
+            record_fork(tracked.request, reach * self._chunk_tokens)
         return Found(hit, end_tokens)
 
     def hand_over(self, request_id: str) -> None:
-        """The request's load now answers for the lease."""
+        """Forgets the lookup without releasing its lease, which the request's load now owns."""
         del self._searches[request_id]
 
     def drop(self, request_id: str) -> None:

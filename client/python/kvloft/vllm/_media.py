@@ -26,7 +26,7 @@ import torch
 from kvloft.vllm._support import logger
 
 # An identifier is remembered until this many others have been seen, plus one for each block of the
-# KV cache. By then vLLM's caches have evicted what they held under it.
+# KV cache. By then vLLM's caches have normally evicted what they held under it.
 _MIN_REMEMBERED_IDENTIFIERS = 65_536
 
 

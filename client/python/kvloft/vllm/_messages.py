@@ -1,4 +1,4 @@
-"""What the scheduler's side and the ranks tell each other. vLLM pickles all of it."""
+"""The messages between the scheduler's side and the ranks. vLLM pickles all of them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Run(NamedTuple):
 class LayerShare:
     name: str
     encoding: str
-    """Differs whenever the meaning of the runs does, and no more with the ranks than they do."""
+    """Describes what the runs' bytes mean. It depends on the parallelism only where they do."""
     tensor: int
     offset_bytes: int
     block_stride_bytes: int
@@ -39,7 +39,7 @@ class LayerShare:
 
 @dataclass(frozen=True)
 class RankMemory(KVConnectorHandshakeMetadata):
-    """Only a rank sees its tensors, and only the scheduler sees all ranks."""
+    """A rank's description of its KV tensors, from which the scheduler lays out the chunks."""
 
     rank: int
     machine_id: str
@@ -73,7 +73,7 @@ class RankWeights(NamedTuple):
     """What one rank knows of its weights."""
 
     epoch: int
-    """How often the KV that the rank had computed has become void, by new weights or a sleep."""
+    """Counts how often the rank's KV has become invalid, through new weights or a sleep."""
     digest: str
     as_started: bool
 
@@ -137,7 +137,7 @@ class LoadResult(NamedTuple):
     job_id: int
     is_whole: bool
     arrived_chunks: int
-    """From the first on, in the groups that need every chunk."""
+    """How many leading chunks arrived, in the groups that need every chunk."""
     is_claimed: bool
     """Whether a stopped daemon may yet write to the blocks after those."""
     timed_out: bool
@@ -145,7 +145,7 @@ class LoadResult(NamedTuple):
 
 @dataclass
 class StepReport(KVConnectorWorkerMetadata):
-    """A job stands once for each rank that reports it."""
+    """What the ranks report after a step. A job is listed once for each rank that reports it."""
 
     answered: list[int] = field(default_factory=list)
     """Jobs that have ended."""
@@ -159,9 +159,9 @@ class StepReport(KVConnectorWorkerMetadata):
     refused: dict[int, bool] = field(default_factory=dict)
     """The ranks whose memory the daemon has begun or ceased to refuse."""
     weights: dict[int, RankWeights] = field(default_factory=dict)
-    """In a rank's first report, and in the first of each new epoch."""
+    """Sent in a rank's first report, and in the first of each new epoch."""
     memories: list[RankMemory] = field(default_factory=list)
-    """In a rank's first report, for a scheduler that has had no handshake."""
+    """Sent in a rank's first report, for a scheduler that has had no handshake."""
 
     def aggregate(self, other: KVConnectorWorkerMetadata) -> StepReport:
         assert isinstance(other, StepReport)

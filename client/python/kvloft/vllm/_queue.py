@@ -1,5 +1,8 @@
-"""The requests in vLLM's queue. It asks about one only when its turn has come, so the first few of
-the others are prefetched meanwhile."""
+"""Prefetches the hits of the requests in vLLM's queue, on the scheduler's thread.
+
+vLLM asks a connector about a request only when its turn has come, which is late to begin reading
+from disk.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,12 @@ _PREFETCHES_PER_STEP = 8
 
 class Queue:
     def __init__(self, ahead_tokens: int) -> None:
-        """The prompts that are prefetched and still wait end soon after `ahead_tokens`, together.
+        """Prefetching pauses while the waiting requests have `ahead_tokens` prefetched in all.
 
         More would only evict one another from the pool.
         """
-        self._room_tokens = ahead_tokens
-        self._waiting: dict[str, int] = {}  # With the tokens that were prefetched.
+        self._budget_tokens = ahead_tokens
+        self._waiting: dict[str, int] = {}  # How many tokens were prefetched for each request.
         self._unasked: dict[str, None] = {}  # Oldest first.
 
     def others(self, request_id: str) -> int:
@@ -32,12 +35,12 @@ class Queue:
 
     def leave(self, request_id: str) -> None:
         self._unasked.pop(request_id, None)
-        self._room_tokens += self._waiting.pop(request_id, 0)
+        self._budget_tokens += self._waiting.pop(request_id, 0)
 
     def prefetch_some(self, prefetch: Callable[[str], int | None]) -> None:
         """`prefetch` returns how many tokens it has prefetched, or None to be tried again later."""
         for _ in range(_PREFETCHES_PER_STEP):
-            if not self._unasked or self._room_tokens <= 0:
+            if not self._unasked or self._budget_tokens <= 0:
                 return
             request_id = next(iter(self._unasked))
             del self._unasked[request_id]
@@ -45,11 +48,11 @@ class Queue:
                 self._unasked[request_id] = None
             elif tokens:
                 self._waiting[request_id] += tokens
-                self._room_tokens -= tokens
+                self._budget_tokens -= tokens
 
 
 def locally_held_chunks(pool: Any, request: Any, chunk_tokens: int, chunks: int) -> int:
-    """How many leading chunks vLLM's own cache has now, of a model with one group."""
+    """How many leading chunks vLLM's own cache holds now. The model must have one group."""
 
     def is_absent(chunk: int) -> bool:
         block = (chunk + 1) * chunk_tokens // pool.hash_block_size - 1

@@ -22,7 +22,7 @@ def can_be_keyed(request: Any) -> bool:
     return (
         request.prompt_token_ids is not None
         and request.prompt_embeds is None
-        and not request.resumable  # Its prompt changes.
+        and not request.resumable  # The prompt of a streamed request changes.
     )
 
 
@@ -36,7 +36,7 @@ class KeyScheme:
         self._media_settings = [getattr(media, name, None) for name in _MEDIA_SETTINGS]
 
     def chunks(self, tokens: int) -> int:
-        """How many keys that many tokens give."""
+        """How many keys a sequence of that many tokens has."""
         return min(max(tokens - self._lookahead, 0) // self._chunk_tokens, MAX_KEYS)
 
     def extend(

@@ -1,4 +1,4 @@
-"""What the connector knows of each of the engine's requests: its keys, its hints, and its progress.
+"""Tracks the keys, hints and progress of each request, on the scheduler's thread.
 
 A request that is not tracked here bypasses the cache.
 """
@@ -13,7 +13,7 @@ from typing import Any
 import kvloft
 from kvloft.vllm._adapters import Adapter, Adapters
 from kvloft.vllm._engine import Engine, isolate
-from kvloft.vllm._events import Announcer
+from kvloft.vllm._events import KvEventPublisher
 from kvloft.vllm._hints import Hints, read_hints
 from kvloft.vllm._media import MediaDigests, RequestMedia
 from kvloft.vllm._request_keys import KeyScheme, can_be_keyed
@@ -21,25 +21,27 @@ from kvloft.vllm._settings import Settings
 
 
 @dataclass(eq=False)
-class Tracked:
+class TrackedRequest:
     request: Any
     name: str
-    """For the daemon, which counts a request's tokens once."""
+    """The request's id in the daemon, which uses it to count the request's tokens once."""
     adapter: concurrent.futures.Future[Adapter | None] | None
     media: RequestMedia
     hints: Hints
     keys: list[bytes] = field(default_factory=list)
     tail_keys: list[bytes] = field(default_factory=list)
     """One for each match unit of the prompt, if vLLM keeps states inside blocks."""
-    settled_at: int = -1
-    """The request's count of preemptions when it last gave up or loaded. vLLM asks again after a
-    failed load, and would loop for ever if it got the same hit."""
+    lookup_ended_at: int = -1
+    """The request's count of preemptions when its last lookup was used or abandoned.
+
+    vLLM asks again after a failed load, and would loop for ever if it got the same hit.
+    """
     waited_steps: int = 0
-    """For its lookup or for another's load, since it was last settled."""
+    """How many steps it has waited, for its current lookup or for another request's load."""
     retry_limit: int | None = None
-    """After a load that ended early: the chunk before which all had arrived."""
+    """After a load that ended early, the position before which every chunk had arrived."""
     has_timed_out: bool = False
-    """Whether a tier has left its load waiting, as it would a second one."""
+    """Whether its load timed out on a tier, as a second load from there probably would."""
 
     @property
     def id(self) -> str:
@@ -52,8 +54,8 @@ class Tracked:
         return bool(self.request.mm_features) or (adapter is not None and not adapter.by_content)
 
 
-class Requests(dict[str, Tracked]):
-    """By vLLM's request id."""
+class Requests(dict[str, TrackedRequest]):
+    """The tracked requests, by vLLM's request id."""
 
     def __init__(
         self,
@@ -61,7 +63,7 @@ class Requests(dict[str, Tracked]):
         settings: Settings,
         chunk_tokens: int,
         engine: Engine,
-        announcer: Announcer | None,
+        publisher: KvEventPublisher | None,
     ) -> None:
         super().__init__()
         self._settings = settings
@@ -70,19 +72,20 @@ class Requests(dict[str, Tracked]):
         self._tail_scheme = KeyScheme(config, unit) if unit else None
         self._adapters = Adapters(config)
         self._media = MediaDigests(config, len(engine.pool.blocks))
-        self._announcer = announcer
+        self._publisher = publisher
         self._names = itertools.count()
 
     def track(self, request: Any) -> bool:
         media = self._media.identify(request)
         if _has_shifted_positions(request):
-            isolate(request)  # Or another request would hit its blocks in vLLM, and store them.
+            # Otherwise another request would hit its blocks in vLLM, and store them.
+            isolate(request)
             return False
         if not can_be_keyed(request):
             return False
         adapter = request.lora_request and self._adapters.identify(request.lora_request)
         name, hints = str(next(self._names)), read_hints(request, self._settings.restore)
-        self[request.request_id] = Tracked(request, name, adapter, media, hints)
+        self[request.request_id] = TrackedRequest(request, name, adapter, media, hints)
         return True
 
     def forget(self, request_id: str) -> None:
@@ -90,8 +93,11 @@ class Requests(dict[str, Tracked]):
         if tracked is not None and tracked.adapter is not None:
             tracked.adapter.cancel()
 
-    def update_keys(self, tracked: Tracked) -> bool:
-        """False if there are none yet, or if the request cannot have any and is forgotten."""
+    def update_keys(self, tracked: TrackedRequest) -> bool:
+        """Extends the request's keys. Returns False if they are not ready, or never will be.
+
+        In the second case the request is no longer tracked.
+        """
         request, name = tracked.request, ""
         if tracked.adapter is not None:
             if not tracked.adapter.done():
@@ -111,8 +117,8 @@ class Requests(dict[str, Tracked]):
         try:
             if chunks > len(tracked.keys):
                 self.scheme.extend(tracked.keys, request, name, digests, chunks)
-                if self._announcer is not None:
-                    self._announcer.describe(request, tracked.keys)
+                if self._publisher is not None:
+                    self._publisher.describe(request, tracked.keys)
             if self._tail_scheme is not None and not tracked.tail_keys:
                 units = self._tail_scheme.chunks(request.num_prompt_tokens)
                 self._tail_scheme.extend(tracked.tail_keys, request, name, digests, units)
@@ -127,7 +133,10 @@ class Requests(dict[str, Tracked]):
 
 
 def _has_shifted_positions(request: Any) -> bool:
-    """A prefiller says so of a prompt whose media the decoder does not see, and any client can."""
+    """Whether the request's positions are shifted for media that it does not carry.
+
+    A prefill instance sets this for the decode instance, but any client can set it too.
+    """
     params = request.kv_transfer_params
     is_shifted = isinstance(params, dict) and params.get("mrope_position_delta")
     return bool(is_shifted) and not request.mm_features

@@ -22,20 +22,20 @@ from kvloft.vllm import _versions
 from kvloft.vllm._audit import Audit
 from kvloft.vllm._chunk_blocks import ChunkBlocks
 from kvloft.vllm._engine import Engine
-from kvloft.vllm._events import Announcer
+from kvloft.vllm._events import KvEventPublisher
 from kvloft.vllm._groups import EngineGroup
-from kvloft.vllm._identity import Identity
 from kvloft.vllm._jobs import Jobs
-from kvloft.vllm._link import Link
 from kvloft.vllm._loads import Loads, Offer
 from kvloft.vllm._lookups import Lookups
 from kvloft.vllm._messages import SetUp, StepPlan, StepReport
 from kvloft.vllm._prefill_meter import PrefillMeter
 from kvloft.vllm._queue import Queue, locally_held_chunks
-from kvloft.vllm._requests import Requests, Tracked
+from kvloft.vllm._reconnecting_client import ReconnectingClient
+from kvloft.vllm._requests import Requests, TrackedRequest
 from kvloft.vllm._settings import Settings
 from kvloft.vllm._stores import Stores
 from kvloft.vllm._support import logger
+from kvloft.vllm._weights_tracker import WeightsTracker
 
 # A load makes its request wait for two or three of the others' steps. Fewer tokens than these are
 # computed in less than one.
@@ -50,7 +50,7 @@ class SchedulerSide:
         groups: list[EngineGroup],
         set_up: SetUp,
         engine: Engine,
-        announcer: Announcer | None,
+        publisher: KvEventPublisher | None,
     ) -> None:
         spec = self._spec = set_up.spec
         self._settings = settings
@@ -64,8 +64,8 @@ class SchedulerSide:
 
         interval = getattr(config.cache_config, "prefix_cache_retention_interval", None)
         chunk_blocks = ChunkBlocks(groups, spec, interval)
-        self._requests = Requests(config, settings, spec.chunk_tokens, engine, announcer)
-        self._identity = Identity(len(set_up.layouts))
+        self._requests = Requests(config, settings, spec.chunk_tokens, engine, publisher)
+        self._weights_tracker = WeightsTracker(len(set_up.layouts))
         self._jobs = jobs = Jobs(engine, chunk_blocks, set_up, self._before_reset)
         self._lookups = Lookups(engine, set_up, settings.lookup_timeout_seconds)
         self._loads = Loads(engine, jobs, spec, self._steps_in_flight)
@@ -79,24 +79,30 @@ class SchedulerSide:
         self._meter = PrefillMeter(self._steps_in_flight)
         self._queue = Queue(ahead_tokens=len(engine.pool.blocks) * groups[0].block_tokens // 2)
 
-        self._unready_since: dict[str, float] = {}  # Requests that wait for keys or for the link.
-        self._local_tokens: dict[str, int] = {}  # Of the requests asked about in this step.
-        self._sources: dict[str, int] = {}  # Of the load that has just started, if any.
-        # vLLM passes over a request that must wait. With this, those behind it wait too.
+        # Since when each request has waited for its keys or for the daemon.
+        self._unready_since: dict[str, float] = {}
+        # The tokens that vLLM's own cache has of each request that it asked about in this step.
+        self._local_tokens: dict[str, int] = {}
+        # The chunks, by tier, of the load that has just started.
+        self._sources: dict[str, int] = {}
+        # vLLM skips a request that must wait. While this is set, those behind it wait too.
         self._queue_is_held = False
-        self._doubtful_steps = 0  # In these, a local hit may be of a load that fails.
+        # For this many steps, a hit in vLLM's cache may come from another connector's load that can
+        # still fail.
+        self._unverified_steps = 0
         self._refused_ranks: set[int] = set()
-        self._announcer = announcer
-        on_open = announcer.watch if announcer else None
-        self._link = Link("scheduler", settings, spec, "", on_open=on_open)
+        self._publisher = publisher
+        on_open = publisher.watch if publisher else None
+        self._client = ReconnectingClient("scheduler", settings, spec, "", on_open=on_open)
 
-    def wait_for_link(self) -> None:
-        """At start-up, so that the engine's first request can hit."""
-        self._link.wait_for_first_try()
+    def wait_for_daemon(self) -> None:
+        """Waits briefly at start-up, so that the engine's first request can hit."""
+        self._client.wait_for_first_try()
 
     def add(self, request: Any) -> None:
         if not self._requests and not self._engine.running:
-            self._identity.doubt()  # No step has run for a while, in which a rank could tell.
+            # The engine was idle, so no rank has had a step in which to report new weights.
+            self._weights_tracker.invalidate()
         if self._requests.track(request):
             others_wait = self._queue.others(request.request_id) > 0
             self._meter.arrived(time.time() - request.arrival_time, others_wait)
@@ -119,7 +125,7 @@ class SchedulerSide:
         self._audit.forget(request_id)
 
     def _cache(self) -> kvloft.Cache | None:
-        opened = self._link.get()
+        opened = self._client.get()
         is_usable = not self._refused_ranks and not self._audit.stop_reason
         return opened.cache if opened and is_usable else None
 
@@ -129,9 +135,10 @@ class SchedulerSide:
             self._is_consumer
             and tracked is not None
             and tracked.hints.restore != "never"
-            and tracked.settled_at != request.num_preemptions
+            and tracked.lookup_ended_at != request.num_preemptions
             and not _versions.wants_no_hit(request)
-            # A part of the prompt from us would displace the whole of it from the prefiller.
+            # If kvloft loaded a part of the prompt, the prefill instance's whole prompt would not
+            # be loaded.
             and (self._engine.splits_loads or not self._is_prefilled_elsewhere(request))
         )
 
@@ -155,19 +162,19 @@ class SchedulerSide:
                 tokens = self._offer(tracked, local_tokens)
             except kvloft.Error as error:
                 if isinstance(error, kvloft.Unavailable):
-                    self._link.mark_down(error)
-                self._settle(tracked)
+                    self._client.mark_down(error)
+                self._end_lookup(tracked)
             if tokens is None:
-                self._loads.note_wait(tracked)
-        if tokens == 0 and not self._loads.leave_room_for_miss(request, local_tokens):
+                self._loads.record_wait(tracked)
+        if tokens == 0 and not self._loads.can_admit_miss(request, local_tokens):
             self._queue_is_held = True
-        if self._queue_is_held or not self._identity.is_known():
+        if self._queue_is_held or not self._weights_tracker.is_known():
             tokens = self._loads.offer = None
         elif tokens is None and self._audit.has_just_delayed(request_id):
             self._queue_is_held = True
         return tokens
 
-    def _offer(self, tracked: Tracked, local_tokens: int) -> int | None:
+    def _offer(self, tracked: TrackedRequest, local_tokens: int) -> int | None:
         cache = self._cache_when_ready(tracked)
         if cache is None:
             return None
@@ -179,7 +186,7 @@ class SchedulerSide:
         counts_misses = not self._is_prefilled_elsewhere(tracked.request)
         prefill = self._prefill_cost(tracked)
         found = self._lookups.poll(cache, tracked, start, limit, prefill, counts_misses)
-        if found is None or not self._identity.is_known():
+        if found is None or not self._weights_tracker.is_known():
             return None
         if found.end_tokens <= local_tokens or self._loads.engine_is_stuck:
             return 0
@@ -200,11 +207,15 @@ class SchedulerSide:
         self._loads.offer = offer
         return max(offer.end_tokens - local_tokens, 0)
 
-    def _cache_when_ready(self, tracked: Tracked) -> kvloft.Cache | None:
-        """None while the request's keys or the link are about to come. Raises if they are not."""
+    def _cache_when_ready(self, tracked: TrackedRequest) -> kvloft.Cache | None:
+        """Returns None while the keys or the connection are about to be ready. Raises otherwise."""
         cache = self._cache()
-        # A load that ended early may have taken the link down, though the daemon answers.
-        if cache is None and not self._link.is_moving and tracked.retry_limit is None:
+        # A load that ended early may have marked the daemon as down, though it answers.
+        if (
+            cache is None
+            and not self._client.is_switching_namespace
+            and tracked.retry_limit is None
+        ):
             raise kvloft.Error("the daemon is away")
         if cache is not None and self._requests.update_keys(tracked):
             self._unready_since.pop(tracked.id, None)
@@ -212,18 +223,18 @@ class SchedulerSide:
         now = time.monotonic()
         waited_s = now - self._unready_since.setdefault(tracked.id, now)
         if waited_s > self._settings.lookup_timeout_seconds or tracked.id not in self._requests:
-            raise kvloft.Error("the request has no keys, or the link is not up")
+            raise kvloft.Error("the request has no keys, or the daemon is not attached")
         return None
 
-    def _settle(self, tracked: Tracked) -> None:
-        """The request is not looked up again unless it is preempted."""
+    def _end_lookup(self, tracked: TrackedRequest) -> None:
+        """Ends the request's lookup. It is not looked up again unless it is preempted."""
         self._unready_since.pop(tracked.id, None)
         self._lookups.drop(tracked.id)
         self._audit.drop_choice(tracked.id)
-        tracked.settled_at = tracked.request.num_preemptions
+        tracked.lookup_ended_at = tracked.request.num_preemptions
         tracked.waited_steps, tracked.retry_limit, tracked.has_timed_out = 0, None, False
 
-    def _prefill_cost(self, tracked: Tracked) -> kvloft.PrefillCost | None:
+    def _prefill_cost(self, tracked: TrackedRequest) -> kvloft.PrefillCost | None:
         if tracked.hints.restore == "always":
             return None
         return self._meter.cost(self._queue.others(tracked.id))
@@ -240,7 +251,8 @@ class SchedulerSide:
             start = locally_held_chunks(self._engine.pool, tracked.request, size, limit)
         try:
             cache.prefetch(tracked.keys, start, limit=limit, prefill=self._prefill_cost(tracked))
-        except kvloft.Error:  # The request's own lookup will meet it again.
+        # The request's own lookup will run into the same error, and handle it.
+        except kvloft.Error:
             return 0
         return (limit - start) * size
 
@@ -262,12 +274,16 @@ class SchedulerSide:
         else:
             self._loads.forget(request.request_id)
         if tracked := self._requests.get(request.request_id):
-            self._settle(tracked)
+            self._end_lookup(tracked)
             if self._is_producer:
                 self._stores.admit(tracked)
 
     def tokens_by_source(self, tokens: int) -> dict[str, int]:
-        """Of the load that has just started. It may lack a chunk of its hit at either end."""
+        """Splits the tokens of the load that has just started by the tier that they come from.
+
+        The load may lack a chunk of its hit at either end, so the largest source takes the
+        difference.
+        """
         size = self._spec.chunk_tokens
         counts = {}
         for source in sorted(self._sources, key=self._sources.__getitem__):
@@ -287,10 +303,11 @@ class SchedulerSide:
             self._stores.plan_step(scheduled, getattr(block_state, "boundary_state_offloads", {}))
         else:
             self._stores.skip_step()
-        # After the stores, since it takes free blocks, and the states to store may be among them.
+        # The audit comes after the stores, because it takes free blocks, and the states to store
+        # may be among them.
         self._audit.plan_step(cache, scheduled, sum(tokens for _, tokens in prefills))
         self._meter.planned(computes, prefills)
-        self._identity.step_planned()
+        self._weights_tracker.step_planned()
         return self._jobs.take_plan(computes)
 
     def _prefills(self, output: Any) -> list[tuple[int, int]]:
@@ -305,7 +322,9 @@ class SchedulerSide:
         ]
 
     def _leave_out_synchronous_loads(self, output: Any) -> None:
-        """Such a load, by another connector, may yet turn out to have failed."""
+        """Stores nothing that may rest on another connector's synchronous load, which can still
+        fail.
+        """
         asked, self._local_tokens = self._local_tokens, {}
         requests = [self._requests[name].request for name in asked if name in self._requests]
         if getattr(output, "has_sync_kv_loads", True) and any(  # The field is there from 0.29.
@@ -313,33 +332,33 @@ class SchedulerSide:
             and request.num_computed_tokens > asked[request.request_id]
             for request in requests
         ):
-            self._doubtful_steps = self._steps_in_flight
-        if self._doubtful_steps:
-            self._doubtful_steps -= 1
+            self._unverified_steps = self._steps_in_flight
+        if self._unverified_steps:
+            self._unverified_steps -= 1
             for request in requests:  # vLLM lets others hit such blocks at once.
                 if request.num_computed_tokens:
                     self._bypass(request.request_id)
 
     def take_report(self, report: StepReport) -> None:
         if report.unreachable:
-            self._link.mark_down(report.unreachable)
+            self._client.mark_down(report.unreachable)
         for rank, refused in report.refused.items():
             (self._refused_ranks.add if refused else self._refused_ranks.discard)(rank)
-        if report.weights and (weights := self._identity.take(report.weights)):
+        if report.weights and (weights := self._weights_tracker.take(report.weights)):
             self._jobs.weights = weights
-            self._link.move_to(weights.name)
+            self._client.switch_namespace(weights.name)
             self._quarantine_kv()
         ended = self._jobs.take_report(report)
         for result in ended.loads:
             self._loads.take_result(result)
         for difference in ended.differences:
             self._judge(difference)
-        if report.answered and self._announcer is not None:
-            self._announcer.expect()
+        if report.answered and self._publisher is not None:
+            self._publisher.expect_events()
 
     def _judge(self, difference: float) -> None:
         was_stopped = bool(self._audit.stop_reason)
-        self._link.report_audit(self._audit.judge(difference), self._audit.stop_reason)
+        self._client.report_audit(self._audit.judge(difference), self._audit.stop_reason)
         if self._audit.stop_reason and not was_stopped:
             logger.error(
                 "kvloft: this engine no longer uses the cache: %s. Run `kvloft purge --namespace "
@@ -350,23 +369,23 @@ class SchedulerSide:
             self._quarantine_kv()
 
     def _quarantine_kv(self) -> None:
-        """The KV in the engine is of other weights, or wrong. None of it may be hit or stored."""
+        """Stops the engine's KV from being hit or stored, since it is wrong or of old weights."""
         self._lookups.drop_all()
         self._audit.forget_all()
-        self._loads.void_all()
+        self._loads.invalidate_all()
         for request in self._engine.quarantine_kv():
             self._bypass(request.request_id)
 
     def end_step(self) -> list[Any]:
         """Returns the KV events to publish."""
         self._meter.ended()
-        self._identity.step_ended()
-        return self._announcer.take() if self._announcer else []
+        self._weights_tracker.step_ended()
+        return self._publisher.take() if self._publisher else []
 
     @property
     def busy(self) -> bool:
         """Whether an idle engine should keep stepping."""
-        if self._announcer is not None and self._announcer.pending:
+        if self._publisher is not None and self._publisher.pending:
             return True
         return self._jobs.plan.set_up is not None or self._jobs.awaits_answers
 
@@ -375,18 +394,18 @@ class SchedulerSide:
         return self._jobs.frees_soon
 
     def _before_reset(self) -> None:
-        """vLLM can preempt the running requests for a reset, but not those that we load."""
-        self._identity.doubt()
+        """Prepares a reset. vLLM can preempt running requests, but not those being loaded."""
+        self._weights_tracker.invalidate()
         if not self._engine.running:
-            self._loads.void_all()
+            self._loads.invalidate_all()
 
     def reset(self) -> None:
         self._jobs.plan.was_reset = self._jobs.plan.was_told_to_reset = True
-        self._identity.doubt()
+        self._weights_tracker.invalidate()
 
     def close(self) -> None:
-        self._link.close()
+        self._client.close()
         self._lookups.close()
         self._requests.close()
-        if self._announcer is not None:
-            self._announcer.close()
+        if self._publisher is not None:
+            self._publisher.close()

@@ -1,4 +1,4 @@
-"""`kv_connector_extra_config`."""
+"""Parses the connector's settings from `kv_connector_extra_config`."""
 
 from __future__ import annotations
 

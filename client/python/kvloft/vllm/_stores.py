@@ -1,4 +1,4 @@
-"""Which chunks of the running requests to offer to the daemon, and when."""
+"""Decides, on the scheduler's thread, which chunks of the running requests to store and when."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from kvloft.vllm._chunk_blocks import BlockTables, ChunkBlocks, CommittedState
 from kvloft.vllm._engine import Engine, fork_tokens
 from kvloft.vllm._jobs import Jobs
-from kvloft.vllm._requests import Requests, Tracked
+from kvloft.vllm._requests import Requests, TrackedRequest
 from kvloft.vllm._tails import tail_at
 
 
 @dataclass
 class _Progress:
-    tracked: Tracked
+    tracked: TrackedRequest
     stored: int = 0  # How many leading chunks have been offered to the daemon.
-    due_tokens: int = 0  # Before it has computed so many, there is nothing more to store.
+    due_tokens: int = 0  # There is nothing more to store until this many tokens are computed.
 
 
 class Stores:
@@ -34,11 +34,13 @@ class Stores:
         self._chunk_blocks = chunk_blocks
         self._chunk_tokens = chunk_blocks.chunk_tokens
         self._stores_answers = stores_answers
-        self._storing: dict[str, _Progress] = {}  # Admitted, and with chunks yet to offer.
-        # Of the requests whose prefill the last step left unfinished: its end, and their blocks.
+        # The admitted requests that still have chunks to store.
+        self._storing: dict[str, _Progress] = {}
+        # The computed tokens and the blocks of each request whose prefill the last step left
+        # unfinished.
         self._unfinished: dict[str, tuple[int, BlockTables]] = {}
 
-    def admit(self, tracked: Tracked) -> None:
+    def admit(self, tracked: TrackedRequest) -> None:
         if tracked.hints.store:
             self._storing[tracked.id] = _Progress(tracked)
 
@@ -64,14 +66,15 @@ class Stores:
             if tracked is not None and tracked.hints.store and self._may_store(tracked):
                 self._store_states(tracked, committed)
 
-    def _may_store(self, tracked: Tracked) -> bool:
+    def _may_store(self, tracked: TrackedRequest) -> bool:
         has_keys = tracked.id in self._requests and self._requests.update_keys(tracked)
         return has_keys and tracked.media.may_store
 
     def _store_attention(self, progress: _Progress, computed_tokens: int) -> None:
         """Offers the chunks that are full after this step.
 
-        Those of a hit go along: the daemon skips what it holds, and keeps it warm.
+        The chunks of a hit are included. The daemon skips those that it holds, and marks them as
+        used.
         """
         tracked, request = progress.tracked, progress.tracked.request
         full = min(computed_tokens // self._chunk_tokens, len(tracked.keys))
@@ -89,7 +92,7 @@ class Stores:
         if progress.stored == len(tracked.keys) and not self._stores_answers:
             del self._storing[tracked.id]
 
-    def _store_states(self, tracked: Tracked, states: list[CommittedState]) -> None:
+    def _store_states(self, tracked: TrackedRequest, states: list[CommittedState]) -> None:
         unit, size = self._engine.match_unit_tokens, self._chunk_tokens
         for tokens in sorted({boundary for _, _, boundary in states}):
             blocks = {group: block for group, block, boundary in states if boundary == tokens}
@@ -104,8 +107,8 @@ class Stores:
                 continue
             self._jobs.store(keys, len(keys) - 1, ids, tracked.hints.keep_seconds)
 
-    def store_point_to_resume(self, tracked: Tracked) -> None:
-        """For a request that ends in mid-prefill: the windows and states where it had got to.
+    def store_point_to_resume(self, tracked: TrackedRequest) -> None:
+        """Stores the latest windows and states of a request that ends in mid-prefill.
 
         vLLM has just freed the windows' oldest blocks. They still have their bytes, because it
         allocates only while it plans a step, and it has planned none since these tables were read.

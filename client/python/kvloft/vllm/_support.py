@@ -1,4 +1,4 @@
-"""What the connector can do correctly. Everything else is refused at start-up."""
+"""Refuses, at start-up, the engines and models that the connector cannot serve correctly."""
 
 from __future__ import annotations
 

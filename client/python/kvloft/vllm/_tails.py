@@ -36,9 +36,10 @@ def tail_at(tail_keys: Sequence[bytes], unit: int, chunk_tokens: int, tokens: in
 def find_tail(
     cache: kvloft.Cache, keys: list[bytes], tail_keys: list[bytes], unit: int, start: int
 ) -> tuple[Tail | None, int]:
-    """The stored tail that reaches further than any whole chunk, and where attention's chunks end.
+    """Returns the stored tail beyond the last whole hit, if any, and where attention's chunks end.
 
-    The engine holds `start` chunks. It waits for the daemon, so the scheduler must not call it.
+    The engine holds `start` chunks. This waits for the daemon, so the scheduler's thread must not
+    call it.
     """
     held = _groups_by_key(cache, keys[start:])
     attention = {index for index, group in enumerate(cache.groups) if not group.window_chunks}

@@ -16,7 +16,8 @@ class ConnectorTraits:
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        from vllm.config.kv_transfer import KVCacheAccess  # As new as this hook.
+        # Only the versions of vLLM that call this hook have this class.
+        from vllm.config.kv_transfer import KVCacheAccess
 
         settings = parse_settings(kv_transfer_config.kv_connector_extra_config)
         # The extensible cache leaves no room for what we allocate later, and with EXPORTS_FD vLLM
@@ -30,9 +31,10 @@ class ConnectorTraits:
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
         """The layout with the fewest copies that the model is sure to allow.
 
-        A wish that vLLM cannot meet gets its default, which does not split by head.
+        If vLLM cannot provide the requested layout it uses its default, which does not split by
+        head.
         """
-        # MultiConnector fails if two of its connectors wish for different ones.
+        # MultiConnector fails if two of its connectors request different layouts.
         if vllm_config.device_config.device_type != "cuda" or called_by_multi_connector():
             return None
         model = vllm_config.model_config
@@ -73,5 +75,5 @@ class ConnectorTraits:
 
 
 def called_by_multi_connector() -> bool:
-    """It hands each of its connectors a configuration in which that one seems to be alone."""
+    """Checks the stack, since MultiConnector hides itself from its children's configurations."""
     return str(sys._getframe(2).f_globals.get("__name__")).endswith(".multi_connector")

@@ -1,4 +1,4 @@
-"""Finds a rank's models in vLLM's worker, and names their weights as they are at each step.
+"""Finds a rank's models in vLLM's worker, and gives the digest of their weights at each step.
 
 vLLM gives a connector no reference to the worker, but the worker is always among the callers of
 `register_kv_caches`. It is the nearest `self` on the stack that has an attribute `model_runner`.
@@ -58,12 +58,12 @@ class WeightWatch:
         self._sleeping_tags: set[str] = set()
         if vllm_config.device_config.device_type != "cpu":  # The CPU's worker frees nothing.
             self._watch_sleep()
-        self._note_models()
+        self._record_models()
         hidden = HiddenWeights(vllm_config.model_config.dtype)
         self._weights = LiveWeights(self._models, logger, hidden)
 
     def digest(self) -> str:
-        """Names the weights as they are now. It hashes them only if they may have changed."""
+        """Returns the weights' current digest. It hashes them only if they may have changed."""
         if not self.sees_weights:
             return ""
         # The memory is unmapped during a sleep, and nothing is computed until all of it is back.
@@ -71,14 +71,14 @@ class WeightWatch:
             return self._weights.last_digest
         runner = self._worker.model_runner
         if runner.model is not self._model() or _draft(runner) is not self._draft():
-            self._note_models()
-            self._weights.doubt()
+            self._record_models()
+            self._weights.invalidate()
         return self._weights.digest(getattr(self._worker, "_weight_update_active", False))
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
         """Makes the next `digest` hash the weights, which may have been written directly."""
         if self.sees_weights:
-            self._weights.doubt()
+            self._weights.invalidate()
 
     def _models(self) -> dict[str, Any]:
         runner = self._worker.model_runner
@@ -86,7 +86,7 @@ class WeightWatch:
         models = {role: _unwrapped(model) for role, model in models.items()}
         return {role: each for role, each in models.items() if isinstance(each, torch.nn.Module)}
 
-    def _note_models(self) -> None:
+    def _record_models(self) -> None:
         """The references are weak, so that a model that is replaced gives its memory back."""
         runner = self._worker.model_runner
         self._model, self._draft = _weak(runner.model), _weak(_draft(runner))

@@ -16,7 +16,6 @@ import torch
 
 import kvloft
 from kvloft.vllm._kv_difference import ChunkComparer
-from kvloft.vllm._link import Link
 from kvloft.vllm._messages import (
     AuditJob,
     Job,
@@ -29,6 +28,7 @@ from kvloft.vllm._messages import (
     StepReport,
     StoreJob,
 )
+from kvloft.vllm._reconnecting_client import ReconnectingClient
 from kvloft.vllm._settings import Settings
 from kvloft.vllm._support import logger
 from kvloft.vllm._weight_watch import WeightWatch
@@ -48,7 +48,7 @@ class _DeviceEvent:
         self._event.record(self._runtime.current_stream(device))
 
     def query(self) -> bool:
-        # On the client's thread, which would otherwise get a context on the first GPU.
+        # This runs on the client's thread, which would otherwise get a context on the first GPU.
         self._runtime.set_device(self._device)
         return bool(self._event.query())
 
@@ -69,7 +69,8 @@ class _Running:
 
 
 class WorkerSide:
-    _link: Link | None = None  # From the scheduler's first plan on.
+    # It is created when the scheduler's first plan arrives.
+    _client: ReconnectingClient | None = None
     _set_up: SetUp
 
     def __init__(
@@ -97,16 +98,18 @@ class WorkerSide:
 
     def begin_step(self, plan: StepPlan) -> None:
         if plan.was_reset:
-            self._watch.doubt()
+            self._watch.invalidate()
         if plan.was_told_to_reset and not self._watch.sees_weights:
             self._begin_epoch(uuid.uuid4().hex)
-        if self._link is None and plan.set_up is not None:
+        if self._client is None and plan.set_up is not None:
             self._set_up = plan.set_up
             rank = self._rank, len(plan.set_up.layouts)
             spec, name = plan.set_up.spec, plan.weights_name
-            self._link = Link("worker", self._settings, spec, name, rank, self._register)
-        if self._link is not None:
-            self._link.move_to(plan.weights_name)
+            self._client = ReconnectingClient(
+                "worker", self._settings, spec, name, rank, self._register
+            )
+        if self._client is not None:
+            self._client.switch_namespace(plan.weights_name)
         self.start(plan.before_pass)
         for running in self._running if plan.cancelled else ():
             if running.job.id in plan.cancelled:
@@ -122,7 +125,7 @@ class WorkerSide:
             self._running += [_Running(job, event, deadline) for job in jobs]
 
     def _begin_epoch(self, digest: str) -> None:
-        """The KV that the rank has is void, and so is every job that was planned for it."""
+        """Invalidates the rank's KV, and cancels every job that was planned for it."""
         self._weights = RankWeights(self._weights.epoch + 1, digest, digest == self._first_digest)
         self._next_report().weights[self._rank] = self._weights
         for running in self._running:
@@ -154,7 +157,7 @@ class WorkerSide:
         return loaded
 
     def take_report(self) -> StepReport | None:
-        if self._link is not None and self._link.refused != self._refused:
+        if self._client is not None and self._client.refused != self._refused:
             self._refused = not self._refused
             self._next_report().refused[self._rank] = self._refused
         report, self._report = self._report, None
@@ -165,7 +168,7 @@ class WorkerSide:
         return self._report
 
     def _advance(self, running: _Running, loaded: set[str]) -> bool:
-        """True once the job has ended."""
+        """Starts or polls the job, and returns True once it has ended."""
         job, count = running.job, 0
         try:
             running.transfer = running.transfer or self._begin(running)
@@ -201,7 +204,7 @@ class WorkerSide:
         return LoadResult(job.id, count == chunks, running.transfer.arrived, is_claimed, timed_out)
 
     def _compare(self, running: _Running, job: AuditJob) -> bool:
-        """True once it is over."""
+        """Starts or polls an audit's comparison, and returns True once it has ended."""
         if running.comparison is None:
             if running.cancelled:
                 return True
@@ -215,13 +218,13 @@ class WorkerSide:
         return True
 
     def _begin(self, running: _Running) -> kvloft.Transfer | None:
-        """None while the link is coming up."""
-        assert self._link is not None
-        job, opened = running.job, self._link.get()
+        """Starts the job's transfer, or returns None while the rank is still connecting."""
+        assert self._client is not None
+        job, opened = running.job, self._client.get()
         if running.cancelled or job.weights.epochs[self._rank] != self._weights.epoch:
             raise kvloft.Cancelled("the job is void")
         if opened is None or opened.memory is None:
-            if self._link.refused or time.monotonic() > running.attach_deadline:
+            if self._client.refused or time.monotonic() > running.attach_deadline:
                 raise kvloft.Error("the rank is not attached to the daemon")
             return None
         if opened.weights_name != job.weights.name:
@@ -250,17 +253,17 @@ class WorkerSide:
             logger.warning("kvloft worker: %s", message)
 
     def sleep(self) -> None:
-        """Lets go of the memory, which vLLM is about to free. Every job fails."""
+        """Unregisters the memory, which vLLM is about to free. Every job fails."""
         self._begin_epoch(self._weights.digest)
         concurrent.futures.wait([each.comparison for each in self._running if each.comparison])
-        if self._link is not None:
-            self._link.suspend()
+        if self._client is not None:
+            self._client.suspend()
 
     def wake(self) -> None:
-        if self._link is not None:
-            self._link.resume()
+        if self._client is not None:
+            self._client.resume()
 
     def close(self) -> None:
         self._comparer.close()
-        if self._link is not None:
-            self._link.close()
+        if self._client is not None:
+            self._client.close()

@@ -1,4 +1,8 @@
-"""A way to the daemon that may be down. A thread of its own brings it up, so no caller waits."""
+"""A client whose background thread connects and opens the namespace whenever the daemon is back.
+
+The scheduler and each rank have one. Only `wait_for_first_try`, `suspend` and `resume` wait for the
+daemon.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ class Opened:
     memory: kvloft.Memory | None
 
 
-class Link:
+class ReconnectingClient:
     def __init__(
         self,
         side: str,
@@ -39,7 +43,7 @@ class Link:
         register: Callable[[kvloft.Cache], kvloft.Memory] | None = None,
         on_open: Callable[[kvloft.Cache], None] | None = None,
     ) -> None:
-        """`rank` is which one this is, and of how many. The link's thread calls the last two."""
+        """`rank` is (index, count). The background thread calls `register` and `on_open`."""
         self._side = side
         self._rank = rank
         self._settings = settings
@@ -53,9 +57,9 @@ class Link:
         self._suspended = False  # Under `_opening`.
         self._up = False
         self._closed = False
-        self._trouble = ""  # The last one logged.
+        self._last_logged_error = ""  # It is not logged twice in a row.
         self.refused = False
-        """The daemon is there and said no, so waiting for the link is pointless."""
+        """Whether the last attempt failed for another reason than the daemon's absence."""
         self._audits: collections.deque[bool] = collections.deque()  # Whether each has passed.
         self._stop_reason = ""
         self._wake = threading.Event()
@@ -70,8 +74,8 @@ class Link:
         return opened if self._up and opened and opened.weights_name == self._weights_name else None
 
     @property
-    def is_moving(self) -> bool:
-        """Whether `get` gives nothing only because another namespace is being opened."""
+    def is_switching_namespace(self) -> bool:
+        """Whether `get` returns None only because another namespace is being opened."""
         return self._up and self.get() is None
 
     def report_audit(self, passed: bool, stop_reason: str) -> None:
@@ -79,16 +83,16 @@ class Link:
         self._audits.append(passed)
         self._wake.set()
 
-    def move_to(self, weights_name: str) -> None:
-        """Leaves the namespace for that of other weights."""
+    def switch_namespace(self, weights_name: str) -> None:
+        """Starts opening the namespace of these weights, unless it is the current one."""
         if weights_name != self._weights_name:
             self._weights_name = weights_name
             self._wake.set()
 
     def mark_down(self, reason: object) -> None:
-        """`get` gives nothing until the daemon answers again."""
+        """Makes `get` return None until the daemon answers again."""
         if self._up:
-            self._note(reason)
+            self._log_once(reason)
             self._up = False
             self._wake.set()
 
@@ -96,7 +100,7 @@ class Link:
         """Unregisters the memory until `resume`. Waits for the daemon, within the timeout."""
         with self._opening:
             self._suspended = True
-            self._let_go()
+            self._unregister()
 
     def resume(self) -> None:
         with self._opening:
@@ -122,30 +126,32 @@ class Link:
             else:
                 self._wake.wait(interval_s)
             self._wake.clear()
-        self.close()  # A client that was still connecting.
+        self.close()  # This closes a client that was still connecting when `close` was called.
 
     def _send_audits(self, cache: kvloft.Cache) -> None:
         results = [self._audits.popleft() for _ in range(len(self._audits))]
         if results or self._stop_reason:
-            with contextlib.suppress(kvloft.Error):  # Lookups and jobs tell of a daemon's absence.
+            # Lookups and jobs already report that the daemon is down.
+            with contextlib.suppress(kvloft.Error):
                 cache.report_audits(results.count(True), results.count(False), self._stop_reason)
 
-    def _let_go(self) -> None:
-        """Under `_opening`, so that `suspend` never returns while the memory is still mapped."""
+    def _unregister(self) -> None:
+        """The caller holds `_opening`, so `suspend` never returns while the memory is mapped."""
         opened, self._opened = self._opened, None
         if opened is not None and opened.memory is not None:
             opened.memory.close()
 
     def _try_to_open(self) -> None:
-        self._let_go()
+        self._unregister()
         try:
             self._opened = self._open(self._weights_name)
-        except Exception as error:  # Also torch's or the system's: no other thread tries again.
+        # Any error must lead to a retry, since no other thread would make one.
+        except Exception as error:
             self.refused, self._up = not isinstance(error, kvloft.Unavailable), False
-            self._note(error)
+            self._log_once(error)
             return
         logger.info("kvloft %s: attached to %s", self._side, self._settings.address)
-        self._trouble, self.refused, self._up = "", False, True
+        self._last_logged_error, self.refused, self._up = "", False, True
 
     def _open(self, weights_name: str) -> Opened:
         self._client = self._client or kvloft.connect(
@@ -168,7 +174,9 @@ class Link:
             self._on_open(cache)
         return Opened(weights_name, cache, self._register(cache) if self._register else None)
 
-    def _note(self, trouble: object) -> None:
-        if str(trouble) != self._trouble and not self._closed:
-            self._trouble = str(trouble)
-            logger.warning("kvloft %s: serving without the cache: %s", self._side, self._trouble)
+    def _log_once(self, problem: object) -> None:
+        if str(problem) != self._last_logged_error and not self._closed:
+            self._last_logged_error = str(problem)
+            logger.warning(
+                "kvloft %s: serving without the cache: %s", self._side, self._last_logged_error
+            )

@@ -43,7 +43,7 @@ def recurrent(block_size):
 
 
 class Engine:
-    """An announcer, with the part of vLLM that tells of the GPU's blocks, and a router."""
+    """A publisher, with the part of vLLM that reports the GPU's blocks, and a router."""
 
     def __init__(self, client, groups=None, windows=(0,), lookahead=0):
         self.groups = groups or [attention()]
@@ -68,14 +68,14 @@ class Engine:
             groups=[kvloft.Group(CHUNK_BYTES, window) for window in windows],
         )
         self.cache = self.open("model")
-        self.announcer = _events.Announcer(config, kv_cache, self.manager.block_pool)
+        self.publisher = _events.KvEventPublisher(config, kv_cache, self.manager.block_pool)
         self.router, self.heard, self.prompts = Router(), [], []
 
     def meet(self, tokens, **options):
         hasher = kv_cache_utils.get_request_block_hasher(BLOCK_TOKENS, sha256, self.lookahead)
         request = Request("id", tokens, SamplingParams(), None, block_hasher=hasher, **options)
         self.prompts.append(tokens)
-        self.announcer.describe(request, self.cache.keys(tokens))
+        self.publisher.describe(request, self.cache.keys(tokens))
         return request
 
     def store(self, tokens, start=0):
@@ -87,7 +87,7 @@ class Engine:
         self.client.drain()
 
     def step(self):
-        events = [*self.manager.take_events(), *self.announcer.take()]
+        events = [*self.manager.take_events(), *self.publisher.take()]
         self.heard += events
         self.router.hear(events)
         return {medium: self.router.prefixes(medium) for medium in ("CPU", "STORAGE")}
@@ -115,12 +115,12 @@ def start_engine(client):
     def start(watch=True, **options):
         engines.append(engine := Engine(client, **options))
         if watch:
-            engine.announcer.watch(engine.cache)
+            engine.publisher.watch(engine.cache)
         return engine
 
     yield start
     for engine in engines:
-        engine.announcer.close()
+        engine.publisher.close()
 
 
 _seeds = itertools.count()
@@ -214,7 +214,7 @@ def test_chunks_held_before_are_told_once_their_prompt_is_met(start_engine):
     for tokens in (early, late, never):
         engine.store(tokens)
     engine.meet(early)
-    engine.announcer.watch(engine.cache)
+    engine.publisher.watch(engine.cache)
     assert engine.agree() == [2, 2]
     engine.meet(late)
     engine.meet(late)
@@ -250,7 +250,7 @@ def test_another_namespace_starts_empty(start_engine):
     engine.store(tokens)
     assert engine.agree() == [3, 3]
     engine.cache = engine.open("model", fingerprint={"reset": "1"})
-    engine.announcer.watch(engine.cache)
+    engine.publisher.watch(engine.cache)
     engine.wait_until_nothing_is_told()
     engine.store(tokens[:CHUNK_TOKENS])
     assert engine.agree() == [1, 1]
@@ -283,9 +283,9 @@ def test_an_engine_that_does_not_step_keeps_few_events_and_catches_up(start_engi
     for _ in range(20):
         engine.meet(tokens := new_prompt(3))
         engine.store(tokens)
-    wait_until(lambda: not engine.announcer._requests, "the prompts to be read")
-    assert engine.announcer.pending
+    wait_until(lambda: not engine.publisher._requests, "the prompts to be read")
+    assert engine.publisher.pending
     engine.step()
     assert len(engine.heard) <= 5  # A chunk's two events stay together.
     assert engine.agree() == [8, 24]
-    wait_until(lambda: engine.step() and not engine.announcer.pending, "the engine to rest")
+    wait_until(lambda: engine.step() and not engine.publisher.pending, "the engine to rest")

@@ -1,9 +1,9 @@
-"""Which weights the engine has, as far as the scheduler knows.
+"""Tracks, on the scheduler's thread, which weights the engine's ranks have.
 
-Only the ranks can see an update, and they tell of it in the report of the next step. Until then the
-scheduler plans under the old name, and the ranks fail those jobs. So correctness does not depend on
-this class's timing, but the first requests after an update would lose their hits and their stores.
-Wherever an update is likely, we therefore run one step before any request is admitted.
+Only the ranks can see an update, and they report it with the next step. Until then the scheduler
+plans jobs for the old weights, and the ranks fail them. So correctness does not depend on this
+class's timing, but the first requests after an update would lose their hits and stores. Whenever an
+update is likely, one step therefore runs before any request is admitted.
 """
 
 from __future__ import annotations
@@ -15,21 +15,23 @@ from kvloft.vllm._messages import RankWeights, Weights
 from kvloft.vllm._support import logger
 
 
-class Identity:
+class WeightsTracker:
     def __init__(self, ranks: int) -> None:
         self._ranks = [RankWeights(0, "", as_started=True)] * ranks
         self._weights = Weights("", (0,) * ranks)
         self._planned_steps = self._ended_steps = 0
-        self._telling_step: int | None = 0  # Its end settles the doubt. None until it is chosen.
+        # The weights are known once this step has ended. It is None until `is_known` picks the
+        # step.
+        self._confirming_step: int | None = 0
 
-    def doubt(self) -> None:
-        self._telling_step = None
+    def invalidate(self) -> None:
+        self._confirming_step = None
 
     def is_known(self) -> bool:
-        """Call it when vLLM would admit a request: while it is paused, updates may still come."""
-        if self._telling_step is None:
-            self._telling_step = self._planned_steps + 1
-        return self._ended_steps >= self._telling_step
+        """Call it only when vLLM would admit a request: a paused engine may get more updates."""
+        if self._confirming_step is None:
+            self._confirming_step = self._planned_steps + 1
+        return self._ended_steps >= self._confirming_step
 
     def step_planned(self) -> None:
         self._planned_steps += 1
@@ -39,7 +41,7 @@ class Identity:
         self._ended_steps = min(self._ended_steps + 1, self._planned_steps)
 
     def take(self, reported: Mapping[int, RankWeights]) -> Weights | None:
-        """Returns the weights if the KV that the engine has computed so far is void."""
+        """Takes the ranks' reports. Returns the new weights if the KV so far has become invalid."""
         self._ranks = [reported.get(rank, known) for rank, known in enumerate(self._ranks)]
         as_started = all(each.as_started for each in self._ranks)
         name = "" if as_started else f"updated {digest([each.digest for each in self._ranks])}"

@@ -12,14 +12,18 @@ from typing import Any
 
 from kvloft.vllm._engine import Engine
 
-# vLLM admits a miss to a free slot without room for the answers, and so we do a load. A load beyond
-# the slots only gets ahead, which is not worth a preemption. It leaves room for so much of each.
+# While it runs fewer than its maximum of requests, vLLM admits a miss without reserving blocks for
+# the answers, and a load is treated alike. A load beyond that maximum only gets a head start, which
+# is not worth a preemption. It must leave blocks for this many tokens of each answer.
 _ANSWER_TOKENS = 256
 _STATE_BLOCKS = 2  # The state that a step computes, and one that vLLM may keep at a boundary.
 
 
 def blocks_to_leave(engine: Engine, parked: Collection[Any], request: Any, hit_tokens: int) -> int:
-    """For the load of `request` up to `hit_tokens`. `parked` have loads and are not yet running."""
+    """The blocks that must stay free if `request` loads up to `hit_tokens`.
+
+    `parked` are the requests that have a load and are not running yet.
+    """
     admitted = [*engine.running, *parked]
     if not admitted:
         return 0
@@ -37,7 +41,7 @@ def blocks_to_leave(engine: Engine, parked: Collection[Any], request: Any, hit_t
 def blocks_for_prefills(
     engine: Engine, admitted: Collection[Any], request: Any, hit_tokens: int
 ) -> int:
-    """What the `admitted` still need for their prefills, and `request` for its own."""
+    """The blocks that the `admitted` requests and `request` still need for their prefills."""
     blocks = 0
     for manager in engine.block_managers:
         blocks += _growth(

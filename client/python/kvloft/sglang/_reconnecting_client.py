@@ -1,4 +1,4 @@
-"""A way to the daemon that may be down. A thread of its own brings it up."""
+"""A client whose background thread connects and opens the pools whenever the daemon is back."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _RETRY_INTERVAL_S = 0.5
 _REFUSED_RETRY_INTERVAL_S = 10.0
 
 
-class Link:
+class ReconnectingClient:
     """Any thread may call it."""
 
     def __init__(self, settings: Settings, name: str, rank: int, ranks: int) -> None:
@@ -26,18 +26,21 @@ class Link:
         self._name = name
         self._rank, self._ranks = rank, ranks
         self._client: kvloft.Client | None = None
-        self._changed = threading.Condition()  # Guards all below.
+        self._changed = threading.Condition()  # It guards all the fields below.
         self._wanted: tuple[Mapping[str, Pool], Mapping[str, str]] | None = None
         self._opened: dict[str, OpenPool] | None = None
         self._down = False
         self._closed = False
-        self._trouble = ""  # The last one logged.
-        threading.Thread(target=self._run, name="kvloft-link", daemon=True).start()
+        self._last_logged_error = ""  # It is not logged twice in a row.
+        threading.Thread(target=self._run, name="kvloft-connect", daemon=True).start()
 
     def get(
         self, pools: Mapping[str, Pool], changes: Mapping[str, str], wait_s: float
     ) -> dict[str, OpenPool] | None:
-        """None while the daemon is away. It waits only if these pools are yet to be opened."""
+        """Returns the open pools, or None while the daemon is down.
+
+        It waits, for up to `wait_s`, only if these pools or `changes` are new.
+        """
         wanted = pools, changes
         with self._changed:
             if wanted != self._wanted:
@@ -47,13 +50,13 @@ class Link:
                 lambda: self._opened is not None or self._down or self._closed, wait_s
             )
             if self._opened is None:
-                self._down = True  # So that the next call does not wait as well.
+                self._down = True  # The next call then does not wait as well.
             return self._opened if wanted == self._wanted else None
 
     def mark_down(self, reason: object) -> None:
-        """`get` gives nothing until the daemon answers again."""
+        """Makes `get` return None until the daemon answers again."""
         with self._changed:
-            self._note(reason)
+            self._log_once(reason)
             if self._opened is not None:
                 self._opened, self._down = None, True
                 self._changed.notify_all()
@@ -69,10 +72,10 @@ class Link:
         while self._wait_for(lambda: self._wanted is not None and self._opened is None):
             if retry_s := self._try_to_open():
                 self._wait_for(lambda: False, retry_s)
-        self.close()  # A client that was still connecting.
+        self.close()  # This closes a client that was still connecting when `close` was called.
 
     def _wait_for(self, condition: Callable[[], bool], timeout_s: float | None = None) -> bool:
-        """False once the link is closed."""
+        """Waits for the condition, and returns False if the client was closed."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or condition(), timeout_s)
             return not self._closed
@@ -83,9 +86,10 @@ class Link:
         assert wanted is not None
         try:
             opened = self._open(*wanted)
-        except Exception as error:  # Also torch's or the system's: no other thread tries again.
+        # Any error must lead to a retry, since no other thread would make one.
+        except Exception as error:
             with self._changed:
-                self._note(error)
+                self._log_once(error)
                 self._down = True
                 self._changed.notify_all()
             away = isinstance(error, kvloft.Unavailable)
@@ -93,7 +97,7 @@ class Link:
         with self._changed:
             if wanted == self._wanted and not self._closed:
                 logger.info("kvloft: attached to %s", self._settings.address)
-                self._opened, self._down, self._trouble = opened, False, ""
+                self._opened, self._down, self._last_logged_error = opened, False, ""
                 self._changed.notify_all()
         return 0
 
@@ -109,7 +113,7 @@ class Link:
         )
         return {name: OpenPool(pool, client, self._name, changes) for name, pool in pools.items()}
 
-    def _note(self, trouble: object) -> None:
-        if str(trouble) != self._trouble and not self._closed:
-            self._trouble = str(trouble)
-            logger.warning("kvloft: serving without the cache: %s", self._trouble)
+    def _log_once(self, problem: object) -> None:
+        if str(problem) != self._last_logged_error and not self._closed:
+            self._last_logged_error = str(problem)
+            logger.warning("kvloft: serving without the cache: %s", self._last_logged_error)
