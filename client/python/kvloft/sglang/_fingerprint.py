@@ -1,12 +1,15 @@
-"""Everything about the engine, but the tokens and the pool, that decides the bytes of a page."""
+"""Builds the part of the fingerprint that all host pools share: weights, settings and kernels."""
 
 from __future__ import annotations
 
 import os
 import re
+import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import psutil
 import sglang
 from huggingface_hub import try_to_load_from_cache
 from sglang.srt.arg_groups.arg_utils import namespace_of
@@ -14,9 +17,16 @@ from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.runtime_context import get_context
 
 from kvloft import InvalidArgument
-from kvloft._weights import content_id, digest, kernels_field, snapshot_commit, without_origin
+from kvloft._weights import (
+    changed_at_ns,
+    content_id,
+    digest,
+    kernels_field,
+    snapshot_commit,
+    without_origin,
+)
 from kvloft.sglang._kernel_settings import chosen_kernels
-from kvloft.sglang._link import logger
+from kvloft.sglang._reconnecting_client import logger
 from kvloft.sglang._settings import FLAG
 
 # These groups of server arguments count whole, so that one which SGLang adds to them counts too.
@@ -28,7 +38,7 @@ _OTHER_ARGUMENTS = re.compile(
     r"|lora_target_modules|speculative_algorithm|enable_multi_layer_eagle"
     r"|speculative_draft_(attention_backend|kv_cache_dtype|model_quantization|\w+_size)"
 )
-# Where the weights come from and how fast, or what is done with the logits.
+# These do not change the KV: they say where weights come from, or what is done with the logits.
 _IGNORED_ARGUMENTS = re.compile(
     r"model_path|revision|download_dir|\w+_port|(remote_instance_)?weight_(loader|cache)_\w+"
     r"|quantization_param_path|sampling_backend|grammar_backend"
@@ -91,7 +101,7 @@ def fingerprint(weights_id: str) -> dict[str, object]:
 
 
 def weight_updates() -> int:
-    """How many SGLang has recorded: those from disk, and those with a new `weight_version`."""
+    """Counts the updates that SGLang has recorded: from disk, or with a new `weight_version`."""
     return _overrides("model_path", "weight_version")
 
 
@@ -100,7 +110,7 @@ def _overrides(*names: str) -> int:
 
 
 def _weights(arguments: Mapping[str, Any]) -> list[str]:
-    """The model's, and the draft model's."""
+    """Returns the ids of the model's weights and of the draft model's."""
     if arguments["hicache_storage_backend"] != "dynamic" or _overrides("hicache_storage_backend"):
         raise _unknown("the model has, since its files may have changed after the engine's start")
     sources = [name for name in _OTHER_SOURCES if arguments.get(name)]
@@ -121,21 +131,55 @@ def _identify(path: str, revision: str | None, download_dir: str | None) -> str:
         cached = try_to_load_from_cache(path, "config.json", download_dir, revision)
         folder = os.path.dirname(cached) if isinstance(cached, str) else ""
     if commit := snapshot_commit(folder):
-        return f"commit {commit}"
+        has_moved = folder != path and _branch_has_moved(Path(folder), revision or "main")
+        return _unshared_id(path) if has_moved else f"commit {commit}"
     if os.path.exists(path):
         logger.info("kvloft: hashing the weights in %s; set weights_id to skip this", path)
         if content := content_id(path):
-            return f"sha256 {content}"
+            return _if_unchanged(path, f"sha256 {content}")
     raise _unknown(f"{path} has")
 
 
+def _if_unchanged(path: str, content: str) -> str:
+    """Returns `content`, the id of the files at `path`, if they are the ones the engine loaded.
+
+    SGLang creates the backend after it has loaded them, so that is certain only if they are older
+    than the engine. Call it after hashing, so that it also notices a change during the hashing.
+    """
+    return content if changed_at_ns(path) < _launched_at_ns() else _unshared_id(path)
+
+
+def _branch_has_moved(snapshot: Path, branch: str) -> bool:
+    """Whether the engine may have loaded another snapshot than the Hub's cache now names."""
+    has_others = len(list(snapshot.parent.iterdir())) > 1
+    return has_others and changed_at_ns(snapshot.parents[1] / "refs" / branch) >= _launched_at_ns()
+
+
+def _launched_at_ns() -> int:
+    """A time before the engine read any weights. SGLang's launcher puts one into the run's id."""
+    run = re.fullmatch(r"sglang-run-(\d+\.\d+)-\d+", os.environ.get("SGLANG_RUN_ID", ""))
+    return int(1e9 * (float(run[1]) if run else psutil.Process().create_time()))
+
+
+def _unshared_id(path: str) -> str:
+    """A random id, since even the replicas of one run may have loaded different files."""
+    logger.warning(
+        "kvloft: %s has changed since the engine was launched, so this rank shares no pages with "
+        "others until the engine restarts",
+        path,
+    )
+    return f"unknown {uuid.uuid4().hex}"
+
+
 def _additions(arguments: Mapping[str, Any], weights_id: str) -> str:
-    """Small files beside the weights. SGLang keys a start-up adapter by its name and path alone."""
+    """Identifies the adapters and KV scales. SGLang keys an adapter by its name and path alone."""
     paths = [adapter["lora_path"] for adapter in arguments["lora_paths"] or ()]
     paths += filter(None, [arguments["quantization_param_path"]])
     contents = {path: content_id(path) for path in paths}
     for path, content in contents.items():
-        if content is None and not weights_id:
+        if content is not None:
+            contents[path] = _if_unchanged(path, content)
+        elif not weights_id:
             raise _unknown(f"{path} has")
     return digest(contents) if contents else "none"
 
