@@ -1,4 +1,4 @@
-// How a tier tells of the chunks that enter and leave it.
+// How a tier reports the chunks that enter and leave it.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,8 @@ enum class Change : uint8_t {
   kDiscarded,  // Its bytes are wrong, or may be.
   kPurged,
   kExpired,
+  // The tier still has the chunk, but has refused a read of it: see Liveness::kClockInDoubt.
+  kWithheld,
 };
 
 // Called under the tier's lock, which keeps the changes of a chunk in order. So it must be quick,

@@ -87,11 +87,11 @@ Rank::Rank(Cache& cache, const NamespaceSpec& spec, NamespaceId namespace_id, ui
   const std::shared_ptr<EngineMemory> memory = copier.gpu
                                                    ? std::make_shared<GpuMemory>(bytes, copier)
                                                    : BorrowHostMemory(bytes, *copier.workers);
-  memory->KeepUntilUnmapped(words_);
+  memory->OnUnmapped([words = words_] {});  // The words must outlive the last copy.
   memory_ = Must(cache.RegisterMemory(attachment_, namespace_id, memory, layouts, tenant_));
 }
 
-TransferParams Rank::ServePeerRead(uint32_t start, uint32_t end) {
+TransferParams Rank::OfferBlocks(uint32_t start, uint32_t end) {
   std::vector<int32_t> ids;
   for (uint32_t position = start; position < end; ++position) {
     ids.insert(ids.end(), {BlockId(position, 0), BlockId(position, 1)});

@@ -19,19 +19,17 @@
 #include "common/size.h"
 #include "common/status.h"
 #include "common/threads.h"
+#include "server/access/access_options.h"
 #include "server/access/keyring.h"
-#include "server/access/loopback.h"
 #include "server/cache/cache.h"
 #include "server/cli/commands.h"
-#include "server/cli/exit_status.h"
 #include "server/cli/serve/memory_plan.h"
 #include "server/cli/serve/startup.h"
 #include "server/cli/serve/stop_signal.h"
 #include "server/config/retention_schema.h"
 #include "server/metrics/status_json.h"
 #include "server/numa/topology.h"
-#include "server/rpc/grpc_threads.h"
-#include "server/rpc/library_logs.h"
+#include "server/rpc/grpc_compat.h"
 #include "server/rpc/server.h"
 #include "server/transfer/cuda/cuda_ipc.h"
 
@@ -105,7 +103,7 @@ absl::Status Listen(Cache& cache, ThreadPool& workers, RpcOptions options, HttpE
 
 void DrainForAWhile(Cache& cache, const Clock& clock, StopSignal& stop) {
   const absl::Time deadline = clock.Now() + kDrainLimit;
-  if (cache.Drain([&] { return stop.hurry() || clock.Now() >= deadline; })) {
+  if (cache.Drain([&] { return stop.received_twice() || clock.Now() >= deadline; })) {
     stop.SetWorkDone();
   } else {
     LogWarning("stopping before every chunk has reached every tier; to wait for that, run ",
@@ -126,7 +124,7 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   // Before the pool, so that a mistake in a tier leaves no memory taken.
   KVLOFT_ASSIGN_OR_RETURN(const std::vector<std::unique_ptr<Tier>> owned_tiers, OpenTiers(config));
   KVLOFT_ASSIGN_OR_RETURN(const std::unique_ptr<Pool> pool, OpenPool(config));
-  KVLOFT_ASSIGN_OR_RETURN(const uint64_t message_bytes, PlanMemory(*pool));
+  MemoryPlan memory_plan(*pool);
   std::vector<Tier*> tiers(owned_tiers.size());
   std::ranges::transform(owned_tiers, tiers.begin(), &std::unique_ptr<Tier>::get);
 
@@ -139,9 +137,10 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   ThreadPool workers("kvloft-copy", config.threads);
   Cache cache(*pool, tiers, workers, clock,
               {.tiers = config.tiers, .retention = RetentionOf(config)});
-  const std::jthread ticker([&cache, &cuda](const std::stop_token& token) {
+  const std::jthread ticker([&](const std::stop_token& token) {
     for (; !token.stop_requested(); absl::SleepFor(Cache::kTickInterval)) {
       cache.Tick();
+      memory_plan.Tick(clock.Now());
       const absl::Status health = cuda.health();
       if (!health.ok() && metrics != nullptr) metrics->SetBroken(health);
     }
@@ -154,7 +153,7 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
                      .access = config.access,
                      .keyring = &keyring,
                      .cuda = &cuda,
-                     .message_bytes = message_bytes},
+                     .message_bytes = memory_plan.message_bytes()},
                     metrics, stop);
   }
   DrainForAWhile(cache, clock, stop);
