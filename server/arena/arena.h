@@ -190,6 +190,9 @@ class Arena {
   bool MayHoldExpired() const;
   // Withdraws the purged and expired chunks among the next few.
   ListCursor WithdrawDead(uint64_t cursor);
+  // Sets `pin`, which must be empty, to the first untrusted chunk among the next few, if any.
+  // Unlike List and Find, it includes the chunks that are withheld because the clock is in doubt.
+  ListCursor PinNextUntrusted(uint64_t cursor, Pin& pin);
   // Marks every free region that once held data as needing to be zeroed. With `include_pinned` it
   // also marks the unpublished chunks that may hold purged bytes. Their pages are zeroed once they
   // are freed, unless the chunk is published after all.

@@ -241,6 +241,23 @@ TEST(Purge, ErasesBytesThatLieUnderAnotherChunksRecord) {
   EXPECT_EQ(node.TierAt(1).state.chunks, 2U);
 }
 
+TEST(Purge, ErasesBytesUnderTheRecordOfAChunkThatAWrongClockWithholds) {
+  const auto wall = std::make_shared<FakeClock>();
+  wall->Advance(absl::Hours(500'000));
+  Node node(16, {4});
+  node.options.wall_clock = wall;
+  node.options.retention.ttl = absl::Hours(1);
+  node.Restart();
+  Marker other(node, "alice", "qwen");
+  Marker secret(node, "alice", "llama");
+  HideUnderStaleRecords(node, secret, other);
+  wall->Advance(absl::Hours(48));
+  ASSERT_THAT(secret.Traces(), ElementsAre(1));
+  ASSERT_OK(Purge(node, {.name = TagOf("llama")}));
+  EXPECT_THAT(secret.Traces(), IsEmpty());
+  EXPECT_EQ(node.TierAt(1).state.chunks, 2U);
+}
+
 // The pool may be scrubbed before the drive, so no purge would find them there.
 TEST(Purge, BytesUnderAnotherChunksRecordAreNotLeftInThePoolByALoad) {
   Node node(16, {4});

@@ -33,6 +33,16 @@ ListCursor Arena::WithdrawDead(uint64_t cursor) {
   return end < index_.end_number() ? ListCursor(end) : std::nullopt;
 }
 
+ListCursor Arena::PinNextUntrusted(uint64_t cursor, Pin& pin) {
+  MutexLock lock(mutex_);
+  const uint64_t end = std::min<uint64_t>(cursor + kEntriesCheckedAtOnce, index_.end_number());
+  for (; cursor < end && !pin; ++cursor) {
+    ArenaEntry& entry = index_.At(cursor);
+    if (entry.published() && !entry.trusted) pin = NewPin(entry);
+  }
+  return cursor < index_.end_number() ? ListCursor(cursor) : std::nullopt;
+}
+
 void Arena::MarkForErase(bool include_pinned) {
   MutexLock lock(mutex_);
   dirty_regions_.MarkUsedForErase();

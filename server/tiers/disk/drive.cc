@@ -307,13 +307,14 @@ absl::Status Drive::DropStaleRecords() {
   KVLOFT_RETURN_IF_ERROR(OpenZeroingFile());
   KVLOFT_ASSIGN_OR_RETURN(const Mapping buffer, Mapping::Anonymous(kMaxReadBytes));
   for (ListCursor cursor = 0; cursor;) {
-    std::vector<ChunkId> ids;
-    cursor = arena_.List(*cursor, ids);
-    for (const ChunkId& id : ids) {
-      const Pin pin = arena_.Find(id);
-      if (!pin || pin.trusted()) continue;
-      KVLOFT_ASSIGN_OR_RETURN(const bool intact, IsIntact(pin, buffer.bytes()));
-      intact ? pin.Trust() : Discard(id);
+    Pin pin;
+    cursor = arena_.PinNextUntrusted(*cursor, pin);
+    if (!pin) continue;
+    KVLOFT_ASSIGN_OR_RETURN(const bool intact, IsIntact(pin, buffer.bytes()));
+    if (intact) {
+      pin.Trust();
+    } else {
+      arena_.Erase(pin);
     }
   }
   FlushTableWriter();  // The dropped records must be cleared before the boot mark is written.
