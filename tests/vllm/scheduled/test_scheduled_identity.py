@@ -5,6 +5,7 @@ import threading
 from types import SimpleNamespace
 
 import pytest
+import torch
 from daemon import wait_until
 from scheduled_engine import CHUNK_TOKENS, HIT_TOKENS, Image, media_item, new_prompt
 from simulated_models import MODELS
@@ -133,6 +134,17 @@ def test_an_image_whose_content_the_scheduler_cannot_see_bypasses_the_cache(
     prompt = new_prompt()
     start_engine().ask(prompt, images=[CAT])
     assert start_engine().loaded(prompt, images=[DOG]) == 0
+
+
+def test_a_media_item_s_digest_follows_its_values_and_not_their_strides():
+    def digest(value):
+        return _media._content_digest(media_item(pixel_values=value))
+
+    pixels = torch.arange(6.0).view(2, 3)
+    for view in pixels.t(), pixels[1:, 1], pixels[1, 1], pixels[:0]:
+        assert digest(view) == digest(torch.tensor(view.tolist()).view(view.shape))
+    others = [pixels, pixels + 1, pixels.view(3, 2), pixels.view(torch.int32), list(pixels)]
+    assert len(set(map(digest, others))) == len(others)
 
 
 def test_an_engine_that_fetches_the_encoder_s_output_by_uuid_trusts_no_image():

@@ -136,7 +136,8 @@ def _serialized(value: Any) -> Iterator[Any]:
     if isinstance(value, torch.Tensor):
         yield f"{value.dtype} {tuple(value.shape)}\n".encode()
         if value.numel():
-            yield value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+            flat = value.detach().cpu().contiguous().as_strided((value.numel(),), (1,))
+            yield flat.view(torch.uint8).numpy()
     elif isinstance(value, list | tuple):
         yield f"list of {len(value)}\n".encode()
         for each in value:
