@@ -23,7 +23,7 @@ using internal::TransferHandle;
 
 constexpr uint64_t kPageBytes = 4 * kKiB;
 
-// Runs `call` until it needs no more repairs, and gives its last result.
+// Like Connection::Run, for a `call` that returns a value.
 template <typename Call>
 auto Run(Connection& connection, Call call) {
   std::invoke_result_t<Call, Session&> result;
@@ -41,7 +41,7 @@ auto Call(Connection& connection, const Request& request, Deadline deadline) {
              [&](Session& session) { return session.channel().Call(request, deadline); });
 }
 
-// Rounded up, and within what a field can hold.
+// Converts `time` to a count of `unit`, rounded up and clamped to 32 bits.
 uint32_t CountOf(absl::Duration unit, absl::Duration time) {
   return std::clamp<int64_t>(absl::Ceil(time, unit) / unit, 0,
                              std::numeric_limits<uint32_t>::max());
@@ -86,8 +86,9 @@ std::unique_ptr<TransferHandle> StartIn(const OpenedNamespace& opened, const Mem
   if (memory.registration->namespace_id() == opened.id) {
     handle->pending->Start();
   } else {
-    handle->pending->EndUnsent(InvalidArgument("the memory belongs to another namespace than '",
-                                               opened.request.name(), "'; register it here too"));
+    handle->pending->EndWithoutSending(
+        InvalidArgument("the memory belongs to another namespace than '", opened.request.name(),
+                        "'; register it here too"));
   }
   return handle;
 }
@@ -127,9 +128,10 @@ Transfer Hit::Load(const Memory& memory, const Blocks& blocks, LoadOptions optio
                   std::move(options.ready));
   handle->lease = lease_;
   if (std::ranges::all_of(blocks, &std::vector<int32_t>::empty)) {
-    handle->pending->EndUnsent(internal::TransferAnswer{});
+    handle->pending->EndWithoutSending(internal::TransferAnswer{});
   } else if (lease_ == nullptr) {
-    handle->pending->EndUnsent(internal::TransferAnswer{.reason = "the lookup took no lease"});
+    handle->pending->EndWithoutSending(
+        internal::TransferAnswer{.reason = "the lookup took no lease"});
   } else {
     handle->pending->Start();
   }
@@ -148,7 +150,7 @@ absl::StatusOr<HostBuffer> Cache::CreateHostBuffer(uint32_t slots) const {
   if (slots == 0 || slots > std::numeric_limits<int32_t>::max()) {
     return InvalidArgument("a host buffer has 1 to 2147483647 slots, not ", slots);
   }
-  // One region, in which each group's chunks start on a page.
+  // The buffer is one region, in which each group's chunks start at a page boundary.
   std::vector<Layout> layouts;
   uint64_t size_bytes = 0;
   for (const v1::Group& group : namespace_->request.groups()) {
@@ -191,7 +193,7 @@ absl::StatusOr<Memory> Cache::Register(const std::vector<Region>& regions,
 absl::StatusOr<Hit> Cache::Lookup(absl::Span<const Key> keys, const LookupOptions& options) const {
   v1::LookupRequest request;
   request.set_namespace_id(namespace_->id);
-  // The daemon takes a limit of 0 for none.
+  // To the daemon a limit of 0 means no limit, so the chain is cut instead.
   request.set_keys(PackKeys(options.limit == 0U ? keys.subspan(0, options.start) : keys));
   request.set_start(options.start);
   request.set_limit(options.limit.value_or(0));
@@ -201,7 +203,7 @@ absl::StatusOr<Hit> Cache::Lookup(absl::Span<const Key> keys, const LookupOption
   if (options.prefill) Write(*options.prefill, *request.mutable_prefill());
   const Deadline deadline = connection_->NewDeadline();
   const auto lookup = [&](Session& session) -> absl::StatusOr<v1::LookupResponse> {
-    KVLOFT_RETURN_IF_ERROR(session.Reopen(*namespace_, deadline));
+    KVLOFT_RETURN_IF_ERROR(session.EnsureOpen(*namespace_, deadline));
     KVLOFT_ASSIGN_OR_RETURN(*request.mutable_attachment(), session.Attach(deadline));
     return session.channel().Call(request, deadline);
   };
@@ -255,7 +257,7 @@ absl::StatusOr<uint32_t> Cache::Put(absl::Span<const Key> keys,
   first.set_keep_seconds(CountOf(absl::Seconds(1), keep));
   const Deadline deadline = connection_->NewDeadline();
   return Run(*connection_, [&](Session& session) -> absl::StatusOr<uint32_t> {
-    KVLOFT_RETURN_IF_ERROR(session.Reopen(*namespace_, deadline));
+    KVLOFT_RETURN_IF_ERROR(session.EnsureOpen(*namespace_, deadline));
     KVLOFT_ASSIGN_OR_RETURN(const auto response, session.channel().Put(first, chunks, deadline));
     return response.count();
   });
@@ -270,7 +272,7 @@ absl::StatusOr<std::vector<std::string>> Cache::Get(absl::Span<const Key> keys,
   request.set_start(start);
   const Deadline deadline = connection_->NewDeadline();
   return Run(*connection_, [&](Session& session) -> absl::StatusOr<std::vector<std::string>> {
-    KVLOFT_RETURN_IF_ERROR(session.Reopen(*namespace_, deadline));
+    KVLOFT_RETURN_IF_ERROR(session.EnsureOpen(*namespace_, deadline));
     std::vector<std::string> chunks;
     KVLOFT_RETURN_IF_ERROR(session.channel().Get(request, deadline, [&](absl::string_view data) {
       while (!data.empty()) {
@@ -341,7 +343,7 @@ absl::Status Client::Drain(std::optional<absl::Duration> timeout) const {
 }
 
 absl::Status Client::Purge(const PurgeScope& scope, std::optional<absl::Duration> timeout) const {
-  // The daemon takes an empty name for any, which would widen the purge.
+  // To the daemon an empty name matches everything, which would widen the purge.
   if (scope.namespace_name == "" || scope.tenant == "") {
     return InvalidArgument("namespace_name or tenant is empty; give a name, or leave it unset");
   }

@@ -57,7 +57,7 @@ class HostBuffer : public Memory {
     const size_t chunk_bytes = groups_[group].size() / slots_;
     return groups_[group].subspan(slot * chunk_bytes, chunk_bytes);
   }
-  // For a namespace of one group. Of several it gives only the first.
+  // The same for the first group.
   absl::Span<std::byte> operator[](uint32_t slot) const { return chunk(slot); }
 
  private:
@@ -75,10 +75,11 @@ class Hit {
  public:
   // The boundary at which the engine can resume. It equals the lookup's `start` on a miss.
   uint32_t count() const { return count_; }
-  // Where the hit would end if windows and states were held: a good place to store them.
+  // Where the hit would end if its sliding windows and recurrent states were cached too. That is a
+  // good place to store them.
   uint32_t reach() const { return reach_; }
-  // For other ranks to pass to Cache::Load, while this Hit is kept. It travels as the 16 bytes of
-  // view() and LeaseId::FromBytes. Nothing on a miss.
+  // The id that other ranks pass to Cache::Load while this Hit exists, or nothing on a miss. Send
+  // them the 16 bytes of view(), which LeaseId::FromBytes reads.
   std::optional<LeaseId> lease() const;
 
   // Delivers no chunk if the lease has ended.
@@ -111,13 +112,13 @@ class Cache {
   absl::StatusOr<Hit> Lookup(absl::Span<const Key> keys, const LookupOptions& options = {}) const;
   // Starts moving a hit into the pool, without a lease, and returns where it ends.
   absl::StatusOr<uint32_t> Prefetch(absl::Span<const Key> keys, LookupOptions options = {}) const;
-  // Neither waits for the daemon. The blocks are lent to it until the Transfer is done.
+  // Neither waits for the daemon. Leave the blocks alone until the Transfer is done.
   Transfer Store(absl::Span<const Key> keys, const Memory& memory, const Blocks& blocks,
                  StoreOptions options = {}) const;
   Transfer Load(LeaseId lease, const Memory& memory, const Blocks& blocks,
                 LoadOptions options = {}) const;
 
-  // With the bytes inline, also over TCP, for a namespace of one group that needs every chunk.
+  // These carry the bytes in the call, so they work over TCP. They need one group without a window.
   // Put returns how many of `chunks`, the first of which is at `start`, are now held. Get returns
   // the chunks that are held from `start` on.
   absl::StatusOr<uint32_t> Put(absl::Span<const Key> keys, absl::Span<const std::string> chunks,

@@ -27,7 +27,7 @@ struct ConnectOptions {
   Credentials credentials;
 };
 
-// Layers that share a chunk size and a need.
+// Layers that have the same chunk size and the same window.
 struct Group {
   uint64_t chunk_bytes = 0;
   // How many chunks before a boundary it needs: 0 for all, 1 for a recurrent state.

@@ -88,10 +88,11 @@ absl::StatusOr<UniqueFd> ConnectUnix(const std::string& path) {
   return absl::UnavailableError(std::generic_category().message(errno));
 }
 
-// A call on the completion queue, which is its own tag and has one step outstanding at a time.
+// An asynchronous call. Its address is its tag on the completion queue, where it has one step
+// outstanding at a time.
 struct Operation {
   virtual ~Operation() = default;
-  // Whether it has started another step.
+  // Handles the completion of a step. Returns whether it has started another.
   virtual bool Proceed(bool ok) = 0;
   void* tag() { return this; }
 
@@ -151,7 +152,7 @@ CancelCall Canceller(const std::shared_ptr<Operation>& operation) {
 }  // namespace
 
 struct Poller::Queue {
-  // False once the poller is stopping, when the operation must not start.
+  // Returns false if the poller is stopping. The operation must not start then.
   bool Add(const std::shared_ptr<Operation>& operation) {
     MutexLock lock(mutex);
     if (!stopping) operations.emplace(operation.get(), operation);
@@ -173,7 +174,8 @@ struct Poller::Queue {
 
   void Proceed(Operation& operation, bool ok) {
     if (operation.Proceed(ok)) return;
-    // Destroyed outside the lock, because what its callback holds may start a call as it goes.
+    // The operation is destroyed outside the lock, because its callback may hold an object whose
+    // destructor starts a call.
     std::shared_ptr<Operation> ended;
     MutexLock lock(mutex);
     ended = std::move(operations.extract(&operation).mapped());
@@ -199,15 +201,15 @@ Poller::~Poller() {
     MutexLock lock(queue_->mutex);
     queue_->stopping = true;
     for (const auto& entry : queue_->operations) entry.first->context.TryCancel();
-    queue_->watchdog.CutAll();
+    queue_->watchdog.ShutDownAll();
     while (!queue_->operations.empty()) queue_->emptied.Wait(queue_->mutex);
   }
   queue_->completions.Shutdown();
   queue_->thread.join();
 }
 
-struct Channel::Link {
-  Link(Poller::Queue& queue, const std::shared_ptr<grpc::Channel>& channel,
+struct Channel::Impl {
+  Impl(Poller::Queue& queue, const std::shared_ptr<grpc::Channel>& channel,
        std::shared_ptr<const UniqueFd> socket, const std::string& token_file)
       : queue(queue),
         cache(channel),
@@ -215,7 +217,7 @@ struct Channel::Link {
         socket(std::move(socket)),
         tokens(token_file) {}
 
-  // Keep the result until the call has ended.
+  // Sets the call's token and deadline. The caller holds the result until the call has ended.
   Watchdog::Watch Prepare(grpc::ClientContext& context, Deadline deadline) {
     AddToken(tokens, context);
     context.set_deadline(After(deadline.left()));
@@ -273,66 +275,66 @@ absl::StatusOr<std::unique_ptr<Channel>> Channel::Open(Poller& poller, const Add
     KVLOFT_ASSIGN_OR_RETURN(channel, TcpChannel(address.target, credentials, timeout));
   }
   return absl::WrapUnique(
-      new Channel(std::make_unique<Link>(*poller.queue_, channel, socket, credentials.token_file)));
+      new Channel(std::make_unique<Impl>(*poller.queue_, channel, socket, credentials.token_file)));
 }
 
-Channel::Channel(std::unique_ptr<Link> link) : link_(std::move(link)) {}
+Channel::Channel(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 Channel::~Channel() = default;
 
-std::string Channel::Token() { return link_->tokens.Current(); }
+std::string Channel::Token() { return impl_->tokens.Current(); }
 
 absl::StatusOr<v1::OpenNamespaceResponse> Channel::Call(const v1::OpenNamespaceRequest& request,
                                                         Deadline deadline) {
-  return link_->Call(link_->cache, &CacheStub::OpenNamespace, request, deadline);
+  return impl_->Call(impl_->cache, &CacheStub::OpenNamespace, request, deadline);
 }
 
 absl::StatusOr<v1::RegisterMemoryResponse> Channel::Call(const v1::RegisterMemoryRequest& request,
                                                          Deadline deadline) {
-  return link_->Call(link_->cache, &CacheStub::RegisterMemory, request, deadline);
+  return impl_->Call(impl_->cache, &CacheStub::RegisterMemory, request, deadline);
 }
 
 absl::StatusOr<v1::UnregisterMemoryResponse> Channel::Call(
     const v1::UnregisterMemoryRequest& request, Deadline deadline) {
-  return link_->Call(link_->cache, &CacheStub::UnregisterMemory, request, deadline);
+  return impl_->Call(impl_->cache, &CacheStub::UnregisterMemory, request, deadline);
 }
 
 absl::StatusOr<v1::LookupResponse> Channel::Call(const v1::LookupRequest& request,
                                                  Deadline deadline) {
-  return link_->Call(link_->cache, &CacheStub::Lookup, request, deadline);
+  return impl_->Call(impl_->cache, &CacheStub::Lookup, request, deadline);
 }
 
 absl::StatusOr<v1::ReleaseResponse> Channel::Call(const v1::ReleaseRequest& request,
                                                   Deadline deadline) {
-  return link_->Call(link_->cache, &CacheStub::Release, request, deadline);
+  return impl_->Call(impl_->cache, &CacheStub::Release, request, deadline);
 }
 
 absl::StatusOr<v1::StatusResponse> Channel::Call(const v1::StatusRequest& request,
                                                  Deadline deadline) {
-  return link_->Call(link_->admin, &v1::Admin::Stub::Status, request, deadline);
+  return impl_->Call(impl_->admin, &v1::Admin::Stub::Status, request, deadline);
 }
 
 absl::StatusOr<v1::DrainResponse> Channel::Call(const v1::DrainRequest& request,
                                                 Deadline deadline) {
-  return link_->Call(link_->admin, &v1::Admin::Stub::Drain, request, deadline);
+  return impl_->Call(impl_->admin, &v1::Admin::Stub::Drain, request, deadline);
 }
 
 absl::StatusOr<v1::PurgeResponse> Channel::Call(const v1::PurgeRequest& request,
                                                 Deadline deadline) {
-  return link_->Call(link_->admin, &v1::Admin::Stub::Purge, request, deadline);
+  return impl_->Call(impl_->admin, &v1::Admin::Stub::Purge, request, deadline);
 }
 
 absl::StatusOr<v1::RetireResponse> Channel::Call(const v1::RetireRequest& request,
                                                  Deadline deadline) {
-  return link_->Call(link_->admin, &v1::Admin::Stub::Retire, request, deadline);
+  return impl_->Call(impl_->admin, &v1::Admin::Stub::Retire, request, deadline);
 }
 
 absl::StatusOr<v1::PutResponse> Channel::Put(v1::PutRequest first,
                                              absl::Span<const std::string> chunks,
                                              Deadline deadline) {
   grpc::ClientContext context;
-  const Watchdog::Watch watch = link_->Prepare(context, deadline);
+  const Watchdog::Watch watch = impl_->Prepare(context, deadline);
   v1::PutResponse response;
-  const auto writer = link_->cache.Put(&context, &response);
+  const auto writer = impl_->cache.Put(&context, &response);
   v1::PutRequest message = std::move(first);
   bool open = true;
   for (absl::string_view rest : chunks) {
@@ -354,8 +356,8 @@ absl::StatusOr<v1::PutResponse> Channel::Put(v1::PutRequest first,
 absl::Status Channel::Get(const v1::GetRequest& request, Deadline deadline,
                           absl::FunctionRef<void(absl::string_view)> on_data) {
   grpc::ClientContext context;
-  const Watchdog::Watch watch = link_->Prepare(context, deadline);
-  const auto reader = link_->cache.Get(&context, request);
+  const Watchdog::Watch watch = impl_->Prepare(context, deadline);
+  const auto reader = impl_->cache.Get(&context, request);
   v1::GetResponse message;
   while (reader->Read(&message)) on_data(message.data());
   return FromGrpc(reader->Finish());
@@ -365,30 +367,30 @@ CancelCall Channel::Attach(const v1::AttachRequest& request,
                            absl::AnyInvocable<void(absl::StatusOr<v1::AttachResponse>)> on_event) {
   const auto call = std::make_shared<AttachOperation>();
   call->on_event = std::move(on_event);
-  AddToken(link_->tokens, call->context);
-  call->watch.emplace(link_->queue.watchdog, link_->socket, Deadline(absl::InfiniteDuration()));
-  if (link_->queue.Add(call)) {
+  AddToken(impl_->tokens, call->context);
+  call->watch.emplace(impl_->queue.watchdog, impl_->socket, Deadline(absl::InfiniteDuration()));
+  if (impl_->queue.Add(call)) {
     call->reader =
-        link_->cache.PrepareAsyncAttach(&call->context, request, &link_->queue.completions);
+        impl_->cache.PrepareAsyncAttach(&call->context, request, &impl_->queue.completions);
     call->reader->StartCall(call->tag());
   }
   return Canceller(call);
 }
 
 CancelCall Channel::Start(const v1::LoadRequest& request, Deadline deadline, OnAnswer on_answer) {
-  return link_->Start(&CacheStub::PrepareAsyncLoad, request, deadline, std::move(on_answer));
+  return impl_->Start(&CacheStub::PrepareAsyncLoad, request, deadline, std::move(on_answer));
 }
 
 CancelCall Channel::Start(const v1::StoreRequest& request, Deadline deadline, OnAnswer on_answer) {
-  return link_->Start(&CacheStub::PrepareAsyncStore, request, deadline, std::move(on_answer));
+  return impl_->Start(&CacheStub::PrepareAsyncStore, request, deadline, std::move(on_answer));
 }
 
 void Channel::Send(const v1::ReleaseRequest& request, Deadline deadline) {
-  link_->Start(&CacheStub::PrepareAsyncRelease, request, deadline, nullptr);
+  impl_->Start(&CacheStub::PrepareAsyncRelease, request, deadline, nullptr);
 }
 
 void Channel::Send(const v1::UnregisterMemoryRequest& request, Deadline deadline) {
-  link_->Start(&CacheStub::PrepareAsyncUnregisterMemory, request, deadline, nullptr);
+  impl_->Start(&CacheStub::PrepareAsyncUnregisterMemory, request, deadline, nullptr);
 }
 
 }  // namespace kvloft::client::internal

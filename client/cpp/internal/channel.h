@@ -1,4 +1,5 @@
-// All of the library's gRPC: blocking calls and one completion queue. Any thread may call it.
+// Makes the library's gRPC calls, either blocking or through one completion queue. No other part of
+// the library includes gRPC. Any thread may call it.
 #pragma once
 
 #include <functional>
@@ -16,13 +17,14 @@
 
 namespace kvloft::client::internal {
 
-// The thread on which the callbacks of a client's channels run. They must not wait.
+// Runs the completion queue of a client's channels on one thread. Their callbacks run on that
+// thread, and must not block.
 class Poller {
  public:
   struct Queue;
 
   Poller();
-  // Cancels the calls under way and waits for their callbacks. Not for a callback to run.
+  // Cancels the calls under way and waits for their callbacks, so a callback must not destroy it.
   ~Poller();
 
  private:
@@ -30,7 +32,7 @@ class Poller {
   const std::unique_ptr<Queue> queue_;
 };
 
-// Ends a call early. Harmless once the call has ended.
+// Cancels a call. It does nothing if the call has ended.
 using CancelCall = std::function<void()>;
 
 struct TransferAnswer {
@@ -39,17 +41,18 @@ struct TransferAnswer {
 };
 using OnAnswer = absl::AnyInvocable<void(absl::StatusOr<TransferAnswer>)>;
 
-// One connection, shared with no other channel. So a new channel connects at once, where an old one
-// would sit out gRPC's backoff. Every failure of the connection is Unavailable.
+// One connection to the daemon. It shares no gRPC subchannel with other channels, so a new channel
+// connects at once and does not inherit the reconnection backoff of an old one. Every failure of
+// the connection is reported as Unavailable.
 class Channel {
  public:
-  // Never waits. A connection that takes no bytes for `timeout` counts as failed.
+  // Does not block. A connection that accepts no bytes for `timeout` counts as failed.
   static absl::StatusOr<std::unique_ptr<Channel>> Open(Poller& poller, const Address& address,
                                                        const Credentials& credentials,
                                                        absl::Duration timeout);
   ~Channel();
 
-  // What each call carries, or empty.
+  // Returns the bearer token that each call carries, or an empty string.
   std::string Token();
 
   absl::StatusOr<v1::OpenNamespaceResponse> Call(const v1::OpenNamespaceRequest&, Deadline);
@@ -67,21 +70,22 @@ class Channel {
   absl::Status Get(const v1::GetRequest& request, Deadline deadline,
                    absl::FunctionRef<void(absl::string_view)> on_data);
 
-  // `on_event` runs with the daemon's greeting, if it comes, and then once with the stream's end.
+  // Opens the Attach stream. `on_event` runs with the daemon's response, if one comes, and then
+  // once with the error that ended the stream.
   CancelCall Attach(const v1::AttachRequest& request,
                     absl::AnyInvocable<void(absl::StatusOr<v1::AttachResponse>)> on_event);
   CancelCall Start(const v1::LoadRequest& request, Deadline deadline, OnAnswer on_answer);
   CancelCall Start(const v1::StoreRequest& request, Deadline deadline, OnAnswer on_answer);
-  // Nobody hears the answer.
+  // These start the call and ignore its result.
   void Send(const v1::ReleaseRequest& request, Deadline deadline);
   void Send(const v1::UnregisterMemoryRequest& request, Deadline deadline);
 
  private:
-  struct Link;
+  struct Impl;
 
-  explicit Channel(std::unique_ptr<Link> link);
+  explicit Channel(std::unique_ptr<Impl> impl);
 
-  const std::unique_ptr<Link> link_;
+  const std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace kvloft::client::internal

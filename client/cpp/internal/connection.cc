@@ -7,7 +7,8 @@
 namespace kvloft::client::internal {
 namespace {
 
-// One to find the session stale, one after the cheap repair, and one on a new session.
+// The first attempt finds that the session is stale, the second follows the reopening of its
+// namespaces, and the third uses a new session.
 constexpr int kAttempts = 3;
 
 }  // namespace
@@ -24,7 +25,7 @@ absl::StatusOr<std::shared_ptr<Session>> Connection::session() {
   return session_;
 }
 
-void Connection::Retire(const Session& session) {
+void Connection::DropSession(const Session& session) {
   MutexLock lock(mutex_);
   if (session_.get() == &session) session_ = nullptr;
 }
@@ -41,12 +42,13 @@ bool Connection::Recover(Session& session, const absl::Status& error, int attemp
   if (absl::IsNotFound(error) && attempt == 0) {
     // The daemon may only have forgotten an idle namespace. A new session would end the leases and
     // the registrations of other threads.
-    session.ForgetNamespaces();
+    session.ClearOpenNamespaces();
   } else if (absl::IsNotFound(error) || absl::IsUnavailable(error)) {
-    Retire(session);
+    DropSession(session);
   } else {
-    // A machine that went down sends no reset, and without an attachment there is nothing to lose.
-    if (absl::IsDeadlineExceeded(error) && !session.attaching()) Retire(session);
+    // A machine that went down sends no TCP reset, so a timeout may mean a dead connection. A
+    // session without an attachment has no leases or registrations, and is cheap to replace.
+    if (absl::IsDeadlineExceeded(error) && !session.attaching()) DropSession(session);
     return false;
   }
   return attempt + 1 < kAttempts;
@@ -54,7 +56,7 @@ bool Connection::Recover(Session& session, const absl::Status& error, int attemp
 
 absl::Status Connection::Explain(const absl::Status& error) const {
   if (absl::IsUnavailable(error) || absl::IsNotFound(error)) {
-    // gRPC puts the system's own words last, after its account of the attempts.
+    // gRPC's message describes its attempts to connect, and ends with the system's error.
     absl::string_view cause = error.message();
     if (const size_t last = cause.rfind(": "); last != absl::string_view::npos) {
       if (cause.find("last error") != absl::string_view::npos) cause.remove_prefix(last + 2);

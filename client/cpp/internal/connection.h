@@ -1,5 +1,6 @@
-// A client's way to the daemon, across its restarts: it replaces the session when that breaks. Any
-// thread may call it. Only the caller's objects own it, so it never dies on one of its own threads.
+// A client's connection to the daemon, which survives restarts of the daemon by replacing its
+// Session when that breaks. Any thread may call it. Only the application's objects own it, so it is
+// never destroyed on one of its own threads.
 #pragma once
 
 #include <atomic>
@@ -20,22 +21,23 @@ class Connection {
   absl::Duration timeout() const { return options_.timeout; }
   Deadline NewDeadline() const { return Deadline(options_.timeout); }
 
-  // Never waits. Unavailable if it can tell at once that no daemon listens.
+  // Returns the current session, or a new one if that has ended. It does not block, and returns
+  // Unavailable if it can tell at once that no daemon listens.
   absl::StatusOr<std::shared_ptr<Session>> session();
 
-  // Runs `call`, and again on a repaired session for as long as that may help.
+  // Runs `call`, and retries it after each error that Recover can repair.
   absl::Status Run(absl::FunctionRef<absl::Status(Session&)> call);
-  // Repairs what `error` shows to be broken, and says whether to try again. `attempt` is from 0.
+  // Repairs what `error` shows to be broken, and returns whether to retry. Attempts count from 0.
   bool Recover(Session& session, const absl::Status& error, int attempt);
   // Adds the address and the remedy to an error of the connection.
   absl::Status Explain(const absl::Status& error) const;
 
-  // Runs `task` on the one thread that may wait for the daemon on behalf of transfers.
-  // ResourceExhausted if too many are waiting for it.
+  // Runs `task` on the one thread that may block on the daemon on behalf of transfers. Returns
+  // ResourceExhausted if too many tasks are queued.
   absl::Status Defer(ThreadPool::Task task);
 
  private:
-  void Retire(const Session& session);
+  void DropSession(const Session& session);
 
   const Address address_;
   const ConnectOptions options_;

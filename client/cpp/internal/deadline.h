@@ -1,4 +1,4 @@
-// The moment at which a call gives up, on a clock that never steps.
+// The time at which a call times out, on the monotonic clock. It is a plain value.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@ namespace kvloft::client::internal {
 
 class Deadline {
  public:
-  // A year stands in for ever, because the waits underneath need a finite time.
+  // The timeout is capped at a year, because condition variables and gRPC need a finite time.
   explicit Deadline(absl::Duration timeout)
       : at_(SteadyClock().Now() + std::min(timeout, absl::Hours(24 * 365))) {}
 

@@ -1,4 +1,5 @@
-// The client's side of an attachment's fence page; see docs/protocol.md. Any thread may call it.
+// The client's side of the fence page, the shared memory through which a client revokes a transfer
+// even from a frozen daemon. common/fence.h explains the protocol. Any thread may call it.
 #pragma once
 
 #include <cstdint>
@@ -23,15 +24,16 @@ class Fence {
   const FencePage page_;
   const UniqueFd daemon_;
   Mutex mutex_;
-  // Those that no ticket holds. One whose ticket was dropped under a claim may still be claimed.
+  // The slots that no ticket holds. The daemon may still have a claim on one, if it was copying
+  // when the ticket was destroyed. Issue skips such a slot.
   std::deque<uint32_t> idle_slots_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_generation_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
-// The daemon's permission to carry out one transfer. It is revoked when the ticket goes.
+// The daemon's permission to carry out one transfer. The destructor revokes it.
 class FenceTicket {
  public:
-  // ResourceExhausted if every slot is taken.
+  // Returns ResourceExhausted if every slot is taken.
   static absl::StatusOr<FenceTicket> Issue(std::shared_ptr<Fence> fence);
 
   FenceTicket(FenceTicket&&) noexcept = default;
@@ -40,8 +42,8 @@ class FenceTicket {
   uint32_t slot() const { return slot_; }
   uint64_t generation() const { return generation_; }
 
-  // Takes the permission back. Returns whether the daemon is done writing under it; if not, ask
-  // again later.
+  // Revokes the permission. Returns false while the daemon may still be writing to the transfer's
+  // blocks, in which case the caller polls it.
   bool Revoke() const;
 
  private:

@@ -1,4 +1,5 @@
-// What the public objects hold. Each keeps the connection alive for longer than its other parts.
+// The state behind the public Memory, Hit and Transfer. Any thread may call it. Each handle
+// declares its connection first, so that the connection outlives the other members.
 #pragma once
 
 #include <atomic>
@@ -50,7 +51,8 @@ class LeaseHandle {
 };
 
 struct TransferHandle {
-  // The library's threads may hold `pending` for longer, and leave a transfer alone once it ended.
+  // The library's threads may hold `pending` for longer than this handle. They do not use the
+  // connection once the transfer has ended, so it is ended here.
   ~TransferHandle() {
     pending->Cancel();
     pending->Wait().IgnoreError();

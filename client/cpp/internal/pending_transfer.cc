@@ -10,7 +10,8 @@
 namespace kvloft::client::internal {
 namespace {
 
-// A running daemon finishes the batch that it has claimed, and a killed one exits, within this.
+// How long Wait polls for a claim to end. Within this time a running daemon finishes the batch that
+// it has claimed, and a killed one exits.
 constexpr absl::Duration kClaimGrace = absl::Milliseconds(250);
 // Neither a claim nor a caller's `ready` can wake a thread, so both are polled.
 constexpr absl::Duration kClaimPollInterval = absl::Milliseconds(1);
@@ -37,8 +38,8 @@ PendingTransfer::PendingTransfer(Connection& connection, std::shared_ptr<Registr
 
 void PendingTransfer::Start() {
   const absl::StatusOr<std::shared_ptr<Session>> session = connection_.session();
-  if (!session.ok()) return EndUnsent(session.status());
-  const std::optional<Binding> binding = registration_->Bound(*session);
+  if (!session.ok()) return EndWithoutSending(session.status());
+  const std::optional<Binding> binding = registration_->FindBinding(*session);
   MutexLock lock(mutex_);
   if (binding && !ready_) {
     Send(*session, *binding);
@@ -47,7 +48,7 @@ void PendingTransfer::Start() {
   }
 }
 
-void PendingTransfer::EndUnsent(absl::StatusOr<TransferAnswer> outcome) {
+void PendingTransfer::EndWithoutSending(absl::StatusOr<TransferAnswer> outcome) {
   MutexLock lock(mutex_);
   if (!outcome_) End(std::move(outcome));
 }
@@ -57,8 +58,9 @@ void PendingTransfer::Defer() {
   if (!status.ok()) End(status);
 }
 
-// Whether to send now. If the blocks are not ready, it queues up again behind the other transfers.
-bool PendingTransfer::ReadyToSend() {
+// Returns whether to send now. If the blocks are not ready, the transfer queues up again behind the
+// others.
+bool PendingTransfer::CheckReadyOrRequeue() {
   {
     MutexLock lock(mutex_);
     if (Ended()) return false;
@@ -71,16 +73,16 @@ bool PendingTransfer::ReadyToSend() {
 }
 
 void PendingTransfer::Prepare() {
-  if (!ReadyToSend()) return;
+  if (!CheckReadyOrRequeue()) return;
   const absl::StatusOr<std::shared_ptr<Session>> session = connection_.session();
-  if (!session.ok()) return EndUnsent(session.status());
+  if (!session.ok()) return EndWithoutSending(session.status());
   const absl::StatusOr<Binding> binding = registration_->Bind(*session, deadline_);
   MutexLock lock(mutex_);
   if (Ended()) return;
   if (binding.ok()) {
     Send(*session, *binding);
   } else {
-    Answered(**session, binding.status());
+    HandleAnswer(**session, binding.status());
   }
 }
 
@@ -90,7 +92,7 @@ void PendingTransfer::Send(const std::shared_ptr<Session>& session, const Bindin
   const FenceTicket& ticket = ticket_.emplace(*std::move(issued));
   OnAnswer on_answer = [self = shared_from_this(), session](absl::StatusOr<TransferAnswer> answer) {
     MutexLock lock(self->mutex_);
-    if (!self->outcome_) self->Answered(*session, std::move(answer));
+    if (!self->outcome_) self->HandleAnswer(*session, std::move(answer));
   };
   cancel_call_ = std::visit(
       [&](auto& request) {
@@ -103,13 +105,14 @@ void PendingTransfer::Send(const std::shared_ptr<Session>& session, const Bindin
       request_);
 }
 
-void PendingTransfer::Answered(Session& session, absl::StatusOr<TransferAnswer> answer) {
+void PendingTransfer::HandleAnswer(Session& session, absl::StatusOr<TransferAnswer> answer) {
   cancel_call_ = nullptr;
   if (answer.ok()) {
     ticket_.reset();
     return End(std::move(answer));
   }
-  // A status does not tell who made it, the daemon or gRPC, so every error is fenced.
+  // The error may come from gRPC while the daemon is still copying, so the ticket is always
+  // revoked.
   const bool blocks_free = Revoke();
   if (connection_.Recover(session, answer.status(), attempt_++) && blocks_free) return Defer();
   End(connection_.Explain(answer.status()));

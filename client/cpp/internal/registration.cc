@@ -129,7 +129,7 @@ Registration::~Registration() {
   }
 }
 
-std::optional<Binding> Registration::Bound(const std::shared_ptr<Session>& session) {
+std::optional<Binding> Registration::FindBinding(const std::shared_ptr<Session>& session) {
   MutexLock lock(mutex_);
   if (session_.lock() != session) return std::nullopt;
   return binding_;
@@ -143,8 +143,8 @@ absl::StatusOr<Binding> Registration::Bind(const std::shared_ptr<Session>& sessi
     owned = descriptors_;
   }
   if (owned == nullptr) return Unregistered();
-  KVLOFT_RETURN_IF_ERROR(session->Reopen(*namespace_, deadline));
-  if (std::optional<Binding> bound = Bound(session)) return *std::move(bound);
+  KVLOFT_RETURN_IF_ERROR(session->EnsureOpen(*namespace_, deadline));
+  if (std::optional<Binding> bound = FindBinding(session)) return *std::move(bound);
 
   Binding binding;
   KVLOFT_ASSIGN_OR_RETURN(binding.attachment, session->Attach(deadline));

@@ -1,5 +1,5 @@
-// A rank's memory and layouts, with all that it takes to register them again after a restart. Any
-// thread may call it.
+// Holds a rank's memory regions, layouts and descriptors, so that they can be registered again
+// after the daemon restarts. Any thread may call it.
 #pragma once
 
 #include <memory>
@@ -12,7 +12,7 @@
 
 namespace kvloft::client::internal {
 
-// What a transfer names in one session.
+// The ids under which one session knows the memory, and that session's fence page.
 struct Binding {
   std::string attachment;
   uint64_t memory = 0;
@@ -32,11 +32,11 @@ class Registration {
 
   const std::string& namespace_id() const { return namespace_->id; }
 
-  // Never waits. Nothing unless it is registered in `session`.
-  std::optional<Binding> Bound(const std::shared_ptr<Session>& session);
-  // Registers it unless it is bound already. For one thread at a time.
+  // Returns nothing unless the memory is registered in `session`. It does not block.
+  std::optional<Binding> FindBinding(const std::shared_ptr<Session>& session);
+  // Registers the memory in `session` if necessary. Only one thread may call it at a time.
   absl::StatusOr<Binding> Bind(const std::shared_ptr<Session>& session, Deadline deadline);
-  // For good: Bind fails afterwards, and the descriptors are closed.
+  // Unregisters the memory and closes the descriptors. Bind fails afterwards.
   absl::Status Unregister(Deadline deadline);
 
  private:
@@ -48,7 +48,7 @@ class Registration {
   const absl::Duration timeout_;
   v1::RegisterMemoryRequest request_;
   Mutex mutex_;
-  // Null once it is unregistered: an open descriptor keeps GPU memory allocated.
+  // Unregister sets it to null, because an open descriptor keeps GPU memory allocated.
   std::shared_ptr<std::vector<UniqueFd>> descriptors_ ABSL_GUARDED_BY(mutex_) =
       std::make_shared<std::vector<UniqueFd>>();
   std::weak_ptr<Session> session_ ABSL_GUARDED_BY(mutex_);

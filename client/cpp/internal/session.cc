@@ -9,7 +9,7 @@
 namespace kvloft::client::internal {
 namespace {
 
-// As many as the daemon keeps.
+// This equals the daemon's own limit.
 constexpr size_t kMaxOpenNamespaces = 1024;
 constexpr int kRefusalWaitMs = 100;
 
@@ -125,7 +125,7 @@ absl::StatusOr<std::shared_ptr<Fence>> Session::OpenFence(Deadline deadline) {
   return fence_;
 }
 
-absl::Status Session::Reopen(const OpenedNamespace& opened, Deadline deadline) {
+absl::Status Session::EnsureOpen(const OpenedNamespace& opened, Deadline deadline) {
   {
     MutexLock lock(mutex_);
     if (open_namespaces_.contains(opened.id)) return absl::OkStatus();
@@ -137,7 +137,7 @@ absl::Status Session::Reopen(const OpenedNamespace& opened, Deadline deadline) {
   return absl::OkStatus();
 }
 
-void Session::ForgetNamespaces() {
+void Session::ClearOpenNamespaces() {
   MutexLock lock(mutex_);
   open_namespaces_.clear();
 }

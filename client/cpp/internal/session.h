@@ -1,5 +1,5 @@
-// What a client has with one run of the daemon: a channel and, from when they are first needed, an
-// attachment, its fence page and the open namespaces. Any thread may call it.
+// A client's state with one daemon process: a channel, an attachment, its fence page and the open
+// namespaces. All but the channel are created at first use. Any thread may call it.
 #pragma once
 
 #include <memory>
@@ -16,7 +16,7 @@
 
 namespace kvloft::client::internal {
 
-// A namespace's id is the same on every run of the daemon, but each run must be told of it.
+// A namespace's id survives a restart of the daemon, but the namespace must be opened again.
 struct OpenedNamespace {
   v1::OpenNamespaceRequest request;
   std::string id;
@@ -37,11 +37,11 @@ class Session : public std::enable_shared_from_this<Session> {
   // Each of these calls the daemon only the first time.
   absl::StatusOr<std::string> Attach(Deadline deadline);
   absl::StatusOr<std::shared_ptr<Fence>> OpenFence(Deadline deadline);
-  absl::Status Reopen(const OpenedNamespace& opened, Deadline deadline);
-  // For when the daemon may have forgotten a namespace.
-  void ForgetNamespaces();
+  absl::Status EnsureOpen(const OpenedNamespace& opened, Deadline deadline);
+  // Makes EnsureOpen call the daemon again, which may have evicted an idle namespace.
+  void ClearOpenNamespaces();
 
-  // Through the descriptor socket if there are descriptors. Returns the memory's id.
+  // Registers memory and returns its id. It uses the descriptor socket if there are descriptors.
   absl::StatusOr<uint64_t> Register(const v1::RegisterMemoryRequest& request,
                                     absl::Span<const int> descriptors, Deadline deadline);
 

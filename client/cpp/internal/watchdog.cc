@@ -27,7 +27,7 @@ void Watchdog::Sweep() {
   }
 }
 
-void Watchdog::CutAll() {
+void Watchdog::ShutDownAll() {
   MutexLock lock(mutex_);
   for (const Watch* watch : watches_) shutdown(watch->socket_->get(), SHUT_RDWR);
 }

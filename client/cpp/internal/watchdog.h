@@ -16,7 +16,7 @@ class Watchdog {
  public:
   static constexpr absl::Duration kSweepInterval = absl::Milliseconds(100);
 
-  // Exists for as long as a call is under way. With no socket it does nothing.
+  // Registers one call with the watchdog until it is destroyed. It does nothing without a socket.
   class Watch {
    public:
     Watch(Watchdog& watchdog, std::shared_ptr<const UniqueFd> socket, Deadline deadline);
@@ -34,8 +34,8 @@ class Watchdog {
 
   // Shuts down each socket that is full and has a call past its deadline.
   void Sweep();
-  // Shuts down each socket that has a call.
-  void CutAll();
+  // Shuts down each socket that has a call under way.
+  void ShutDownAll();
 
  private:
   Mutex mutex_;
