@@ -25,6 +25,15 @@ def stored(cache, count, seed=0):
     return keys
 
 
+def prepare(client):
+    """Stores two chunks, and copies them into the first two of a buffer's four slots."""
+    cache = open_cache(client)
+    keys, buffer = stored(cache, 2), cache.host_buffer(4)
+    buffer[0], buffer[1] = map(chunk, keys)
+    client.drain()
+    return client, cache, buffer, keys
+
+
 def holds(buffer, slots, keys):
     return all(
         bytes(buffer[slot]) == chunk(key, len(buffer[slot]))

@@ -1,0 +1,5 @@
+add_executable(client_driver driver.cc)
+target_link_libraries(client_driver PRIVATE kvloft_client)
+if(NOT KVLOFT_SANITIZE)
+  target_compile_options(client_driver PRIVATE -O0)
+endif()
