@@ -37,7 +37,7 @@ absl::Status OutOfSpaceError(const std::string& folder, uint64_t size_bytes) {
   return absl::ResourceExhaustedError(absl::StrCat(error.message(), "; lower --size"));
 }
 
-// The memory of the piece that begins `at` bytes into the move.
+// Returns the memory for the piece that begins `at` bytes into the move.
 Bytes PieceAt(const BareFile::Move& move, uint64_t at) {
   const uint64_t pieces = move.memory.size() / move.piece_bytes;
   return move.memory.subspan(at / move.piece_bytes % pieces * move.piece_bytes,
@@ -68,7 +68,7 @@ absl::StatusOr<absl::Duration> ParseFio(const std::string& output, uint64_t size
   return absl::UnknownError("fio reported no bandwidth: " + output.substr(0, 200));
 }
 
-// `files` are the options that say what it reads.
+// `files` holds the fio options that say what to read.
 absl::StatusOr<absl::Duration> RunFio(const std::vector<std::string>& files, bool has_uring,
                                       uint64_t size_bytes, uint64_t piece_bytes, uint32_t depth) {
   std::vector<std::string> command = {"fio",
@@ -101,7 +101,8 @@ absl::StatusOr<Mapping> MapLikeThePool(const std::string& folder, uint64_t size_
   KVLOFT_ASSIGN_OR_RETURN(const UniqueFd fd, CreateNamelessFile(folder, size_bytes));
   KVLOFT_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(fd.get(), size_bytes));
   madvise(mapping.data(), mapping.size(), MADV_HUGEPAGE);
-  // Unlike the memset, which old kernels need, this reports a full file system without SIGBUS.
+  // Unlike the memset below, which old kernels need, this reports a full file system without
+  // SIGBUS.
   if (madvise(mapping.data(), mapping.size(), MADV_POPULATE_WRITE) != 0 && errno != EINVAL) {
     return OutOfSpaceError(folder, size_bytes);
   }
@@ -152,7 +153,8 @@ absl::StatusOr<uint64_t> BareFile::MoveByUring(const Move& move) {
   for (uint64_t at = 0; at < move.size_bytes || in_flight > 0;) {
     int result = 0;
     if (at < move.size_bytes && in_flight < move.depth) {
-      // Submitted one by one, so that the drive starts while the next piece's pages are pinned.
+      // Pieces are submitted one by one, so that the drive starts while the next piece's pages are
+      // being pinned.
       const Bytes piece = PieceAt(move, at);
       io_uring_sqe* const entry = io_uring_get_sqe(ring_.get());
       io_uring_prep_rw(move.write ? IORING_OP_WRITE : IORING_OP_READ, entry, fd_.get(),

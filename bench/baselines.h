@@ -1,4 +1,5 @@
-// What the hardware does without kvloft: reads and writes of a file, and memory for them to use.
+// Baselines that show what the hardware does without kvloft: direct reads and writes of a file, and
+// the memory that they use.
 #pragma once
 
 #include <cstdint>
@@ -15,8 +16,8 @@ struct io_uring;
 
 namespace kvloft::bench {
 
-// Memory like the pool's: a shared mapping of a nameless file in `folder`, faulted in, on huge
-// pages where the kernel gives them.
+// Returns memory like the pool's: a shared mapping of an unnamed file in `folder`, faulted in, and
+// on huge pages where the kernel provides them.
 absl::StatusOr<Mapping> MapLikeThePool(const std::string& folder, uint64_t size_bytes);
 
 // Maps an existing file whole, with its pages faulted in.
@@ -30,22 +31,25 @@ class BareFile {
   static absl::StatusOr<std::unique_ptr<BareFile>> Open(const std::string& path);
   ~BareFile();
 
-  // False where the kernel forbids io_uring, and each of `depth` threads makes one call at a time.
+  // It is false where the kernel forbids io_uring. Each of `depth` threads then makes one call at a
+  // time.
   bool has_uring() const { return ring_ != nullptr; }
 
   struct Move {
     bool write = false;
     uint64_t offset_bytes = 0;
     uint64_t size_bytes = 0;
-    Bytes memory;  // If it is the smaller, it is gone through several times.
+    Bytes memory;  // If it is smaller than `size_bytes`, it is reused cyclically.
     uint64_t piece_bytes = 0;
     uint32_t depth = 0;  // How many pieces are in flight.
-    // Is given each piece that has arrived, and where in the move it begins. May be null.
+    // It is called with each piece that has arrived, and with its offset in the move. It may be
+    // null.
     std::function<void(uint64_t at, Bytes piece)> use;
   };
   absl::StatusOr<absl::Duration> Time(const Move& move);
-  // What fio needs for `size_bytes`, at its rate over the file's first `span_bytes`. That is
-  // measured after a ramp, in which it faults its own buffers in.
+  // Returns the time that fio would need for `size_bytes`, at the rate that it reaches on the
+  // file's first `span_bytes`. The rate is measured after a ramp-up, in which fio faults in its
+  // buffers.
   absl::StatusOr<absl::Duration> TimeFio(uint64_t size_bytes, uint64_t span_bytes,
                                          uint64_t piece_bytes, uint32_t depth);
 
@@ -59,8 +63,8 @@ class BareFile {
   std::unique_ptr<io_uring> ring_;
 };
 
-// As BareFile::TimeFio, over the files under `folder`. They stay open, because fio lets its
-// queue run empty to close one.
+// Works like BareFile::TimeFio, over the files under `folder`. They all stay open, because fio
+// drains its queue whenever it closes one.
 absl::StatusOr<absl::Duration> TimeFioOnFolder(const std::string& folder, uint64_t size_bytes,
                                                uint64_t piece_bytes, uint32_t depth);
 

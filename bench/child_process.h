@@ -1,4 +1,5 @@
-// A program that the benchmark runs. It is killed when this object, or this process, goes.
+// A program that the benchmark runs. It is killed when this object is destroyed or this process
+// exits.
 #pragma once
 
 #include <sys/types.h>
@@ -24,9 +25,9 @@ class ChildProcess {
 
   pid_t pid() const { return pid_; }
   bool running();
-  // The exit status, or 128 plus a signal's number.
+  // Returns the exit status, or 128 plus the number of the signal that killed it.
   int Wait();
-  // The start of its standard output and standard error.
+  // Returns the beginning of its standard output and standard error.
   std::string Output() const;
 
  private:

@@ -1,4 +1,5 @@
-// Numbered sets of chunks of one shape: their keys, and their bytes when laid end to end.
+// The benchmarks' test data: numbered sets of equally shaped chunks, with their keys and their
+// bytes.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,8 @@ namespace kvloft::bench {
 
 inline constexpr uint64_t kMaxChunks = 131072;  // The protocol's limit on the keys of a call.
 
-// A chain of keys, and where an engine keeps its chunks: the first in `slot`, the others after it.
+// A chain of keys, and the engine's slots for its chunks. The first chunk is in `slot`, and the
+// others follow it.
 struct Prefix {
   Prefix Part(uint32_t first, uint32_t chunks) const {
     return {{keys.begin() + first, keys.begin() + first + chunks}, slot + first};
@@ -24,13 +26,13 @@ struct Prefix {
 struct ChunkSets {
   uint64_t chunk_bytes = 0;
   uint32_t chunks = 0;
-  // An engine keeps each layer of each block of a chunk in another place.
+  // An engine has each layer of each block of a chunk in a different place.
   uint32_t layers = 1;
   uint32_t blocks_per_chunk = 1;
 
   uint64_t size_bytes() const { return chunk_bytes * chunks; }
   uint64_t piece_bytes() const { return chunk_bytes / blocks_per_chunk / layers; }
-  // The same shape, with as many chunks as fit into `limit_bytes`.
+  // Returns the same shape, with as many chunks as fit into `limit_bytes`.
   ChunkSets Within(uint64_t limit_bytes) const;
 
   std::vector<Key> Keys(uint32_t set) const;

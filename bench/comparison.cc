@@ -57,7 +57,7 @@ absl::StatusOr<Comparison> Compare(const Contest& contest, std::optional<uint64_
       series->push_back(size_bytes ? BytesPerSecond(*size_bytes, *time)
                                    : absl::ToDoubleSeconds(*time));
     }
-    // The baseline stays next to both of its partners, which change sides.
+    // Swap kvloft and the control for the next round. The baseline stays between the two.
     std::swap(order[1], order[3]);
   }
   return result;

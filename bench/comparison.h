@@ -1,4 +1,5 @@
-// Times kvloft against a baseline in interleaved rounds, so that the machine's drift falls on both.
+// Times kvloft against a baseline in interleaved rounds, so that drift in the machine's speed
+// affects both alike.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +28,7 @@ struct Spread {
 // `values` must not be empty.
 double Quantile(std::vector<double> values, double share);
 Spread SpreadOf(const std::vector<double>& values);
-// Of the pairs that ran in the same round.
+// Returns the spread of the ratios between values from the same round.
 Spread SpreadOfRatios(const std::vector<double>& above, const std::vector<double>& below);
 
 // One row of the benchmark's table. Each series has a value for every round.
@@ -35,14 +36,15 @@ struct Comparison {
   std::string name;
   std::string case_name;
   std::string unit = "B/s";
-  std::vector<double> ours;  // Empty if it could not be measured, and `note` says why.
+  // It is empty if kvloft could not be measured, and `note` then says why.
+  std::vector<double> ours;
   // The other series may be empty.
   std::string baseline_name;
   std::vector<double> baseline;
-  // The baseline once more. Its ratio to the baseline is the noise.
+  // The control is a second run of the baseline. Its ratio to the baseline shows the noise.
   std::vector<double> control;
   std::vector<double> fio;
-  // The target: for the median ratio or, without a baseline, the median of ours.
+  // The target applies to the median ratio or, without a baseline, to the median of `ours`.
   std::optional<double> at_least;
   std::optional<double> at_most;
   std::string note;
@@ -53,20 +55,21 @@ struct Contest {
   std::string baseline_name;
   Trial ours;
   Trial baseline;
-  Trial fio;  // May be null.
+  Trial fio;  // It may be null.
 };
 
-// One round before the `rounds` is not counted. Cancelled after an interrupt. The series are in
-// bytes a second or, without `size_bytes`, in seconds.
+// Runs one warm-up round and then `rounds` counted ones. The series are in bytes a second or,
+// without `size_bytes`, in seconds. Returns Cancelled after an interrupt.
 absl::StatusOr<Comparison> Compare(const Contest& contest, std::optional<uint64_t> size_bytes,
                                    uint32_t rounds);
 
-// The choice with the least median time over `passes`.
+// Returns the choice with the lowest median time over `passes` runs.
 absl::StatusOr<uint32_t> Fastest(const std::string& label, const std::vector<uint32_t>& choices,
                                  uint32_t passes,
                                  absl::FunctionRef<absl::StatusOr<absl::Duration>(uint32_t)> time);
 
-// Makes SIGINT, SIGTERM and SIGHUP set a flag in place of ending the process, so that it cleans up.
+// Makes SIGINT, SIGTERM and SIGHUP set a flag instead of ending the process, so that it can clean
+// up.
 void CatchInterrupts();
 absl::Status CheckNotInterrupted();
 

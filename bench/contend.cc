@@ -33,7 +33,7 @@ absl::StatusOr<absl::Duration> TimeStoreToDisk(WriteTrials& trials) {
 
 absl::Status AnswerLines(const std::map<std::string, Trial>& moves, std::istream& input,
                          std::ostream& output) {
-  // Whoever drives it ends it by closing the input, also after a signal.
+  // The driving process ends this one by closing its input, even after a signal.
   std::signal(SIGPIPE, SIG_IGN);
   output << "ready\n" << std::flush;
   for (std::string line; std::getline(input, line);) {

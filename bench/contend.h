@@ -1,6 +1,6 @@
 // `kvloft-bench contend`: lets `./dev bench` interleave the C++ client and the hardware's limits
-// with other systems. It prints "ready", and then answers each line of its input, which names a
-// move, with the seconds that the move took. A move that this machine cannot make is an error.
+// with other systems. It prints "ready". Each line of its input then names a move, which it makes
+// and answers with the seconds taken. A move that this machine cannot make is an error.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ namespace kvloft::bench {
 struct ContendOptions {
   Machine machine;
   uint32_t layers = 36;
-  uint64_t block_bytes = 65536;  // Of one layer.
+  uint64_t block_bytes = 65536;  // The size of a block in one layer.
   uint32_t blocks_per_chunk = 1;
   uint32_t chunks = 64;
 };

@@ -1,6 +1,6 @@
-// The bytes that the benchmarks store under a key. They follow from the key alone, so any run can
-// check what another stored. With a and b the key's two 64-bit words, word i of a chunk is
-// a + i * (b | 1), so no word equals another of the chunk.
+// The bytes that the benchmarks store under a key. They depend on the key alone, so any run can
+// check what another stored. If a and b are the key's two 64-bit words, word i of a chunk is a + i
+// * (b | 1), so all words of a chunk differ.
 #pragma once
 
 #include <cstdint>

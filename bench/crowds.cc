@@ -17,8 +17,8 @@ namespace {
 constexpr uint32_t kClients = 64;
 constexpr absl::Duration kPauseBetweenLoads = absl::Milliseconds(2);
 
-// Loads one chunk after another, each as a prompt of its own, while `go_on` says so, and once at
-// least. Returns the seconds of each.
+// Loads one chunk after another, each as its own prompt, at least once and for as long as `go_on`
+// returns true. Returns the seconds that each load took.
 absl::StatusOr<std::vector<double>> LoadSingly(const Engine& engine, const Prefix& chunks,
                                                absl::FunctionRef<bool()> go_on) {
   std::vector<double> seconds;
@@ -30,13 +30,15 @@ absl::StatusOr<std::vector<double>> LoadSingly(const Engine& engine, const Prefi
   return seconds;
 }
 
-// The small loads go round the first `probes` chunks of set 0. Promoted chunks get half of the pool
-// and these are more, so none is found there again.
+// Measures small loads from disk while the cascade saturates the drive. The loads cycle through the
+// first `probes` chunks of set 0. That is more than the half of the pool that promoted chunks may
+// fill, so no load finds its chunk still in the pool.
 class Saturation {
  public:
   Saturation(const Rig& rig, uint32_t probes) : rig_(rig), probes_(probes) {}
 
-  // Loads that pause take longer, so there are fewer of them, or they would outlast the backlog.
+  // With pauses the loads take longer, so fewer are made. Otherwise they would outlast the write
+  // backlog.
   absl::StatusOr<Comparison> Measure(const std::string& name, absl::Duration pause,
                                      uint32_t rounds) {
     pause_ = pause;
@@ -89,7 +91,7 @@ class Saturation {
   }
 
   const Rig& rig_;
-  const uint32_t probes_;  // A multiple of 6.
+  const uint32_t probes_;  // It is a multiple of 6.
   absl::Duration pause_;
   uint32_t loads_ = 0;
   uint32_t next_probe_ = 0;
@@ -98,7 +100,8 @@ class Saturation {
   std::vector<double> write_rates_;
 };
 
-// One large load, and a second engine's small ones for as long as it lasts. Adds a round to `row`.
+// Runs one large load, and a second engine's small loads for as long as it lasts. Adds a round to
+// `row`.
 absl::Status Overtake(const Rig& rig, const Prefix& large, const Engine& other, const Prefix& small,
                       size_t tier, Comparison& row) {
   std::vector<double> seconds;
@@ -127,7 +130,8 @@ absl::Status Overtake(const Rig& rig, const Prefix& large, const Engine& other, 
   return absl::OkStatus();
 }
 
-// Round r uses the large set `large_sets[r % n]`, and the small one that is kSmallSets above it.
+// Round r uses the large set `large_sets[r % n]`, and the small set whose number is kSmallSets
+// higher.
 constexpr uint32_t kSmallSets = 100;
 
 absl::StatusOr<Comparison> CompareBehind(const Rig& rig, const Engine& other,
@@ -151,7 +155,7 @@ absl::StatusOr<Comparison> CompareBehind(const Rig& rig, const Engine& other,
   return row;
 }
 
-// The first `count` engines load a set between them, in kClients prompts.
+// Times the first `count` engines as they load one set between them, split into kClients prompts.
 absl::StatusOr<absl::Duration> TimeClients(const Rig& rig, const std::vector<Engine>& engines,
                                            uint32_t count, ThreadPool& threads) {
   const Prefix all = rig.sets().Whole(0);
@@ -203,7 +207,7 @@ Comparisons MeasureBehind(const TransferOptions& options, const ChunkSets& large
                           StartRig(options.machine, large, pool_bytes, 7 * pool_bytes / 2));
   KVLOFT_ASSIGN_OR_RETURN(auto memory, PagedMemory::Create(small, options.machine.threads));
   KVLOFT_ASSIGN_OR_RETURN(const Engine other, Engine::Attach(rig.daemon().address(), memory));
-  // The last of them stays in the pool.
+  // The last of these sets stays in the pool.
   for (uint32_t set = 0; set < 3; ++set) {
     KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
     KVLOFT_RETURN_IF_ERROR(rig.TimeStore(set).status());
@@ -262,7 +266,7 @@ Comparisons MeasureIdle(const TransferOptions& options, const ChunkSets& small) 
     absl::SleepFor(absl::Seconds(1));
     row.ours.push_back(absl::FDivDuration(rig.daemon().CpuTime() - before, watch.elapsed()));
   }
-  // A daemon that had died would have used no time either.
+  // Check that the daemon is still alive, since a dead one would have used no CPU time either.
   KVLOFT_RETURN_IF_ERROR(rig.TimeLoad(0, Rig::kPool).status());
   return std::vector{row};
 }

@@ -1,5 +1,5 @@
-// The rows of `kvloft-bench transfer` in which a daemon has other work than the move that is timed,
-// or none at all. `large` are sets of the prefix's size, and `small` of the chunks of small loads.
+// The rows of `kvloft-bench transfer` that measure a daemon under contention, or an idle one.
+// `large` describes sets of the prefix's size, and `small` the chunks of the small loads.
 #pragma once
 
 #include <vector>

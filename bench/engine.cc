@@ -8,7 +8,7 @@
 namespace kvloft::bench {
 namespace {
 
-// So that the daemon's hit tokens count chunks.
+// With one token in a chunk, the daemon's hit tokens count chunks.
 constexpr uint32_t kChunkTokens = 1;
 
 }  // namespace

@@ -1,5 +1,5 @@
-// A client of a daemon with paged memory registered. Its calls move bytes, and check only that all
-// of the chunks moved.
+// A simulated engine: a client that has registered paged memory with a daemon. Its calls check that
+// all chunks moved, but do not check their bytes.
 #pragma once
 
 #include <cstdint>
@@ -24,9 +24,9 @@ class Engine {
   const client::Client& client() const { return client_; }
   const std::shared_ptr<PagedMemory>& memory() const { return memory_; }
 
-  // Of the chunks from `start` on, until the store is acknowledged.
+  // Times a store of the chunks from `start` on, until it is acknowledged.
   absl::StatusOr<absl::Duration> TimeStore(const Prefix& prefix, uint32_t start = 0) const;
-  // Neither counts the release of the lease.
+  // Neither timing includes the release of the lease.
   absl::StatusOr<absl::Duration> TimeLookup(const Prefix& prefix) const;
   absl::StatusOr<absl::Duration> TimeLookupAndLoad(const Prefix& prefix) const;
 

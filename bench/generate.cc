@@ -28,13 +28,14 @@ struct Conversation {
 
 void GenerateTrace(const Workload& workload, std::ostream& output) {
   std::mt19937_64 random(workload.seed);
-  // The standard fixes the engine's output, but not that of its distributions.
+  // The C++ standard fixes the output of mt19937_64 but not that of the distributions, so we avoid
+  // those.
   const auto between = [&](uint64_t low, uint64_t high) { return low + random() % (high - low); };
   // Traces of different seeds share no chunk, and every id is exact as a double.
   const uint64_t first_id = workload.seed % (1 << 20) << 32;
   uint64_t next_id = first_id + kSystemPrompts * kSystemPromptChunks;
 
-  using Turn = std::pair<uint64_t, size_t>;  // When, and of which conversation.
+  using Turn = std::pair<uint64_t, size_t>;  // The time of a turn, and its conversation.
   std::priority_queue<Turn, std::vector<Turn>, std::greater<>> due;
   std::vector<Conversation> conversations(workload.conversations);
   uint64_t arrival_ms = 0;
@@ -53,7 +54,8 @@ void GenerateTrace(const Workload& workload, std::ostream& output) {
     Conversation& talk = conversations[index];
     talk.tokens += between(100, 2500);
     const uint64_t answer_tokens = between(100, 800);
-    // A partial chunk will be another chunk once it has grown, so it keeps no id.
+    // A partial chunk becomes a different chunk once it has grown, so its id is dropped after this
+    // turn.
     while (talk.chunk_ids.size() * kTraceChunkTokens < talk.tokens) {
       talk.chunk_ids.push_back(next_id++);
     }

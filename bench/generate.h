@@ -1,4 +1,4 @@
-// A made-up trace of conversations, in which each turn repeats all the turns before it.
+// Generates a synthetic trace of conversations, in which each turn repeats all the turns before it.
 #pragma once
 
 #include <cstdint>

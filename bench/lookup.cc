@@ -12,13 +12,13 @@ namespace kvloft::bench {
 namespace {
 
 constexpr uint32_t kShortKeys = 256;
-// The chunks of each length fill so many long prompts. They take turns, so that none is still in
-// the core's cache.
+// For each prompt length, we store as many chunks as this many long prompts have. The prompts are
+// used in rotation, so that none is still in the CPU's cache.
 constexpr uint32_t kLongPrompts = 2;
 constexpr uint32_t kShortCallsPerRound = 101;
 constexpr uint32_t kLongCallsPerRound = 9;
 
-// The held prompts of one length.
+// The stored prompts of one length.
 struct HeldPrompts {
   const std::vector<Key>& Next() { return keys[next++ % keys.size()]; }
 

@@ -1,4 +1,5 @@
-// `kvloft-bench lookup`: lookups against an empty call. docs/performance.md gives the method.
+// `kvloft-bench lookup`: compares lookups with an empty call. docs/internals/benchmarks.md gives
+// the method.
 #pragma once
 
 #include <cstdint>

@@ -56,7 +56,7 @@ struct Arguments {
   ScaleOptions scale{.machine = transfer.machine};
 };
 
-// `read` takes the value, or says what is wrong with it.
+// Adds a flag. `read` parses and stores its value, or returns what is wrong with it.
 void AddValue(CLI::App& command, const std::string& flag, const std::string& kind,
               const std::string& help,
               const std::function<absl::Status(const std::string&)>& read) {
@@ -342,7 +342,7 @@ absl::Status Run(int argc, char** argv) {
   CLI::App& transfer =
       *app.add_subcommand("transfer", "Start a daemon and compare its bandwidth with the limits");
   CLI::App& contend = *app.add_subcommand("contend", "Make one move for each line of input");
-  contend.group("");  // For `./dev bench` alone.
+  contend.group("");  // Hide it from the help, since only `./dev bench` uses it.
   CLI::App& lookup = *app.add_subcommand("lookup", "Compare lookups with an empty call");
   CLI::App& scale =
       *app.add_subcommand("scale", "Compare a tier of many chunks with one of a tenth as many");

@@ -1,5 +1,6 @@
-// KV memory as an engine has it, with room for one set: a tensor for each layer, whose blocks are
-// handed out in a shuffled order. Its calls use every core, so one thread at a time may make them.
+// KV memory laid out as in an engine, large enough for one set: a tensor for each layer, whose
+// blocks are allocated in shuffled order. Its calls use every core, so only one thread at a time
+// may make them.
 #pragma once
 
 #include <cstdint>
@@ -26,17 +27,17 @@ class PagedMemory {
   client::Blocks BlocksOf(const Prefix& prefix) const;
 
   void Fill(const Prefix& prefix);
-  // Before a load, so that what was there cannot pass the check.
+  // Call it before a load, so that the old contents cannot pass the check.
   void Erase(const Prefix& prefix);
-  // DataLoss unless every byte is the prefix's.
+  // Returns DataLoss unless every byte matches the prefix.
   absl::Status Check(const Prefix& prefix);
 
-  // One memcpy for each piece, from or to `chunks`, which lie end to end.
+  // These time one memcpy for each piece, from or to `chunks`, which lie end to end.
   absl::Duration TimeScatter(ConstBytes chunks);
   absl::Duration TimeGather(Bytes chunks);
 
  private:
-  // `offset_bytes` is where the piece would lie if the chunks from the first slot on were whole.
+  // `offset_bytes` is the piece's offset within the visited chunks, as if they lay end to end.
   using Visit = absl::FunctionRef<void(uint64_t offset_bytes, Bytes piece)>;
 
   PagedMemory(const ChunkSets& sets, UniqueFd file, Mapping mapping, int threads);

@@ -18,7 +18,7 @@ constexpr size_t kMaxInFlight = 256;
 constexpr double kSpoilingQueuedShare = 0.2;
 constexpr double kSpoilingWarmShare = 0.01;
 
-// Times are from the start of the run.
+// The times are measured from the start of the run.
 struct Answer {
   absl::Duration due;
   absl::Duration first_token;
@@ -30,7 +30,7 @@ uint64_t FreshSeed() {
   return ChainHash(random(), random());
 }
 
-// Equal prefixes of the trace give equal tokens. The rest is the request's own.
+// Equal prefixes in the trace give equal tokens. The remaining tokens are unique to the request.
 std::vector<uint32_t> PromptOf(const TraceRequest& request, uint64_t number, uint64_t seed) {
   std::vector<uint32_t> prompt;
   for (const uint64_t hash : HashesOf(request)) {
@@ -55,7 +55,7 @@ class Playback {
         progress_(label, trace.size()),
         answers_(trace.size()) {}
 
-  // Request n is due after n gaps, and waits for one of the threads.
+  // Request n is due after n gaps. It is sent then, or as soon as one of the threads is free.
   absl::StatusOr<std::vector<Answer>> Send(uint64_t seed, absl::Duration gap, size_t threads) {
     {
       std::vector<std::jthread> senders;

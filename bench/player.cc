@@ -84,7 +84,7 @@ absl::Status Player::Store(absl::Span<const Key> keys, Played& played) const {
   const uint32_t first = std::min(played.hit_chunks, keys.size());
   uint32_t end = first;
   played.store_time = absl::ZeroDuration();
-  // Chunks behind a dropped one could never hit.
+  // Stop at the first dropped chunk, since the chunks after it could never hit.
   for (bool all_held = true; all_held;) {
     const uint32_t count = std::min<size_t>(options_.window_chunks, keys.size() - end);
     KVLOFT_ASSIGN_OR_RETURN(const uint32_t held, StoreWindow(keys, end, count, played.store_time));

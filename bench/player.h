@@ -1,5 +1,5 @@
-// Plays one request at a time as an engine would: it loads what hits and stores the rest. It moves
-// a prompt through a window of chunks, so its memory does not grow with the prompt.
+// Plays one request at a time as an engine would: it loads what hits and stores the rest. A prompt
+// passes through a fixed window of chunks, so memory does not grow with the prompt.
 #pragma once
 
 #include <cstdint>
@@ -10,22 +10,22 @@
 
 namespace kvloft::bench {
 
-// What became of one request. The times leave out making and checking the bytes.
+// The outcome of one request. The times exclude generating and checking the bytes.
 struct Played {
   uint64_t hit_chunks = 0;
   uint64_t wrong_chunks = 0;
   uint64_t stored_chunks = 0;
   uint64_t dropped_chunks = 0;
-  absl::Duration load_time;  // With the lookup.
+  absl::Duration load_time;  // It includes the lookup.
   absl::Duration store_time;
 };
 
 struct PlayerOptions {
   uint64_t chunk_bytes = 0;
   uint32_t window_chunks = 0;
-  // Otherwise the bytes go inline.
+  // If it is false, the bytes travel in Put and Get messages.
   bool shared_memory = true;
-  // How long a frozen daemon may keep the window.
+  // How long to wait for a frozen daemon to stop using the window's blocks.
   absl::Duration blocks_free_timeout;
 };
 
@@ -33,9 +33,10 @@ class Player {
  public:
   static absl::StatusOr<Player> Create(const client::Cache& cache, const PlayerOptions& options);
 
-  // Either may be repeated after an error, and starts its counts again, except for wrong chunks.
+  // Load and Store may be retried after an error. Each resets its counts, except that of wrong
+  // chunks.
   absl::Status Load(absl::Span<const Key> keys, Played& played) const;
-  // From the end of the hit on. With nothing new it still marks the prompt as used.
+  // Stores the chunks after the hit. Even with nothing new, it marks the prompt as used.
   absl::Status Store(absl::Span<const Key> keys, Played& played) const;
 
  private:
@@ -52,7 +53,7 @@ class Player {
   std::optional<client::HostBuffer> buffer_;
 };
 
-// Slots 0 to `count` - 1 of a host buffer.
+// Returns the slots 0 to `count` - 1 of a host buffer.
 client::Blocks FirstSlots(size_t count);
 
 }  // namespace kvloft::bench

@@ -17,7 +17,7 @@ namespace kvloft::bench {
 namespace {
 
 constexpr absl::Duration kPromptTimeout = absl::Minutes(1);
-// So slow that every hit is worth restoring.
+// This prefill is so slow that every hit is worth restoring.
 constexpr client::PrefillCost kSlowPrefill{.seconds_per_token = 1};
 
 absl::StatusOr<absl::Duration> TimeRelease(client::internal::Connection& connection,
@@ -50,7 +50,8 @@ absl::StatusOr<PromptRig> PromptRig::Start(const Machine& machine, uint64_t pool
                                .disk_path = machine.disk_path,
                                .memory_bytes = pool_chunks * kChunkBytes,
                                .disk_bytes = disk_chunks * kChunkBytes,
-                               .admit_all = false,  // What admission learns is a part of the cost.
+                               // The admission policy's bookkeeping is part of the cost.
+                               .admit_all = false,
                                .threads = machine.threads};
   KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<ScratchDaemon> daemon, ScratchDaemon::Start(options));
   const client::ConnectOptions how{.timeout = kPromptTimeout, .engine = "kvloft-bench"};

@@ -1,5 +1,6 @@
-// A scratch daemon with a disk tier, and an engine whose prompts have the smallest chunks: the time
-// of a call on the index follows the number of its keys, and not their bytes.
+// A scratch daemon with a disk tier, and an engine for measuring the index. Its chunks have the
+// smallest size, since the time of an index operation depends on the number of keys and not on
+// their bytes.
 #pragma once
 
 #include <cstdint>
@@ -29,23 +30,24 @@ class PromptRig {
   const ScratchDaemon& daemon() const { return *daemon_; }
   const client::Client& client() const { return client_; }
 
-  // Until the acknowledgement. Fails unless every chunk was taken.
+  // Times a store until it is acknowledged. It fails unless every chunk was stored.
   absl::StatusOr<absl::Duration> TimeStore(absl::Span<const Key> keys) const;
 
   struct TimedHit {
     client::Hit hit;
     absl::Duration time;
   };
-  // As an engine's scheduler makes it: for a new request, with a lease and a cost of prefill.
-  // Fails unless it finds `held` chunks.
+  // Times a lookup as an engine's scheduler makes it: for a new request, with a lease and a prefill
+  // cost. It fails unless `held` chunks hit.
   absl::StatusOr<TimedHit> TimeLookup(absl::Span<const Key> keys, uint32_t held);
   // Fails unless every byte is right.
   absl::StatusOr<absl::Duration> TimeLoad(const client::Hit& hit, absl::Span<const Key> keys) const;
 
-  // A call with an empty message each way, for which the daemon does nothing. Any thread may make
-  // it.
+  // Times a call with an empty request and response, for which the daemon does nothing. Any thread
+  // may call it.
   absl::StatusOr<absl::Duration> TimeEmptyCall() const;
-  // Returns when the daemon has done what follows the answers to lookups.
+  // Returns when the daemon has finished the bookkeeping that it defers until after answering a
+  // lookup.
   absl::Status Settle() const;
 
  private:
@@ -54,14 +56,14 @@ class PromptRig {
             client::Cache cache, client::HostBuffer buffer);
 
   std::unique_ptr<ScratchDaemon> daemon_;
-  std::shared_ptr<client::internal::Connection> connection_;  // For the empty calls.
+  std::shared_ptr<client::internal::Connection> connection_;  // It carries the empty calls.
   client::Client client_;
   client::Cache cache_;
   client::HostBuffer buffer_;
   uint64_t requests_ = 0;
 };
 
-// The median of so many timings.
+// Returns the median of `calls` timings.
 absl::StatusOr<absl::Duration> MedianOf(uint32_t calls,
                                         absl::FunctionRef<absl::StatusOr<absl::Duration>()> time);
 

@@ -15,16 +15,16 @@
 namespace kvloft::bench {
 namespace {
 
-// Of all players together, but each has at least one chunk.
+// This is the total for all players, but each gets at least one chunk.
 constexpr uint64_t kWindowBytes = 256 * kMiB;
 
-// Hands out the requests in order and adds up what becomes of them. Any thread may call it.
+// Hands out the requests in order and adds up their outcomes. Any thread may call it.
 class Run {
  public:
   Run(absl::Span<const TraceRequest> trace, const ReplayOptions& options, TierLedger& ledger)
       : trace_(trace), options_(options), ledger_(ledger), progress_("replay", trace.size()) {}
 
-  // Until the trace ends or any player fails.
+  // Plays requests until the trace ends or any player fails.
   void PlayWith(const Player& player) {
     while (const TraceRequest* request = Next()) {
       Played played;
@@ -59,7 +59,7 @@ class Run {
     return RetryWhileDown([&] { return player.Store(keys, played); }, interrupted);
   }
 
-  // Repeats `step` while the daemon is away, for as long as the timeout.
+  // Retries `step` while the daemon is unavailable, up to the timeout.
   absl::Status RetryWhileDown(absl::FunctionRef<absl::Status()> step, bool& interrupted) {
     for (std::optional<Stopwatch> outage;; absl::SleepFor(absl::Milliseconds(20))) {
       absl::Status status = step();

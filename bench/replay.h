@@ -19,7 +19,7 @@ struct ReplayOptions {
   uint64_t chunk_bytes = 16 * kKiB;
   uint32_t concurrency = 1;
   bool read_only = false;
-  // For each call, and for a daemon that has gone to come back.
+  // It bounds each call, and the wait for a lost daemon to come back.
   absl::Duration timeout = absl::Seconds(30);
 };
 

@@ -1,4 +1,4 @@
-// The results as a table for people and as one line of JSON.
+// Formats each benchmark's results as a table for people, or as one line of JSON.
 #pragma once
 
 #include <string>

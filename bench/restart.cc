@@ -15,7 +15,8 @@
 namespace kvloft::bench {
 namespace {
 
-// The time of a restart follows the number of chunks and not their size, so they are the smallest.
+// The time of a restart depends on the number of chunks and not on their size, so we use the
+// smallest.
 constexpr uint64_t kChunkBytes = 4 * kKiB;
 constexpr uint32_t kChunksPerPrompt = 500;
 constexpr uint32_t kPromptsPerDrain = 20;
@@ -47,7 +48,8 @@ absl::Status Fill(const ScratchDaemon& daemon, uint32_t chunks) {
   return client.Drain();
 }
 
-// A daemon that had left out chunks, or served from another tier, would have had less to do.
+// The timing is valid only if the daemon recovered every chunk and served from the intended tier.
+// Otherwise it would have had less to do.
 absl::Status CheckTiers(const client::Client& client, uint32_t chunks, size_t first_full_tier) {
   KVLOFT_ASSIGN_OR_RETURN(const std::vector<TierCounters> tiers, ReadTierCounters(client));
   for (size_t i = first_full_tier; i < tiers.size(); ++i) {

@@ -1,5 +1,5 @@
-// `kvloft-bench restart`: how long a killed daemon takes to serve its first hit. docs/benchmarks.md
-// gives the method.
+// `kvloft-bench restart`: measures how long a killed daemon takes to serve its first hit.
+// docs/internals/benchmarks.md gives the method.
 #pragma once
 
 #include <cstdint>
@@ -21,9 +21,9 @@ struct RestartOptions {
 // Each series has the seconds of every round.
 struct RestartResult {
   uint32_t chunks = 0;
-  // The pool and the disk tier both hold every chunk.
+  // In these rounds, the pool and the disk tier both hold every chunk.
   std::vector<double> after_kill;
-  // The pool is gone, and the disk tier's table is not in the page cache.
+  // In these rounds, the pool is gone and the disk tier's table is not in the page cache.
   std::vector<double> after_reboot;
 };
 

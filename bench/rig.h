@@ -1,5 +1,5 @@
-// A scratch daemon and one engine, between which numbered sets of chunks move. A set fills the
-// engine's memory.
+// A scratch daemon and one engine, which move numbered sets of chunks between them. One set fills
+// the engine's memory.
 #pragma once
 
 #include <cstdint>
@@ -30,10 +30,10 @@ class Rig {
   const ChunkSets& sets() const { return memory().sets(); }
   absl::StatusOr<TierCounters> Counters(size_t tier) const;
 
-  // The time until the store is acknowledged. It returns after the daemon's background work too,
-  // and fails unless every chunk was taken. `cpu` gets the daemon's time for all of it.
+  // Times a store until it is acknowledged, but also waits for the daemon's background work. It
+  // fails unless every chunk was stored. `cpu` receives the daemon's CPU time for all of it.
   absl::StatusOr<absl::Duration> TimeStore(uint32_t set, absl::Duration* cpu = nullptr) const;
-  // The time of the lookup and the load. Fails unless every byte is right and came from `tier`.
+  // Times a lookup and its load. It fails unless every byte is right and came from `tier`.
   absl::StatusOr<absl::Duration> TimeLoad(uint32_t set, size_t tier,
                                           absl::Duration* cpu = nullptr) const;
 
@@ -41,7 +41,8 @@ class Rig {
     uint64_t chunks = 0;
     uint64_t size_bytes = 0;
   };
-  // Runs `load`, and fails unless all that it has loaded came from `tier` and no page cache.
+  // Runs `load`, and fails unless everything that it loaded came from `tier`, and none of it from
+  // the page cache.
   absl::Status ExpectFrom(size_t tier, absl::FunctionRef<absl::StatusOr<Loaded>()> load) const;
 
  private:

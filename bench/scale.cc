@@ -20,7 +20,8 @@ constexpr uint32_t kScaleKeys = 256;
 constexpr uint32_t kScaleCallsPerRound = 9;
 // The pool holds this many prompts, or a quarter of the smaller tier's.
 constexpr uint32_t kPromptsInPool = 64;
-// A prime, so that the walk over a tier's prompts scatters and comes back to none for long.
+// The stride is a prime, so that the walk over a tier's prompts is scattered and repeats none for a
+// long time.
 constexpr uint64_t kPromptStride = 2'654'435'761;
 constexpr absl::Duration kProbeInterval = absl::Milliseconds(1);
 constexpr double kLongestPauseSeconds = 0.005;
@@ -76,7 +77,7 @@ class FullTier {
     return found.time;
   }
 
-  // It evicts a prompt, so no hit may be timed afterwards.
+  // A store evicts a prompt, so no hit may be timed afterwards.
   absl::StatusOr<absl::Duration> TimeStore() {
     KVLOFT_ASSIGN_OR_RETURN(const absl::Duration time, rig_.TimeStore(NewKeys()));
     KVLOFT_RETURN_IF_ERROR(rig_.client().Drain());
@@ -89,7 +90,8 @@ class FullTier {
 
   std::vector<Key> NewKeys() { return PromptRig::Keys(unused_++, kScaleKeys); }
 
-  // The times of a lookup and of its load. The prompts that the fill left in the pool are left out.
+  // Returns the times of a lookup and of its load. It avoids the prompts that filling left in the
+  // pool.
   absl::StatusOr<std::pair<absl::Duration, absl::Duration>> Restore() {
     const uint64_t prompt = ++restores_ * kPromptStride % (prompts_ - prompts_in_pool_);
     const std::vector<Key> keys = PromptRig::Keys(prompt, kScaleKeys);
@@ -107,8 +109,8 @@ class FullTier {
   uint64_t restores_ = 0;
 };
 
-// In seconds: lookups of a daemon that is being filled, and between them empty calls to an idle
-// one.
+// Latencies in seconds: of lookups to a daemon that is being filled and, as a control, of empty
+// calls to an idle one.
 struct PauseProbes {
   absl::Status Take(const client::Cache& cache, const PromptRig& idle) {
     const Stopwatch watch;
@@ -127,7 +129,8 @@ absl::StatusOr<PauseProbes> FillAndProbe(FullTier& tier, const PromptRig& idle) 
   KVLOFT_ASSIGN_OR_RETURN(const auto client,
                           client::Client::Connect(tier.rig().daemon().address()));
   KVLOFT_ASSIGN_OR_RETURN(const auto cache, client.Open("probes", PromptRig::kChunkBytes, 1));
-  KVLOFT_RETURN_IF_ERROR(PauseProbes().Take(cache, idle));  // The first also attaches.
+  // Discard the first probe, which also attaches.
+  KVLOFT_RETURN_IF_ERROR(PauseProbes().Take(cache, idle));
   PauseProbes probes;
   absl::Status probed;
   std::jthread prober([&](const std::stop_token& stop) {

@@ -1,5 +1,5 @@
-// `kvloft-bench scale`: a daemon with many chunks on disk against one with a tenth as many.
-// docs/performance.md gives the method.
+// `kvloft-bench scale`: compares a daemon that has many chunks on disk with one that has a tenth as
+// many. docs/internals/benchmarks.md gives the method.
 #pragma once
 
 #include <cstdint>

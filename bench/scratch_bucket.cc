@@ -21,11 +21,11 @@ namespace {
 
 struct Download {
   std::string url;
-  uint64_t size_bytes = 0;  // From its start.
+  uint64_t size_bytes = 0;  // How much to read from the start of the object.
 };
 
-// Like `curl --aws-sigv4 -o /dev/null`, on a connection that it keeps. It shares no code with the
-// tier's driver.
+// Downloads like `curl --aws-sigv4 -o /dev/null`, over a persistent connection. It shares no code
+// with the tier's driver.
 class Downloader {
  public:
   Downloader(const AwsCredentials& keys, const std::string& region) {
@@ -116,7 +116,7 @@ class ScratchBucket final : public SharedStorage {
     return names;
   }
 
-  // It takes the packs in a cycle, as the loads do, so that neither is favoured by a cache.
+  // It cycles through the packs as the loads do, so that a cache favours neither side.
   absl::StatusOr<std::vector<Download>> NextDownloads(uint64_t size_bytes) {
     KVLOFT_ASSIGN_OR_RETURN(const std::vector<std::string> names, Names(std::string(kPackFolder)));
     const std::string root = absl::StrCat(options_.endpoint->Url(), "/", options_.url.bucket, "/");

@@ -28,7 +28,7 @@ absl::StatusOr<std::unique_ptr<ScratchDaemon>> ScratchDaemon::Start(const Scratc
   auto daemon = absl::WrapUnique(new ScratchDaemon);
   KVLOFT_ASSIGN_OR_RETURN(const std::string binary, FindBesideThisProgram("kvloft"));
   KVLOFT_ASSIGN_OR_RETURN(daemon->pool_folder_, daemon->MakeFolder(options.memory_path));
-  // Not in a folder of the user's, whose path may be too long for a socket.
+  // The socket goes in /tmp, because the path of the user's folder may be too long for a socket.
   KVLOFT_ASSIGN_OR_RETURN(const std::string sockets, daemon->MakeFolder("/tmp"));
   daemon->address_ = absl::StrCat("unix://", sockets, "/kvloft.sock");
   daemon->command_ = {binary,

@@ -1,5 +1,6 @@
-// A daemon of the benchmark's own, so that it knows the pool, the drive and the threads that it
-// measures, and disturbs no cache in use. Nothing of it is left when the object goes.
+// A daemon that the benchmark starts for itself, so that it knows the pool, the drive and the
+// threads that it measures, and disturbs no cache in use. Destroying the object kills the daemon
+// and removes its files.
 #pragma once
 
 #include <cstdint>
@@ -19,19 +20,19 @@ struct ScratchOptions {
   std::string memory_path;
   std::string disk_path;
   uint64_t memory_bytes = 0;
-  // 0 for no disk tier.
+  // With 0 there is no disk tier.
   uint64_t disk_bytes = 0;
   bool admit_all = true;
   int threads = 0;
   // The text of one more --tier, if any.
   std::string tier;
-  // NAME=VALUE, beside this process's own.
+  // NAME=VALUE entries, added to this process's environment.
   std::vector<std::string> environment;
-  // Further ones for `kvloft serve`.
+  // Extra flags for `kvloft serve`.
   std::vector<std::string> flags;
 };
 
-// The path of a file of that name in this program's folder.
+// Returns the path of the file of that name in this program's folder.
 absl::StatusOr<std::string> FindBesideThisProgram(const std::string& name);
 
 class ScratchDaemon {
@@ -40,22 +41,23 @@ class ScratchDaemon {
   static absl::StatusOr<std::unique_ptr<ScratchDaemon>> Start(const ScratchOptions& options);
   ~ScratchDaemon();
 
-  // With SIGKILL. Run starts it again on the same files, and returns when it answers.
+  // Kill sends SIGKILL. Run starts the daemon again on the same files, and returns when it answers.
   void Kill() { process_ = nullptr; }
   absl::Status Run();
-  // While it is dead, does to its files what a reboot would.
+  // Simulates a reboot while the daemon is dead: it removes the pool, and drops the disk tier's
+  // table from the page cache.
   absl::Status LoseMemory() const;
 
   const std::string& address() const { return address_; }
   // The files that hold the chunks.
   std::string pool_file() const { return pool_folder_ + "/kvloft.data"; }
   std::string disk_file() const { return disk_folder_ + "/kvloft.data"; }
-  // What the kernel has moved for it. Nothing where the kernel does not count that.
+  // These return the kernel's I/O counters for the daemon, or nothing if the kernel has none.
   std::optional<uint64_t> BytesReadFromDrives() const { return IoCounter("read_bytes:"); }
   std::optional<uint64_t> BytesWrittenToDrives() const { return IoCounter("write_bytes:"); }
-  // Of all its threads, in the kernel too.
+  // Returns the user and system time of all its threads.
   absl::Duration CpuTime() const;
-  // Its resident memory that no file backs, so without the pool.
+  // Returns its resident memory that no file backs, which excludes the pool.
   uint64_t PrivateBytes() const;
 
  private:

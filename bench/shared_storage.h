@@ -1,5 +1,5 @@
-// An empty place for a shared tier, and what it does without kvloft. What the tier leaves in it
-// goes with the object.
+// Empty scratch storage for a shared tier, and a baseline that reads it without kvloft. Destroying
+// the object removes whatever the tier left in it.
 #pragma once
 
 #include <cstdint>
@@ -18,13 +18,13 @@ class SharedStorage {
   static absl::StatusOr<std::unique_ptr<SharedStorage>> Create(const SharedOptions& options);
   virtual ~SharedStorage() = default;
 
-  // The keys of --tier that say where it is.
+  // Returns the keys of --tier that locate the storage.
   virtual std::string Place() const = 0;
-  // NAME=VALUE, for libslow_storage.so to know it by.
+  // Returns the NAME=VALUE entries by which libslow_storage.so recognises the storage.
   virtual std::vector<std::string> Environment() const { return {}; }
 
   virtual std::string BaselineName() const = 0;
-  // The baseline's time for `size_bytes` of the tier's packs, with `depth` reads in flight.
+  // Times the baseline as it reads `size_bytes` of the tier's packs, with `depth` reads in flight.
   virtual absl::StatusOr<absl::Duration> TimeBaseline(uint64_t size_bytes, uint32_t depth) = 0;
 };
 

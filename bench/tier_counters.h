@@ -1,4 +1,4 @@
-// What the daemon's status says of each tier, the pool first.
+// Reads the counters of each tier from a daemon's status. The pool comes first.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ struct TierCounters {
   uint64_t chunks = 0;
 };
 
-// Never empty.
+// The list is never empty.
 absl::StatusOr<std::vector<TierCounters>> ReadTierCounters(const client::Client& client);
 
 }  // namespace kvloft::bench

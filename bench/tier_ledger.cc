@@ -9,7 +9,7 @@
 namespace kvloft::bench {
 namespace {
 
-// The counters start with the daemon's process.
+// The counters start from 0 with each process, so a decrease means a restart.
 bool Restarted(const std::vector<TierCounters>& before, const std::vector<TierCounters>& after) {
   return !std::ranges::equal(before, after, [](const TierCounters& old, const TierCounters& now) {
     return old.hit_tokens <= now.hit_tokens && old.read_bytes <= now.read_bytes;
@@ -38,7 +38,7 @@ void TierLedger::RecordLoad(uint64_t chunks, absl::Duration time) {
   std::vector<uint64_t> from_tier = {chunks};
   if (shares_.size() > 1) {
     absl::StatusOr<std::vector<TierCounters>> now = ReadTierCounters(client_);
-    if (!now.ok()) return;  // The replay's next call meets the same fault, and deals with it.
+    if (!now.ok()) return;  // The replay's next call meets the same error, and handles it.
     if (Restarted(last_, *now)) last_.assign(now->size(), {});
     from_tier.resize(now->size());
     for (size_t i = 0; i < now->size(); ++i) {

@@ -1,6 +1,6 @@
-// Divides a replay's hits and load time among the tiers. A load's answer does not name its tiers,
-// so the ledger reads the daemon's counters after each. That is exact while loads come one at a
-// time from one client, and an estimate otherwise. Any thread may call it.
+// Attributes a replay's hits and load time to the tiers. A load's reply does not name its tiers, so
+// the ledger reads the daemon's counters after each load. That is exact while one client makes one
+// load at a time, and an estimate otherwise. Any thread may call it.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,8 @@ struct TierShare {
   std::string name;
   std::string type;
   uint64_t hit_chunks = 0;
-  // Of the loads in which this was the slowest tier: its own chunks, and all of their time.
+  // These cover the loads in which this was the slowest tier: its own chunks, and the loads' whole
+  // time.
   uint64_t timed_chunks = 0;
   absl::Duration time;
 };
@@ -27,7 +28,8 @@ class TierLedger {
   TierLedger(const client::Client& client, std::vector<TierCounters> at_start);
 
   void RecordLoad(uint64_t chunks, absl::Duration time);
-  // Their hits are scaled to add up to those recorded, which other clients' would upset.
+  // The hits are scaled to add up to those recorded, because the counters also include other
+  // clients' hits.
   std::vector<TierShare> Shares();
 
  private:

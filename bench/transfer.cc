@@ -10,7 +10,7 @@
 namespace kvloft::bench {
 namespace {
 
-// K and V of 16 tokens in one layer: 8 heads of 128 values in BF16, in both models.
+// The K and V of 16 tokens in one layer. Both models have 8 heads of 128 values in BF16.
 constexpr uint64_t kLayerBlockBytes = 64 * kKiB;
 
 struct Geometry {
@@ -61,7 +61,7 @@ class CpuRow {
  private:
   Comparison row_;
   const uint64_t size_bytes_;
-  bool warm_ = false;  // The first round is left out.
+  bool warm_ = false;  // The first round is a warm-up, and is left out.
 };
 
 Comparisons MeasurePool(const TransferOptions& options, const ChunkSets& sets) {
@@ -100,7 +100,8 @@ Comparisons MeasureDisk(const TransferOptions& options, const ChunkSets& sets) {
   return std::vector{row, cpu.row()};
 }
 
-// Where the drive itself needs the memory's bandwidth, no load reaches the rate of a bare read.
+// Measures the least work that a load needs. Where the drive itself competes for memory bandwidth,
+// no load reaches the rate of a bare read.
 Comparisons MeasureLeastLoad(const TransferOptions& options, const ChunkSets& sets) {
   KVLOFT_ASSIGN_OR_RETURN(ReadTrials trials,
                           ReadTrials::Start(options.machine, sets, sets.size_bytes()));
@@ -176,7 +177,7 @@ absl::Status MeasurePart(const Part& part, const Geometry& geometry, const Trans
   Comparisons measured =
       sets.chunks > 0 ? part.measure(options, sets)
                       : absl::UnimplementedError("a chunk is larger than --size or --prefix");
-  // Ctrl-C reaches the daemon too, and whatever failed for that reason is beside the point.
+  // Ctrl-C also reaches the daemon, so report the interrupt rather than the failure that it caused.
   KVLOFT_RETURN_IF_ERROR(CheckNotInterrupted());
   if (absl::IsUnimplemented(measured.status())) {
     measured = std::vector{
@@ -184,10 +185,11 @@ absl::Status MeasurePart(const Part& part, const Geometry& geometry, const Trans
   }
   KVLOFT_RETURN_IF_ERROR(WithContext(geometry.name(), measured.status()));
   for (Comparison& row : *measured) {
-    // The time for a byte hardly depends on the chunk.
+    // CPU time for each byte hardly depends on the chunk size, so only the first geometry reports
+    // it.
     if (row.unit == "s/GB" && &geometry != kGeometries.data()) continue;
     row.case_name = geometry.name();
-    // Rows of one name stand together.
+    // Insert the row next to the others of the same name.
     const auto last = std::ranges::find(rows.rbegin(), rows.rend(), row.name, &Comparison::name);
     rows.insert(last == rows.rend() ? rows.end() : last.base(), std::move(row));
   }

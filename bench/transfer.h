@@ -1,5 +1,5 @@
-// `kvloft-bench transfer`: the data path beside the hardware's limits. docs/performance.md gives
-// the method.
+// `kvloft-bench transfer`: compares the data path with the hardware's limits.
+// docs/internals/benchmarks.md gives the method.
 #pragma once
 
 #include <cstdint>
@@ -15,12 +15,13 @@ namespace kvloft::bench {
 
 struct TransferOptions {
   Machine machine;
-  // Of one move to or from the pool, and of one cascade. Both are rounded down to whole chunks.
+  // The size of one move to or from the pool, and of one cascade. It and `prefix_bytes` are rounded
+  // down to whole chunks.
   uint64_t size_bytes = 320 * kMiB;
-  // Of a load from disk, and of the large one that others must pass.
+  // The size of a load from disk, and of the large load that small ones must overtake.
   uint64_t prefix_bytes = 2 * kGiB;
   uint32_t rounds = 15;
-  // Some of TransferParts(), or none for all.
+  // The names of the TransferParts() to run. If it is empty, all of them run.
   std::vector<std::string> only;
 };
 

@@ -65,7 +65,7 @@ absl::StatusOr<Rig> StartRig(const Machine& machine, const ChunkSets& sets, uint
                          .threads = machine.threads};
   if (disk_bytes > 0) {
     KVLOFT_RETURN_IF_ERROR(CheckFreeSpace("--disk-path", machine.disk_path, disk_bytes));
-    options.flags = {"--policy=lru"};  // So that it is known which tier holds what.
+    options.flags = {"--policy=lru"};  // With LRU we know which tier holds which chunks.
   }
   KVLOFT_ASSIGN_OR_RETURN(Rig rig, Rig::Start(options, sets));
   KVLOFT_RETURN_IF_ERROR(MapExisting(rig.daemon().pool_file()).status());
@@ -108,8 +108,8 @@ absl::StatusOr<absl::Duration> PoolTrials::Store(absl::Duration* cpu) {
   return time;
 }
 
-// Each baseline touches the engine's memory just as its partner does before the clock starts, so
-// both find the processor's caches in the same state.
+// Before the clock starts, each baseline touches the engine's memory just as the kvloft trial does,
+// so that both find the CPU's caches in the same state.
 absl::StatusOr<absl::Duration> PoolTrials::BareLoad() {
   const Prefix prefix = rig_.sets().Whole(0);
   rig_.memory().Erase(prefix);
@@ -207,7 +207,8 @@ absl::StatusOr<ReadTrials> ReadTrials::Start(const Machine& machine, const Chunk
   }
   const uint32_t other_chunks = std::min(sets.chunks, sets.Within(pool_bytes).chunks);
   KVLOFT_RETURN_IF_ERROR(StoreThrough(rig, kSets, other_chunks, pool_bytes));
-  // Not the pool itself, whose patrol would find the chunks damaged and read them again.
+  // Do not read into the pool itself, whose Patrol would find the chunks damaged and read them
+  // again.
   KVLOFT_ASSIGN_OR_RETURN(Mapping memory, MapLikeThePool(machine.memory_path, pool_bytes));
   KVLOFT_ASSIGN_OR_RETURN(BareDrive drive,
                           BareDrive::Open(rig, std::move(memory), /*write=*/false));

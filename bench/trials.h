@@ -1,7 +1,8 @@
-// The data path's moves, each beside what the hardware needs for it without kvloft. A call makes
-// one move, checks it outside the timing, and returns its time. They may come in any order.
+// The moves of the data path, each paired with a "bare" baseline that does the same without kvloft.
+// A call makes one move, checks it outside the timing, and returns its time. Calls may come in any
+// order.
 //
-// Start is Unimplemented if the folders are not fit for the moves.
+// Each Start returns Unimplemented if the folders are unsuitable for the moves.
 #pragma once
 
 #include <cstdint>
@@ -16,20 +17,20 @@
 namespace kvloft::bench {
 
 struct Machine {
-  // Of the daemon's copies and of memcpy's alike.
+  // The daemon's copies and the memcpy baseline use the same number of threads.
   int threads = 1;
   std::string memory_path = "/dev/shm";
   std::string disk_path = "/var/tmp";
 };
 
-// InvalidArgument unless both folders exist.
+// Returns InvalidArgument unless both folders exist.
 absl::Status CheckFolders(const Machine& machine);
 
-// With a disk tier unless `disk_bytes` is 0, and the whole pool faulted in.
+// Starts a rig with its whole pool faulted in, and with a disk tier unless `disk_bytes` is 0.
 absl::StatusOr<Rig> StartRig(const Machine& machine, const ChunkSets& sets, uint64_t pool_bytes,
                              uint64_t disk_bytes);
 
-// A full pool with no tier behind it.
+// Trials on a full pool with no tier behind it.
 class PoolTrials {
  public:
   static absl::StatusOr<PoolTrials> Start(const Machine& machine, const ChunkSets& sets);
@@ -38,33 +39,33 @@ class PoolTrials {
   absl::StatusOr<absl::Duration> Store(absl::Duration* cpu = nullptr);
   absl::StatusOr<absl::Duration> BareLoad();
   absl::StatusOr<absl::Duration> BareStore();
-  // Of one set that is in memory and in no cache, on one thread.
+  // Times the checksums of one set on one thread. The set is in memory but not in the CPU's cache.
   absl::Duration TimeChecksums() const;
 
  private:
   PoolTrials(Rig rig, Mapping bare) : rig_(std::move(rig)), bare_(std::move(bare)) {}
 
   Rig rig_;
-  Mapping bare_;  // What memcpy uses in place of the pool. It holds set 0.
+  Mapping bare_;  // The memcpy baseline uses this instead of the pool. It holds set 0.
   uint32_t newest_ = 0;
 };
 
-// Where a file lies on the drive, and how scattered the pages are that it is read into, each change
-// the rate severalfold. So bare I/O uses the daemon's own file, and memory like its pool. A write
-// spoils the chunks that it lands on, which must not be loaded again.
+// The baseline for a drive. A file's position on the drive, and how scattered the destination pages
+// are, can each change the rate severalfold. So bare I/O uses the daemon's own file, and memory
+// like its pool. A write corrupts the chunks that it lands on, which must not be loaded again.
 class BareDrive {
  public:
-  // Takes the fastest of several depths.
+  // Tries several queue depths, and uses the fastest.
   static absl::StatusOr<BareDrive> Open(const Rig& rig, Mapping memory, bool write);
 
-  // Of the place in the file that a set would have if the sets lay in order.
+  // Times the I/O at the offset that the set would have if the sets lay in order in the file.
   absl::StatusOr<absl::Duration> Time(uint32_t set) const {
     return file_->Time(MoveOf(set, size_bytes_, depth_));
   }
-  // The same read, by a thread that also checksums each piece and copies it to `engine`.
+  // Times the same read, by a thread that also checksums each piece and copies it to `engine`.
   absl::StatusOr<absl::Duration> TimeWithCopy(uint32_t set, Bytes engine) const;
   absl::StatusOr<absl::Duration> TimeFio(uint32_t sets) const;
-  // DataLoss unless the set ends there.
+  // Returns DataLoss unless the set really ends at that offset.
   absl::Status CheckPlace(const ChunkSets& sets, uint32_t set) const;
 
   std::string name() const;
@@ -79,12 +80,12 @@ class BareDrive {
   uint32_t depth_ = 0;
 };
 
-// Two sets on disk, which are loaded in turn through a pool that is full of other chunks.
+// Trials on two sets on disk, which are loaded in turn through a pool that is full of other chunks.
 class ReadTrials {
  public:
   static constexpr uint32_t kSets = 2;
 
-  // The pool holds less than two sets.
+  // `pool_bytes` must be less than two sets.
   static absl::StatusOr<ReadTrials> Start(const Machine& machine, const ChunkSets& sets,
                                           uint64_t pool_bytes);
 
@@ -104,14 +105,14 @@ class ReadTrials {
   uint32_t bare_reads_ = 0;
 };
 
-// New sets, which go through a full pool to a full disk tier.
+// Trials on new sets, which pass through a full pool to a full disk tier.
 class WriteTrials {
  public:
   struct Written {
-    absl::Duration store;    // Until it was acknowledged.
-    absl::Duration cascade;  // From then until it was on the drive.
+    absl::Duration store;    // The time until the store was acknowledged.
+    absl::Duration cascade;  // The time from then until it was on the drive.
     absl::Duration cascade_cpu;
-    std::optional<uint64_t> drive_bytes;  // As the kernel counts them, if it does.
+    std::optional<uint64_t> drive_bytes;  // The bytes written, if the kernel counts them.
   };
 
   static absl::StatusOr<WriteTrials> Start(const Machine& machine, const ChunkSets& sets);
@@ -119,7 +120,7 @@ class WriteTrials {
   const BareDrive& drive() const { return drive_; }
   absl::StatusOr<Written> Store();
   absl::StatusOr<absl::Duration> BareWrite();
-  // Stores one more set, and loads it from the drive. Bare writes have spoilt the earlier ones.
+  // Stores one more set and loads it from the drive. Bare writes have corrupted the earlier sets.
   absl::Status CheckBytes();
 
  private:

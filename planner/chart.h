@@ -1,4 +1,4 @@
-// Line charts as HTML with inline SVG. The page's style sheet gives the colours.
+// Draws line charts as HTML with inline SVG. The page's style sheet supplies the colours.
 #pragma once
 
 #include <string>
@@ -13,7 +13,7 @@ struct Tick {
   std::string label;
 };
 
-// It runs from its first tick to its last.
+// An axis runs from its first tick to its last.
 struct Axis {
   std::string title;
   std::vector<Tick> ticks;
@@ -28,7 +28,7 @@ struct Line {
 
   std::string name;
   std::vector<Point> points;
-  bool reference = false;  // What the other lines are compared with.
+  bool reference = false;  // It marks the line that the others are compared with.
 };
 
 struct Chart {
@@ -40,7 +40,7 @@ struct Chart {
 
 std::string ChartHtml(const Chart& chart);
 
-// For text and for attribute values.
+// The result is safe both as text and as an attribute value.
 std::string EscapeHtml(absl::string_view text);
 
 }  // namespace kvloft::plan

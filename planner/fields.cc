@@ -8,7 +8,7 @@
 namespace kvloft::plan {
 namespace {
 
-// Keeps every product of a layer's dimensions far within 64 bits.
+// This limit keeps every product of a layer's dimensions well within 64 bits.
 constexpr double kMaxCount = 1 << 24;
 
 }  // namespace

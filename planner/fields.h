@@ -1,5 +1,5 @@
-// Reads the fields of one object in a config.json. It keeps the first fault and goes on with a
-// harmless value, so that a reader needs to check only once, at its end.
+// Reads the fields of one object in a model's config.json. On a bad field it records the first
+// error and continues with a harmless value, so the caller needs to check only once, at the end.
 #pragma once
 
 #include <cstdint>
@@ -17,28 +17,28 @@ namespace kvloft::plan {
 class Fields {
  public:
   using Json = nlohmann::json;
-  // Spellings of one field. The first is the usual one.
+  // Alternative names of one field. The first is the usual one.
   using Names = std::initializer_list<const char*>;
 
-  // `prefix` comes before each name in an error, such as "text_config.".
+  // Errors put `prefix`, such as "text_config.", before each name.
   Fields(const Json& object, std::string prefix, absl::Status& first_error);
 
-  // Null counts as absent, here and below.
+  // A null value counts as absent, here and below.
   const Json* Find(const std::string& name);
-  // From 1.
+  // Reads a required positive whole number.
   uint64_t Count(Names names);
-  // 0 counts as absent.
+  // A value of 0 counts as absent.
   std::optional<uint64_t> OptionalCount(Names names);
   std::optional<bool> Switch(const char* name);
   std::string Text(Names names);
-  // Empty if it is absent. Anything but one item for each layer is a fault.
+  // Returns an empty list if the field is absent. Otherwise it must have one item for each layer.
   std::vector<Json> List(const char* name, size_t layers);
-  // The fields of `object`, which lies within this one under `name`.
+  // Returns a reader for `object`, which is nested in this one under `name`.
   Fields Within(const Json& object, const std::string& name);
 
-  // The message is the name, and then `problem`.
+  // Records an error, whose message is the name followed by `problem`.
   void Reject(const std::string& name, const std::string& problem);
-  // The fields that nobody has asked for, without those that are null, false, 0 or empty.
+  // Returns the fields that have not been read, except those that are null, false, 0 or empty.
   std::vector<std::string> Unread() const;
 
  private:
@@ -48,7 +48,7 @@ class Fields {
   std::set<std::string> read_;
 };
 
-// "is <the value>", cut short.
+// Returns "is <value>" for an error message, with a long value truncated.
 std::string Is(const nlohmann::json& value);
 
 }  // namespace kvloft::plan

@@ -47,7 +47,7 @@ figure .dash { border-top-style: dashed; stroke-dasharray: 7 5; }
 </style>
 )";
 
-// Powers of ten that span the lines.
+// Returns a logarithmic axis whose powers of ten cover all the lines.
 Axis TimeAxis(const std::vector<Line>& lines) {
   double low = std::numeric_limits<double>::max();
   double high = 0;

@@ -1,4 +1,4 @@
-// What a prediction starts from.
+// The inputs of a prediction: the deployment, its candidate tiers and its users.
 #pragma once
 
 #include <cstdint>
@@ -13,25 +13,25 @@
 
 namespace kvloft::plan {
 
-// A tier that might stand behind the memory pool. Each is judged alone.
+// A tier that could be added behind the memory pool. Each candidate is evaluated on its own.
 struct Candidate {
   std::string name;
-  bool shared = false;  // By all replicas. Otherwise each has its own.
+  bool shared = false;  // Whether all replicas share it. Otherwise each replica has its own.
   uint64_t size_bytes = 0;
   StorageSpeed speed;
   bool measured = false;
-  std::string yaml;  // Its entry in the daemon's `tiers`.
+  std::string yaml;  // Its entry in the daemon's `tiers` setting.
 };
 
 struct Deployment {
-  // From a candidate, or with none from the pool, to the engine.
+  // Returns the bandwidth to the engine from a candidate, or from the pool if `tier` is null.
   double BytesPerSecond(const Candidate* tier) const {
     return tier == nullptr || memory_bytes_per_second < tier->speed.read_bytes_per_second
                ? memory_bytes_per_second
                : tier->speed.read_bytes_per_second;
   }
 
-  // What the GPUs of a replica hold together, in the whole model's bytes.
+  // Returns the KV capacity of a replica's GPUs together, counted in bytes of the whole model.
   double GpuBytes() const {
     return static_cast<double>(gpu_kv_bytes) * static_cast<double>(kv.bytes_per_token) /
            static_cast<double>(kv.rank_bytes_per_token);
@@ -39,16 +39,16 @@ struct Deployment {
 
   KvSize kv;
   PrefillCurve prefill;
-  uint64_t gpu_kv_bytes = 0;  // On each GPU.
-  uint32_t replicas = 1;      // Requests reach them at random.
+  uint64_t gpu_kv_bytes = 0;  // The KV memory of each GPU.
+  uint32_t replicas = 1;      // Each request goes to a random replica.
   uint64_t memory_bytes = 64 * kGiB;
   double memory_bytes_per_second = 20e9;
-  double restore_overhead_seconds = 0.02;  // Of each request that loads anything.
+  double restore_overhead_seconds = 0.02;  // Each request that loads anything pays this.
   Policy policy = Policy::kAdaptive;
   std::vector<Candidate> tiers;
 };
 
-// Users who take turns, and each send their own context again and again.
+// A synthetic workload: users take turns, and each sends their own context repeatedly.
 struct Users {
   uint64_t count = 0;
   uint64_t context_tokens = 0;

@@ -15,7 +15,7 @@ uint64_t RankElements(const Layer& layer, uint64_t ranks) {
   return DivideUp(layer.kv_heads, ranks) * layer.head_elements;
 }
 
-// FP8 is for attention only.
+// FP8 applies only to attention, so an element of a state takes at least two bytes.
 uint64_t RankStateBytes(const State& state, uint64_t ranks, uint64_t element_bytes) {
   const uint64_t model_bytes = std::max<uint64_t>(element_bytes, 2);
   return DivideUp(state.heads, ranks) * (state.head_elements * (state.float32 ? 4 : model_bytes) +
@@ -38,7 +38,8 @@ absl::Status CheckParallelism(const Architecture& architecture, const EngineSetu
   return InvalidArgument("--pp ", engine.pipeline_parallel, " is more than num_hidden_layers");
 }
 
-// As vLLM does it: the layers that are left over go to the stages before the last.
+// Splits the layers into pipeline stages as vLLM does: leftover layers go to the stages before the
+// last.
 uint64_t LargestStageElements(absl::Span<const Layer> layers, const EngineSetup& engine) {
   const uint64_t stages = engine.pipeline_parallel;
   const uint64_t each = layers.size() / stages;
@@ -56,7 +57,7 @@ uint64_t LargestStageElements(absl::Span<const Layer> layers, const EngineSetup&
   return largest;
 }
 
-// The connector's rule for a model without a state.
+// This mirrors the connector's rule for a model without recurrent state.
 uint64_t DefaultChunkTokens(const KvSize& size) {
   uint64_t tokens = size.block_tokens;
   while (2 * tokens <= 256 && 2 * tokens * size.bytes_per_token <= 64 * kMiB &&

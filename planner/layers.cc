@@ -26,7 +26,8 @@ constexpr uint64_t kMaxHeadElements = 1 << 24;
 constexpr uint64_t kMaxHeads = 4096;
 constexpr char kNotUnderstood[] = "which the planner does not understand, so it cannot size the KV";
 
-// What Transformers fills in. Multimodal checkpoints in particular leave these out.
+// The defaults that Transformers fills in. Multimodal checkpoints in particular leave these fields
+// out.
 constexpr char kDefaultsByModelType[] = R"({
   "cohere2": {"sliding_window_pattern": 4},
   "falcon": {"multi_query": true},
@@ -45,8 +46,8 @@ constexpr char kDefaultsByModelType[] = R"({
   "qwen3_next": {"full_attention_interval": 4}
 })";
 
-// A field with one of these in its name may change what is cached. Unless it has been read, the
-// model is refused.
+// A field whose name contains one of these words may change what is cached. If the planner has not
+// read such a field, it rejects the model rather than guess.
 constexpr std::array kShapingWords = {"kv_",
                                       "_kv",
                                       "key_value",
@@ -113,7 +114,7 @@ std::vector<Kind> NamedKinds(Fields& text, const char* field, const std::vector<
   return kinds;
 }
 
-// Empty unless the configuration names each layer's kind.
+// Returns an empty list unless the configuration names the kind of each layer.
 std::vector<Kind> ListedKinds(Fields& text, size_t layers) {
   const std::string pattern = text.Text({"hybrid_override_pattern"});
   const std::vector<Json> types = text.List("layer_types", layers);
@@ -131,7 +132,7 @@ std::vector<Kind> ListedKinds(Fields& text, size_t layers) {
   return NamedKinds(text, "hybrid_override_pattern", letters);
 }
 
-// The older configurations give a rule in place of a list.
+// Older configurations describe the layers by a rule instead of a list.
 std::vector<Kind> KindsByRule(Fields& text, size_t layers) {
   const bool slides =
       text.Switch("use_sliding_window").value_or(true) && text.OptionalCount({"sliding_window"});
@@ -160,7 +161,7 @@ std::vector<Kind> ReadKinds(Fields& text) {
   uint64_t layers = blocks != nullptr && !text.Find("num_hidden_layers")
                         ? blocks->size()
                         : text.Count({"num_hidden_layers", "n_layer", "num_layers"});
-  // Each of its layers has two attentions.
+  // Each layer of this model has two attention blocks.
   if (absl::StartsWith(text.Text({"model_type"}), "longcat_flash")) {
     layers = 2 * text.Count({"num_layers"});
   }
@@ -168,7 +169,7 @@ std::vector<Kind> ReadKinds(Fields& text) {
     text.Reject("num_hidden_layers", absl::StrCat("is more than ", kMaxLayers));
     return {};
   }
-  // A list overrules these.
+  // Mark these fields as read, since a list of layer types overrides them.
   for (const char* rule : {"use_sliding_window", "sliding_window", "max_window_layers",
                            "sliding_window_pattern", "_sliding_window_pattern"}) {
     text.Find(rule);
@@ -208,7 +209,8 @@ Layer AttentionLayer(Fields& text, Kind kind, uint64_t query_heads) {
   if (kind == Kind::kSliding) layer.window_tokens = text.Count({"sliding_window"});
   if (kind == Kind::kChunked) layer.window_tokens = text.Count({"attention_chunk_size"});
   if (const auto latent = text.OptionalCount({"kv_lora_rank"})) {
-    // These describe the heads that are computed from the latent.
+    // Mark these fields as read. They describe heads that are computed from the latent, and are not
+    // cached.
     for (const char* name :
          {"num_key_value_heads", "head_dim", "qk_head_dim", "qk_nope_head_dim", "v_head_dim"}) {
       text.Find(name);
@@ -263,7 +265,7 @@ Layer RecurrentLayer(Fields& text) {
   return {.state = state};
 }
 
-// Nemotron's models from architecture search.
+// Nemotron's models from neural architecture search describe each layer in `block_configs`.
 void ApplyBlockConfigs(Fields& text, uint64_t query_heads, std::vector<Layer>& layers) {
   const std::vector<Json> blocks = text.List("block_configs", layers.size());
   for (size_t i = 0; i < blocks.size(); ++i) {
@@ -285,7 +287,7 @@ void ApplyBlockConfigs(Fields& text, uint64_t query_heads, std::vector<Layer>& l
   }
 }
 
-// Transformers' own way: the fields that differ, by the layer's number.
+// Transformers' `per_layer_config` lists the fields that differ, by the layer's number.
 void ApplyPerLayerConfig(Fields& text, std::vector<Layer>& layers) {
   const Json* changes = text.Find("per_layer_config");
   if (changes == nullptr) return;
@@ -321,7 +323,7 @@ std::vector<Layer> ReadLayers(Fields& text, uint64_t query_heads) {
   }
   ApplyBlockConfigs(text, query_heads, layers);
   ApplyPerLayerConfig(text, layers);
-  // The last layers read the KV of earlier ones.
+  // These last layers reuse the KV of earlier ones, and have none of their own.
   const uint64_t sharing = text.OptionalCount({"num_kv_shared_layers"}).value_or(0);
   std::fill_n(layers.rbegin(), std::min(sharing, layers.size()), Layer());
   RejectUnread(text, std::ranges::count(kinds, Kind::kRecurrent) > 0);
@@ -334,7 +336,7 @@ std::vector<Layer> ReadLayers(Fields& text, uint64_t query_heads) {
   return layers;
 }
 
-// Any other quantised cache is a fault.
+// Any other kind of quantised cache is an error.
 bool HasFp8Cache(Fields quantization) {
   bool fp8 = false;
   for (const char* name : {"kv_cache_scheme", "kv_cache_quant_algo"}) {
@@ -347,7 +349,7 @@ bool HasFp8Cache(Fields quantization) {
   return fp8;
 }
 
-// vLLM runs a float32 checkpoint in 16 bits. Quantised weights change nothing by themselves.
+// vLLM runs a float32 checkpoint in 16 bits. Quantised weights alone do not change the KV's type.
 absl::StatusOr<uint64_t> AutoElementBytes(const Json& config) {
   absl::Status first_error;
   Fields root(config, "", first_error);
@@ -358,7 +360,8 @@ absl::StatusOr<uint64_t> AutoElementBytes(const Json& config) {
   bool fp8 = false;
   if (const Json* described = root.Find("quantization_config")) {
     Fields quantization = root.Within(*described, "quantization_config");
-    const Json* nested = quantization.Find("quantization");  // As ModelOpt writes it.
+    // ModelOpt nests the settings like this.
+    const Json* nested = quantization.Find("quantization");
     fp8 = HasFp8Cache(quantization) || (nested != nullptr && nested->is_object() &&
                                         HasFp8Cache(quantization.Within(*nested, "quantization")));
   }
@@ -375,20 +378,20 @@ absl::StatusOr<Json> Parse(const std::string& text) {
     return InvalidArgument(bounded.message(), "; give the model's config.json");
   }
   try {
-    // Python writes Infinity, as for Mamba's time_step_limit.
+    // Python writes Infinity and NaN, which are not JSON. Mamba's time_step_limit is an example.
     Json config = Json::parse(absl::StrReplaceAll(text, {{"Infinity", "1e308"}, {"NaN", "null"}}),
                               nullptr, true, /*ignore_comments=*/true);
     if (config.is_object()) return config;
     return InvalidArgument("it ", Is(config), "; give the model's config.json");
   } catch (const Json::exception& error) {
     absl::string_view cause = error.what();
-    cause.remove_prefix(cause.find(' ') + 1);  // The library's own code.
+    cause.remove_prefix(cause.find(' ') + 1);  // Skip the library's error code.
     return InvalidArgument("not JSON (", absl::CEscape(cause.substr(0, 200)),
                            "); give the model's config.json");
   }
 }
 
-// A multimodal model keeps KV in its language model alone.
+// Returns the configuration of the language model, the only part of a multimodal model that has KV.
 Json LanguageModel(Json config, std::string& prefix) {
   for (const char* name : {"thinker_config", "text_config", "llm_config", "language_config"}) {
     if (!config.contains(name) || !config[name].is_object()) continue;

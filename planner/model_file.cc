@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr size_t kMaxConfigBytes = 16 * kMiB;
 
-// In huggingface_hub's order.
+// The variables are tried in the same order as huggingface_hub tries them.
 fs::path HubCache() {
   for (const auto& [variable, below] : {std::pair{"HF_HUB_CACHE", ""},
                                         {"HUGGINGFACE_HUB_CACHE", ""},
@@ -36,7 +36,7 @@ absl::StatusOr<fs::path> FindSnapshot(const std::string& id) {
   if (std::string revision; std::ifstream(entry / "refs/main") >> std::setw(NAME_MAX) >> revision) {
     return entry / "snapshots" / revision;
   }
-  // A model that was fetched by its revision has no branch.
+  // A model that was downloaded by revision has no refs/main.
   std::error_code error;
   fs::directory_iterator snapshots(entry / "snapshots", error);
   if (snapshots == fs::directory_iterator()) {

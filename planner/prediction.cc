@@ -17,7 +17,8 @@ constexpr uint64_t kSweepUsers = 64;
 constexpr uint64_t kSweepTurns = 20;
 constexpr uint64_t kSweepSteps = 400'000;
 
-// Looks from `tokens` up in ever longer strides, and then narrows the last stride to `precision`.
+// Finds the first length from `tokens` on at which `holds` is true. It is an exponential search,
+// followed by bisection down to the relative `precision`.
 std::optional<uint64_t> FirstLength(uint64_t tokens, double precision,
                                     absl::FunctionRef<bool(uint64_t)> holds) {
   uint64_t below = tokens - 1;
@@ -48,7 +49,7 @@ Crossover CrossoverOf(const Deployment& deployment, const Candidate* tier) {
   return crossover;
 }
 
-// The median over the tokens that are used again.
+// Returns the median reuse distance, weighted by the number of reused chunks.
 uint64_t MedianDistance(std::vector<Reuse> reuse) {
   std::ranges::sort(reuse, {}, &Reuse::distance);
   uint64_t total = 0;
@@ -67,7 +68,7 @@ std::optional<uint64_t> FirstUsed(const Deployment& deployment, uint64_t users) 
   });
 }
 
-// The simplest of the scenarios that no other betters by a worthwhile gain.
+// Returns the simplest scenario that no other beats by kWorthwhileGain.
 size_t Choose(const std::vector<double>& seconds) {
   const auto pays = [&](size_t more, size_t less) {
     return seconds[more] < (1 - kWorthwhileGain) * seconds[less];
@@ -77,7 +78,8 @@ size_t Choose(const std::vector<double>& seconds) {
   return pays(1, 0) && !pays(best, 1) ? 1 : best;
 }
 
-// Many users are modelled by fewer, with caches that are smaller in proportion.
+// Finds the context length from which offloading pays. To save time, many users are modelled by
+// fewer, with proportionally smaller caches.
 std::optional<uint64_t> FirstPays(Deployment deployment, Users users, uint64_t first_used_tokens) {
   const double scale = std::min(static_cast<double>(kSweepUsers) / users.count, 1.0);
   const auto shrink = [scale](uint64_t& amount) { amount = std::llround(scale * amount); };
@@ -101,7 +103,7 @@ std::optional<uint64_t> FirstPays(Deployment deployment, Users users, uint64_t f
   });
 }
 
-// In equal ratios, from about the GPU's size to what holds everything.
+// Returns a geometric series of sizes, from about the GPU's capacity to one that holds everything.
 std::vector<uint64_t> CurveCapacities(const Deployment& deployment, double distinct_bytes) {
   const double low = std::min(deployment.GpuBytes(), distinct_bytes / 8);
   const double high = std::min(distinct_bytes, 1024 * deployment.GpuBytes());
@@ -128,7 +130,8 @@ Scenario ScenarioOf(const Deployment& deployment, size_t index, const Outcome& o
           .requests_per_second = requests / busy_seconds};
 }
 
-// Time that the model lacks, such as queueing, is added. If the model is too slow, it is scaled.
+// Calibrates the scenarios to the observed baseline. Time that the model does not explain, such as
+// queueing, is added to each. If the model is slower than the observation, all are scaled down.
 void Anchor(double baseline_seconds, std::vector<Scenario>& scenarios) {
   const double modelled = scenarios[0].mean_ttft_seconds;
   for (Scenario& scenario : scenarios) {
@@ -184,7 +187,7 @@ Prediction Predict(const Deployment& deployment, absl::Span<const TraceRequest> 
     curve_tokens += input;
     if (seen < input) distinct_bytes += deployment.kv.RestoredBytes(input - seen);
   }
-  // Runs are rounded to the nearest, so the largest tier is given some room to spare.
+  // The simulation rounds prompts to whole runs of tokens, so the largest tier gets a margin.
   const SimulationOptions options{
       .capacities_bytes = CurveCapacities(deployment, 1.1 * distinct_bytes + kMiB),
       .show_progress = true};
@@ -200,7 +203,7 @@ Prediction Predict(const Deployment& deployment, absl::Span<const TraceRequest> 
     prediction.scenarios.push_back(
         ScenarioOf(deployment, prediction.scenarios.size(), outcome, trace.size(), tokens));
   }
-  // Before the anchor: a long queue would hide the very gain that shortens it.
+  // Choose before calibrating, because a long queue would hide the very gain that shortens it.
   std::vector<double> seconds(prediction.scenarios.size());
   std::ranges::transform(prediction.scenarios, seconds.begin(), &Scenario::mean_ttft_seconds);
   prediction.recommended = Choose(seconds);

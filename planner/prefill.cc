@@ -20,13 +20,15 @@ constexpr uint64_t kShortestTokens = 16;
 
 using Terms = std::array<double, kTerms>;
 
-// Each power of the point's length, over its time.
+// Returns one row of the regression: each power of the length, divided by the time so that errors
+// are relative.
 Terms Row(const PrefillPoint& point) {
   const auto tokens = static_cast<double>(point.tokens);
   return {1 / point.seconds, tokens / point.seconds, tokens * tokens / point.seconds};
 }
 
-// Least squares over the terms whose bits are set in `used`. Nothing if one comes out negative.
+// Solves least squares for the terms whose bits are set in `used`, by Gauss-Jordan elimination of
+// the normal equations. Returns nothing if a coefficient comes out negative.
 std::optional<Terms> Solve(absl::Span<const PrefillPoint> points, unsigned used) {
   std::array<Terms, kTerms> left{};
   Terms right{};
@@ -86,9 +88,9 @@ absl::StatusOr<std::vector<PrefillPoint>> MeasurePrefill(const CompletionServer&
   const std::array lengths = {kShortestTokens, longest_tokens / 4, longest_tokens / 2,
                               longest_tokens};
   std::array<std::vector<double>, lengths.size()> seconds;
-  std::random_device fresh;  // So that no cache has seen a prompt.
+  std::random_device fresh;  // Random seeds ensure that no cache has seen a prompt.
   ProgressBar progress("Timing prefill", kRounds * lengths.size());
-  // The median leaves out a first round that warms the engine up.
+  // Taking the median discards a slow first round, which warms the engine up.
   for (size_t done = 0; done < kRounds * lengths.size(); ++done) {
     progress.Show(done);
     std::vector<uint32_t> prompt;

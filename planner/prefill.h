@@ -1,4 +1,5 @@
-// The time that an engine takes to compute a prompt, by its length.
+// Models and measures the time that an engine takes to compute a prompt, as a function of its
+// length.
 #pragma once
 
 #include <cstdint>
@@ -16,12 +17,13 @@ struct PrefillPoint {
   double seconds = 0;
 };
 
-// fixed + linear * tokens + quadratic * tokens^2, with no negative term.
+// The curve is fixed + linear * tokens + quadratic * tokens^2, with no negative coefficient.
 struct PrefillCurve {
-  // The least relative error, with no more terms than points. There must be one.
+  // Fits the curve by non-negative least squares on the relative error, with no more terms than
+  // points. There must be at least one point.
   static PrefillCurve Fit(absl::Span<const PrefillPoint> points);
 
-  // For the tokens from `begin` to `end`, without the fixed part.
+  // Returns the time for the tokens from `begin` to `end`, without the fixed part.
   double Seconds(double begin, double end) const {
     return (end - begin) * (linear_seconds + quadratic_seconds * (end + begin));
   }
@@ -31,7 +33,7 @@ struct PrefillCurve {
   double quadratic_seconds = 0;
 };
 
-// Medians at several lengths up to `longest_tokens`, or as many as the server takes.
+// Measures the median time at several lengths, up to `longest_tokens` or the server's limit.
 absl::StatusOr<std::vector<PrefillPoint>> MeasurePrefill(const CompletionServer& server,
                                                          uint64_t longest_tokens);
 

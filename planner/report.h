@@ -1,4 +1,4 @@
-// A finished plan, as JSON, as tables for a terminal, and as one HTML page that loads nothing.
+// Formats a finished plan as JSON, as tables for a terminal, or as one self-contained HTML page.
 #pragma once
 
 #include <optional>
@@ -14,20 +14,21 @@ struct Plan {
   std::string model;
   std::string model_type;
   Deployment deployment;
-  std::string memory_text;  // Its size, as the configuration is to spell it.
-  // Without any, the plan ends with the sizes and the storage.
+  std::string memory_text;  // The pool's size, spelled for the configuration file.
+  // If there are no points, the plan covers only the KV size and the storage.
   std::vector<PrefillPoint> prefill;
   bool prefill_measured = false;
-  std::optional<uint64_t> server_max_tokens;  // Of the server that was measured, if it says.
+  // The limit of the measured server, if it reports one.
+  std::optional<uint64_t> server_max_tokens;
   std::optional<double> baseline_seconds;
   std::optional<Prediction> prediction;
-  // What the reader must know to trust the figures.
+  // Caveats that the reader needs in order to trust the figures.
   std::vector<std::string> notes;
 };
 
-// A sentence or two. There must be a prediction.
+// Returns a sentence or two of advice. The plan must have a prediction.
 std::string Recommendation(const Plan& plan);
-// YAML for `kvloft serve --config`. Empty unless offloading is recommended.
+// Returns YAML for `kvloft serve --config`, or nothing unless offloading is recommended.
 std::string DaemonConfig(const Plan& plan);
 
 std::string JsonReport(const Plan& plan);

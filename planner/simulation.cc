@@ -12,10 +12,11 @@
 namespace kvloft::plan {
 namespace {
 
-// Cuts prompts into runs of tokens, each of which a tier holds or lacks as a whole. Runs grow with
-// their position, so a prompt takes few of them and the relative error is the same at any length.
-// A prompt has a run if it has the run's middle, which makes sizes right on average. The
-// last run ends with the longest prompt, so prompts of one length are exact.
+// Cuts prompts into runs of tokens, each of which a simulated tier holds or lacks as a whole. Runs
+// grow with their position, so a prompt needs few of them and the relative error is the same at any
+// length. A prompt includes a run if it reaches the run's middle, which makes sizes right on
+// average. The last run ends with the longest prompt, so prompts that all have one length are
+// exact.
 class Grid {
  public:
   // There are 2^`bits` runs in each doubling of the position.
@@ -39,14 +40,15 @@ class Grid {
   std::vector<uint64_t> middles_;
 };
 
-// The finest that keeps within the steps. The coarsest of all is put off for longer.
+// Returns the finest grid that stays within `max_steps`. The second coarsest may exceed it fourfold
+// before the coarsest is used.
 Grid ChooseGrid(const Deployment& deployment, absl::Span<const TraceRequest> trace,
                 const SimulationOptions& options) {
   const uint64_t longest = KeyedTokens(*std::ranges::max_element(trace, {}, KeyedTokens));
   const auto steps_of = [&](const Grid& grid) {
     uint64_t steps = 0;
     for (size_t i = 0; i < trace.size(); ++i) {
-      // A run takes a step in the forecaster, the GPU, the pool and every other tier.
+      // A run costs one step each in the reuse predictor, the GPU, the pool and every other tier.
       steps += (grid.RunsIn(KeyedTokens(trace[i])) + 1) *
                (3 + deployment.tiers.size() +
                 (i < kCurveRequests ? options.capacities_bytes.size() : 0));
@@ -61,7 +63,7 @@ Grid ChooseGrid(const Deployment& deployment, absl::Span<const TraceRequest> tra
   return {kTraceChunkTokens, 0, longest};
 }
 
-// Tiers count in KiB.
+// The simulated tiers count in KiB.
 uint32_t Kibibytes(uint64_t size_bytes) {
   return std::clamp<uint64_t>((size_bytes + kKiB / 2) / kKiB, 1, UINT32_MAX);
 }
@@ -78,9 +80,10 @@ struct Replica {
     }
   }
 
-  SimulatedTier gpu;  // vLLM frees a request's blocks tail first, and reuses the oldest.
+  // LRU models vLLM, which frees a request's blocks tail first and reuses the oldest.
+  SimulatedTier gpu;
   SimulatedTier memory;
-  std::deque<SimulatedTier> tiers;  // Of a shared one, only the first replica's is used.
+  std::deque<SimulatedTier> tiers;  // For a shared tier, only the first replica's entry is used.
   std::deque<SimulatedTier> curve;
 };
 
@@ -110,7 +113,8 @@ class Simulator {
     return (deployment_.tiers[index].shared ? replicas_[0] : replica).tiers[index];
   }
 
-  // The connector stores windows and states only at the end of a prompt.
+  // Builds the request's chain of runs. Windows and states count only at the end of the prompt,
+  // since that is the only place where the connector stores them.
   void BuildChain(const TraceRequest& request, const Reuse& reuse) {
     tokens_ = request.input_tokens;
     seen_tokens_ = std::min(uint64_t{reuse.chunks} * kTraceChunkTokens, tokens_);
@@ -127,7 +131,7 @@ class Simulator {
     }
   }
 
-  // The first run from `run` on that neither tier holds. `second` may be null.
+  // Returns the first run from `run` on that neither tier holds. `second` may be null.
   size_t HeldUntil(size_t run, const SimulatedTier& first, const SimulatedTier* second) const {
     while (run < seen_runs_ && (first.Contains(chain_[run].hash) ||
                                 (second != nullptr && second->Contains(chain_[run].hash)))) {
@@ -140,7 +144,7 @@ class Simulator {
     return run == seen_runs_ ? seen_tokens_ : grid_.begin(run);
   }
 
-  // The engine computes at least the last token.
+  // The hit stops short of the last token, which the engine always computes.
   uint64_t HitEnd(size_t run, uint64_t step_tokens) const {
     const uint64_t end = std::min(TokensBefore(run), std::max<uint64_t>(tokens_, 1) - 1);
     return end - end % step_tokens;
@@ -184,7 +188,8 @@ class Simulator {
                            speed.p50_seconds.value_or(speed.p99_seconds.value_or(0)) +
                            tier_bytes / deployment_.BytesPerSecond(candidate) +
                            (size_bytes - tier_bytes) / deployment_.BytesPerSecond(nullptr);
-    // What is quicker to compute is not restored, but a head in memory may still be.
+    // A hit that is quicker to compute is not restored, but its leading part in memory may still
+    // be.
     if (seconds >= deployment_.prefill.Seconds(gpu_tokens_, end)) {
       return tier_tokens > 0 ? Serve(memory, nullptr, nullptr, outcome)
                              : Compute(gpu_tokens_, outcome);
@@ -196,8 +201,8 @@ class Simulator {
     outcome.tier_read_bytes += tier_bytes;
   }
 
-  // The end of a prompt takes room although the trace shows no use of it, and on the GPU so does
-  // the answer.
+  // The partial chunk at the end of a prompt takes space although the trace never reuses it. On the
+  // GPU, so does the answer.
   void Store(uint64_t number, const TraceRequest& request, Replica& replica) {
     const uint32_t runs = chain_.size();
     const auto set_tail = [&](uint64_t end) {
@@ -225,10 +230,10 @@ class Simulator {
   std::deque<Replica> replicas_;
   Simulation result_;
 
-  // Of the request that is being played.
+  // These describe the request that is being played.
   std::vector<SimulatedChunk> chain_;
   uint64_t tokens_ = 0;
-  uint64_t seen_tokens_ = 0;  // Those that an earlier request had.
+  uint64_t seen_tokens_ = 0;  // The leading tokens that an earlier request also had.
   size_t seen_runs_ = 0;
   uint64_t gpu_tokens_ = 0;
   size_t gpu_runs_ = 0;

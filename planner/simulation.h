@@ -1,5 +1,5 @@
-// Plays requests through models of the GPU's cache and of each tier, with the daemon's policy code
-// and no bytes. Every store reaches every tier, so one pass serves all the scenarios.
+// Plays requests through models of the GPU's cache and of each tier, using the daemon's own
+// eviction code and no data. Every store reaches every tier, so one pass serves all scenarios.
 #pragma once
 
 #include <cstdint>
@@ -11,15 +11,15 @@
 
 namespace kvloft::plan {
 
-// The capacities take more time than all the rest, so a longer trace does without them.
+// The capacity curve costs more time than everything else, so it covers only this many requests.
 inline constexpr size_t kCurveRequests = 100'000;
 
-// Sums over all requests.
+// The fields are sums over all requests.
 struct Outcome {
   uint64_t gpu_tokens = 0;
   uint64_t memory_tokens = 0;
   uint64_t tier_tokens = 0;
-  double compute_seconds = 0;  // With the fixed part of each prefill.
+  double compute_seconds = 0;  // It includes the fixed part of each prefill.
   double restore_seconds = 0;
   double tier_read_bytes = 0;
 
@@ -27,24 +27,25 @@ struct Outcome {
 };
 
 struct Simulation {
-  // No offload, memory, and then memory with each candidate.
+  // The order is: no offload, memory alone, and then memory with each candidate.
   std::vector<Outcome> scenarios;
-  // What the GPU and one tier of each of the capacities hit together, of the first
-  // kCurveRequests.
+  // For each capacity, the tokens that the GPU and one tier of that size hit together, in the first
+  // kCurveRequests requests.
   std::vector<uint64_t> hit_tokens_by_capacity;
 };
 
 struct SimulationOptions {
   std::vector<uint64_t> capacities_bytes;
-  // To keep within it, a larger trace is followed in longer runs of tokens, up to a point.
+  // To stay within this budget, a larger trace is simulated in longer runs of tokens, up to a
+  // point.
   uint64_t max_steps = 15'000'000;
   bool show_progress = false;
 };
 
-// Those that a later request may repeat.
+// Returns how many of the request's tokens have ids, and so may be repeated by a later request.
 uint64_t KeyedTokens(const TraceRequest& request);
 
-// `reuse` is FindReuse(trace). A request's last id may also stand for a partial chunk.
+// `reuse` must be FindReuse(trace). A request's last id may also stand for a partial chunk.
 Simulation Simulate(const Deployment& deployment, absl::Span<const TraceRequest> trace,
                     absl::Span<const Reuse> reuse, const SimulationOptions& options);
 

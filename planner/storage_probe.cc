@@ -24,7 +24,7 @@ namespace {
 constexpr size_t kJobs = 16;
 constexpr uint64_t kAlignmentBytes = 4 * kKiB;
 constexpr uint64_t kMaxBlockBytes = 256 * kMiB;
-constexpr size_t kMaxLatencies = 1 << 18;  // For each job.
+constexpr size_t kMaxLatencies = 1 << 18;  // The limit is for each job.
 
 class ScratchFile final : public Scratch {
  public:
@@ -49,7 +49,8 @@ class Job {
   Job(std::unique_ptr<Scratch> scratch, Mapping buffer, uint64_t blocks, uint64_t seed)
       : scratch_(std::move(scratch)), buffer_(std::move(buffer)), blocks_(blocks), random_(seed) {}
 
-  // Reads of a hole would never reach the device, and zeros might be compressed.
+  // Fills the storage with random data, because reads of a hole would never reach the device, and
+  // zeros might be compressed.
   absl::Status Fill() {
     for (size_t offset = 0; offset < buffer_.size(); offset += sizeof(uint64_t)) Scramble(offset);
     for (uint64_t block = 0; block < blocks_; ++block) KVLOFT_RETURN_IF_ERROR(Write(block));
@@ -80,7 +81,7 @@ class Job {
 
   uint64_t reads = 0;
   uint64_t writes = 0;
-  std::vector<double> read_seconds;  // A fair sample.
+  std::vector<double> read_seconds;  // A uniform sample, by reservoir sampling.
 
  private:
   void Scramble(size_t offset) {
@@ -89,7 +90,7 @@ class Job {
   }
 
   absl::Status Write(uint64_t block) {
-    // Or storage that deduplicates would have nothing to write.
+    // Change every page, or storage that deduplicates would have nothing to write.
     for (size_t offset = 0; offset < buffer_.size(); offset += kAlignmentBytes) Scramble(offset);
     return scratch_->Write(block, buffer_.bytes());
   }
@@ -100,7 +101,8 @@ class Job {
   std::mt19937_64 random_;
 };
 
-// Runs `work` on every job at once. `meanwhile` runs on this thread, again and again.
+// Runs `work` on all jobs in parallel, and calls `meanwhile` periodically on this thread until they
+// end.
 absl::Status OnEach(std::vector<Job>& jobs, absl::FunctionRef<absl::Status(Job&)> work,
                     absl::FunctionRef<void()> meanwhile) {
   std::vector<std::future<absl::Status>> results;

@@ -1,4 +1,4 @@
-// The figures of a plan in words, for the terminal and the HTML page alike.
+// Formats the figures of a plan as tables, which the terminal and the HTML page both show.
 #pragma once
 
 #include <string>
@@ -14,7 +14,7 @@ inline constexpr char kPredicted[] = "predicted";
 
 struct Table {
   std::string title;
-  // The first is the header. The last cell of each says where its figures come from.
+  // The first row is the header. The last cell of each row says where its figures come from.
   std::vector<std::vector<std::string>> rows;
 };
 

@@ -23,16 +23,16 @@ namespace {
 
 using Json = nlohmann::json;
 
-// Its value is sent as a bearer token.
+// The value of this environment variable is sent as a bearer token.
 constexpr char kApiKeyVariable[] = "KVLOFT_SERVER_API_KEY";
-// Clear of the special tokens at either end of even the smallest vocabulary.
+// This range avoids the special tokens at either end of even the smallest vocabulary.
 constexpr uint32_t kFirstTokenId = 256;
 constexpr uint32_t kTokenIds = 240;
 constexpr size_t kMaxUnreadBytes = 16 * kMiB;
 constexpr long kConnectSeconds = 10;
 constexpr long kSilentSeconds = 600;
 
-// Takes what it can use from the front of the bytes that have come.
+// Removes whatever it can process from the front of the bytes received so far.
 using Consume = absl::FunctionRef<void(std::string& unread)>;
 
 struct Reply {
@@ -49,12 +49,13 @@ size_t Receive(char* data, size_t /*one*/, size_t size, void* context) {
 
 std::string Excerpt(absl::string_view text) { return absl::Utf8SafeCEscape(text.substr(0, 300)); }
 
-// A GET if there is no body. Returns what was not consumed.
+// Sends a POST, or a GET if there is no body. Returns the part of the reply that was not consumed.
 absl::StatusOr<std::string> Call(const std::string& url, const std::string& body, Consume consume) {
   const std::unique_ptr<CURL, void (*)(CURL*)> curl(curl_easy_init(), curl_easy_cleanup);
   if (curl == nullptr) return absl::InternalError("cannot start libcurl");
   curl_slist* headers = curl_slist_append(nullptr, "Content-Type: application/json");
-  headers = curl_slist_append(headers, "Expect:");  // Or a long prompt takes one more round trip.
+  // Otherwise a long prompt takes one more round trip.
+  headers = curl_slist_append(headers, "Expect:");
   if (const char* key = std::getenv(kApiKeyVariable)) {
     headers = curl_slist_append(headers, absl::StrCat("Authorization: Bearer ", key).c_str());
   }
@@ -84,24 +85,24 @@ absl::StatusOr<std::string> Call(const std::string& url, const std::string& body
                    status == 401 ? absl::StrCat("; put its key in $", kApiKeyVariable) : ""));
 }
 
-// A value without members if the text is not JSON, or is beyond the limits.
+// Returns a value without members if the text is not JSON, or exceeds the limits.
 Json ParseAnswer(absl::string_view text) {
   return CheckJsonLimits(text).ok() ? Json::parse(text.begin(), text.end(), nullptr, false)
                                     : Json();
 }
 
-// Null where there is no such member.
+// Returns a JSON null if there is no such member.
 const Json& At(const Json& object, const char* name) {
   static const Json null;
   const auto found = object.find(name);
   return found == object.end() ? null : *found;
 }
 
-// The server-sent events of one answer.
+// Parses the server-sent events of one reply.
 class Events {
  public:
   void Consume(std::string& unread) {
-    // An error's body is no stream, and is left for the message.
+    // An error's body is JSON or HTML rather than events. Leave it for the error message.
     if (absl::StartsWith(unread, "{") || absl::StartsWith(unread, "<")) return;
     for (size_t end = unread.find('\n'); end != std::string::npos; end = unread.find('\n')) {
       absl::string_view line(unread.data(), end);

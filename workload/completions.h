@@ -13,8 +13,8 @@
 namespace kvloft {
 
 struct Completion {
-  absl::Duration first_token;  // From the start of the call.
-  // Of the prompt, from any cache. Nothing if the server does not say.
+  absl::Duration first_token;  // It is measured from the start of the call.
+  // How many prompt tokens came from any cache, if the server reports it.
   std::optional<uint64_t> cached_tokens;
 };
 
@@ -23,14 +23,14 @@ void AppendRandomTokens(uint64_t seed, uint64_t count, std::vector<uint32_t>& to
 
 class CompletionServer {
  public:
-  // `url` is like http://HOST:PORT, with or without /v1. With no `model`, it takes the first that
-  // the server lists.
+  // `url` looks like http://HOST:PORT, with or without /v1. If `model` is empty, the first model
+  // that the server lists is used.
   static absl::StatusOr<CompletionServer> Connect(std::string url, const std::string& model);
 
-  // Of a prompt with its answer, if the server says.
+  // Returns the limit on a prompt plus its answer, if the server reports one.
   std::optional<uint64_t> max_tokens() const { return max_tokens_; }
 
-  // Returns when the whole answer has come.
+  // Blocks until the whole answer has arrived.
   absl::StatusOr<Completion> Complete(absl::Span<const uint32_t> prompt,
                                       uint64_t output_tokens) const;
 

@@ -13,19 +13,19 @@ namespace {
 
 constexpr int kMaxJsonDepth = 64;
 constexpr size_t kMaxJsonValues = size_t{1} << 20;
-// The parser keeps the text since the last string or number, and its errors make several copies of
-// that, with eight characters for each tab or line break.
+// The parser buffers all text since the last string or number. Its errors make several copies of
+// that text, with eight characters for each tab or line break.
 constexpr size_t kMaxJsonStringBytes = 16 * kMiB;
 constexpr size_t kMaxJsonGapBytes = kMiB;
 
-// `text` starts with a quote. The result includes both quotes.
+// Returns the length of the string at the start of `text`, including both quotes.
 size_t JsonStringBytes(absl::string_view text) {
   size_t at = 1;
   while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
   return std::min(at + 1, text.size());
 }
 
-// 0 unless `text` starts with a comment.
+// Returns the length of the comment at the start of `text`, or 0 if there is none.
 size_t JsonCommentBytes(absl::string_view text) {
   if (absl::StartsWith(text, "//")) return std::min(text.find_first_of("\n\r"), text.size());
   if (!absl::StartsWith(text, "/*")) return 0;

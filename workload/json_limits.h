@@ -1,5 +1,5 @@
-// Bounds on JSON that comes from outside. A parsed value takes up to a hundred times the memory of
-// its text, and copying one recurses, so the text is checked before it is parsed.
+// Limits on untrusted JSON. A parsed value takes up to a hundred times the memory of its text, and
+// copying one recurses, so the text is checked before it is parsed.
 #pragma once
 
 #include "absl/status/status.h"
@@ -7,8 +7,8 @@
 
 namespace kvloft {
 
-// InvalidArgument, with the limit, if the text nests too deep or has too many or too long values.
-// It allows comments, and leaves every mistake of syntax to the parser.
+// Returns InvalidArgument, naming the limit, if the text nests too deeply or has too many or too
+// long values. It allows comments, and leaves syntax errors to the parser.
 absl::Status CheckJsonLimits(absl::string_view text);
 
 }  // namespace kvloft

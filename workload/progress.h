@@ -1,4 +1,5 @@
-// A progress bar on standard error, if that is a terminal. It erases itself. One thread at a time.
+// A progress bar on standard error, shown only if that is a terminal. It erases itself at the end.
+// Only one thread at a time may call it.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +19,7 @@ class ProgressBar {
 
   // Draws at most ten times a second.
   void Show(uint64_t done, absl::string_view note = "");
-  // Makes room for a line of other output.
+  // Clears the bar, so that other output can be printed.
   void Erase();
 
  private:

@@ -1,4 +1,4 @@
-// Times that measurements take.
+// Timing for measurements: elapsed time, CPU time and rates.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace kvloft {
 
-// The time since it was made.
+// Measures the time since its construction.
 class Stopwatch {
  public:
   absl::Duration elapsed() const { return SteadyClock().Now() - start_; }
@@ -18,14 +18,14 @@ class Stopwatch {
   absl::Time start_ = SteadyClock().Now();
 };
 
-// What this thread has used so far, or the process whose clock it is.
+// Returns the CPU time used so far by this thread, or by the process that `clock` belongs to.
 inline absl::Duration CpuTime(clockid_t clock = CLOCK_THREAD_CPUTIME_ID) {
   timespec time{};
   clock_gettime(clock, &time);
   return absl::DurationFromTimespec(time);
 }
 
-// Zero if no time was spent.
+// Returns zero if no time was spent.
 inline double BytesPerSecond(uint64_t size_bytes, absl::Duration time) {
   return time > absl::ZeroDuration() ? size_bytes / absl::ToDoubleSeconds(time) : 0;
 }

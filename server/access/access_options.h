@@ -15,12 +15,12 @@ namespace kvloft {
 
 struct TenantOptions {
   std::string name;
-  // Any one of these makes a caller this tenant.
+  // A caller that matches any one of these belongs to this tenant.
   std::vector<uid_t> users;
   std::vector<gid_t> groups;
   std::vector<std::string> certificate_names;
   std::string token_file;
-  // See Caller.
+  // Caller explains these two rights.
   bool admin = false;
   bool peer = false;
   std::optional<absl::Duration> ttl;
@@ -34,7 +34,8 @@ struct SocketAccess {
 
 struct AccessOptions {
   SocketAccess socket;
-  // Paths. With the first two every TCP listener speaks TLS, and with the third mutual TLS.
+  // These are file paths. The first two turn on TLS for every TCP listener, and the third makes it
+  // mutual.
   std::string tls_cert;
   std::string tls_key;
   std::string tls_client_ca;
@@ -45,6 +46,7 @@ struct AccessOptions {
   bool secure() const { return !tls_cert.empty() && authenticates(); }
 };
 
+// Returns whether other machines can reach a listener at this address.
 bool ReachesBeyondLoopback(const Address& address);
 
 }  // namespace kvloft

@@ -32,7 +32,7 @@ absl::StatusOr<UnixUser> UserOfSocket(int socket) {
     return ErrnoError("cannot tell which user has connected");
   }
   UnixUser user{.uid = peer.uid, .groups = {peer.gid}};
-  // The first call only asks for the size. A kernel that knows no SO_PEERGROUPS leaves it at 0.
+  // The first call only asks for the size. A kernel without SO_PEERGROUPS leaves it at 0.
   size_bytes = 0;
   getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, nullptr, &size_bytes);
   std::vector<gid_t> others(size_bytes / sizeof(gid_t));
@@ -73,7 +73,8 @@ absl::StatusOr<const TenantOptions*> Authenticator::TenantOf(const UnixUser& use
   for (const TenantOptions& tenant : tenants_) {
     if (std::ranges::count(tenant.users, user.uid) > 0) return &tenant;
   }
-  // They are let in so that a service manager can drain the daemon without a token.
+  // Root and the daemon's own user are let in, so that a service manager can drain the daemon
+  // without a token.
   if (user.uid == 0 || user.uid == geteuid()) return &owner_;
   for (const TenantOptions& tenant : tenants_) {
     if (Overlap(tenant.groups, user.groups)) return &tenant;

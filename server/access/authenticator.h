@@ -1,4 +1,5 @@
-// Tells from what a caller has proved which tenant it is. Any thread may call it.
+// Maps a caller's credentials (a token, a certificate or a Unix user) to its tenant. Any thread may
+// call it.
 #pragma once
 
 #include <sys/types.h>
@@ -19,23 +20,24 @@ namespace kvloft {
 // The process at the other end of a Unix socket, as it was when it connected.
 struct UnixUser {
   uid_t uid = 0;
-  std::vector<gid_t> groups;  // The primary one first.
+  std::vector<gid_t> groups;  // The primary group comes first.
 };
 absl::StatusOr<UnixUser> UserOfSocket(int socket);
 
 struct Evidence {
-  std::shared_ptr<const UnixUser> user;  // Null over TCP.
+  std::shared_ptr<const UnixUser> user;  // It is null over TCP.
   std::optional<absl::string_view> token;
-  std::vector<std::string> certificate_names;  // Of a certificate that TLS has verified.
+  std::vector<std::string> certificate_names;  // The names in a certificate that TLS has verified.
 };
 
 class Authenticator {
  public:
-  // `exposed` says whether a listener reaches beyond loopback. `keyring` must outlive it.
+  // `exposed` says whether any listener reaches beyond loopback. `keyring` must outlive this
+  // object.
   Authenticator(const AccessOptions& options, const Keyring& keyring, bool exposed)
       : tenants_(options.tenants), keyring_(keyring), exposed_(exposed) {}
 
-  // Unauthenticated if it is no tenant.
+  // Returns Unauthenticated if the caller belongs to no tenant.
   absl::StatusOr<Caller> Identify(const Evidence& evidence) const;
 
  private:
@@ -43,8 +45,9 @@ class Authenticator {
   absl::StatusOr<const TenantOptions*> TenantOf(const UnixUser& user) const;
 
   const std::vector<TenantOptions> tenants_;
-  // Root and the daemon's user, where no tenant names them. Engines often run as one of the two, so
-  // they have no rights, not even those of a configured tenant of this name.
+  // The tenant of root and of the daemon's user, where no configured tenant names them. Engines
+  // often run as one of the two, so it has no rights, even if a configured tenant of the same name
+  // has.
   const TenantOptions owner_{.name = kDefaultTenant};
   const Keyring& keyring_;
   const bool exposed_;

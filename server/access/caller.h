@@ -1,4 +1,4 @@
-// Who makes a call, and what it may do.
+// The identity of a caller, and the checks of its rights.
 #pragma once
 
 #include <string>
@@ -9,20 +9,22 @@
 
 namespace kvloft {
 
-// Of every caller where no tenants are configured, and otherwise of root and the daemon's user.
+// Every caller belongs to this tenant if none is configured. Otherwise only root and the daemon's
+// user fall back to it.
 inline constexpr char kDefaultTenant[] = "default";
 
 struct Caller {
   std::string tenant;
-  // May see the status and the events of every tenant, and purge them. It gives no access to bytes.
+  // An admin may see the status and events of every tenant, and purge their chunks, but not read
+  // them.
   bool admin = false;
-  // Is another daemon, which may read the chunks of every tenant.
+  // A peer is another daemon, which may read the chunks of every tenant.
   bool peer = false;
-  // Is on a Unix socket.
+  // A local caller is connected through a Unix socket.
   bool local = false;
 };
 
-// `action` completes "may not ...".
+// `action` completes the sentence "tenant X may not ..." in the error.
 inline absl::Status RequireAdmin(const Caller& caller, absl::string_view action) {
   if (caller.admin) return absl::OkStatus();
   return absl::PermissionDeniedError(

@@ -20,7 +20,7 @@ using Bio = std::unique_ptr<BIO, decltype(&BIO_free)>;
 using Certificate = std::unique_ptr<X509, decltype(&X509_free)>;
 using PrivateKey = std::unique_ptr<EVP_PKEY, decltype(&EVP_PKEY_free)>;
 
-// Without it OpenSSL would ask the terminal.
+// Without this callback, OpenSSL would prompt for a password on the terminal.
 int NoPassword(char* /*buffer*/, int /*size*/, int /*writing*/, void* /*context*/) { return -1; }
 
 Bio Reader(const std::string& text) {
@@ -31,7 +31,8 @@ Certificate NextCertificate(const Bio& reader) {
   return {PEM_read_bio_X509(reader.get(), nullptr, NoPassword, nullptr), X509_free};
 }
 
-// gRPC would take the leading certificates of a file that is cut short.
+// Checks that the file is complete, because gRPC would accept the leading certificates of a
+// truncated one.
 absl::StatusOr<std::string> ReadCertificateFile(const char* key, const std::string& path) {
   absl::StatusOr<std::string> text = ReadCredentialFile(path);
   if (!text.ok()) return WithContext(key, text.status());

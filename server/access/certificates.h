@@ -1,4 +1,5 @@
-// What a TLS listener shows, and whom it trusts.
+// Reads and validates the TLS files: the listener's certificate and key, and the authorities that
+// it trusts.
 #pragma once
 
 #include <string>
@@ -8,16 +9,16 @@
 
 namespace kvloft {
 
-// As PEM.
+// Each field holds PEM text.
 struct Certificates {
   std::string chain;
   std::string key;
-  std::string client_ca;  // Empty without mutual TLS.
+  std::string client_ca;  // It is empty without mutual TLS.
 
   friend bool operator==(const Certificates&, const Certificates&) = default;
 };
 
-// InvalidArgument unless each file is whole and the key is the certificate's.
+// Returns InvalidArgument unless each file is complete and the key matches the certificate.
 absl::StatusOr<Certificates> ReadCertificates(const AccessOptions& options);
 
 }  // namespace kvloft

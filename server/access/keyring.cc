@@ -14,14 +14,15 @@
 namespace kvloft {
 namespace {
 
-constexpr size_t kMaxTokens = 64;  // Of a tenant. Each call is compared with all of them.
+// The limit for each tenant. Every call is compared with all tokens.
+constexpr size_t kMaxTokens = 64;
 
 std::string TokenFileLabel(const TenantOptions& tenant) {
   return absl::StrCat("tenant '", tenant.name, "': token-file");
 }
 
-// A last line without its end may be a token cut short, or come from a tool that writes no line
-// ends. It counts as the former if it is shorter than every token in use.
+// A last line without a newline may be a truncated token, or may come from a tool that writes no
+// final newline. We take it as truncated if it is shorter than every token in use.
 absl::StatusOr<std::vector<std::string>> ReadWholeTokens(const std::string& path,
                                                          size_t shortest_bytes) {
   KVLOFT_ASSIGN_OR_RETURN(const std::string text, ReadCredentialFile(path));

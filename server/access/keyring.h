@@ -1,5 +1,5 @@
-// The daemon's certificates and its tenants' tokens, as their files last had them whole. Any thread
-// may call it.
+// The daemon's certificates and its tenants' tokens, from the last valid version of each file. Any
+// thread may call it.
 #pragma once
 
 #include <cstddef>
@@ -18,16 +18,17 @@ namespace kvloft {
 
 class Keyring {
  public:
-  // InvalidArgument if a file is unusable, or two tenants have one token.
+  // Returns InvalidArgument if a file is unusable, or if two tenants share a token.
   static absl::StatusOr<std::unique_ptr<Keyring>> Open(AccessOptions options);
 
-  // Reads the files again, for one thread at a time. One that is unusable changes nothing, and is
-  // logged once.
+  // Reads the files again. An unusable file changes nothing, and is logged once. Only one thread at
+  // a time may call this.
   void Reload();
 
-  // Null without TLS. The pointer changes when the files do.
+  // Returns null without TLS. The pointer changes whenever the files do.
   std::shared_ptr<const Certificates> certificates() const;
-  // Null unless exactly one tenant has the token. Its time tells nothing of any token.
+  // Returns null unless exactly one tenant has the token. It compares digests in constant time, so
+  // its timing reveals nothing about any token.
   const TenantOptions* TenantOf(absl::string_view token) const;
 
  private:
@@ -37,18 +38,19 @@ class Keyring {
   };
 
   explicit Keyring(AccessOptions options);
-  // Each says whether anything has changed.
+  // Each returns whether anything has changed.
   absl::StatusOr<bool> LoadCertificates();
   absl::StatusOr<bool> LoadTokens(size_t tenant);
   absl::Status CheckTokensDiffer() const;
 
   const AccessOptions options_;
-  // What was last logged of each tenant's file, and then of the certificates. Only for Reload.
+  // The last status of each tenant's token file, and then that of the certificates. Only Reload
+  // uses it, to log each problem once.
   std::vector<absl::Status> problems_;
 
   mutable Mutex mutex_;
   std::shared_ptr<const Certificates> certificates_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Tokens> tokens_ ABSL_GUARDED_BY(mutex_);  // By tenant.
+  std::vector<Tokens> tokens_ ABSL_GUARDED_BY(mutex_);  // It is indexed like the tenants.
 };
 
 }  // namespace kvloft

@@ -1,5 +1,5 @@
-// The subcommands, apart from how their arguments are parsed.
-// InvalidArgument means bad usage or configuration, which has an exit status of its own.
+// The subcommands of `kvloft`. main.cc parses their arguments and runs one on the main thread. A
+// subcommand returns InvalidArgument for bad usage or configuration, which has its own exit status.
 #pragma once
 
 #include <map>
@@ -17,7 +17,7 @@ namespace kvloft {
 struct ConfigArguments {
   std::optional<std::string> config_path;
   std::vector<Setting> settings;
-  // The values of --tier and its like, by the name of their list.
+  // The values of list flags such as --tier, keyed by the name of their list.
   std::map<std::string, std::vector<std::string>> lists;
 };
 // Combines the command line's settings with those of its --config file.
@@ -49,7 +49,7 @@ struct FsckArguments {
   std::vector<std::string> folders;
   bool json = false;
 };
-// DataLoss if something is damaged.
+// Returns DataLoss if it finds damage.
 absl::Status RunFsck(const FsckArguments& arguments);
 
 struct PlanArguments {
@@ -85,8 +85,8 @@ struct RetireArguments {
 };
 absl::Status RunRetire(const RetireArguments& arguments);
 
-// Prints an error, and returns 0, 1 for a failure, or 2 for bad usage or configuration. It is a
-// failure too if what was printed to std::cout could not be written.
+// Prints the error, if any, and returns the exit status: 0 for success, 1 for a failure, and 2 for
+// bad usage or configuration. Failing to flush std::cout also counts as a failure.
 int ExitStatus(absl::Status status);
 
 }  // namespace kvloft

@@ -11,7 +11,7 @@
 namespace kvloft {
 namespace {
 
-// Bash makes three words of --flag=value.
+// The script treats "=" specially, because Bash splits --flag=value into three words.
 constexpr char kBashScript[] = R"(_kvloft() {
   local word=$${COMP_WORDS[COMP_CWORD]} before=$${COMP_WORDS[COMP_CWORD - 1]} words=
   if [[ $$word == = ]]; then
@@ -30,7 +30,7 @@ $1    esac
 complete -F _kvloft kvloft
 )";
 
-// It works both from $fpath and when it is sourced.
+// The script works both from $fpath and when it is sourced.
 constexpr char kZshScript[] = R"(#compdef kvloft
 _kvloft() {
   if ((CURRENT == 2)); then
@@ -49,7 +49,7 @@ if [[ $$funcstack[1] == _kvloft ]]; then _kvloft "$$@"; else compdef _kvloft kvl
 bool NamesFile(absl::string_view value) { return value == "FILE" || value == "MODEL"; }
 bool NamesFolder(absl::string_view value) { return value == "FOLDER"; }
 
-// The alternatives that stand for themselves, with spaces between them: "off" of "DURATION|off".
+// Returns the literal alternatives of a value, separated by spaces: "off" for "DURATION|off".
 std::string LiteralWords(absl::string_view value) {
   std::vector<absl::string_view> words = absl::StrSplit(value, '|');
   std::erase_if(words, [](absl::string_view word) {
@@ -103,7 +103,7 @@ std::string ZshEscaped(absl::string_view text) {
   return absl::StrReplaceAll(text, {{":", "\\:"}, {"[", "\\["}, {"]", "\\]"}});
 }
 
-// What follows the name in a specification of _arguments.
+// Returns the part of an _arguments specification that follows the flag's name.
 std::string ZshValue(absl::string_view value) {
   std::string action = LiteralWords(value);
   action = action.empty() ? " " : absl::StrCat("(", action, ")");

@@ -1,5 +1,5 @@
-// Scripts that make a shell complete the command line. They are written from what the parser knows,
-// so they cannot fall behind it.
+// Generates shell completion scripts. They are derived from the argument parser, so they cannot
+// fall out of date.
 #pragma once
 
 #include <string>
@@ -14,8 +14,8 @@ inline constexpr char kShells[] = "bash|zsh|fish";
 
 struct CommandOutline {
   struct Flag {
-    std::string name;  // Without its dashes.
-    // As the help shows it, such as FILE or adaptive|lru|arc. Empty for a switch.
+    std::string name;  // The name has no leading dashes.
+    // The value as the help shows it, such as FILE or adaptive|lru|arc. It is empty for a switch.
     std::string value;
     std::string meaning;
   };
@@ -23,11 +23,11 @@ struct CommandOutline {
   std::string name;
   std::string summary;
   std::vector<Flag> flags;
-  // What may stand without a flag, written like a flag's value.
+  // The positional argument, if any, written like a flag's value.
   std::string operand;
 };
 
-// InvalidArgument unless `shell` is one of kShells.
+// Returns InvalidArgument unless `shell` is one of kShells.
 absl::StatusOr<std::string> CompletionScript(absl::string_view shell,
                                              const std::vector<CommandOutline>& commands);
 

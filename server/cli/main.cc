@@ -17,7 +17,7 @@
 namespace kvloft {
 namespace {
 
-// Set by the subcommand that is chosen. It returns the exit status.
+// The chosen subcommand sets this action, which returns the exit status.
 using Run = std::function<int()>;
 
 constexpr char kExamples[] = R"(Examples:
@@ -94,12 +94,14 @@ std::string ServeFooter() {
                       kServeExamples);
 }
 
-// An empty shell variable turns "--memory-path $POOL --check" into a folder named "--check".
+// Without this check, an empty $POOL in "--memory-path $POOL --check" would name a folder
+// "--check".
 std::string RefuseOptionAsValue(const std::string& value) {
   return value.starts_with("--") ? "the value is missing before " + value : "";
 }
 
-// Takes one value each time it is given. The schema judges the values, and how many there are.
+// The flag takes one value each time it is given. The schema validates the values and their number
+// later.
 void AddFlagOfSchema(CLI::App& command, const KeyHelp& key) {
   if (key.is_switch) {
     command.add_flag("--" + key.name)->description(key.meaning);
@@ -112,7 +114,7 @@ void AddFlagOfSchema(CLI::App& command, const KeyHelp& key) {
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
 }
 
-// The values of those flags of the schema that `command` has.
+// Collects the values of those flags of the schema that `command` has.
 ConfigArguments ConfigArgumentsOf(const CLI::App& command) {
   const auto values_of = [&command](const std::string& name) {
     const CLI::Option* option = command.get_option_no_throw("--" + name);
@@ -152,7 +154,7 @@ absl::Duration ReadTimeout(const std::string& text) {
   throw CLI::ValidationError("--timeout", std::string(timeout.status().message()));
 }
 
-// A subcommand that calls a running daemon, with the options that all such have.
+// Adds a subcommand that calls a running daemon, with the options that all such commands share.
 template <typename Arguments>
 std::pair<CLI::App*, std::shared_ptr<Arguments>> AddClientCommand(
     CLI::App& app, const std::string& name, const std::string& summary,
@@ -307,7 +309,7 @@ void AddCommands(CLI::App& app, Run& run) {
   AddCompletionCommand(app, run);
 }
 
-// Names the first word that the parser could not place.
+// Returns an error that names the first word that the parser did not recognise.
 absl::Status UnknownWord(const CLI::App& app) {
   const CLI::App& command =
       app.remaining_size() > 0 || app.get_subcommands().empty() ? app : *app.get_subcommands()[0];

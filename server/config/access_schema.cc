@@ -42,7 +42,8 @@ absl::StatusOr<mode_t> ReadMode(const std::string& text) {
   return mode;
 }
 
-// The configuration is read before the daemon has threads, so getpwnam and getgrnam will do.
+// getpwnam and getgrnam are not thread-safe, but the configuration is read before any thread
+// starts.
 absl::StatusOr<uid_t> ReadUser(const std::string& text) {
   if (uid_t uid = 0; absl::SimpleAtoi(text, &uid)) return uid;
   if (const passwd* entry = getpwnam(text.c_str())) return entry->pw_uid;
@@ -123,7 +124,7 @@ void Add(std::vector<Setting>& settings, const char* key, const std::string& val
   if (!value.empty()) settings.push_back({.key = key, .values = {value}});
 }
 
-// The name, and what makes a caller the tenant.
+// Returns the tenant's name and the settings that identify its callers.
 std::vector<Setting> IdentityOf(const TenantOptions& tenant) {
   std::vector<Setting> settings;
   Add(settings, "name", tenant.name);
@@ -134,7 +135,8 @@ std::vector<Setting> IdentityOf(const TenantOptions& tenant) {
   return settings;
 }
 
-// `owners` has the index of the tenant that has each key and value.
+// Checks that no two tenants share an identity. `owners` maps each key and value seen so far to the
+// index of its tenant.
 absl::Status CheckIdentity(const TenantOptions& tenant, size_t index,
                            std::map<std::pair<std::string, std::string>, size_t>& owners) {
   if (tenant.name.empty()) return InvalidArgument("name is missing; give it one");

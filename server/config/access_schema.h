@@ -1,4 +1,5 @@
-// The keys that say who may call: the daemon's own, and those of each tenant.
+// The schema of the access settings: the daemon's keys for sockets and TLS, and the keys of a
+// tenant.
 #pragma once
 
 #include <vector>
@@ -14,10 +15,10 @@ namespace kvloft {
 
 std::vector<Rule<Config>> AccessRules();
 absl::StatusOr<std::vector<TenantOptions>> ReadTenants(const std::vector<ItemSettings>& written);
-// Whether the keys fit each other and the listeners. It reads no file.
+// Checks that the keys are consistent with each other and with the listeners. It reads no file.
 absl::Status CheckAccess(const AccessOptions& access, const std::vector<Address>& listen);
 
-// What gives the same again: the daemon's keys that differ from the defaults, and a tenant's.
+// These convert options back into settings that reproduce them. Defaults are left out.
 std::vector<Setting> SettingsOf(const AccessOptions& access);
 std::vector<Setting> SettingsOf(const TenantOptions& tenant);
 

@@ -28,7 +28,8 @@ Config DefaultConfig() {
   };
 }
 
-// Where local clients look, unless that is TCP: a port is opened only on request.
+// The daemon listens where local clients look for it, unless that is a TCP address. A port is
+// opened only on request.
 absl::StatusOr<Address> DefaultListenAddress() {
   const std::string wanted = DefaultClientAddress();
   if (!wanted.starts_with("unix:")) return ParseAddress(DefaultSocketAddress());
@@ -36,7 +37,7 @@ absl::StatusOr<Address> DefaultListenAddress() {
   return address.ok() ? address : WithContext("KVLOFT_ADDRESS", address.status());
 }
 
-// The items of a list, from the last source that has it.
+// Returns the items of a list from the flags or, if they lack the list, from the file.
 std::vector<ItemSettings> ListOf(const std::string& name, const Settings& file,
                                  const Settings& flags) {
   for (const Settings* source : {&flags, &file}) {

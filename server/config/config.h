@@ -1,5 +1,8 @@
 // The daemon's settings. Flags and YAML go through one schema, so they take the same keys and
 // values and fail with the same messages.
+//
+// settings.h holds the settings as they were written. MakeConfig applies tables of rules (rules.h)
+// to them, and the rules parse each value with the functions of values.h.
 #pragma once
 
 #include <cstdint>
@@ -19,13 +22,14 @@ namespace kvloft {
 
 struct Config {
   std::vector<Address> listen;
-  // HOST:PORT, or nothing for no endpoint.
+  // The metrics endpoint as HOST:PORT, or nothing if it is off.
   std::optional<std::string> metrics;
-  // False while `metrics` is only the default, which the daemon can do without.
+  // It is false while `metrics` is only the default. The daemon then starts even if the port is
+  // taken.
   bool metrics_chosen = false;
   std::optional<uint64_t> memory_bytes;
   std::string memory_path;
-  Policy policy = Policy::kAdaptive;  // Of the pool, and copied to each tier.
+  Policy policy = Policy::kAdaptive;  // The pool's policy, which is also copied to each tier.
   int threads = 1;
   absl::Duration ttl = absl::InfiniteDuration();
   LogFormat log_format = LogFormat::kText;
@@ -35,25 +39,26 @@ struct Config {
 
 struct KeyHelp {
   std::string name;
-  std::string value;  // Such as "SIZE".
+  std::string value;  // The value as the help shows it, such as "SIZE".
   std::string meaning;
   bool repeats = false;
-  bool is_switch = false;  // As a flag it needs no value.
+  bool is_switch = false;  // As a flag, a switch needs no value.
 };
 
-// The keys beside the lists, each of which is also a flag.
+// DaemonKeys returns the top-level keys other than the lists. Each is also a flag.
 std::vector<KeyHelp> DaemonKeys();
 std::vector<KeyHelp> TierKeys(const TierType& type);
 std::vector<KeyHelp> TenantKeys();
 
-// The defaults, then `file`, then `flags`; a later list replaces an earlier one. Every error is
-// InvalidArgument. It creates nothing, and does not ask whether the sizes fit this machine.
+// Applies the defaults, then `file`, then `flags`. A later list replaces an earlier one. Every
+// error is InvalidArgument. It creates nothing, and does not check whether the sizes fit this
+// machine.
 absl::StatusOr<Config> MakeConfig(const Settings& file, const Settings& flags);
 
-// As YAML that gives the same Config.
+// Returns YAML that reproduces the same Config.
 std::string FormatConfig(const Config& config);
 
-// "tier 2 (disk)" for the index 1: what messages call a tier.
+// Returns the name of a tier in messages, such as "tier 2 (disk)" for index 1.
 std::string TierLabel(size_t index, const TierType& type);
 
 }  // namespace kvloft

@@ -14,7 +14,7 @@
 namespace kvloft {
 namespace {
 
-// A chunk's age is kept in whole seconds.
+// A chunk's age is recorded in whole seconds.
 constexpr absl::Duration kShortestTtl = absl::Seconds(2);
 
 absl::Status CheckQuota(const Quota& quota, const TenantOptions& tenant,

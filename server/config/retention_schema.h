@@ -1,4 +1,4 @@
-// The values of `ttl` and `quota`, and what the cache is told of them.
+// Parses the values of `ttl` and `quota`, and converts them into the cache's RetentionConfig.
 #pragma once
 
 #include <string>
@@ -10,15 +10,15 @@
 
 namespace kvloft {
 
-// Infinite for "off".
+// Returns an infinite duration for "off".
 absl::StatusOr<absl::Duration> ReadTtl(const std::string& text);
-// "25%" or "8GiB", with "TIER:" before it if it is for one tier.
+// Parses "25%" or "8GiB", with "TIER:" in front if the quota is for one tier.
 absl::StatusOr<Quota> ReadQuota(const std::string& text);
-// What gives the same again.
+// These are the inverses of ReadTtl and ReadQuota.
 std::string FormatTtl(absl::Duration ttl);
 std::string FormatQuota(const Quota& quota);
 
-// Whether each quota names a tier that holds chunks, and no two of a tenant the same.
+// Checks that each quota names a tier that holds chunks, and that no tenant has two for one tier.
 absl::Status CheckQuotas(const Config& config);
 RetentionConfig RetentionOf(const Config& config);
 

@@ -31,7 +31,8 @@ absl::Status UnknownKey(const std::string& written, const std::vector<KeyHelp>& 
   return InvalidArgument(start, Suggest(key, names));
 }
 
-// Whether YAML can carry it unchanged, as `serve --check` must when it prints the settings.
+// Returns whether the value survives a round trip through YAML, as it must when `serve --check`
+// prints the settings.
 bool IsText(const std::string& value) {
   YAML::Emitter quoted;
   quoted << YAML::DoubleQuoted << value;
@@ -68,7 +69,7 @@ absl::Status ApplyKeys(const std::vector<KeyHelp>& keys, const std::vector<Setti
                        absl::FunctionRef<absl::Status(size_t, const std::string&, size_t)> apply) {
   std::map<std::string, std::string> first_seen;
   for (Setting setting : settings) {
-    // A file loses the space around a value, so a flag does too.
+    // YAML strips the space around a value, so do the same for flags.
     for (std::string& value : setting.values) absl::StripAsciiWhitespace(&value);
     const auto located = [&](const absl::Status& status) {
       return At(setting.where, At(owner.label, status));

@@ -1,5 +1,5 @@
-// Applies written settings to a target by a table of rules. Errors name the place, the key and the
-// fix.
+// Applies written settings to a target struct by a table of rules. An error names where the setting
+// was written, its key and the fix.
 #pragma once
 
 #include <algorithm>
@@ -19,15 +19,16 @@ namespace kvloft {
 template <typename Target>
 struct Rule {
   KeyHelp key;
-  // Called with each value in turn, and its index.
+  // It is called once for each of the key's values, with the value's index.
   std::function<absl::Status(const std::string& value, size_t index, Target& target)> apply;
 };
 
-// Whose settings they are.
+// Describes what the settings belong to, for error messages.
 struct SettingsOwner {
-  // Such as "tier 2 (disk)". Empty for the daemon.
+  // A label such as "tier 2 (disk)". It is empty for the daemon itself.
   std::string label;
-  // Advice on an unknown key that would be known elsewhere, or else "". May be null.
+  // Returns advice for an unknown key that would be valid elsewhere, and "" otherwise. It may be
+  // null.
   std::string (*where_it_belongs)(const std::string& key) = nullptr;
 };
 
@@ -46,7 +47,7 @@ std::vector<KeyHelp> KeysOf(const std::vector<Rule<Target>>& rules) {
 
 bool HasKey(const std::vector<KeyHelp>& keys, const std::string& name);
 
-// `apply` gets the index of a key, one of its values and the index of that.
+// Calls `apply` with the index of a key, one of its values, and the index of that value.
 absl::Status ApplyKeys(const std::vector<KeyHelp>& keys, const std::vector<Setting>& settings,
                        const SettingsOwner& owner,
                        absl::FunctionRef<absl::Status(size_t, const std::string&, size_t)> apply);

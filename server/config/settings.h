@@ -1,4 +1,4 @@
-// Settings as they were written, in a file or as flags, before anybody has judged them.
+// Settings as they were written, in a file or as flags, before any validation.
 #pragma once
 
 #include <map>
@@ -13,18 +13,18 @@ namespace kvloft {
 struct Setting {
   std::string key;
   std::vector<std::string> values;
-  // Such as "kvloft.yaml line 3". Empty for a flag.
+  // Where it was written, such as "kvloft.yaml line 3". It is empty for a flag.
   std::string where;
-  // It had keys or lists of lists under it, which `values` cannot show.
+  // Whether it had keys or nested lists under it, which `values` cannot represent.
   bool nested = false;
-  // It came from KEY=VALUE text, where a key is repeated for each of its values.
+  // Whether it came from KEY=VALUE text, where a key is repeated for each of its values.
   bool from_text = false;
 };
 
 // A key whose value is a list of items with keys of their own, such as `tiers`.
 struct ListKey {
   std::string name;
-  std::string item;  // What one is called, which is also its flag.
+  std::string item;  // The name of one item, which is also its flag.
   std::string meaning;
   std::string flag_example;
   std::string yaml_example;
@@ -38,7 +38,7 @@ struct ItemSettings {
 
 struct Settings {
   std::vector<Setting> settings;
-  // By the list's name. It lacks those that the source says nothing about.
+  // It is keyed by the list's name. A list that the source does not mention is absent.
   std::map<std::string, std::vector<ItemSettings>> lists;
 };
 
@@ -46,15 +46,15 @@ struct Settings {
 absl::StatusOr<ItemSettings> ParseItemText(const ListKey& list, absl::string_view text,
                                            const std::string& where);
 
-// `file_name` is for error messages.
+// `file_name` is used only in error messages.
 absl::StatusOr<Settings> ParseYamlSettings(const std::string& text, const std::string& file_name);
 absl::StatusOr<Settings> ReadYamlSettings(const std::string& path);
 
-// The schema's spelling of a key: lower case, with hyphens, and "tiers" and "path" for "tier" and
-// "paths".
+// Returns the schema's spelling of a key: in lower case, with hyphens, and with "tiers" for "tier"
+// and "path" for "paths".
 std::string CanonicalKey(absl::string_view key);
 
-// The same error, with `where` before the message unless that is empty.
+// Returns the same error with `where` in front of its message, unless `where` is empty.
 absl::Status At(const std::string& where, const absl::Status& status);
 
 }  // namespace kvloft

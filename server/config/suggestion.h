@@ -1,4 +1,4 @@
-// What to tell somebody who wrote a word that we do not know.
+// Spelling suggestions for unknown keys, flags and subcommands, by Levenshtein distance.
 #pragma once
 
 #include <string>
@@ -8,10 +8,11 @@
 
 namespace kvloft {
 
-// Whether `word` may be a slip for `name`.
+// Returns whether `word` may be a typo for `name`.
 bool IsNear(absl::string_view word, absl::string_view name);
 
-// "did you mean 'memory'?" if one of `known` is near to `word`, or else "use one of: a, b".
+// Returns "did you mean 'memory'?" if one of `known` is near `word`, and otherwise "use one of: a,
+// b".
 std::string Suggest(absl::string_view word, const std::vector<std::string>& known);
 
 }  // namespace kvloft

@@ -33,7 +33,8 @@ absl::StatusOr<std::string> Spelt(const absl::StatusOr<Value>& value, Format for
   return std::string(format(*value));
 }
 
-// The value in the one spelling that TierConfig reads.
+// Parses the value of a key that belongs to one type of tier, and returns it in the canonical
+// spelling that TierConfig reads.
 absl::StatusOr<std::string> ReadOwnValue(const TierKey& key, const std::string& text) {
   switch (key.kind) {
     case TierKey::Kind::kText:
@@ -118,11 +119,12 @@ std::string WhereTierKeyBelongs(const std::string& key) {
                                    : "";
 }
 
-// The type is judged first, because the other keys depend on it.
+// The type is read first, because it decides which other keys are valid.
 absl::StatusOr<const TierType*> ReadType(const ItemSettings& written, size_t index) {
   const std::string label = absl::StrCat("tier ", index + 1);
   std::vector<Setting> about_type;
-  // With no type, a key that was meant to be it gets the message for an unknown one.
+  // If there is no `type`, look for a misspelling of it, so that the error can suggest the right
+  // key.
   for (const bool exact : {true, false}) {
     if (!about_type.empty()) break;
     std::ranges::copy_if(
@@ -139,7 +141,7 @@ absl::StatusOr<const TierType*> ReadType(const ItemSettings& written, size_t ind
                                            absl::StrJoin(TypeNames(), ", ")));
 }
 
-// The name is empty unless the settings give one.
+// The tier's name is left empty unless the settings give one.
 absl::StatusOr<TierConfig> ReadTier(const ItemSettings& written, size_t index, Policy policy) {
   KVLOFT_ASSIGN_OR_RETURN(const TierType* const type, ReadType(written, index));
   TierConfig tier{.type = type,
@@ -165,7 +167,7 @@ bool IsTaken(const std::vector<TierConfig>& tiers, const std::string& name) {
   return std::ranges::count(tiers, name, &TierConfig::name) > 0;
 }
 
-// "disk", "disk2", and so on.
+// Gives each unnamed tier the name of its type: "disk", "disk2", and so on.
 void NameTheUnnamed(std::vector<TierConfig>& tiers) {
   for (TierConfig& tier : tiers) {
     for (size_t number = 1; tier.name.empty(); ++number) {
@@ -175,7 +177,8 @@ void NameTheUnnamed(std::vector<TierConfig>& tiers) {
   }
 }
 
-// One spelling for all the ways to reach a folder, which need not exist, and whose mount may hang.
+// Returns a canonical path, so that two spellings of one folder compare equal. The folder need not
+// exist, and its mount may hang.
 std::string FolderIdentity(const std::string& path) {
   const auto resolved = std::make_shared<std::filesystem::path>();
   const auto resolve = [path, resolved] {
@@ -186,7 +189,7 @@ std::string FolderIdentity(const std::string& path) {
   return ((known ? *resolved : std::filesystem::path(path)) / "").lexically_normal().string();
 }
 
-// `owners` has what messages call the owner of each folder.
+// Checks that no folder is used twice. `owners` maps each folder seen so far to its owner's label.
 absl::Status ClaimFolders(const TierConfig& tier, const std::string& label,
                           std::map<std::string, std::string>& owners) {
   for (const TierKey& key : tier.type->keys) {

@@ -1,4 +1,4 @@
-// The keys of a tier: those that every type has, and the reading of a type's own.
+// The schema of a tier: the keys that every type has, and the parsing of each type's own keys.
 #pragma once
 
 #include <vector>
@@ -9,11 +9,11 @@
 
 namespace kvloft {
 
-// `daemon` has its own keys set already.
+// The top-level keys of `daemon` must already be set.
 absl::StatusOr<std::vector<TierConfig>> ReadTiers(const std::vector<ItemSettings>& written,
                                                   const Config& daemon);
 
-// Settings that give the same tier.
+// Returns settings that reproduce the same tier.
 std::vector<Setting> SettingsOf(const TierConfig& tier);
 
 }  // namespace kvloft

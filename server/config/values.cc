@@ -21,7 +21,7 @@ constexpr int kMaxThreads = 256;
 constexpr size_t kMaxNameLength = 64;
 constexpr absl::Duration kLongestDuration = absl::Hours(100 * 365 * 24);
 
-// A host name or an IPv4 address, or an IPv6 address in brackets.
+// Accepts a host name, an IPv4 address, or an IPv6 address in brackets.
 bool IsHost(absl::string_view host) {
   const bool bracketed = absl::ConsumePrefix(&host, "[") && absl::ConsumeSuffix(&host, "]");
   return !host.empty() && std::ranges::all_of(host, [&](char c) {
@@ -29,7 +29,8 @@ bool IsHost(absl::string_view host) {
   });
 }
 
-// Digits alone: SimpleAtoi also takes a sign and spaces, which the listeners do not.
+// Accepts digits only. SimpleAtoi alone would also accept a sign and spaces, which the listeners
+// reject.
 bool IsPort(absl::string_view port) {
   uint32_t number = 0;
   return std::ranges::all_of(port, absl::ascii_isdigit) && absl::SimpleAtoi(port, &number) &&
@@ -58,7 +59,8 @@ absl::StatusOr<std::string> ReadFolder(const std::string& text) {
   std::string path = text;
   const char* home = std::getenv("HOME");
   if (home != nullptr && (path == "~" || path.starts_with("~/"))) path.replace(0, 1, home);
-  // Each of these would quietly make an oddly named folder in the working directory.
+  // A path with one of these prefixes would silently create an oddly named folder in the working
+  // directory.
   for (const absl::string_view start : {"$", "~", "\"", "'", "\u201C", "\u2018", "\u00A0"}) {
     if (absl::StartsWith(path, start)) {
       return InvalidArgument("'", text, "' starts with '", start,

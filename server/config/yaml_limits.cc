@@ -16,7 +16,7 @@ namespace {
 
 constexpr int kMaxYamlDocuments = 16;
 constexpr size_t kMaxYamlDepth = 16;
-// Enough for the most tenants, each with the most users, groups and certificates.
+// This is enough for the most tenants, each with the most users, groups and certificates.
 constexpr uint64_t kMaxYamlNodes = uint64_t{1} << 18;
 constexpr uint64_t kMaxYamlTextBytes = 4 * kMiB;
 
@@ -25,7 +25,7 @@ struct YamlTooLarge : YAML::Exception {
   using YAML::Exception::Exception;
 };
 
-// Adds up the file as it would be with each alias written out.
+// Measures the size that the file would have with every alias expanded.
 class YamlMeter final : public YAML::EventHandler {
  public:
   using Mark = const YAML::Mark&;
@@ -95,7 +95,8 @@ class YamlMeter final : public YAML::EventHandler {
 
   Size total_;
   std::vector<Collection> open_;
-  absl::flat_hash_map<YAML::anchor_t, Size> anchored_;  // Of the nodes that have ended.
+  // The size of each anchored node that has ended.
+  absl::flat_hash_map<YAML::anchor_t, Size> anchored_;
 };
 
 }  // namespace
@@ -105,7 +106,7 @@ absl::Status CheckYamlLimits(const std::string& text, const std::string& file_na
   YamlMeter meter;
   try {
     YAML::Parser parser(stream);
-    // After a stray comma the parser finds documents without end.
+    // After a stray comma, the parser would report empty documents forever.
     for (int documents = 1; parser.HandleNextDocument(meter); ++documents) {
       if (documents <= kMaxYamlDocuments) continue;
       return InvalidArgument(file_name, ": this is not one YAML document; remove any comma or ",
@@ -115,7 +116,7 @@ absl::Status CheckYamlLimits(const std::string& text, const std::string& file_na
     return InvalidArgument(file_name, " line ", error.mark.line + 1, ": ", error.msg,
                            "; name a YAML file of settings");
   } catch (const YAML::Exception&) {
-    return absl::OkStatus();  // The loader stops at the same place, and explains the mistake.
+    return absl::OkStatus();  // The loader fails at the same place, and explains the mistake.
   }
   return absl::OkStatus();
 }

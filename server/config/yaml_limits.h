@@ -1,5 +1,6 @@
-// Bounds on a YAML file. An alias repeats all that its anchor stands for, so a small file can mean
-// a huge one. The text is therefore measured before any of it is loaded.
+// Limits on a YAML file. An alias repeats everything that its anchor stands for, so a small file
+// can expand to a huge one (the "billion laughs" attack). The text is therefore measured before any
+// of it is loaded.
 #pragma once
 
 #include <string>
@@ -8,8 +9,8 @@
 
 namespace kvloft {
 
-// InvalidArgument, with the limit, if the text has too many documents, nests too deep, or is too
-// large once its aliases are written out. It leaves every mistake of syntax to the loader.
+// Returns InvalidArgument, naming the limit, if the text has too many documents, nests too deeply,
+// or is too large once its aliases are expanded. Syntax errors are left to the loader.
 absl::Status CheckYamlLimits(const std::string& text, const std::string& file_name);
 
 }  // namespace kvloft

@@ -1,4 +1,5 @@
-// Turns YAML into Settings. It knows the shape of a file; schema.h knows what keys mean.
+// Turns YAML into Settings. This file knows only the structure. MakeConfig gives the keys their
+// meaning.
 #include <fcntl.h>
 #include <yaml-cpp/yaml.h>
 
@@ -112,7 +113,7 @@ class YamlReader {
     return setting;
   }
 
-  // One item may stand for a list of one.
+  // A single value counts as a list of one.
   static std::vector<YAML::Node> Items(const YAML::Node& node) {
     if (node.IsNull()) return {};
     if (!node.IsSequence()) return {node};

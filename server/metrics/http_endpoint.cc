@@ -11,7 +11,8 @@
 namespace kvloft {
 namespace {
 
-// Civetweb tells why it could not start only through its log, on the thread that starts it.
+// Civetweb reports why it could not start only through its log callback, on the thread that starts
+// it.
 thread_local std::string* start_error = nullptr;
 
 int OnLog(const mg_connection*, const char* message) {
@@ -37,7 +38,8 @@ absl::Status StartError(const std::string& address, const std::string& logged) {
 absl::StatusOr<std::unique_ptr<HttpEndpoint>> HttpEndpoint::Start(const std::string& address) {
   [[maybe_unused]] static const unsigned initialised = mg_init_library(MG_FEATURES_IPV6);
   std::unique_ptr<HttpEndpoint> endpoint(new HttpEndpoint);
-  // A client that says nothing holds a thread until the timeout, and probes must get through.
+  // A silent client occupies a thread until the timeout. The timeout is short, so that probes still
+  // get through.
   const char* options[] = {"listening_ports",    address.c_str(), "num_threads", "8",
                            "request_timeout_ms", "2000",          nullptr};
   const mg_callbacks callbacks = {.begin_request = OnRequest, .log_message = OnLog};

@@ -19,19 +19,20 @@ class HttpEndpoint {
  public:
   using ReadStats = std::function<CacheStats()>;
 
-  // `address` is HOST:PORT, where the port 0 means any free one. AlreadyExists if the port is
-  // taken, InvalidArgument if this machine cannot listen there. It starts alive but not ready.
+  // `address` is HOST:PORT, where port 0 means any free port. Returns AlreadyExists if the port is
+  // taken, and InvalidArgument if this machine cannot listen there. The endpoint starts out healthy
+  // but not ready.
   static absl::StatusOr<std::unique_ptr<HttpEndpoint>> Start(const std::string& address);
-  // Takes up to 2 s, the time for which civetweb polls.
+  // It takes up to 2 s, which is civetweb's polling interval.
   ~HttpEndpoint();
 
-  // With the port that was bound.
+  // Returns the address with the port that was actually bound.
   const std::string& address() const { return address_; }
 
   void SetReady(ReadStats read_stats);
   // Once this returns, `read_stats` is no longer called.
   void SetNotReady() { SetReady(nullptr); }
-  // From now on /healthz fails with `cause`, which only a restart mends.
+  // From now on /healthz fails with `cause`. Only a restart clears it.
   void SetBroken(const absl::Status& cause);
 
  private:
@@ -46,7 +47,7 @@ class HttpEndpoint {
 
   Mutex mutex_;
   ReadStats read_stats_ ABSL_GUARDED_BY(mutex_);
-  // These are apart from that lock, so that a slow /metrics does not hold up a probe.
+  // These are not under `mutex_`, so that a slow /metrics does not delay a probe.
   std::atomic<bool> ready_ = false;
   Mutex health_mutex_;
   absl::Status health_ ABSL_GUARDED_BY(health_mutex_);

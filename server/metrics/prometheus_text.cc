@@ -20,7 +20,7 @@ const std::time_t kStartTime = std::time(nullptr);
 // Gathers samples by family, in the order in which the families first appear.
 class Families {
  public:
-  // The labels of the samples that follow.
+  // Sets the labels of the samples that follow.
   void SetLabels(Labels labels) { labels_ = std::move(labels); }
 
   void Gauge(const char* name, const char* help, uint64_t value) {

@@ -1,4 +1,4 @@
-// What /metrics serves. docs/metrics.md lists the families.
+// Formats the cache's statistics for /metrics. docs/metrics.md lists the families.
 #pragma once
 
 #include <string>

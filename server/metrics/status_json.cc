@@ -8,7 +8,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-// In the order of Breaker.
+// The names are indexed by Breaker.
 constexpr std::array kBreakerNames = {"closed", "open_for_writes", "open"};
 
 Json TierJson(const TierStats& tier) {
@@ -147,7 +147,8 @@ std::string StatusJson(const CacheStats& stats) {
       {"lookup_tokens", stats.lookup_tokens},
       {"hit_tokens", stats.hit_tokens},
       {"missed_tokens", stats.missed_tokens},
-      // Private, as the underscore says: `kvloft status --watch` takes its percentiles from them.
+      // The underscore marks these fields as private. `kvloft status --watch` computes its
+      // percentiles from them.
       {"_duration_bounds_seconds", kLatencyBoundsSeconds},
       {"_lookup_durations", stats.lookup_latency.counts},
       {"_load_durations", stats.load_latency.counts},

@@ -1,4 +1,4 @@
-// What `kvloft status --json` prints.
+// Formats the cache's statistics as the JSON that `kvloft status --json` prints.
 #pragma once
 
 #include <string>

@@ -55,8 +55,8 @@ bool TakePagesFrom(absl::Span<const int> nodes, Bytes bytes) {
   for (const int node : nodes) {
     if (node < kMaxNodes) mask[node / kMaskWordBits] |= uint64_t{1} << (node % kMaskWordBits);
   }
-  // Not MPOL_BIND, under which a full node would call the OOM killer. The kernel reads one bit
-  // fewer than it is told.
+  // We avoid MPOL_BIND, under which a full node would invoke the OOM killer. The + 1 is needed
+  // because the kernel reads one bit fewer than it is told.
   return syscall(SYS_mbind, bytes.data(), bytes.size(), uint64_t{MPOL_INTERLEAVE}, mask.data(),
                  uint64_t{kMaxNodes + 1}, 0UL) == 0;
 }

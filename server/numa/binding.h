@@ -1,5 +1,5 @@
-// Asks the kernel to keep threads and memory in a place. It is all advice: containers often forbid
-// these calls, and then nothing changes. Any thread may call it.
+// Binds threads to CPUs and memory to NUMA nodes. All of it is best effort: containers often forbid
+// these system calls, and then nothing changes. Any thread may call it.
 #pragma once
 
 #include <vector>
@@ -9,16 +9,17 @@
 
 namespace kvloft {
 
-// In order. Empty if the kernel does not say.
+// Returns the CPUs in ascending order, or none if the kernel does not say.
 std::vector<int> CpusOfThisThread();
-// For one GPU or drive. A thread checksums about 17 GB/s, and four keep up with a PCIe link.
-// It is half of the cores at most, since more threads would only take turns and wake each other.
+// Returns how many threads compute checksums for one GPU or drive. A thread does about 17 GB/s, so
+// four match a PCIe link. It is at most half of the cores, since more threads would only preempt
+// and wake each other.
 int ChecksumThreadsPerDevice();
-// Whether the calling thread has a memory policy other than the default.
+// Returns whether the calling thread has a NUMA memory policy other than the default.
 bool HasMemoryPolicy();
 
-// While it exists, the calling thread runs on `cpus`, unless these are empty. The threads that it
-// starts meanwhile stay there for good.
+// While this guard exists, the calling thread runs on `cpus`, unless the list is empty. Threads
+// that it starts meanwhile inherit that affinity permanently.
 class OnCpus {
  public:
   explicit OnCpus(absl::Span<const int> cpus);
@@ -30,8 +31,9 @@ class OnCpus {
   std::vector<int> former_cpus_;
 };
 
-// Pages that `bytes` gets from now on come from `nodes` in turn, or from others once these are
-// full. In a mapping of a tmpfs file that holds however the file gets them. False if refused.
+// Interleaves the future pages of `bytes` across `nodes`, falling back to other nodes when these
+// are full. For a mapping of a tmpfs file, the policy applies however the file's pages are
+// allocated. Returns false if the kernel refuses.
 bool TakePagesFrom(absl::Span<const int> nodes, Bytes bytes);
 
 }  // namespace kvloft

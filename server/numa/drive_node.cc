@@ -29,8 +29,8 @@ std::vector<fs::path> EntriesOf(const fs::path& folder) {
   return entries;
 }
 
-// What a virtual disk is made of: the members of an array or volume, or the controllers of an NVMe
-// subsystem, which lie beside its namespaces.
+// Returns the devices under a virtual disk: the members of an array or volume, or the controllers
+// of an NVMe subsystem, which sysfs lists beside its namespaces.
 std::vector<fs::path> PartsOf(const fs::path& disk) {
   if (!absl::StartsWith(disk.parent_path().filename().string(), "nvme-subsys")) {
     return EntriesOf(disk / "slaves");

@@ -1,4 +1,4 @@
-// Finds in sysfs the NUMA node that a drive hangs on. Any thread may call it.
+// Finds, in sysfs, the NUMA node to which a drive is attached. Any thread may call it.
 #pragma once
 
 #include <sys/types.h>
@@ -7,9 +7,9 @@
 
 namespace kvloft {
 
-// kUnknownNode for a virtual device, and for one made of drives on several nodes.
+// Returns kUnknownNode for a virtual device, and for one made of drives on several nodes.
 int NodeOfBlockDevice(dev_t device, const std::string& sysfs = "/sys");
-// Of the device that holds the file.
+// Returns the node of the device that holds the file.
 int NodeOfFile(const std::string& path);
 
 }  // namespace kvloft

@@ -39,8 +39,8 @@ std::optional<uint32_t> Sockets::ForStore(int node, absl::Span<const int> gpu_no
   if (!socket || sockets_[*socket].memory_nodes.empty()) return std::nullopt;
   const auto is_here = [&](int gpu_node) { return OfNode(gpu_node) == socket; };
   const size_t gpus_here = std::ranges::count_if(gpu_nodes, is_here);
-  // An engine that must span sockets reads every chunk from both sides. And where no other socket
-  // has a GPU, these ones fill the whole pool anyway.
+  // There is no preference in two cases. An engine that must span sockets reads every chunk from
+  // both sides. And if no other socket has a GPU, this socket's GPUs fill the whole pool anyway.
   if (slices > gpus_here || gpus_here == gpu_nodes.size()) return std::nullopt;
   return socket;
 }

@@ -24,7 +24,7 @@ std::vector<hwloc_obj_t> NodesInKernelOrder(hwloc_topology_t topology) {
   return nodes;
 }
 
-// The node's package, or what holds the several packages that share it.
+// Returns the node's package or, if several packages share the node, the object that contains them.
 hwloc_obj_t SocketOf(hwloc_topology_t topology, hwloc_obj_t node) {
   hwloc_obj_t package = hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_PACKAGE, node);
   return package != nullptr ? package : node->parent;
@@ -69,8 +69,8 @@ Sockets SocketsOf(hwloc_topology* topology) {
   std::map<int, Socket> by_first_cpu;
   const Bitmap served_cpus(hwloc_bitmap_alloc(), hwloc_bitmap_free);
   for (hwloc_obj_t node : NodesInKernelOrder(topology)) {
-    // The kernel numbers ordinary memory first. A later node for the same CPUs, or for none, is
-    // CXL, persistent or a GPU's.
+    // The kernel numbers ordinary memory first. A later node for the same CPUs, or for no CPUs, is
+    // CXL memory, persistent memory or a GPU's memory.
     if (hwloc_bitmap_iszero(node->cpuset) != 0 ||
         hwloc_bitmap_intersects(node->cpuset, served_cpus.get()) != 0) {
       continue;

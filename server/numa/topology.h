@@ -7,12 +7,13 @@ struct hwloc_topology;
 
 namespace kvloft {
 
-// Of a loaded topology that includes what is disallowed. Packages that share a NUMA node count as
-// one socket.
+// `topology` must be loaded, and must include disallowed resources. Packages that share a NUMA node
+// count as one socket.
 Sockets SocketsOf(hwloc_topology* topology);
 
-// Within the cgroup and the affinity of the first caller. If that has a memory policy, as under
-// numactl, no memory counts as usable, so the policy stays in force. Empty if hwloc fails.
+// Returns the sockets, restricted to the cgroup and the CPU affinity of the first caller. If that
+// caller has a memory policy, as under numactl, no memory counts as usable, so the policy stays in
+// force. The result is empty if hwloc fails.
 const Sockets& ThisMachine();
 
 }  // namespace kvloft

@@ -1,7 +1,7 @@
-// A gRPC completion queue, the threads that serve it, and unary calls on it.
+// A gRPC completion queue, the threads that serve it, and the unary calls that run on it.
 //
-// gRPC's callback API would be shorter, but where it has no background poller its threads sleep for
-// 100 ms after an idle second, and a lookup would wait for them.
+// gRPC's callback API would need less code. But where it has no background poller, its threads
+// sleep for 100 ms after an idle second, and a lookup would have to wait for them.
 #pragma once
 
 #include <grpc/grpc.h>
@@ -30,7 +30,7 @@ inline grpc::Status ToGrpc(const absl::Status& status) {
           std::string(status.message().substr(0, kMaxMessageBytes))};
 }
 
-// Ends a call from any thread, whatever it is waiting for.
+// Cancels a call with the given status, whatever the call is waiting for. Any thread may call it.
 inline void Interrupt(grpc::ServerContext& context, const absl::Status& reason) {
   grpc_call_cancel_with_status(context.c_call(), static_cast<grpc_status_code>(reason.code()),
                                std::string(reason.message()).c_str(), nullptr);
@@ -39,10 +39,11 @@ inline void Interrupt(grpc::ServerContext& context, const absl::Status& reason) 
 // Any thread may call it.
 class CallQueue {
  public:
-  // Runs on a thread of the queue when an operation ends. It must not wait.
+  // A completion runs on one of the queue's threads when an operation ends. It must not block.
   using Completion = absl::AnyInvocable<void(bool ok)>;
 
-  // Keeps the queue open. Each call has one for as long as it may start an operation.
+  // Close() waits until no guard is left. Each call owns one for as long as it may start an
+  // operation.
   class CallGuard {
    public:
     explicit CallGuard(CallQueue& queue) : queue_(queue) {
@@ -66,7 +67,7 @@ class CallQueue {
     for (int i = 0; i < threads; ++i) threads_.Post([this] { Run(); });
   }
 
-  // Waits for the last call. The server must have been shut down, and must still exist.
+  // Waits for the last call to end. The server must have been shut down, but not yet destroyed.
   void Close() {
     {
       MutexLock lock(mutex_);
@@ -78,7 +79,7 @@ class CallQueue {
 
   grpc::ServerCompletionQueue* get() const { return queue_.get(); }
   CallLimiter& call_limiter() const { return call_limiter_; }
-  // The tag for one operation. The queue deletes it after running it.
+  // Makes the gRPC tag for one operation. The queue deletes the tag after running it.
   static Completion* Tag(Completion completion) { return new Completion(std::move(completion)); }
 
  private:
@@ -103,11 +104,12 @@ template <typename Request, typename Response>
 class UnaryCall : public std::enable_shared_from_this<UnaryCall<Request, Response>> {
  public:
   using Ptr = std::shared_ptr<UnaryCall>;
-  // Runs on a thread of the queue, unless the caller is refused. It, or whatever it passes the call
-  // to, calls Finish once.
+  // The handler runs on one of the queue's threads for each call that is admitted. It, or whatever
+  // it passes the call to, must call Finish exactly once.
   using Handler = std::function<void(const Ptr&)>;
 
-  // Serves a method until the server is shut down. `ask` is the service's generated Request method.
+  // Serves one method until the server is shut down. `request_method` is the generated Request...
+  // method of the service.
   template <typename Service, typename RequestMethod>
   static void Serve(CallQueue& queue, Service* service, RequestMethod request_method,
                     const Handler& handler) {
@@ -118,8 +120,8 @@ class UnaryCall : public std::enable_shared_from_this<UnaryCall<Request, Respons
                                  Serve(queue, service, request_method, handler);
                                  const absl::Status admitted = call->Admit();
                                  if (admitted.ok()) return handler(call);
-                                 call->request_ =
-                                     Request();  // The client may never read the refusal.
+                                 // Free the request now, since the client may never read the error.
+                                 call->request_ = Request();
                                  call->Finish(admitted);
                                }));
   }
@@ -131,7 +133,7 @@ class UnaryCall : public std::enable_shared_from_this<UnaryCall<Request, Respons
   const Caller& caller() const { return caller_; }
   const Request& request() const { return request_; }
 
-  // Any thread may call it. It does not wait.
+  // Sends the reply without blocking. Any thread may call it.
   void Finish(const absl::StatusOr<Response>& response) {
     const absl::Status status = response.ok() ? AdmitAnswer(*response) : response.status();
     void* tag = CallQueue::Tag([call = this->shared_from_this()](bool) {});
@@ -146,7 +148,8 @@ class UnaryCall : public std::enable_shared_from_this<UnaryCall<Request, Respons
     return absl::OkStatus();
   }
 
-  // A short answer, such as that of a call which has changed something, is never refused.
+  // Charges a large response to the tenant's limit. A small one is never refused, so a call that
+  // has changed something can always say so.
   absl::Status AdmitAnswer(const Response& response) {
     if (response.ByteSizeLong() < CallLimiter::kCallOverheadBytes) return absl::OkStatus();
     KVLOFT_ASSIGN_OR_RETURN(response_bytes_, call_limiter_.AdmitMessage(caller_, response));

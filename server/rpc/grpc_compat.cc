@@ -18,8 +18,8 @@
 #include "common/task_queue.h"
 #include "common/threads.h"
 
-// grpc_core::Thread::Thread(const char*, void (*)(void*), void*, bool*, const Options&), which
-// libgpr exports and gRPC's other libraries call.
+// The mangled name of grpc_core::Thread::Thread(const char*, void (*)(void*), void*, bool*, const
+// Options&), which libgpr exports and gRPC's other libraries call.
 #define KVLOFT_GRPC_THREAD_CONSTRUCTOR "_ZN9grpc_core6ThreadC1EPKcPFvPvES3_PbRKNS0_7OptionsE"
 
 namespace kvloft {
@@ -30,7 +30,8 @@ constexpr unsigned kMaxStandIns = 7;
 std::atomic<bool> grpc_is_starting = false;
 std::atomic<int> failed_stream_threads = 0;
 
-// Each task is the whole life of one of the executor's threads. They outlast main.
+// Holds the bodies of the executor threads that gRPC failed to start. Each task runs for the whole
+// life of such a thread, which outlasts main, so the queue is never destroyed.
 TaskQueue& MissingThreads() {
   static auto* const queue = new TaskQueue;
   return *queue;
@@ -58,7 +59,8 @@ void OnGrpcThreadFailed(absl::string_view name, void (*body)(void*), void* argum
 
 }  // namespace
 
-// The dynamic linker prefers this definition to libgpr's, because it is the program's own.
+// This interposes gRPC's constructor: the dynamic linker prefers the program's own definition to
+// libgpr's.
 void ConstructGrpcThread(void* thread, const char* name, void (*body)(void*), void* argument,
                          bool* success, const void* options) asm(KVLOFT_GRPC_THREAD_CONSTRUCTOR);
 
@@ -75,7 +77,7 @@ void ConstructGrpcThread(void* thread, const char* name, void (*body)(void*), vo
 void BeginGrpcStartUp() { grpc_is_starting = true; }
 
 void EndGrpcStartUp() {
-  // The executor starts with one thread, and may grow to two for each core.
+  // gRPC's executor starts with one thread, and may grow to two for each core.
   for (unsigned i = std::min(2 * gpr_cpu_num_cores() - 1, kMaxStandIns); i > 0; --i) {
     std::thread(StandIn).detach();
   }
@@ -88,7 +90,8 @@ void ReplaceMissingGrpcThreads() {
 
 int FailedStreamThreads() { return failed_stream_threads; }
 
-// Their errors are mostly a client's doing, such as a failed handshake, so they count as warnings.
+// The libraries' errors are mostly caused by clients, as a failed handshake is, so they are logged
+// as warnings.
 void AdoptLibraryLogs() {
   gpr_set_log_function([](gpr_log_func_args* line) {
     WriteLog(line->severity == GPR_LOG_SEVERITY_ERROR ? LogLevel::kWarning : LogLevel::kInfo,

@@ -1,25 +1,27 @@
-// Keeps gRPC working when it cannot start a thread. Any thread may call these.
+// Workarounds that depend on gRPC's version. Any thread may call these, unless noted.
 //
-// gRPC 1.51 has three faults there. At start-up it aborts. Its executor, which finishes the writes
-// of every connection, goes on queueing work for a thread that never came, so connections hang for
-// good. And its pool for streams counts each such thread against its quota for ever. gRPC has no
-// hook for any of this, so grpc_threads.cc wraps the constructor of its threads.
+// gRPC 1.51 has three bugs when it cannot start a thread. At start-up it aborts. Its executor,
+// which finishes the writes of every connection, goes on queueing work for the missing thread, so
+// connections hang forever. And its pool for streams counts the missing thread against its quota
+// forever. gRPC has no hook for any of this, so grpc_compat.cc wraps the constructor of its
+// threads.
 #pragma once
 
 namespace kvloft {
 
-// From now on, a thread that gRPC cannot start ends the process with a message.
+// Until EndGrpcStartUp, a thread that gRPC fails to start ends the process with a clear message.
 void BeginGrpcStartUp();
-// From now on it does not. This starts a few threads that stand in for those of the executor.
+// Makes such failures survivable. It starts a few spare threads, which take over the work of any
+// executor thread that gRPC fails to start.
 void EndGrpcStartUp();
 
-// Call it every second. Where the stand-ins did not suffice, it starts another once that is
-// possible.
+// Call it every second. If the spare threads have run out, it tries to start another.
 void ReplaceMissingGrpcThreads();
-// How many threads for streams gRPC could not start, and still counts.
+// Returns how many stream threads gRPC failed to start but still counts against its quota.
 int FailedStreamThreads();
 
-// Makes their lines part of our log. Call it before the process has started a thread.
+// Sends the log lines of gRPC and protobuf to our log, where they would otherwise go to standard
+// error in formats of their own. Call it before the process has started a thread.
 void AdoptLibraryLogs();
 
 }  // namespace kvloft

@@ -151,7 +151,8 @@ absl::StatusOr<AuditReport> ReadAudits(const v1::ReportAuditsRequest& request) {
 
 absl::Duration LoadTimeout(absl::Duration time_left) {
   if (time_left == absl::InfiniteDuration()) return time_left;
-  // The cache notices a timeout up to a tick late, and gRPC rounds a deadline up by as much as 1%.
+  // The cache notices a timeout up to one tick late, and gRPC rounds a deadline up by as much as
+  // 1%.
   const absl::Duration margin = 2 * Cache::kTickInterval + time_left / 50;
   return std::max({time_left - margin, time_left / 2, absl::ZeroDuration()});
 }

@@ -1,5 +1,5 @@
-// Reads the messages of kvloft.proto as the cache's own types. It checks only what those types
-// cannot hold; the rest is for the cache to judge.
+// Converts the messages of kvloft.proto into the cache's own types. These functions reject only
+// what those types cannot represent, and the cache validates the rest. Any thread may call them.
 #pragma once
 
 #include <vector>
@@ -20,12 +20,13 @@ EngineInfo ReadEngine(const v1::AttachRequest& request);
 NamespaceSpec ReadNamespace(const v1::OpenNamespaceRequest& request);
 std::vector<LayoutSpec> ReadLayouts(const v1::RegisterMemoryRequest& request);
 absl::StatusOr<LookupParams> ReadLookup(const v1::LookupRequest& request);
-// `time_left` is until the call's deadline.
+// `time_left` is the time until the call's deadline.
 absl::StatusOr<LoadParams> ReadLoad(const v1::LoadRequest& request, absl::Duration time_left);
 absl::StatusOr<StoreParams> ReadStore(const v1::StoreRequest& request);
 absl::StatusOr<AuditReport> ReadAudits(const v1::ReportAuditsRequest& request);
 
-// How long a load may take if its answer, with a partial count, is to arrive within `time_left`.
+// Returns how long a load may run if its reply, with a partial count, is to arrive within
+// `time_left`.
 absl::Duration LoadTimeout(absl::Duration time_left);
 
 }  // namespace kvloft

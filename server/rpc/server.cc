@@ -32,16 +32,16 @@
 namespace kvloft {
 namespace {
 
-// Room for the most keys of a call, and some millions of block ids.
+// This is enough for the largest number of keys in a call, plus a few million block ids.
 constexpr int kMaxRequestBytes = 16 << 20;
 constexpr uint64_t kMaxGrpcBytes = 512 * kMiB;
 constexpr uint64_t kMaxHeldMessageBytes = 512 * kMiB;
-// Each stream of every tenant takes one, and for a moment so does a refusal.
+// Each stream of each tenant occupies a thread, and so, briefly, does each refused call.
 constexpr int kMaxGrpcThreads = 2 * CallLimiter::kMaxStreams + 64;
 constexpr uint64_t kMaxConnections = 2048;
 constexpr int kMaxCallsOfConnection = 8192;
 constexpr int kHandshakeTimeoutMs = 20000;
-// Several, so that the first use of a GPU does not hold up other engines.
+// There are several, so that the slow first use of a GPU does not delay other engines.
 constexpr int kRegistrationThreads = 8;
 
 std::jthread EverySecond(std::function<void()> task) {
@@ -58,7 +58,8 @@ void Configure(grpc::ServerBuilder& builder, grpc::ResourceQuota& quota, uint64_
   builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
   builder.SetResourceQuota(quota.SetMaxThreads(kMaxGrpcThreads).Resize(grpc_bytes));
   if (grpc_bytes < kMaxGrpcBytes) {
-    // gRPC would widen each stream's window to megabytes, and the streams that wait would fill it.
+    // gRPC would grow each stream's flow-control window to megabytes, and waiting streams would
+    // fill it.
     const uint64_t window_bytes = std::max(grpc_bytes / 4 / CallLimiter::kMaxStreams, 16 * kKiB);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES,
@@ -66,8 +67,8 @@ void Configure(grpc::ServerBuilder& builder, grpc::ResourceQuota& quota, uint64_
   }
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kMaxCallsOfConnection);
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeTimeoutMs);
-  // Only a closed stream ends an attachment: we send no pings that a stopped client would miss, and
-  // we put up with any number of a client's.
+  // Only a closed stream ends an attachment. So we send no pings, which a stopped client would fail
+  // to answer, and we accept any number of pings from a client.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
@@ -75,7 +76,7 @@ void Configure(grpc::ServerBuilder& builder, grpc::ResourceQuota& quota, uint64_
 
 }  // namespace
 
-// How the memory for messages is divided.
+// Divides RpcOptions::message_bytes among its uses.
 struct MessageLimits {
   explicit MessageLimits(const RpcOptions& options) {
     const uint64_t all_bytes = std::max(options.message_bytes, 9 * kMiB);
@@ -83,16 +84,16 @@ struct MessageLimits {
     // The shares of several tenants add up to twice their limit.
     const int shares = options.access.tenants.empty() ? 1 : 2;
     held_bytes = std::clamp((all_bytes - grpc_bytes) / shares, 3 * kMiB, kMaxHeldMessageBytes);
-    // A connection that has carried chunks keeps about 110 KiB, and a stream's thread about 100
+    // A connection that has carried chunks retains about 110 KiB, and a stream's thread about 100
     // KiB.
     connections = std::clamp<uint64_t>(options.message_bytes / (160 * kKiB), 16, kMaxConnections);
     streams =
         std::clamp<uint64_t>(options.message_bytes / (256 * kKiB), 8, CallLimiter::kMaxStreams);
   }
 
-  // Of messages that have not arrived whole. Beyond it, gRPC cancels calls until they fit.
+  // The limit on partly received messages. Beyond it, gRPC cancels calls until the rest fit.
   uint64_t grpc_bytes;
-  // Of the messages that a tenant's unfinished calls hold.
+  // The limit on the messages that a tenant's unfinished calls hold.
   uint64_t held_bytes;
   uint64_t connections;
   uint64_t streams;
@@ -174,7 +175,7 @@ absl::Status RpcServer::Impl::Listen(const Address& address) {
 }
 
 absl::Status RpcServer::Impl::StartGrpc() {
-  // Never undone: after a write to a full socket, gRPC takes up to 10 s to shut its library down.
+  // We never call grpc_shutdown, because after a write to a full socket it takes up to 10 s.
   grpc_init();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -200,7 +201,8 @@ absl::Status RpcServer::Impl::StartGrpc() {
 }
 
 absl::Status RpcServer::Impl::StartAccepting() {
-  // This way its calls name the descriptor, and so the user.
+  // On a channel added this way, each call's peer name contains the descriptor, which identifies
+  // the user.
   const auto unix_to_grpc = [this](UniqueFd connection) {
     const std::optional<int> fd = connections.Admit(connection);
     if (fd) grpc::AddInsecureChannelFromFd(server.get(), *fd);

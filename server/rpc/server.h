@@ -1,5 +1,8 @@
-// The daemon's listeners: gRPC on each address, and the descriptor socket beside each Unix one.
-// They turn messages into calls on the cache and decide nothing.
+// The daemon's RPC front end: gRPC on each address, and a descriptor socket beside each Unix one.
+// It translates messages into calls on the cache, and holds no cache logic.
+//
+// A call passes through the subfolders in turn: net/ accepts its connection, limits/ identifies the
+// caller and applies the tenant's limits, and services/ calls the cache and sends the reply.
 #pragma once
 
 #include <cstdint>
@@ -21,34 +24,35 @@ namespace kvloft {
 class CudaIpc;
 
 struct RpcOptions {
-  // With this much, no limit of docs/protocol.md is lowered.
+  // With this much `message_bytes`, none of the limits in docs/protocol.md is lowered.
   static constexpr uint64_t kAmpleMessageBytes = 1536 * kMiB;
 
   std::vector<Address> addresses;
   AccessOptions access;
-  // Of `access`. The server reloads it.
+  // The certificates and tokens that `access` names. The server reloads them every second.
   Keyring* keyring = nullptr;
-  // Opens CUDA IPC regions. Without it their registration is refused.
+  // Opens GPU memory. If it is null, registrations of GPU memory are refused.
   CudaIpc* cuda = nullptr;
-  // The memory for messages, in gRPC's buffers and in the hands of unfinished calls.
+  // The memory for messages, both in gRPC's buffers and in unfinished calls.
   uint64_t message_bytes = kAmpleMessageBytes;
-  // Writes what Admin.Status answers.
+  // Formats the reply to Admin.Status.
   std::function<std::string(const CacheStats&)> status_json;
 };
 
 class RpcServer {
  public:
-  // Serves from the moment it returns. `copy_workers` make the copies of host memory. The cache,
-  // the workers and what `options` points to must outlive the server.
-  // AlreadyExists if a live daemon has one of the sockets or a port is taken; InvalidArgument if an
-  // address cannot work on this machine.
+  // The server is serving when this returns. `copy_workers` copy to and from host memory. The
+  // cache, the workers and whatever `options` points to must outlive the server. Returns
+  // AlreadyExists if a live daemon owns one of the sockets or a port is taken, and InvalidArgument
+  // if an address cannot work on this machine.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Cache& cache, ThreadPool& copy_workers,
                                                           RpcOptions options);
   // Calls Cache::Stop, ends every call and removes the sockets. It does not wait for clients, but
-  // it does wait for the cache to answer the transfers under way, so keep calling Cache::Tick.
+  // it does wait for the cache to finish the transfers in flight, so Cache::Tick must still be
+  // running.
   ~RpcServer();
 
-  // In the order given, with the port that was bound in place of port 0.
+  // Returns the addresses in the order given, with port 0 replaced by the port that was bound.
   const std::vector<Address>& addresses() const;
 
  private:

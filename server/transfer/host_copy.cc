@@ -50,7 +50,7 @@ class HostCopy : public std::enable_shared_from_this<HostCopy> {
     }
   }
 
-  // On a page, so that a step cuts no aligned move in the middle of a cache line.
+  // Steps start on page boundaries, so that they never split an aligned move within a cache line.
   uint64_t StartOf(uint64_t step) const {
     constexpr uint64_t kAlignmentBytes = 4 * kKiB;
     if (step == steps_) return size_bytes_;
@@ -75,7 +75,7 @@ class HostCopy : public std::enable_shared_from_this<HostCopy> {
 
   ThreadPool& workers_;
   const std::vector<HostMove> moves_;
-  std::vector<uint64_t> starts_;  // Of each move, in the bytes of all.
+  std::vector<uint64_t> starts_;  // The offset of each move within all the moves laid end to end.
   uint64_t size_bytes_ = 0;
   uint64_t steps_ = 0;
   EngineMemory::Show show_;

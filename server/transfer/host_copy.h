@@ -1,5 +1,5 @@
-// One batch of copies by the CPU. It is cut into short steps, each a task of its own, so that all
-// workers share a large chunk and other work passes between its steps.
+// Runs one batch of CPU copies. The batch is cut into short steps, each a separate task, so that
+// all workers can share a large chunk and other work can run between its steps.
 #pragma once
 
 #include <cstddef>
@@ -12,7 +12,7 @@
 
 namespace kvloft {
 
-// A step is at least so long, unless it is the only one, and less than twice that.
+// A step is at least this long, unless it is the only one, and less than twice this long.
 inline constexpr uint64_t kHostStepBytes = 2 * kMiB;
 
 struct HostMove {
@@ -21,8 +21,8 @@ struct HostMove {
   uint64_t size_bytes;
 };
 
-// As EngineMemory::Copy, but the caller must run or post the step that it returns. `show` may be
-// null, and needs kOne otherwise.
+// Works like EngineMemory::Copy, but the caller must run or post the step that it returns. `show`
+// may be null. If it is not, `threads` must be kOne.
 [[nodiscard]] EngineMemory::Step StartHostCopy(ThreadPool& workers, std::vector<HostMove> moves,
                                                CopyThreads threads, EngineMemory::Show show,
                                                EngineMemory::Done done);

@@ -43,7 +43,8 @@ class HostMemory final : public EngineMemory {
   }
   absl::string_view copy_path_reason() const override { return staging_reason_; }
   uint64_t batch_bytes() const override { return kHostStepBytes; }
-  // A multiple, because batches in flight end together and a store gives each a single thread.
+  // It is a multiple of the threads, because batches in flight tend to end together, and a store
+  // gives each batch a single thread.
   int batches_in_flight() const override { return 2 * workers_.threads(); }
   absl::Span<const uint64_t> region_sizes() const override { return region_sizes_; }
 
@@ -88,7 +89,8 @@ absl::StatusOr<Mapping> MapSealed(int fd) {
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
     return InvalidArgument("it could shrink under the daemon; use a memfd with F_SEAL_SHRINK");
   }
-  // Its owner could punch a page out, and with no huge page free a copy would raise SIGBUS.
+  // The owner of a hugetlb file could punch out a page. With no huge page free, a copy would then
+  // raise SIGBUS.
   if (struct statfs info{}; fstatfs(fd, &info) != 0 || info.f_type == HUGETLBFS_MAGIC) {
     return InvalidArgument("its pages could vanish under the daemon; leave out MFD_HUGETLB");
   }

@@ -1,4 +1,4 @@
-// Engine memory that the CPU can reach, copied by worker threads.
+// Engine memory that the CPU can reach. Worker threads make its copies.
 #pragma once
 
 #include <cstdint>
@@ -19,15 +19,15 @@ struct HostRegion {
   uint64_t size_bytes = 0;
 };
 
-// Maps a client's shared memory. Each descriptor must be a memfd sealed against shrinking, or its
-// owner could make the daemon fault. `staging_reason` is empty unless the memory is only the
-// client's buffer. Not for an RPC thread.
+// Maps a client's shared memory. Each descriptor must be a memfd that is sealed against shrinking,
+// or else its owner could crash the daemon with SIGBUS. `staging_reason` is empty unless the memory
+// is only the client's staging buffer. It may block, so do not call it on an RPC thread.
 absl::StatusOr<std::shared_ptr<EngineMemory>> MapHostMemory(absl::Span<const UniqueFd> descriptors,
                                                             absl::Span<const HostRegion> regions,
                                                             ThreadPool& workers,
                                                             std::string staging_reason = "");
 
-// The daemon's own memory as one region. It must stay valid while copies are under way.
+// Wraps the daemon's own memory as one region. `bytes` must stay valid while copies are in flight.
 std::shared_ptr<EngineMemory> BorrowHostMemory(Bytes bytes, ThreadPool& workers);
 
 }  // namespace kvloft

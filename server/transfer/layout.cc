@@ -23,18 +23,19 @@ void Append(std::vector<CopyRange>& ranges, const CopyRange& range) {
   ranges.push_back(range);
 }
 
-// Finds offsets in the spans of a chunk. They must ascend, so one pass serves them all.
+// Finds offsets within a chunk that is split over several spans. The offsets must ascend, so that
+// one pass serves them all.
 class ChunkCursor {
  public:
   explicit ChunkCursor(absl::Span<const Bytes> chunk) : span_(chunk.begin()) {}
 
-  // Up to the end of their span.
+  // Returns the bytes from this offset to the end of its span.
   Bytes BytesFrom(uint64_t in_chunk) {
     while (in_chunk >= span_offset_bytes_ + span_->size()) span_offset_bytes_ += (span_++)->size();
     return span_->subspan(in_chunk - span_offset_bytes_);
   }
 
-  // Appends the copy of adjacent bytes, cut where spans end.
+  // Appends the ranges that copy `size_bytes` contiguous bytes, cut where spans end.
   void Cut(uint32_t region, uint64_t in_region, uint64_t in_chunk, uint64_t size_bytes,
            std::vector<CopyRange>& ranges) {
     for (uint64_t at = 0; at < size_bytes;) {
@@ -88,7 +89,7 @@ absl::Status Layout::AddPiece(const PieceSpec& piece, absl::Span<const uint64_t>
     return absl::ResourceExhaustedError(
         absl::StrCat("a layout has at most ", kMaxPieces, " pieces, counting their repeats"));
   }
-  // In 128 bits nothing that a client sends can wrap around.
+  // With 128-bit arithmetic, nothing that a client sends can overflow.
   const absl::uint128 size_bytes = piece.size_bytes;
   const absl::uint128 last_repeat = repeat - 1;
   const absl::uint128 last_block = block_count_ - 1;

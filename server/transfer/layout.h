@@ -1,4 +1,5 @@
-// Which bytes of a rank's memory are which bytes of a chunk. Immutable once made.
+// Maps the bytes of a rank's memory to the bytes of a chunk. A Layout is immutable, so any thread
+// may call it.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,7 @@
 
 namespace kvloft {
 
-// The messages Piece and Layout of kvloft.proto, which explains them.
+// These mirror the messages Piece and Layout, which kvloft.proto explains.
 struct PieceSpec {
   uint32_t region = 0;
   uint64_t offset_bytes = 0;
@@ -32,26 +33,29 @@ struct LayoutSpec {
 
 class Layout {
  public:
-  static constexpr uint64_t kMaxPieces = 65536;  // With their repeats.
+  static constexpr uint64_t kMaxPieces = 65536;  // Each repeat counts as a piece.
 
   // Fails unless every piece of every block lies inside its region and its part of the chunk.
   static absl::StatusOr<Layout> Create(const LayoutSpec& spec, uint64_t chunk_bytes,
                                        absl::Span<const uint64_t> region_sizes);
 
-  // Whether the stores of these ranks, all of one group, write each byte of a chunk exactly once.
+  // Checks that the stores of these ranks, all for one group, write each byte of a chunk exactly
+  // once.
   static absl::Status CheckTiling(absl::Span<const Layout* const> slices);
 
   uint32_t blocks_per_chunk() const { return blocks_per_chunk_; }
   uint32_t block_count() const { return block_count_; }
-  // A block's bytes in the chunk, and how many of them this rank has.
+  // A part is one block's bytes in the chunk. The share is how many of those bytes this rank has.
   uint64_t part_bytes() const { return part_bytes_; }
   uint64_t share_bytes() const { return share_bytes_; }
 
-  // Appends the copies for one chunk, which lies in `chunk`, merging those that are adjacent on
-  // both sides. `blocks` has blocks_per_chunk() ids below block_count(); negative ones are skipped.
+  // Appends the copies for one chunk, whose bytes are the spans of `chunk`. Copies that are
+  // adjacent on both sides are merged. `blocks` has blocks_per_chunk() ids below block_count(), and
+  // negative ones are skipped.
   void Plan(Direction direction, absl::Span<const int32_t> blocks, absl::Span<const Bytes> chunk,
             std::vector<CopyRange>& ranges) const;
-  // The same bytes, with a block's evenly spaced pieces, such as its layers, as rows of one range.
+  // Plans the same bytes for DMA: a block's evenly spaced pieces, such as its layers, become the
+  // rows of one range.
   void PlanRows(Direction direction, absl::Span<const int32_t> blocks,
                 absl::Span<const Bytes> chunk, std::vector<CopyRange>& ranges) const;
 
@@ -64,15 +68,15 @@ class Layout {
     uint32_t region;
     bool load_only;
   };
-  // Neighbours in runs_ that differ only in where they lie, and by even steps.
+  // Consecutive entries of `runs_` that differ only in position, and by constant steps.
   struct Rows {
     Run first;
     uint64_t count = 1;
     uint64_t region_pitch_bytes = 0;
     uint64_t part_pitch_bytes = 0;
-    bool across_regions = false;  // As in CopyRange.
+    bool across_regions = false;  // It has the same meaning as in CopyRange.
 
-    // False, with nothing changed, unless `run` is the next row.
+    // Adds `run` if it is the next row. Otherwise it changes nothing and returns false.
     bool Extend(const Run& run);
   };
 
@@ -84,8 +88,8 @@ class Layout {
   uint32_t block_count_ = 0;
   uint64_t part_bytes_ = 0;
   uint64_t share_bytes_ = 0;
-  std::vector<Run> runs_;   // In the order of the chunk, and never overlapping there.
-  std::vector<Rows> rows_;  // The same bytes in the same order.
+  std::vector<Run> runs_;   // They are sorted by position in the chunk, and never overlap there.
+  std::vector<Rows> rows_;  // They cover the same bytes as `runs_`, in the same order.
 };
 
 }  // namespace kvloft

@@ -23,7 +23,7 @@ namespace {
 
 using OrderedJson = nlohmann::ordered_json;
 
-// In the order of Severity.
+// The names are indexed by Severity.
 constexpr std::array kSeverityNames = {"ok", "warning", "problem"};
 
 void PrintJson(const OrderedJson& json) {
@@ -37,7 +37,7 @@ std::vector<Finding> CheckDaemon(const DoctorArguments& arguments, const Config&
       named || socket == config.listen.end() ? arguments.address : socket->target;
   const absl::StatusOr<client::Client> daemon =
       client::Client::Connect(address, {.timeout = arguments.timeout});
-  // The node is often checked before there is one.
+  // This is only a warning, because people often check a node before they start a daemon on it.
   if (absl::IsUnavailable(daemon.status()) && !named) {
     return {{"daemon", Severity::kWarning, "none answers at " + address,
              "start `kvloft serve`, or name the daemon with --address"}};
@@ -119,7 +119,8 @@ void PrintTrial(const CudaDevice& device, const absl::StatusOr<GpuTrial>& trial)
             << std::flush;
 }
 
-// A transfer that falls short says only that a copy failed. The daemon's status has the cause.
+// An incomplete transfer reports only that a copy failed. This adds the cause, which is in the
+// daemon's status.
 absl::Status WithCause(const absl::Status& status, const client::Client& client) {
   const OrderedJson daemon = OrderedJson::parse(client.StatusJson().value_or(""), nullptr, false);
   const OrderedJson::json_pointer cause("/engines/0/last_error");
@@ -132,7 +133,7 @@ absl::Status TryEachGpu(const std::string& pool_folder, uint64_t size_bytes, boo
                         OrderedJson& report) {
   KVLOFT_ASSIGN_OR_RETURN(const CudaDriver* driver, CudaDriver::Load());
   report["cuda_version"] = FormatCudaVersion(driver->version);
-  // Each round evicts an earlier one, and never has to wait for that.
+  // The pool holds two rounds, so each round can evict an earlier one without waiting.
   KVLOFT_ASSIGN_OR_RETURN(const auto daemon, TrialDaemon::Start(pool_folder, 2 * size_bytes));
   std::vector<std::string> failures;
   for (const CudaDevice& device : driver->devices) {
@@ -163,7 +164,7 @@ absl::Status CheckGpus(const DoctorArguments& arguments, const Config& config) {
   report["ok"] = status.ok();
   if (!status.ok()) report["error"] = std::string(status.message());
   if (arguments.json) PrintJson(report);
-  // Whatever its cause, a failed trial is no bad usage.
+  // A failed trial must not get the exit status of bad usage, whatever its cause.
   return status.ok() ? status : absl::InternalError(status.message());
 }
 

@@ -42,11 +42,12 @@ absl::StatusOr<std::unique_ptr<TrialDaemon>> TrialDaemon::Start(const std::strin
                                                                 uint64_t pool_bytes) {
   auto daemon = absl::WrapUnique(new TrialDaemon);
   KVLOFT_ASSIGN_OR_RETURN(daemon->pool_folder_, CreateFolder(memory_path));
-  // $TMPDIR may be too long for a socket's path.
+  // Use /tmp, because $TMPDIR may be too long for a socket's path.
   KVLOFT_ASSIGN_OR_RETURN(daemon->folder_, CreateFolder("/tmp"));
   KVLOFT_RETURN_IF_ERROR(daemon->Spawn(pool_bytes));
   KVLOFT_RETURN_IF_ERROR(daemon->Connect());
-  // The daemon has its files open. Without their names, an interrupted check leaves no pool behind.
+  // The daemon has its files open by now. Unlinking them ensures that an interrupted check leaves
+  // no pool behind.
   RemoveFolder(daemon->pool_folder_);
   return daemon;
 }
@@ -65,7 +66,8 @@ std::string TrialDaemon::Log() const {
 }
 
 absl::Status TrialDaemon::Spawn(uint64_t pool_bytes) {
-  // By the name it was called with: /proc/self/exe is the loader where a bundle brings its own.
+  // Run the program by the name that it was called with. /proc/self/exe is only the fallback,
+  // because it is the dynamic loader in a bundle that brings its own.
   std::vector<std::string> command = {program_invocation_name,
                                       "serve",
                                       "--listen",

@@ -1,4 +1,5 @@
-// A second copy of this program, serving from folders of its own for as long as a check lasts.
+// A temporary daemon for `kvloft doctor --gpu`: a second copy of this program, with folders of its
+// own. One thread uses it.
 #pragma once
 
 #include <sys/types.h>
@@ -15,8 +16,8 @@ namespace kvloft {
 
 class TrialDaemon {
  public:
-  // Returns when it answers. Its pool lies in a new folder under `memory_path`. It dies with the
-  // calling thread.
+  // Returns once the daemon answers. Its pool is in a new folder under `memory_path`. The daemon is
+  // killed when the calling thread exits.
   static absl::StatusOr<std::unique_ptr<TrialDaemon>> Start(const std::string& memory_path,
                                                             uint64_t pool_bytes);
   TrialDaemon(const TrialDaemon&) = delete;

@@ -14,17 +14,17 @@ namespace kvloft {
 enum class Severity : uint8_t { kOk, kWarning, kProblem };
 
 struct Finding {
-  std::string check;  // For scripts. docs/doctor.md lists them.
+  std::string check;  // A name for scripts to match. docs/doctor.md lists them.
   Severity severity = Severity::kOk;
   std::string text;
-  std::string fix;  // Empty only if all is well.
+  std::string fix;  // It is empty only if all is well.
 };
 
-// Whether a daemon with these settings would work here. It changes nothing, and gives up on a tier
-// after `timeout`.
+// Checks whether a daemon with these settings would work on this machine. It changes nothing, and
+// waits at most `timeout` for each tier.
 std::vector<Finding> CheckNode(const Config& config, absl::Duration timeout);
 
-// What keeps the daemon with this status from hitting.
+// Finds the reasons why the daemon that reported this status is missing.
 absl::StatusOr<std::vector<Finding>> Diagnose(const std::string& status_json);
 
 }  // namespace kvloft

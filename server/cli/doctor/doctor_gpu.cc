@@ -19,7 +19,8 @@ constexpr int kRounds = 6;
 constexpr uint32_t kBlocksPerChunk = 4;
 constexpr uint64_t kBlockBytes = kTrialChunkBytes / kBlocksPerChunk;
 
-// A block is `pieces` equal pieces, and the GPU's memory has all blocks' first pieces first.
+// A layout of GPU memory. A block consists of `pieces` equal pieces. The memory holds the first
+// piece of every block, then the second of every block, and so on.
 struct Shape {
   const char* name;
   uint32_t pieces;
@@ -38,7 +39,7 @@ class CopyTimer {
     return status;
   }
 
-  // Leaves out the first round, which pins the pool.
+  // The median leaves out the first round, which includes pinning the pool.
   double MedianRate(uint64_t size_bytes) {
     std::sort(times_.begin() + 1, times_.end());
     return size_bytes / absl::ToDoubleSeconds(times_[times_.size() / 2]);
@@ -58,7 +59,7 @@ absl::Status Complete(client::Transfer transfer, size_t chunks, absl::string_vie
 
 class Trial {
  public:
-  // `host` is pinned, and as large as `gpu`.
+  // `host` must be pinned, and as large as `gpu`.
   Trial(const CudaDevice& device, CudaBuffer& gpu, Bytes host)
       : device_(device), gpu_(gpu), host_(host), blocks_(host.size() / kBlockBytes) {
     std::iota(blocks_.begin(), blocks_.end(), 0);
@@ -110,8 +111,8 @@ class Trial {
         {client::Layout{kBlocksPerChunk, static_cast<uint32_t>(blocks_.size()), {piece}}});
   }
 
-  // Calls `visit` with each word of the host's image of the GPU, and the value that `seed` gives
-  // to its place in the prompt. No two places get the same value.
+  // Calls `visit` with each word of the host's copy of the GPU buffer, and with the value that
+  // `seed` assigns to that position in the prompt. No two positions get the same value.
   template <typename Visit>
   void ForEachWord(const Shape& shape, uint64_t seed, Visit visit) const {
     for (const int32_t block : blocks_) {
@@ -146,7 +147,7 @@ class Trial {
   const CudaDevice& device_;
   CudaBuffer& gpu_;
   const Bytes host_;
-  std::vector<int32_t> blocks_;  // In the order of the prompt.
+  std::vector<int32_t> blocks_;  // The block ids, in the order of the prompt.
   std::mt19937_64 random_{std::random_device()()};
 };
 

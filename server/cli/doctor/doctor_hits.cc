@@ -18,11 +18,11 @@ using Json = nlohmann::json;
 using Findings = std::vector<Finding>;
 using enum Severity;
 
-// A reason for misses is named from this share of the tokens that were looked up.
+// A reason for misses is reported once it accounts for this share of the tokens looked up.
 constexpr double kNotableShare = 0.1;
 constexpr double kLowHitRate = 0.5;
 
-// The reasons that the status alone explains.
+// A reason for misses whose count in the status is enough to give advice on.
 struct Reason {
   const char* name;
   const char* check;
@@ -141,7 +141,7 @@ void CheckTiers(const Json& tiers, Findings& findings) {
   }
 }
 
-// The geometry makes another namespace just as the fingerprint does.
+// Returns the fields that identify a namespace. Its geometry counts just as its fingerprint does.
 std::map<std::string, std::string> Identity(const Json& space) {
   auto fields = space.at("fingerprint").get<std::map<std::string, std::string>>();
   fields.emplace("chunk_tokens", space.at("chunk_tokens").dump());
@@ -163,8 +163,8 @@ std::vector<std::string> Differences(const Json& space, const Json& other) {
   return differences;
 }
 
-// Compares each namespace that misses with the most alike of the same name. Returns the names
-// that have changed.
+// Compares each namespace that has a low hit rate with the most similar one of the same name.
+// Returns the names whose fingerprint has changed.
 std::set<std::string> CheckFingerprints(const Json& spaces, Findings& findings) {
   std::set<std::string> names;
   std::set<std::string> texts;
@@ -218,7 +218,7 @@ Finding TierTooSmall(const std::string& lead, const Json& tiers) {
           fix};
 }
 
-// Causes that lie in the requests, and not in the daemon.
+// Looks for causes of misses in the requests themselves rather than in the daemon.
 void CheckRequests(const Json& space, bool fingerprint_changed, Findings& findings) {
   const std::string name = TextOrEmpty(space, "name");
   const double lookups = NumberOrZero(space, "lookups");
@@ -279,7 +279,7 @@ Findings DiagnoseStatus(const Json& status) {
                       ", and lack the tiers' errors"),
          "to see all, call as a tenant that has admin=true, by its user or with --token-file"});
   }
-  // Engines of other tenants may well be attached.
+  // A tenant that sees no engine may just be unable to see those of other tenants.
   if (!status.contains("only_tenant") || !status.at("engines").empty()) {
     CheckEngines(status.at("engines"), findings);
   }

@@ -32,10 +32,12 @@ namespace {
 using Findings = std::vector<Finding>;
 using enum Severity;
 
-// A default pool is a quarter of its room, and a quarter of less holds hardly one long prompt.
+// The default pool takes a quarter of the free memory. Below this, it would hardly hold one long
+// prompt.
 constexpr uint64_t kMinUsefulFreeBytes = kGiB;
 
-// What an earlier daemon's files take, which the next one adopts.
+// Returns the size of an earlier daemon's files. It counts as free, because the next daemon adopts
+// them.
 uint64_t HeldBytes(const std::string& folder) {
   uint64_t size_bytes = 0;
   std::error_code error;
@@ -55,7 +57,7 @@ struct FileSystem {
   dev_t device = 0;
 };
 
-// By file system: how much of its free space the tiers so far are going to take.
+// For each file system, how much of its free space the tiers checked so far are going to take.
 using ClaimedBytes = std::map<dev_t, uint64_t>;
 
 absl::StatusOr<FileSystem> FileSystemOf(const std::string& folder) {
@@ -69,7 +71,8 @@ absl::StatusOr<FileSystem> FileSystemOf(const std::string& folder) {
                     file.st_dev};
 }
 
-// The messages of the driver and the tiers end with their remedy.
+// The error messages of the driver and the tiers end in "; REMEDY", which becomes the finding's
+// fix.
 Finding FromError(const char* check, Severity severity, const absl::Status& error,
                   const char* usual_fix) {
   const std::string message(error.message());
@@ -78,7 +81,7 @@ Finding FromError(const char* check, Severity severity, const absl::Status& erro
   return {check, severity, message.substr(0, split), message.substr(split + 2)};
 }
 
-// `largest_bytes` is the largest pool with which the daemon would start in that room.
+// `largest_bytes` is the largest pool with which the daemon would start, given `free_bytes`.
 Finding CheckPoolFits(const char* check, const Config& config, uint64_t free_bytes,
                       uint64_t largest_bytes, const std::string& what, const char* remedy) {
   const std::string text = absl::StrCat(what, " ", FormatSize(free_bytes));
@@ -119,7 +122,7 @@ void CheckMemoryLimits(const Config& config, Findings& findings) {
     findings.push_back(CheckPoolFits("memory", config, free_bytes, LargestPoolBytes(free_bytes),
                                      "the machine has available", "free some memory"));
   }
-  // Version 1 of cgroups writes no limit as a huge one.
+  // cgroup v1 reports "no limit" as a huge number.
   findings.push_back(limits.cgroup_bytes && *limits.cgroup_bytes < uint64_t{1} << 62
                          ? CheckPoolFits("cgroup", config, *limits.cgroup_bytes,
                                          LargestPoolBytes(*limits.cgroup_bytes),
@@ -142,7 +145,7 @@ Finding CheckIoUring() {
 void CheckCuda(Findings& findings) {
   const absl::StatusOr<const CudaDriver*> driver = CudaDriver::Load();
   if (!driver.ok()) {
-    // An engine on the CPU needs none.
+    // This is only a warning, because an engine on the CPU needs no driver.
     findings.push_back(FromError("driver", kWarning, driver.status(), "install NVIDIA's driver"));
     return;
   }
@@ -192,7 +195,7 @@ void CheckFolder(const std::string& label, const std::string& folder, uint64_t s
                        "put the tier on a file system that has it, such as XFS or ext4"});
 }
 
-// Read-only, so that it is safe beside a daemon.
+// The tier is opened read-only, so that the check is safe beside a running daemon.
 absl::Status TryToReach(TierConfig config) {
   config.read_only = true;
   KVLOFT_ASSIGN_OR_RETURN(const std::unique_ptr<Tier> tier, config.type->open(config));
@@ -211,7 +214,8 @@ Findings CheckTier(const std::string& label, const TierConfig& tier, ClaimedByte
                                      "check its address and credentials")};
   }
   const TierType& type = *tier.type;
-  // What other daemons have put into a shared tier counts towards its size.
+  // A shared tier's size includes what other daemons have stored, so it need not fit the free
+  // space.
   const uint64_t size_bytes = type.shared ? 0 : tier.size_bytes.value_or(0);
   for (const std::string& folder : folders) {
     const absl::Status ours =
@@ -226,7 +230,7 @@ Findings CheckTier(const std::string& label, const TierConfig& tier, ClaimedByte
   return findings;
 }
 
-// A mount may hang for ever, so the thread is left behind.
+// A mount may hang forever, so the check runs on a detached thread that we can abandon.
 Findings CheckTierWithin(absl::Duration timeout, const std::string& label, const TierConfig& tier,
                          ClaimedBytes& claimed) {
   const auto with_tier = std::make_shared<ClaimedBytes>(claimed);

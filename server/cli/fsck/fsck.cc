@@ -1,4 +1,4 @@
-// `kvloft fsck`: has each tier's type verify what it has stored.
+// `kvloft fsck`: asks the type of each tier to verify what the tier has stored.
 #include <algorithm>
 #include <filesystem>
 #include <iostream>
@@ -31,7 +31,7 @@ absl::StatusOr<TierConfig> TierInFolder(const std::string& written) {
 
 TierCheck InspectPool(const std::string& folder, bool named) {
   Inspector inspector("memory", "memory");
-  // No pool outlasts a reboot.
+  // A missing pool is normal, because no pool survives a reboot.
   if (std::error_code error; !named && !std::filesystem::exists(folder, error) && !error) {
     inspector.Note(absl::StrCat("there is no pool at ", folder));
     return inspector.Finish(absl::OkStatus());
@@ -53,7 +53,7 @@ absl::Status Outcome(const std::vector<TierCheck>& tiers) {
   for (const TierCheck& tier : tiers) {
     if (tier.status.ok()) continue;
     failure.Update(tier.status);
-    // A folder stands for its tier, and its errors name it already.
+    // A tier that was given as a folder is named by its path, which its errors already contain.
     const std::string label = tier.name.starts_with('/') ? "" : tier.name;
     absl::StrAppend(&causes, causes.empty() ? "" : "\n", At(label, tier.status).message());
   }

@@ -1,4 +1,5 @@
-// Gathers what `kvloft fsck` finds in one tier, and shows its progress on a terminal.
+// Collects what `kvloft fsck` finds in one tier, and shows progress on a terminal. Any thread may
+// call an Inspector.
 #pragma once
 
 #include <cstdint>
@@ -22,11 +23,11 @@ struct TierCheck {
 
   std::string name;
   std::string type;
-  absl::Status status;  // Not OK if the tier could not be checked to the end.
+  absl::Status status;  // It is an error if the tier could not be checked to the end.
   uint64_t intact_chunks = 0;
   uint64_t intact_bytes = 0;
   uint64_t damaged = 0;
-  // Only the first of each.
+  // These two lists are cut off at a fixed length.
   std::vector<Damage> damage;
   std::vector<std::string> notes;
 };
@@ -50,7 +51,7 @@ class Inspector final : public Inspection {
 };
 
 std::string FindingsText(const TierCheck& findings);
-// One line.
+// Returns one line of JSON.
 std::string FindingsJson(const std::vector<TierCheck>& tiers);
 
 }  // namespace kvloft

@@ -1,4 +1,5 @@
-// `kvloft plan`: sizes the KV, measures what was not given, predicts and reports.
+// `kvloft plan`: computes the model's KV size, measures whatever was not given, predicts and
+// reports.
 #include <algorithm>
 #include <fstream>
 #include <iostream>
@@ -19,7 +20,7 @@ namespace {
 
 using plan::Plan;
 
-// How far prefill is measured when there is no workload.
+// Without a workload, prefill is measured up to this prompt length.
 constexpr uint64_t kDefaultLongestTokens = 8192;
 
 absl::Status SizeModel(const PlanOptions& options, Plan& plan) {
@@ -34,7 +35,7 @@ absl::Status SizeModel(const PlanOptions& options, Plan& plan) {
   return absl::OkStatus();
 }
 
-// Empty if there is no workload.
+// Returns an empty trace if no workload was given.
 absl::StatusOr<std::vector<TraceRequest>> ReadWorkload(const PlanOptions& options) {
   if (options.trace.empty()) return plan::TraceOf(options.users);
   KVLOFT_ASSIGN_OR_RETURN(std::vector<TraceRequest> trace, ReadTrace(options.trace));
@@ -76,7 +77,7 @@ absl::Status WriteFile(const std::string& path, const std::string& text) {
   return file << text << std::flush ? absl::OkStatus() : ErrnoError("cannot write ", path);
 }
 
-// The figures come first, so that a mistyped path does not cost a measurement.
+// Prints the figures before writing any file, so that a mistyped path does not lose a measurement.
 absl::Status Report(const PlanOptions& options, const Plan& plan, bool json) {
   std::cout << (json ? JsonReport(plan) : TextReport(plan)) << std::flush;
   if (!options.html_path.empty()) {

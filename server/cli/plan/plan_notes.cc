@@ -16,7 +16,7 @@ namespace {
 
 using Notes = std::vector<std::string>;
 
-// An input that may be off by this share gets a note.
+// An input gets a note if it may be wrong by more than this share.
 constexpr double kNotableError = 0.25;
 
 void AddMissingFolderNotes(const PlanOptions& options, Notes& notes) {
@@ -81,7 +81,7 @@ void AddLongestPromptNotes(const plan::Plan& plan, Notes& notes) {
     notes.push_back(absl::StrCat("Prefill is known up to ", known, " tokens, and extrapolated to ",
                                  tokens, "."));
   }
-  // The answer takes a token too.
+  // The comparison includes equality, because the answer needs a token too.
   if (plan.server_max_tokens && tokens >= *plan.server_max_tokens) {
     notes.push_back(absl::StrCat("The longest prompt has ", tokens,
                                  " tokens, which the server would refuse: its max_model_len is ",

@@ -1,4 +1,4 @@
-// What the reader of a plan must know to trust its figures.
+// Writes a plan's notes: the caveats that a reader needs in order to trust its figures.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@
 
 namespace kvloft {
 
-// `given` is what `options` were read from.
+// `given` holds the settings from which `options` was read.
 std::vector<std::string> NotesOn(const plan::Plan& plan, const PlanOptions& options,
                                  const std::vector<Setting>& given);
 

@@ -22,14 +22,14 @@ constexpr uint64_t kMaxTokens = 1 << 24;
 constexpr size_t kMaxCandidates = 8;
 constexpr uint64_t kMaxMadeUpChunks = 1 << 26;
 
-// What the flags give before the tiers are judged together.
+// The options as the flags give them, before the tiers are validated together.
 struct Draft : PlanOptions {
   std::vector<ItemSettings> tiers;
 };
 
 using Apply = decltype(Rule<Draft>::apply);
 
-// "16k" is 16,384, as with a model's context.
+// "16k" means 16,384, as it does for a model's context length.
 absl::StatusOr<uint64_t> ReadNumber(absl::string_view text, uint64_t most) {
   absl::string_view digits = absl::StripAsciiWhitespace(text);
   const uint64_t unit =
@@ -47,7 +47,7 @@ absl::StatusOr<double> ReadSeconds(const std::string& text) {
 
 absl::StatusOr<double> ReadBandwidth(const std::string& text) {
   const absl::StatusOr<uint64_t> each_second = ParseSize(absl::StripSuffix(text, "/s"));
-  // Networks are rated in bits, which a size would read as bytes.
+  // "Gb/s" and "Mb/s" are rejected: they mean bits, but ParseSize would read them as bytes.
   if (each_second.ok() && *each_second >= kMiB && !text.ends_with("Gb/s") &&
       !text.ends_with("Mb/s")) {
     return static_cast<double>(*each_second);
@@ -91,7 +91,8 @@ std::vector<Rule<plan::StorageSpeed>> SpeedRules() {
            }}};
 }
 
-// Takes the planner's own keys out, and leaves the daemon's.
+// Extracts the planner's own keys from a --tier value, and leaves the daemon's keys for
+// ValidateTiers.
 absl::Status AddTier(const std::string& text, size_t index, Draft& draft) {
   if (index == kMaxCandidates) return InvalidArgument("a plan compares up to ", index, " tiers");
   KVLOFT_ASSIGN_OR_RETURN(ItemSettings tier, ParseItemText(ListKeys()[0], text, ""));
@@ -112,7 +113,7 @@ absl::Status AddTier(const std::string& text, size_t index, Draft& draft) {
   return absl::OkStatus();
 }
 
-// `field` gives the member of a Draft to assign.
+// Makes a rule that parses a value with `read` and assigns it to the member that `field` returns.
 template <typename Read, typename Field>
 Apply Into(Read read, Field field) {
   return [=](const std::string& text, size_t, Draft& draft) {
@@ -185,7 +186,7 @@ std::vector<Rule<Draft>> PlanRules() {
 }
 #undef KVLOFT_FIELD
 
-// Storage that is yet to be bought has no place, but the configuration must name one.
+// Storage that has yet to be bought has no path or URL, but a valid configuration must name one.
 void AddPlaceholder(size_t index, ItemSettings& tier) {
   bool bucket = false;
   for (const Setting& setting : tier.settings) {
@@ -197,7 +198,7 @@ void AddPlaceholder(size_t index, ItemSettings& tier) {
   tier.settings.push_back({.key = bucket ? "url" : "path", .values = {place}, .from_text = true});
 }
 
-// JSON's strings and lists are YAML's too.
+// The values are written as JSON, whose strings and lists are also valid YAML.
 std::string YamlOf(const ItemSettings& tier, const TierConfig& validated) {
   std::vector<std::string> entries;
   for (const Setting& setting : tier.settings) {
@@ -212,7 +213,8 @@ std::string YamlOf(const ItemSettings& tier, const TierConfig& validated) {
   return absl::StrCat("{", absl::StrJoin(entries, ", "), "}");
 }
 
-// By the daemon's own schema, so that the plan's configuration is one that it accepts.
+// Validates the tiers with the daemon's own schema, so that the daemon accepts the configuration
+// that the plan recommends.
 absl::Status ValidateTiers(bool needs_sizes, Draft& draft) {
   std::vector<plan::Candidate>& candidates = draft.deployment.tiers;
   for (size_t i = 0; i < candidates.size(); ++i) {

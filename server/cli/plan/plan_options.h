@@ -1,4 +1,4 @@
-// The flags of `kvloft plan`, after they have been judged.
+// The flags of `kvloft plan`, parsed and validated.
 #pragma once
 
 #include <optional>
@@ -15,9 +15,9 @@ namespace kvloft {
 struct PlanOptions {
   std::string model;
   plan::EngineSetup engine;
-  // Without the KV size, the prefill curve and the speeds that are still to be measured.
+  // It still lacks the KV size, the prefill curve and the speeds that have to be measured.
   plan::Deployment deployment;
-  std::vector<TierConfig> tier_configs;  // One for each candidate.
+  std::vector<TierConfig> tier_configs;  // There is one for each candidate.
   plan::ProbeOptions probe;
 
   std::vector<plan::PrefillPoint> prefill;

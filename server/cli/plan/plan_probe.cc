@@ -21,14 +21,14 @@ namespace {
 constexpr std::array kStopSignals = {SIGINT, SIGTERM, SIGHUP};
 std::atomic<bool> interrupted = false;
 
-// A signal that is ignored, as under nohup, stays so.
+// A signal that is being ignored, as under nohup, stays ignored.
 void SetStopHandler(void (*handler)(int)) {
   for (const int signal : kStopSignals) {
     if (std::signal(signal, handler) == SIG_IGN) std::signal(signal, SIG_IGN);
   }
 }
 
-// An object for each block.
+// Scratch storage in a bucket, with one object for each block.
 class ScratchObjects final : public plan::Scratch {
  public:
   ScratchObjects(ObjectStore& store, std::string prefix)
@@ -45,7 +45,7 @@ class ScratchObjects final : public plan::Scratch {
 
   absl::Status Write(uint64_t block, ConstBytes bytes) override {
     if (interrupted) return absl::CancelledError("interrupted");
-    blocks_ = std::max(blocks_, block + 1);  // Even a write that fails may have arrived.
+    blocks_ = std::max(blocks_, block + 1);  // Even a write that fails may have created the object.
     KVLOFT_RETURN_IF_ERROR(store_.Put(absl::StrCat(prefix_, block), {bytes}));
     wrote_ = true;
     return absl::OkStatus();

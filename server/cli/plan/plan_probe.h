@@ -1,4 +1,4 @@
-// Points the planner's storage probe at a tier's folders or at its bucket.
+// Runs the planner's storage probe on a tier's folders or on its bucket.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,8 @@
 
 namespace kvloft {
 
-// While it has objects in a bucket, it takes SIGINT, SIGTERM and SIGHUP, deletes them and fails.
+// While the probe has objects in a bucket, it catches SIGINT, SIGTERM and SIGHUP, deletes the
+// objects and returns an error.
 absl::StatusOr<plan::StorageSpeed> ProbeTier(const TierConfig& config, uint64_t block_bytes,
                                              const plan::ProbeOptions& options);
 

@@ -1,4 +1,5 @@
-// `kvloft serve`: puts the daemon together, and takes it apart on a signal.
+// `kvloft serve`: assembles the daemon, and shuts it down on a signal. Serve() below shows every
+// part in the order in which it starts.
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -36,28 +37,32 @@
 namespace kvloft {
 namespace {
 
-// Both lie well within the 30 s after which Kubernetes sends SIGKILL.
+// Both limits are well within the 30 s after which Kubernetes sends SIGKILL.
 constexpr absl::Duration kDrainLimit = absl::Seconds(8);
 constexpr absl::Duration kStopLimit = absl::Seconds(12);
-// Its library would blame the address if it could not start them.
+// We check first that this many threads can start, because the metrics library would report a
+// failure to start them as a bad address.
 constexpr int kThreadsOfMetrics = 9;
 
 void PrepareProcess() {
   AdoptLibraryLogs();
   BeginGrpcStartUp();
-  // A closed pipe and a file size limit become errors of the call that met them.
+  // With these ignored, a closed pipe or a file size limit fails the system call instead of killing
+  // us.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
-  // A closed terminal or a log rotation sends these. Certificates and tokens are reread unasked.
+  // A closed terminal or a log rotation sends these signals. We need none of them, because
+  // certificates and tokens are reloaded every second.
   for (const int signal : {SIGHUP, SIGUSR1, SIGUSR2}) std::signal(signal, SIG_IGN);
   // Each attachment takes several descriptors, and the usual soft limit is 1,024.
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
-  // Chunks pass through the heap, and no purge reaches a core dump. See core(5).
+  // Leave all memory out of core dumps (see core(5)). Chunks pass through the heap, and a purge
+  // cannot erase a dump.
   std::ofstream("/proc/self/coredump_filter") << "0";
-  // hwloc's plugins would load OpenCL, X11 and GPU libraries, for devices that we do not ask about.
+  // hwloc's plugins would load OpenCL, X11 and GPU libraries, for devices that we never ask about.
   setenv("HWLOC_PLUGINS_PATH", "/dev/null", /*replace=*/0);
 }
 
@@ -87,7 +92,7 @@ void LogListening(const RpcServer& server, const AccessOptions& access,
   }
 }
 
-// Answers clients until a signal comes.
+// Serves clients until a stop signal arrives.
 absl::Status Listen(Cache& cache, ThreadPool& workers, RpcOptions options, HttpEndpoint* metrics,
                     const StopSignal& stop) {
   options.status_json = StatusJson;
@@ -117,11 +122,11 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   KVLOFT_RETURN_IF_ERROR(CheckSocketsAreFree(config));
   LogInfo("kvloft " KVLOFT_VERSION " is starting");
   KVLOFT_RETURN_IF_ERROR(CheckSpareThreads(kThreadsOfMetrics));
-  // First, so that a liveness probe passes during a long recovery.
+  // Metrics start first, so that a liveness probe passes during a long recovery.
   KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<HttpEndpoint> endpoint, StartMetrics(config));
-  // It ends with the process, because destroying it would add seconds to every restart.
+  // The endpoint is never destroyed, because that would add seconds to every restart.
   static HttpEndpoint* const metrics = endpoint.release();
-  // Before the pool, so that a mistake in a tier leaves no memory taken.
+  // The tiers open before the pool, so that a misconfigured tier leaves no memory allocated.
   KVLOFT_ASSIGN_OR_RETURN(const std::vector<std::unique_ptr<Tier>> owned_tiers, OpenTiers(config));
   KVLOFT_ASSIGN_OR_RETURN(const std::unique_ptr<Pool> pool, OpenPool(config));
   KVLOFT_ASSIGN_OR_RETURN(const uint64_t message_bytes, PlanMemory(*pool));
@@ -157,7 +162,8 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   }
   DrainForAWhile(cache, clock, stop);
   LogThatThePoolStays(*pool);
-  // The destructors would wait for it, and every tier survives a kill.
+  // The destructors would wait for the busy tier. Skipping them is safe, since every tier survives
+  // a kill.
   if (cache.TierIsBusy()) std::_Exit(ExitStatus(served));
   return served;
 }

@@ -20,7 +20,8 @@ namespace {
 
 constexpr absl::Duration kRoundTripWait = absl::Seconds(2);
 
-// A stopped daemon counts: the kernel accepts for it, or finds its queue full.
+// A stopped (SIGSTOP) daemon counts as answering: the kernel accepts for it, or reports a full
+// queue.
 bool Answers(const std::string& socket_path) {
   const UniqueFd probe(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   sockaddr_un address{.sun_family = AF_UNIX};

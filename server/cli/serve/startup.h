@@ -1,4 +1,5 @@
-// The steps of `kvloft serve` that come before the cache. Errors name the setting at fault.
+// The start-up steps of `kvloft serve`, which run on the main thread. Their errors name the setting
+// at fault.
 #pragma once
 
 #include <memory>
@@ -13,18 +14,20 @@
 
 namespace kvloft {
 
-// AlreadyExists if something answers on one of the Unix sockets. It lets a second daemon fail
-// before it has resized the pool; the RPC server has the last word.
+// Returns AlreadyExists if something answers on one of the Unix sockets. This early check lets a
+// second daemon fail before it resizes the pool. The RPC server makes the binding check later.
 absl::Status CheckSocketsAreFree(const Config& config);
 
-// Null if the endpoint is off, or if it was not asked for and its default port is taken.
+// Returns null if the endpoint is off, or if it was not asked for and cannot start on its default
+// port.
 absl::StatusOr<std::unique_ptr<HttpEndpoint>> StartMetrics(const Config& config);
 
-// Both log what they adopted.
+// Both log how many chunks they adopted from an earlier run.
 absl::StatusOr<std::vector<std::unique_ptr<Tier>>> OpenTiers(const Config& config);
 absl::StatusOr<std::unique_ptr<Pool>> OpenPool(const Config& config);
 
-// Gives the tiers a moment for a round trip each. Fails only if one finds its settings wrong.
+// Probes each tier once, and waits briefly for the answers. It fails only if a tier reports that
+// its settings are wrong.
 absl::Status TryTiers(const Config& config, Cache& cache);
 
 }  // namespace kvloft

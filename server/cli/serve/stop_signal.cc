@@ -33,7 +33,8 @@ StopSignal::StopSignal(absl::Duration limit) {
 
 StopSignal::~StopSignal() {
   closing_ = true;
-  pthread_kill(watcher_.native_handle(), SIGINT);  // Only wakes it: the signal is blocked.
+  // The signal is blocked, so this only wakes the watcher.
+  pthread_kill(watcher_.native_handle(), SIGINT);
   watcher_.join();
 }
 

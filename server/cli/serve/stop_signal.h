@@ -10,17 +10,18 @@ namespace kvloft {
 
 class StopSignal {
  public:
-  // Construct it before any other thread, so that all inherit its signal mask. If it still exists
-  // `limit` after the first signal, it ends the process, with status 1 unless SetWorkDone came.
+  // Construct it before any other thread starts, so that all threads inherit its signal mask. If it
+  // still exists `limit` after the first signal, it ends the process, with status 1 unless
+  // SetWorkDone was called.
   explicit StopSignal(absl::Duration limit);
   ~StopSignal();
 
-  // Returns once a signal has come.
+  // Blocks until a signal has arrived.
   void Wait() const { received_.wait(0); }
-  // Whether a second signal has asked to skip what can be skipped.
+  // A second signal asks the daemon to skip whatever can be skipped.
   bool received_twice() const { return received_ > 1; }
-  // Only letting go is left, which takes long for a large pinned pool and is no failure. It is
-  // given a second.
+  // Declares that only freeing resources is left. That can take long for a large pinned pool, so a
+  // second later the process exits with status 0 anyway.
   void SetWorkDone() { work_done_ = true; }
 
  private:

@@ -34,7 +34,7 @@ absl::StatusOr<std::string> ReportRates(const client::Client& daemon, StatusWind
   return RatesTable(recent);
 }
 
-// Cuts what does not fit, which would otherwise push the first lines off the screen.
+// Crops the text to the terminal. Otherwise the first lines would scroll off the screen.
 std::string FitToTerminal(const std::string& text) {
   winsize size{};
   if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_row == 0 || size.ws_col == 0) {
@@ -50,7 +50,7 @@ absl::StatusOr<client::Client> ConnectTo(const StatusArguments& arguments) {
   return client::Client::Connect(arguments.address, {.timeout = arguments.timeout});
 }
 
-// Goes on while the daemon is away, because a start or a restart is what people often watch for.
+// It continues while the daemon is down, because people often watch for a start or a restart.
 absl::Status Watch(const StatusArguments& arguments) {
   absl::StatusOr<client::Client> daemon = ConnectTo(arguments);
   while (absl::IsUnavailable(daemon.status()) || absl::IsDeadlineExceeded(daemon.status())) {

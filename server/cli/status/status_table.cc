@@ -18,7 +18,7 @@ namespace {
 using Json = nlohmann::json;
 using Cells = std::vector<std::string>;
 
-// Cells in columns, and under a row the notes that are too long for a cell.
+// A text table. Notes that are too long for a cell are printed under their row.
 class Table {
  public:
   explicit Table(Cells header) { AddRow(std::move(header)); }
@@ -33,7 +33,7 @@ class Table {
     if (!text.empty()) absl::StrAppend(&rows_.back().notes, "  ", label, ": ", text, "\n");
   }
 
-  // Empty if there is only the header.
+  // Returns an empty string if there is only the header.
   std::string Text() const {
     if (rows_.size() == 1) return "";
     std::string text = "\n";
@@ -69,7 +69,7 @@ std::string Share(uint64_t part, uint64_t whole) {
   return absl::StrFormat("%.1f%%", 100 * static_cast<double>(part) / static_cast<double>(whole));
 }
 
-// "a=1, b=2", without the counts that are 0.
+// Formats an object as "a=1, b=2", leaving out the counts that are 0.
 std::string Pairs(const Json& object) {
   Cells pairs;
   for (const auto& [key, value] : object.items()) {
@@ -239,7 +239,7 @@ std::string Namespaces(const Json& status) {
   return table.Text();
 }
 
-// The bound of the bucket in which the 99th percentile lies.
+// Returns the upper bound of the histogram bucket that holds the 99th percentile.
 std::string P99(const Json& status, const Json& durations) {
   const auto counts = durations.get<std::vector<uint64_t>>();
   const uint64_t total = std::reduce(counts.begin(), counts.end());
@@ -254,7 +254,7 @@ std::string P99(const Json& status, const Json& durations) {
   return absl::StrFormat(">%g ms", 1e3 * bounds.at(bounds.size() - 1).get<double>());
 }
 
-// To three digits, so that the columns stay narrow.
+// Formats the bytes per `unit` of time to three digits, so that the columns stay narrow.
 std::string SizeIn(absl::Duration unit, uint64_t size_bytes, absl::Duration span) {
   if (size_bytes == 0) return "0";
   double amount = static_cast<double>(size_bytes) * absl::FDivDuration(unit, span);

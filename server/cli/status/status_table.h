@@ -1,5 +1,5 @@
-// What `kvloft status` prints for people. Control characters, which clients may put in names, do
-// not reach the terminal.
+// Formats the output of `kvloft status` for people. Control characters, which clients may put in
+// names, never reach the terminal.
 #pragma once
 
 #include <string>
@@ -10,13 +10,13 @@
 
 namespace kvloft {
 
-// All that the daemon has counted since its start.
+// Shows everything that the daemon has counted since it started.
 absl::StatusOr<std::string> StatusTable(const std::string& status_json);
 
-// The figures of the dashboard, the most telling first.
+// Shows the recent rates for --watch, with the most important first.
 absl::StatusOr<std::string> RatesTable(const RecentStatus& recent);
 
-// For JSON that lacks the expected shape.
+// Returns the error for a status whose JSON lacks the expected shape.
 absl::Status UnreadableStatus(absl::string_view cause);
 
 }  // namespace kvloft

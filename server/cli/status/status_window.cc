@@ -17,10 +17,10 @@ constexpr std::array kTierCounts = {
     "hit_tokens",       "read_bytes",        "written_bytes", "dropped_chunks", "_read_durations",
     "_write_durations", "checksum_failures", "io_errors",     "timeouts",       "breaker_trips"};
 
-// Of a count, or of a list or a map of counts. False if one has fallen.
+// Subtracts a count, or each count of a list or map. Returns false if any count has decreased.
 bool SubtractCounts(nlohmann::json& later, const nlohmann::json& earlier) {
   if (later.size() != earlier.size()) return false;
-  // A number iterates over itself.
+  // nlohmann::json iterates over a plain number as a list of one.
   auto before = earlier.begin();
   for (nlohmann::json& count : later) {
     const auto from = (before++)->get<uint64_t>();
@@ -35,7 +35,7 @@ bool SubtractFields(nlohmann::json& later, const nlohmann::json& earlier, const 
       names, [&](const char* name) { return SubtractCounts(later.at(name), earlier.at(name)); });
 }
 
-// Nothing if the two cannot be of one process.
+// Returns nothing if the two readings cannot come from the same process.
 std::optional<std::string> CountsBetween(const std::string& earlier_json,
                                          const std::string& later_json) {
   const auto earlier = nlohmann::json::parse(earlier_json);

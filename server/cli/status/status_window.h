@@ -1,5 +1,5 @@
-// The latest readings of a daemon's status, from which `kvloft status --watch` takes its rates.
-// One thread uses it.
+// A sliding window of a daemon's status readings, from which `kvloft status --watch` computes
+// rates. One thread uses it.
 #pragma once
 
 #include <deque>
@@ -10,7 +10,7 @@
 
 namespace kvloft {
 
-// A status whose counts are those of the last `span`. Its other figures are the latest.
+// A status whose counters cover only the last `span`. Its other figures are the latest values.
 struct RecentStatus {
   std::string json;
   absl::Duration span;
@@ -20,7 +20,8 @@ class StatusWindow {
  public:
   explicit StatusWindow(absl::Duration length) : length_(length) {}
 
-  // The span is zero at first, and after a count has fallen, which shows a restart.
+  // The span is zero after the first reading, and again when a counter decreases, which means that
+  // the daemon has restarted.
   absl::StatusOr<RecentStatus> Add(const std::string& status_json, absl::Time now);
   void Clear() { readings_.clear(); }
 

@@ -20,8 +20,8 @@
 namespace kvloft {
 namespace {
 
-// A call names its Unix connection only by the number of the descriptor. Later versions of gRPC
-// close that while calls remain, and the number may by then be another user's.
+// A call identifies its Unix connection only by the descriptor's number. Later versions of gRPC
+// close the descriptor while calls remain, and by then the number may belong to another user.
 static_assert(GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR <= 51,
               "check that this gRPC keeps a connection's descriptor open until its last call ends");
 
@@ -30,12 +30,13 @@ constexpr absl::string_view kBearer = "Bearer ";
 std::atomic<CallLimiter*> active_limiter = nullptr;
 thread_local std::optional<absl::StatusOr<CallLimiter::Stream>> stream_of_thread;
 
-// Sees every call that keeps a thread, also reflection and a call whose message is malformed.
+// gRPC runs these hooks around every synchronous call, including reflection and calls whose message
+// is malformed. So no call can occupy a thread without being counted.
 class StreamAdmissionHooks final : public grpc::Server::GlobalCallbacks {
  public:
   void PreSynchronousRequest(grpc::ServerContext* context) override {
     const absl::Status admitted = active_limiter.load()->AdmitStream(*context).status();
-    // An ordinary answer would keep the thread for as long as the client does not read it.
+    // An ordinary reply would occupy the thread for as long as the client does not read it.
     if (!admitted.ok()) Interrupt(*context, admitted);
   }
   void PostSynchronousRequest(grpc::ServerContext* /*context*/) override {

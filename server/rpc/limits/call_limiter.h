@@ -1,4 +1,5 @@
-// Tells who makes a gRPC call, and bounds what each tenant's calls hold. Any thread may call it.
+// Identifies who makes each gRPC call, and limits the threads and memory that each tenant's calls
+// may occupy. Any thread may call it.
 #pragma once
 
 #include <google/protobuf/message.h>
@@ -18,27 +19,27 @@ namespace kvloft {
 class CallLimiter {
  public:
   static constexpr int kMaxStreams = 128;
-  // What each message is charged beside its own bytes.
+  // Each message is charged this much on top of its own size.
   static constexpr size_t kCallOverheadBytes = 16384;
 
-  // A call that keeps one of gRPC's threads.
+  // An admitted synchronous call, which occupies one of gRPC's threads.
   struct Stream {
     Caller caller;
     FairLimiter::Permit permit;
   };
 
-  // A process has one at a time, from before its server is built until that is gone.
-  // Both limits are shared out among the tenants. The second is for unfinished calls.
+  // A process has only one limiter at a time, and it must outlive the gRPC server. The tenants
+  // share both limits. `message_limit_bytes` bounds the messages of unfinished calls.
   CallLimiter(const Authenticator& authenticator, const Connections& connections,
               uint64_t stream_limit, uint64_t message_limit_bytes);
 
   uint64_t message_limit_bytes() const { return message_limit_bytes_; }
 
   absl::StatusOr<Caller> Identify(const grpc::ServerContext& context) const;
-  // For the thread that serves the call. It was decided before the handler began, and the place is
-  // kept until gRPC has sent the answer.
+  // Call it on the thread that serves the call. It returns the decision that was made before the
+  // handler began. The call counts against the limit until gRPC has sent the reply.
   absl::StatusOr<Stream> AdmitStream(const grpc::ServerContext& context);
-  // Keep the result for as long as the message.
+  // Charges the message to the caller's tenant. The permit must live as long as the message.
   absl::StatusOr<FairLimiter::Permit> AdmitMessage(const Caller& caller,
                                                    const google::protobuf::Message& message);
 

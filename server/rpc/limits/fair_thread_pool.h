@@ -1,5 +1,6 @@
-// Threads for calls that may wait, with a limit on how many are taken on. Parties take turns, and
-// none gets more than half of several threads. Any thread may post.
+// A thread pool with a bounded queue, for calls that may block. It serves the tasks' owners
+// round-robin, and no owner gets more than half of the threads (but at least one). Any thread may
+// post.
 #pragma once
 
 #include <deque>
@@ -18,10 +19,11 @@ class FairThreadPool {
  public:
   using Task = absl::AnyInvocable<void(const absl::Status&)>;
 
-  // `what` names the tasks in an error, in the plural.
+  // `what` is the plural noun by which error messages name the tasks.
   FairThreadPool(const std::string& name, int threads, const std::string& what);
 
-  // Runs `task` once: on a worker with OK, or here and now with the reason for refusing it.
+  // Runs `task` exactly once: on a worker with OK or, if the queue is full, on the calling thread
+  // with the error.
   void Post(const std::string& owner, Task task);
 
  private:
@@ -31,7 +33,7 @@ class FairThreadPool {
   };
   struct OwnerQueue {
     std::deque<QueuedTask> waiting;
-    int runners = 0;  // Posted to the workers, or running.
+    int runners = 0;  // How many RunNext calls are posted or running for this owner.
   };
 
   void RunNext(const std::string& owner);

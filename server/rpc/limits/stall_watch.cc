@@ -25,7 +25,8 @@ bool StallWatch::Run(absl::Duration& stall_budget, absl::FunctionRef<bool()> ste
   mutex_.Unlock();
   const bool result = step();
   stall_budget = deadline - clock_.Now();
-  if (stall_budget <= absl::ZeroDuration()) interrupt();  // Many short steps escape the thread.
+  // The watcher looks only once a second, so it would miss a series of short steps.
+  if (stall_budget <= absl::ZeroDuration()) interrupt();
   MutexLock lock(mutex_);
   steps_.erase(watched);
   return result;
@@ -39,7 +40,7 @@ void StallWatch::Watch() {
     for (Step& step : steps_) {
       if (now < step.deadline) continue;
       step.deadline = absl::InfiniteFuture();
-      step.interrupt();  // Under the lock, which keeps Run from returning meanwhile.
+      step.interrupt();  // Holding the lock stops Run from returning meanwhile.
     }
   }
 }

@@ -1,5 +1,5 @@
-// Ends streams whose client has stopped sending or reading, so that it cannot keep a thread and a
-// buffer for ever. Any thread may call it.
+// A watchdog that ends streams whose client has stopped sending or reading, so that such a client
+// cannot occupy a thread and a buffer forever. Any thread may call it.
 #pragma once
 
 #include <list>
@@ -18,8 +18,8 @@ class StallWatch {
   StallWatch();
   ~StallWatch();
 
-  // Returns what `step` does. If that takes longer than `patience`, from which its time is taken,
-  // another thread calls `interrupt`, which must not wait.
+  // Runs `step`, returns its result and subtracts its time from `stall_budget`. If the budget runs
+  // out, `interrupt` is called, possibly on another thread. `interrupt` must not block.
   bool Run(absl::Duration& stall_budget, absl::FunctionRef<bool()> step,
            absl::FunctionRef<void()> interrupt);
 

@@ -1,4 +1,4 @@
-// Where calls wait for something that other calls give back. Any thread that may wait may call it.
+// Lets calls wait for a resource that other calls release. Any thread that may block may call it.
 #pragma once
 
 #include "absl/functional/function_ref.h"
@@ -9,18 +9,19 @@ namespace kvloft {
 
 class WaitingRoom {
  public:
-  // Repeats `attempt` until the StatusOr that it returns is OK, or `give_up` says so.
+  // Repeats `attempt` until it returns an OK StatusOr, or until `should_abort` returns true.
   template <typename Attempt>
   auto Until(Attempt attempt, absl::FunctionRef<bool()> should_abort) {
     while (true) {
       auto result = attempt();
       if (result.ok() || should_abort()) return result;
       MutexLock lock(mutex_);
-      returned_.WaitFor(mutex_, absl::Milliseconds(50));  // Also makes up for a missed signal.
+      // The timeout also covers a missed signal.
+      returned_.WaitFor(mutex_, absl::Milliseconds(50));
     }
   }
 
-  // Call it after giving something back.
+  // Call it after releasing the resource.
   void Wake() { returned_.SignalAll(); }
 
  private:

@@ -36,7 +36,8 @@ Acceptor::~Acceptor() {
 
 void Acceptor::Run() {
   for (std::vector<pollfd> events = Poll(); events.back().revents == 0; events = Poll()) {
-    // Before accepting, so that a newcomer never pushes out a client whose request has arrived.
+    // Do this before accepting, so that a new connection never displaces one whose request has
+    // arrived.
     ServeReadable(&events[sources_.size()]);
     for (size_t i = 0; i < sources_.size(); ++i) {
       if (events[i].revents != 0) Accept(sources_[i]);
@@ -44,7 +45,7 @@ void Acceptor::Run() {
   }
 }
 
-// The events of the sources, then of the silent connections, then of `stop_`.
+// Returns the events of the sources, then those of the silent connections, then that of `stop_`.
 std::vector<pollfd> Acceptor::Poll() {
   const bool paused = clock_.Now() < paused_until_;
   std::vector<pollfd> events;
@@ -72,7 +73,8 @@ void Acceptor::Accept(const Source& source) {
   UniqueFd connection(accept4(source.socket, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
   if (!connection.valid()) {
     if (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED) return;
-    // The socket stays readable, so without a pause this thread would spin.
+    // The listening socket stays readable after this error, so without a pause the thread would
+    // spin.
     const absl::Status error = ErrnoError("cannot accept connections for now");
     if (!std::exchange(failing_, true)) LogWarning(error.message());
     paused_until_ = clock_.Now() + absl::Milliseconds(kPauseMs);

@@ -1,7 +1,7 @@
 // One thread that accepts the connections of every listening socket.
 //
 // gRPC could listen by itself, but it unlinks a live daemon's socket, does not say why a bind
-// failed, and stops accepting for good the first time that the process is out of descriptors.
+// failed, and stops accepting forever the first time that the process runs out of descriptors.
 #pragma once
 
 #include <poll.h>
@@ -21,11 +21,11 @@ namespace kvloft {
 class Acceptor {
  public:
   struct Source {
-    int socket = -1;  // Listening and non-blocking. It must outlive the acceptor.
-    // Holds each connection back until there is something to read, so that a silent client occupies
-    // no thread. One that stays silent for too long, or in too large a crowd, is closed.
+    int socket = -1;  // A non-blocking listening socket, which must outlive the acceptor.
+    // If set, a connection is passed on only once it is readable, so that a silent client occupies
+    // no thread. Silent connections are closed after a timeout, or when there are too many.
     bool await_request = false;
-    // Gets each connection, non-blocking, on the acceptor's thread. It must not wait.
+    // Receives each connection, in non-blocking mode, on the acceptor's thread. It must not block.
     std::function<void(UniqueFd)> serve;
   };
 
@@ -48,7 +48,7 @@ class Acceptor {
   const std::vector<Source> sources_;
   const UniqueFd stop_;
   const SteadyClock clock_;
-  std::deque<Silent> silent_;  // The oldest first.
+  std::deque<Silent> silent_;  // The oldest comes first.
   absl::Time paused_until_ = absl::InfinitePast();
   bool failing_ = false;
   std::thread thread_;

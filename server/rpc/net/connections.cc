@@ -40,13 +40,13 @@ absl::StatusOr<Remote> RemoteOf(int socket) {
   return Remote{host.data()};
 }
 
-// 0 unless `fd` is a socket.
+// Returns 0 unless `fd` is a socket.
 ino_t SocketInode(int fd) {
   struct stat info{};
   return fstat(fd, &info) == 0 && S_ISSOCK(info.st_mode) ? info.st_ino : 0;
 }
 
-// 0 unless the socket is full.
+// Returns 0 unless the socket's send buffer is full.
 int UnsentBytes(int fd) {
   pollfd writable{.fd = fd, .events = POLLOUT};
   int bytes = 0;
@@ -54,7 +54,8 @@ int UnsentBytes(int fd) {
 }
 
 void Disconnect(int fd, ino_t inode) {
-  // The copy cannot change its meaning between the check and the shutdown.
+  // gRPC may close `fd` at any time and the number may be reused, so check and shut down a
+  // duplicate.
   const UniqueFd copy(fcntl(fd, F_DUPFD_CLOEXEC, 0));
   if (copy.valid() && SocketInode(copy.get()) == inode) shutdown(copy.get(), SHUT_RDWR);
 }

@@ -1,5 +1,5 @@
-// The connections that were handed to gRPC, which closes them without telling us. Any thread may
-// call it.
+// Tracks the connections that were handed to gRPC, in order to limit them and to know their users.
+// gRPC closes them without telling us. Any thread may call it.
 #pragma once
 
 #include <sys/types.h>
@@ -19,38 +19,40 @@ namespace kvloft {
 
 class Connections {
  public:
-  // `limit` is shared out among the users, and apart from them among the hosts.
+  // The users of Unix sockets share one `limit`, and TCP hosts share another of the same size.
   explicit Connections(uint64_t limit);
 
-  // A descriptor of the connection for gRPC to own, or nothing if its user or host has too many.
+  // Returns a duplicate descriptor for gRPC to own, or nothing if the user or host has too many
+  // connections.
   std::optional<int> Admit(const UniqueFd& connection);
-  // Who is behind a descriptor that gRPC still has. Null for TCP.
+  // Returns the user behind a descriptor that gRPC still owns, or null for TCP.
   std::shared_ptr<const UnixUser> UserOf(int fd) const;
 
-  // gRPC ends no call, not even a cancelled one, while a write to its socket is under way, and one
-  // to a stopped client never ends. So these break connections: those whose socket has stayed full
-  // for StallWatch::kLimit, and all. Call Sweep each second; it also frees the places of closed
-  // ones.
+  // gRPC ends no call, not even a cancelled one, while a write to its socket is in progress, and a
+  // write to a stopped client never ends. So Sweep shuts down each connection whose socket has
+  // stayed full for StallWatch::kLimit, and DisconnectAll shuts down all of them. Call Sweep every
+  // second: it also releases the permits of closed connections.
   void Sweep();
   void DisconnectAll();
 
  private:
   struct Open {
-    ino_t inode = 0;  // Tells whether the number still means the same socket.
+    ino_t inode = 0;  // Tells whether the descriptor's number still refers to the same socket.
     FairLimiter::Permit permit;
-    int unsent_bytes = 0;  // 0 unless the socket was full when it was last looked at.
+    int unsent_bytes = 0;  // It is 0 unless the socket was full at the last sweep.
     absl::Time unchanged_since;
   };
 
   const SteadyClock clock_;
-  // Apart, so that the network cannot shut out this machine's engines.
+  // The limits are separate, so that remote hosts cannot lock out this machine's engines.
   FairLimiter unix_limiter_;
   FairLimiter tcp_limiter_;
 
   Mutex mutex_;
-  absl::flat_hash_map<int, Open> open_ ABSL_GUARDED_BY(mutex_);  // By descriptor, as is `users_`.
+  // This map and `users_` are keyed by descriptor.
+  absl::flat_hash_map<int, Open> open_ ABSL_GUARDED_BY(mutex_);
   absl::Time next_warning_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
-  // Each call takes this one, so no system call is made under it.
+  // Every RPC takes this mutex, so no system call is made while it is held.
   mutable Mutex users_mutex_;
   absl::flat_hash_map<int, std::shared_ptr<const UnixUser>> users_ ABSL_GUARDED_BY(users_mutex_);
 };

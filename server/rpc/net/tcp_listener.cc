@@ -21,9 +21,9 @@ struct SocketOption {
   int value;
 };
 
-// Connections inherit these. The kernel's keepalive ends the attachment of a host that has vanished
-// after 2 minutes, and unlike gRPC's it spares a client that is only stopped. There is no
-// SO_REUSEPORT, which would let two daemons share a port unnoticed.
+// Accepted connections inherit these options. TCP keepalive ends the attachment of a vanished host
+// after 2 minutes and, unlike gRPC's pings, spares a client that is only stopped. SO_REUSEPORT is
+// left out, because it would let two daemons share a port unnoticed.
 constexpr SocketOption kSocketOptions[] = {
     {SOL_SOCKET, SO_REUSEADDR, 1},    {IPPROTO_TCP, TCP_NODELAY, 1},
     {SOL_SOCKET, SO_KEEPALIVE, 1},    {IPPROTO_TCP, TCP_KEEPIDLE, 60},
@@ -35,12 +35,12 @@ in_port_t& PortOf(sockaddr* address) {
                                         : reinterpret_cast<sockaddr_in*>(address)->sin_port;
 }
 
-// Leaves the port that was bound in `entry`.
+// Writes the port that was bound back into `entry`.
 absl::StatusOr<UniqueFd> Listen(addrinfo& entry) {
   UniqueFd fd(socket(entry.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!fd.valid()) return ErrnoError("cannot open a socket");
   for (const SocketOption& option : kSocketOptions) {
-    // It can serve without any of them, and the last does not exist for IPv4.
+    // Errors are ignored: no option is essential, and the last one does not exist for IPv4.
     setsockopt(fd.get(), option.level, option.name, &option.value, sizeof option.value);
   }
   if (bind(fd.get(), entry.ai_addr, entry.ai_addrlen) == 0 && listen(fd.get(), SOMAXCONN) == 0 &&
@@ -69,7 +69,7 @@ absl::StatusOr<TcpListener> ListenOnTcp(const Address& address) {
   TcpListener listener;
   in_port_t port = PortOf(first->ai_addr);
   absl::Status failure;
-  std::set<std::string> seen;  // A hosts file may give one address twice.
+  std::set<std::string> seen;  // A hosts file may list one address twice.
   for (addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
     if (!seen.emplace(reinterpret_cast<char*>(entry->ai_addr), entry->ai_addrlen).second) continue;
     PortOf(entry->ai_addr) = port;

@@ -10,12 +10,12 @@
 namespace kvloft {
 
 struct TcpListener {
-  Address address;                // With the port that was bound.
-  std::vector<UniqueFd> sockets;  // Non-blocking, one for each address of the host.
+  Address address;                // It has the port that was actually bound.
+  std::vector<UniqueFd> sockets;  // One non-blocking socket for each address of the host.
 };
 
-// AlreadyExists if the port is taken on any address of the host, InvalidArgument if the host is not
-// this machine.
+// Returns AlreadyExists if the port is taken on any address of the host, and InvalidArgument if the
+// host is not this machine.
 absl::StatusOr<TcpListener> ListenOnTcp(const Address& address);
 
 }  // namespace kvloft

@@ -31,7 +31,7 @@ class ReloadingTls final : public grpc::ServerCredentials {
     return port;
   }
 
-  // Runs at start-up and before each handshake.
+  // gRPC calls this at start-up and before each handshake.
   static grpc_ssl_certificate_config_reload_status Fetch(
       void* context, grpc_ssl_server_certificate_config** config) {
     auto& self = *static_cast<ReloadingTls*>(context);
@@ -39,7 +39,8 @@ class ReloadingTls final : public grpc::ServerCredentials {
     const std::shared_ptr<const Certificates> now = self.keyring_.certificates();
     if (std::exchange(self.given_, now) == now) return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     const grpc_ssl_pem_key_cert_pair pair{now->key.c_str(), now->chain.c_str()};
-    // gRPC insists on authorities even where it asks no client for a certificate.
+    // gRPC requires a list of certificate authorities even when it asks no client for a
+    // certificate.
     const std::string& authorities = now->client_ca.empty() ? now->chain : now->client_ca;
     *config = grpc_ssl_server_certificate_config_create(authorities.c_str(), &pair, 1);
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;

@@ -34,7 +34,8 @@ absl::Status MakeFolder(const std::filesystem::path& folder) {
   if (error) return InvalidArgument("cannot create ", folder.string(), ": ", error.message());
   if (folder.filename() != absl::StrCat("kvloft-", geteuid())) return absl::OkStatus();
 
-  // The default folder lies in /tmp, where anyone could have made it first to pose as the daemon.
+  // The default folder is in /tmp, where anyone could have created it first to impersonate the
+  // daemon.
   struct stat info{};
   if (lstat(folder.c_str(), &info) != 0) return ErrnoError("cannot read ", folder.string());
   if (info.st_uid != geteuid()) {
@@ -47,7 +48,8 @@ absl::Status MakeFolder(const std::filesystem::path& folder) {
   return absl::OkStatus();
 }
 
-// The lock proves that no daemon has the socket, but another program might.
+// Removes a socket that a crash left behind. The lock proves that no daemon is using it, but
+// another program might be, so it tries to connect first.
 absl::Status RemoveLeftover(const std::string& path, int type) {
   struct stat info{};
   if (lstat(path.c_str(), &info) != 0) return absl::OkStatus();
@@ -79,7 +81,7 @@ absl::StatusOr<std::unique_ptr<UnixListener>> UnixListener::Open(const Address& 
 }
 
 UnixListener::~UnixListener() {
-  // The lock file goes last.
+  // Remove the files in reverse order, so that the lock file goes last.
   for (; !files_.empty(); files_.pop_back()) {
     const auto& [path, inode] = files_.back();
     struct stat info{};
@@ -100,7 +102,7 @@ absl::Status UnixListener::Listen(const Address& address) {
   return absl::OkStatus();
 }
 
-// Nobody can connect before `listen`, and by then the group and the mode are set.
+// Nobody can connect before listen(), and by then the socket has its group and mode.
 absl::StatusOr<UniqueFd> UnixListener::ListenAt(const std::string& path, int type) {
   const sockaddr_un name = SocketAddress(path);
   UniqueFd fd = NewSocket(type);
@@ -113,7 +115,8 @@ absl::StatusOr<UniqueFd> UnixListener::ListenAt(const std::string& path, int typ
 }
 
 absl::Status UnixListener::Lock(const std::string& path) {
-  // A daemon that stops removes the file, so a lock counts only if the path still leads to it.
+  // A daemon removes the lock file when it stops, so our lock counts only if the path still leads
+  // to the file that we locked.
   for (int attempt = 0; attempt < kLockAttempts; ++attempt) {
     lock_ = UniqueFd(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, kOwnerAndGroup));
     if (!lock_.valid()) return ErrnoError("cannot create ", path);
@@ -125,7 +128,7 @@ absl::Status UnixListener::Lock(const std::string& path) {
     struct stat named{};
     if (fstat(lock_.get(), &locked) != 0) return ErrnoError("cannot read ", path);
     if (lstat(path.c_str(), &named) != 0 || named.st_ino != locked.st_ino) continue;
-    // A file with something in it was not made by a daemon.
+    // A daemon's lock file is empty. Any other file is not ours to remove.
     if (S_ISREG(locked.st_mode) && locked.st_size == 0) files_.emplace_back(path, locked.st_ino);
     return absl::OkStatus();
   }

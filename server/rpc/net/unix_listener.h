@@ -1,5 +1,5 @@
-// A Unix address that this daemon alone has: the gRPC socket, the descriptor socket and the lock
-// file that tells a live daemon's sockets from those that a crash left behind.
+// Exclusive ownership of a Unix address: the gRPC socket, the descriptor socket, and a lock file
+// that distinguishes a live daemon's sockets from those that a crash left behind.
 #pragma once
 
 #include <sys/types.h>
@@ -18,14 +18,14 @@ namespace kvloft {
 
 class UnixListener {
  public:
-  // Creates missing folders. AlreadyExists if a live process has the address, InvalidArgument if
-  // the path cannot be used.
+  // Creates missing folders. Returns AlreadyExists if a live process owns the address, and
+  // InvalidArgument if the path cannot be used.
   static absl::StatusOr<std::unique_ptr<UnixListener>> Open(const Address& address,
                                                             const SocketAccess& access);
-  // Removes its files.
+  // Removes the sockets and the lock file.
   ~UnixListener();
 
-  // Both are listening and non-blocking.
+  // Both sockets are listening and non-blocking.
   int grpc_socket() const { return grpc_socket_.get(); }
   int descriptor_socket() const { return descriptor_socket_.get(); }
 
@@ -40,7 +40,8 @@ class UnixListener {
   UniqueFd lock_;
   UniqueFd grpc_socket_;
   UniqueFd descriptor_socket_;
-  // With the inode of each: if the folder was cleaned, the path may be another daemon's by now.
+  // The files to remove, each with its inode. If the folder was cleaned in the meantime, a path may
+  // now belong to another daemon.
   std::vector<std::pair<std::string, ino_t>> files_;
 };
 

@@ -23,8 +23,9 @@ namespace {
 constexpr size_t kMaxDescriptors = 16384;
 constexpr absl::Duration kMoreDescriptorsTimeout = absl::Seconds(5);
 
-// Becomes readable once this process is gone, or is -1. Neither it nor the other end of the pipe is
-// ever closed: a copy may land in an engine's memory for as long as any thread lives.
+// Returns a descriptor that becomes readable once this process has exited, or -1. It is a pidfd, or
+// a pipe where the kernel has none. It and the pipe's other end are never closed, because a copy
+// may write to an engine's memory for as long as any thread is alive.
 int ExitDescriptor() {
   static Mutex mutex;
   static int descriptor = -1;
@@ -41,8 +42,8 @@ bool AwaitPacket(const UniqueFd& connection, absl::Time deadline) {
   return left_ms > 0 && TEMP_FAILURE_RETRY(poll(&readable, 1, static_cast<int>(left_ms))) > 0;
 }
 
-// Closing on unread packets would reset the connection, and the client would lose its answer. One
-// that is still sending gets EPIPE, and can read the answer then.
+// Closing a socket with unread packets would reset the connection, and the client would lose the
+// reply. A client that is still sending gets EPIPE, and can then read the reply.
 void DiscardUnread(const UniqueFd& connection) {
   shutdown(connection.get(), SHUT_RD);
   for (char first = 0; recv(connection.get(), &first, 1, 0) > 0;) {
@@ -73,14 +74,14 @@ absl::Status ReceiveMore(const UniqueFd& connection, size_t count,
 void DescriptorService::Serve(UniqueFd connection) {
   const absl::StatusOr<UnixUser> user = UserOfSocket(connection.get());
   if (!user.ok()) return Respond(connection, user.status());
-  // By user, since the token has not been read yet.
+  // The queue is shared fairly among users, since the token, and so the tenant, is not yet known.
   workers_.Post(
       absl::StrCat("user ", user->uid),
       [this, user = *user, connection = std::move(connection)](const absl::Status& admitted) {
         if (!admitted.ok()) return Respond(connection, admitted);
         absl::StatusOr<Packet> packet = ReceivePacket(connection.get());
         if (!packet.ok()) return Respond(connection, packet.status());
-        // The descriptors are closed before the answer, since each keeps its memory allocated.
+        // Handle closes the descriptors before we reply, since each one keeps its memory allocated.
         const absl::StatusOr<Answer> answer = Handle(connection, user, *std::move(packet));
         Respond(connection, answer);
       });
@@ -118,7 +119,7 @@ absl::StatusOr<DescriptorService::Answer> DescriptorService::Handle(const Unique
 void DescriptorService::Respond(const UniqueFd& connection, const absl::StatusOr<Answer>& answer) {
   v1::DescriptorResponse response;
   response.set_code(static_cast<int>(answer.status().code()));
-  // Never empty, because an empty packet reads like a closed socket.
+  // The message is never empty, because an empty packet reads like a closed socket.
   response.set_message(answer.ok() ? "ok" : std::string(answer.status().message()));
   std::vector<int> descriptors;
   if (answer.ok()) {
@@ -127,7 +128,7 @@ void DescriptorService::Respond(const UniqueFd& connection, const absl::StatusOr
   }
   DiscardUnread(connection);
   const absl::Status sent = SendPacket(connection.get(), response.SerializeAsString(), descriptors);
-  // A client that has given up could never unregister it.
+  // The client never learned the memory's id, so it could not unregister the memory itself.
   if (!sent.ok() && answer.ok() && answer->memory != MemoryId{}) {
     cache_.UnregisterMemory(answer->attachment, answer->memory, nullptr, answer->tenant)
         .IgnoreError();

@@ -1,4 +1,6 @@
-// Answers the descriptor socket: one request and one response on each connection.
+// Serves the descriptor socket, which carries the file descriptors that gRPC cannot: an engine's
+// memory in one direction, and the fence page in the other. Each connection has one request and one
+// response.
 #pragma once
 
 #include <string>
@@ -15,12 +17,12 @@ namespace kvloft {
 
 class DescriptorService {
  public:
-  // The requests are served on `workers`, which must be stopped before this object goes.
+  // Requests are served on `workers`, which must be stopped before this object is destroyed.
   DescriptorService(Cache& cache, const Authenticator& authenticator, Registrar& registrar,
                     FairThreadPool& workers)
       : cache_(cache), authenticator_(authenticator), registrar_(registrar), workers_(workers) {}
 
-  // `connection` is non-blocking and has something to read. Any thread may call it; it never waits.
+  // `connection` must be non-blocking and readable. Any thread may call this, and it never blocks.
   void Serve(UniqueFd connection);
 
  private:

@@ -16,7 +16,7 @@ namespace {
 
 using LocateCall = UnaryCall<v1::LocateRequest, v1::LocateResponse>;
 
-// How long a change waits for the message that carries it.
+// The longest that an event waits for the message that carries it.
 constexpr absl::Duration kPollInterval = absl::Milliseconds(10);
 
 v1::Event::Kind KindOf(Change change) {
@@ -83,7 +83,7 @@ struct EventService::Watch {
   grpc::ServerAsyncWriter<v1::WatchEventsResponse> writer;
   std::atomic<bool> writing = false;
   std::atomic<bool> ended = false;
-  // The rest belongs to the feeding thread, once that has the watch.
+  // Only the event thread touches the fields below, once the watch has been handed to it.
   std::unique_ptr<EventStream> stream;
   std::string tenant;
   bool ready = false;
@@ -120,7 +120,8 @@ void EventService::AwaitWatch(CallQueue& queue, QueuedAdminService& service) {
                              queue.get(),
                              CallQueue::Tag([this, &queue, &service, watch, ended](bool ok) {
                                if (!ok) {
-                                 delete ended;  // gRPC reports no end for a call that never began.
+                                 // gRPC does not report the end of a call that never began.
+                                 delete ended;
                                  return;
                                }
                                AwaitWatch(queue, service);
@@ -128,9 +129,10 @@ void EventService::AwaitWatch(CallQueue& queue, QueuedAdminService& service) {
                              }));
 }
 
-// Hands the watch over unopened: the first one allocates the log, and lookups share this thread.
+// Hands the watch to the event thread, which opens it. Opening the first watch allocates the change
+// log, and that would delay the lookups that share this thread.
 void EventService::Begin(const std::shared_ptr<Watch>& watch) {
-  // Without whatever else the message came with, which may be large.
+  // Retain only the fields that we need, since the rest of the message may be large.
   v1::WatchEventsRequest request;
   request.set_namespace_id(watch->request.namespace_id().substr(0, kIdBytes + 1));
   request.set_list_held(watch->request.list_held());
@@ -155,7 +157,8 @@ void EventService::Run() {
     }
     std::erase_if(watches, [this](const std::shared_ptr<Watch>& watch) {
       if (Advance(watch)) return false;
-      watch->stream = nullptr;  // gRPC may keep the rest for as long as the reader does not read.
+      // Free it now, since gRPC may hold the watch until the client reads.
+      watch->stream = nullptr;
       return true;
     });
   }
@@ -172,7 +175,7 @@ bool EventService::Advance(const std::shared_ptr<Watch>& watch) {
   return false;
 }
 
-// Asks each time who the caller is, so that a token's end is also that of its watches.
+// Authenticates the caller again for each batch, so that revoking a token also ends its watches.
 absl::StatusOr<EventBatch> EventService::NextBatch(Watch& watch) {
   KVLOFT_ASSIGN_OR_RETURN(const Caller caller, call_limiter_.Identify(watch.context));
   if (watch.stream == nullptr) {
@@ -185,7 +188,7 @@ absl::StatusOr<EventBatch> EventService::NextBatch(Watch& watch) {
   return watch.stream->Next();
 }
 
-// Sends the next message, if there is one. False once the watch is over.
+// Sends the next message, if there is one. Returns false once the watch is over.
 bool EventService::SendNext(const std::shared_ptr<Watch>& watch) {
   const bool first = watch->stream == nullptr;
   const absl::StatusOr<EventBatch> batch = NextBatch(*watch);

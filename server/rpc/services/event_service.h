@@ -1,7 +1,8 @@
-// Admin.WatchEvents and Admin.Locate.
+// Serves Admin.WatchEvents and Admin.Locate.
 //
-// One thread feeds every watch, with at most one message under way to each. It polls, so a store
-// wakes nobody, and a reader that has stopped keeps no thread, nor for long its place.
+// One thread sends the events of every watch, with at most one message in flight for each. It
+// polls, so a store never has to wake it. A client that stops reading occupies no thread, and its
+// watch is ended after StallWatch::kLimit.
 #pragma once
 
 #include <memory>

@@ -19,11 +19,12 @@ namespace {
 
 constexpr uint64_t kMessageBytes = kMiB;
 constexpr uint64_t kBatchBytes = 4 * kMiB;
-// A Put's message, before and after it is parsed, with room for one that is larger than ours.
+// The memory for one Put's message, before and after parsing, with a margin for a client that sends
+// larger messages than ours.
 constexpr uint64_t kReaderBytes = 3 * kMessageBytes;
-// Two of the largest chunks still leave room for 32 ordinary calls.
+// With two of the largest chunks in the budget, 32 ordinary calls still fit.
 constexpr uint64_t kBudgetBytes = 640 * kMiB;
-// For a turn to read, a buffer or a batch, however late the call's own deadline is.
+// The longest wait for a read permit, a buffer or a batch, however late the call's deadline is.
 constexpr absl::Duration kLongestWait = absl::Seconds(30);
 
 uint64_t BatchChunks(uint64_t chunk_bytes, uint64_t chunks_left) {
@@ -31,7 +32,7 @@ uint64_t BatchChunks(uint64_t chunk_bytes, uint64_t chunks_left) {
   return std::min(std::max<uint64_t>(batch_bytes / chunk_bytes, 1), chunks_left);
 }
 
-// A function that says when a wait that begins now must end.
+// Returns a predicate that becomes true when a wait that begins now must end.
 auto AbortCondition(InlineTransfers::TimeLeft time_left) {
   const absl::Time deadline =
       SteadyClock().Now() + std::min(LoadTimeout(time_left()), kLongestWait);
@@ -48,7 +49,7 @@ absl::StatusOr<Result> Await(Start start) {
   return future.get();
 }
 
-// What the first message of a Put names.
+// The fields of a Put's first message.
 struct PutHeader {
   std::string tenant;
   NamespaceId namespace_id;
@@ -71,8 +72,8 @@ absl::StatusOr<PutHeader> ReadPutHeader(Cache& cache, const std::string& tenant,
   return chain;
 }
 
-// Cuts the data of one Put into batches and stores them. A full batch waits for more data or for a
-// proper end, so that a short Put of the wrong length stores nothing.
+// Cuts the data of one Put into batches and stores them. A full batch is stored only once more data
+// arrives or the stream ends properly, so that a short Put of the wrong length stores nothing.
 class Upload {
  public:
   Upload(Cache& cache, BufferBudget& budget, InlineTransfers::TimeLeft time_left, PutHeader chain)
@@ -103,7 +104,7 @@ class Upload {
       return InvalidArgument("data ends inside a chunk: it is ", received_bytes_,
                              " bytes long, and each chunk takes exactly ", chain_.chunk_bytes);
     }
-    // Also without data, which keeps the chain warm.
+    // Store even if there is no data, because that marks the chain as recently used.
     KVLOFT_RETURN_IF_ERROR(StoreBatch());
     return result_;
   }
@@ -134,7 +135,8 @@ class Upload {
           cache_.StoreInline(chain_.namespace_id, chain_.keys, chain_.start + offered_chunks_,
                              batch, std::move(done), chain_.tenant, chain_.keep, chain_.generation);
         }));
-    // Batches after a short one are still offered, so that each is kept or counted as dropped.
+    // Batches that follow a partly stored one are still offered to the cache, so that every chunk
+    // is either stored or counted as dropped. Only the leading run counts in the result.
     if (result_.count == offered_chunks_) {
       result_ = {result_.count + stored.count, std::move(stored.reason)};
     }
@@ -146,7 +148,7 @@ class Upload {
   BufferBudget& budget_;
   const InlineTransfers::TimeLeft time_left_;
   const PutHeader chain_;
-  const uint64_t chunks_;  // The most that the data may hold.
+  const uint64_t chunks_;  // The most chunks that the data may hold.
   const uint64_t batch_bytes_;
   BufferBudget::Buffer buffer_;
   uint64_t filled_bytes_ = 0;

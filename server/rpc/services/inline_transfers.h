@@ -1,5 +1,6 @@
-// Put and Get: chunks that travel in the messages, moved to and from the cache a batch at a time.
-// Each call keeps its thread until it ends. Any thread that may wait may call it.
+// Serves Put and Get, whose chunks travel inside the messages. They are moved to and from the cache
+// one batch at a time. Each call blocks its thread until it ends. Any thread that may block may
+// call it.
 #pragma once
 
 #include <cstdint>
@@ -18,13 +19,14 @@ namespace kvloft {
 
 class InlineTransfers {
  public:
-  // Until the call's deadline, and zero or less once it has been cancelled.
+  // Returns the time until the call's deadline, and zero or less once the call has been cancelled.
   using TimeLeft = absl::FunctionRef<absl::Duration()>;
   // Each returns false when the stream has ended.
   using Read = absl::FunctionRef<bool(v1::PutRequest&)>;
   using Write = absl::FunctionRef<bool(const v1::GetResponse&)>;
 
-  // As many Puts read at once as their messages fit `message_limit_bytes`, and the others wait.
+  // Only as many Puts read at once as have their messages fit in `message_limit_bytes`. The others
+  // wait.
   InlineTransfers(Cache& cache, uint64_t message_limit_bytes);
 
   absl::StatusOr<TransferResult> Put(const std::string& tenant, Read read, TimeLeft time_left);

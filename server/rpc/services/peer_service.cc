@@ -18,7 +18,7 @@ using FindCall = UnaryCall<v1::FindRequest, v1::FindResponse>;
 
 constexpr size_t kMaxHostBytes = 256;
 
-// A tenant's share of it holds one of the largest chunks.
+// One tenant's share of this budget holds one chunk of the largest size.
 constexpr uint64_t kPeerReadBudgetBytes = 640 * kMiB;
 
 absl::StatusOr<v1::FindResponse> FindChunks(Cache& cache, const FindCall& call) {
@@ -37,7 +37,7 @@ absl::StatusOr<v1::FindResponse> FindChunks(Cache& cache, const FindCall& call) 
 
 uint64_t PaddedBytes(const WantedChunk& chunk) { return PagesFor(chunk.size_bytes) * kPageBytes; }
 
-// The chunks of one Read, each on pages of its own in one buffer.
+// The chunks of one Read. They share one buffer, in which each starts on a page boundary.
 class Batch : public std::enable_shared_from_this<Batch> {
  public:
   using ShouldAbort = absl::FunctionRef<bool()>;
@@ -64,7 +64,7 @@ class Batch : public std::enable_shared_from_this<Batch> {
     return batch;
   }
 
-  // For each chunk, nothing if it is not to be had.
+  // Reads the chunks from the cache. The entry of a chunk that could not be read is empty.
   absl::StatusOr<std::vector<std::optional<ReadResult>>> Fill(Cache& cache,
                                                               ShouldAbort should_abort) {
     {
@@ -146,7 +146,7 @@ void PeerService::ServeOn(CallQueue& queue) {
 }
 
 absl::StatusOr<v1::GreetResponse> PeerService::Answer(const v1::GreetRequest& request) {
-  // A daemon that reaches itself has met nobody.
+  // A daemon may find its own address in its list of peers. It must not record itself as a peer.
   if (request.daemon_id() == ThisDaemon().view()) return WriteAnswer(groups_, request);
   KVLOFT_ASSIGN_OR_RETURN(const PeerPurges told, ReadGreeting(request));
   const std::string peer = request.host().empty()

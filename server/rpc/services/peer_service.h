@@ -1,4 +1,4 @@
-// The service kvloft.v1.Peer: what other daemons ask of this one.
+// The service kvloft.v1.Peer, through which other daemons read from this one.
 #pragma once
 
 #include <memory>
@@ -15,7 +15,7 @@
 
 namespace kvloft {
 
-// Read keeps one of gRPC's own threads, as Get does.
+// Like Get, each Read occupies one of gRPC's own threads. Find and Greet use the call queue.
 class PeerService final
     : public v1::Peer::WithAsyncMethod_Greet<v1::Peer::WithAsyncMethod_Find<v1::Peer::Service>> {
  public:
@@ -34,10 +34,11 @@ class PeerService final
 
   Cache& cache_;
   CallLimiter& call_limiter_;
-  // A drive that hangs keeps its buffer, and so this, beyond the service's end.
+  // It is shared, because a read from a hung drive holds its buffer beyond the end of the service.
   const std::shared_ptr<BufferBudget> buffers_;
   StallWatch stalls_;
-  // The daemon's list at the last answer, and its groups. Only the greeter touches them.
+  // The daemon's list of places at the last reply, and the groups derived from it. Only the thread
+  // of `greeter_` touches them.
   std::shared_ptr<const PlaceList> places_ = std::make_shared<PlaceList>();
   SentGroups groups_{*places_};
   FairThreadPool greeter_{"kvloft-greet", 1, "greetings"};

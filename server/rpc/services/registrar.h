@@ -20,10 +20,11 @@ namespace kvloft {
 
 class Registrar {
  public:
-  // `cuda` may be null.
+  // `cuda` may be null, and GPU memory is then refused.
   Registrar(Cache& cache, ThreadPool& copy_workers, CudaIpc* cuda);
 
-  // Waits for the kernel or the CUDA driver, so it is not for an RPC thread or a copy worker.
+  // It blocks on the kernel or the CUDA driver, so do not call it on an RPC thread or a copy
+  // worker.
   absl::StatusOr<MemoryId> Register(const std::string& tenant,
                                     const v1::RegisterMemoryRequest& request,
                                     absl::Span<const UniqueFd> descriptors);
@@ -43,11 +44,13 @@ class Registrar {
   Cache& cache_;
   ThreadPool& copy_workers_;
   CudaIpc* const cuda_;
-  // The daemon could allocate nothing once its mappings or its address space ran out.
+  // These limits exist because the daemon could allocate nothing once it ran out of mappings or of
+  // address space.
   FairLimiter mappings_;
   FairLimiter mapped_bytes_;
   Mutex mutex_;
-  // The tenant of each CUDA IPC handle in use. Unlike a descriptor, a handle might be guessed.
+  // The tenant that owns each CUDA IPC handle in use. Unlike a descriptor, a handle could be
+  // guessed by another tenant.
   absl::flat_hash_map<std::string, std::weak_ptr<const std::string>> handles_
       ABSL_GUARDED_BY(mutex_);
 };

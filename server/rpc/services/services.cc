@@ -24,10 +24,11 @@ using StoreCall = UnaryCall<v1::StoreRequest, v1::StoreResponse>;
 using AuditsCall = UnaryCall<v1::ReportAuditsRequest, v1::ReportAuditsResponse>;
 using StatusCall = UnaryCall<v1::StatusRequest, v1::StatusResponse>;
 
-// A Put must bring this much data before its patience is renewed.
+// A Put's stall budget is reset each time this much data has arrived.
 constexpr uint64_t kPutProgressBytes = 64 * kKiB;
 
-// The attachment lasts as long as this does, which is until gRPC reports the end of the stream.
+// An Attach call owns its attachment. The call is destroyed, and the attachment released, when gRPC
+// reports the end of the stream.
 struct AttachCall {
   AttachCall(CallQueue& queue, Cache& cache) : guard(queue), cache(cache), writer(&context) {}
   ~AttachCall() {
@@ -43,7 +44,7 @@ struct AttachCall {
 };
 
 absl::StatusOr<AttachmentId> Attach(AttachCall& call, const CallLimiter& call_limiter) {
-  // The call outlasts the message, which may be large.
+  // The call lasts as long as the engine, so free its message, which may be large.
   EngineInfo engine = ReadEngine(std::exchange(call.request, v1::AttachRequest()));
   KVLOFT_ASSIGN_OR_RETURN(const Caller caller, call_limiter.Identify(call.context));
   engine.tenant = caller.tenant;
@@ -68,7 +69,7 @@ absl::Duration UntilDeadline(const grpc::ServerContext& context) {
   return absl::FromChrono(deadline - std::chrono::system_clock::now());
 }
 
-// Only for a call that is served on one of gRPC's threads.
+// Use it only for a synchronous call, which is served on one of gRPC's own threads.
 absl::Duration UntilDeadlineOrCancel(const grpc::ServerContext& context) {
   return context.IsCancelled() ? absl::ZeroDuration() : UntilDeadline(context);
 }
@@ -94,7 +95,7 @@ absl::StatusOr<v1::OpenNamespaceResponse> Answer(Cache& cache, const Caller& cal
 
 absl::StatusOr<v1::ReleaseResponse> Answer(Cache& cache, const Caller& caller,
                                            const v1::ReleaseRequest& request) {
-  // A miss has an empty lease, and a client need not tell it from a hit to release it.
+  // A miss has an empty lease. Accepting that lets a client release hits and misses alike.
   if (!request.lease().empty()) {
     KVLOFT_ASSIGN_OR_RETURN(const LeaseId lease, ReadLeaseId(request.lease()));
     cache.Release(lease, caller.tenant);
@@ -199,7 +200,7 @@ absl::Status ServePurge(Cache& cache, const Caller& caller, const v1::PurgeReque
       cache.Purge({TagOrAny(cache, tenant), TagOrAny(cache, name)}, std::move(should_abort),
                   absl::StrCat("tenant '", caller.tenant, "'"));
   if (caller.admin || !absl::IsAborted(status)) return status;
-  // A tier's error has paths in it, which a tenant's status hides too.
+  // A tier's error contains paths, which only an admin may see.
   return absl::AbortedError(
       "the chunks are no longer served, but not yet erased everywhere; the daemon keeps trying, "
       "and an admin's purge names the tier");
@@ -235,7 +236,7 @@ void CacheService::ServeAttach(CallQueue& queue) {
   RequestAttach(&call->context, &call->request, &call->writer, queue.get(), queue.get(),
                 CallQueue::Tag([this, &queue, call, ended](bool ok) {
                   if (!ok) {
-                    delete ended;  // gRPC reports no end for a call that never began.
+                    delete ended;  // gRPC does not report the end of a call that never began.
                     return;
                   }
                   ServeAttach(queue);
@@ -270,7 +271,7 @@ absl::StatusOr<TransferResult> CacheService::ServePut(grpc::ServerContext& conte
       stall_budget = StallWatch::kLimit;
       progress_bytes = 0;
     }
-    message_bytes = nullptr;  // The former message is gone, and must not count against this one.
+    message_bytes = nullptr;  // Release the previous message's bytes before charging for this one.
     message_bytes = call_limiter_.AdmitMessage(stream.caller, message);
     return message_bytes.ok();
   };
@@ -327,7 +328,8 @@ grpc::Status AdminService::Purge(grpc::ServerContext* context, const v1::PurgeRe
                                  v1::PurgeResponse* /*response*/) {
   const absl::StatusOr<CallLimiter::Stream> stream = call_limiter_.AdmitStream(*context);
   if (!stream.ok()) return ToGrpc(stream.status());
-  // Early enough for the client to learn which tier has not finished.
+  // Stop waiting a little before the deadline, so that the client learns which tier has not
+  // finished.
   const absl::Duration margin = std::min(UntilDeadline(*context) / 4, absl::Seconds(1));
   return ToGrpc(ServePurge(cache_, stream->caller, *request, [context, margin] {
     return UntilDeadlineOrCancel(*context) <= margin;

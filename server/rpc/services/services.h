@@ -1,7 +1,8 @@
 // The services kvloft.v1.Cache and kvloft.v1.Admin.
 //
-// What engines wait for is served on the call queue. Put, Get and Drain each keep one of gRPC's own
-// threads, so however many of them there are, lookups, transfers and Status are still answered.
+// The calls that engines wait for are served asynchronously on the call queue. Put, Get, Drain,
+// Purge and Retire each block one of gRPC's own threads instead. So however many of those are
+// running, lookups, transfers and Status are still answered.
 #pragma once
 
 #include <functional>

@@ -12,21 +12,23 @@ namespace kvloft {
 
 class CudaContext {
  public:
-  // Takes some hundred MB of the GPU's memory.
+  // A context takes a few hundred MB of the GPU's memory.
   static absl::StatusOr<std::unique_ptr<CudaContext>> Create(const CudaDriver& driver,
                                                              const CudaDevice& device);
   ~CudaContext();
 
   const CudaDriver& driver() const { return driver_; }
   const CudaDevice& device() const { return device_; }
-  // 0 if the driver does not say.
+  // Returns 0 if the driver does not report the attribute.
   int Attribute(CUdevice_attribute attribute) const;
 
-  // Binds the context to the calling thread, even if it has failed.
+  // Binds the context to the calling thread, even if the context has failed.
   absl::Status MakeCurrent();
-  // As CudaDriver::Check. A sticky error also fails the context.
+  // Works like CudaDriver::Check. A sticky error, from which CUDA cannot recover, also fails the
+  // context.
   absl::Status Check(CUresult result, absl::string_view what);
-  // Logs the first `cause`, which is what health() returns from then on.
+  // Takes the GPU out of service. The first `cause` is logged, and health() returns it from then
+  // on.
   void Fail(const absl::Status& cause);
   absl::Status health() const;
 

@@ -10,12 +10,13 @@
 namespace kvloft {
 namespace {
 
-// A strided copy is taken to cost as much as several plain entries of a batch, and for large pieces
-// the cost of an entry does not matter. So it beats a batch only with many small rows.
+// We assume that a strided copy costs as much as several plain entries of a batch, and that the
+// cost of an entry is negligible for large pieces. So a strided copy beats a batch only when it has
+// many small rows.
 constexpr uint64_t kRowsToLeaveBatch = 16;
 constexpr uint64_t kLargePieceBytes = 256 * kKiB;
 
-// The rows of `range` that are worth one strided copy, at least.
+// Returns the fewest rows for which a strided copy of `range` is worthwhile.
 uint64_t FewestRows(const DmaRange& range, const CopyAbilities& abilities) {
   if (!range.pinned) return UINT64_MAX;
   if (!abilities.batches) return 2;
@@ -27,8 +28,8 @@ bool PitchesAreAllowed(const DmaRange& range, const CopyAbilities& abilities) {
   return least >= range.size_bytes && most <= abilities.max_pitch_bytes;
 }
 
-// The longest strided copy that starts with the first of `rows`, which have one row each. A step
-// backwards wraps around to a pitch that is too large.
+// Returns the longest strided copy that starts with the first of `rows`, each of which is a single
+// row. A backward step wraps around to a pitch that is too large, which ends the copy.
 DmaRange LeadingRows(absl::Span<const DmaRange> rows, const CopyAbilities& abilities) {
   DmaRange copy = rows.front();
   for (; copy.rows < rows.size(); ++copy.rows) {
@@ -72,8 +73,8 @@ void AppendEachRow(const DmaRange& range, std::vector<DmaRange>& rows) {
   }
 }
 
-// The first of the rows, as far as it lies within the stretch and its allocation, and with it the
-// later ones that lie there whole.
+// Returns the leading part of `rows` that lies within one stretch and one allocation: as many whole
+// rows as fit, or else the start of the first row.
 DmaRange LeadingPart(DmaRange rows, const HostStretch& stretch, const DeviceRegion& region) {
   rows.allocation = *std::ranges::upper_bound(region.allocation_ends, rows.device);
   rows.stretch = stretch.begin;
@@ -89,7 +90,8 @@ DmaRange LeadingPart(DmaRange rows, const HostStretch& stretch, const DeviceRegi
   return rows;
 }
 
-// None of `ranges` is across regions.
+// Resolves the ranges to device addresses, and cuts them where stretches and allocations end. None
+// of `ranges` may have `across_regions` set.
 std::vector<DmaRange> ResolveRanges(absl::Span<const DeviceRegion> regions,
                                     absl::Span<const CopyRange> ranges, StretchAt stretch_at) {
   std::vector<DmaRange> resolved;
@@ -97,7 +99,7 @@ std::vector<DmaRange> ResolveRanges(absl::Span<const DeviceRegion> regions,
   HostStretch stretch;
   for (const CopyRange& range : ranges) {
     const DeviceRegion& region = regions[range.region];
-    // Within a row that was cut, `at` is above 0.
+    // `at` is the offset within the current row. It is above 0 only in a row that was cut.
     for (uint64_t row = 0, at = 0; row < range.rows;) {
       const DmaRange rest{
           .device = region.begin + range.region_offset_bytes + row * range.region_pitch_bytes + at,
@@ -115,13 +117,13 @@ std::vector<DmaRange> ResolveRanges(absl::Span<const DeviceRegion> regions,
   return resolved;
 }
 
-// Of a range across regions.
+// Returns one row of a range that has `across_regions` set.
 CopyRange RowOf(const CopyRange& range, uint32_t row) {
   return {range.region + row, range.region_offset_bytes, range.host + row * range.host_pitch_bytes,
           range.size_bytes};
 }
 
-// Whether each lies within one allocation, and its neighbours in others.
+// Returns whether each region lies within one allocation, and in another one than its neighbours.
 bool LieApart(absl::Span<const DeviceRegion> regions) {
   uint64_t previous_end = 0;
   return std::ranges::all_of(regions, [&](const DeviceRegion& region) {
@@ -130,8 +132,8 @@ bool LieApart(absl::Span<const DeviceRegion> regions) {
   });
 }
 
-// How many of the leading ranges are the first again, moved on by even steps on both sides, as
-// consecutive blocks are.
+// Counts the leading ranges that repeat the first one at constant steps on both sides, as
+// consecutive blocks do.
 size_t EvenlySpaced(absl::Span<const CopyRange> ranges) {
   const auto shape = [](const CopyRange& range) {
     return std::tuple(range.across_regions, range.region, range.rows, range.size_bytes,
@@ -150,7 +152,7 @@ size_t EvenlySpaced(absl::Span<const CopyRange> ranges) {
   return count;
 }
 
-// One range for each region, with a row for each of the evenly spaced `blocks`.
+// Appends one range for each region, with a row for each of the evenly spaced `blocks`.
 void AppendByRegion(absl::Span<const CopyRange> blocks, std::vector<CopyRange>& ranges) {
   for (uint32_t row = 0; row < blocks[0].rows; ++row) {
     CopyRange& range = ranges.emplace_back(RowOf(blocks[0], row));
@@ -160,8 +162,9 @@ void AppendByRegion(absl::Span<const CopyRange> blocks, std::vector<CopyRange>& 
   }
 }
 
-// Where each layer has an allocation, a long prompt has a hundred thousand rows that nothing can
-// join. They go straight into the batch. Returns all else, with no range across regions.
+// A fast path. Where each layer has its own allocation, a long prompt has a hundred thousand rows
+// that cannot be merged, so they go straight into the batch. Returns the other ranges, none of
+// which has `across_regions` set.
 std::vector<CopyRange> BatchLoneRows(absl::Span<const DeviceRegion> regions,
                                      absl::Span<const CopyRange> ranges, StretchAt stretch_at,
                                      const CopyAbilities& abilities, PlainCopies& batch) {
@@ -206,8 +209,9 @@ CopyPlan PlanCopies(absl::Span<const DeviceRegion> regions, absl::Span<const Cop
 }
 
 void AddToPlan(absl::Span<const DmaRange> ranges, const CopyAbilities& abilities, CopyPlan& plan) {
-  // Rows that no layout could join, such as layers in several regions of one allocation, or a
-  // layer's consecutive blocks in an allocation of its own.
+  // Collect the rows that the layout could not merge, and try again within each allocation.
+  // Examples are layers in several regions of one allocation, or the consecutive blocks of a layer
+  // that has its own allocation.
   std::map<uint64_t, std::vector<DmaRange>> rows_by_allocation;
   for (const DmaRange& range : ranges) {
     if (range.rows >= FewestRows(range, abilities) && PitchesAreAllowed(range, abilities)) {

@@ -1,5 +1,5 @@
-// Turns ranges into as few descriptors and driver calls as it can. Plain arithmetic: it calls
-// nothing in CUDA.
+// Turns copy ranges into as few DMA descriptors and driver calls as possible. It is pure arithmetic
+// and never calls CUDA, so any thread may call it.
 #pragma once
 
 #include <cuda.h>
@@ -17,11 +17,12 @@ namespace kvloft {
 // Where a region lies in the daemon's address space.
 struct DeviceRegion {
   uint64_t begin = 0;
-  // Where each of the allocations that it lies in ends, in order.
+  // The end address of each allocation that the region spans, in ascending order.
   std::vector<uint64_t> allocation_ends;
 };
 
-// Host memory that one copy may cover: it lies within one registration, or outside them all.
+// A stretch is a span of host memory that one copy may cover. It lies within one pinned slab (one
+// registration with the driver), or outside all of them.
 struct HostStretch {
   bool Holds(const std::byte* host, uint64_t length_bytes) const {
     const uint64_t at = reinterpret_cast<uintptr_t>(host) - reinterpret_cast<uintptr_t>(begin);
@@ -35,12 +36,12 @@ struct HostStretch {
 
 // Evenly spaced rows that lie within one device allocation and one stretch.
 struct DmaRange {
-  uint64_t allocation = 0;             // Equal for ranges of one allocation.
-  const std::byte* stretch = nullptr;  // Equal for ranges of one stretch.
+  uint64_t allocation = 0;             // It is equal for ranges of the same allocation.
+  const std::byte* stretch = nullptr;  // It is equal for ranges of the same stretch.
   bool pinned = false;
   uint64_t device = 0;
   std::byte* host = nullptr;
-  uint64_t size_bytes = 0;  // Of one row.
+  uint64_t size_bytes = 0;  // The size of one row.
   uint64_t rows = 1;
   uint64_t device_pitch_bytes = 0;
   uint64_t host_pitch_bytes = 0;
@@ -51,7 +52,7 @@ struct CopyAbilities {
   uint64_t max_pitch_bytes = 0;
 };
 
-// Copies of one row each, in the three arrays that the driver's batch takes.
+// Copies of one row each, stored as the three arrays that cuMemcpyBatchAsync takes.
 struct PlainCopies {
   size_t size() const { return sizes.size(); }
   void Reserve(size_t count) {
@@ -70,7 +71,7 @@ struct PlainCopies {
   std::vector<size_t> sizes;
 };
 
-// Each entry is one descriptor, and they may run in any order.
+// Each entry becomes one DMA descriptor. The entries may run in any order.
 struct CopyPlan {
   PlainCopies batched;
   PlainCopies single;
@@ -80,11 +81,11 @@ struct CopyPlan {
 using StretchAt = absl::FunctionRef<HostStretch(const std::byte*)>;
 
 // The driver refuses a copy that spans two registrations, so ranges are cut where stretches end. It
-// promises nothing for one that spans two allocations, so they are cut there too.
+// guarantees nothing for a copy that spans two allocations, so they are cut there too.
 CopyPlan PlanCopies(absl::Span<const DeviceRegion> regions, absl::Span<const CopyRange> ranges,
                     StretchAt stretch_at, const CopyAbilities& abilities);
 
-// Its last step, for ranges that have been cut.
+// The last step of PlanCopies, for ranges that have already been cut.
 void AddToPlan(absl::Span<const DmaRange> ranges, const CopyAbilities& abilities, CopyPlan& plan);
 
 }  // namespace kvloft

@@ -13,14 +13,15 @@ namespace {
 
 // Drivers are reported to crash on a batch of tens of thousands of copies.
 constexpr size_t kMaxBatchCopies = 1024;
-// A kernel of ours would be time-sliced against the engine's.
+// Ask for the copy engines, because a copy kernel would be time-sliced against the engine's
+// kernels.
 constexpr unsigned kOnCopyEngines = CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE;
 
 CopyAbilities AbilitiesOf(const CudaContext& context) {
   const CudaDriver& driver = context.driver();
   const bool has_call =
       driver.memcpy_batch_async_v12 != nullptr || driver.memcpy_batch_async_v13 != nullptr;
-  // A batch hands host addresses to the GPU as they are, where the other calls translate them.
+  // A batch passes host addresses to the GPU unchanged, whereas the other calls translate them.
   const bool same_addresses =
       context.Attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM) != 0;
   const uint64_t max_pitch_bytes = context.Attribute(CU_DEVICE_ATTRIBUTE_MAX_PITCH);
@@ -100,7 +101,7 @@ void CopyStream::Copy(absl::Span<const DeviceRegion> regions, std::vector<CopyRa
     status.Update(context_.MakeCurrent());
     const auto stretch_at = [this](const std::byte* host) { return pool_.Prepare(context_, host); };
     if (status.ok()) status = Submit(PlanCopies(regions, ranges, stretch_at, abilities_));
-    // Part of a batch that failed may be on the stream, so it is waited for like any other.
+    // Even after an error, part of the batch may be on the stream, so always wait for it.
     waiter_.Post([this, mark = Mark(), status, done = std::move(done)]() mutable {
       status.Update(Wait(mark));
       pool_.EndCopy();
@@ -166,8 +167,9 @@ absl::Status CopyStream::SubmitStridedBatch(absl::Span<const DmaRange> ranges) {
           : driver_.memcpy_3d_batch_async_v12(copies.size(), copies.data(), &failed_index, 0,
                                               stream_);
   absl::Status status = context_.Check(result, "cuMemcpy3DBatchAsync");
-  // Its limits on pitches are not documented, unlike those of the older call. Whatever part of the
-  // batch was queued may be copied twice.
+  // Unlike those of the older call, this call's limits on pitches are undocumented, so we fall back
+  // on an invalid value too. Any part of the batch that was queued is copied twice, which is
+  // harmless.
   if (result != CUDA_ERROR_NOT_SUPPORTED && result != CUDA_ERROR_INVALID_VALUE) return status;
   LogWarning("copying strided ranges one by one, after ", status.message());
   strided_batches_ = false;
@@ -192,7 +194,7 @@ CUevent CopyStream::Mark() {
   return nullptr;
 }
 
-// Returns once nothing that was put on the stream before `mark` can move a byte.
+// Returns once no copy that was queued before `mark` can move another byte.
 absl::Status CopyStream::Wait(CUevent mark) {
   absl::Status status = context_.MakeCurrent();
   if (mark != nullptr) {
@@ -200,7 +202,8 @@ absl::Status CopyStream::Wait(CUevent mark) {
     driver_.event_destroy(mark);
     if (status.ok()) return status;
   }
-  // A stream that cannot be waited for has been torn down with its context, whatever the error.
+  // If the stream cannot be synchronised, it has been torn down with its context, whatever the
+  // error says.
   const absl::Status drained =
       context_.Check(driver_.stream_synchronize(stream_), "waiting for a copy");
   if (!drained.ok()) context_.Fail(drained);

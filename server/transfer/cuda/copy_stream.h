@@ -1,7 +1,8 @@
-// The copies of one GPU in one direction. Any thread may call it.
+// Runs the copies of one GPU in one direction. Any thread may call it.
 //
-// One thread puts batches on the stream and another sleeps until each has finished. So the next
-// batch is queued while one runs, and pinning a slab for it does not delay an earlier answer.
+// The submitter thread puts batches on the CUDA stream, and the waiter thread sleeps until each has
+// finished. So the next batch is queued while one runs, and pinning a slab for it does not delay
+// the completion of an earlier one.
 #pragma once
 
 #include <cstdint>
@@ -20,13 +21,13 @@ namespace kvloft {
 
 class CopyStream {
  public:
-  // `context` is current.
+  // `context` must be current on the calling thread.
   static absl::StatusOr<std::unique_ptr<CopyStream>> Create(CudaContext& context, PinnedPool& pool,
                                                             Direction direction);
-  // Waits for the copies under way.
+  // Waits for the copies in flight.
   ~CopyStream();
 
-  // As EngineMemory::Copy. `regions` stays valid until `done` runs.
+  // Works like EngineMemory::Copy. `regions` must stay valid until `done` runs.
   void Copy(absl::Span<const DeviceRegion> regions, std::vector<CopyRange> ranges,
             EngineMemory::Done done);
 
@@ -34,12 +35,12 @@ class CopyStream {
   CopyStream(CudaContext& context, PinnedPool& pool, Direction direction, CUstream stream);
 
   absl::Status Submit(CopyPlan plan);
-  // Both submit `count` of the copies, from `first` on.
+  // These two submit `count` of the copies, starting at index `first`.
   absl::Status SubmitBatch(PlainCopies& copies, size_t first, size_t count);
   absl::Status SubmitEach(const PlainCopies& copies, size_t first, size_t count);
   absl::Status SubmitStridedBatch(absl::Span<const DmaRange> ranges);
   absl::Status SubmitEachStrided(absl::Span<const DmaRange> ranges);
-  // Null if the driver cannot mark this point of the stream.
+  // Records an event at the current end of the stream. Returns null if the driver cannot.
   CUevent Mark();
   absl::Status Wait(CUevent mark);
 
@@ -48,7 +49,7 @@ class CopyStream {
   PinnedPool& pool_;
   const bool to_engine_;
   CUstream stream_;
-  // These two belong to the submitter.
+  // Only the submitter thread touches these two.
   CopyAbilities abilities_;
   bool strided_batches_;
   ThreadPool waiter_;

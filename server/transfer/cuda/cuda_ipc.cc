@@ -93,7 +93,8 @@ class CudaIpc::Gpus {
     if (const auto known = gpus_.find(uuid); known != gpus_.end()) return known->second.get();
     return UnlessOutOfThreads([&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<Gpu*> {
       if (!pinned_) pinned_.emplace(pool_, fault_in_);
-      // Its first thread starts the others, and those of the driver for its context.
+      // The threads that the Gpu starts inherit this affinity, and so do the driver's threads for
+      // its context.
       const OnCpus near(sockets_.CpusNear(device->numa_node));
       auto gpu = std::make_unique<Gpu>(**driver, *device, *pinned_, sockets_);
       return gpus_.emplace(uuid, std::move(gpu)).first->second.get();
@@ -124,10 +125,11 @@ class CudaIpc::Gpus {
   const Bytes pool_;
   const FaultIn fault_in_;
   const Sockets sockets_;
-  Mutex before_pinning_;  // Keeps the first GPU from starting. It is taken before `mutex_`.
+  // Holding it stops the first GPU from starting to pin. It is taken before `mutex_`.
+  Mutex before_pinning_;
   Mutex mutex_;
   absl::flat_hash_map<GpuUuid, std::unique_ptr<Gpu>> gpus_ ABSL_GUARDED_BY(mutex_);
-  // Destroyed first, because unpinning needs the GPUs' contexts.
+  // It is declared last and so destroyed first, because unpinning needs the GPUs' contexts.
   std::optional<PinnedPool> pinned_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -1,5 +1,5 @@
-// Engine memory on a GPU, opened through IPC handles or descriptors and copied by DMA. Any thread
-// may call it.
+// Engine memory on a GPU. It is opened through CUDA IPC handles or exported file descriptors, and
+// copied by DMA. Any thread may call it.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@
 
 namespace kvloft {
 
-// The message Region of kvloft.proto, as it arrived: Map checks every field.
+// The message Region of kvloft.proto, not yet validated. Map checks every field.
 struct CudaIpcRegion {
   std::string handle;
   std::string gpu_uuid;
@@ -32,7 +32,7 @@ struct CudaVmmRegion {
   uint64_t size_bytes = 0;
 };
 
-// Allocations from cuMemCreate, which the regions take to lie side by side.
+// Allocations from cuMemCreate. The regions' offsets treat them as one contiguous range.
 struct VmmAllocations {
   absl::Span<const UniqueFd> descriptors;
   absl::Span<const uint64_t> sizes_bytes;
@@ -40,32 +40,34 @@ struct VmmAllocations {
 
 class CudaIpc {
  public:
-  // The pool is pinned in slabs, which are small enough that a copy which has to wait for its own
-  // is not held up for long.
+  // The pool is pinned (page-locked for DMA) in slabs. They are small enough that a copy which must
+  // wait for its slab is not delayed for long.
   static constexpr uint64_t kSlabBytes = 64 * kMiB;
 
-  // Gives a part of the pool the pages that it is to keep, before they are pinned.
+  // Allocates the final pages of a part of the pool, before they are pinned.
   using FaultIn = std::function<absl::Status(Bytes)>;
 
-  // Does not touch CUDA: the first Map loads the driver, and starts pinning `pool` in the
-  // background. `pool` must outlive this object.
+  // The constructor does not touch CUDA. The first Map loads the driver, and starts pinning `pool`
+  // in the background. `pool` must outlive this object.
   CudaIpc(Bytes pool, FaultIn fault_in, Sockets sockets);
   // Every EngineMemory that Map returned must be gone by now, so destroy the cache first.
   ~CudaIpc();
 
-  // Waits for the driver, for seconds on the first use of a GPU, so it is not for an RPC thread.
-  // InvalidArgument if the regions are wrong or their GPU is not visible here, and
+  // Blocks on the driver, for seconds on the first use of a GPU, so do not call it on an RPC
+  // thread. Returns InvalidArgument if the regions are wrong or their GPU is not visible here, and
   // FailedPrecondition if there is no usable driver or the GPU has failed.
   absl::StatusOr<std::shared_ptr<EngineMemory>> Map(absl::Span<const CudaIpcRegion> regions);
   // The descriptors may be closed afterwards.
   absl::StatusOr<std::shared_ptr<EngineMemory>> Map(absl::Span<const CudaVmmRegion> regions,
                                                     const VmmAllocations& allocations);
 
-  // Runs `work`, which may replace the pages of one slab, while no GPU has them pinned or copies to
-  // or from them. Otherwise it says what is in the way. One thread at a time.
+  // Runs `work`, which may replace the pages of one slab, while the slab is unpinned and no copy
+  // uses it. If that cannot be arranged, it returns the reason. Only one thread at a time may call
+  // it.
   absl::Status WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Status()> work);
 
-  // An error once a GPU is out of service, which only a restart mends. Never waits for the driver.
+  // Returns an error once any GPU is out of service, which lasts until a restart. It never blocks
+  // on the driver.
   absl::Status health() const;
 
  private:

@@ -13,7 +13,8 @@
 namespace kvloft {
 namespace {
 
-// What the driver answers for a handle that is damaged, stale or out of this process's reach.
+// These are the driver's errors for a handle that is corrupt, stale or not accessible to this
+// process.
 bool IsHandleError(CUresult result) {
   return result == CUDA_ERROR_INVALID_VALUE || result == CUDA_ERROR_INVALID_HANDLE ||
          result == CUDA_ERROR_INVALID_CONTEXT || result == CUDA_ERROR_MAP_FAILED ||
@@ -24,7 +25,7 @@ bool IsHandleError(CUresult result) {
 
 class Gpu::Memory final : public EngineMemory {
  public:
-  // `unmap` runs on the mapper. `copy_path` is a literal.
+  // `unmap` runs on the mapper thread. `copy_path` must be a string literal.
   Memory(Gpu& gpu, absl::string_view copy_path, ThreadPool::Task unmap,
          std::vector<DeviceRegion> regions, std::vector<uint64_t> sizes)
       : gpu_(gpu),
@@ -49,10 +50,10 @@ class Gpu::Memory final : public EngineMemory {
     return gpu_.sockets_.ForStore(gpu_.device_.numa_node, gpu_nodes, slices);
   }
   ThreadPool* checkers() const override { return &gpu_.checkers_; }
-  // Under a millisecond of a PCIe link: long beside the cost of a submission, and short for a
-  // client that waits for a cancelled load.
+  // A batch takes under a millisecond on a PCIe link. That is long compared with the cost of
+  // submitting it, and short for a client that waits for a cancelled load.
   uint64_t batch_bytes() const override { return 16 * kMiB; }
-  // One that runs, one behind it on the stream, and one that is being answered and replaced.
+  // One batch runs, one waits behind it on the stream, and one is being completed and replaced.
   int batches_in_flight() const override { return 3; }
   absl::Span<const uint64_t> region_sizes() const override { return sizes_; }
 
@@ -69,7 +70,8 @@ class Gpu::Memory final : public EngineMemory {
   const std::vector<uint64_t> sizes_;
 };
 
-// The streams go before the mapper, because a Done that is just ending may drop the last Memory.
+// The streams are destroyed before the mapper thread, because a Done callback that is just ending
+// may drop the last reference to a Memory, which posts to the mapper.
 Gpu::~Gpu() {
   loads_.reset();
   stores_.reset();
@@ -94,7 +96,7 @@ Gpu::Mapped Gpu::OnMapper(absl::FunctionRef<Mapped()> map) {
 }
 
 Gpu::Mapped Gpu::MapFirst(absl::FunctionRef<Mapped()> map) {
-  // A registration that is refused must not leave a context on a GPU that nobody uses.
+  // A failed registration must not leave a context on a GPU that nobody uses.
   absl::Cleanup undo = [this] {
     loads_.reset();
     stores_.reset();

@@ -24,13 +24,15 @@ namespace kvloft {
 
 class Gpu {
  public:
-  // Creates no context. The first Map that succeeds does, and the context then stays: the pool's
-  // registrations would go with it, and an engine that restarts would wait for them again.
+  // The constructor creates no context. The first successful Map does, and the context then stays.
+  // Destroying it would unpin the pool, and an engine that restarts would have to wait for the
+  // pinning again.
   Gpu(const CudaDriver& driver, const CudaDevice& device, PinnedPool& pool, const Sockets& sockets)
       : driver_(driver), device_(device), pool_(pool), sockets_(sockets) {}
   ~Gpu();
 
-  // As CudaIpc::Map, for regions on this GPU that have passed the checks that need no driver.
+  // These work like CudaIpc::Map. The regions must be on this GPU, and must have passed the checks
+  // that need no driver.
   absl::StatusOr<std::shared_ptr<EngineMemory>> Map(absl::Span<const CudaIpcRegion> regions);
   absl::StatusOr<std::shared_ptr<EngineMemory>> Map(absl::Span<const CudaVmmRegion> regions,
                                                     const VmmAllocations& allocations);
@@ -48,7 +50,7 @@ class Gpu {
 
   Mapped OnMapper(absl::FunctionRef<Mapped()> map);
 
-  // These run on the mapper.
+  // These run on the mapper thread.
   Mapped MapFirst(absl::FunctionRef<Mapped()> map);
   Mapped MapIpc(absl::Span<const CudaIpcRegion> regions);
   Mapped MapVmm(absl::Span<const CudaVmmRegion> regions, const VmmAllocations& allocations);
@@ -59,14 +61,15 @@ class Gpu {
   const CudaDevice& device_;
   PinnedPool& pool_;
   const Sockets& sockets_;
-  // Set by the mapper before any Memory exists, and constant from then on.
+  // The mapper thread sets these three before any Memory exists, and they never change afterwards.
   std::unique_ptr<CudaContext> context_;
   std::unique_ptr<CopyStream> loads_;
   std::unique_ptr<CopyStream> stores_;
-  std::atomic<bool> serving_ = false;                         // Whether they are set for good.
-  absl::flat_hash_map<std::string, Allocation> allocations_;  // By handle. Belongs to the mapper.
+  std::atomic<bool> serving_ = false;  // Whether the three above have their final values.
+  // It is keyed by IPC handle. Only the mapper thread touches it.
+  absl::flat_hash_map<std::string, Allocation> allocations_;
   ThreadPool checkers_{"cuda-check", ChecksumThreadsPerDevice()};
-  // One thread, so that closing a handle and opening it again cannot overtake each other.
+  // The mapper is a single thread, so that closing a handle and reopening it cannot be reordered.
   ThreadPool mapper_{"cuda-map", 1};
 };
 

@@ -47,15 +47,17 @@ HostStretch PinnedPool::Prepare(CudaContext& context, const std::byte* host) {
 }
 
 absl::Status PinnedPool::Register(CudaContext& context, Bytes slab) {
-  // This also keeps that time out of the driver's locks, and turns a full tmpfs into an error.
+  // Faulting the pages in first also keeps that time outside the driver's locks, and turns a full
+  // tmpfs into an error.
   KVLOFT_RETURN_IF_ERROR(fault_in_(slab));
   return context.Check(
       context.driver().mem_host_register(slab.data(), slab.size(), CU_MEMHOSTREGISTER_PORTABLE),
       "cuMemHostRegister");
 }
 
-// A slab that failed is not tried again, because a copy may be using it as pageable memory. The
-// exception is a failed context, which copies nothing, and says nothing about the slab.
+// A slab that failed to pin is never retried, because a copy may be using it as pageable memory.
+// The exception is a failure of the context itself: such a context copies nothing, and its error
+// says nothing about the slab.
 bool PinnedPool::Pin(CudaContext& context, size_t index) {
   if (slabs_[index].state == State::kPinned) return true;
   {
@@ -115,8 +117,8 @@ absl::Status PinnedPool::WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Statu
   return status;
 }
 
-// Marks the slab as changing at a moment when no copy is under way, and returns its former state.
-// It gives up before long, because one GPU that stalls must not stop the others.
+// Marks the slab as changing at a moment when no copy is in flight, and returns its former state.
+// It returns nothing after a short timeout, because one stalled GPU must not stop the others.
 std::optional<PinnedPool::State> PinnedPool::BeginChange(size_t index) {
   constexpr absl::Duration kLongestPause = absl::Milliseconds(100);
   const SteadyClock clock;

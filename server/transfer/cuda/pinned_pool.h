@@ -1,5 +1,5 @@
-// Registers the pool with the CUDA driver, so that GPUs can reach it by DMA. A large pool takes
-// minutes, so it goes slab by slab while the daemon serves. Any thread may call it.
+// Pins the pool by registering it with the CUDA driver, so that GPUs can reach it by DMA. A large
+// pool takes minutes, so it is pinned slab by slab while the daemon serves. Any thread may call it.
 #pragma once
 
 #include <atomic>
@@ -23,29 +23,30 @@ class PinnedPool {
   static constexpr uint64_t kSlabBytes = CudaIpc::kSlabBytes;
 
   PinnedPool(Bytes pool, CudaIpc::FaultIn fault_in);
-  // No copy may be under way, and every context that was passed in must still exist.
+  // No copy may be in flight, and every context that was passed in must still exist.
   ~PinnedPool();
 
-  // Pins whatever no copy has asked for yet.
+  // Pins, on a background thread, every slab that no copy has needed yet.
   void PinInBackground(CudaContext& context);
 
-  // The stretch that holds `host`, pinned first if it is a slab that can be. `context` is current.
-  // It takes no lock once the slab is pinned.
+  // Returns the stretch that contains `host`. If that is a slab of the pool, it first tries to pin
+  // it. `context` must be current. Once the slab is pinned, the call takes no lock.
   HostStretch Prepare(CudaContext& context, const std::byte* host);
 
-  // A copy calls the first before it prepares its stretches, and the second once it has ended. The
-  // first waits while a slab is about to be unpinned.
+  // Each copy calls BeginCopy before Prepare, and EndCopy when it has finished. BeginCopy blocks
+  // while a slab is about to be unpinned.
   void BeginCopy();
   void EndCopy();
-  // See CudaIpc. Copies that need the slab wait for `work`, and the others only for those under
-  // way.
+  // Implements CudaIpc::WhileUnpinned. Copies that need the slab wait for `work`. The others wait
+  // only for the copies that were in flight.
   absl::Status WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Status()> work);
 
  private:
   enum class State { kUntried, kChanging, kPinned, kPageable };
   struct Slab {
     std::atomic<State> state = State::kUntried;
-    CudaContext* owner = nullptr;  // A portable registration still ends with its context.
+    // The context that pinned it. Even a portable registration ends with its context.
+    CudaContext* owner = nullptr;
   };
 
   Bytes SlabBytes(size_t index) const { return pool_.subspan(index * kSlabBytes, kSlabBytes); }
@@ -58,7 +59,8 @@ class PinnedPool {
   const CudaIpc::FaultIn fault_in_;
   Mutex mutex_;
   CondVar changed_;
-  std::vector<Slab> slabs_;  // They change only under the lock.
+  // Their states can be read at any time, but change only under `mutex_`.
+  std::vector<Slab> slabs_;
   int64_t copies_ ABSL_GUARDED_BY(mutex_) = 0;
   bool pausing_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<bool> warned_ = false;

@@ -11,7 +11,8 @@
 namespace kvloft {
 namespace {
 
-// As CudaContext::Check, but an error that the request may have caused says `advice`.
+// Works like CudaContext::Check, but an error that the request may have caused becomes
+// InvalidArgument with `advice`.
 absl::Status CheckRequest(CudaContext& context, CUresult result, absl::string_view what,
                           absl::string_view advice) {
   absl::Status status = context.Check(result, what);
@@ -77,7 +78,7 @@ absl::Status VmmMapping::Append(int descriptor, uint64_t size_bytes) {
   const CUdeviceptr begin = ends_.empty() ? begin_ : ends_.back();
   const CUresult mapped = driver_.mem_map(begin, size_bytes, 0, handle, 0);
   if (mapped == CUDA_SUCCESS) ends_.push_back(begin + size_bytes);
-  // From here on only the mapping holds the memory.
+  // After the release, only the mapping holds a reference to the memory.
   const CUresult released = driver_.mem_release(handle);
   KVLOFT_RETURN_IF_ERROR(
       CheckRequest(context_, mapped, "cuMemMap",

@@ -1,5 +1,6 @@
-// An engine's allocations from cuMemCreate, mapped side by side. Their memory stays allocated for
-// as long as this exists. For one thread, on which the context is current.
+// An engine's allocations from cuMemCreate, mapped into one contiguous range with CUDA's virtual
+// memory management (VMM) API. Their memory stays allocated while this object exists. Only one
+// thread may use it, and the context must be current there.
 #pragma once
 
 #include <cstdint>
@@ -15,14 +16,14 @@ namespace kvloft {
 
 class VmmMapping {
  public:
-  // The driver refuses a size that its allocation does not have.
+  // The driver rejects a size that differs from the real size of its allocation.
   static absl::StatusOr<std::unique_ptr<VmmMapping>> Create(CudaContext& context,
                                                             const VmmAllocations& allocations);
   VmmMapping(const VmmMapping&) = delete;
   VmmMapping& operator=(const VmmMapping&) = delete;
   ~VmmMapping();
 
-  // For a range that is not empty and lies within the allocations.
+  // The range must not be empty, and must lie within the allocations.
   DeviceRegion Region(uint64_t offset_bytes, uint64_t size_bytes) const;
 
  private:
@@ -34,7 +35,7 @@ class VmmMapping {
   const CudaDriver& driver_;
   const CUdeviceptr begin_;
   const uint64_t size_bytes_;
-  std::vector<CUdeviceptr> ends_;  // Of the allocations that are mapped.
+  std::vector<CUdeviceptr> ends_;  // The end address of each allocation that is mapped.
 };
 
 }  // namespace kvloft
