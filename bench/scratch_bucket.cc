@@ -152,8 +152,9 @@ absl::StatusOr<std::unique_ptr<SharedStorage>> CreateScratchBucket(const SharedO
   KVLOFT_ASSIGN_OR_RETURN(s3.region, FindRegion(""));
   KVLOFT_ASSIGN_OR_RETURN(S3Store store, OpenS3Store(s3));
   const auto http = std::make_shared<HttpClient>(FirstVariable({"AWS_CA_BUNDLE"}));
-  KVLOFT_ASSIGN_OR_RETURN(const CredentialsProvider source, FindKeySource("", s3.region, http));
-  KVLOFT_ASSIGN_OR_RETURN(FetchedKeys fetched, source.fetch());
+  KVLOFT_ASSIGN_OR_RETURN(const CredentialsProvider source,
+                          FindCredentialsProvider("", s3.region, http));
+  KVLOFT_ASSIGN_OR_RETURN(FetchedCredentials fetched, source.fetch());
   return std::make_unique<ScratchBucket>(std::move(s3), std::move(store.objects),
                                          std::move(fetched.keys));
 }

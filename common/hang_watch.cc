@@ -41,7 +41,7 @@ void BlockStopSignals() {
 
 }  // namespace
 
-bool RunUnlessItHangs(absl::AnyInvocable<void()> task, absl::Duration patience) {
+bool RunUnlessItHangs(absl::AnyInvocable<void()> task, absl::Duration timeout) {
   const auto outcome = std::make_shared<Outcome>();
   outcome->task = std::move(task);
   std::thread thread;
@@ -62,7 +62,7 @@ bool RunUnlessItHangs(absl::AnyInvocable<void()> task, absl::Duration patience) 
   {
     MutexLock lock(outcome->mutex);
     for (absl::Duration still, ran; !outcome->ended;) {
-      if (still >= patience) {
+      if (still >= timeout) {
         thread.detach();
         return false;
       }

@@ -6,9 +6,9 @@
 
 namespace kvloft {
 
-// Runs `task` on a thread of its own. False once that thread has not run at all for `patience`. The
+// Runs `task` on a thread of its own. False once that thread has not run at all for `timeout`. The
 // task then goes on by itself, so it must own all that it uses. Where no thread can be started,
 // the task runs on the caller's, unwatched.
-bool RunUnlessItHangs(absl::AnyInvocable<void()> task, absl::Duration patience);
+bool RunUnlessItHangs(absl::AnyInvocable<void()> task, absl::Duration timeout);
 
 }  // namespace kvloft

@@ -10,6 +10,50 @@
 namespace kvloft {
 
 enum class LockRank : uint8_t {
+  // The C++ client. Its locks and the daemon's are never held together.
+  kClientTransfer,
+  kClientConnection,
+  kClientAttachment,
+  kClientChannel,
+
+  // The locks of server/rpc and server/metrics, which may be held around calls on the cache.
+  kFrontEnd,
+
+  // These three are held while most of the cache is called.
+  kPendingAccesses,  // One tenant's, in LookupPath.
+  kTierSizes,
+  kRetentionChange,  // While the tiers are given new rules.
+
+  // The cache's tables: Attachments, Namespaces, LeaseTable and StorePath.
+  kCacheTable,
+  // One load, or one slice of a store.
+  kTransfer,
+  kStore,
+  kCascade,
+  kPromoter,
+  kLease,
+  kAttachment,
+  kTimedPins,
+  kPatrol,
+  kTierAdmission,
+  kTierGuard,
+  kRetention,
+
+  // Moving the pool to new files: it is unpinned from CUDA, and its pages are replaced.
+  kPoolUnpinning,
+  kCudaStartup,
+  kCuda,
+  kPoolPages,
+
+  // A tier that is still opening, around the tier itself.
+  kLateTier,
+  // A tier's own state: its drives, its peers, or its packs that are being read or written.
+  kTier,
+  // What a tier holds where: Arena, Catalog, PeerLocationCache, and a link to one peer.
+  kTierIndex,
+  // Whatever only queues work under its lock: a drive, a device, a pool of threads.
+  kQueue,
+
   // The default: no other lock is taken while one of these is held.
   kLeaf,
 };

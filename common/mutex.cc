@@ -7,9 +7,7 @@
 #include <cstddef>
 #include <cstdio>
 #include <cstdlib>
-#include <set>
 #include <span>
-#include <string>
 
 namespace kvloft {
 namespace {
@@ -29,22 +27,13 @@ thread_local size_t held_lock_count = 0;
 }  // namespace
 
 void Mutex::Lock(const char* file, int line) {
-  // BEGIN
-  for (size_t i = 0; i < held_lock_count; ++i) {
-    const HeldLock& last = held_locks[i];
-    if (last.rank < rank_) continue;
-    static auto* m = new std::mutex;
-    static auto* seen = new std::set<std::string>;
-    std::lock_guard g(*m);
-    std::string e = std::string(last.file) + ":" + std::to_string(last.line) + " " + file + ":" +
-                    std::to_string(line);
-    if (seen->insert(e).second)
-      if (FILE* f = fopen("/tmp/edges.log", "a")) {
-        fprintf(f, "%s\n", e.c_str());
-        fclose(f);
-      }
+  if (held_lock_count > 0 && held_locks[held_lock_count - 1].rank >= rank_) {
+    const HeldLock& last = held_locks[held_lock_count - 1];
+    // Not through the log, which has locks of its own.
+    std::fprintf(stderr, "lock order: %s:%d takes a lock while that of %s:%d is held\n", file, line,
+                 last.file, last.line);
+    std::abort();
   }
-  // END
   mutex_.lock();
   held_locks[held_lock_count++] = {this, rank_, file, line};
 }

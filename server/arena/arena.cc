@@ -51,7 +51,7 @@ Origin Pin::OriginForPool() const {
   return arena_->rules_->ToPool(chunk().origin);
 }
 
-void Pin::Inherit(const Origin& origin) const {
+void Pin::SetOrigin(const Origin& origin) const {
   MutexLock lock(arena_->mutex_);
   entry_->placement.chunk.origin = origin;
 }
@@ -96,7 +96,7 @@ void Arena::SetRules(const RetentionRules& rules) {
   if (rules.places != nullptr && place == nullptr) return;
   // The folder may have been purged elsewhere since the list last saw it. The arena then waits for
   // a list that has those purges.
-  if (place != nullptr && !met_ && !place->purges->NewsIn(*place_.purges).empty()) return;
+  if (place != nullptr && !met_ && !place->purges->NewPurgesIn(*place_.purges).empty()) return;
   auto own =
       std::make_shared<const RetentionRules>(place != nullptr ? rules.For(place->purges) : rules);
   MutexLock lock(mutex_);
@@ -170,7 +170,7 @@ void Arena::TryPinBatch(absl::Span<const ChunkId> ids, std::vector<Pin>& pins) {
   });
 }
 
-void Arena::NoteLoad(absl::Span<const Pin> pins, uint32_t request) {
+void Arena::RecordLoad(absl::Span<const Pin> pins, uint32_t request) {
   MutexLock lock(mutex_);
   for (const Pin& pin : pins) {
     if (!pin) continue;
@@ -187,7 +187,7 @@ void Arena::Touch(absl::Span<const ChunkId> chain, const Access& use, Segment se
     TenantState& tenant_state = tenants_.Of(*entry);
     tenant_state.eviction_order->Touch(*entry, use, entry->placement.chunk.position);
     if (!tenant_state.probation.Contains(*entry)) return;
-    segment == Segment::kProven ? EndProbation(*entry) : tenant_state.probation.MarkUsed(*entry);
+    segment == Segment::kProtected ? EndProbation(*entry) : tenant_state.probation.MarkUsed(*entry);
   });
 }
 
@@ -267,7 +267,7 @@ ListCursor Arena::List(uint64_t cursor, std::vector<ChunkId>& ids) const {
   return end < index_.end_number() ? ListCursor(end) : std::nullopt;
 }
 
-ListCursor Arena::Announce(uint64_t cursor, Change change) const {
+ListCursor Arena::ReplayToObserver(uint64_t cursor, Change change) const {
   MutexLock lock(mutex_);
   if (!observer_) return std::nullopt;
   const uint64_t end = std::min<uint64_t>(cursor + kEntriesListedAtOnce, index_.end_number());
@@ -363,7 +363,7 @@ bool Arena::EvictToFit(TenantState& requester, uint64_t pages, Segment segment) 
 // half of what the tenant can reach: its quota, less what only evicting smaller tenants would give
 // it.
 bool Arena::OverProbationShare(TenantState& requester, uint64_t pages, Segment segment) {
-  if (segment != Segment::kOnProbation) return false;
+  if (segment != Segment::kProbation) return false;
   const TenantState& victim = tenants_.VictimTenant(requester);
   const uint64_t reachable_pages =
       requester.pages + FreePages() + (victim.pages - std::min(victim.pages, requester.pages)) / 2;
@@ -398,7 +398,7 @@ void Arena::AssignSpace(ArenaEntry& entry, Segment segment, std::optional<uint32
   TenantState& tenant_state = tenants_.Of(entry);
   tenant_state.pages += entry.size;
   tenant_state.pinned_pages += entry.size;
-  if (segment == Segment::kOnProbation) {
+  if (segment == Segment::kProbation) {
     tenant_state.probation.MarkUsed(entry);
     tenant_state.probation_pages += entry.size;
   }

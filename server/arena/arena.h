@@ -80,7 +80,7 @@ class Pin {
 
   // Gives a promoted chunk the origin of the copy that it was filled from. Call it before Seal. The
   // origin's tenant must be the same.
-  void Inherit(const Origin& origin) const;
+  void SetOrigin(const Origin& origin) const;
 
   bool sealed() const { return entry_->sealed; }
   // Whoever filled the chunk calls this once, before the chunk's records are written.
@@ -108,7 +108,7 @@ class Pin {
 // As in segmented LRU, a promoted chunk is on probation until it proves useful in the pool. Chunks
 // on probation evict others only until they fill half of the space that their tenant can get. After
 // that they evict each other, so a scan cannot flush the pool.
-enum class Segment { kProven, kOnProbation };
+enum class Segment { kProtected, kProbation };
 
 enum class AllocError : uint8_t {
   kFull,       // The rest is pinned, or belongs to tenants that have used less of their quotas.
@@ -154,14 +154,14 @@ class Arena {
   std::vector<Pin> TryPinAll(absl::Span<const ChunkId> ids);
   // Records that a request has loaded these chunks. A second request ends a chunk's probation.
   // `request` must not be 0. Empty pins are skipped.
-  void NoteLoad(absl::Span<const Pin> pins, uint32_t request);
-  // Marks a chain, given head first, as just used. Segment::kProven also ends its probation.
+  void RecordLoad(absl::Span<const Pin> pins, uint32_t request);
+  // Marks a chain, given head first, as just used. Segment::kProtected also ends its probation.
   void Touch(absl::Span<const ChunkId> chain, const Access& use,
-             Segment segment = Segment::kOnProbation);
+             Segment segment = Segment::kProbation);
 
   // Evicts as needed. If that cannot free enough, it returns an empty Pin and sets `error`. `zone`
   // is a hint for where to put the chunk, and does not affect which chunks are evicted.
-  Pin Allocate(const ChunkInfo& chunk, Segment segment = Segment::kProven,
+  Pin Allocate(const ChunkInfo& chunk, Segment segment = Segment::kProtected,
                AllocError* error = nullptr, std::optional<uint32_t> zone = std::nullopt);
   // Makes the chunk visible. All of its pages must have been written. Returns false if another
   // writer has published the id meanwhile, or if the chunk is no longer live. Its space is then
@@ -176,7 +176,7 @@ class Arena {
   // Appends the next few published chunks to `ids`.
   ListCursor List(uint64_t cursor, std::vector<ChunkId>& ids) const;
   // Reports the next few chunks to the observer, for an arena that joins or leaves a running tier.
-  ListCursor Announce(uint64_t cursor, Change change) const;
+  ListCursor ReplayToObserver(uint64_t cursor, Change change) const;
 
   std::vector<PageRange> Holes() const;
   ArenaUsage Usage() const;
@@ -243,7 +243,7 @@ class Arena {
   const RetireSlot retire_slot_;
   std::atomic<bool> met_ = false;
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kTierIndex};
   std::shared_ptr<const RetentionRules> rules_ ABSL_GUARDED_BY(mutex_);
   // An entry lives while it is published or pinned.
   EntryIndex index_ ABSL_GUARDED_BY(mutex_);

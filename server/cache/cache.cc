@@ -19,8 +19,8 @@ namespace kvloft {
 namespace {
 
 constexpr absl::Duration kProbePoll = absl::Milliseconds(1);
-// A drive that hangs must not make a greeting miss its deadline.
-constexpr absl::Duration kGreetingTimeout = absl::Milliseconds(500);
+// A drive that hangs must not make a heartbeat miss its deadline.
+constexpr absl::Duration kHeartbeatTimeout = absl::Milliseconds(500);
 
 TransferResult LeaseEnded() { return {.count = 0, .reason = "lease_ended"}; }
 
@@ -86,8 +86,8 @@ struct Cache::Impl {
   }
 
   // Takes in what the tiers have found, and waits until the pool and the drives remember it.
-  void AwaitStoredPlaces(absl::AnyInvocable<bool()>& give_up) {
-    for (retention.Tick(); retention.StoringPlaces() && !give_up(); retention.Tick()) {
+  void AwaitStoredPlaces(absl::AnyInvocable<bool()>& cancelled) {
+    for (retention.Tick(); retention.StoringPlaces() && !cancelled(); retention.Tick()) {
       absl::SleepFor(kProbePoll);
     }
   }
@@ -144,11 +144,11 @@ absl::StatusOr<UniqueFd> Cache::OpenFence(AttachmentId attachment, absl::string_
   return found->OpenFence();
 }
 
-void Cache::NoteError(AttachmentId attachment, const absl::Status& error,
-                      absl::string_view tenant) {
+void Cache::RecordError(AttachmentId attachment, const absl::Status& error,
+                        absl::string_view tenant) {
   if (error.ok()) return;
   if (const auto found = impl_->attachments.Find(attachment, tenant); found.ok()) {
-    (*found)->NoteError(error);
+    (*found)->RecordError(error);
   }
 }
 
@@ -157,7 +157,7 @@ absl::Status Cache::ReportAudits(const AuditReport& report) {
                           impl_->FindAttachment(report.attachment, report.tenant));
   KVLOFT_ASSIGN_OR_RETURN(const auto space,
                           impl_->FindNamespace(report.namespace_id, report.tenant));
-  KVLOFT_ASSIGN_OR_RETURN(std::optional<std::string> news, owner->NoteAudits(*space, report));
+  KVLOFT_ASSIGN_OR_RETURN(std::optional<std::string> news, owner->RecordAudits(*space, report));
   impl_->audits_passed += report.passed;
   impl_->audits_failed += report.failed;
   // The caller may be an RPC thread, which must not wait for the log.
@@ -167,7 +167,7 @@ absl::Status Cache::ReportAudits(const AuditReport& report) {
 
 absl::StatusOr<NamespaceId> Cache::OpenNamespace(NamespaceSpec spec) {
   KVLOFT_RETURN_IF_ERROR(impl_->CheckServing());
-  impl_->retention.NoteName(spec.name);
+  impl_->retention.RecordName(spec.name);
   return impl_->namespaces.Open(std::move(spec));
 }
 
@@ -184,7 +184,7 @@ absl::StatusOr<MemoryId> Cache::RegisterMemory(AttachmentId attachment, Namespac
         Registration::Create(std::move(space), std::move(memory), layouts, std::move(pieces)));
     return owner->Register(std::move(registration));
   }();
-  NoteError(attachment, id.status(), tenant);
+  RecordError(attachment, id.status(), tenant);
   return id;
 }
 
@@ -224,7 +224,7 @@ void Cache::Load(LoadParams params, TransferDone done) {
     status = impl_->loads.Start(*std::move(blocks), params.others, params.lease, std::move(lease),
                                 {params.timeout, params.progress_timeout}, done);
   }
-  NoteError(attachment, status, tenant);
+  RecordError(attachment, status, tenant);
   if (!status.ok()) done(status);
 }
 
@@ -235,7 +235,7 @@ void Cache::Store(StoreParams params, TransferDone done) {
   auto blocks = impl_->Blocks(std::move(params.transfer));
   const absl::Status status =
       blocks.ok() ? impl_->stores.Start(*std::move(blocks), params, done) : blocks.status();
-  NoteError(attachment, status, tenant);
+  RecordError(attachment, status, tenant);
   if (!status.ok()) done(status);
 }
 
@@ -248,7 +248,7 @@ absl::StatusOr<uint64_t> Cache::InlineChunkBytes(NamespaceId namespace_id,
 absl::StatusOr<Generation> Cache::InlineGeneration(NamespaceId namespace_id,
                                                    absl::string_view tenant) {
   KVLOFT_ASSIGN_OR_RETURN(const auto space, impl_->FindPlainNamespace(namespace_id, tenant));
-  return impl_->retention.Stamp(space->tenant_tag(), space->name_tag()).generation;
+  return impl_->retention.NewOrigin(space->tenant_tag(), space->name_tag()).generation;
 }
 
 void Cache::LoadInline(LeaseId lease, uint32_t start, Bytes chunks, absl::Duration timeout,
@@ -277,20 +277,20 @@ void Cache::StoreInline(NamespaceId namespace_id, const std::vector<Key>& keys, 
   if (!status.ok()) done(status);
 }
 
-bool Cache::Drain(absl::AnyInvocable<bool()> give_up) {
+bool Cache::Drain(absl::AnyInvocable<bool()> cancelled) {
   InflightTracker& undrained = impl_->stores.undrained();
   // Wait twice. A later store of the same chain may have queued an earlier store's chunks, which
   // then belong to work above the first watermark.
   for (int round = 0; round < 2; ++round) {
     const uint64_t mark = undrained.Watermark();
     while (!undrained.WaitFor(mark, kTickInterval)) {
-      if (give_up()) return false;
+      if (cancelled()) return false;
     }
   }
   return true;
 }
 
-absl::Status Cache::Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up,
+absl::Status Cache::Purge(PurgeScope scope, absl::AnyInvocable<bool()> cancelled,
                           absl::string_view caller) {
   KVLOFT_RETURN_IF_ERROR(impl_->CheckServing());
   Retention& retention = impl_->retention;
@@ -298,35 +298,36 @@ absl::Status Cache::Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up,
   impl_->leases.EndPurged();
   do {
     Tick();
-  } while (!retention.Await(purge, kTickInterval) && !give_up());
+  } while (!retention.Await(purge, kTickInterval) && !cancelled());
   retention.Tick();  // So that the log has what was removed.
   KVLOFT_RETURN_IF_ERROR(retention.Outcome(purge));
   // A drive that is taken out next must not be remembered as waiting for this purge.
-  impl_->AwaitStoredPlaces(give_up);
+  impl_->AwaitStoredPlaces(cancelled);
   return absl::OkStatus();
 }
 
 NameTag Cache::TagForPurge(absl::string_view name) {
-  impl_->retention.NoteName(name);
+  impl_->retention.RecordName(name);
   return TagOf(name);
 }
 
-absl::Status Cache::Retire(const std::string& location, absl::AnyInvocable<bool()> give_up) {
+absl::Status Cache::Retire(const std::string& location, absl::AnyInvocable<bool()> cancelled) {
   KVLOFT_RETURN_IF_ERROR(impl_->CheckServing());
   KVLOFT_RETURN_IF_ERROR(impl_->retention.Retire(location));
-  impl_->AwaitStoredPlaces(give_up);
+  impl_->AwaitStoredPlaces(cancelled);
   return absl::OkStatus();
 }
 
-std::shared_ptr<const PlaceList> Cache::HearPeer(const PeerPurges& told, absl::string_view peer) {
-  std::shared_ptr<const PlaceList> places = impl_->retention.Hear(told, peer);
+std::shared_ptr<const PlaceList> Cache::MergePeerPurges(const PeerPurges& told,
+                                                        absl::string_view peer) {
+  std::shared_ptr<const PlaceList> places = impl_->retention.MergeFromPeer(told, peer);
   if (told.owed == nullptr && told.groups == nullptr) return places;
   // Once the peer has this answer, it reports its purge as done here and lists this daemon as met.
   // Both must be stored first, so that a restart forgets neither.
-  absl::AnyInvocable<bool()> give_up = [waited = absl::ZeroDuration()]() mutable {
-    return (waited += kProbePoll) > kGreetingTimeout;
+  absl::AnyInvocable<bool()> cancelled = [waited = absl::ZeroDuration()]() mutable {
+    return (waited += kProbePoll) > kHeartbeatTimeout;
   };
-  impl_->AwaitStoredPlaces(give_up);
+  impl_->AwaitStoredPlaces(cancelled);
   return places;
 }
 
@@ -361,16 +362,16 @@ absl::StatusOr<std::vector<ChunkEvent>> Cache::Locate(NamespaceId namespace_id,
   return impl_->events.Locate(*space, keys);
 }
 
-std::vector<std::optional<absl::Status>> Cache::ProbeTiers(absl::AnyInvocable<bool()> give_up) {
+std::vector<std::optional<absl::Status>> Cache::ProbeTiers(absl::AnyInvocable<bool()> cancelled) {
   std::vector<std::optional<absl::Status>> outcomes;
   TierStack& tiers = impl_->tiers;
   for (Level level = 1; level < tiers.end_level(); ++level) tiers.guard(level).StartFirstProbe();
   for (Level level = 1; level < tiers.end_level(); ++level) {
     const TierGuard& guard = tiers.guard(level);
-    while (!guard.FirstProbeOutcome() && !give_up()) absl::SleepFor(kProbePoll);
+    while (!guard.FirstProbeOutcome() && !cancelled()) absl::SleepFor(kProbePoll);
     outcomes.push_back(guard.FirstProbeOutcome());
   }
-  impl_->AwaitStoredPlaces(give_up);
+  impl_->AwaitStoredPlaces(cancelled);
   return outcomes;
 }
 

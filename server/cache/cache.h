@@ -61,7 +61,8 @@ class Cache {
   // The attachment's fence page, which it must open before a transfer. Not for an RPC thread.
   absl::StatusOr<UniqueFd> OpenFence(AttachmentId attachment, absl::string_view tenant = "");
   // Shows `error` in the attachment's status. The cache records the errors that it returns itself.
-  void NoteError(AttachmentId attachment, const absl::Status& error, absl::string_view tenant = "");
+  void RecordError(AttachmentId attachment, const absl::Status& error,
+                   absl::string_view tenant = "");
   // Counts the audits, and logs and shows that the engine has stopped using the namespace.
   absl::Status ReportAudits(const AuditReport& report);
 
@@ -100,24 +101,24 @@ class Cache {
                    absl::Duration keep = {}, std::optional<Generation> generation = std::nullopt);
 
   // Waits until every store acknowledged before the call has been written to, or dropped by, every
-  // tier. Asks `give_up` about once a tick, and returns false if it says so. Not for an RPC thread
-  // that others share.
-  bool Drain(absl::AnyInvocable<bool()> give_up);
+  // tier. Asks `cancelled` about once a tick, and returns false if it says so. Not for an RPC
+  // thread that others share.
+  bool Drain(absl::AnyInvocable<bool()> cancelled);
 
   // Ends the scope's chunks, leases and transfers at once, and waits until every tier has erased
-  // the bytes, has failed to, or `give_up` says so. Aborted names the tiers that have not, which go
-  // on trying, and the storage that is away. ResourceExhausted if a ledger is at its limit, and
+  // the bytes, has failed to, or `cancelled` says so. Aborted names the tiers that have not, which
+  // go on trying, and the storage that is away. ResourceExhausted if a ledger is at its limit, and
   // then nothing is purged. `caller` is for the log. Not for an RPC thread that others share.
-  absl::Status Purge(PurgeScope scope, absl::AnyInvocable<bool()> give_up,
+  absl::Status Purge(PurgeScope scope, absl::AnyInvocable<bool()> cancelled,
                      absl::string_view caller = "");
   // The tag of a tenant's or a namespace's name, which the log then knows by that name.
   NameTag TagForPurge(absl::string_view name);
   // Stops purges from waiting for the absent storage or peer that was last seen at a path, URL or
   // address. Not for an RPC thread that others share.
-  absl::Status Retire(const std::string& location, absl::AnyInvocable<bool()> give_up);
-  // Merges the purges that a peer has sent in its greeting. Returns the list of places, whose
+  absl::Status Retire(const std::string& location, absl::AnyInvocable<bool()> cancelled);
+  // Merges the purges that a peer has sent in its heartbeat. Returns the list of places, whose
   // PeerGroups are the answer. `peer` is for the log. Not for an RPC thread.
-  std::shared_ptr<const PlaceList> HearPeer(const PeerPurges& told, absl::string_view peer);
+  std::shared_ptr<const PlaceList> MergePeerPurges(const PeerPurges& told, absl::string_view peer);
 
   // For other daemons, whatever the tenant. See peer_reads.h.
   std::optional<Origin> FindForPeer(const ChunkId& id);
@@ -129,10 +130,10 @@ class Cache {
                                                  absl::Span<const Key> keys,
                                                  absl::string_view tenant = "");
 
-  // Has every tier make a round trip, and waits until all have or `give_up` says so. Returns each
+  // Has every tier make a round trip, and waits until all have or `cancelled` says so. Returns each
   // tier's outcome, which is nothing if it has not answered. The daemon serves without a tier that
   // fails.
-  std::vector<std::optional<absl::Status>> ProbeTiers(absl::AnyInvocable<bool()> give_up);
+  std::vector<std::optional<absl::Status>> ProbeTiers(absl::AnyInvocable<bool()> cancelled);
   // Whether some tier has not ended a call, which the destructor would wait for.
   bool TierIsBusy() const;
 

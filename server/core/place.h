@@ -26,7 +26,7 @@ enum class PlaceKind : uint8_t {
   kPool = 0,
   kDrive = 1,
   kSharedTier = 2,
-  // Daemons that have greeted each other. It holds no chunks, and its ledger is the one by which
+  // Daemons that have exchanged heartbeats. It holds no chunks, and its ledger is the one by which
   // they state a chunk's origin to each other.
   kPeerGroup = 3,
   // One address of a peer, while that has yet to be told of a purge.

@@ -66,11 +66,13 @@ LedgerPtr MergedWith(const LedgerPtr& ledger, const PurgeLedger& other) {
   return merged->Merge(other) ? merged : ledger;
 }
 
-std::vector<PurgeRecord> AllOf(const PurgeLedger& ledger) { return PurgeLedger().NewsIn(ledger); }
+std::vector<PurgeRecord> AllOf(const PurgeLedger& ledger) {
+  return PurgeLedger().NewPurgesIn(ledger);
+}
 
 void AppendNews(const PurgeLedger& known, const PurgeLedger& found,
                 std::vector<PurgeRecord>& news) {
-  std::ranges::copy(known.NewsIn(found), std::back_inserter(news));
+  std::ranges::copy(known.NewPurgesIn(found), std::back_inserter(news));
 }
 
 // Every purge reaches all groups that have met, so the one with the most purges is the oldest.
@@ -224,12 +226,12 @@ void PlaceList::Meet(const PlaceReport& report) {
     Learn(other, *LedgerPtr(Find(id)->purges));
   }
   Learn(id, *report.purges);
-  SettleDebts(id, report.location);
+  ApplyOwedPurges(id, report.location);
   Describe(id, report);
   Tidy();
 }
 
-void PlaceList::Hear(const PeerPurges& told) {
+void PlaceList::MergeFromPeer(const PeerPurges& told) {
   if (told.owed != nullptr) TakeOwed(*told.owed, told.groups.get());
   if (told.groups != nullptr) Merge(told.groups->PeerGroups());
   if (told.ledger != nullptr) {
@@ -241,7 +243,7 @@ void PlaceList::Hear(const PeerPurges& told) {
       for (Place& place : places_) {
         if (place.kind == PlaceKind::kPeerGroup && place.purges == known) place.purges = merged;
       }
-      AddToAll(known->NewsIn(*told.ledger));
+      AddToAll(known->NewPurgesIn(*told.ledger));
     }
   }
   Tidy();
@@ -266,7 +268,7 @@ void PlaceList::TakeOwed(const PurgeLedger& owed, const PlaceList* groups) {
 }
 
 void PlaceList::EnsurePeerGroup() {
-  if (PeerLedger() == nullptr) Hear({.ledger = std::make_shared<PurgeLedger>()});
+  if (PeerLedger() == nullptr) MergeFromPeer({.ledger = std::make_shared<PurgeLedger>()});
 }
 
 void PlaceList::RecordPeers(absl::FunctionRef<bool(const Place& drive)> is_in_use) {
@@ -334,7 +336,7 @@ void PlaceList::Await(PlaceKind kind, const std::string& location) {
   ShareEqualLedgers();
 }
 
-void PlaceList::PassDebt(PlaceId awaited, PlaceKind kind, const std::string& location) {
+void PlaceList::CopyOwedPurges(PlaceId awaited, PlaceKind kind, const std::string& location) {
   Await(kind, location);
   LedgerPtr& owed = Edit(AwaitedId(location))->purges;
   owed = With(owed, AllOf(*Find(awaited)->purges));
@@ -352,7 +354,7 @@ void PlaceList::Retire(PlaceId id) {
   place->retired = true;
 }
 
-void PlaceList::NoteErased(PlaceId id, uint64_t version) {
+void PlaceList::RecordErased(PlaceId id, uint64_t version) {
   if (Place* const place = Edit(id)) {
     place->erased_version = std::max(place->erased_version, version);
   }
@@ -418,13 +420,13 @@ LedgerPtr PlaceList::FirstLedgerOf(const PlaceReport& report) const {
 // Merges the ledger that a listed place has in its storage, and spreads the purges that are new.
 void PlaceList::Learn(PlaceId id, const PurgeLedger& purges) {
   LedgerPtr& known = Edit(id)->purges;
-  const std::vector<PurgeRecord> news = known->NewsIn(purges);
+  const std::vector<PurgeRecord> news = known->NewPurgesIn(purges);
   known = MergedWith(known, purges);
   AddToAll(news);
 }
 
 // Gives a place the purges that have waited at its location.
-void PlaceList::SettleDebts(PlaceId id, const std::string& location) {
+void PlaceList::ApplyOwedPurges(PlaceId id, const std::string& location) {
   const Place* const awaited = FindAwaited(location);
   if (awaited == nullptr) return;
   // After a shared tier has been retired, what turns up there may be another fleet's. The same tier

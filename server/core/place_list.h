@@ -38,8 +38,8 @@
 
 namespace kvloft {
 
-// What one daemon tells another in a greeting, the call that peers exchange every second. Any part
-// may be null.
+// What one daemon tells another in a heartbeat, the Greet call that peers exchange every second.
+// Any part may be null.
 struct PeerPurges {
   std::shared_ptr<const PlaceList> groups;
   // A daemon of the first release knows no groups, and tells its one ledger.
@@ -73,8 +73,8 @@ class PlaceList {
   bool IsRetired(absl::string_view location) const;
 
   // All that other daemons are told: the groups, the shared tiers by which two daemons may have met
-  // before they first greet, and the drives that have missed a first greeting. Tiers and drives
-  // come retired and without a location, so that no purge of the listener waits for them.
+  // before their first heartbeat, and the drives that have missed a first heartbeat. Tiers and
+  // drives come retired and without a location, so that no purge of the listener waits for them.
   PlaceList PeerGroups() const;
   // The ledger by which origins are stated between peers. Null before any peer has been met.
   std::shared_ptr<const PurgeLedger> PeerLedger() const;
@@ -83,7 +83,7 @@ class PlaceList {
   void Merge(const PlaceList& other);
   // Adds or updates a place whose storage has been read. The list in its report is for Merge.
   void Meet(const PlaceReport& report);
-  void Hear(const PeerPurges& told);
+  void MergeFromPeer(const PeerPurges& told);
   // Begins a group of peers, unless it has one.
   void EnsurePeerGroup();
   // Once the daemon has met peers, gives each drive its PeerRecord.
@@ -100,10 +100,10 @@ class PlaceList {
   // From now on, each purge is also owed to whatever turns up at this location.
   void Await(PlaceKind kind, const std::string& location);
   // Makes the purges that are owed to `awaited`, such as a DNS name, owed to `location` too.
-  void PassDebt(PlaceId awaited, PlaceKind kind, const std::string& location);
+  void CopyOwedPurges(PlaceId awaited, PlaceKind kind, const std::string& location);
   void Forget(PlaceId id);
   void Retire(PlaceId id);
-  void NoteErased(PlaceId id, uint64_t version);
+  void RecordErased(PlaceId id, uint64_t version);
 
   friend bool operator==(const PlaceList& a, const PlaceList& b);
 
@@ -115,7 +115,7 @@ class PlaceList {
   std::shared_ptr<const PurgeLedger> FirstLedgerOf(const PlaceReport& report) const;
   void TakeOwed(const PurgeLedger& owed, const PlaceList* groups);
   void Learn(PlaceId id, const PurgeLedger& purges);
-  void SettleDebts(PlaceId id, const std::string& location);
+  void ApplyOwedPurges(PlaceId id, const std::string& location);
   void Describe(PlaceId id, const PlaceReport& report);
   void Tidy();
   void ShareEqualLedgers();

@@ -108,7 +108,7 @@ bool PurgeLedger::Has(const PurgeRecord& purge) const {
   return has_in(era_) || (era_ > 0 && has_in(era_ - 1));
 }
 
-std::vector<PurgeRecord> PurgeLedger::NewsIn(const PurgeLedger& other) const {
+std::vector<PurgeRecord> PurgeLedger::NewPurgesIn(const PurgeLedger& other) const {
   std::vector<PurgeRecord> news;
   if (*this == other) return news;
   bool era_is_explained = other.era_ <= era_;

@@ -62,7 +62,7 @@ class PurgeLedger {
   absl::Status CheckRoomFor(const PurgeRecord& purge) const;
   bool Has(const PurgeRecord& purge) const;
   // The purges that `other` has and this one lacks.
-  std::vector<PurgeRecord> NewsIn(const PurgeLedger& other) const;
+  std::vector<PurgeRecord> NewPurgesIn(const PurgeLedger& other) const;
   // Adds those that it lacks. They may come from any place's ledger.
   void Add(absl::Span<const PurgeRecord> purges);
   // Merges another reading of the same place's ledger. False if `other` had nothing new.

@@ -27,7 +27,7 @@ bool RetentionRules::Expires() const {
          std::ranges::any_of(tenants, [&](const auto& tenant) { return expires(tenant.second); });
 }
 
-Origin RetentionRules::Stamp(NameTag tenant, NameTag name) const {
+Origin RetentionRules::NewOrigin(NameTag tenant, NameTag name) const {
   const int64_t seconds = ttl_clock != nullptr ? absl::ToUnixSeconds(ttl_clock->Now()) : 0;
   return {tenant, name, purges->GenerationOf(tenant, name),
           static_cast<uint32_t>(std::clamp<int64_t>(seconds, 0, UINT32_MAX))};

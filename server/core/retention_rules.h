@@ -30,7 +30,7 @@ struct RetentionRules {
   bool Expires() const;
 
   // The origin of a chunk that is stored now.
-  Origin Stamp(NameTag tenant, NameTag name) const;
+  Origin NewOrigin(NameTag tenant, NameTag name) const;
   // Until the chunk expires, which may be never.
   absl::Duration LifeLeft(const Origin& origin) const;
   Liveness Judge(const Origin& origin) const;

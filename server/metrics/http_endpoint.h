@@ -45,7 +45,7 @@ class HttpEndpoint {
   static int OnRequest(mg_connection* connection);
   Response Respond(const std::string& path);
 
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kFrontEnd};
   ReadStats read_stats_ ABSL_GUARDED_BY(mutex_);
   // These are not under `mutex_`, so that a slow /metrics does not delay a probe.
   std::atomic<bool> ready_ = false;

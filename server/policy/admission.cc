@@ -73,7 +73,7 @@ Admission::Verdict Admission::Judge(const Offer& offer, absl::Time now) {
   return verdict;
 }
 
-void Admission::NoteLookup(const Lookup& lookup) {
+void Admission::RecordLookup(const Lookup& lookup) {
   Scope& scope = ScopeOf(lookup.scope);
   scope.lookups += lookup.new_request;
   const auto above = scope.has_declined ? lookup.above : absl::Span<const Chunk>();
@@ -97,7 +97,7 @@ void Admission::NoteLookup(const Lookup& lookup) {
   }
 }
 
-void Admission::NoteReadElsewhere(uint64_t size_bytes) {
+void Admission::RecordReadElsewhere(uint64_t size_bytes) {
   // Scopes at the maximum credit, which idle ones soon reach, get no share.
   const double min_debt_bytes = -static_cast<double>(options_.capacity_bytes);
   double recipients = 0;

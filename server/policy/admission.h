@@ -76,10 +76,10 @@ class Admission {
   Verdict Judge(const Offer& offer, absl::Time now);
   // Credits the scope for the chunks that are reused. Each counts once, however often it is looked
   // up.
-  void NoteLookup(const Lookup& lookup);
+  void RecordLookup(const Lookup& lookup);
   // Records that other daemons have read this much of what this one wrote. The scope is not known,
   // so all scopes share the credit.
-  void NoteReadElsewhere(uint64_t size_bytes);
+  void RecordReadElsewhere(uint64_t size_bytes);
   // Replaces the two sizes of AdmissionOptions.
   void SetSizes(uint64_t capacity_bytes, uint64_t above_bytes) {
     options_.capacity_bytes = capacity_bytes;

@@ -35,7 +35,7 @@ TEST(Checksum, IgnoresHowTheBytesAreSplitButNotWhoseTheyAre) {
 
 class ArenaTest : public testing::Test {
  protected:
-  bool Add(int number, Segment standing = Segment::kProven) {
+  bool Add(int number, Segment standing = Segment::kProtected) {
     const Pin pin = arena_.Allocate(TestChunk(number), standing);
     if (pin) pin.Seal(0);
     return pin && arena_.Publish(pin);
@@ -113,7 +113,7 @@ TEST_F(ArenaTest, KeepsAllOfABatchButWhatIsAbsentOrPurged) {
 
 TEST_F(ArenaTest, ChunksOnProbationDisplaceAtMostHalfOfTheOthers) {
   for (const int number : {0, 1, 2, 3}) ASSERT_TRUE(Add(number));
-  for (int number = 10; number < 20; ++number) ASSERT_TRUE(Add(number, Segment::kOnProbation));
+  for (int number = 10; number < 20; ++number) ASSERT_TRUE(Add(number, Segment::kProbation));
   EXPECT_THAT(Held(), ElementsAre(2, 3, 18, 19));
 }
 

@@ -40,11 +40,11 @@ bool Applies(const PlaceList& list, PlaceId id, const PurgeRecord& purge) {
   return list.Find(id)->purges->Has(purge);
 }
 
-// One greeting, with its answer.
+// One heartbeat, with its answer.
 void Greet(PlaceList& caller, PlaceList& callee) {
-  callee.Hear({.groups = std::make_shared<PlaceList>(caller.PeerGroups())});
+  callee.MergeFromPeer({.groups = std::make_shared<PlaceList>(caller.PeerGroups())});
   callee.EnsurePeerGroup();
-  caller.Hear({.groups = std::make_shared<PlaceList>(callee.PeerGroups())});
+  caller.MergeFromPeer({.groups = std::make_shared<PlaceList>(callee.PeerGroups())});
 }
 
 TEST(PlaceList, WhatTwoPlacesKnewBeforeTheyMetDoesNotPassBetweenThem) {
@@ -196,12 +196,12 @@ TEST(PlaceList, StaysBoundedAndKeepsTheOldestGroup) {
 TEST(PlaceList, AChunkIsLiveWhereItGoesOnlyIfItWasWhereItComesFrom) {
   const RetentionRules pool{.purges = LedgerWith({kOfAlice})};
   const RetentionRules tier = pool.For(LedgerWith({{kOfAlice.scope, 5}, kOfBob}));
-  const Origin stored = pool.Stamp(1, 7);
+  const Origin stored = pool.NewOrigin(1, 7);
   EXPECT_FALSE(tier.Live(stored));
   EXPECT_TRUE(tier.Live(tier.FromPool(stored)));
   EXPECT_EQ(tier.ToPool(tier.FromPool(stored)), stored);
-  EXPECT_FALSE(tier.Live(tier.FromPool(RetentionRules().Stamp(1, 7))));
-  EXPECT_FALSE(pool.Live(tier.ToPool(RetentionRules().Stamp(3, 7))));
+  EXPECT_FALSE(tier.Live(tier.FromPool(RetentionRules().NewOrigin(1, 7))));
+  EXPECT_FALSE(pool.Live(tier.ToPool(RetentionRules().NewOrigin(3, 7))));
 }
 
 PlaceList GoldenList() {
@@ -212,7 +212,7 @@ PlaceList GoldenList() {
   list.Meet(ReportOf(kTierId));
   list.Await(PlaceKind::kPeer, "192.0.2.1:7464");
   list.AddToAll({kOfBob});
-  list.NoteErased(kDriveId, 2);
+  list.RecordErased(kDriveId, 2);
   list.Retire(kTierId);
   return list;
 }

@@ -156,10 +156,10 @@ TEST(PurgeLedger, APurgeIsTheSameInLedgersOfDifferentEras) {
   AddPurge(later, {.name = kQwen}, 2);
   PurgeLedger first;
   const Origin llama = StoredUnder(first, kBob, kLlama);
-  first.Add(before.NewsIn(later));
+  first.Add(before.NewPurgesIn(later));
   EXPECT_EQ(first.Judge(llama), Liveness::kLive);
   EXPECT_EQ(first.Judge(StoredUnder({}, kBob, kQwen)), Liveness::kPurged);
-  EXPECT_TRUE(later.Has(PurgeLedger().NewsIn(first).at(0)));
+  EXPECT_TRUE(later.Has(PurgeLedger().NewPurgesIn(first).at(0)));
 }
 
 // The file was written by format version 1 and must be read by every later one.

@@ -309,7 +309,9 @@ TEST(Purge, OneThatIsLearntFromAnotherDaemonHoldsToo) {
   secret.Put(Prompt(1, 4));
   node.Drain();
   secret.Lookup(Prompt(1, 4));
-  const auto tell = [&] { node.cache->HearPeer({elsewhere.cache->HearPeer({}, "")}, "elsewhere"); };
+  const auto tell = [&] {
+    node.cache->MergePeerPurges({elsewhere.cache->MergePeerPurges({}, "")}, "elsewhere");
+  };
   tell();
   ASSERT_OK(Purge(elsewhere));
   tell();
@@ -325,7 +327,7 @@ TEST(Purge, AtTheLedgersLimitItIsRefusedAndEndsNothing) {
   for (NameTag name = 1; name < PurgeLedger::kEntriesPerEra; ++name) purges.push_back({{0, name}});
   const auto earlier = std::make_shared<PurgeLedger>();
   earlier->Add(purges);
-  node.cache->HearPeer({.owed = earlier}, "elsewhere");
+  node.cache->MergePeerPurges({.owed = earlier}, "elsewhere");
   EXPECT_OK(Purge(node, {.name = TagOf("the last that fits")}));
   EXPECT_TRUE(Fails(Purge(node, {.name = TagOf("one more")}), absl::StatusCode::kResourceExhausted,
                     "nothing was purged"));

@@ -32,7 +32,8 @@ class AdmissionTest : public testing::Test {
     int written = 0;
     for (int i = 0; i < prompts; ++i) {
       const Chunks chunks = Prompt(++last_);
-      if (looks_up) admission_.NoteLookup({.scope = scope, .new_request = true, .others = chunks});
+      if (looks_up)
+        admission_.RecordLookup({.scope = scope, .new_request = true, .others = chunks});
       const size_t admitted = admission_.Judge({scope, last_, chunks}, kStart).admitted;
       EXPECT_THAT(admitted, testing::AnyOf(0U, kLength));
       written += admitted > 0;
@@ -76,22 +77,22 @@ TEST_F(AdmissionTest, OneScopesJunkLeavesAnothersWritesAlone) {
 
 TEST_F(AdmissionTest, ADeclinedPromptThatComesBackPaysFor64OthersOnce) {
   const Chunks declined = Declined();
-  admission_.NoteLookup({.others = declined});
+  admission_.RecordLookup({.others = declined});
   EXPECT_EQ(Junk(64), 64);
-  admission_.NoteLookup({.others = declined});
+  admission_.RecordLookup({.others = declined});
   EXPECT_LT(Junk(64), 4);
 }
 
 TEST_F(AdmissionTest, ReadsKeepItWritingButNotThoseOfOnePopularPrefix) {
   for (int round = 0; round < 40; ++round) {
     ASSERT_EQ(Junk(50), 50);
-    admission_.NoteLookup({.here = Prompt(last_)});
+    admission_.RecordLookup({.here = Prompt(last_)});
   }
   const Chunks popular = Prompt(last_);
   int written = 0;
   for (int round = 0; round < 40; ++round) {
     written = Junk(50);
-    admission_.NoteLookup({.here = popular});
+    admission_.RecordLookup({.here = popular});
   }
   EXPECT_LT(written, 4);
 }
@@ -99,7 +100,7 @@ TEST_F(AdmissionTest, ReadsKeepItWritingButNotThoseOfOnePopularPrefix) {
 TEST_F(AdmissionTest, WhatThePoolServesAgainIsWrittenAndOpensNothingElse) {
   const Chunks declined = Declined();
   const uint32_t request = last_;
-  admission_.NoteLookup({.above = absl::MakeConstSpan(declined).first(6)});
+  admission_.RecordLookup({.above = absl::MakeConstSpan(declined).first(6)});
   const Admission::Verdict verdict = admission_.Judge({0, request, declined}, kStart);
   EXPECT_EQ(verdict.admitted, 6U);
   EXPECT_EQ(verdict.unread, 0U) << "the rest has been counted before";
@@ -108,14 +109,14 @@ TEST_F(AdmissionTest, WhatThePoolServesAgainIsWrittenAndOpensNothingElse) {
 
 TEST_F(AdmissionTest, ReadsByOtherDaemonsCount) {
   Declined();
-  admission_.NoteReadElsewhere(kLength);
+  admission_.RecordReadElsewhere(kLength);
   EXPECT_EQ(Junk(64), 64);
 }
 
 TEST_F(AdmissionTest, ScopesShareWhatOtherDaemonsRead) {
   Junk(1000, 1);
   Junk(1000, 2);
-  admission_.NoteReadElsewhere(kLength);
+  admission_.RecordReadElsewhere(kLength);
   EXPECT_EQ(Junk(32, 1), 32);
   EXPECT_LT(Junk(32, 1), 4);
 }

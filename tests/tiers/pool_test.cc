@@ -12,7 +12,7 @@ constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
 
 Pin Fill(Pool& pool, const ChunkInfo& chunk) {
   Pin pin = pool.arena().Allocate(chunk);
-  EXPECT_OK(pool.Back(pin));
+  EXPECT_OK(pool.EnsureAllocated(pin));
   Scatter(BytesFor(chunk), pool.Pages(pin));
   pool.arena().Publish(pin);
   return pin;

@@ -184,7 +184,7 @@ struct Poller::Queue {
 
   Watchdog watchdog;
   grpc::CompletionQueue completions;
-  Mutex mutex;
+  Mutex mutex{LockRank::kClientChannel};
   CondVar emptied;
   absl::flat_hash_map<Operation*, std::shared_ptr<Operation>> operations ABSL_GUARDED_BY(mutex);
   bool stopping ABSL_GUARDED_BY(mutex) = false;

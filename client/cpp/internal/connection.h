@@ -42,7 +42,7 @@ class Connection {
   const Address address_;
   const ConnectOptions options_;
   Poller poller_;
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kClientConnection};
   std::shared_ptr<Session> session_ ABSL_GUARDED_BY(mutex_);
   std::atomic<uint32_t> deferred_ = 0;
   ThreadPool worker_{"kvloft-prepare", 1};

@@ -53,7 +53,7 @@ class PendingTransfer : public std::enable_shared_from_this<PendingTransfer> {
   Connection& connection_;
   const std::shared_ptr<Registration> registration_;
   const Deadline deadline_;
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kClientTransfer};
   CondVar ended_;
   Request request_ ABSL_GUARDED_BY(mutex_);
   // It is called under the lock, so that it cannot be running once the transfer has ended.

@@ -48,7 +48,7 @@ class Session : public std::enable_shared_from_this<Session> {
  private:
   // Shared with the stream's callback, which must not keep the session alive.
   struct Attachment {
-    Mutex mutex;
+    Mutex mutex{LockRank::kClientAttachment};
     CondVar changed;
     CancelCall cancel ABSL_GUARDED_BY(mutex);
     std::string id ABSL_GUARDED_BY(mutex);

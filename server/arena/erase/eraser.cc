@@ -33,7 +33,7 @@ void Eraser::EraseDead(absl::AnyInvocable<void(absl::Status)> done) {
   thread_.Post([this, done = std::move(done)]() mutable { done(Run()); });
 }
 
-void Eraser::StoreLedgerAgain() {
+void Eraser::RewriteLedger() {
   thread_.Post([this] {
     stored_places_ = nullptr;
     StorePlaces().IgnoreError();  // The next EraseDead tries again.

@@ -52,7 +52,7 @@ class Eraser {
 
   void EraseDead(absl::AnyInvocable<void(absl::Status)> done);
   // Writes the ledger and the list of places again, after the folder has been recreated.
-  void StoreLedgerAgain();
+  void RewriteLedger();
   // The arena's report for Tier::Places.
   PlaceReport Report() const;
 
@@ -73,7 +73,7 @@ class Eraser {
   mutable Mutex mutex_;
   std::shared_ptr<const PlaceList> tried_places_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> stopping_ = false;
-  ThreadPool thread_{"kvloft-scrub", 1};
+  ThreadPool thread_{"kvloft-erase", 1};
 };
 
 }  // namespace kvloft

@@ -39,7 +39,7 @@ class ChangeLog {
  private:
   // Changed under `membership_`, which keeps the ring's allocation out of the writers' lock.
   std::atomic<int> readers_ = 0;
-  Mutex membership_;
+  Mutex membership_{LockRank::kQueue};
   mutable Mutex mutex_;
   std::vector<ChunkChange> ring_ ABSL_GUARDED_BY(mutex_);
   uint64_t end_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -54,8 +54,8 @@ void AccessTracker::SetCapacity(size_t level, uint64_t capacity_bytes) {
   curves_[level] = HitRatioCurve(policy_, pages);
 }
 
-AccessTracker::Request AccessTracker::NoteLookup(const Chain& chain, uint32_t start,
-                                                 const Hit& hit) {
+AccessTracker::Request AccessTracker::RecordLookup(const Chain& chain, uint32_t start,
+                                                   const Hit& hit) {
   const PositionPages pages(chain);
   const absl::Span<const uint64_t> hashes = chain.position_hashes();
   std::vector<CurveChunk> chunks = DenseChunks(hashes, pages);
@@ -88,7 +88,7 @@ AccessTracker::Request AccessTracker::NoteLookup(const Chain& chain, uint32_t st
   return request;
 }
 
-Access AccessTracker::NoteStore(const Chain& chain, const EngineBlocks& blocks) {
+Access AccessTracker::RecordStore(const Chain& chain, const EngineBlocks& blocks) {
   const PositionPages pages(chain);
   const absl::Span<const uint64_t> hashes = chain.position_hashes();
   std::vector<CurveChunk> chunks = DenseChunks(hashes.first(blocks.end()), pages);
@@ -111,14 +111,14 @@ Access AccessTracker::NoteStore(const Chain& chain, const EngineBlocks& blocks) 
   return use;
 }
 
-void AccessTracker::NoteFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate) {
+void AccessTracker::RecordFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate) {
   if (begin >= end) return;
   const absl::Span<const uint64_t> hashes = chain.position_hashes().subspan(begin, end - begin);
   MutexLock lock(mutex_);
   PredictorOf(chain).SetFate(hashes, fate);
 }
 
-void AccessTracker::NoteDamaged(const ChunkInfo& chunk) {
+void AccessTracker::RecordDamaged(const ChunkInfo& chunk) {
   MutexLock lock(mutex_);
   predictors_[chunk.origin.tenant].SetFate({StableHash(chunk.id)}, Fate::kDamaged);
 }

@@ -32,11 +32,11 @@ class AccessTracker {
   void SetCapacity(size_t level, uint64_t capacity_bytes);
 
   // Only for the first lookup of a request. The result is passed to the tiers with Touch.
-  Request NoteLookup(const Chain& chain, uint32_t start, const Hit& hit);
-  Access NoteStore(const Chain& chain, const EngineBlocks& blocks);
-  void NoteFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate);
+  Request RecordLookup(const Chain& chain, uint32_t start, const Hit& hit);
+  Access RecordStore(const Chain& chain, const EngineBlocks& blocks);
+  void RecordFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate);
   // Every copy of the chunk was damaged. Only a chunk of the first group is remembered.
-  void NoteDamaged(const ChunkInfo& chunk);
+  void RecordDamaged(const ChunkInfo& chunk);
   // The Access of the request that last used the chain, for anything else that touches it.
   Access Recall(const Chain& chain) const;
 

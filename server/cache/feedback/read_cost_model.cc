@@ -158,7 +158,7 @@ ReadCostModel::ExpectedReads::~ExpectedReads() {
   for (const auto& [level, hash] : chunks_) model_.sources_[level].Dequeue(hash, false);
 }
 
-void ReadCostModel::NoteTooSlow(const Chain& chain, const Hit& hit) {
+void ReadCostModel::RecordTooSlow(const Chain& chain, const Hit& hit) {
   if (hit.end == hit.held_end) return;
   any_too_slow_ = true;
   MutexLock lock(mutex_);

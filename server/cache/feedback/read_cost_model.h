@@ -58,7 +58,7 @@ class ReadCostModel {
 
   // Called once for each request. A chunk that two requests have recomputed because its tier is too
   // slow deserves a copy in the pool. TakeWantedInPool then returns true for it, once.
-  void NoteTooSlow(const Chain& chain, const Hit& hit);
+  void RecordTooSlow(const Chain& chain, const Hit& hit);
   bool TakeWantedInPool(const ChunkId& id);
 
   ReadSpeed Speed(uint32_t level) const;

@@ -37,8 +37,8 @@ void TierAdmission::SetSizes(uint64_t capacity_bytes, uint64_t above_bytes) {
   admission_.SetSizes(capacity_bytes, above_bytes);
 }
 
-void TierAdmission::NoteLookup(const Chain& chain, uint32_t start, const Hit& hit,
-                               bool new_request) {
+void TierAdmission::RecordLookup(const Chain& chain, uint32_t start, const Hit& hit,
+                                 bool new_request) {
   if (!learns_ || chain.Index(start, 0) == chain.ids().size()) return;
   std::vector<Admission::Chunk> above;
   std::vector<Admission::Chunk> here;
@@ -53,7 +53,7 @@ void TierAdmission::NoteLookup(const Chain& chain, uint32_t start, const Hit& hi
     others.push_back(ChunkAt(chain, index));
   }
   MutexLock lock(mutex_);
-  admission_.NoteLookup({ScopeOf(chain), new_request, above, here, others});
+  admission_.RecordLookup({ScopeOf(chain), new_request, above, here, others});
 }
 
 Admission::Verdict TierAdmission::Judge(const Chain& chain, absl::Span<const size_t> indexes,
@@ -74,13 +74,13 @@ void TierAdmission::Tick() {
   next_poll_ = clock_.Now() + kPollInterval;
   const uint64_t read_bytes = tier_.State().read_by_others_bytes;
   if (read_bytes <= read_by_others_bytes_) return;
-  admission_.NoteReadElsewhere(read_bytes - read_by_others_bytes_);
+  admission_.RecordReadElsewhere(read_bytes - read_by_others_bytes_);
   read_by_others_bytes_ = read_bytes;
 }
 
 void TierAdmission::RecordPeerRead(uint64_t size_bytes) {
   MutexLock lock(mutex_);
-  admission_.NoteReadElsewhere(size_bytes);
+  admission_.RecordReadElsewhere(size_bytes);
 }
 
 AdmissionState TierAdmission::State() const {

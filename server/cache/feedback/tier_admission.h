@@ -22,7 +22,7 @@ class TierAdmission {
   void SetSizes(uint64_t capacity_bytes, uint64_t above_bytes);
 
   // Called for every lookup and prefetch.
-  void NoteLookup(const Chain& chain, uint32_t start, const Hit& hit, bool new_request);
+  void RecordLookup(const Chain& chain, uint32_t start, const Hit& hit, bool new_request);
   // `indexes` are those of the chain's chunks that the tier lacks, tail first. `promised` means
   // that a timed pin is waiting for them.
   Admission::Verdict Judge(const Chain& chain, absl::Span<const size_t> indexes, uint32_t request,
@@ -41,7 +41,7 @@ class TierAdmission {
   const bool learns_;
   const bool shared_;
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kTierAdmission};
   Admission admission_ ABSL_GUARDED_BY(mutex_);
   absl::Time next_poll_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   uint64_t read_by_others_bytes_ ABSL_GUARDED_BY(mutex_) = 0;

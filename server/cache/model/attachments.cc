@@ -108,18 +108,18 @@ absl::Status Attachment::BeginTransfer() {
                                                    " transfers under way; wait for some"));
 }
 
-void Attachment::NoteError(const absl::Status& error) {
+void Attachment::RecordError(const absl::Status& error) {
   MutexLock lock(mutex_);
   last_error_ = std::string(error.message().substr(0, kMaxShownBytes));
 }
 
-void Attachment::NotePrefill(const PrefillCost& prefill) {
+void Attachment::RecordPrefill(const PrefillCost& prefill) {
   MutexLock lock(mutex_);
   prefill_ = prefill;
 }
 
-absl::StatusOr<std::optional<std::string>> Attachment::NoteAudits(const Namespace& space,
-                                                                  const AuditReport& report) {
+absl::StatusOr<std::optional<std::string>> Attachment::RecordAudits(const Namespace& space,
+                                                                    const AuditReport& report) {
   MutexLock lock(mutex_);
   const bool was_stopped = std::erase_if(stopped_namespaces_, [&](const StoppedNamespace& each) {
                              return each.id == space.id();

@@ -55,11 +55,11 @@ class Attachment {
   void EndTransfer() { --transfers_; }
   uint32_t transfers() const { return transfers_; }
 
-  void NoteError(const absl::Status& error);
-  void NotePrefill(const PrefillCost& prefill);
+  void RecordError(const absl::Status& error);
+  void RecordPrefill(const PrefillCost& prefill);
   // Returns a line for the log if the engine has stopped using the namespace just now.
-  absl::StatusOr<std::optional<std::string>> NoteAudits(const Namespace& space,
-                                                        const AuditReport& report);
+  absl::StatusOr<std::optional<std::string>> RecordAudits(const Namespace& space,
+                                                          const AuditReport& report);
   EngineStats Stats() const;
 
  private:
@@ -68,7 +68,7 @@ class Attachment {
   std::atomic<bool> ended_ = false;
   std::atomic<uint32_t> transfers_ = 0;
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kAttachment};
   UniqueFd fence_fd_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<FencePage> fence_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<MemoryId, std::shared_ptr<const Registration>> memory_
@@ -97,7 +97,7 @@ class Attachments {
  private:
   FairLimiter limiter_;
   FairLimiter pieces_;
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kCacheTable};
   absl::flat_hash_map<AttachmentId, std::shared_ptr<Attachment>> attachments_
       ABSL_GUARDED_BY(mutex_);
   uint64_t added_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -161,8 +161,8 @@ bool EngineBlocks::ReportProgress(uint32_t arrived_chunks) const {
   return true;
 }
 
-void EngineBlocks::NoteError(const absl::Status& error) const {
-  if (attachment_ != nullptr) attachment_->NoteError(error);
+void EngineBlocks::RecordError(const absl::Status& error) const {
+  if (attachment_ != nullptr) attachment_->RecordError(error);
 }
 
 }  // namespace kvloft

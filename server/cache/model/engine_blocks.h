@@ -61,7 +61,7 @@ class EngineBlocks {
   // if the client has taken the transfer back, and so will not learn of it.
   bool ReportProgress(uint32_t arrived_chunks) const;
 
-  void NoteError(const absl::Status& error) const;
+  void RecordError(const absl::Status& error) const;
 
  private:
   EngineBlocks(std::shared_ptr<const Registration> registration, uint32_t start,

@@ -96,7 +96,7 @@ class Namespaces {
 
   FairLimiter memory_{0, "bytes in open namespaces, which the daemon's memory limit sets,",
                       "close some, hash their long fields or raise that limit"};
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kCacheTable};
   absl::flat_hash_map<NamespaceId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<SpaceId, GroupName> names_ ABSL_GUARDED_BY(mutex_);
   uint64_t uses_ ABSL_GUARDED_BY(mutex_) = 0;

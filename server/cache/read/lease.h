@@ -74,7 +74,7 @@ class Lease {
   const ReadCostModel::ExpectedReads expected_reads_;
   std::atomic<bool> access_recorded_ = false;
 
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kLease};
   std::shared_ptr<ReadAhead> read_ahead_ ABSL_GUARDED_BY(mutex_);
   std::vector<Position> positions_ ABSL_GUARDED_BY(mutex_);  // Empty until the first load ends.
   uint32_t unsettled_ ABSL_GUARDED_BY(mutex_);

@@ -21,8 +21,8 @@ LeaseTable::LeaseTable(const Clock& clock)
       chunks_(MemoryBudget::OfProcess().ScaledBound(kMaxLeasedChunks), "chunks in all leases",
               "release unused hits") {}
 
-LeaseTable::Earlier LeaseTable::NoteRequest(const RequestKey& key, const LookupParams& params,
-                                            std::optional<LeaseId> lease) {
+LeaseTable::Earlier LeaseTable::RecordRequest(const RequestKey& key, const LookupParams& params,
+                                              std::optional<LeaseId> lease) {
   MutexLock lock(mutex_);
   if (!requests_.For(key.second).contains(key)) {
     if (requests_by_age_.size() == kRememberedRequests) {

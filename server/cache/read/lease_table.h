@@ -41,8 +41,8 @@ class LeaseTable {
   explicit LeaseTable(const Clock& clock);
 
   // Records a lookup of the request, whose `lease` replaces any that it had.
-  Earlier NoteRequest(const RequestKey& key, const LookupParams& params,
-                      std::optional<LeaseId> lease);
+  Earlier RecordRequest(const RequestKey& key, const LookupParams& params,
+                        std::optional<LeaseId> lease);
   // `owner` may be null, and `lifetime` zero for the default.
   absl::Status Add(LeaseId id, std::shared_ptr<Lease> lease, std::shared_ptr<Attachment> owner,
                    std::optional<RequestKey> request, absl::Duration lifetime);
@@ -83,7 +83,7 @@ class LeaseTable {
   FairLimiter limiter_;
   FairLimiter chunks_;
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kCacheTable};
   absl::flat_hash_map<LeaseId, Entry> entries_ ABSL_GUARDED_BY(mutex_);
   // No lease expires before this.
   absl::Time next_expiry_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();

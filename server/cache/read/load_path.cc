@@ -99,7 +99,7 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
       --fetching_chunks_;
       fetching_bytes_ -= ChunkAt(tag).size_bytes;
       if (chunk == nullptr) return Fail(tag, WhyAbsent(tag, failure));
-      pins_.NoteLoad(chunk->pin);
+      pins_.RecordLoad(chunk->pin);
       AddReady(tag, std::move(chunk));
       Gather();
       StartBatch(&copy);
@@ -298,7 +298,7 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
       loads_.tiers_.counters(kPoolLevel).read_bytes += size_bytes;
       loads_.tiers_.counters(kPoolLevel).read_latency.Record(now - began);
     } else {
-      blocks_->NoteError(status);
+      blocks_->RecordError(status);
     }
     Step([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       --batches_;
@@ -400,7 +400,7 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
   const absl::Span<const FoundChunk> chunks_;
   TransferDone done_;
 
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kTransfer};
   LoadPins pins_;  // Under the lock, apart from FindExpiry.
   std::vector<bool> copied_ ABSL_GUARDED_BY(mutex_);
   size_t leading_ ABSL_GUARDED_BY(mutex_) = 0;  // The first chunk that is not copied.

@@ -20,7 +20,7 @@ LoadPins::LoadPins(Arena& pool, const Retention& retention, const Clock& clock, 
     if (found.level == kPoolLevel) ids.push_back(lease.chain().ids()[found.index]);
   }
   std::vector<Pin> pinned = pool.TryPinAll(ids);
-  pool.NoteLoad(pinned, request);
+  pool.RecordLoad(pinned, request);
   for (size_t at = 0, next = 0; at < chunks.size(); ++at) {
     if (chunks[at].level != kPoolLevel) continue;
     const Pin& pin = pins_[at] = std::move(pinned[next++]);
@@ -36,7 +36,7 @@ Pin LoadPins::Take(size_t at, const ChunkId& id) {
     return pin;
   }
   pin = pool_.Find(id);
-  if (pin) NoteLoad(pin);
+  if (pin) RecordLoad(pin);
   return pin;
 }
 

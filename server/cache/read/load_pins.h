@@ -12,14 +12,14 @@ namespace kvloft {
 
 class LoadPins {
  public:
-  // `chunks` are some of the lease's. `request` is that of Arena::NoteLoad.
+  // `chunks` are some of the lease's. `request` is that of Arena::RecordLoad.
   LoadPins(Arena& pool, const Retention& retention, const Clock& clock, const Lease& lease,
            absl::Span<const FoundChunk> chunks, uint32_t request);
 
   // Once for each of the chunks. Empty unless the pool has it, and it is still live.
   Pin Take(size_t at, const ChunkId& id);
   // For a chunk that came from the promoter and not from Take.
-  void NoteLoad(const Pin& pin) const { pool_.NoteLoad({&pin, 1}, request_); }
+  void RecordLoad(const Pin& pin) const { pool_.RecordLoad({&pin, 1}, request_); }
   void Clear() { pins_.clear(); }
 
   // When the first of the pinned chunks expires, on the cache's clock. Any thread may call this

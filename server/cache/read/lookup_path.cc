@@ -33,16 +33,16 @@ void CountRequest(const Namespace& space, uint32_t start, uint32_t limit) {
 void LookupPath::Start(std::shared_ptr<const Namespace> space, std::shared_ptr<Attachment> owner,
                        LookupParams params, Peers peers, LookupDone done) {
   if (const absl::Status status = CheckLookup(params, space->spec().chunk_tokens); !status.ok()) {
-    if (owner != nullptr) owner->NoteError(status);
+    if (owner != nullptr) owner->RecordError(status);
     return done(status);
   }
-  if (owner != nullptr && params.prefill) owner->NotePrefill(*params.prefill);
+  if (owner != nullptr && params.prefill) owner->RecordPrefill(*params.prefill);
   Lookup lookup{clock_.Now(), std::move(owner), std::move(params)};
-  const Origin stamp = retention_.Stamp(space->tenant_tag(), space->name_tag());
+  const Origin stamp = retention_.NewOrigin(space->tenant_tag(), space->name_tag());
   absl::StatusOr<std::shared_ptr<const Chain>> new_chain = NewChain(
       std::move(space), absl::MakeConstSpan(lookup.params.keys).first(lookup.params.end()), stamp);
   if (!new_chain.ok()) {
-    if (lookup.owner != nullptr) lookup.owner->NoteError(new_chain.status());
+    if (lookup.owner != nullptr) lookup.owner->RecordError(new_chain.status());
     return done(new_chain.status());
   }
   const auto chain = lookup.chain = *std::move(new_chain);
@@ -102,7 +102,7 @@ void LookupPath::Answer(Lookup lookup, std::vector<FoundChunk> head, LookupDone 
       std::make_shared<Hit>(FindHit(tiers_, feedback_.read_costs, *lookup.chain,
                                     lookup.params.start, lookup.params.prefill, std::move(head)));
   absl::StatusOr<LookupResult> result = TakeLease(lookup);
-  if (!result.ok() && lookup.owner != nullptr) lookup.owner->NoteError(result.status());
+  if (!result.ok() && lookup.owner != nullptr) lookup.owner->RecordError(result.status());
   latency_.Record(clock_.Now() - lookup.began);
   PendingAccesses* pending = nullptr;
   {
@@ -127,7 +127,7 @@ absl::StatusOr<LookupResult> LookupPath::TakeLease(Lookup& lookup) {
   std::optional<LeaseTable::RequestKey> request;
   if (lookup.owner != nullptr && !params.request_id.empty()) {
     request.emplace(lookup.owner->number(), absl::HashOf(params.request_id));
-    lookup.earlier = leases_.NoteRequest(*request, params, result.lease);
+    lookup.earlier = leases_.RecordRequest(*request, params, result.lease);
   }
   if (!result.lease) return result;
   lookup.lease = std::make_shared<Lease>(retention_, feedback_.read_costs, feedback_.accounting,
@@ -152,9 +152,9 @@ void LookupPath::RecordAccess(Lookup& lookup) {
   const bool repeated = earlier.seen && (counted > 0 || limit == start || !counts);
   const bool first = !prefetch && !repeated;
   const Access use = first ? RecordFirstLookup(lookup) : feedback_.accesses.Recall(chain);
-  tiers_.Touch(chain.ids().first(chain.Index(hit.end, 0)), use, Segment::kOnProbation);
+  tiers_.Touch(chain.ids().first(chain.Index(hit.end, 0)), use, Segment::kProbation);
   for (TierAdmission& admission : feedback_.admissions) {
-    admission.NoteLookup(chain, start, hit, first);
+    admission.RecordLookup(chain, start, hit, first);
   }
   if (hit.below_pool) StartReadAhead(lookup);
   if (!hit.probes.empty()) promoter_.Prefetch(hit.probes);
@@ -169,9 +169,9 @@ Access LookupPath::RecordFirstLookup(const Lookup& lookup) {
   const Chain& chain = *lookup.chain;
   const Hit& hit = *lookup.hit;
   const AccessTracker::Request request =
-      feedback_.accesses.NoteLookup(chain, lookup.params.start, hit);
+      feedback_.accesses.RecordLookup(chain, lookup.params.start, hit);
   if (lookup.params.counts_misses) feedback_.accounting.CountMisses(chain, hit, request.fates);
-  feedback_.read_costs.NoteTooSlow(chain, hit);
+  feedback_.read_costs.RecordTooSlow(chain, hit);
   return request.use;
 }
 

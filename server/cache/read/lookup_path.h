@@ -73,7 +73,7 @@ class LookupPath {
   };
   // Those of one tenant.
   struct PendingAccesses {
-    Mutex flush_mutex;  // Held while they are recorded.
+    Mutex flush_mutex{LockRank::kPendingAccesses};  // Held while they are recorded.
     // Guarded by LookupPath::mutex_. At most one for each thread that is in Answer.
     std::vector<Lookup> lookups;
     std::atomic<size_t> count = 0;  // Those, and the ones that are being recorded.

@@ -9,7 +9,7 @@ constexpr absl::Duration kEraseRetryInterval = absl::Seconds(5);
 
 }  // namespace
 
-uint64_t EraseProgress::NoteChange(bool purges) {
+uint64_t EraseProgress::RecordChange(bool purges) {
   MutexLock lock(mutex_);
   ++latest_;
   if (purges) latest_purge_ = latest_;

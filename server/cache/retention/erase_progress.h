@@ -27,7 +27,7 @@ class EraseProgress {
       : sweep_interval_(sweep_interval), levels_(levels) {}
 
   // Returns the change's number. `purges` if some ledger has changed with it.
-  uint64_t NoteChange(bool purges);
+  uint64_t RecordChange(bool purges);
   // Nobody waits for a level whose storage the operator has retired.
   void SetRetired(size_t level, bool retired);
 

@@ -60,7 +60,7 @@ void PlaceTracker::MergeListOf(const PlaceReport& report) {
   if (const Place* const known = list_.Find(report); known != nullptr && !known->location.empty()) {
     for (const Place& debt : report.places->places()) {
       if (debt.kind == PlaceKind::kPeer && !debt.retired &&
-          known->purges->NewsIn(*debt.purges).empty()) {
+          known->purges->NewPurgesIn(*debt.purges).empty()) {
         theirs.Forget(debt.id);
       }
     }
@@ -152,21 +152,21 @@ void PlaceTracker::ForgetUnlistedPeers() {
     const bool is_name = !absl::StrContains(place.location, ':');
     for (const PlaceReport& report : std::views::join(reports_)) {
       if (!place.retired && report.dns_name == place.location) {
-        list_.PassDebt(place.id, report.kind, report.location);
+        list_.CopyOwedPurges(place.id, report.kind, report.location);
       }
     }
     if (is_name || !resolving) list_.Forget(place.id);
   }
 }
 
-void PlaceTracker::Hear(const PeerPurges& told) {
+void PlaceTracker::MergeFromPeer(const PeerPurges& told) {
   // A daemon that only serves peers cannot tell from its settings that the first release had it as
   // a peer.
-  const auto greets = [](const PlaceReport& report) {
+  const auto has_peer_tier = [](const PlaceReport& report) {
     return report.kind == PlaceKind::kPeerGroup;
   };
-  if (std::ranges::none_of(std::views::join(reports_), greets)) list_.InheritPeers();
-  list_.Hear(told);
+  if (std::ranges::none_of(std::views::join(reports_), has_peer_tier)) list_.InheritPeers();
+  list_.MergeFromPeer(told);
   list_.EnsurePeerGroup();
   RecordPeers();
 }
@@ -218,8 +218,8 @@ absl::Status PlaceTracker::Retire(absl::string_view location) {
       away.empty() ? "nothing is away" : "these are away: " + absl::StrJoin(away, ", ")));
 }
 
-void PlaceTracker::NoteErased(const EraseProgress::Versions& versions) {
-  for (const auto& [id, version] : versions) list_.NoteErased(id, version);
+void PlaceTracker::RecordErased(const EraseProgress::Versions& versions) {
+  for (const auto& [id, version] : versions) list_.RecordErased(id, version);
 }
 
 EraseProgress::Versions PlaceTracker::VersionsAt(size_t level) const {

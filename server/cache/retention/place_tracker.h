@@ -40,12 +40,12 @@ class PlaceTracker {
   // nothing.
   void Replace(Reports reports);
 
-  void Hear(const PeerPurges& told);
+  void MergeFromPeer(const PeerPurges& told);
   // ResourceExhausted if a ledger has no room for it.
   absl::StatusOr<PurgeRecord> Purge(PurgeScope scope);
   // NotFound if nothing that is away was last seen there.
   absl::Status Retire(absl::string_view location);
-  void NoteErased(const EraseProgress::Versions& versions);
+  void RecordErased(const EraseProgress::Versions& versions);
 
   // What an erase pass of the level that begins now will have erased.
   EraseProgress::Versions VersionsAt(size_t level) const;

@@ -24,7 +24,7 @@ std::string PurgeId(const PurgeRecord& purge) {
 
 }  // namespace
 
-void PurgeLog::NoteName(absl::string_view name) {
+void PurgeLog::RecordName(absl::string_view name) {
   const NameTag tag = TagOf(name);
   MutexLock lock(mutex_);
   if (names_.size() == kMaxKnownNames) names_.erase(names_.begin());

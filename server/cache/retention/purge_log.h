@@ -1,5 +1,5 @@
 // Tells the log of each purge: where it came from, and later what it has removed. One thread at a
-// time may call it, and any thread NoteName.
+// time may call it, and any thread RecordName.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,7 @@ class PurgeLog {
   using Counts = std::vector<std::pair<std::string, uint64_t>>;
 
   // A ledger has only the tags of names, so the log knows those that it has been told.
-  void NoteName(absl::string_view name);
+  void RecordName(absl::string_view name);
 
   // `source` completes "purge ID of SCOPE ...", such as "comes from the peer at ADDRESS". `before`
   // was read before the purges took effect.

@@ -80,7 +80,7 @@ Retention::Retention(Pool& pool, const std::vector<Tier*>& tiers, const Clock& c
     names_.push_back(state.name);
     rules_.push_back(RulesFor(state, config, ttl_clock_));
   }
-  for (const TenantRetention& tenant : config.tenants) log_.NoteName(tenant.name);
+  for (const TenantRetention& tenant : config.tenants) log_.RecordName(tenant.name);
   // A folder that has been away learns from the others what it has missed.
   const auto was_used = [](const PlaceReport& report) {
     return report.identified() && report.history != PlaceReport::History::kNone;
@@ -88,7 +88,7 @@ Retention::Retention(Pool& pool, const std::vector<Tier*>& tiers, const Clock& c
   for (const PlaceReport& report : std::views::join(places_.reports())) {
     if (!was_used(report)) continue;
     const std::vector<PurgeRecord> news =
-        report.purges->NewsIn(*places_.list().Find(report)->purges);
+        report.purges->NewPurgesIn(*places_.list().Find(report)->purges);
     if (news.empty()) continue;
     log_.Begin(news, absl::StrCat("has waited for ", report.location), CountPurged());
   }
@@ -96,9 +96,9 @@ Retention::Retention(Pool& pool, const std::vector<Tier*>& tiers, const Clock& c
   StartErasing();
 }
 
-Origin Retention::Stamp(NameTag tenant, NameTag name) const {
+Origin Retention::NewOrigin(NameTag tenant, NameTag name) const {
   MutexLock lock(mutex_);
-  return rules_.front().Stamp(tenant, name);
+  return rules_.front().NewOrigin(tenant, name);
 }
 
 Liveness Retention::Judge(const Origin& origin) const {
@@ -208,12 +208,13 @@ absl::Status Retention::Retire(const std::string& location) {
   return status;
 }
 
-std::shared_ptr<const PlaceList> Retention::Hear(const PeerPurges& told, absl::string_view peer) {
+std::shared_ptr<const PlaceList> Retention::MergeFromPeer(const PeerPurges& told,
+                                                          absl::string_view peer) {
   MutexLock lock(change_mutex_);
-  // Each peer greets every second, and mostly has nothing to tell.
+  // Each peer sends a heartbeat every second, and mostly has nothing to tell.
   if (!told.groups && !told.ledger && !told.owed && published_->PeerLedger()) return published_;
   const std::shared_ptr<const PurgeLedger> known = places_.pool().purges;
-  places_.Hear(told);
+  places_.MergeFromPeer(told);
   LogNews(*known, absl::StrCat("comes from the peer ", peer));
   if (places_.list() != *published_) Publish();
   return published_;
@@ -264,7 +265,7 @@ bool Retention::FollowReports() {
     arrived = arrived || news.arrived;
   }
   places_.Replace(std::move(reports));
-  places_.NoteErased(erased);
+  places_.RecordErased(erased);
   return arrived || places_.list() != *published_;
 }
 
@@ -283,7 +284,7 @@ bool Retention::FollowCapacities() {
 
 // Logs the purges that the pool's ledger has gained since it was `known`. Call it before Publish.
 void Retention::LogNews(const PurgeLedger& known, absl::string_view source) {
-  const std::vector<PurgeRecord> news = known.NewsIn(*places_.pool().purges);
+  const std::vector<PurgeRecord> news = known.NewPurgesIn(*places_.pool().purges);
   if (news.empty()) return;
   log_.Begin(news, source, CountPurged());
   logged_change_ = latest_change_ + 1;
@@ -319,7 +320,7 @@ uint64_t Retention::Publish() {
     std::swap(peer_rules_, peer_rules);
     ++ledger_changes_;
   }
-  return latest_change_ = erase_progress_->NoteChange(purges);
+  return latest_change_ = erase_progress_->RecordChange(purges);
 }
 
 void Retention::StartErasing() {

@@ -7,7 +7,7 @@
 // 2. Publish hands the new rules to the pool and each tier, which from then on treat the chunks as
 //    absent. Work in flight needs no stopping, since no tier publishes a chunk that is ruled out.
 // 3. Tick calls EraseDead on each level, which makes the ledger durable and erases the bytes on the
-//    level's own thread. Peers are told in their next greeting.
+//    level's own thread. Peers are told in their next heartbeat.
 // 4. Cache::Purge waits for that with Await, and Outcome names whatever has not succeeded. A level
 //    that has failed is tried again at later ticks.
 //
@@ -45,7 +45,7 @@ class Retention {
             const RetentionConfig& config, std::shared_ptr<const Clock> wall);
 
   // The origin of a chunk that is stored now. All origins here count purges by the pool's ledger.
-  Origin Stamp(NameTag tenant, NameTag name) const;
+  Origin NewOrigin(NameTag tenant, NameTag name) const;
   Liveness Judge(const Origin& origin) const;
   bool Purged(const Origin& origin) const;
   // Until the chunk expires, which may be never.
@@ -67,7 +67,7 @@ class Retention {
   bool StoringPlaces() const;
 
   // Lets the log call a tenant or a namespace by its name.
-  void NoteName(absl::string_view name) { log_.NoteName(name); }
+  void RecordName(absl::string_view name) { log_.RecordName(name); }
   // No tier serves the scope's chunks once it returns. The number is for Await. ResourceExhausted
   // if a ledger is at its limit.
   absl::StatusOr<uint64_t> Purge(PurgeScope scope, absl::string_view caller);
@@ -77,8 +77,8 @@ class Retention {
   // Names the tiers that have not erased what the purge covers, and the places that are away.
   absl::Status Outcome(uint64_t purge) const;
   absl::Status Retire(const std::string& location);
-  // Takes in a peer's greeting, and returns the list from which to answer it.
-  std::shared_ptr<const PlaceList> Hear(const PeerPurges& told, absl::string_view peer);
+  // Takes in a peer's heartbeat, and returns the list from which to answer it.
+  std::shared_ptr<const PlaceList> MergeFromPeer(const PeerPurges& told, absl::string_view peer);
 
   // Reads what the tiers have found out about their places, and starts the erase passes that are
   // due.
@@ -106,14 +106,14 @@ class Retention {
 
   // Held while the tiers are told of a change, so that they learn the changes in order. It comes
   // before the tiers' locks and mutex_.
-  mutable Mutex change_mutex_;
+  mutable Mutex change_mutex_{LockRank::kRetentionChange};
   PlaceTracker places_ ABSL_GUARDED_BY(change_mutex_);
   PurgeLog log_;  // Under change_mutex_, apart from its names.
   uint64_t latest_change_ ABSL_GUARDED_BY(change_mutex_) = 0;
   uint64_t logged_change_ ABSL_GUARDED_BY(change_mutex_) = 0;  // Logged once erased.
   std::shared_ptr<const PlaceList> published_ ABSL_GUARDED_BY(change_mutex_);
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kRetention};
   std::vector<RetentionRules> rules_ ABSL_GUARDED_BY(mutex_);  // By level.
   RetentionRules peer_rules_ ABSL_GUARDED_BY(mutex_);
   std::atomic<uint64_t> ledger_changes_ = 0;

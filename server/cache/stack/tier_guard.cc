@@ -119,14 +119,15 @@ void TierGuard::Tick(bool stopping) {
   }
   const absl::Duration timeout =
       stopping ? std::min(config_.timeout, kTimeoutWhileStopping) : config_.timeout;
-  GiveUpIfOverdue(reads_, passed, timeout);
-  GiveUpIfOverdue(writes_, passed, timeout);
+  TimeOutIfOverdue(reads_, passed, timeout);
+  TimeOutIfOverdue(writes_, passed, timeout);
   if (!stopping) ProbeIfDue(passed);
   LogChange();
 }
 
 template <typename Done>
-void TierGuard::GiveUpIfOverdue(Calls<Done>& calls, absl::Duration passed, absl::Duration timeout) {
+void TierGuard::TimeOutIfOverdue(Calls<Done>& calls, absl::Duration passed,
+                                 absl::Duration timeout) {
   decltype(calls.awaited) given_up;
   absl::Status overdue;
   {

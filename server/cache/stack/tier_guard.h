@@ -81,7 +81,7 @@ class TierGuard {
   template <typename Done>
   Done End(Calls<Done>& calls, uint64_t number, uint64_t size_bytes, const absl::Status& status);
   template <typename Done>
-  void GiveUpIfOverdue(Calls<Done>& calls, absl::Duration passed, absl::Duration timeout);
+  void TimeOutIfOverdue(Calls<Done>& calls, absl::Duration passed, absl::Duration timeout);
   void Open(std::atomic<bool>& breaker, const absl::Status& cause)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool TooMuchIsStuck() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -101,7 +101,7 @@ class TierGuard {
   const uint64_t max_stuck_bytes_;
   const uint64_t max_isolated_bytes_;
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kTierGuard};
   CondVar idle_;
   Calls<Tier::ReadDone> reads_{.verb = "read"};
   Calls<Tier::WriteDone> writes_{.verb = "write"};

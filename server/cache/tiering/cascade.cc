@@ -86,7 +86,7 @@ void Cascade::Admit(Job& job) {
   dropped_.Add(CascadeDrop::kUnread, verdict.unread);
   dropped_.Add(CascadeDrop::kOverBudget, verdict.over_budget);
   const auto admitted = unwritten.end() - static_cast<ptrdiff_t>(verdict.admitted);
-  accesses_.NoteFate(chain, chain.At(admitted[-1]).position, tail.position + 1, Fate::kDeclined);
+  accesses_.RecordFate(chain, chain.At(admitted[-1]).position, tail.position + 1, Fate::kDeclined);
   unwritten.erase(unwritten.begin(), admitted);
 }
 

@@ -63,7 +63,7 @@ class Cascade {
   TierCounters& counters_;
   ReasonCounts<CascadeDrop> dropped_;
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kCascade};
   Limits limits_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<ChunkId> queued_ ABSL_GUARDED_BY(mutex_);  // And being written.

@@ -56,7 +56,7 @@ class Patrol {
   Promoter& promoter_;
   Runtime& runtime_;
 
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kPatrol};
   absl::Time next_step_ ABSL_GUARDED_BY(mutex_);
   bool stepping_ ABSL_GUARDED_BY(mutex_) = false;
 

@@ -32,7 +32,7 @@ class PeerReads::Read : public std::enable_shared_from_this<Read> {
   std::optional<ReadResult> CopyFromPool() {
     Pool& pool = tiers_.pool();
     const Pin pin = pool.arena().Find(chunk_.id);
-    if (!pin || pin.chunk().size_bytes != chunk_.size_bytes || !pool.Back(pin).ok()) {
+    if (!pin || pin.chunk().size_bytes != chunk_.size_bytes || !pool.EnsureAllocated(pin).ok()) {
       return std::nullopt;
     }
     size_t at = 0;

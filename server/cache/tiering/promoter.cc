@@ -227,17 +227,17 @@ bool Promoter::StartFromPool(const PromotionPtr& promotion) {
 // False if the pool has no room.
 bool Promoter::StartFromTier(const PromotionPtr& promotion, Level level, AllocError& refusal) {
   Origin& origin = promotion->chunk.origin;
-  origin = retention_.Stamp(origin.tenant, origin.name);  // Accept sets the true origin.
-  Pin pin = tiers_.pool().arena().Allocate(promotion->chunk, Segment::kOnProbation, &refusal);
+  origin = retention_.NewOrigin(origin.tenant, origin.name);  // Accept sets the true origin.
+  Pin pin = tiers_.pool().arena().Allocate(promotion->chunk, Segment::kProbation, &refusal);
   if (!pin) return false;
   BeginRead(*promotion, level, {.pages = tiers_.pool().Pages(pin), .pin = std::move(pin)},
             queues_[level].inflight_pool_bytes);
-  if (tiers_.pool().IsBacked(promotion->loaded->pin)) {
+  if (tiers_.pool().IsAllocated(promotion->loaded->pin)) {
     Read(promotion);
     return true;
   }
   runtime_.workers.Post([this, promotion] {
-    if (tiers_.pool().Back(promotion->loaded->pin).ok()) return Read(promotion);
+    if (tiers_.pool().EnsureAllocated(promotion->loaded->pin).ok()) return Read(promotion);
     promotion->loaded->pin = {};
     ReadIntoOverflow(promotion);
   });
@@ -299,9 +299,9 @@ void Promoter::EndRead(Promotion& promotion) {
 void Promoter::VerifyInPool(const PromotionPtr& promotion, Pin pin) {
   std::vector<Bytes> pages = tiers_.pool().Pages(pin);
   const bool trusted = pin.trusted();
-  if (trusted ||
-      (pin.chunk().size_bytes == promotion->chunk.size_bytes && tiers_.pool().Back(pin).ok() &&
-       Checksum(pin.chunk(), pages) == pin.placement().checksum)) {
+  if (trusted || (pin.chunk().size_bytes == promotion->chunk.size_bytes &&
+                  tiers_.pool().EnsureAllocated(pin).ok() &&
+                  Checksum(pin.chunk(), pages) == pin.placement().checksum)) {
     if (!trusted) pin.Trust();
     promotion->loaded = std::make_shared<LoadedChunk>(
         LoadedChunk{.pages = std::move(pages), .pin = std::move(pin), .just_verified = !trusted});
@@ -365,7 +365,7 @@ void Promoter::Accept(const PromotionPtr& promotion, const ReadResult& result) {
   }
   promotion->loaded->just_verified = true;
   if (const Pin& pin = promotion->loaded->pin) {
-    pin.Inherit(result.origin);
+    pin.SetOrigin(result.origin);
     tiers_.pool().Seal(pin, result.checksum);
     tiers_.pool().arena().Publish(pin);
     tiers_.counters(kPoolLevel).written_bytes += promotion->chunk.size_bytes;
@@ -386,7 +386,7 @@ void Promoter::Finish(const PromotionPtr& promotion, bool arrived) {
   std::shared_ptr<const LoadedChunk> loaded = std::move(promotion->loaded);
   if (!arrived) loaded = nullptr;
   if (!arrived && promotion->failure == Miss::kDamaged) {
-    feedback_.accesses.NoteDamaged(promotion->chunk);
+    feedback_.accesses.RecordDamaged(promotion->chunk);
   }
   if (!arrived && promotion->failure == Miss::kEvicted) {
     promotion->failure =

@@ -147,7 +147,7 @@ class Promoter {
     std::atomic<uint64_t> chunks;
   };
   std::vector<AtomicWindow> windows_;  // By level.
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kPromoter};
   absl::flat_hash_map<ChunkId, PromotionPtr> promotions_ ABSL_GUARDED_BY(mutex_);
   std::vector<TierQueue> queues_ ABSL_GUARDED_BY(mutex_);  // By level. The pool's is unused.
   std::deque<QueuedReadAhead> read_ahead_ ABSL_GUARDED_BY(mutex_);

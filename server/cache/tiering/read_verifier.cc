@@ -35,7 +35,7 @@ void ReadVerifier::DropFromPool(const Pin& pin) {
   if (!tiers_.pool().arena().Erase(pin)) return;
   ++tiers_.counters(kPoolLevel).checksum_failures;
   if (tiers_.FindBelowPool(pin.chunk().id) == tiers_.end_level()) {
-    accesses_.NoteDamaged(pin.chunk());
+    accesses_.RecordDamaged(pin.chunk());
   }
   patrol_queue_.AddDropped(pin.chunk());
 }

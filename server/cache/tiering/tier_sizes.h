@@ -36,7 +36,7 @@ class TierSizes {
   Feedback& feedback_;
   TimedPins& timed_pins_;
   Promoter& promoter_;
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kTierSizes};
   std::vector<Size> sizes_ ABSL_GUARDED_BY(mutex_);  // By level.
 };
 

@@ -77,7 +77,7 @@ class TimedPins {
   const Clock& clock_;
   FairLimiter limiter_;
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kTimedPins};
   std::deque<PinBudget> budgets_ ABSL_GUARDED_BY(mutex_);  // By level.
   absl::flat_hash_map<ChunkId, PinRequest> requests_ ABSL_GUARDED_BY(mutex_);
   std::deque<ChunkId> renewals_ ABSL_GUARDED_BY(mutex_);  // In the order of renewal.

@@ -51,8 +51,8 @@ Reservation::Reservation(const Dependencies& cache, std::shared_ptr<const Chain>
       socket_(blocks.memory().SocketForStore(slices)),
       checksum_pool_(blocks.memory().checkers()),
       began_(cache_.runtime.clock.Now()),
-      access_(cache_.feedback.accesses.NoteStore(*chain_, blocks)) {
-  cache_.tiers.Touch(chain_->ids(), access_, Segment::kProven);
+      access_(cache_.feedback.accesses.RecordStore(*chain_, blocks)) {
+  cache_.tiers.Touch(chain_->ids(), access_, Segment::kProtected);
   held_already_ = result_.count = blocks.end() - blocks.start();
   std::optional<StoreDrop> full;
   for (size_t index = 0; index < chain_->ids().size(); ++index) {
@@ -72,8 +72,8 @@ Reservation::Reservation(const Dependencies& cache, std::shared_ptr<const Chain>
     }
   }
   if (full)
-    cache_.feedback.accesses.NoteFate(*chain_, start_ + result_.count, blocks.end(),
-                                      Fate::kDeclined);
+    cache_.feedback.accesses.RecordFate(*chain_, start_ + result_.count, blocks.end(),
+                                        Fate::kDeclined);
 }
 
 // Returns whether the chunk needs no copy. If only the pool has it, it is pinned. Pins and
@@ -93,7 +93,7 @@ std::optional<StoreDrop> Reservation::Allocate(size_t index) {
   chunk.origin = chain_->stamp();
   if (chunk.size_bytes > arena.capacity_bytes()) return StoreDrop::kTooLarge;
   AllocError refusal{};
-  Pin pin = arena.Allocate(chunk, Segment::kProven, &refusal, socket_);
+  Pin pin = arena.Allocate(chunk, Segment::kProtected, &refusal, socket_);
   if (!pin) return DropFor(refusal);
   slots_.push_back({index, std::move(pin)});
   return std::nullopt;
@@ -133,7 +133,7 @@ void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades,
     }
   }
   if (!slots_.empty()) pool_.arena().Touch(chain_->ids(), access_);
-  cache_.feedback.accesses.NoteFate(*chain_, start_, start_ + result_.count, Fate::kStored);
+  cache_.feedback.accesses.RecordFate(*chain_, start_, start_ + result_.count, Fate::kStored);
   SealInBackground(
       checksum_pool_ != nullptr ? *checksum_pool_ : cache_.runtime.workers, pool_,
       std::move(unsealed),
@@ -144,8 +144,8 @@ void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades,
 
 void Reservation::Abort(StoreDrop reason) {
   cache_.dropped_chunks.Add(reason, slots_.size());
-  cache_.feedback.accesses.NoteFate(*chain_, start_ + held_already_, start_ + result_.count,
-                                    Fate::kFailed);
+  cache_.feedback.accesses.RecordFate(*chain_, start_ + held_already_, start_ + result_.count,
+                                      Fate::kFailed);
 }
 
 }  // namespace kvloft

@@ -47,7 +47,7 @@ class Store {
   const uint32_t slices_;
   const std::vector<bool> offered_;  // By index in the chain.
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kStore};
   std::shared_ptr<Reservation> reservation_ ABSL_GUARDED_BY(mutex_);
   TransferResult result_ ABSL_GUARDED_BY(mutex_) = {.reason = NameOf(StoreDrop::kIncomplete)};
   std::vector<std::shared_ptr<const std::vector<Layout>>> joined_ ABSL_GUARDED_BY(mutex_);

@@ -44,14 +44,16 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
   // Whether Run only queues copies, so that a GPU need not wait behind the workers' other tasks.
   bool StartsAtOnce() const {
     return blocks_->memory().copies_by_dma() && !slots_.empty() &&
-           std::ranges::all_of(
-               slots_, [this](const auto& slot) { return cache_.tiers.pool().IsBacked(slot.pin); });
+           std::ranges::all_of(slots_, [this](const auto& slot) {
+             return cache_.tiers.pool().IsAllocated(slot.pin);
+           });
   }
 
   // On a worker thread, unless it StartsAtOnce.
   void Run() {
-    const bool backed = std::ranges::all_of(
-        slots_, [this](const auto& slot) { return cache_.tiers.pool().Back(slot.pin).ok(); });
+    const bool backed = std::ranges::all_of(slots_, [this](const auto& slot) {
+      return cache_.tiers.pool().EnsureAllocated(slot.pin).ok();
+    });
     Step(0, backed ? std::nullopt : std::optional(StoreDrop::kNoMemory));
   }
 
@@ -179,7 +181,7 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
   void Copied(Slots slots, const RunningChecksums* checksums, absl::Time began,
               const absl::Status& status) {
     if (!status.ok()) {
-      blocks_->NoteError(status);
+      blocks_->RecordError(status);
       return Step(1, StoreDrop::kCopyFailed);
     }
     cache_.tiers.counters(kPoolLevel).write_latency.Record(cache_.runtime.clock.Now() - began);
@@ -220,7 +222,7 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
   std::unique_ptr<EngineBlocks> blocks_;
   TransferDone done_;
 
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kTransfer};
   size_t next_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t end_ ABSL_GUARDED_BY(mutex_);  // The first slot that has no blocks yet.
   int batches_ ABSL_GUARDED_BY(mutex_) = 0;
@@ -304,7 +306,7 @@ absl::StatusOr<StorePath::Joined> StorePath::Join(const StoreParams& params,
   const std::shared_ptr<const Namespace>& space = blocks.registration().space;
   const std::string& tenant = space->spec().tenant;
   KVLOFT_ASSIGN_OR_RETURN(auto chunks, chunks_.Take(tenant, params.keys.size() * space->groups()));
-  Origin stamp = cache_.retention.Stamp(space->tenant_tag(), space->name_tag());
+  Origin stamp = cache_.retention.NewOrigin(space->tenant_tag(), space->name_tag());
   stamp.generation = params.generation.value_or(stamp.generation);
   KVLOFT_ASSIGN_OR_RETURN(const auto chain, NewChain(space, params.keys, stamp));
   Joined joined{.store = WithPermits(std::make_shared<Store>(cache_, chain, blocks, slices),

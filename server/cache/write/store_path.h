@@ -88,7 +88,7 @@ class StorePath {
   std::vector<std::unique_ptr<Cascade>> cascades_;
   LatencyHistogram latency_;
   std::atomic<size_t> slices_ = 0;
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kCacheTable};
   // An aborted store stays too, so that its late slices learn of it.
   absl::flat_hash_map<std::pair<NamespaceId, std::string>, Waiting> waiting_
       ABSL_GUARDED_BY(mutex_);

@@ -39,7 +39,7 @@ class FairThreadPool {
   void RunNext(const std::string& owner);
 
   FairLimiter limiter_;
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kFrontEnd};
   absl::flat_hash_map<std::string, OwnerQueue> queues_ ABSL_GUARDED_BY(mutex_);
   ThreadPool workers_;
 };

@@ -48,7 +48,7 @@ class Connections {
   FairLimiter unix_limiter_;
   FairLimiter tcp_limiter_;
 
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kFrontEnd};
   // This map and `users_` are keyed by descriptor.
   absl::flat_hash_map<int, Open> open_ ABSL_GUARDED_BY(mutex_);
   absl::Time next_warning_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();

@@ -47,7 +47,7 @@ class ReloadingTls final : public grpc::ServerCredentials {
   }
 
   const Keyring& keyring_;
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kFrontEnd};
   std::shared_ptr<const Certificates> given_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -95,7 +95,8 @@ class Batch : public std::enable_shared_from_this<Batch> {
     for (uint32_t i = 0; i < results.size(); ++i) {
       if (!results[i]) continue;
       message.add_found(i);
-      AppendRecord(SentLabel{results[i]->checksum, results[i]->origin}, *message.mutable_labels());
+      AppendRecord(SentReadResult{results[i]->checksum, results[i]->origin},
+                   *message.mutable_labels());
     }
     const auto* pages = reinterpret_cast<const char*>(FirstPage());
     for (size_t i = 0; i < chunks_.size(); pages += PaddedBytes(chunks_[i++])) {
@@ -140,7 +141,7 @@ void PeerService::ServeOn(CallQueue& queue) {
     if (const absl::Status right = RequirePeer(call->caller()); !right.ok()) {
       return call->Finish(right);
     }
-    greeter_.Post(call->caller().tenant, [this, call](const absl::Status& admitted) {
+    heartbeat_thread_.Post(call->caller().tenant, [this, call](const absl::Status& admitted) {
       call->Finish(admitted.ok() ? Answer(call->request()) : admitted);
     });
   });
@@ -149,11 +150,11 @@ void PeerService::ServeOn(CallQueue& queue) {
 absl::StatusOr<v1::GreetResponse> PeerService::Answer(const v1::GreetRequest& request) {
   // A daemon may find its own address in its list of peers. It must not record itself as a peer.
   if (request.daemon_id() == ThisDaemon().view()) return WriteAnswer(groups_, request);
-  KVLOFT_ASSIGN_OR_RETURN(const PeerPurges told, ReadGreeting(request));
+  KVLOFT_ASSIGN_OR_RETURN(const PeerPurges told, ParseHeartbeat(request));
   const std::string peer = request.host().empty()
                                ? "that called, of the first release"
                                : "on " + absl::CEscape(request.host().substr(0, kMaxHostBytes));
-  if (auto places = cache_.HearPeer(told, peer); places != places_) {
+  if (auto places = cache_.MergePeerPurges(told, peer); places != places_) {
     places_ = std::move(places);
     groups_ = SentGroups(*places_);
   }

@@ -11,7 +11,7 @@
 #include "server/rpc/limits/call_limiter.h"
 #include "server/rpc/limits/fair_thread_pool.h"
 #include "server/rpc/limits/stall_watch.h"
-#include "server/tiers/peer/greeting.h"
+#include "server/tiers/peer/heartbeat.h"
 
 namespace kvloft {
 
@@ -38,10 +38,10 @@ class PeerService final
   const std::shared_ptr<BufferBudget> buffers_;
   StallWatch stalls_;
   // The daemon's list of places at the last reply, and the groups derived from it. Only the thread
-  // of `greeter_` touches them.
+  // of `heartbeat_thread_` touches them.
   std::shared_ptr<const PlaceList> places_ = std::make_shared<PlaceList>();
   SentGroups groups_{*places_};
-  FairThreadPool greeter_{"kvloft-greet", 1, "greetings"};
+  FairThreadPool heartbeat_thread_{"kvloft-beat", 1, "heartbeats"};
 };
 
 }  // namespace kvloft

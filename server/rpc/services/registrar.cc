@@ -39,7 +39,7 @@ absl::StatusOr<MemoryId> Registrar::Register(const std::string& tenant,
   KVLOFT_ASSIGN_OR_RETURN(const NamespaceId namespace_id, ReadNamespaceId(request.namespace_id()));
   Mapped memory = Map(tenant, request, descriptors);
   if (!memory.ok()) {
-    cache_.NoteError(attachment, memory.status(), tenant);
+    cache_.RecordError(attachment, memory.status(), tenant);
     return memory.status();
   }
   return cache_.RegisterMemory(attachment, namespace_id, *std::move(memory), ReadLayouts(request),

@@ -182,7 +182,7 @@ void Drive::Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> 
     AllocError refusal{};
     ChunkInfo restated = chunk;
     restated.origin = arena_.rules()->FromPool(chunk.origin);
-    Pin pin = arena_.Allocate(restated, Segment::kProven, &refusal);
+    Pin pin = arena_.Allocate(restated, Segment::kProtected, &refusal);
     if (!pin && refusal == AllocError::kNotLive) return done(absl::AbortedError("it is not live"));
     if (!pin) return done(absl::ResourceExhaustedError("the drive is full of chunks in use"));
     ClearRetired();

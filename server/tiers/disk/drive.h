@@ -97,7 +97,7 @@ class Drive {
 
   ArenaFiles files_;
   const std::string description_;
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kQueue};
   std::vector<uint32_t> retired_slots_ ABSL_GUARDED_BY(mutex_);
   Errors table_errors_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;

@@ -109,7 +109,7 @@ class DriveBay : public std::enable_shared_from_this<DriveBay> {
   // A closed drive stays here until its arena has no pins.
   std::vector<std::shared_ptr<Drive>> closed_;
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kTier};
   CondVar changed_;
   // It stays set after the drive leaves service, until the files are closed.
   std::shared_ptr<Drive> drive_ ABSL_GUARDED_BY(mutex_);

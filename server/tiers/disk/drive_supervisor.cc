@@ -18,7 +18,7 @@ constexpr absl::Duration kCheckInterval = absl::Seconds(1);
 constexpr absl::Duration kStopPoll = absl::Milliseconds(100);
 
 void AnnounceAll(Arena& arena, Change change) {
-  for (ListCursor cursor = 0; cursor;) cursor = arena.Announce(*cursor, change);
+  for (ListCursor cursor = 0; cursor;) cursor = arena.ReplayToObserver(*cursor, change);
 }
 
 // A full drive passes, because it has answered and can still be read.

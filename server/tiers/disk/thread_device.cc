@@ -55,7 +55,7 @@ class ThreadDevice final : public Device {
 
   const UniqueFd file_;
   const std::string cache_mode_;
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kQueue};
   IoQueue queue_ ABSL_GUARDED_BY(mutex_){kThreads};
   bool pausing_ ABSL_GUARDED_BY(mutex_) = false;  // One more thread waits to start a write.
   ThreadPool threads_{"kvloft-disk", kThreads + 1};

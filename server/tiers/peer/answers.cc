@@ -49,7 +49,7 @@ absl::StatusOr<FindResult> ParseFindResponse(size_t asked, absl::Span<const uint
 absl::Status IncomingChunks::Add(absl::Span<const uint32_t> found, absl::string_view labels,
                                  absl::string_view data) {
   if (labels_.empty()) {
-    KVLOFT_ASSIGN_OR_RETURN(labels_, Spread<SentLabel>(reads_.size(), found, labels));
+    KVLOFT_ASSIGN_OR_RETURN(labels_, Spread<SentReadResult>(reads_.size(), found, labels));
     SkipAbsent();
   } else if (!found.empty() || !labels.empty() || data.empty()) {
     return Malformed("a later message holds something other than data");
@@ -67,7 +67,7 @@ absl::Status IncomingChunks::Fill(absl::string_view data) {
     data.remove_prefix(part.size());
     if (filled_bytes_ < read.chunk.size_bytes) break;
     // The cache verifies the chunk again, but could then no longer blame this peer and try another.
-    const SentLabel& label = *labels_[next_];
+    const SentReadResult& label = *labels_[next_];
     if (Checksum({read.chunk.id, read.chunk.size_bytes}, read.pages) != label.checksum) {
       return Malformed("a chunk fails its checksum");
     }

@@ -47,7 +47,7 @@ class IncomingChunks {
 
   std::vector<PeerRead> reads_;
   // One for each read, once the first message has arrived. A chunk that the peer lacks has none.
-  std::vector<std::optional<SentLabel>> labels_;
+  std::vector<std::optional<SentReadResult>> labels_;
   size_t next_ = 0;            // The first read whose callback has not run.
   uint64_t filled_bytes_ = 0;  // How much of that read has arrived.
 };

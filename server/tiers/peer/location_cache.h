@@ -67,7 +67,7 @@ class PeerLocationCache {
   }
   void Release(const ChunkId& id);
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kTierIndex};
   std::optional<RetentionRules> rules_ ABSL_GUARDED_BY(mutex_);
   // An entry lasts while it is in the FIFO queue below, or is pinned.
   absl::flat_hash_map<ChunkId, Entry> entries_ ABSL_GUARDED_BY(mutex_);

@@ -132,7 +132,7 @@ void Membership::MergePurges(const PeerPurges& told, const std::string& address)
       known = groups_;
     }
     PlaceList merged = *known->groups;
-    merged.Hear(told);
+    merged.MergeFromPeer(told);
     if (merged.PeerGroups() == *known->groups) return;
     auto sent = std::make_shared<SentGroups>(merged);
     MutexLock lock(mutex_);
@@ -167,7 +167,7 @@ void Membership::Wake() {
 }
 
 void Membership::Run() {
-  pthread_setname_np(pthread_self(), "kvloft-roster");
+  pthread_setname_np(pthread_self(), "kvloft-members");
   while (true) {
     calls_.RefreshToken();
     UpdateMembers();

@@ -17,7 +17,7 @@
 #include "absl/functional/any_invocable.h"
 #include "common/clock.h"
 #include "common/mutex.h"
-#include "server/tiers/peer/greeting.h"
+#include "server/tiers/peer/heartbeat.h"
 #include "server/tiers/peer/peer_link.h"
 #include "server/tiers/peer/resolver.h"
 
@@ -96,7 +96,7 @@ class Membership {
   const SteadyClock clock_;
   const std::deque<Resolver> resolvers_;
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kTier};
   CondVar wake_;
   bool woken_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;

@@ -80,7 +80,7 @@ class PeerLink : public std::enable_shared_from_this<PeerLink> {
   const SteadyClock clock_;
   std::atomic<bool> up_ = false;  // Only changed under the lock.
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kTierIndex};
   ConnectionPtr connection_ ABSL_GUARDED_BY(mutex_);  // Not null while it is up.
   absl::Status failure_ ABSL_GUARDED_BY(mutex_) = absl::UnavailableError("it has not answered yet");
   int late_finds_ ABSL_GUARDED_BY(mutex_) = 0;  // Consecutive missed deadlines.

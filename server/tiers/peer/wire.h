@@ -29,7 +29,7 @@ struct WantedChunk {
 };
 
 // The part of a ReadResult that a peer sends. The receiver verifies the checksum itself.
-struct SentLabel {
+struct SentReadResult {
   uint64_t checksum = 0;
   Origin origin;
 };
@@ -37,7 +37,7 @@ struct SentLabel {
 // Daemons of different releases are peers, so these records must not change. Nor must ChunkId and
 // Origin, which are stored too.
 static_assert(sizeof(WantedChunk) == 36 && offsetof(WantedChunk, size_bytes) == 32);
-static_assert(sizeof(SentLabel) == 40 && offsetof(SentLabel, origin) == 8);
+static_assert(sizeof(SentReadResult) == 40 && offsetof(SentReadResult, origin) == 8);
 
 using DaemonId = Id<struct DaemonTag>;
 

@@ -122,16 +122,16 @@ std::vector<Bytes> Pool::Pages(const Pin& pin) const {
   return pages;
 }
 
-absl::Status Pool::Back(const Pin& pin) {
+absl::Status Pool::EnsureAllocated(const Pin& pin) {
   for (const Extent& extent : pin.placement().extents) {
-    KVLOFT_RETURN_IF_ERROR(pages_.Back({extent.first_page, extent.pages}));
+    KVLOFT_RETURN_IF_ERROR(pages_.EnsureAllocated({extent.first_page, extent.pages}));
   }
   return absl::OkStatus();
 }
 
-bool Pool::IsBacked(const Pin& pin) const {
+bool Pool::IsAllocated(const Pin& pin) const {
   return std::ranges::all_of(pin.placement().extents, [this](const Extent& extent) {
-    return pages_.IsBacked({extent.first_page, extent.pages});
+    return pages_.IsAllocated({extent.first_page, extent.pages});
   });
 }
 

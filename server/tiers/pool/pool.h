@@ -60,11 +60,11 @@ class Pool {
   absl::Status Read(uint64_t first_page, Bytes bytes) { return pages_.Read(first_page, bytes); }
 
   // Allocates the chunk's pages in the file, so that touching them cannot raise SIGBUS. It may wait
-  // for the kernel. A chunk may be filled only after this has succeeded or IsBacked has returned
+  // for the kernel. A chunk may be filled only after this has succeeded or IsAllocated has returned
   // true.
-  absl::Status Back(const Pin& pin);
+  absl::Status EnsureAllocated(const Pin& pin);
   // Returns whether the chunk's pages are allocated already. It never waits.
-  bool IsBacked(const Pin& pin) const;
+  bool IsAllocated(const Pin& pin) const;
   // Zeroes the rest of a filled chunk's last page, which still holds a former chunk's bytes. Seal
   // does it too, so this is for a chunk that is published first.
   void Pad(const Pin& pin);

@@ -64,14 +64,14 @@ PoolPages::~PoolPages() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-bool PoolPages::IsBacked(PageRange range) const {
+bool PoolPages::IsAllocated(PageRange range) const {
   for (size_t slab = range.first / kSlabPages; slab * kSlabPages < range.end(); ++slab) {
     if (!slabs_[slab].backed) return false;
   }
   return true;
 }
 
-absl::Status PoolPages::Back(PageRange range) {
+absl::Status PoolPages::EnsureAllocated(PageRange range) {
   return ForEachSlab(range, [this](size_t slab, PageRange part) {
     Slab& state = slabs_[slab];
     if (state.backed) return absl::OkStatus();

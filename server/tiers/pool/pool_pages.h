@@ -4,8 +4,9 @@
 //
 // The mapping is divided into slabs. A slab is "backed" once all of its pages are allocated. Each
 // slab records which file it maps, so the pool can move to another file slab by slab while its
-// addresses stay the same. A writer calls IsBacked or Back before it fills a chunk, and a slab
-// counts as not backed while it moves. So no write can land in the pages that are left behind.
+// addresses stay the same. A writer calls IsAllocated or EnsureAllocated before it fills a chunk,
+// and a slab counts as not backed while it moves. So no write can land in the pages that are left
+// behind.
 #pragma once
 
 #include <atomic>
@@ -46,10 +47,10 @@ class PoolPages {
   bool healthy() const { return healthy_; }
 
   Bytes memory() const { return memory_; }
-  // IsBacked says whether the range is allocated, and never waits. Back allocates it. Back and all
-  // the calls below it may wait for the kernel.
-  bool IsBacked(PageRange range) const;
-  absl::Status Back(PageRange range);
+  // IsAllocated says whether the range is allocated, and never waits. EnsureAllocated allocates it.
+  // EnsureAllocated and all the calls below it may wait for the kernel.
+  bool IsAllocated(PageRange range) const;
+  absl::Status EnsureAllocated(PageRange range);
   // Backs the slabs that `bytes` touches, fills their page tables and collapses them into huge
   // pages. It must come before page-locking, after which pages cannot be collapsed.
   absl::Status FaultIn(Bytes bytes);
@@ -75,7 +76,7 @@ class PoolPages {
   struct Slab {
     std::atomic<bool> backed = false;
     // Two threads that collapse the same pages at once can make each other fail.
-    Mutex mutex;
+    Mutex mutex{LockRank::kPoolPages};
     bool faulted_in ABSL_GUARDED_BY(mutex) = false;
     // It is null while the slab is in anonymous memory, on its way between two files.
     SharedFd file ABSL_GUARDED_BY(mutex);

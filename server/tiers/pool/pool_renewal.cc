@@ -60,7 +60,7 @@ void PoolRenewal::CheckFolder() {
   if (stage_ == Stage::kMoving) return BeginPass();
   const std::string ledger = absl::StrCat(files_.folder, "/", kPurgeFileName);
   if (!arena_.rules()->purges->empty() && access(ledger.c_str(), F_OK) != 0) {
-    eraser_.StoreLedgerAgain();
+    eraser_.RewriteLedger();
   }
 }
 
@@ -80,7 +80,7 @@ void PoolRenewal::RenewFolder() {
   if (closing_) return;
   if (const absl::Status status = MakeFiles(); !status.ok()) return RecordError(status);
   stage_ = Stage::kMoving;
-  eraser_.StoreLedgerAgain();
+  eraser_.RewriteLedger();
   BeginPass();
 }
 

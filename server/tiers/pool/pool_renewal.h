@@ -74,10 +74,10 @@ class PoolRenewal {
   bool pass_running_ = false;  // A pass over the memory is under way.
   absl::Status last_logged_;
 
-  Mutex unpinning_mutex_;
+  Mutex unpinning_mutex_{LockRank::kPoolUnpinning};
   WhileUnpinned unpinning_ ABSL_GUARDED_BY(unpinning_mutex_);
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kPoolPages};
   absl::Time next_look_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   uint64_t losses_ ABSL_GUARDED_BY(mutex_) = 0;
   std::string last_error_ ABSL_GUARDED_BY(mutex_);

@@ -49,7 +49,7 @@ struct Opening {
   }
 
   std::atomic<Tier*> tier = nullptr;
-  Mutex mutex;
+  Mutex mutex{LockRank::kLateTier};
   bool under_way ABSL_GUARDED_BY(mutex) = true;
   absl::StatusOr<std::unique_ptr<Tier>> result ABSL_GUARDED_BY(mutex) =
       absl::UnavailableError("its storage has hung since start-up");

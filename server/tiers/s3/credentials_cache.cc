@@ -36,7 +36,7 @@ void CredentialsCache::StartFetch() {
 
 void CredentialsCache::Fetch() {
   const absl::Time began = clock_.Now();
-  absl::StatusOr<FetchedKeys> fetched = provider_.fetch();
+  absl::StatusOr<FetchedCredentials> fetched = provider_.fetch();
   MutexLock lock(mutex_);
   last_fetch_ = clock_.Now();
   if (fetched.ok()) {

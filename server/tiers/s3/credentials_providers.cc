@@ -56,8 +56,8 @@ struct Profile {
   std::string config_path = PathOf("AWS_CONFIG_FILE", "config");
 };
 
-absl::StatusOr<FetchedKeys> Checked(AwsCredentials keys, absl::Duration refresh_after) {
-  if (IsWellFormed(keys)) return FetchedKeys{std::move(keys), refresh_after};
+absl::StatusOr<FetchedCredentials> Checked(AwsCredentials keys, absl::Duration refresh_after) {
+  if (IsWellFormed(keys)) return FetchedCredentials{std::move(keys), refresh_after};
   return InvalidArgument("the access key or the secret key is missing, or the access key or the ",
                          "session token has a space or a control character");
 }
@@ -72,7 +72,7 @@ CredentialsProvider FromVariables() {
 
 CredentialsProvider FromFiles(const Profile& profile) {
   return {absl::StrCat("the profile '", profile.name, "'"),
-          [profile]() -> absl::StatusOr<FetchedKeys> {
+          [profile]() -> absl::StatusOr<FetchedCredentials> {
             KVLOFT_ASSIGN_OR_RETURN(Fields settings, profile.Read());
             return Checked({.access_key_id = settings["aws_access_key_id"],
                             .secret_access_key = settings["aws_secret_access_key"],
@@ -98,8 +98,8 @@ absl::Status StatusOfStsError(const HttpReply& reply, const WebIdentity& identit
       absl::StrCat(answer, "; check that the role ", identity.role, " trusts that token"));
 }
 
-absl::StatusOr<FetchedKeys> AssumeRole(HttpClient& http, const Endpoint& sts,
-                                       const WebIdentity& identity) {
+absl::StatusOr<FetchedCredentials> AssumeRole(HttpClient& http, const Endpoint& sts,
+                                              const WebIdentity& identity) {
   // The token is read each time, because the kubelet rotates it.
   KVLOFT_ASSIGN_OR_RETURN(const std::string token, ReadCredentialFile(identity.token_file));
   const std::string form =
@@ -121,7 +121,7 @@ absl::StatusOr<FetchedKeys> AssumeRole(HttpClient& http, const Endpoint& sts,
   KVLOFT_ASSIGN_OR_RETURN(ExpiringCredentials role, ParseAssumedRole(reply->text));
   // The lifetime is measured on the server's clock, so that local skew does not matter.
   const absl::Duration lifetime = role.expiry - reply->date.value_or(absl::Now());
-  return FetchedKeys{std::move(role.keys), lifetime / 2, lifetime};
+  return FetchedCredentials{std::move(role.keys), lifetime / 2, lifetime};
 }
 
 absl::StatusOr<CredentialsProvider> FromWebIdentity(WebIdentity identity, const std::string& region,
@@ -172,9 +172,9 @@ absl::StatusOr<Endpoint> FindEndpoint(const std::string& service, const std::str
                                        absl::StartsWith(region, "cn-") ? ".cn" : "")};
 }
 
-absl::StatusOr<CredentialsProvider> FindKeySource(const std::string& profile,
-                                                  const std::string& region,
-                                                  std::shared_ptr<HttpClient> http) {
+absl::StatusOr<CredentialsProvider> FindCredentialsProvider(const std::string& profile,
+                                                            const std::string& region,
+                                                            std::shared_ptr<HttpClient> http) {
   if (profile.empty()) {
     if (!FirstVariable({"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}).empty()) {
       return FromVariables();

@@ -15,7 +15,7 @@
 
 namespace kvloft {
 
-struct FetchedKeys {
+struct FetchedCredentials {
   AwsCredentials keys;
   absl::Duration refresh_after = absl::InfiniteDuration();
   absl::Duration lifetime = absl::InfiniteDuration();
@@ -24,7 +24,7 @@ struct FetchedKeys {
 struct CredentialsProvider {
   std::string name;  // Names the provider in error messages.
   // It may block on a file or on STS.
-  std::function<absl::StatusOr<FetchedKeys>()> fetch;
+  std::function<absl::StatusOr<FetchedCredentials>()> fetch;
 };
 
 // Returns the first of these environment variables that is set and not empty, or else "".
@@ -38,8 +38,8 @@ absl::StatusOr<std::string> FindRegion(const std::string& profile);
 // endpoint, such as https://sts.eu-west-1.amazonaws.com.
 absl::StatusOr<Endpoint> FindEndpoint(const std::string& service, const std::string& region);
 // Fails with InvalidArgument if no credentials are configured.
-absl::StatusOr<CredentialsProvider> FindKeySource(const std::string& profile,
-                                                  const std::string& region,
-                                                  std::shared_ptr<HttpClient> http);
+absl::StatusOr<CredentialsProvider> FindCredentialsProvider(const std::string& profile,
+                                                            const std::string& region,
+                                                            std::shared_ptr<HttpClient> http);
 
 }  // namespace kvloft

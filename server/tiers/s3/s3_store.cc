@@ -373,7 +373,7 @@ absl::StatusOr<S3Store> OpenS3Store(S3Options options) {
   auto http = std::make_shared<HttpClient>(
       options.ca_file.empty() ? FirstVariable({"AWS_CA_BUNDLE"}) : options.ca_file);
   KVLOFT_ASSIGN_OR_RETURN(CredentialsProvider keys,
-                          FindKeySource(options.profile, options.region, http));
+                          FindCredentialsProvider(options.profile, options.region, http));
   std::string detail = absl::StrCat(options.url.Text(), " on ", options.endpoint->Url());
   return S3Store{std::make_unique<Bucket>(std::move(options), std::move(http), std::move(keys)),
                  std::move(detail)};

@@ -47,7 +47,8 @@ class DetachedThreadPool {
   std::weak_ptr<DetachedThreadPool> self_;
 
   TaskQueue queue_;
-  Mutex mutex_;  // Held around each push, so that no task is left to a thread that is ending.
+  Mutex mutex_{LockRank::kQueue};  // Held around each push, so that no task is left to a thread
+                                   // that is ending.
   CondVar ended_;
   size_t threads_ ABSL_GUARDED_BY(mutex_) = 0;
 };

@@ -66,7 +66,7 @@ class GarbageCollector {
   std::optional<Orphans> found_before_poll_;
 
   // Background tasks leave their results here for the SyncLoop's thread.
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kTier};
   std::optional<Orphans> found_ ABSL_GUARDED_BY(mutex_);
   std::optional<absl::Status> erased_ ABSL_GUARDED_BY(mutex_);
 };

@@ -44,7 +44,7 @@ class Identity {
 
   Catalog& catalog_;
   std::atomic<bool> met_ = false;
-  mutable Mutex mutex_;  // Before the catalog's.
+  mutable Mutex mutex_{LockRank::kTier};  // Before the catalog's.
   PlaceReport report_ ABSL_GUARDED_BY(mutex_);
   bool identified_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<PlaceId> id_ ABSL_GUARDED_BY(mutex_);

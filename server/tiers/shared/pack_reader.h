@@ -29,7 +29,7 @@ class PackReader {
   void Fetch(Run& run);
 
   SharedTierContext& context_;
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kTier};
   // The runs that can still grow, by where the next chunk would have to start.
   absl::flat_hash_map<End, std::shared_ptr<Run>> open_ ABSL_GUARDED_BY(mutex_);
 };

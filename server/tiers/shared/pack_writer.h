@@ -75,7 +75,7 @@ class PackWriter {
   uint64_t reserved_bytes_ = 0;  // The size of the packs that are reserved or being written.
   absl::Status status_;
 
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kTier};
   std::deque<PendingWrite> waiting_ ABSL_GUARDED_BY(mutex_);
   std::vector<Draft> written_ ABSL_GUARDED_BY(mutex_);
 };

@@ -65,7 +65,7 @@ class SyncLoop {
   std::shared_ptr<const PurgeLedger> reconcile_requested_for_;
   bool all_deleted_ = false;
 
-  mutable Mutex mutex_;
+  mutable Mutex mutex_{LockRank::kTier};
   CondVar first_poll_changed_;
   bool first_poll_done_ ABSL_GUARDED_BY(mutex_) = false;
   bool last_poll_ok_ ABSL_GUARDED_BY(mutex_) = true;

@@ -126,8 +126,8 @@ class CudaIpc::Gpus {
   const FaultIn fault_in_;
   const Sockets sockets_;
   // Holding it stops the first GPU from starting to pin. It is taken before `mutex_`.
-  Mutex before_pinning_;
-  Mutex mutex_;
+  Mutex before_pinning_{LockRank::kCudaStartup};
+  Mutex mutex_{LockRank::kCuda};
   absl::flat_hash_map<GpuUuid, std::unique_ptr<Gpu>> gpus_ ABSL_GUARDED_BY(mutex_);
   // It is declared last and so destroyed first, because unpinning needs the GPUs' contexts.
   std::optional<PinnedPool> pinned_ ABSL_GUARDED_BY(mutex_);

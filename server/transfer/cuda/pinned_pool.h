@@ -57,7 +57,7 @@ class PinnedPool {
 
   const Bytes pool_;
   const CudaIpc::FaultIn fault_in_;
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kCuda};
   CondVar changed_;
   // Their states can be read at any time, but change only under `mutex_`.
   std::vector<Slab> slabs_;

@@ -206,7 +206,7 @@ void AddPoolLockRows(std::vector<std::string>& rows) {
     for (const ChunkInfo& chunk : chunks) arena.Publish(arena.Allocate(chunk));
     arena.Touch(chain, {});
     const absl::Duration stored = CpuTime();
-    arena.NoteLoad(arena.TryPinAll(chain), 1);
+    arena.RecordLoad(arena.TryPinAll(chain), 1);
     if (round < 4) continue;
     loads.push_back(absl::ToDoubleSeconds(CpuTime() - stored));
     stores.push_back(absl::ToDoubleSeconds(stored - began));

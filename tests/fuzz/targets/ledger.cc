@@ -46,7 +46,7 @@ bool Run(absl::string_view input) {
     const PurgeRecord purge{scope, 7, 3};
     if (purged.Has(purge)) continue;
     purged.Add({purge});
-    Require(!merged.NewsIn(purged).empty(), "a purge is news to a list that lacks it");
+    Require(!merged.NewPurgesIn(purged).empty(), "a purge is news to a list that lacks it");
     Require(purged.Judge(origin) != Liveness::kLive, "a purge ends the chunks in its scope");
     CheckRoundTrip(purged);
     purged.Merge(merged);

@@ -34,8 +34,9 @@ absl::Status AddMessage(absl::string_view& input, IncomingChunks& incoming) {
   std::vector<uint32_t> found(message.found);
   for (uint32_t& number : found) number = Take<uint32_t>(input);
   const std::string labels = TakeBytes(input, message.labels_bytes);
-  const absl::StatusOr<FindResult> findings = ParseFindResponse(
-      kSizes.size(), found, labels.substr(0, labels.size() / sizeof(SentLabel) * sizeof(Origin)));
+  const absl::StatusOr<FindResult> findings =
+      ParseFindResponse(kSizes.size(), found,
+                        labels.substr(0, labels.size() / sizeof(SentReadResult) * sizeof(Origin)));
   Require(!findings.ok() || findings->size() == kSizes.size(), "each question has one finding");
   return incoming.Add(found, labels, TakeBytes(input, message.data_bytes));
 }
@@ -66,13 +67,13 @@ bool Run(absl::string_view input) {
 
 std::string LabelOf(size_t index) {
   std::vector<std::byte> bytes(kSizes[index], std::byte{'x'});
-  return Packed(SentLabel{Checksum(ChunkAt(index), {Bytes(bytes)})});
+  return Packed(SentReadResult{Checksum(ChunkAt(index), {Bytes(bytes)})});
 }
 
 std::vector<std::string> Seeds() {
-  return {Packed(Message{}), Packed(Message{2, 2 * sizeof(SentLabel), 30}, 0U, 2U) + LabelOf(0) +
-                                 LabelOf(2) + std::string(30, 'x') + Packed(Message{0, 0, 34}) +
-                                 std::string(34, 'x')};
+  return {Packed(Message{}), Packed(Message{2, 2 * sizeof(SentReadResult), 30}, 0U, 2U) +
+                                 LabelOf(0) + LabelOf(2) + std::string(30, 'x') +
+                                 Packed(Message{0, 0, 34}) + std::string(34, 'x')};
 }
 
 const bool registered = Register({"peer", Run, Seeds});

@@ -65,7 +65,7 @@ bool Run(absl::string_view input) {
   CheckRoundTrip(parsed->list);
 
   PlaceList told = Example();
-  told.Hear({.groups = std::make_shared<PlaceList>(parsed->list)});
+  told.MergeFromPeer({.groups = std::make_shared<PlaceList>(parsed->list)});
   const Place* const pool = told.Find(kPoolId);
   Require(pool != nullptr && pool->kind == PlaceKind::kPool && pool->location == "/pool",
           "a peer cannot change what a daemon knows of its own storage");

@@ -87,7 +87,7 @@ void Client::Store(const Prompt& prompt) {
   const bool fresh = Undead(prompt).none();
   const bool undisturbed = !fleet_.disturbed;
   const Version version = bans_.BeginStore(node_, prompt);
-  promises_.NoteStore(node_, prompt);
+  promises_.RecordStore(node_, prompt);
   Note(kStores);
   Trace("store ", version, ": prompt ", prompt.index, " of ", prompt.space.tenant_name(), " ",
         prompt.space.model_name(), ", ", prompt.chunks, " chunks");

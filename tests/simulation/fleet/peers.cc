@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "server/tiers/peer/greeting.h"
+#include "server/tiers/peer/heartbeat.h"
 #include "tests/simulation/machine/dice.h"
 #include "tests/simulation/machine/report.h"
 
@@ -37,7 +37,7 @@ std::shared_ptr<PeerRead> Borrow(Cache& cache, const ChunkId& id) {
 v1::GreetResponse AnswerGreeting(Cache& cache, const v1::GreetRequest& request,
                                  const std::string& caller) {
   static auto& answers = *new std::map<std::shared_ptr<const PlaceList>, SentGroups>;
-  const auto places = cache.HearPeer(Must(ReadGreeting(request)), caller);
+  const auto places = cache.MergePeerPurges(Must(ParseHeartbeat(request)), caller);
   return WriteAnswer(answers.try_emplace(places, *places).first->second, request);
 }
 
@@ -102,7 +102,7 @@ class Peers final : public Tier {
     if (const auto ledger = rules->places->PeerLedger()) {
       rules_ = std::make_shared<RetentionRules>(rules->For(ledger));
     }
-    Hear({.groups = rules->places});
+    MergeFromPeer({.groups = rules->places});
     if (std::exchange(places_, rules->places) == nullptr) Spawn([this] { KeepGreeting(); });
   }
 
@@ -215,15 +215,16 @@ class Peers final : public Tier {
       return AnswerGreeting(cache, request, caller);
     });
     if (!response) return;
-    Hear(answers_[peer.index].emplace(Must(ParseHeartbeatResponse(*response, *ours))).told);
+    MergeFromPeer(
+        answers_[peer.index].emplace(Must(ParseHeartbeatResponse(*response, *ours))).told);
     if (owed != nullptr) received_[peer.index] = owed;
     up_[peer.index] = true;
   }
 
-  void Hear(const PeerPurges& told) {
+  void MergeFromPeer(const PeerPurges& told) {
     if (told.groups == nullptr && told.ledger == nullptr) return;
     PlaceList merged = *groups_->groups;
-    merged.Hear(told);
+    merged.MergeFromPeer(told);
     if (merged.PeerGroups() == *groups_->groups) return;
     groups_ = std::make_shared<SentGroups>(merged);
     WakeAll(this);
@@ -236,7 +237,7 @@ class Peers final : public Tier {
   std::shared_ptr<const SentGroups> groups_ = std::make_shared<SentGroups>(PlaceList());
   std::array<std::optional<HeartbeatReply>, kNodes> answers_;
   std::array<std::shared_ptr<const PurgeLedger>, kNodes> received_;
-  Nodes up_;  // Those that have answered a greeting, and every call since.
+  Nodes up_;  // Those that have answered a heartbeat, and every call since.
   std::array<absl::flat_hash_map<ChunkId, std::optional<Origin>>, kNodes> sightings_;
   std::vector<absl::AnyInvocable<void()>> waiters_;
   std::vector<ThreadId> threads_;

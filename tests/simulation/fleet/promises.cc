@@ -123,7 +123,7 @@ void Promises::NoteCorrection(const Node& node) {
   leads_.push_back({node.clock_set_at + error, Uptime() + error, error});
 }
 
-void Promises::NoteStore(const Node& node, const Prompt& prompt) {
+void Promises::RecordStore(const Node& node, const Prompt& prompt) {
   Store& store = stores_.emplace_back(Store{.space = prompt.space,
                                             .group = members_[node.index].group,
                                             .began = Uptime(),

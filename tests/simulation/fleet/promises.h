@@ -37,7 +37,7 @@ class Promises {
   // Before the clock is set right.
   void NoteCorrection(const Node& node);
   // These two follow Bans::BeginStore and Bans::BeginPurge, and number theirs in the same way.
-  void NoteStore(const Node& node, const Prompt& prompt);
+  void RecordStore(const Node& node, const Prompt& prompt);
   void NotePurge(const Node& node, const Scope& scope);
 
   // Whether there is no cause yet for these places of the node to lose any of them.

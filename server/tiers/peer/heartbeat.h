@@ -40,9 +40,9 @@ struct HeartbeatReply {
 // delivered to its address, or is null.
 v1::GreetRequest MakeHeartbeatRequest(const SentGroups& ours, const HeartbeatReply* last,
                                       const PurgeLedger* owed);
-absl::StatusOr<PeerPurges> ReadGreeting(const v1::GreetRequest& request);
+absl::StatusOr<PeerPurges> ParseHeartbeat(const v1::GreetRequest& request);
 
-// The receiver's side: the response to a heartbeat that ReadGreeting has parsed.
+// The receiver's side: the response to a heartbeat that ParseHeartbeat has parsed.
 v1::GreetResponse WriteAnswer(const SentGroups& ours, const v1::GreetRequest& request);
 // `ours` must be the groups that the request was made from.
 absl::StatusOr<HeartbeatReply> ParseHeartbeatResponse(const v1::GreetResponse& response,

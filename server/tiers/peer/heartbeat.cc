@@ -1,4 +1,4 @@
-#include "server/tiers/peer/greeting.h"
+#include "server/tiers/peer/heartbeat.h"
 
 #include <unistd.h>
 
@@ -62,7 +62,7 @@ v1::GreetRequest MakeHeartbeatRequest(const SentGroups& ours, const HeartbeatRep
   if (last != nullptr && may_know_groups) return request;
   if (owed != nullptr) {
     PurgeLedger both = *ours.ledger;
-    both.Add(PurgeLedger().NewsIn(*owed));
+    both.Add(PurgeLedger().NewPurgesIn(*owed));
     request.set_purges(both.Serialize());
   } else if (last == nullptr || last->ledger_digest != ours.ledger_digest) {
     request.set_purges(ours.stored_ledger);
@@ -70,7 +70,7 @@ v1::GreetRequest MakeHeartbeatRequest(const SentGroups& ours, const HeartbeatRep
   return request;
 }
 
-absl::StatusOr<PeerPurges> ReadGreeting(const v1::GreetRequest& request) {
+absl::StatusOr<PeerPurges> ParseHeartbeat(const v1::GreetRequest& request) {
   PeerPurges told;
   if (request.groups_digest().empty()) {
     KVLOFT_ASSIGN_OR_RETURN(told.ledger, LedgerIn(request.purges()));
@@ -99,7 +99,7 @@ absl::StatusOr<HeartbeatReply> ParseHeartbeatResponse(const v1::GreetResponse& r
   const std::optional<DaemonId> daemon = DaemonId::FromBytes(response.daemon_id());
   if (!daemon || response.purges_digest().size() != kIdBytes ||
       response.groups_digest().size() > kIdBytes) {
-    return absl::DataLossError("its greeting is malformed");
+    return absl::DataLossError("its heartbeat is malformed");
   }
   HeartbeatReply reply{*daemon, response.groups_digest(), response.purges_digest()};
   KVLOFT_ASSIGN_OR_RETURN(reply.told.groups, GroupsIn(response.groups()));
