@@ -160,7 +160,7 @@ TEST(Disk, ALateDriveReportsItsPurgesAndServesOnceItHasBeenMet) {
   const TempFolder folder;
   const std::shared_ptr<const RetentionRules> rules = RulesAfterAPurge();
   ChunkInfo chunk = TestChunk(1);
-  chunk.origin = rules->Stamp(1, 1);
+  chunk.origin = rules->NewOrigin(1, 1);
   auto tier = Must(OpenDiskTier({.paths = {folder / "aside"}, .size_bytes = kMiB}));
   tier->SetRules(rules);
   ASSERT_OK(Write(*tier, chunk));
