@@ -36,7 +36,7 @@ class TierLedger {
   void Adopt(std::vector<TierCounters> counters) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const client::Client& client_;
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kBench};
   std::vector<TierCounters> last_ ABSL_GUARDED_BY(mutex_);
   std::vector<TierShare> shares_ ABSL_GUARDED_BY(mutex_);
   uint64_t recorded_chunks_ ABSL_GUARDED_BY(mutex_) = 0;

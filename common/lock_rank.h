@@ -10,9 +10,12 @@
 namespace kvloft {
 
 enum class LockRank : uint8_t {
+  // Those of kvloft-bench, which are held around calls on the client.
+  kBench,
   // The C++ client. Its locks and the daemon's are never held together.
   kClientTransfer,
   kClientConnection,
+  kClientRegistration,
   kClientAttachment,
   kClientChannel,
 

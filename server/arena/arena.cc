@@ -56,13 +56,13 @@ void Pin::SetOrigin(const Origin& origin) const {
   entry_->placement.chunk.origin = origin;
 }
 
-Arena::Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot, Policy policy,
+Arena::Arena(uint64_t capacity_pages, Recovered recovered, SlotFreed slot_freed, Policy policy,
              const std::vector<uint64_t>& zone_ends)
     : capacity_pages_(capacity_pages),
       policy_(policy),
       damaged_at_start_(recovered.damaged),
       place_(std::move(recovered.place)),
-      retire_slot_(std::move(retire_slot)),
+      slot_freed_(std::move(slot_freed)),
       rules_(std::make_shared<RetentionRules>(RetentionRules{.purges = place_.purges})),
       tenants_(capacity_pages, policy),
       space_(capacity_pages, zone_ends),
@@ -262,7 +262,8 @@ ListCursor Arena::List(uint64_t cursor, std::vector<ChunkId>& ids) const {
   const uint64_t end = std::min<uint64_t>(cursor + kEntriesListedAtOnce, index_.end_number());
   for (; cursor < end; ++cursor) {
     const ArenaEntry& entry = index_.At(cursor);
-    if (entry.published() && rules_->Live(entry.placement.chunk.origin)) ids.push_back(entry.id());
+    if (entry.published() && rules_->Listed(entry.placement.chunk.origin))
+      ids.push_back(entry.id());
   }
   return end < index_.end_number() ? ListCursor(end) : std::nullopt;
 }
@@ -274,7 +275,7 @@ ListCursor Arena::ReplayToObserver(uint64_t cursor, Change change) const {
   for (; cursor < end; ++cursor) {
     const ArenaEntry& entry = index_.At(cursor);
     if (!entry.published()) continue;
-    if (change != Change::kStored || rules_->Live(entry.placement.chunk.origin)) {
+    if (change != Change::kStored || rules_->Listed(entry.placement.chunk.origin)) {
       observer_(entry.id(), change);
     }
   }
@@ -461,7 +462,7 @@ void Arena::Unpublish(ArenaEntry& entry, Change change) {
 void Arena::Destroy(ArenaEntry* entry) {
   EndProbation(*entry);
   for (const Extent& extent : entry->placement.extents) {
-    if (entry->sealed) retire_slot_(extent.slot);
+    if (entry->sealed) slot_freed_(extent.slot);
     free_slots_.push_back(extent.slot);
     const PageRange range{extent.first_page, extent.pages};
     space_.Free(range);

@@ -25,7 +25,7 @@
 //   withdrawn   out of the index, and freed with its last Pin
 //
 // Threads: the arena has none, and any thread may call it. One mutex guards it. The Observer and
-// RetireSlot run under that mutex, so they must not call the arena or release a Pin.
+// SlotFreed run under that mutex, so they must not call the arena or release a Pin.
 #pragma once
 
 #include <atomic>
@@ -121,10 +121,10 @@ class Arena {
  public:
   // Called under the arena's lock for each table slot whose record must be cleared. The owner must
   // clear it before writing to any space that is allocated later.
-  using RetireSlot = std::function<void(uint32_t slot)>;
+  using SlotFreed = std::function<void(uint32_t slot)>;
 
   // See FreeSpace for `zone_ends`.
-  Arena(uint64_t capacity_pages, Recovered recovered, RetireSlot retire_slot,
+  Arena(uint64_t capacity_pages, Recovered recovered, SlotFreed slot_freed,
         Policy policy = Policy::kAdaptive, const std::vector<uint64_t>& zone_ends = {});
 
   uint64_t capacity_bytes() const { return capacity_pages_ * kPageBytes; }
@@ -240,7 +240,7 @@ class Arena {
   const Policy policy_;
   const uint64_t damaged_at_start_;
   const PlaceReport place_;
-  const RetireSlot retire_slot_;
+  const SlotFreed slot_freed_;
   std::atomic<bool> met_ = false;
 
   mutable Mutex mutex_{LockRank::kTierIndex};

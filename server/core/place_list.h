@@ -11,8 +11,7 @@
 //    place. So it follows each path that a copy of a chunk can have taken, and waits in the list
 //    for a place that is away.
 // 2. A place that is met for the first time joins with the ledger that it has. Its earlier purges
-// do
-//    not apply to the others, and theirs do not apply to it. So a node that was once purged does
+//    do not apply to the others, and theirs do not apply to it. So a node that was once purged does
 //    not wipe a fleet that it joins.
 //
 // A location that is in the settings but cannot be reached at a purge is *awaited*: the purge is

@@ -35,6 +35,12 @@ struct RetentionRules {
   absl::Duration LifeLeft(const Origin& origin) const;
   Liveness Judge(const Origin& origin) const;
   bool Live(const Origin& origin) const { return Judge(origin) == Liveness::kLive; }
+  // Whether a listing names the chunk. One that a clock in doubt withholds may be served again
+  // without any event, so observers must know of it all along.
+  bool Listed(const Origin& origin) const {
+    const Liveness liveness = Judge(origin);
+    return liveness == Liveness::kLive || liveness == Liveness::kClockInDoubt;
+  }
 
   // A tier is given the pool's rules, and turns them into those of each of its places with this.
   RetentionRules For(std::shared_ptr<const PurgeLedger> ledger_of_place) const;

@@ -166,9 +166,11 @@ absl::StatusOr<Volume> MountedVolumeOf(const std::string& folder,
                                        const std::optional<Volume>& formerly) {
   KVLOFT_ASSIGN_OR_RETURN(Volume volume, Volume::Of(folder));
   if (formerly && volume.LiesBeneath(*formerly)) {
-    return absl::UnavailableError(absl::StrCat(
-        "the volume of ", folder, " is not mounted; mount it or, if it is gone for good, run ",
-        "'kvloft retire ", folder, "' and restart the daemon"));
+    return absl::UnavailableError(
+        absl::StrCat("the volume of ", folder,
+                     " is not mounted; mount it or its replacement. To use the folder without a "
+                     "volume of its own, run 'kvloft retire ",
+                     folder, "' and restart the daemon"));
   }
   if (const std::optional<std::string> mount_point = UnmountedInFstab(folder, volume)) {
     return absl::UnavailableError(absl::StrCat("the volume of ", folder, " is not mounted; mount ",

@@ -155,6 +155,31 @@ TEST_F(Ttl, WhatAWrongClockRulesOutIsAMissAndReturnsWhenTheClockIsCorrected) {
   EXPECT_EQ(node_.TierAt(1).state.chunks, 4U);
 }
 
+TEST_F(Ttl, AWatchThatBeginsUnderAWrongClockIsToldOfTheChunksThatWillReturn) {
+  wall_->Advance(absl::Hours(48));
+  ASSERT_EQ(alice_.Get(keys_), 0U);
+  const auto stream = Must(node_.cache->WatchEvents({.list_held = true}));
+  size_t listed = 0;
+  for (EventBatch batch; !batch.caught_up;) {
+    batch = Must(stream->Next());
+    for (const ChunkEvent& event : batch.events) listed += event.keys.size();
+  }
+  EXPECT_EQ(listed, 2 * keys_.size());  // In the pool and on the drive.
+}
+
+TEST_F(Ttl, AChunkThatAWrongClockOnceWithheldIsLaterMissedAsEvicted) {
+  wall_->Advance(absl::Hours(48));
+  ASSERT_EQ(alice_.Get(keys_), 0U);
+  wall_->Advance(-absl::Hours(48));
+  for (int prompt = 2; node_.TierAt(1).state.evicted_chunks < 256; ++prompt) {
+    alice_.Put(Prompt(prompt, 4));
+    node_.Drain();
+  }
+  ASSERT_EQ(alice_.Get(keys_), 0U);
+  EXPECT_EQ(MissedChunks(node_, "expired"), 4U);
+  EXPECT_EQ(MissedChunks(node_, "evicted"), 4U);
+}
+
 TEST_F(Ttl, AClockThatWasALittleAheadAtTheStartShortensNoLife) {
   wall_->Advance(absl::Minutes(40));
   node_.Restart();

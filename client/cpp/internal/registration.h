@@ -47,7 +47,7 @@ class Registration {
   const std::shared_ptr<const OpenedNamespace> namespace_;
   const absl::Duration timeout_;
   v1::RegisterMemoryRequest request_;
-  Mutex mutex_;
+  Mutex mutex_{LockRank::kClientRegistration};
   // Unregister sets it to null, because an open descriptor keeps GPU memory allocated.
   std::shared_ptr<std::vector<UniqueFd>> descriptors_ ABSL_GUARDED_BY(mutex_) =
       std::make_shared<std::vector<UniqueFd>>();

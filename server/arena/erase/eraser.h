@@ -17,7 +17,7 @@
 // cannot race with a write. Reads and writes go on throughout.
 //
 // Threads: any thread may call it. Runs, the Owner's functions and the callbacks all execute on the
-// eraser's one thread, kvloft-scrub.
+// eraser's one thread, kvloft-erase.
 #pragma once
 
 #include <atomic>
@@ -38,7 +38,7 @@ class Eraser {
   // The steps that only the arena's owner can perform. Each may block.
   struct Owner {
     std::function<absl::Status(PageRange)> zero;
-    // Returns once the records of all slots retired so far are cleared. May be null.
+    // Returns once the records of all slots freed so far are cleared. May be null.
     std::function<void()> clear_records;
     // Drops the chunks whose records lie over another chunk's bytes, as after a power loss. It is
     // called before a purge erases. May be null.

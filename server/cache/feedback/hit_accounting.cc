@@ -1,5 +1,6 @@
 #include "server/cache/feedback/hit_accounting.h"
 
+#include <algorithm>
 #include <array>
 #include <optional>
 
@@ -55,7 +56,15 @@ Miss HitAccounting::WhyGone(const Chain& chain, uint32_t position) const {
   }
   // The index of a drive that is out of service is unknown. Chunks are spread over the drives, so
   // it has a part of nearly every prompt.
-  return drive_is_away_ ? Miss::kTierDown : Miss::kEvicted;
+  return DriveIsOutOfService() ? Miss::kTierDown : Miss::kEvicted;
+}
+
+bool HitAccounting::DriveIsOutOfService() const {
+  for (Level level = 1; level < tiers_.end_level(); ++level) {
+    if (tiers_.traits(level).source != HitSource::kDisk) continue;
+    if (!std::ranges::all_of(tiers_.StateAt(level).drives, &DriveState::in_service)) return true;
+  }
+  return false;
 }
 
 // Counts consecutive positions, from `position` on.

@@ -2,7 +2,6 @@
 // Every count goes to the namespace and to the daemon's total. Any thread may call it.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 
 #include "absl/types/span.h"
@@ -24,20 +23,18 @@ class HitAccounting {
   // Counts every position beyond the hit. `fates` are those of AccessTracker::Request.
   void CountMisses(const Chain& chain, const Hit& hit, absl::Span<const Fate> fates);
 
-  // While a drive is out of service, a chunk that has vanished counts as "tier_down".
-  void SetDriveIsAway(bool away) { drive_is_away_ = away; }
   RemovalReasons& removal_reasons() { return removal_reasons_; }
   const TokenCounters& totals() const { return totals_; }
 
  private:
   Miss WhyGone(const Chain& chain, uint32_t position) const;
+  bool DriveIsOutOfService() const;
   uint32_t PositionsOnTierThatIsDown(const Chain& chain, uint32_t position) const;
 
   TierStack& tiers_;
   const bool has_tenants_;
   TokenCounters totals_;
   RemovalReasons removal_reasons_;
-  std::atomic<bool> drive_is_away_ = false;
 };
 
 }  // namespace kvloft

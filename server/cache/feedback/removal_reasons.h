@@ -17,12 +17,17 @@ namespace kvloft {
 class RemovalReasons {
  public:
   void Record(const ChunkId& id, Change change) {
-    if (change == Change::kWithheld) change = Change::kExpired;
-    const bool ends = change == Change::kPurged || change == Change::kExpired;
-    if (!ends && !(any_ && change == Change::kStored)) return;
+    const bool is_reason =
+        change == Change::kPurged || change == Change::kExpired || change == Change::kWithheld;
+    if (!is_reason && !any_) return;
     const uint64_t hash = StableHash(id);
     MutexLock lock(mutex_);
-    if (ends || history_.Get(hash) != 0) history_.Set(hash, ValueOf(change));
+    const uint32_t known = history_.Get(hash);
+    // A withheld chunk is still there, so whatever happens to it next replaces that reason.
+    if (is_reason || (known != 0 && change == Change::kStored) ||
+        known == ValueOf(Change::kWithheld)) {
+      history_.Set(hash, ValueOf(change));
+    }
     any_ = true;
   }
 
@@ -32,7 +37,8 @@ class RemovalReasons {
     MutexLock lock(mutex_);
     const uint32_t value = history_.Get(StableHash(id));
     if (value == ValueOf(Change::kPurged)) return Miss::kPurged;
-    if (value == ValueOf(Change::kExpired)) return Miss::kExpired;
+    if (value == ValueOf(Change::kExpired) || value == ValueOf(Change::kWithheld))
+      return Miss::kExpired;
     return std::nullopt;
   }
 

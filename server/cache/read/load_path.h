@@ -1,16 +1,19 @@
 // The second half of the read path: copies a leased hit into an engine's memory. The first half is
 // in lookup_path.h. Any thread may call it.
 //
-// One load, from end to end. All of Load's steps run under that load's own lock:
+// One load, from end to end:
 //
 // 1. Cache::Load, on an RPC thread, finds the lease and calls Start, which creates a Load.
-// 2. Load::Gather walks the chunks head first. One that is in the pool is ready at once. Any other
-//    goes to Promoter::Fetch, which reads it from a tier into the pool, verifies it and calls
-//    Load::Arrived, on a drive's thread or a worker.
-// 3. Load::StartBatch claims the fence, so that the client cannot reuse its blocks meanwhile, and
-//    hands a batch of ready chunks to EngineMemory. The copy itself runs with no lock held.
-// 4. Load::Copied, on the thread that made the copy, reports progress and goes back to step 2.
-// 5. Load::Finish settles the lease, which counts the hit and drops its pins, and sends the answer.
+// 2. Load::Gather, under the load's own lock, walks the chunks head first. One that is in the pool
+//    is ready at once. Any other goes to Promoter::Fetch, which joins the read that the lookup's
+//    read-ahead has begun, or starts one. Once that chunk is verified and in the pool, the promoter
+//    calls Load::Arrived, on a drive's kvloft-check thread or on a worker.
+// 3. Load::StartBatch, under the same lock, claims the fence, so that the client cannot reuse its
+//    blocks meanwhile, and hands a batch of ready chunks to EngineMemory.
+// 4. The copy runs with no lock held. Load::Copied, on the thread that made it, verifies the batch,
+//    and then takes the lock to report progress and go back to step 2.
+// 5. Load::Finish, without that lock, settles the lease, which counts the hit and drops its pins,
+//    and sends the answer.
 //
 // Reads, checksums and copies thus overlap. A load has only a window of chunks in flight, so it may
 // be larger than the pool.

@@ -6,14 +6,16 @@
 // 1. Cache::Lookup, on an RPC thread, calls Start. If there are peers, Start asks them about the
 //    chunks that this node lacks, and the rest runs on the thread that gets their answer.
 // 2. Answer calls FindHit, which pins the chunks in the pool and the tiers, and TakeLease, which
-// puts
-//    those pins into the LeaseTable. Then it sends the answer.
-// 3. RecordAccess does the bookkeeping: the reuse prediction, the order of eviction, admission,
-//    read-ahead and the counts. An engine's scheduler waits for the answer, so this comes after it.
+//    puts those pins into the LeaseTable. Each index and the table is locked only briefly. Then it
+//    sends the answer.
+// 3. RecordAccess does the bookkeeping: the reuse prediction, the order of eviction, admission and
+//    the counts. It also starts the read-ahead of chunks that are only on a tier. An engine's
+//    scheduler waits for the answer, so this comes after it.
 //
 // Between steps 2 and 3 the lookup is a pending access. The tenant's next call may arrive first, on
-// another thread, and so begins with FlushPendingAccesses. Each tenant has its own pending accesses
-// and its own lock for them, so no tenant waits for another's bookkeeping.
+// another thread, and so begins with FlushPendingAccesses. Each tenant has its own pending
+// accesses, and its own lock that step 3 holds, so no tenant waits for the whole of another's
+// bookkeeping.
 #pragma once
 
 #include <atomic>

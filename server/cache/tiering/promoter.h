@@ -1,9 +1,16 @@
 // Promotion: reads chunks from the secondary tiers into the pool and verifies them, so that a load
 // can copy them to an engine. Any thread may call it, also with a load's lock held.
 //
-// One promotion goes Fetch -> Enqueue -> PumpQueue -> StartFromTier (allocates in the pool) -> Read
-// -> VerifyRead -> Accept (publishes in the pool) -> Finish, which calls each Waiter. If a tier
-// fails, TryFrom queues the promotion at the next one.
+// One promotion, from end to end:
+//
+// 1. Fetch, for a load, or Prefetch, for read-ahead, queues it under the promoter's lock.
+// 2. Pump, under the same lock, calls StartFromTier when the tier has capacity. That allocates in
+//    the pool and calls Read, which passes through the TierGuard to Tier::Read.
+// 3. On a disk tier, Drive::Read submits the I/O to kvloft-uring, and CheckedRead checksums the
+//    parts on kvloft-check as they arrive. Other tiers leave the checksum to a worker.
+// 4. On that thread, with no lock held, VerifyRead judges the result, Accept publishes the chunk in
+//    the pool, and Finish calls each Waiter. If the tier has failed, TryFrom queues it at the next
+//    one.
 //
 // All requests for one chunk share one read. Each tier has a queue of its own, so none waits behind
 // another. Within a queue the loads are served by weighted fair queueing, so a small load does not

@@ -8,13 +8,10 @@ namespace kvloft {
 void TierSizes::Follow() {
   MutexLock lock(mutex_);
   std::vector<Size> sizes;
-  bool a_drive_is_away = false;
   for (Level level = kPoolLevel; level < tiers_.end_level(); ++level) {
     const TierState state = tiers_.StateAt(level);
     sizes.push_back({state.capacity_bytes, state.window_bytes, state.window_chunks});
-    if (!std::ranges::all_of(state.drives, &DriveState::in_service)) a_drive_is_away = true;
   }
-  feedback_.accounting.SetDriveIsAway(a_drive_is_away);
   if (sizes == sizes_) return;
   sizes_ = std::move(sizes);
   uint64_t above_bytes = 0;

@@ -4,21 +4,24 @@
 // One store, from end to end:
 //
 // 1. Cache::Store, on an RPC thread, calls Start with one rank's slice. Join finds the Store that
-// the
-//    other ranks' slices share. The first slice makes the Reservation, under the Store's lock: it
-//    skips the chunks that are cached, and allocates pages in the pool for the rest.
+//    the other ranks' slices share. The first slice makes the Reservation, under the Store's lock:
+//    it skips the chunks that are cached, and allocates pages in the pool for the rest.
 // 2. Slice::Step, under the slice's own lock, hands batches to EngineMemory. The copies run with no
 //    lock held, on the workers or on a GPU's stream, and each ends in Slice::Copied and another
 //    Step.
 // 3. After the last batch, Step checks the fence. That proves that the engine did not reuse its
-// blocks
-//    while they were being read.
+//    blocks while they were being read.
 // 4. Slice::Finish of the last slice calls Reservation::Publish, with no lock held. The chunks are
-// now
-//    visible to lookups, and the client gets its answer.
+//    now visible to lookups, and the client gets its answer.
 // 5. Once they are sealed, Cascade::Add queues them for each tier. Cascade::Write, under the
-// cascade's
-//    lock, passes each through the TierGuard to Tier::Write, which only queues the I/O.
+//    cascade's lock, passes each through the TierGuard to Tier::Write, which only queues the work.
+// 6. On a disk tier, DiskTier::Write picks a DriveBay. Drive::Write allocates in that drive's arena
+//    on its kvloft-table thread, and kvloft-uring writes the bytes. Back on kvloft-table,
+//    Drive::Commit writes the record and publishes the chunk, and Cascade::Written starts the next
+//    write.
+//
+// A slice may also come in parts, each a call of its own, when the client stages it through a
+// buffer that is smaller than the store.
 #pragma once
 
 #include <atomic>

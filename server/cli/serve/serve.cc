@@ -1,5 +1,6 @@
 // `kvloft serve`: assembles the daemon, and shuts it down on a signal. Serve() below shows every
 // part in the order in which it starts.
+#include <pthread.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -143,6 +144,7 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   Cache cache(*pool, tiers, workers, clock,
               {.tiers = config.tiers, .retention = RetentionOf(config)});
   const std::jthread ticker([&](const std::stop_token& token) {
+    pthread_setname_np(pthread_self(), "kvloft-tick");
     for (; !token.stop_requested(); absl::SleepFor(Cache::kTickInterval)) {
       cache.Tick();
       memory_plan.Tick(clock.Now());

@@ -100,7 +100,8 @@ Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Pol
       description_(device->Describe()),
       records_are_true_(records_are_true),
       arena_(
-          capacity_pages, std::move(recovered), [this](uint32_t slot) { Retire(slot); }, policy),
+          capacity_pages, std::move(recovered), [this](uint32_t slot) { QueueRecordToClear(slot); },
+          policy),
       checksum_pool_("kvloft-check", checkers),
       device_(std::move(device)) {
   eraser_.emplace(arena_, files_,
@@ -185,7 +186,7 @@ void Drive::Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> 
     Pin pin = arena_.Allocate(restated, Segment::kProtected, &refusal);
     if (!pin && refusal == AllocError::kNotLive) return done(absl::AbortedError("it is not live"));
     if (!pin) return done(absl::ResourceExhaustedError("the drive is full of chunks in use"));
-    ClearRetired();
+    ClearFreedSlots();
     WritePages(
         std::move(pin), pages,
         [this, checksum, done = std::move(done)](Pin written, absl::Status status) mutable {
@@ -252,18 +253,18 @@ absl::StatusOr<std::unique_ptr<TierPin>> Drive::Commit(Pin pin, uint64_t checksu
 }
 
 // The arena calls this, under its lock, for each table slot that it frees.
-void Drive::Retire(uint32_t slot) {
+void Drive::QueueRecordToClear(uint32_t slot) {
   MutexLock lock(mutex_);
   if (files_.read_only || closed_) return;
-  if (retired_slots_.empty()) table_writer_.Post([this] { ClearRetired(); });
-  retired_slots_.push_back(slot);
+  if (freed_slots_.empty()) table_writer_.Post([this] { ClearFreedSlots(); });
+  freed_slots_.push_back(slot);
 }
 
-void Drive::ClearRetired() {
+void Drive::ClearFreedSlots() {
   std::vector<uint32_t> slots;
   {
     MutexLock lock(mutex_);
-    slots.swap(retired_slots_);
+    slots.swap(freed_slots_);
   }
   // A record that cannot be cleared is never served wrongly, because it fails its checksum once its
   // pages are reused. But a purge must then look for it, so the boot mark is removed.

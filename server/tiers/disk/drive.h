@@ -86,8 +86,8 @@ class Drive {
 
   void WritePages(Pin pin, absl::Span<const Bytes> pages, Done done);
   absl::StatusOr<std::unique_ptr<TierPin>> Commit(Pin pin, uint64_t checksum);
-  void Retire(uint32_t slot);
-  void ClearRetired();
+  void QueueRecordToClear(uint32_t slot);
+  void ClearFreedSlots();
   void FlushTableWriter();
   // These run on the eraser's thread.
   absl::Status OpenZeroingFile();
@@ -98,7 +98,7 @@ class Drive {
   ArenaFiles files_;
   const std::string description_;
   mutable Mutex mutex_{LockRank::kQueue};
-  std::vector<uint32_t> retired_slots_ ABSL_GUARDED_BY(mutex_);
+  std::vector<uint32_t> freed_slots_ ABSL_GUARDED_BY(mutex_);
   Errors table_errors_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<bool> closing_ = false;

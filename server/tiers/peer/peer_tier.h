@@ -26,7 +26,7 @@
 //   callers        the Tier's methods; Ask starts its calls, and none waits for the network
 //   kvloft-peer    OutgoingCalls: starts reads, copies and verifies chunks, handles replies,
 //                  and runs the callbacks of Ask and Read
-//   kvloft-roster  Membership: sends heartbeats, and runs the callbacks of EraseDead and Probe
+//   kvloft-members  Membership: sends heartbeats, and runs the callbacks of EraseDead and Probe
 //   kvloft-dns     one Resolver for each DNS name
 #pragma once
 
