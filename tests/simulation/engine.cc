@@ -188,6 +188,12 @@ void Engine::CheckDrained(const Prompt& stored, const std::set<ChunkName>& on_di
   for (uint32_t position = stored.start; position < stored.end; ++position) {
     for (uint32_t group = 0; group < spec_.groups.size(); ++group) {
       if (on_disk.contains(NameAt(stored, group, position))) continue;
+      // A store skips a chunk that only the small second disk has, and that disk may then evict it.
+      // Such a chunk has never been in the pool, which has evicted nothing.
+      if (cache_.Stats().tiers.back().state.evicted_chunks > 0 &&
+          !Locate(cache_, world_, space_, "memory").contains(NameAt(stored, group, position))) {
+        continue;
+      }
       Violation("a drain ended before chunk ", position, " of its store was written");
     }
   }

@@ -14,7 +14,7 @@ from tidy import Unit, read_units
 
 
 def files_of(units: list[Unit]) -> dict[Path, Unit]:
-    """Each file, with a unit whose flags suit it. A source checks its own header, included first."""
+    """Each file, with a unit whose flags suit it. A source also checks its own header."""
     files = {member: unit for unit in units for member in unit.members}
     for source, unit in list(files.items()):
         for header in source.parent.glob("*.h"):
