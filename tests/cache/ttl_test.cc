@@ -181,11 +181,13 @@ TEST_F(Ttl, AChunkThatAWrongClockOnceWithheldIsLaterMissedAsEvicted) {
 }
 
 TEST_F(Ttl, AClockThatWasALittleAheadAtTheStartShortensNoLife) {
+  Pass(absl::Minutes(5));
   wall_->Advance(absl::Minutes(40));
   node_.Restart();
   Pass(absl::Seconds(2));
   wall_->Advance(-absl::Minutes(40));
-  Pass(absl::Minutes(59));
+  Pass(absl::Seconds(1));
+  Pass(absl::Minutes(54));
   EXPECT_EQ(alice_.Get(keys_), 4U);
   Pass(absl::Minutes(1));
   EXPECT_EQ(alice_.Get(keys_), 0U);

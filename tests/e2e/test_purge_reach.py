@@ -235,6 +235,7 @@ def test_a_purge_that_is_owed_to_a_peer_spares_a_fleet_that_is_met_meanwhile(
         daemon.flags += shared_tier(tmp_path)
     else:
         member = start_daemon(tcp=True)
+        peers.wait_for_peers(start_daemon(*peers.tier(member.tcp_address)), 1)
         daemon.flags = list(peers.tier(absent.tcp_address, member.tcp_address))
     store(member)
     daemon.restart()
@@ -246,12 +247,16 @@ def test_a_purge_that_is_owed_to_a_peer_spares_a_fleet_that_is_met_meanwhile(
 
 
 def test_a_purge_that_is_owed_to_a_name_spares_other_peers(start_daemon, tmp_path):
-    daemon = start_daemon(*peers.tier("peers.test:7464"), env=empty_hosts(tmp_path / "hosts"))
+    named, member = start_daemon(tcp=True), start_daemon(tcp=True)
+    name, hosts = named.tcp_address.replace("127.0.0.1", "peers.test"), tmp_path / "hosts"
+    daemon = start_daemon(*peers.tier(name), env=empty_hosts(hosts))
     failed_purge(daemon)
-    member = start_daemon(tcp=True)
+    daemon.kill()
     store(member)
-    daemon.flags = list(peers.tier("peers.test:7464", member.tcp_address))
-    assert_not_purged(member, by=daemon.restart())
+    hosts.write_text("127.0.0.1 peers.test\n")
+    daemon.flags = list(peers.tier(name, member.tcp_address))
+    peers.wait_for_peers(daemon.start(), 2)
+    assert_not_purged(member, by=daemon)
 
 
 def test_a_stranger_at_a_retired_address_is_owed_no_purge(start_daemon):
