@@ -54,7 +54,7 @@ enum class LockRank : uint8_t {
   kTier,
   // What a tier holds where: Arena, Catalog, PeerLocationCache, and a link to one peer.
   kTierIndex,
-  // Whatever only queues work under its lock: a drive, a device, a pool of threads.
+  // Whatever only queues work under its lock: a drive, or a pool of threads.
   kQueue,
 
   // The default: no other lock is taken while one of these is held.

@@ -97,7 +97,7 @@ def test_a_purge_leaves_nothing_of_a_pack_that_is_open(join, storage):
 def test_a_purge_deletes_what_a_dead_nfs_client_had_left_of_a_pack(join, storage):
     node = join()
     node.store(KEYS)
-    (pack,) = storage.packs()
+    pack = min(storage.packs())  # A slow machine splits the store into several.
     storage.write(f"packs/00/.nfs{7:016x}{1:08x}", storage.read(pack))
     storage.write("packs/00/.nfs-notes", b"precious")
     node.client.purge(all=True)

@@ -335,7 +335,7 @@ absl::StatusOr<std::shared_ptr<Store>> StorePath::Meet(const Namespace& space,
   return own;
 }
 
-// Each store's own lock may be held for as long as it allocates, so none is taken under ours.
+// Returns a copy, so that callers need not hold our lock while they wait for a store's allocations.
 std::vector<std::shared_ptr<Store>> StorePath::WaitingStores() const {
   std::vector<std::shared_ptr<Store>> all;
   MutexLock lock(mutex_);

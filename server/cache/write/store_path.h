@@ -6,9 +6,9 @@
 // 1. Cache::Store, on an RPC thread, calls Start with one rank's slice. Join finds the Store that
 //    the other ranks' slices share. The first slice makes the Reservation, under the Store's lock:
 //    it skips the chunks that are cached, and allocates pages in the pool for the rest.
-// 2. Slice::Step, under the slice's own lock, hands batches to EngineMemory. The copies run with no
-//    lock held, on the workers or on a GPU's stream, and each ends in Slice::Copied and another
-//    Step.
+// 2. Start posts Slice::Run to a worker, or calls it at once if a GPU makes the copy. Slice::Step,
+//    under the slice's own lock, hands batches to EngineMemory. The copies run with no lock held,
+//    on the workers or on a GPU's stream, and each ends in Slice::Copied and another Step.
 // 3. After the last batch, Step checks the fence. That proves that the engine did not reuse its
 //    blocks while they were being read.
 // 4. Slice::Finish of the last slice calls Reservation::Publish, with no lock held. The chunks are
