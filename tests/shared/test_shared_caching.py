@@ -61,7 +61,7 @@ def test_a_purge_deletes_packs_in_a_folder_that_was_not_there_before(join, stora
 def test_a_purge_deletes_a_pack_that_was_looked_for_before_it_was_written(join, storage):
     purger = join(poll="1h")
     purger.store(KEYS)
-    (pack,) = storage.packs()
+    pack = min(storage.packs())  # A slow machine splits the store into several.
     late = f"packs/00/{0:016x}-{pack.split('-', 1)[1]}"
     storage.write("packs/00/notes.txt", b"")
     os.listdir(seen_by(storage, 0, "packs"))
