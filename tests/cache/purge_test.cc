@@ -246,8 +246,9 @@ TEST(Purge, ErasesBytesUnderTheRecordOfAChunkThatAWrongClockWithholds) {
   wall->Advance(absl::Hours(500'000));
   Node node(16, {4});
   node.options.wall_clock = wall;
-  node.options.retention.ttl = absl::Hours(1);
+  // The TTL comes with the last restart. Before it, erasing would take space that the stores need.
   node.Restart();
+  node.options.retention.ttl = absl::Hours(1);
   Marker other(node, "alice", "qwen");
   Marker secret(node, "alice", "llama");
   HideUnderStaleRecords(node, secret, other);
