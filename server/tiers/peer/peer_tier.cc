@@ -136,7 +136,7 @@ class PeerTier final : public Tier {
             .detail = absl::StrCat(absl::StrJoin(options_.targets, ", "), " (", up, " of ",
                                    summary.peers, " peers answer)"),
             .traits = kPeerTierTraits,
-            .healthy = summary.up > 0 || summary.error.ok(),
+            .healthy = summary.up > 0 ? up > 0 : summary.error.ok(),
             .io_errors = failed_queries_,
             .last_error = std::string(summary.error.message())};
   }
