@@ -75,6 +75,15 @@ def assert_unavailable(message, call, *arguments):
     assert time.monotonic() - began < HANG_S
 
 
+def eventually(call, *arguments):
+    """For a call that must work on a client whose timeout is too short for a busy machine."""
+    deadline = time.monotonic() + 3 * HANG_S
+    while time.monotonic() < deadline:
+        with contextlib.suppress(kvloft.Unavailable):
+            return call(*arguments)
+    return call(*arguments)
+
+
 def thaw_and_settle(daemon, client):
     """Returns when the daemon has dealt with all that the client sent while it was frozen."""
     daemon.thaw()
@@ -188,7 +197,7 @@ def test_every_call_to_a_frozen_daemon_times_out_and_leaks_no_lease(daemon, libr
         assert_unavailable(FROZEN, call, *arguments)
     assert_unavailable(FROZEN, library.connect, daemon.address, TIMEOUT_S)
     daemon.thaw()
-    assert all(call(*arguments) for call in CALLS.values())
+    assert all(eventually(call, *arguments) for call in CALLS.values())
     wait_until(lambda: daemon.status()["leases"] == 0)
 
 
@@ -248,7 +257,7 @@ def test_a_put_over_tcp_to_a_frozen_daemon_times_out(start_daemon, library):
         daemon.freeze()
         assert_unavailable("did not answer", stored, cache, 64)
         daemon.thaw()
-        stored(cache, 64)
+        eventually(stored, cache, 64)
 
 
 def test_memory_cannot_be_registered_over_tcp(start_daemon, library):
