@@ -215,10 +215,11 @@ void DriveBay::EraseDead(Tier::EraseDone done) {
   absl::Status refusal;
   {
     MutexLock lock(mutex_);
-    if (Serves()) {
+    if (Serves() || (joining_ != nullptr && !stopping_)) {
       erase_done_ = std::move(done);
       erase_stalled_ = absl::ZeroDuration();
-      return BeginErase();
+      if (in_service_) BeginErase();  // Otherwise PutInService does.
+      return;
     }
     const bool retired =
         rules_ != nullptr && rules_->places != nullptr && rules_->places->IsRetired(folder_);
@@ -264,8 +265,8 @@ void DriveBay::Tick() {
     if (probe_waited_) *probe_waited_ += absl::Seconds(1);
     if (probe_waited_ > timeout && has_neighbour) TakeOutOfService(overdue("a probe"));
     if (!erase_done_) return;
-    if (in_service_) {
-      const uint64_t before = std::exchange(erase_steps_, drive_->erase_steps());
+    if (in_service_ || joining_ != nullptr) {
+      const uint64_t before = std::exchange(erase_steps_, in_service_ ? drive_->erase_steps() : 0);
       erase_stalled_ =
           before == erase_steps_ ? erase_stalled_ + absl::Seconds(1) : absl::ZeroDuration();
       if (erase_stalled_ <= timeout) return;

@@ -62,7 +62,7 @@ class DriveBay : public std::enable_shared_from_this<DriveBay> {
   bool Write(const ChunkInfo& chunk, uint64_t checksum, const std::vector<Bytes>& pages,
              Tier::WriteDone& done);
   // If the drive is out of service, these two call `done` at once with the reason. EraseDead
-  // succeeds instead if the operator has retired the drive.
+  // succeeds instead if the operator has retired the drive, and waits for one that is joining.
   void Probe(Tier::ProbeDone done);
   void EraseDead(Tier::EraseDone done);
   // If the drive's files have just been deleted, this has the supervisor create new ones now, and
