@@ -40,6 +40,12 @@ TierStats StatsOf(TierState state, const TierCounters& counters) {
 }  // namespace
 
 struct Cache::Impl {
+  Impl(Pool& pool, const std::vector<Tier*>& secondary, ThreadPool& workers, const Clock& clock,
+       const CacheOptions& options)
+      : runtime{workers, clock},
+        tiers(pool, secondary, options.tiers, clock),
+        retention(tiers, clock, options.retention, options.wall_clock) {}
+
   absl::Status CheckServing() const {
     return stopped ? absl::UnavailableError("the daemon is stopping") : absl::OkStatus();
   }
@@ -117,9 +123,7 @@ struct Cache::Impl {
 
 Cache::Cache(Pool& pool, const std::vector<Tier*>& tiers, ThreadPool& workers, const Clock& clock,
              const CacheOptions& options)
-    : impl_(new Impl{.runtime{workers, clock},
-                     .tiers{pool, tiers, options.tiers, clock},
-                     .retention{pool, tiers, clock, options.retention, options.wall_clock}}) {}
+    : impl_(std::make_unique<Impl>(pool, tiers, workers, clock, options)) {}
 
 Cache::~Cache() {
   Stop();

@@ -9,7 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "common/log.h"
 #include "common/status.h"
-#include "server/tiers/pool/pool.h"
+#include "server/cache/stack/tier_stack.h"
 
 namespace kvloft {
 namespace {
@@ -64,19 +64,18 @@ std::string SourceOf(const PlaceReport& report) {
 
 }  // namespace
 
-Retention::Retention(Pool& pool, const std::vector<Tier*>& tiers, const Clock& clock,
-                     const RetentionConfig& config, std::shared_ptr<const Clock> wall)
-    : pool_(pool),
-      tiers_(tiers),
+Retention::Retention(const TierStack& tiers, const Clock& clock, const RetentionConfig& config,
+                     std::shared_ptr<const Clock> wall)
+    : tiers_(tiers),
       clock_(clock),
       config_(config),
       ttl_clock_(std::make_shared<TtlClock>(std::move(wall), clock)),
-      erase_progress_(std::make_shared<EraseProgress>(tiers.size() + 1, SweepInterval(config))),
+      erase_progress_(std::make_shared<EraseProgress>(tiers.end_level(), SweepInterval(config))),
       places_(ReadReports()),
       published_(std::make_shared<PlaceList>()) {
   MutexLock lock(change_mutex_);
-  for (size_t level = 0; level <= tiers.size(); ++level) {
-    const TierState state = StateAt(level);
+  for (size_t level = 0; level < tiers.end_level(); ++level) {
+    const TierState state = tiers_.StateAt(level);
     names_.push_back(state.name);
     rules_.push_back(RulesFor(state, config, ttl_clock_));
   }
@@ -232,20 +231,18 @@ void Retention::Tick() {
   }
 }
 
-TierState Retention::StateAt(size_t level) const {
-  return level == 0 ? pool_.State() : tiers_[level - 1]->State();
-}
-
 PlaceTracker::Reports Retention::ReadReports() const {
-  PlaceTracker::Reports reports = {{pool_.Place()}};
-  for (const Tier* tier : tiers_) reports.push_back(tier->Places());
+  PlaceTracker::Reports reports = {{tiers_.pool().Place()}};
+  for (Level level = 1; level < tiers_.end_level(); ++level) {
+    reports.push_back(tiers_.tier(level).Places());
+  }
   return reports;
 }
 
 PurgeLog::Counts Retention::CountPurged() const {
   PurgeLog::Counts counts;
   for (size_t level = 0; level < names_.size(); ++level) {
-    const TierState state = StateAt(level);
+    const TierState state = tiers_.StateAt(level);
     if (state.traits.stores_chunks) counts.emplace_back(state.name, state.purged_chunks);
   }
   return counts;
@@ -274,7 +271,7 @@ bool Retention::FollowCapacities() {
   if (std::ranges::none_of(config_.tenants, HasQuotaInBytes)) return false;
   bool changed = false;
   for (size_t level = 1; level < names_.size(); ++level) {
-    RetentionRules rules = RulesFor(StateAt(level), config_, ttl_clock_);
+    RetentionRules rules = RulesFor(tiers_.StateAt(level), config_, ttl_clock_);
     MutexLock lock(mutex_);
     changed = changed || rules.tenants != rules_[level].tenants;
     rules_[level].tenants = std::move(rules.tenants);
@@ -306,9 +303,9 @@ uint64_t Retention::Publish() {
     next[level].places = published_;
     erase_progress_->SetRetired(level, places_.IsRetired(level));
     if (level == 0) {
-      pool_.arena().SetRules(next[level]);
+      tiers_.pool().arena().SetRules(next[level]);
     } else {
-      tiers_[level - 1]->SetRules(std::make_shared<RetentionRules>(next[level]));
+      tiers_.tier(level).SetRules(std::make_shared<RetentionRules>(next[level]));
     }
   }
   const std::shared_ptr<const PurgeLedger> of_peers = published_->PeerLedger();
@@ -335,9 +332,9 @@ void Retention::StartErasing() {
       }
     };
     if (level == 0) {
-      pool_.EraseDead(std::move(done));
+      tiers_.pool().EraseDead(std::move(done));
     } else {
-      tiers_[level - 1]->EraseDead(std::move(done));
+      tiers_.tier(level).EraseDead(std::move(done));
     }
   }
 }

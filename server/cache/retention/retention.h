@@ -36,13 +36,13 @@
 
 namespace kvloft {
 
-class Pool;
+class TierStack;
 
 class Retention {
  public:
   // `wall` is the time of day, or null for the system's.
-  Retention(Pool& pool, const std::vector<Tier*>& tiers, const Clock& clock,
-            const RetentionConfig& config, std::shared_ptr<const Clock> wall);
+  Retention(const TierStack& tiers, const Clock& clock, const RetentionConfig& config,
+            std::shared_ptr<const Clock> wall);
 
   // The origin of a chunk that is stored now. All origins here count purges by the pool's ledger.
   Origin NewOrigin(NameTag tenant, NameTag name) const;
@@ -85,7 +85,6 @@ class Retention {
   void Tick();
 
  private:
-  TierState StateAt(size_t level) const;
   PlaceTracker::Reports ReadReports() const;
   PurgeLog::Counts CountPurged() const;
   // These two return whether the tiers need new rules.
@@ -96,8 +95,7 @@ class Retention {
   uint64_t Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
   void StartErasing() ABSL_EXCLUSIVE_LOCKS_REQUIRED(change_mutex_);
 
-  Pool& pool_;
-  const std::vector<Tier*> tiers_;
+  const TierStack& tiers_;
   const Clock& clock_;
   const RetentionConfig config_;
   const std::shared_ptr<TtlClock> ttl_clock_;
