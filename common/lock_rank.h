@@ -41,6 +41,7 @@ enum class LockRank : uint8_t {
   kTierAdmission,
   kTierGuard,
   kRetention,
+  kWriteSource,  // While a tier is told how far a chunk has been copied.
 
   // Moving the pool to new files: it is unpinned from CUDA, and its pages are replaced.
   kPoolUnpinning,

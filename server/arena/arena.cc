@@ -369,9 +369,8 @@ bool Arena::OverProbationShare(TenantState& requester, uint64_t pages, Segment s
   const uint64_t reachable_pages =
       requester.pages + FreePages() + (victim.pages - std::min(victim.pages, requester.pages)) / 2;
   const uint64_t own_pages = std::min(requester.quota_pages, reachable_pages);
-  // If only three chunks fit, two may be on probation, so that one is read while the other is
-  // copied.
-  const uint64_t share_pages = std::max(own_pages / 2, 3 * pages <= own_pages ? 2 * pages : 0);
+  // However few chunks fit, two may be on probation, so that one is read while the other is copied.
+  const uint64_t share_pages = std::max(own_pages / 2, 2 * pages <= own_pages ? 2 * pages : 0);
   return requester.probation_pages + pages > share_pages;
 }
 

@@ -71,6 +71,12 @@ class Pin {
     if (entry_ != nullptr) Release();
   }
 
+  // Another pin on the same chunk, which need not be published.
+  Pin Duplicate() const {
+    ++entry_->pins;
+    return {arena_, entry_};
+  }
+
   explicit operator bool() const { return entry_ != nullptr; }
   const ChunkInfo& chunk() const { return entry_->placement.chunk; }
   // The chunk's origin, translated to the pool's purge ledger. This takes the arena's lock.

@@ -18,6 +18,7 @@
 #include "server/core/observer.h"
 #include "server/core/retention_rules.h"
 #include "server/core/usage.h"
+#include "server/core/write_source.h"
 #include "server/policy/forecast.h"
 #include "server/tiers/tier_traits.h"
 
@@ -98,7 +99,8 @@ class Tier {
   using ReadDone = absl::AnyInvocable<void(absl::StatusOr<ReadResult>)>;
   using ProbeDone = absl::AnyInvocable<void(absl::Status)>;
   using EraseDone = absl::AnyInvocable<void(absl::Status)>;
-  // ResourceExhausted if nothing can be evicted to make room, Aborted if the chunk is not live.
+  // ResourceExhausted if nothing can be evicted to make room, Aborted if the chunk is not live or
+  // its source is abandoned.
   using WriteDone = absl::AnyInvocable<void(absl::StatusOr<std::unique_ptr<TierPin>>)>;
 
   // No read or write may be under way. An EraseDead that is under way ends with an error.
@@ -125,7 +127,8 @@ class Tier {
   // `pages` are page-aligned, and add up to the chunk's size rounded up to a page. The
   // list itself need not outlast the call.
   virtual void Read(const ChunkId& id, absl::Span<const Bytes> pages, ReadDone done) = 0;
-  virtual void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
+  // The source is whole, unless the tier has the trait `follows_copies`.
+  virtual void Write(const ChunkInfo& chunk, std::shared_ptr<WriteSource> source,
                      WriteDone done) = 0;
   // The read or write of this chunk has missed its deadline. A tier of several drives takes the one
   // that hangs out of service, and returns true if the others go on.

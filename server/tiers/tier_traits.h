@@ -14,6 +14,8 @@ struct TierTraits {
   HitSource source = HitSource::kDisk;
   // It takes writes and has a size. A tier that stores nothing is always read-only.
   bool stores_chunks = true;
+  // It can write a chunk while a store is still copying it into the pool. See WriteSource.
+  bool follows_copies = true;
   // It knows from memory which chunks it has. A lookup must call Tier::Ask on one that does not.
   bool has_index = true;
   // Its TierPin really prevents eviction. A store skips a chunk only if such a tier has it.
@@ -31,6 +33,7 @@ struct TierTraits {
 };
 
 inline constexpr TierTraits kSharedTierTraits = {.source = HitSource::kShared,
+                                                 .follows_copies = false,
                                                  .serves_peers = false,
                                                  .shared = true,
                                                  .pins_whole_packs = true,
@@ -40,6 +43,7 @@ inline constexpr TierTraits kSharedTierTraits = {.source = HitSource::kShared,
 // has a deadline and a breaker for each.
 inline constexpr TierTraits kPeerTierTraits = {.source = HitSource::kPeer,
                                                .stores_chunks = false,
+                                               .follows_copies = false,
                                                .has_index = false,
                                                .can_pin = false,
                                                .serves_peers = false,

@@ -88,7 +88,8 @@ class EngineMemory {
   // no lock held, once no more bytes will move, whether or not the copy succeeded.
   virtual void Copy(Direction direction, std::vector<CopyRange> ranges, Done done) = 0;
   // Works like Copy. For a CPU copy, `show` also sees all the bytes as they pass, in order and on
-  // one thread at a time, so the caller can checksum them. For a DMA copy it is never called.
+  // one thread at a time, so the caller can checksum them. Other threads can read what it has seen
+  // once it has called FinishStreamingCopies. For a DMA copy it is never called.
   virtual void CopyAndShow(
       Direction direction, std::vector<CopyRange> ranges,
       // NOLINTNEXTLINE(performance-unnecessary-value-param): overrides keep it.

@@ -217,5 +217,19 @@ TEST_F(Guard, TheFirstProbeDecidesHowATierStarts) {
   EXPECT_TRUE(Eventually([&] { return node_.TierAt(2).state.healthy; }));
 }
 
+TEST_F(Guard, AWriteThatWaitsForItsStoresCopyIsNotOverdue) {
+  engine_->Compute(Prompt(3, 4));
+  engine_->copies->Close();
+  Pending store = engine_->Start(engine_->StoreOf(Prompt(3, 4)));
+  ASSERT_TRUE(Eventually([&] { return engine_->copies->held() == 2; }));
+  EXPECT_EQ(node_.TierAt(1).backlog_bytes, 4 * kChunkBytes);
+  Pass(2 * kTimeout);
+  engine_->copies->Open();
+  EXPECT_EQ(store.Count(), 4U);
+  node_.Drain();
+  EXPECT_EQ(node_.TierAt(1).guard.timeouts, 0U);
+  EXPECT_EQ(node_.TierAt(1).written_bytes, 4 * kChunkBytes);
+}
+
 }  // namespace
 }  // namespace kvloft

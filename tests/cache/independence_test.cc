@@ -84,7 +84,7 @@ class TierThatTrapsATenant final : public Tier {
   void Read(const ChunkId& /*id*/, absl::Span<const Bytes> /*pages*/, ReadDone /*done*/) override {
     ADD_FAILURE() << "the tier has nothing to read";
   }
-  void Write(const ChunkInfo& /*chunk*/, uint64_t /*checksum*/, std::vector<Bytes> /*pages*/,
+  void Write(const ChunkInfo& /*chunk*/, std::shared_ptr<WriteSource> /*source*/,
              WriteDone /*done*/) override {
     ADD_FAILURE() << "the tier is read-only";
   }

@@ -137,6 +137,7 @@ def test_a_failed_drive_can_be_unmounted_and_rejoins(start_daemon, make_volume, 
     assert (load(daemon, KEYS) == len(KEYS)) == (remedy == "repaired")
     store(daemon, chain("after", 32))
     assert all(drive["used_bytes"] > 0 for drive in last_tier(daemon)["drives"])
+    assert "is just joining" not in daemon.log()
     oracle.reboot(daemon)
     assert load(daemon, chain("after", 32)) == 32
 

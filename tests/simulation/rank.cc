@@ -22,6 +22,7 @@ class GpuMemory final : public EngineMemory {
       : bytes_(bytes), size_bytes_(bytes.size()), copier_(copier) {}
 
   absl::string_view copy_path() const override { return "cuda-ipc"; }
+  bool copies_by_dma() const override { return true; }
   uint64_t batch_bytes() const override { return 2 * kPageBytes; }
   int batches_in_flight() const override { return 2; }
   absl::Span<const uint64_t> region_sizes() const override { return {&size_bytes_, 1}; }
@@ -31,9 +32,13 @@ class GpuMemory final : public EngineMemory {
       for (const CopyRange& range : ranges) {
         Sleep(absl::Microseconds(dice.Below(100)));
         if (dice.OneIn(copier_.failure_odds)) return done(absl::InternalError("the copy failed"));
-        std::byte* const engine = bytes_.data() + range.region_offset_bytes;
-        const bool in = direction == Direction::kToEngine;
-        std::memcpy(in ? engine : range.host, in ? range.host : engine, range.size_bytes);
+        for (uint64_t row = 0; row < range.rows; ++row) {
+          std::byte* const engine =
+              bytes_.data() + range.region_offset_bytes + row * range.region_pitch_bytes;
+          std::byte* const host = range.host + row * range.host_pitch_bytes;
+          const bool in = direction == Direction::kToEngine;
+          std::memcpy(in ? engine : host, in ? host : engine, range.size_bytes);
+        }
       }
       done(absl::OkStatus());
     });

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <future>
 
+#include "common/file_io.h"
 #include "server/tiers/disk/disk_tier.h"
 #include "server/tiers/disk/io_queue.h"
 #include "tests/support/chunks.h"
@@ -27,7 +28,8 @@ absl::Status Write(Tier& tier, const ChunkInfo& chunk) {
   Scatter(BytesFor(chunk), TwoSpans(memory));
   std::promise<absl::Status> promise;
   std::future<absl::Status> result = promise.get_future();
-  tier.Write(chunk, Checksum(chunk, TwoSpans(memory)), TwoSpans(memory),
+  tier.Write(chunk,
+             std::make_shared<WriteSource>(TwoSpans(memory), Checksum(chunk, TwoSpans(memory))),
              [promise = std::move(promise)](absl::StatusOr<std::unique_ptr<TierPin>> hold) mutable {
                if (hold.ok()) *hold = nullptr;
                promise.set_value(hold.status());
@@ -75,6 +77,37 @@ TEST_P(DiskTest, ServesChunksOfEverySizeAfterARestart) {
   Open({folder_.path()}, 16 * kMiB);
   for (const ChunkInfo& chunk : chunks) EXPECT_OK(Read(*tier_, chunk));
   EXPECT_TRUE(absl::IsNotFound(Read(*tier_, TestChunk(4))));
+}
+
+TEST_P(DiskTest, WritesTheFilledPartOfAChunkAndCommitsItOnlyOnceItIsComplete) {
+  Open({folder_.path()}, 4 * kMiB);
+  const ChunkInfo chunk = TestChunk(1, 3 * kMiB);
+  const std::vector<std::byte> bytes = BytesFor(chunk);
+  const Mapping memory = Must(Mapping::Anonymous(chunk.size_bytes));
+  const auto source = std::make_shared<WriteSource>(std::vector{memory.bytes()});
+  std::promise<absl::Status> written;
+  std::future<absl::Status> result = written.get_future();
+  tier_->Write(
+      chunk, source,
+      [written = std::move(written)](absl::StatusOr<std::unique_ptr<TierPin>> pin) mutable {
+        if (pin.ok()) *pin = nullptr;
+        written.set_value(pin.status());
+      });
+
+  std::copy_n(bytes.begin(), kMiB + 5, memory.data());
+  source->Advance(kMiB + 5);
+  const UniqueFd file = Must(OpenDataFile(folder_ / "kvloft.data", true)).fd;
+  const Mapping back = Must(Mapping::Anonymous(kMiB));
+  EXPECT_TRUE(Eventually([&] {
+    return ReadAt(file.get(), 0, back.bytes()).ok() &&
+           std::equal(back.data(), back.data() + kMiB, bytes.begin());
+  }));
+  EXPECT_FALSE(tier_->Contains(chunk.id));
+
+  std::ranges::copy(absl::MakeSpan(bytes).subspan(kMiB + 5), memory.data() + kMiB + 5);
+  source->Complete(Checksum(chunk, {memory.bytes()}));
+  EXPECT_OK(result.get());
+  EXPECT_OK(Read(*tier_, chunk));
 }
 
 TEST_P(DiskTest, StaysWithinItsSizeAndForgetsWhatItEvicted) {

@@ -40,7 +40,7 @@ class AskedTier final : public Tier {
   std::unique_ptr<TierPin> TryPin(const ChunkId&) override { return nullptr; }
   void Touch(absl::Span<const ChunkId>, const Access&) override {}
   void Read(const ChunkId&, absl::Span<const Bytes>, ReadDone) override {}
-  void Write(const ChunkInfo&, uint64_t, std::vector<Bytes>, WriteDone) override {}
+  void Write(const ChunkInfo&, std::shared_ptr<WriteSource> /*source*/, WriteDone) override {}
   void Discard(const ChunkId&) override {}
   void Observe(const Observer&) override {}
   ListCursor List(uint64_t, std::vector<ChunkId>&) const override { return std::nullopt; }

@@ -61,20 +61,22 @@ void TierGuard::Read(const ChunkInfo& chunk, absl::Span<const Bytes> pages, Page
   tier_.Read(id, own_pages, Watch(reads_, chunk, std::move(owner), std::move(done)));
 }
 
-void TierGuard::Write(ChunkInfo chunk, uint64_t checksum, std::vector<Bytes> pages,
-                      PagesOwner owner, Tier::WriteDone done) {
-  tier_.Write(chunk, checksum, std::move(pages),
-              Watch(writes_, chunk, std::move(owner), std::move(done)));
+void TierGuard::Write(const ChunkInfo& chunk, std::shared_ptr<WriteSource> source, PagesOwner owner,
+                      Tier::WriteDone done) {
+  Tier::WriteDone watched = Watch(writes_, chunk, std::move(owner), std::move(done), source);
+  tier_.Write(chunk, std::move(source), std::move(watched));
 }
 
 // Returns the callback for the tier.
 template <typename Done>
-Done TierGuard::Watch(Calls<Done>& calls, const ChunkInfo& chunk, PagesOwner owner, Done done) {
+Done TierGuard::Watch(Calls<Done>& calls, const ChunkInfo& chunk, PagesOwner owner, Done done,
+                      std::shared_ptr<const WriteSource> source) {
   const uint64_t size_bytes = chunk.size_bytes;
   MutexLock lock(mutex_);
   const uint64_t number = next_number_++;
-  calls.awaited.emplace_hint(calls.awaited.end(), number,
-                             typename Calls<Done>::Call{chunk.id, size_bytes, std::move(done)});
+  calls.awaited.emplace_hint(
+      calls.awaited.end(), number,
+      typename Calls<Done>::Call{chunk.id, size_bytes, std::move(done), std::move(source)});
   ++unended_calls_;
   return [this, &calls, number, size_bytes, owner = std::move(owner)](auto result) mutable {
     owner.Reset();
@@ -133,6 +135,8 @@ void TierGuard::TimeOutIfOverdue(Calls<Done>& calls, absl::Duration passed,
   {
     MutexLock lock(mutex_);
     if (calls.awaited.empty()) return;
+    const WriteSource* const source = calls.awaited.begin()->second.source.get();
+    if (source != nullptr && source->filling()) return;
     calls.oldest_waited += passed;
     if (calls.oldest_waited < timeout) return;
     calls.oldest_waited = absl::ZeroDuration();

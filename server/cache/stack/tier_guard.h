@@ -41,10 +41,11 @@ class TierGuard {
 
   // Like Tier::Read and Tier::Write, but `done` gets DeadlineExceeded if the call times out. The
   // tier may then still touch the pages, so the guard holds `owner` until the tier completes the
-  // call. Otherwise `owner` is released before `done` runs.
+  // call. Otherwise `owner` is released before `done` runs. A write's time counts only from when
+  // its source is filled, since a slow copy is no fault of the tier's.
   void Read(const ChunkInfo& chunk, absl::Span<const Bytes> pages, PagesOwner owner,
             Tier::ReadDone done);
-  void Write(ChunkInfo chunk, uint64_t checksum, std::vector<Bytes> pages, PagesOwner owner,
+  void Write(const ChunkInfo& chunk, std::shared_ptr<WriteSource> source, PagesOwner owner,
              Tier::WriteDone done);
 
   // The round trip at start-up. The tier is used meanwhile, but does not count as healthy.
@@ -68,6 +69,7 @@ class TierGuard {
       ChunkId id;
       uint64_t size_bytes;
       Done done;
+      std::shared_ptr<const WriteSource> source;  // Null for a read.
     };
     const char* verb;
     std::atomic<bool> open = false;
@@ -77,7 +79,8 @@ class TierGuard {
   };
 
   template <typename Done>
-  Done Watch(Calls<Done>& calls, const ChunkInfo& chunk, PagesOwner owner, Done done);
+  Done Watch(Calls<Done>& calls, const ChunkInfo& chunk, PagesOwner owner, Done done,
+             std::shared_ptr<const WriteSource> source = nullptr);
   template <typename Done>
   Done End(Calls<Done>& calls, uint64_t number, uint64_t size_bytes, const absl::Status& status);
   template <typename Done>

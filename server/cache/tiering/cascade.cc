@@ -15,9 +15,16 @@ constexpr uint64_t kMaxChainedIds = uint64_t{1} << 21;
 
 // The chunks of one store that are to be written.
 struct Cascade::Job {
+  // Whether the chunk was given unfilled, and its store has failed.
+  bool Abandoned(size_t index) const {
+    const auto found = unfilled.find(index);
+    return found != unfilled.end() && found->second.source->abandoned();
+  }
+
   InflightGuard inflight;  // Released once the last callback has left the cascade.
   std::shared_ptr<const Chain> chain;
   uint32_t request = 0;
+  UnfilledByIndex unfilled;
   std::vector<size_t> unwritten;  // Indexes into the chain, tail first.
   size_t writing = 0;
   uint64_t chain_bytes = 0;  // 0 until the job has begun.
@@ -27,8 +34,8 @@ struct Cascade::Job {
   size_t pinned_end = 0;
 };
 
-Cascade::Cascade(TierStack& tiers, Level level, TierAdmission& admission, AccessTracker& accesses,
-                 TimedPins& timed_pins, const Clock& clock)
+Cascade::Cascade(TierStack& tiers, Level level, TierAdmission& admission,
+                 const AccessTracker& accesses, TimedPins& timed_pins, const Clock& clock)
     : pool_(tiers.pool()),
       admission_(admission),
       accesses_(accesses),
@@ -36,19 +43,29 @@ Cascade::Cascade(TierStack& tiers, Level level, TierAdmission& admission, Access
       clock_(clock),
       level_(level),
       tier_(tiers.tier(level)),
+      follows_copies_(tiers.traits(level).follows_copies),
       guard_(tiers.guard(level)),
       counters_(tiers.counters(level)) {}
 
-void Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request, InflightGuard inflight) {
-  if (guard_.config().read_only) return;
-  auto job = std::make_shared<Job>(
-      Job{.inflight = std::move(inflight), .chain = std::move(chain), .request = request});
+bool Cascade::TakesUnfilled() const {
+  if (!follows_copies_ || !guard_.writable()) return false;
+  MutexLock lock(mutex_);
+  return queued_.empty();
+}
+
+Cascade::Declined Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request,
+                               InflightGuard inflight, UnfilledByIndex unfilled) {
+  if (guard_.config().read_only) return {};
+  auto job = std::make_shared<Job>(Job{.inflight = std::move(inflight),
+                                       .chain = std::move(chain),
+                                       .request = request,
+                                       .unfilled = std::move(unfilled)});
   const absl::Span<const ChunkId> ids = job->chain->ids();
   for (size_t index = ids.size(); index-- > 0;) {
     if (tier_.Contains(ids[index])) continue;
     // An unsealed chunk belongs to another store, which will cascade it once it is sealed.
     const Pin pin = pool_.arena().Find(ids[index]);
-    if (pin && pin.sealed()) job->unwritten.push_back(index);
+    if ((pin && pin.sealed()) || job->unfilled.contains(index)) job->unwritten.push_back(index);
   }
   const TierState state = tier_.State();
   MutexLock lock(mutex_);
@@ -62,8 +79,8 @@ void Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request, Inflight
     dropped_.Add(overflows ? CascadeDrop::kBacklog : CascadeDrop::kTierDown, 1);
     return true;
   });
-  if (!job->unwritten.empty()) Admit(*job);
-  if (job->unwritten.empty()) return;
+  const Declined declined = job->unwritten.empty() ? Declined() : Admit(*job);
+  if (job->unwritten.empty()) return declined;
   for (const size_t index : job->unwritten) {
     queued_.insert(ids[index]);
     queued_bytes_ += job->chain->At(index).size_bytes;
@@ -71,10 +88,11 @@ void Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request, Inflight
   chained_ids_ += ids.size();
   jobs_.push_back(std::move(job));
   Pump();
+  return declined;
 }
 
 // Cuts the job down to the leading chunks that the admission policy accepts.
-void Cascade::Admit(Job& job) {
+Cascade::Declined Cascade::Admit(Job& job) {
   const Chain& chain = *job.chain;
   std::vector<size_t>& unwritten = job.unwritten;
   uint64_t size_bytes = 0;
@@ -82,12 +100,13 @@ void Cascade::Admit(Job& job) {
   const ChunkInfo tail = chain.At(unwritten.front());
   const Admission::Verdict verdict = admission_.Judge(
       chain, unwritten, job.request, timed_pins_.WouldPin(level_, tail.id, size_bytes));
-  if (verdict.admitted == unwritten.size()) return;
+  if (verdict.admitted == unwritten.size()) return {};
   dropped_.Add(CascadeDrop::kUnread, verdict.unread);
   dropped_.Add(CascadeDrop::kOverBudget, verdict.over_budget);
   const auto admitted = unwritten.end() - static_cast<ptrdiff_t>(verdict.admitted);
-  accesses_.RecordFate(chain, chain.At(admitted[-1]).position, tail.position + 1, Fate::kDeclined);
+  const Declined declined{chain.At(admitted[-1]).position, tail.position + 1};
   unwritten.erase(unwritten.begin(), admitted);
+  return declined;
 }
 
 uint64_t Cascade::MeasureBacklogBytes() {
@@ -108,15 +127,15 @@ void Cascade::Pump() {
   while (!jobs_.empty() && TakesWrite()) {
     const std::shared_ptr<Job> job = jobs_.front();
     if (job->chain_bytes == 0 && !Begin(*job)) return;
-    const ChunkInfo chunk = job->chain->At(job->unwritten.back());
-    for (; job->pinned_end < job->unwritten.back(); ++job->pinned_end) {
+    const size_t index = job->unwritten.back();
+    for (; job->pinned_end < index; ++job->pinned_end) {
       if (auto tier_pin = tier_.TryPin(job->chain->ids()[job->pinned_end]))
         job->tier_pins.push_back(std::move(tier_pin));
     }
     ++job->pinned_end;
     job->unwritten.pop_back();
     if (job->unwritten.empty()) jobs_.pop_front();
-    Write(job, chunk);
+    Write(job, index);
     EndIfDone(*job);
   }
 }
@@ -135,29 +154,57 @@ bool Cascade::Begin(Job& job) {
   return true;
 }
 
-void Cascade::Write(const std::shared_ptr<Job>& job, const ChunkInfo& chunk) {
-  Pin pin = pool_.arena().Find(chunk.id);
-  if (const bool down = !guard_.writable(); down || !pin || !pin.sealed()) {
-    dropped_.Add(down ? CascadeDrop::kTierDown : CascadeDrop::kBacklog, 1);
+void Cascade::Write(const std::shared_ptr<Job>& job, size_t index) {
+  const ChunkInfo chunk = job->chain->At(index);
+  const auto unfilled = job->unfilled.find(index);
+  std::shared_ptr<WriteSource> source;
+  std::shared_ptr<Pin> pin;
+  if (unfilled != job->unfilled.end() && !job->Abandoned(index)) {
+    source = unfilled->second.source;
+    pin = unfilled->second.pin.lock();
+  }
+  // Even if this job's store has failed, the pool may have the chunk from another store. That one
+  // did not queue it, because this job had.
+  if (Pin sealed; pin == nullptr && (sealed = pool_.arena().Find(chunk.id)) && sealed.sealed()) {
+    source = std::make_shared<WriteSource>(pool_.Pages(sealed), sealed.placement().checksum);
+    pin = std::make_shared<Pin>(std::move(sealed));
+  }
+  if (const bool down = !guard_.writable(); down || pin == nullptr) {
+    if (!job->Abandoned(index))
+      dropped_.Add(down ? CascadeDrop::kTierDown : CascadeDrop::kBacklog, 1);
     return Unqueue(chunk);
   }
   ++job->writing;
   ++writing_chunks_;
   writing_bytes_ += chunk.size_bytes;
-  const ChunkInfo stored = pin.chunk();
-  const uint64_t checksum = pin.placement().checksum;
-  std::vector<Bytes> pages = pool_.Pages(pin);
-  guard_.Write(
-      stored, checksum, std::move(pages), PagesOwner(std::make_shared<Pin>(std::move(pin))),
-      [this, job, chunk, began = clock_.Now()](absl::StatusOr<std::unique_ptr<TierPin>> tier_pin) {
-        if (tier_pin.ok()) counters_.write_latency.Record(clock_.Now() - began);
-        Written(*job, chunk, std::move(tier_pin));
-      });
+  const ChunkInfo stored = pin->chunk();
+  guard_.Write(stored, source, PagesOwner(std::move(pin)),
+               [this, job, index, source,
+                began = clock_.Now()](absl::StatusOr<std::unique_ptr<TierPin>> tier_pin) {
+                 if (tier_pin.ok()) counters_.write_latency.Record(clock_.Now() - began);
+                 Written(job, index, source->abandoned(), std::move(tier_pin));
+               });
 }
 
-void Cascade::Written(Job& job, const ChunkInfo& chunk,
+void Cascade::Written(const std::shared_ptr<Job>& job, size_t index, bool abandoned,
                       absl::StatusOr<std::unique_ptr<TierPin>> tier_pin) {
+  const ChunkInfo chunk = job->chain->At(index);
   MutexLock lock(mutex_);
+  if (abandoned && absl::IsAborted(tier_pin.status())) {
+    Write(job, index);
+  } else {
+    Account(*job, chunk, std::move(tier_pin));
+    Unqueue(chunk);
+  }
+  --job->writing;
+  --writing_chunks_;
+  writing_bytes_ -= chunk.size_bytes;
+  EndIfDone(*job);
+  Pump();
+}
+
+void Cascade::Account(Job& job, const ChunkInfo& chunk,
+                      absl::StatusOr<std::unique_ptr<TierPin>> tier_pin) {
   if (tier_pin.ok()) {
     counters_.written_bytes += chunk.size_bytes;
     job.tier_pins.push_back(*std::move(tier_pin));
@@ -172,12 +219,6 @@ void Cascade::Written(Job& job, const ChunkInfo& chunk,
     ++counters_.io_errors;
     dropped_.Add(CascadeDrop::kIoError, 1);
   }
-  --job.writing;
-  --writing_chunks_;
-  writing_bytes_ -= chunk.size_bytes;
-  Unqueue(chunk);
-  EndIfDone(job);
-  Pump();
 }
 
 void Cascade::EndIfDone(Job& job) {
@@ -193,8 +234,11 @@ void Cascade::DropEvicted() {
   for (const std::shared_ptr<Job>& job : jobs_) {
     std::erase_if(job->unwritten, [&](size_t index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       const ChunkInfo chunk = job->chain->At(index);
+      // A store publishes its chunks before it releases their pins, so the pin is tested first.
+      const auto unfilled = job->unfilled.find(index);
+      if (unfilled != job->unfilled.end() && !unfilled->second.pin.expired()) return false;
       if (pool_.arena().Contains(chunk.id)) return false;
-      dropped_.Add(CascadeDrop::kBacklog, 1);
+      if (!job->Abandoned(index)) dropped_.Add(CascadeDrop::kBacklog, 1);
       Unqueue(chunk);
       return true;
     });

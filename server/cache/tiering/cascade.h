@@ -3,11 +3,15 @@
 //
 // The backlog is a list of chunk ids and pins nothing. A slow tier therefore delays nobody, and
 // only misses the chunks that the pool evicts in the meantime, which are the tails of chains.
+//
+// An idle drive does not wait for a store to end. It gets the store's chunks unfilled, and writes
+// each one as it is being copied.
 #pragma once
 
 #include <deque>
 #include <memory>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "common/inflight_tracker.h"
 #include "common/mutex.h"
@@ -21,12 +25,28 @@ namespace kvloft {
 
 class Cascade {
  public:
-  Cascade(TierStack& tiers, Level level, TierAdmission& admission, AccessTracker& accesses,
+  Cascade(TierStack& tiers, Level level, TierAdmission& admission, const AccessTracker& accesses,
           TimedPins& timed_pins, const Clock& clock);
 
-  // Queues the chain's sealed chunks that the pool has and the tier lacks, if it admits them.
-  // `inflight` is held until each is written or dropped. For `request`, see Access.
-  void Add(std::shared_ptr<const Chain> chain, uint32_t request, InflightGuard inflight);
+  // A chunk that a store has yet to copy into the pool.
+  struct Unfilled {
+    std::shared_ptr<WriteSource> source;
+    std::weak_ptr<Pin> pin;  // It expires when the store ends.
+  };
+  using UnfilledByIndex = absl::flat_hash_map<size_t, Unfilled>;
+  // The positions of a chain that the admission policy has declined.
+  struct Declined {
+    uint32_t begin = 0;
+    uint32_t end = 0;
+  };
+
+  // Queues the chain's chunks that the tier lacks, if it admits them: those that are sealed in the
+  // pool, and `unfilled`. `inflight` is held until each is written or dropped. For `request`, see
+  // Access.
+  Declined Add(std::shared_ptr<const Chain> chain, uint32_t request, InflightGuard inflight,
+               UnfilledByIndex unfilled = {});
+  // Whether Add may be given unfilled chunks now. A tier that has other work would gain nothing.
+  bool TakesUnfilled() const;
 
   // If the backlog is larger than the pool, this first drops the chunks that the pool has evicted.
   uint64_t MeasureBacklogBytes();
@@ -41,24 +61,27 @@ class Cascade {
     uint64_t window_chunks = 0;
   };
 
-  void Admit(Job& job);
+  Declined Admit(Job& job);
   bool TakesWrite() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Pump() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Begin(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Write(const std::shared_ptr<Job>& job, const ChunkInfo& chunk)
+  void Write(const std::shared_ptr<Job>& job, size_t index) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Written(const std::shared_ptr<Job>& job, size_t index, bool abandoned,
+               absl::StatusOr<std::unique_ptr<TierPin>> tier_pin);
+  void Account(Job& job, const ChunkInfo& chunk, absl::StatusOr<std::unique_ptr<TierPin>> tier_pin)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Written(Job& job, const ChunkInfo& chunk, absl::StatusOr<std::unique_ptr<TierPin>> tier_pin);
   void EndIfDone(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void DropEvicted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Unqueue(const ChunkInfo& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Pool& pool_;
   TierAdmission& admission_;
-  AccessTracker& accesses_;
+  const AccessTracker& accesses_;
   TimedPins& timed_pins_;
   const Clock& clock_;
   const Level level_;
   Tier& tier_;
+  const bool follows_copies_;
   TierGuard& guard_;
   TierCounters& counters_;
   ReasonCounts<CascadeDrop> dropped_;

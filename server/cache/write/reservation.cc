@@ -117,6 +117,23 @@ std::optional<StoreDrop> Reservation::BlocksPurge() const {
   return std::nullopt;
 }
 
+void Reservation::StartWriteThrough(absl::Span<const std::unique_ptr<Cascade>> cascades,
+                                    InflightTracker& undrained) {
+  Cascade::UnfilledByIndex unfilled;
+  for (const std::unique_ptr<Cascade>& cascade : cascades) {
+    if (slots_.empty() || !cascade->TakesUnfilled()) continue;
+    for (Slot& slot : slots_) {
+      if (slot.source != nullptr) break;
+      pool_.Pad(slot.pin);
+      slot.source = std::make_shared<WriteSource>(pool_.Pages(slot.pin));
+      slot.pin_for_tiers = std::make_shared<Pin>(slot.pin.Duplicate());
+      unfilled[slot.index] = {slot.source, slot.pin_for_tiers};
+    }
+    written_through_.emplace_back(
+        cascade.get(), cascade->Add(chain_, access_.request, undrained.Begin(), unfilled));
+  }
+}
+
 void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades,
                           InflightGuard inflight) {
   std::vector<Pin> unsealed;
@@ -134,15 +151,27 @@ void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades,
   }
   if (!slots_.empty()) pool_.arena().Touch(chain_->ids(), access_);
   cache_.feedback.accesses.RecordFate(*chain_, start_, start_ + result_.count, Fate::kStored);
-  SealInBackground(
-      checksum_pool_ != nullptr ? *checksum_pool_ : cache_.runtime.workers, pool_,
-      std::move(unsealed),
-      [cascades, chain = chain_, request = access_.request, inflight = std::move(inflight)] {
-        for (const auto& cascade : cascades) cascade->Add(chain, request, inflight);
-      });
+  std::vector<Cascade*> remaining;
+  for (const std::unique_ptr<Cascade>& cascade : cascades) remaining.push_back(cascade.get());
+  for (const auto& [cascade, declined] : written_through_) {
+    std::erase(remaining, cascade);
+    cache_.feedback.accesses.RecordFate(*chain_, declined.begin, declined.end, Fate::kDeclined);
+  }
+  SealInBackground(checksum_pool_ != nullptr ? *checksum_pool_ : cache_.runtime.workers, pool_,
+                   std::move(unsealed),
+                   [remaining = std::move(remaining), &accesses = cache_.feedback.accesses,
+                    chain = chain_, request = access_.request, inflight = std::move(inflight)] {
+                     for (Cascade* cascade : remaining) {
+                       const Cascade::Declined declined = cascade->Add(chain, request, inflight);
+                       accesses.RecordFate(*chain, declined.begin, declined.end, Fate::kDeclined);
+                     }
+                   });
 }
 
 void Reservation::Abort(StoreDrop reason) {
+  for (const Slot& slot : slots_) {
+    if (slot.source != nullptr) slot.source->Abandon();
+  }
   cache_.dropped_chunks.Add(reason, slots_.size());
   cache_.feedback.accesses.RecordFate(*chain_, start_ + held_already_, start_ + result_.count,
                                       Fate::kFailed);

@@ -1,11 +1,12 @@
-// The space in the pool for one store, from its first slice until it is published. No other call
-// can see that space, so a store that is aborted leaves no trace.
+// The space in the pool for one store, from its first slice until it is published. No lookup
+// can see that space, so a store that is aborted leaves nothing in the pool.
 //
 // The store's slices may fill it from several threads at once. Publish comes after them all.
 #pragma once
 
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "server/cache/feedback/feedback.h"
@@ -37,6 +38,9 @@ class Reservation {
     size_t index;  // In the chain.
     Pin pin;
     std::optional<uint64_t> checksum;  // If the copy computed it on the way.
+    // These two are set if a tier writes the chunk while it is being copied.
+    std::shared_ptr<WriteSource> source;
+    std::shared_ptr<Pin> pin_for_tiers;
   };
 
   // Skips the chunks that some tier holds, and allocates for the others, head first, until the pool
@@ -57,9 +61,15 @@ class Reservation {
   // must be aborted if it is holding one up. Returns the reason to give.
   std::optional<StoreDrop> BlocksPurge() const;
 
+  // Before the copy, for a store that computes its checksums on the way. Hands the unfilled chunks
+  // to each cascade that takes them. The copy must then advance and complete each slot's source.
+  void StartWriteThrough(absl::Span<const std::unique_ptr<Cascade>> cascades,
+                         InflightTracker& undrained);
+
   // Makes the chunks visible, and seals them, which gives each its checksum and its record in the
   // pool's table. A checksum that the copy did not compute is computed in the background. Once all
-  // are sealed, the chain goes to each cascade, which holds `inflight` until it has written it.
+  // are sealed, the chain goes to each other cascade, which holds `inflight` until it has written
+  // it.
   void Publish(absl::Span<const std::unique_ptr<Cascade>> cascades, InflightGuard inflight);
   // In place of Publish: counts the chunks as dropped.
   void Abort(StoreDrop reason);
@@ -80,6 +90,8 @@ class Reservation {
   const Access access_;
   std::vector<Slot> slots_;
   std::vector<Pin> only_copies_;  // The chain's other chunks that only the pool has.
+  // The cascades of StartWriteThrough, and what each has declined.
+  std::vector<std::pair<const Cascade*, Cascade::Declined>> written_through_;
   TransferResult result_;
   uint32_t held_already_ = 0;
 };

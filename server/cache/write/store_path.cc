@@ -4,7 +4,7 @@
 
 #include "common/memory_budget.h"
 #include "common/status.h"
-#include "server/core/running_checksums.h"
+#include "server/cache/write/copy_watcher.h"
 
 namespace kvloft {
 namespace {
@@ -54,6 +54,10 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
     const bool backed = std::ranges::all_of(slots_, [this](const auto& slot) {
       return cache_.tiers.pool().EnsureAllocated(slot.pin).ok();
     });
+    // A store in parts may wait long for its client, and a tier's writes must not wait with it.
+    if (backed && reservation_ != nullptr && !key_ && ChecksumsOnTheWay()) {
+      reservation_->StartWriteThrough(stores_.cascades_, stores_.undrained_);
+    }
     Step(0, backed ? std::nullopt : std::optional(StoreDrop::kNoMemory));
   }
 
@@ -90,6 +94,11 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
 
  private:
   using Slots = absl::Span<Reservation::Slot>;
+
+  // A CPU that copies a store of one slice sees every byte of its chunks in order.
+  bool ChecksumsOnTheWay() const {
+    return store_->slices() == 1 && !blocks_->memory().copies_by_dma();
+  }
 
   absl::Status Admit(std::unique_ptr<EngineBlocks> part) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     // Its layouts are the ones that were checked against the other slices'.
@@ -161,33 +170,32 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
     }
     ++batches_;
     const Slots slots = slots_.subspan(first, next_ - first);
-    // A store of one slice sees every byte of its chunks in order, so it can checksum as it copies.
-    auto checksums = store_->slices() == 1 ? std::make_unique<RunningChecksums>() : nullptr;
-    RunningChecksums* const running = checksums.get();
-    EngineMemory::Done done = [self = shared_from_this(), slots, checksums = std::move(checksums),
+    auto watcher = ChecksumsOnTheWay()
+                       ? std::make_unique<CopyWatcher>(slots, blocks_->batch_bytes() / 2)
+                       : nullptr;
+    CopyWatcher* const running = watcher.get();
+    EngineMemory::Done done = [self = shared_from_this(), watcher = std::move(watcher),
                                began = cache_.runtime.clock.Now()](const absl::Status& status) {
-      self->Copied(slots, checksums.get(), began, status);
+      self->Copied(watcher.get(), began, status);
     };
     if (running == nullptr) {
       return blocks_->memory().Copy(Direction::kFromEngine, std::move(batch.ranges),
                                     std::move(done));
     }
-    for (const Reservation::Slot& slot : slots) running->Expect(slot.pin.chunk());
     blocks_->memory().CopyAndShow(
         Direction::kFromEngine, std::move(batch.ranges),
         [running](ConstBytes bytes) { running->Add(bytes); }, std::move(done));
   }
 
-  void Copied(Slots slots, const RunningChecksums* checksums, absl::Time began,
-              const absl::Status& status) {
+  void Copied(const CopyWatcher* watcher, absl::Time began, const absl::Status& status) {
     if (!status.ok()) {
       blocks_->RecordError(status);
       return Step(1, StoreDrop::kCopyFailed);
     }
     cache_.tiers.counters(kPoolLevel).write_latency.Record(cache_.runtime.clock.Now() - began);
-    for (size_t i = 0; checksums != nullptr && i < slots.size(); ++i) {
-      slots[i].checksum = checksums->Of(i);
-    }
+    // A tier may commit a completed chunk at once, so the fence is checked for this batch alone.
+    if (watcher != nullptr && !blocks_->Wanted()) return Step(1, StoreDrop::kCancelled);
+    if (watcher != nullptr) watcher->Finish();
     Step(1, std::nullopt);
   }
 

@@ -129,10 +129,8 @@ class DiskTier final : public Tier {
     replies_.Post([done = std::move(done)]() mutable { done(absl::NotFoundError("")); });
   }
 
-  void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
-             WriteDone done) override {
-    Route(std::make_shared<PendingWrite>(
-        PendingWrite{chunk, checksum, std::move(pages), std::move(done)}));
+  void Write(const ChunkInfo& chunk, std::shared_ptr<WriteSource> source, WriteDone done) override {
+    Route(std::make_shared<PendingWrite>(PendingWrite{chunk, std::move(source), std::move(done)}));
   }
 
   bool Isolate(const ChunkId& overdue) override {
@@ -232,8 +230,7 @@ class DiskTier final : public Tier {
   // A write that fails on one drive is retried on the others, until one takes it.
   struct PendingWrite {
     ChunkInfo chunk;
-    uint64_t checksum;
-    std::vector<Bytes> pages;
+    std::shared_ptr<WriteSource> source;
     WriteDone done;
     std::vector<const DriveBay*> failed_on;
     absl::Status error;
@@ -337,7 +334,7 @@ class DiskTier final : public Tier {
         }
         Route(write);
       };
-      if (bay->Write(write->chunk, write->checksum, write->pages, done)) return true;
+      if (bay->Write(write->chunk, write->source, done)) return true;
     }
     return false;
   }

@@ -175,10 +175,9 @@ void Drive::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDon
   }
 }
 
-void Drive::Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
+void Drive::Write(const ChunkInfo& chunk, std::shared_ptr<WriteSource> source,
                   Tier::WriteDone done) {
-  table_writer_.Post([this, chunk, checksum, pages = std::move(pages),
-                      done = std::move(done)]() mutable {
+  table_writer_.Post([this, chunk, source = std::move(source), done = std::move(done)]() mutable {
     if (files_.Gone()) return done(LossOfFiles());
     AllocError refusal{};
     ChunkInfo restated = chunk;
@@ -188,39 +187,49 @@ void Drive::Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> 
     if (!pin) return done(absl::ResourceExhaustedError("the drive is full of chunks in use"));
     ClearFreedSlots();
     WritePages(
-        std::move(pin), pages,
-        [this, checksum, done = std::move(done)](Pin written, absl::Status status) mutable {
-          table_writer_.Post([this, checksum, done = std::move(done), written = std::move(written),
+        std::move(pin), *source,
+        [this, source, done = std::move(done)](Pin written, absl::Status status) mutable {
+          table_writer_.Post([this, source, done = std::move(done), written = std::move(written),
                               status = std::move(status)]() mutable {
-            if (status.ok()) return done(Commit(std::move(written), checksum));
-            written = {};
-            done(WriteFault(status));
+            // In two statements, so that a failed write has released its pin before `done` runs.
+            auto committed = Commit(std::move(written), *source, status);
+            done(std::move(committed));
           });
         });
   });
 }
 
-void Drive::WritePages(Pin pin, absl::Span<const Bytes> pages, Done done) {
+// Submits each request once its bytes are in the source. `done` runs when the source has ended, and
+// all that was submitted has too.
+void Drive::WritePages(Pin pin, WriteSource& source, Done done) {
   struct Progress {
+    void EndOne(absl::Status outcome) {
+      if (!outcome.ok() && !failed.exchange(true)) status = std::move(outcome);
+      if (--left == 0) std::exchange(done, nullptr)(std::move(pin), std::move(status));
+    }
+
     Pin pin;
     Done done;
-    std::atomic<size_t> left;
+    std::atomic<size_t> left = 1;  // The requests under way, and one for the source.
     std::atomic<bool> failed;
     absl::Status status;
   };
-  std::vector<IoRequest> requests = Split(true, pin.placement(), pages);
   const auto progress = std::make_shared<Progress>();
   progress->pin = std::move(pin);
   progress->done = std::move(done);
-  progress->left = requests.size();
-  for (IoRequest& request : requests) {
-    request.done = [progress](absl::Status status) {
-      if (!status.ok() && !progress->failed.exchange(true)) progress->status = std::move(status);
-      if (--progress->left > 0) return;
-      std::exchange(progress->done, nullptr)(std::move(progress->pin), std::move(progress->status));
-    };
-    device_->Submit(std::move(request));
-  }
+  source.Follow([this, progress, requests = Split(true, progress->pin.placement(), source.pages()),
+                 next = size_t{0},
+                 submitted_bytes = uint64_t{0}](uint64_t filled_bytes, bool last) mutable {
+    for (; next < requests.size() && submitted_bytes + requests[next].bytes.size() <= filled_bytes;
+         ++next) {
+      IoRequest& request = requests[next];
+      submitted_bytes += request.bytes.size();
+      ++progress->left;
+      request.done = [progress](absl::Status status) { progress->EndOne(std::move(status)); };
+      device_->Submit(std::move(request));
+    }
+    if (last) progress->EndOne(absl::OkStatus());
+  });
 }
 
 void Drive::Probe(Tier::ProbeDone done) {
@@ -241,8 +250,14 @@ void Drive::Probe(Tier::ProbeDone done) {
   });
 }
 
-absl::StatusOr<std::unique_ptr<TierPin>> Drive::Commit(Pin pin, uint64_t checksum) {
-  pin.Seal(checksum);
+absl::StatusOr<std::unique_ptr<TierPin>> Drive::Commit(Pin pin, const WriteSource& source,
+                                                       const absl::Status& written) {
+  // This also waits for the store's thread to leave WritePages' follower, after which the drive may
+  // be closed.
+  const std::optional<uint64_t> checksum = source.checksum();
+  if (!written.ok()) return WriteFault(written);
+  if (!checksum) return absl::AbortedError("its store has failed");
+  pin.Seal(*checksum);
   if (const absl::Status status = WriteRecords(files_.table.get(), pin.placement()); !status.ok()) {
     return WriteFault(status);
   }

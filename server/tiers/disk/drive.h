@@ -64,8 +64,7 @@ class Drive {
   uint64_t erase_steps() const { return erase_steps_; }
 
   void Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone done);
-  void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
-             Tier::WriteDone done);
+  void Write(const ChunkInfo& chunk, std::shared_ptr<WriteSource> source, Tier::WriteDone done);
   void Discard(const ChunkId& id);
   void EraseDead(Tier::EraseDone done) { eraser_->EraseDead(std::move(done)); }
   PlaceReport Place() const { return eraser_->Report(); }
@@ -84,8 +83,9 @@ class Drive {
  private:
   using Done = absl::AnyInvocable<void(Pin, absl::Status)>;
 
-  void WritePages(Pin pin, absl::Span<const Bytes> pages, Done done);
-  absl::StatusOr<std::unique_ptr<TierPin>> Commit(Pin pin, uint64_t checksum);
+  void WritePages(Pin pin, WriteSource& source, Done done);
+  absl::StatusOr<std::unique_ptr<TierPin>> Commit(Pin pin, const WriteSource& source,
+                                                  const absl::Status& written);
   void QueueRecordToClear(uint32_t slot);
   void ClearFreedSlots();
   void FlushTableWriter();

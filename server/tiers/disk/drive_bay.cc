@@ -114,11 +114,11 @@ bool DriveBay::Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::Read
   return true;
 }
 
-bool DriveBay::Write(const ChunkInfo& chunk, uint64_t checksum, const std::vector<Bytes>& pages,
+bool DriveBay::Write(const ChunkInfo& chunk, std::shared_ptr<WriteSource> source,
                      Tier::WriteDone& done) {
   const std::shared_ptr<Drive> drive = BeginCall(chunk.id);
   if (drive == nullptr) return false;
-  drive->Write(chunk, checksum, pages,
+  drive->Write(chunk, std::move(source),
                [this, id = chunk.id,
                 done = std::move(done)](absl::StatusOr<std::unique_ptr<TierPin>> pin) mutable {
                  const bool failed = Drive::IsFault(pin.status());

@@ -59,8 +59,7 @@ class DriveBay : public std::enable_shared_from_this<DriveBay> {
   // These return false, and do not consume `done`, unless the drive is in service. Their errors are
   // those of Drive.
   bool Read(const ChunkId& id, absl::Span<const Bytes> pages, Tier::ReadDone& done);
-  bool Write(const ChunkInfo& chunk, uint64_t checksum, const std::vector<Bytes>& pages,
-             Tier::WriteDone& done);
+  bool Write(const ChunkInfo& chunk, std::shared_ptr<WriteSource> source, Tier::WriteDone& done);
   // If the drive is out of service, these two call `done` at once with the reason. EraseDead
   // succeeds instead if the operator has retired the drive, and waits for one that is joining.
   void Probe(Tier::ProbeDone done);

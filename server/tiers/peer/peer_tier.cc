@@ -88,7 +88,7 @@ class PeerTier final : public Tier {
                 absl::NotFoundError("no peer has it"));
   }
 
-  void Write(const ChunkInfo& /*chunk*/, uint64_t /*checksum*/, std::vector<Bytes> /*pages*/,
+  void Write(const ChunkInfo& /*chunk*/, std::shared_ptr<WriteSource> /*source*/,
              WriteDone done) override {
     calls_.Post([done = std::move(done)](bool) mutable {
       done(absl::FailedPreconditionError("peers are only read"));

@@ -138,8 +138,12 @@ bool Pool::IsAllocated(const Pin& pin) const {
 void Pool::Pad(const Pin& pin) {
   const Extent& last = pin.placement().extents.back();
   const uint64_t padding_bytes = -uint64_t{pin.chunk().size_bytes} % kPageBytes;
-  std::memset(data_.data() + (last.first_page + last.pages) * kPageBytes - padding_bytes, 0,
-              padding_bytes);
+  const Bytes padding =
+      data_.bytes().first((last.first_page + last.pages) * kPageBytes).last(padding_bytes);
+  // A drive may already be reading a chunk that was padded before, so zeros are not written again.
+  if (std::ranges::any_of(padding, [](std::byte each) { return each != std::byte{0}; })) {
+    std::ranges::fill(padding, std::byte{0});
+  }
 }
 
 void Pool::Seal(const Pin& pin, uint64_t checksum) {

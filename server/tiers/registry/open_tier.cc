@@ -103,10 +103,9 @@ class LateTier final : public Tier {
     tier() != nullptr ? tier()->Read(id, pages, std::move(done)) : FailUnopened(std::move(done));
   }
 
-  void Write(const ChunkInfo& chunk, uint64_t checksum, std::vector<Bytes> pages,
-             WriteDone done) override {
+  void Write(const ChunkInfo& chunk, std::shared_ptr<WriteSource> source, WriteDone done) override {
     if (tier() == nullptr) return FailUnopened(std::move(done));
-    tier()->Write(chunk, checksum, std::move(pages), std::move(done));
+    tier()->Write(chunk, std::move(source), std::move(done));
   }
 
   bool Isolate(const ChunkId& overdue) override {

@@ -83,7 +83,7 @@ class Peers final : public Tier {
     });
   }
 
-  void Write(const ChunkInfo& /*chunk*/, uint64_t /*checksum*/, std::vector<Bytes> /*pages*/,
+  void Write(const ChunkInfo& /*chunk*/, std::shared_ptr<WriteSource> /*source*/,
              WriteDone /*done*/) override {
     Violation("a chunk was written to the peers");
   }
