@@ -37,7 +37,10 @@ pip_install() { "$1/bin/python" -m pip install --quiet --disable-pip-version-che
 
   install_lmcache() {
     has_vllm && "$vllm/bin/python" -m venv --without-pip --system-site-packages "$1" &&
-      pip_install "$1" --no-deps "${LMCACHE[@]}"
+      pip_install "$1" --no-deps "${LMCACHE[@]}" || return
+    # LMCache imports NIXL after torch if vLLM's environment has it, and that order crashes.
+    local packages=("$1"/lib/python3*/site-packages)
+    echo 'raise ModuleNotFoundError("NIXL is hidden from LMCache", name="nixl")' >"${packages[0]}/nixl.py"
   }
 
   install_mooncake() { python3 -m venv "$1" && pip_install "$1" "$MOONCAKE"; }

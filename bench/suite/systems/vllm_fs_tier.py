@@ -11,13 +11,15 @@ import ctypes
 import itertools
 import mmap
 import os
+import threading
 import time
 from types import SimpleNamespace
 
 import numpy
 from vllm.v1.kv_offload.base import LookupResult, ReqContext, make_offload_key
-from vllm.v1.kv_offload.tiering.base import TransferJob
+from vllm.v1.kv_offload.tiering.base import ParentContext
 from vllm.v1.kv_offload.tiering.fs.manager import FileSystemTierManager
+from vllm.v1.kv_offload.tiering.manager import TieringTransferJob
 
 from suite.processes import CORES, Failure, scratch_folder
 from suite.system import Addresses, Prompt, Setup, System, address_of, private_layers
@@ -49,7 +51,8 @@ class VllmFsTier(System):
         self._ids = itertools.count()
         folder = setup.disk or setup.stack.enter_context(scratch_folder(setup.memory_path))
         chunks = self._pool.cast("B", [geometry.chunks, geometry.chunk_bytes])
-        self._tier = FileSystemTierManager(_spec(geometry), chunks, "fs", str(folder))
+        parent = ParentContext(threading.Lock(), chunks)
+        self._tier = FileSystemTierManager(_spec(geometry), parent, "fs", str(folder))
         setup.stack.callback(self._tier.shutdown)
 
     def _copy(self, blocks: list[int], to_pool: bool) -> None:
@@ -66,11 +69,13 @@ class VllmFsTier(System):
 
     def _run_job(self, prompt: Prompt, is_load: bool) -> None:
         keys = [make_offload_key(key, 0) for key in prompt.keys]
-        job = TransferJob(
-            next(self._ids), keys, numpy.arange(len(keys)), is_load, ReqContext("job")
-        )
-        (self._tier.submit_load if is_load else self._tier.submit_store)(job)
-        self._tier.drain_jobs()
+        slots = numpy.arange(len(keys))
+        job = (next(self._ids), ReqContext("job"), keys, is_load)
+        if is_load:
+            self._tier.submit_load(TieringTransferJob(*job, alloc_fn=lambda *_: (keys, slots)))
+        else:
+            self._tier.submit_store(TieringTransferJob(*job, chunk_ids=slots))
+        self._tier._pool.wait_idle()  # Its public drain_jobs cancels a load that has not begun.
         if not all(result.success for result in self._tier.get_finished_jobs()):
             raise Failure("a job of vLLM's tier failed")
 
