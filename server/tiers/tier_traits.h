@@ -9,13 +9,13 @@ namespace kvloft {
 // The name under which a lookup reports the hits of a tier to its client.
 enum class HitSource : uint8_t { kDisk, kShared, kPeer };
 
-// The defaults are those of a tier on the node's own drives.
+// The defaults are those of a plain tier on the node's own storage.
 struct TierTraits {
   HitSource source = HitSource::kDisk;
   // It takes writes and has a size. A tier that stores nothing is always read-only.
   bool stores_chunks = true;
   // It can write a chunk while a store is still copying it into the pool. See WriteSource.
-  bool follows_copies = true;
+  bool follows_copies = false;
   // It knows from memory which chunks it has. A lookup must call Tier::Ask on one that does not.
   bool has_index = true;
   // Its TierPin really prevents eviction. A store skips a chunk only if such a tier has it.
@@ -32,8 +32,9 @@ struct TierTraits {
   bool high_latency = false;
 };
 
+inline constexpr TierTraits kDiskTierTraits = {.follows_copies = true};
+
 inline constexpr TierTraits kSharedTierTraits = {.source = HitSource::kShared,
-                                                 .follows_copies = false,
                                                  .serves_peers = false,
                                                  .shared = true,
                                                  .pins_whole_packs = true,
@@ -43,7 +44,6 @@ inline constexpr TierTraits kSharedTierTraits = {.source = HitSource::kShared,
 // has a deadline and a breaker for each.
 inline constexpr TierTraits kPeerTierTraits = {.source = HitSource::kPeer,
                                                .stores_chunks = false,
-                                               .follows_copies = false,
                                                .has_index = false,
                                                .can_pin = false,
                                                .serves_peers = false,

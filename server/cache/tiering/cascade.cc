@@ -53,9 +53,9 @@ bool Cascade::TakesUnfilled() const {
   return queued_.empty();
 }
 
-Cascade::Declined Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request,
-                               InflightGuard inflight, UnfilledByIndex unfilled) {
-  if (guard_.config().read_only) return {};
+std::optional<Cascade::Declined> Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t request,
+                                              InflightGuard inflight, UnfilledByIndex unfilled) {
+  if (guard_.config().read_only) return Declined();
   auto job = std::make_shared<Job>(Job{.inflight = std::move(inflight),
                                        .chain = std::move(chain),
                                        .request = request,
@@ -69,6 +69,7 @@ Cascade::Declined Cascade::Add(std::shared_ptr<const Chain> chain, uint32_t requ
   }
   const TierState state = tier_.State();
   MutexLock lock(mutex_);
+  if (!job->unfilled.empty() && !queued_.empty()) return std::nullopt;
   limits_ = {state.capacity_bytes, state.window_bytes, state.window_chunks};
   // Only what the pool holds can still be written, so this bounds the backlog.
   if (queued_bytes_ > pool_.memory().size() / 2 * 3) DropEvicted();

@@ -10,6 +10,7 @@
 
 #include <deque>
 #include <memory>
+#include <optional>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
@@ -42,10 +43,11 @@ class Cascade {
 
   // Queues the chain's chunks that the tier lacks, if it admits them: those that are sealed in the
   // pool, and `unfilled`. `inflight` is held until each is written or dropped. For `request`, see
-  // Access.
-  Declined Add(std::shared_ptr<const Chain> chain, uint32_t request, InflightGuard inflight,
-               UnfilledByIndex unfilled = {});
-  // Whether Add may be given unfilled chunks now. A tier that has other work would gain nothing.
+  // Access. It returns nothing, and does nothing, if it is given unfilled chunks while it has other
+  // work. That work may be the same chunks, from a store that is going to fail.
+  std::optional<Declined> Add(std::shared_ptr<const Chain> chain, uint32_t request,
+                              InflightGuard inflight, UnfilledByIndex unfilled = {});
+  // Whether Add is likely to take unfilled chunks now.
   bool TakesUnfilled() const;
 
   // If the backlog is larger than the pool, this first drops the chunks that the pool has evicted.

@@ -129,8 +129,9 @@ void Reservation::StartWriteThrough(absl::Span<const std::unique_ptr<Cascade>> c
       slot.pin_for_tiers = std::make_shared<Pin>(slot.pin.Duplicate());
       unfilled[slot.index] = {slot.source, slot.pin_for_tiers};
     }
-    written_through_.emplace_back(
-        cascade.get(), cascade->Add(chain_, access_.request, undrained.Begin(), unfilled));
+    if (const auto declined = cascade->Add(chain_, access_.request, undrained.Begin(), unfilled)) {
+      written_through_.emplace_back(cascade.get(), *declined);
+    }
   }
 }
 
@@ -162,7 +163,7 @@ void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades,
                    [remaining = std::move(remaining), &accesses = cache_.feedback.accesses,
                     chain = chain_, request = access_.request, inflight = std::move(inflight)] {
                      for (Cascade* cascade : remaining) {
-                       const Cascade::Declined declined = cascade->Add(chain, request, inflight);
+                       const Cascade::Declined declined = *cascade->Add(chain, request, inflight);
                        accesses.RecordFate(*chain, declined.begin, declined.end, Fate::kDeclined);
                      }
                    });

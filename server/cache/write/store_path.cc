@@ -55,7 +55,7 @@ class StorePath::Slice : public std::enable_shared_from_this<Slice> {
       return cache_.tiers.pool().EnsureAllocated(slot.pin).ok();
     });
     // A store in parts may wait long for its client, and a tier's writes must not wait with it.
-    if (backed && reservation_ != nullptr && !key_ && ChecksumsOnTheWay()) {
+    if (backed && reservation_ != nullptr && !key_ && ChecksumsOnTheWay() && blocks_->Wanted()) {
       reservation_->StartWriteThrough(stores_.cascades_, stores_.undrained_);
     }
     Step(0, backed ? std::nullopt : std::optional(StoreDrop::kNoMemory));

@@ -20,10 +20,10 @@
 //    Drive::Commit writes the record and publishes the chunk, and Cascade::Written starts the next
 //    write.
 //
-// Where the CPU copies a store of one slice and a drive is idle, steps 5 and 6 begin before step 2,
-// in Reservation::StartWriteThrough. The drive then follows the copy through a WriteSource, and
-// commits each chunk once the fence has been checked after its batch. So a store that fails may
-// leave some of its chunks on a drive, and they are exact.
+// Where the CPU copies a store of one slice and one part and a drive is idle, steps 5 and 6 begin
+// before step 2, in Reservation::StartWriteThrough. The drive then follows the copy through a
+// WriteSource, and commits each chunk once the fence has been checked after its batch. So a store
+// that fails may leave some of its chunks on a drive, and they are exact.
 //
 // A slice may also come in parts, each a call of its own, when the client stages it through a
 // buffer that is smaller than the store.

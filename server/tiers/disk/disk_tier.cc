@@ -201,7 +201,8 @@ class DiskTier final : public Tier {
   }
 
   TierState State() const override {
-    TierState state{.name = name_, .type = "disk", .io_errors = moved_writes_};
+    TierState state{
+        .name = name_, .type = "disk", .traits = kDiskTierTraits, .io_errors = moved_writes_};
     for (const auto& bay : bays_) bay->AddTo(state);
     const uint64_t serving = std::ranges::count(state.drives, true, &DriveState::in_service);
     state.healthy = serving > 0;
@@ -399,6 +400,7 @@ TierType DiskType() {
                 .kind = TierKey::Kind::kChoice,
                 .value = "auto|uring|threads",
                 .meaning = "auto is io_uring where the kernel allows it (default: auto)"}},
+      .traits = kDiskTierTraits,
       .size_meaning = "Of all its drives together (default: 80% of their free space)",
       .timeout = absl::Seconds(3),
       .open = OpenFromConfig,

@@ -179,6 +179,7 @@ void Drive::Write(const ChunkInfo& chunk, std::shared_ptr<WriteSource> source,
                   Tier::WriteDone done) {
   table_writer_.Post([this, chunk, source = std::move(source), done = std::move(done)]() mutable {
     if (files_.Gone()) return done(LossOfFiles());
+    if (source->abandoned()) return done(absl::AbortedError("its store has failed"));
     AllocError refusal{};
     ChunkInfo restated = chunk;
     restated.origin = arena_.rules()->FromPool(chunk.origin);

@@ -131,14 +131,16 @@ class PeerTier final : public Tier {
     const Membership::Summary summary = membership_.Summarise();
     // A peer is of no use until the daemon's list of places has its group.
     const size_t up = locations_.met() ? summary.up : 0;
+    absl::Status error = summary.error;
+    if (up < summary.up) error.Update(absl::UnavailableError("its peers are just joining"));
     return {.name = options_.name,
             .type = "peer",
             .detail = absl::StrCat(absl::StrJoin(options_.targets, ", "), " (", up, " of ",
                                    summary.peers, " peers answer)"),
             .traits = kPeerTierTraits,
-            .healthy = summary.up > 0 ? up > 0 : summary.error.ok(),
+            .healthy = up > 0 || error.ok(),
             .io_errors = failed_queries_,
-            .last_error = std::string(summary.error.message())};
+            .last_error = std::string(error.message())};
   }
 
  private:
