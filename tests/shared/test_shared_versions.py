@@ -97,7 +97,7 @@ def test_a_purge_erases_hidden_packs_past_the_first_page_of_versions(join, stora
     set_versioning(minio, storage, "Enabled")
     node = join()
     node.store(KEYS)
-    (pack,) = storage.packs()
+    pack = min(storage.packs())  # A store may become several.
 
     def leave(number):
         name = f"packs/00/{number << 8:016x}-{pack.split('-', 1)[1]}"
@@ -139,7 +139,7 @@ def test_a_bucket_that_locks_every_object_is_refused(storage, minio):
 def test_a_purge_names_a_locked_pack_and_succeeds_once_it_is_free(join, storage, minio, hidden):
     node = join()
     node.store(KEYS)
-    (pack,) = storage.packs()
+    pack = min(storage.packs())  # A store may become several.
     if hidden:  # No journal knows of this copy.
         content, pack = storage.read(pack), f"packs/00/{0:016x}-{pack.split('-', 1)[1]}"
         storage.write(pack, content)
