@@ -138,6 +138,7 @@ def test_a_failed_drive_can_be_unmounted_and_rejoins(start_daemon, make_volume, 
     store(daemon, chain("after", 32))
     assert all(drive["used_bytes"] > 0 for drive in last_tier(daemon)["drives"])
     assert "is just joining" not in daemon.log()
+    assert last_tier(daemon)["drives"][0]["last_error"].startswith("before it rejoined")
     oracle.reboot(daemon)
     assert load(daemon, chain("after", 32)) == 32
 

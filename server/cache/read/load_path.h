@@ -3,11 +3,14 @@
 //
 // One load, from end to end:
 //
-// 1. Cache::Load, on an RPC thread, finds the lease and calls Start, which creates a Load.
+// 1. A client (in Python, _transfer.py) sends a Load, which server/rpc/services/services.cc passes
+//    to Cache::Load. That runs on an RPC thread, finds the lease and calls Start, which creates a
+//    Load.
 // 2. Load::Gather, under the load's own lock, walks the chunks head first. One that is in the pool
-//    is ready at once. Any other goes to Promoter::Fetch, which joins the read that the lookup's
-//    read-ahead has begun, or starts one. Once that chunk is verified and in the pool, the promoter
-//    calls Load::Arrived, on a drive's kvloft-check thread or on a worker.
+//    and trusted is ready at once. Any other goes to Promoter::Fetch, which verifies the pool's
+//    copy, joins the read that the lookup's read-ahead has begun, or starts one. Once that chunk is
+//    verified and in the pool, the promoter calls Load::Arrived, on a drive's kvloft-check thread
+//    or on a worker.
 // 3. Load::StartBatch, under the same lock, claims the fence, so that the client cannot reuse its
 //    blocks meanwhile, and hands a batch of ready chunks to EngineMemory.
 // 4. The copy runs with no lock held. Load::Copied, on the thread that made it, verifies the batch,
@@ -18,9 +21,9 @@
 // Reads, checksums and copies thus overlap. A load has only a window of chunks in flight, so it may
 // be larger than the pool.
 //
-// Where the CPU copies whole chunks, it verifies them on the way. A chunk that fails is dropped
-// from the pool, fetched from a tier and copied again. Other loads leave their chunks to the
-// Patrol.
+// Where the CPU copies whole chunks, it verifies them on the way, unless the promoter just has. A
+// chunk that fails is dropped from the pool, fetched from a tier and copied again. Other loads
+// leave their chunks to the Patrol.
 #pragma once
 
 #include <memory>

@@ -3,9 +3,11 @@
 //
 // One store, from end to end:
 //
-// 1. Cache::Store, on an RPC thread, calls Start with one rank's slice. Join finds the Store that
-//    the other ranks' slices share. The first slice makes the Reservation, under the Store's lock:
-//    it skips the chunks that are cached, and allocates pages in the pool for the rest.
+// 1. A client (in Python, _transfer.py) sends a Store, which server/rpc/services/services.cc passes
+//    to Cache::Store. That runs on an RPC thread, and calls Start with one rank's slice. Join finds
+//    the Store that the other ranks' slices share. The first slice makes the Reservation, under the
+//    Store's lock: it skips the chunks that are cached, and allocates pages in the pool for the
+//    rest.
 // 2. Start posts Slice::Run to a worker, or calls it at once if a GPU makes the copy. Slice::Step,
 //    under the slice's own lock, hands batches to EngineMemory. The copies run with no lock held,
 //    on the workers or on a GPU's stream, and each ends in Slice::Copied and another Step.
@@ -20,10 +22,11 @@
 //    Drive::Commit writes the record and publishes the chunk, and Cascade::Written starts the next
 //    write.
 //
-// Where the CPU copies a store of one slice and one part and a drive is idle, steps 5 and 6 begin
-// before step 2, in Reservation::StartWriteThrough. The drive then follows the copy through a
-// WriteSource, and commits each chunk once the fence has been checked after its batch. So a store
-// that fails may leave some of its chunks on a drive, and they are exact.
+// Where the CPU copies a store of one slice and one part, and a disk tier has nothing else to
+// write, steps 5 and 6 begin before step 2, in Reservation::StartWriteThrough. The drive then
+// follows the copy through a WriteSource, and commits each chunk once the fence has been checked
+// after its batch. So a store that fails may leave some of its chunks on a drive, and they are
+// exact.
 //
 // A slice may also come in parts, each a call of its own, when the client stages it through a
 // buffer that is smaller than the store.

@@ -182,6 +182,7 @@ void DriveBay::PutInService(const std::shared_ptr<Drive>& drive) {
     weight_ = drive->arena().capacity_bytes();
     full_ = false;
     read_errors_in_a_row_ = write_errors_in_a_row_ = 0;
+    last_error_ = WithContext("before it rejoined", last_error_);
     probes_fail_since_.reset();
     served_since_ = SteadyClock().Now();
     drive_ = drive;
