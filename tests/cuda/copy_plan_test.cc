@@ -48,8 +48,30 @@ TEST(CopyPlan, EvenlySpacedRangesBecomeOneStridedCopy) {
   EXPECT_EQ(plan.strided[0].host_pitch_bytes, 1024);
 }
 
-TEST(CopyPlan, FewOrLargeRowsStayInTheBatchIfThereIsOne) {
-  for (const auto& ranges : {Rows(4, 4096), Rows(32, 1 << 20, 256 << 10)}) {
+TEST(CopyPlan, SmallRowsAreStridedFromTwoOn) {
+  EXPECT_EQ(CallsFor(Rows(2, 1 << 20, (64 << 10) - 1), kNew), (Calls{0, 0, 1}));
+}
+
+TEST(CopyPlan, RowsOfTwoSizesThatAlternateBecomeOneStridedCopyEach) {
+  std::vector<DmaRange> ranges = Rows(122, 1 << 20, 41984);
+  for (size_t i = 0; i < ranges.size(); i += 2) ranges[i].size_bytes = 8448;
+  EXPECT_EQ(CallsFor(ranges, kNew), (Calls{0, 0, 2}));
+}
+
+TEST(CopyPlan, WhereLayersLieTooFarApartTheBlocksOfEachLayerAreItsRows) {
+  constexpr size_t kLayers = 8;
+  for (const auto& [blocks, copies] : {std::pair(std::array{0, 1, 2, 3}, kLayers),
+                                       std::pair(std::array{2, 0, 1, 7}, 2 * kLayers)}) {
+    std::vector<DmaRange> ranges = Rows(blocks.size() * kLayers, 0);
+    for (size_t i = 0; i < ranges.size(); ++i) {
+      ranges[i].device += (i % kLayers << 31) + blocks.at(i / kLayers) * 1024;
+    }
+    EXPECT_EQ(CallsFor(ranges, kNew), (Calls{0, 0, copies}));
+  }
+}
+
+TEST(CopyPlan, AFewMediumOrAnyLargeRowsStayInTheBatchIfThereIsOne) {
+  for (const auto& ranges : {Rows(4, 1 << 20, 64 << 10), Rows(32, 1 << 20, 256 << 10)}) {
     EXPECT_EQ(CallsFor(ranges, kNew), (Calls{ranges.size(), 0, 0}));
     EXPECT_EQ(CallsFor(ranges, kOld), (Calls{0, 0, 1}));
   }

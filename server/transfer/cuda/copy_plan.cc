@@ -10,16 +10,17 @@
 namespace kvloft {
 namespace {
 
-// We assume that a strided copy costs as much as several plain entries of a batch, and that the
-// cost of an entry is negligible for large pieces. So a strided copy beats a batch only when it has
-// many small rows.
-constexpr uint64_t kRowsToLeaveBatch = 16;
+// Plain entries under kSmallPieceBytes are reported to reach a fraction of the link's speed, so
+// such pieces become rows wherever they can. We assume that the cost of an entry is negligible from
+// kLargePieceBytes on, and that between the two sizes a strided copy needs many rows to win.
+constexpr uint64_t kSmallPieceBytes = 64 * kKiB;
 constexpr uint64_t kLargePieceBytes = 256 * kKiB;
+constexpr uint64_t kRowsToLeaveBatch = 16;
 
 // Returns the fewest rows for which a strided copy of `range` is worthwhile.
 uint64_t FewestRows(const DmaRange& range, const CopyAbilities& abilities) {
   if (!range.pinned) return UINT64_MAX;
-  if (!abilities.batches) return 2;
+  if (!abilities.batches || range.size_bytes < kSmallPieceBytes) return 2;
   return range.size_bytes < kLargePieceBytes ? kRowsToLeaveBatch : UINT64_MAX;
 }
 
@@ -28,14 +29,13 @@ bool PitchesAreAllowed(const DmaRange& range, const CopyAbilities& abilities) {
   return least >= range.size_bytes && most <= abilities.max_pitch_bytes;
 }
 
-// Returns the longest strided copy that starts with the first of `rows`, each of which is a single
-// row. A backward step wraps around to a pitch that is too large, which ends the copy.
+// Returns the longest strided copy that starts with the first of `rows`, which are single and
+// alike. A backward step wraps around to a pitch that is too large, which ends the copy.
 DmaRange LeadingRows(absl::Span<const DmaRange> rows, const CopyAbilities& abilities) {
   DmaRange copy = rows.front();
   for (; copy.rows < rows.size(); ++copy.rows) {
     const DmaRange& previous = rows[copy.rows - 1];
     const DmaRange& row = rows[copy.rows];
-    if (row.stretch != copy.stretch || row.size_bytes != copy.size_bytes) break;
     const uint64_t device_pitch = row.device - previous.device;
     const uint64_t host_pitch = row.host - previous.host;
     if (copy.rows == 1) {
@@ -48,20 +48,52 @@ DmaRange LeadingRows(absl::Span<const DmaRange> rows, const CopyAbilities& abili
   return copy;
 }
 
-void PlanAllocation(absl::Span<const DmaRange> rest, const CopyAbilities& abilities,
-                    CopyPlan& plan) {
-  while (!rest.empty()) {
-    const DmaRange& first = rest.front();
-    const uint64_t fewest_rows = FewestRows(first, abilities);
-    const DmaRange copy = rest.size() >= fewest_rows ? LeadingRows(rest, abilities) : first;
-    if (copy.rows >= fewest_rows) {
+// Moves the evenly spaced runs of `rows` into the plan, and returns the other rows.
+std::vector<DmaRange> TakeRuns(absl::Span<const DmaRange> rows, const CopyAbilities& abilities,
+                               CopyPlan& plan) {
+  std::vector<DmaRange> rest;
+  while (!rows.empty()) {
+    const DmaRange copy = LeadingRows(rows, abilities);
+    if (copy.rows >= FewestRows(copy, abilities)) {
       plan.strided.push_back(copy);
-      rest.remove_prefix(copy.rows);
+      rows.remove_prefix(copy.rows);
     } else {
-      (abilities.batches && first.pinned ? plan.batched : plan.single)
-          .Add(first.device, first.host, first.size_bytes);
-      rest.remove_prefix(1);
+      rest.push_back(rows.front());
+      rows.remove_prefix(1);
     }
+  }
+  return rest;
+}
+
+// Any two rows are evenly spaced, provided that one follows the other on both sides. This moves
+// such pairs into the plan, and returns the other rows.
+std::vector<DmaRange> TakePairs(absl::Span<const DmaRange> rows, const CopyAbilities& abilities,
+                                CopyPlan& plan) {
+  std::vector<DmaRange> rest;
+  for (const DmaRange& row : rows) {
+    const DmaRange pair = rest.empty() ? row : LeadingRows({rest.back(), row}, abilities);
+    if (pair.rows == 2) {
+      plan.strided.push_back(pair);
+      rest.pop_back();
+    } else {
+      rest.push_back(row);
+    }
+  }
+  return rest;
+}
+
+// Plans single rows that have one size, one allocation and one stretch.
+void PlanLikeRows(std::vector<DmaRange> rows, const CopyAbilities& abilities, CopyPlan& plan) {
+  const uint64_t fewest_rows = FewestRows(rows.front(), abilities);
+  if (rows.size() >= fewest_rows) rows = TakeRuns(rows, abilities, plan);
+  if (fewest_rows == 2) {
+    // Where layers lie too far apart to be rows, this brings the blocks of each layer together.
+    std::ranges::sort(rows, {}, &DmaRange::device);
+    rows = TakePairs(TakeRuns(rows, abilities, plan), abilities, plan);
+  }
+  for (const DmaRange& row : rows) {
+    (abilities.batches && row.pinned ? plan.batched : plan.single)
+        .Add(row.device, row.host, row.size_bytes);
   }
 }
 
@@ -162,27 +194,50 @@ void AppendByRegion(absl::Span<const CopyRange> blocks, std::vector<CopyRange>& 
   }
 }
 
-// A fast path. Where each layer has its own allocation, a long prompt has a hundred thousand rows
-// that cannot be merged, so they go straight into the batch. Returns the other ranges, none of
-// which has `across_regions` set.
+// For layers that each have their own allocation. Appends to `by_region` the blocks that are better
+// copied as the rows of each layer, and returns the other blocks.
+std::vector<CopyRange> TakeBlocksAsRows(absl::Span<const CopyRange> blocks,
+                                        const CopyAbilities& abilities,
+                                        std::vector<CopyRange>& by_region) {
+  std::vector<CopyRange> rest;
+  for (size_t taken = 0; !blocks.empty(); blocks.remove_prefix(taken)) {
+    const CopyRange& block = blocks.front();
+    const uint64_t fewest_rows =
+        FewestRows({.pinned = true, .size_bytes = block.size_bytes}, abilities);
+    taken = EvenlySpaced(blocks);
+    if (taken >= fewest_rows) {
+      AppendByRegion(blocks.first(taken), by_region);
+      continue;
+    }
+    taken = 1;
+    if (fewest_rows == 2 && !rest.empty() && EvenlySpaced({rest.back(), block}) == 2) {
+      AppendByRegion({rest.back(), block}, by_region);
+      rest.pop_back();
+    } else {
+      rest.push_back(block);
+    }
+  }
+  return rest;
+}
+
+// A fast path. Where each layer has its own allocation, a long prompt has a hundred thousand rows.
+// They are joined for all layers at once, and those that cannot be go straight into the batch.
+// Returns the ranges that are left to plan, none of which has `across_regions` set.
 std::vector<CopyRange> BatchLoneRows(absl::Span<const DeviceRegion> regions,
                                      absl::Span<const CopyRange> ranges, StretchAt stretch_at,
                                      const CopyAbilities& abilities, PlainCopies& batch) {
   const bool lone = abilities.batches && LieApart(regions);
-  size_t rows_across = 0;
-  for (const CopyRange& range : ranges) rows_across += range.across_regions ? range.rows : 0;
-  if (lone) batch.Reserve(rows_across);
   std::vector<CopyRange> rest;
+  // A block has several ranges if its layers differ in size. Only like ones can be joined.
+  std::map<std::pair<uint32_t, uint64_t>, std::vector<CopyRange>> alike;
+  for (const CopyRange& range : ranges) {
+    (range.across_regions ? alike[{range.region, range.rows}] : rest).push_back(range);
+  }
   HostStretch stretch;
-  for (size_t taken = 0; !ranges.empty(); ranges.remove_prefix(taken)) {
-    const CopyRange range = ranges.front();
-    taken = 1;
-    if (!range.across_regions) {
-      rest.push_back(range);
-    } else if (const size_t even = lone ? EvenlySpaced(ranges) : 1; even >= kRowsToLeaveBatch) {
-      taken = even;
-      AppendByRegion(ranges.first(even), rest);
-    } else {
+  for (auto& [first_and_count, blocks] : alike) {
+    if (lone) blocks = TakeBlocksAsRows(blocks, abilities, rest);
+    if (lone) batch.Reserve(batch.size() + blocks.size() * first_and_count.second);
+    for (const CopyRange& range : blocks) {
       for (uint32_t index = 0; index < range.rows; ++index) {
         const CopyRange row = RowOf(range, index);
         if (!stretch.Holds(row.host, 1)) stretch = stretch_at(row.host);
@@ -210,17 +265,17 @@ CopyPlan PlanCopies(absl::Span<const DeviceRegion> regions, absl::Span<const Cop
 
 void AddToPlan(absl::Span<const DmaRange> ranges, const CopyAbilities& abilities, CopyPlan& plan) {
   // Collect the rows that the layout could not merge, and try again within each allocation.
-  // Examples are layers in several regions of one allocation, or the consecutive blocks of a layer
-  // that has its own allocation.
-  std::map<uint64_t, std::vector<DmaRange>> rows_by_allocation;
+  // Examples are layers in several regions of one allocation, layers of two sizes that alternate,
+  // or the consecutive blocks of a layer that has its own allocation.
+  std::map<std::tuple<uint64_t, const std::byte*, uint64_t>, std::vector<DmaRange>> alike;
   for (const DmaRange& range : ranges) {
     if (range.rows >= FewestRows(range, abilities) && PitchesAreAllowed(range, abilities)) {
       plan.strided.push_back(range);
     } else {
-      AppendEachRow(range, rows_by_allocation[range.allocation]);
+      AppendEachRow(range, alike[{range.allocation, range.stretch, range.size_bytes}]);
     }
   }
-  for (const auto& [allocation, rows] : rows_by_allocation) PlanAllocation(rows, abilities, plan);
+  for (auto& [likeness, rows] : alike) PlanLikeRows(std::move(rows), abilities, plan);
 }
 
 }  // namespace kvloft

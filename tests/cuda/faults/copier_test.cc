@@ -28,16 +28,27 @@ class GpuCopier : public StandInTest {
   CudaIpcRegion Whole() const { return Copier::Region(engine_, cuda_.devices[0], 0, kSizeBytes); }
   std::shared_ptr<EngineMemory> Map() { return Must(copier_->Map({Whole()})); }
 
-  // Reads the engine's first `count` KiB into the pool, backwards so that they form no rows.
+  // Reads the engine's last `count` KiB into the pool, in reverse order so that they form no rows.
   std::future<absl::Status> StartRead(EngineMemory& memory, uint64_t count, int64_t at = 0) {
     std::vector<CopyRange> ranges;
-    for (uint64_t i = count; i-- > 0;) {
-      ranges.push_back({0, i * kKiB, copier_->pool(at + i * kKiB), kKiB});
+    for (uint64_t i = 0; i < count; ++i) {
+      ranges.push_back({0, kSizeBytes - (i + 1) * kKiB, copier_->pool(at + i * kKiB), kKiB});
     }
     return Copier::Start(memory, Direction::kFromEngine, ranges);
   }
   bool Arrived(uint64_t count, int64_t at = 0) const {
-    return copier_->Read(at, count * kKiB) == Pattern(kEngineSeed, count * kKiB);
+    static const std::string engine = Pattern(kEngineSeed, kSizeBytes);
+    std::string expected;
+    for (uint64_t i = 0; i < count; ++i) expected.append(engine, kSizeBytes - (i + 1) * kKiB, kKiB);
+    return copier_->Read(at, count * kKiB) == expected;
+  }
+  // Reads the engine's first 32 KiB into the pool, as rows.
+  absl::Status ReadRows(EngineMemory& memory) {
+    const CopyRange rows{0, 0, copier_->pool(), kKiB, 32, kKiB, kKiB};
+    return Copier::Start(memory, Direction::kFromEngine, {rows}).get();
+  }
+  bool RowsArrived() const {
+    return copier_->Read(0, 32 * kKiB) == Pattern(kEngineSeed, 32 * kKiB);
   }
   // Gives an answer that comes too early the time to come.
   static bool StaysPending(const std::future<absl::Status>& result) {
@@ -145,14 +156,13 @@ TEST_F(GpuCopier, AGpuThatRefusesBatchesIsServedRangeByRange) {
 
 TEST_F(GpuCopier, AGpuThatRefusesStridedBatchesGetsEachStridedCopyByItself) {
   const auto memory = Map();
-  const CopyRange rows{0, 0, copier_->pool(), kKiB, 32, kKiB, kKiB};
   EXPECT_OK(Copier::Start(*memory, Direction::kToEngine, {{0, kMiB, copier_->pool(), 8, 32, 8, 8}})
                 .get());
   EXPECT_EQ(counts().strided_batches, 1);
   Inject(Call::kStridedBatch, CUDA_ERROR_INVALID_VALUE);
-  EXPECT_OK(Copier::Start(*memory, Direction::kFromEngine, {rows}).get());
-  EXPECT_TRUE(Arrived(32));
-  EXPECT_OK(Copier::Start(*memory, Direction::kFromEngine, {rows}).get());
+  EXPECT_OK(ReadRows(*memory));
+  EXPECT_TRUE(RowsArrived());
+  EXPECT_OK(ReadRows(*memory));
   EXPECT_EQ(counts().strided_batches, 1);
   EXPECT_EQ(counts().strided_copies, 3);
 }
@@ -162,9 +172,8 @@ TEST_F(GpuCopier, AGpuWithOtherAddressesForHostMemoryGetsNoBatch) {
   const auto memory = Map();
   EXPECT_OK(StartRead(*memory, 4).get());
   EXPECT_TRUE(Arrived(4));
-  const CopyRange rows{0, 0, copier_->pool(), kKiB, 32, kKiB, kKiB};
-  EXPECT_OK(Copier::Start(*memory, Direction::kFromEngine, {rows}).get());
-  EXPECT_TRUE(Arrived(32));
+  EXPECT_OK(ReadRows(*memory));
+  EXPECT_TRUE(RowsArrived());
 }
 
 TEST_F(GpuCopier, AFailedSubmissionIsAnsweredOnlyAfterWhatWasQueuedHasMoved) {
