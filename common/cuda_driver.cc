@@ -105,6 +105,7 @@ absl::Status ResolveFunctions(Resolver find, CudaDriver& cuda) {
   find.Required(cuda.event_create, "cuEventCreate", 2000);
   find.Required(cuda.event_record, "cuEventRecord", 2000);
   find.Required(cuda.event_synchronize, "cuEventSynchronize", 2000);
+  find.Required(cuda.event_elapsed_time, "cuEventElapsedTime", 2000);
   find.Required(cuda.event_destroy, "cuEventDestroy", 4000);
   find.Required(cuda.memcpy_htod_async, "cuMemcpyHtoDAsync", 3020);
   find.Required(cuda.memcpy_dtoh_async, "cuMemcpyDtoHAsync", 3020);

@@ -98,6 +98,15 @@ std::vector<Rule<Config>> DaemonRules() {
        [](const std::string& value, size_t, Config& config) {
          return Assign(ReadThreads(value), config.threads);
        }},
+      {{"gpu-copy", "auto|batch|strided-batch|2d|single",
+        "The driver calls that copy GPU memory (default: auto, which times them)"},
+       [](const std::string& value, size_t, Config& config) -> absl::Status {
+         std::vector<std::string> names = {"auto"};
+         for (const CopyWay way : kCopyWays) names.emplace_back(kCopyWayNames[way]);
+         KVLOFT_ASSIGN_OR_RETURN(const size_t choice, ReadChoice(value, names));
+         config.gpu_copy = choice == 0 ? std::nullopt : std::optional(kCopyWays[choice - 1]);
+         return absl::OkStatus();
+       }},
       {{"ttl", "DURATION|off",
         "Erases a chunk this long after it was stored, such as 24h (default: off)"},
        [](const std::string& value, size_t, Config& config) {
@@ -155,6 +164,7 @@ std::string FormatConfig(const Config& config) {
   root["memory-path"] = config.memory_path;
   root["policy"] = NameOf(config.policy);
   root["threads"] = config.threads;
+  if (config.gpu_copy) root["gpu-copy"] = std::string(kCopyWayNames[*config.gpu_copy]);
   if (config.ttl != absl::InfiniteDuration()) root["ttl"] = FormatTtl(config.ttl);
   root["log-format"] = kLogFormatNames[static_cast<size_t>(config.log_format)];
   for (const TierConfig& tier : config.tiers) root["tiers"].push_back(ItemNode(SettingsOf(tier)));

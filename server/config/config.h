@@ -17,6 +17,7 @@
 #include "server/config/settings.h"
 #include "server/policy/policy.h"
 #include "server/tiers/tier_type.h"
+#include "server/transfer/cuda/copy_ways.h"
 
 namespace kvloft {
 
@@ -31,6 +32,7 @@ struct Config {
   std::string memory_path;
   Policy policy = Policy::kAdaptive;  // The pool's policy, which is also copied to each tier.
   int threads = 1;
+  std::optional<CopyWay> gpu_copy;  // Without it, the ways are timed.
   absl::Duration ttl = absl::InfiniteDuration();
   LogFormat log_format = LogFormat::kText;
   std::vector<TierConfig> tiers;

@@ -65,9 +65,9 @@ void HttpEndpoint::SetReady(ReadStats read_stats) {
   ready_ = read_stats_ != nullptr;
 }
 
-void HttpEndpoint::SetBroken(const absl::Status& cause) {
+void HttpEndpoint::SetHealth(const absl::Status& health) {
   const MutexLock lock(health_mutex_);
-  health_ = cause;
+  health_ = health;
 }
 
 int HttpEndpoint::OnRequest(mg_connection* connection) {

@@ -32,8 +32,8 @@ class HttpEndpoint {
   void SetReady(ReadStats read_stats);
   // Once this returns, `read_stats` is no longer called.
   void SetNotReady() { SetReady(nullptr); }
-  // From now on /healthz fails with `cause`. Only a restart clears it.
-  void SetBroken(const absl::Status& cause);
+  // While `health` is an error, /healthz fails with its message.
+  void SetHealth(const absl::Status& health);
 
  private:
   struct Response {

@@ -136,9 +136,57 @@ Json NamespaceJson(const NamespaceStats& space) {
   };
 }
 
+Json ShapesJson(const CopyChoices& choices) {
+  Json shapes = Json::array();
+  for (const CopySpeeds& speeds : choices.speeds) {
+    if (speeds.row_bytes == 0) continue;
+    for (const uint64_t rows : CopySpeeds::kRowCounts) {
+      Json by_way = Json::object();
+      for (const CopyWay way : kCopyWays) {
+        const auto speed = static_cast<uint64_t>(choices.SpeedsFor(speeds.row_bytes, rows)[way]);
+        if (speed > 0) by_way[std::string(kCopyWayNames[way])] = speed;
+      }
+      shapes.push_back({{"row_bytes", speeds.row_bytes},
+                        {"rows", rows},
+                        {"way", std::string(kCopyWayNames[choices.WayFor(speeds.row_bytes, rows)])},
+                        {"bytes_per_second", by_way}});
+    }
+  }
+  return shapes;
+}
+
+Json GpuCopiesJson(const char* direction, const GpuCopyStats& stats) {
+  Json copied = Json::object();
+  Json disabled = Json::object();
+  for (const CopyWay way : kCopyWays) {
+    const std::string name(kCopyWayNames[way]);
+    copied[name] = stats.copied_bytes[way];
+    if (stats.choices.disabled[way]) disabled[name] = stats.disabled_because[way];
+  }
+  return {{"direction", direction},
+          {"copied_bytes", copied},
+          {"disabled_ways", disabled},
+          {"contiguous_bytes_per_second", static_cast<uint64_t>(stats.contiguous_bytes_per_second)},
+          {"shapes", ShapesJson(stats.choices)}};
+}
+
+Json GpuJson(const GpuStats& gpu) {
+  return {{"uuid", gpu.uuid},
+          {"name", gpu.name},
+          {"healthy", gpu.health.ok()},
+          {"error", std::string(gpu.health.message())},
+          {"unmeasured_reason", gpu.unmeasured_because},
+          {"copies",
+           Json::array({GpuCopiesJson("load", gpu.loads), GpuCopiesJson("store", gpu.stores)})}};
+}
+
 }  // namespace
 
-std::string StatusJson(const CacheStats& stats) {
+std::string StatusJson(const CacheStats& stats, absl::Span<const GpuStats> gpus) {
+  Json gpus_json = Json::array();
+  if (stats.only_tenant.empty()) {
+    for (const GpuStats& gpu : gpus) gpus_json.push_back(GpuJson(gpu));
+  }
   Json status = {
       {"version", KVLOFT_VERSION},
       {"attachments", stats.engines.size()},
@@ -157,6 +205,7 @@ std::string StatusJson(const CacheStats& stats) {
       {"absent_storage", ArrayOf(stats.absent_storage, AbsentJson)},
       {"engines", ArrayOf(stats.engines, EngineJson)},
       {"namespaces", ArrayOf(stats.namespaces, NamespaceJson)},
+      {"gpus", gpus_json},
   };
   if (!stats.only_tenant.empty()) status["only_tenant"] = stats.only_tenant;
   return status.dump(-1, ' ', false, Json::error_handler_t::replace);

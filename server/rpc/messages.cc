@@ -121,8 +121,9 @@ absl::StatusOr<LookupParams> ReadLookup(const v1::LookupRequest& request) {
 }
 
 absl::StatusOr<LoadParams> ReadLoad(const v1::LoadRequest& request, absl::Duration time_left) {
-  LoadParams params{.timeout = LoadTimeout(time_left),
-                    .others = {request.chunks_before(), request.chunks_after()}};
+  LoadParams params{
+      .timeout = LoadTimeout(time_left),
+      .others = {request.chunks_before(), request.chunks_after(), request.retries_failed_copy()}};
   if (request.progress_timeout_ms() > 0) {
     params.progress_timeout = LoadTimeout(absl::Milliseconds(request.progress_timeout_ms()));
   }

@@ -18,6 +18,7 @@
 
 namespace kvloft {
 
+class Layout;
 class ThreadPool;
 
 enum class Direction { kToEngine, kFromEngine };
@@ -65,6 +66,12 @@ class EngineMemory {
   // Sets the callback that runs, on any thread, once this object is gone and its mapping is closed.
   // Call it at most once.
   void OnUnmapped(Unmapped callback) { on_unmapped_ = std::move(callback); }
+
+  // It is called once, before any copy, with the layouts that will be copied. For a GPU it blocks
+  // while it times the ways to copy them, and an error means that the memory must be refused.
+  virtual absl::Status Prepare(const std::vector<Layout>& /*layouts*/) { return absl::OkStatus(); }
+  // After Prepare: RegisterMemoryResponse.slow_copy_bytes_per_second, which kvloft.proto explains.
+  virtual double slow_copy_bytes_per_second() const { return 0; }
 
   // `kvloft status` shows these: "host", "cuda-ipc", "cuda-vmm", or "staged" with the client's
   // reason.

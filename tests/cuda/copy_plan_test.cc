@@ -7,8 +7,8 @@
 namespace kvloft {
 namespace {
 
-constexpr CopyAbilities kNew{.batches = true, .max_pitch_bytes = 1 << 30};
-constexpr CopyAbilities kOld{.batches = false, .max_pitch_bytes = 1 << 30};
+constexpr CopyChoices kNew{.batches = true, .max_pitch_bytes = 1 << 30};
+constexpr CopyChoices kOld{.batches = false, .max_pitch_bytes = 1 << 30};
 
 std::array<std::byte, 8 << 20> host;
 
@@ -25,17 +25,17 @@ std::vector<DmaRange> Rows(size_t count, int64_t pitch_bytes, uint64_t size_byte
   return ranges;
 }
 
-CopyPlan PlanOf(const std::vector<DmaRange>& ranges, const CopyAbilities& abilities) {
+CopyPlan PlanOf(const std::vector<DmaRange>& ranges, const CopyChoices& choices) {
   CopyPlan plan;
-  AddToPlan(ranges, abilities, plan);
+  AddToPlan(ranges, choices, plan);
   return plan;
 }
 
 // How many copies are batched, single and strided.
 using Calls = std::array<size_t, 3>;
-Calls CallsFor(const std::vector<DmaRange>& ranges, const CopyAbilities& abilities) {
-  const CopyPlan plan = PlanOf(ranges, abilities);
-  return {plan.batched.size(), plan.single.size(), plan.strided.size()};
+Calls CallsFor(const std::vector<DmaRange>& ranges, const CopyChoices& choices) {
+  const CopyPlan plan = PlanOf(ranges, choices);
+  return {plan.batched.size(), plan.single.size(), plan.strided.size() + plan.two_d.size()};
 }
 
 TEST(CopyPlan, EvenlySpacedRangesBecomeOneStridedCopy) {

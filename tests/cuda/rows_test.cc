@@ -53,17 +53,17 @@ std::vector<DmaRange> RangesOf(const PlainCopies& copies) {
 }
 
 // Also checks each descriptor against what the driver allows.
-ByteMap BytesOfPlan(const CopyPlan& plan, const CopyAbilities& abilities, StretchAt stretch_at,
+ByteMap BytesOfPlan(const CopyPlan& plan, const CopyChoices& choices, StretchAt stretch_at,
                     uint64_t allocation_bytes) {
   ByteMap bytes;
   const std::vector<DmaRange> batched = RangesOf(plan.batched);
   const std::vector<DmaRange> single = RangesOf(plan.single);
-  EXPECT_TRUE(abilities.batches || batched.empty());
-  for (const auto* list : {&batched, &single, &plan.strided}) {
+  EXPECT_TRUE(choices.batches || (batched.empty() && plan.strided.empty()));
+  for (const auto* list : {&batched, &single, &plan.strided, &plan.two_d}) {
     for (const DmaRange& range : *list) {
-      EXPECT_EQ(range.rows > 1, list == &plan.strided);
+      EXPECT_EQ(range.rows > 1, list == &plan.strided || list == &plan.two_d);
       EXPECT_TRUE(stretch_at(range.host).pinned || list == &single);
-      EXPECT_TRUE(range.rows == 1 || range.device_pitch_bytes <= abilities.max_pitch_bytes);
+      EXPECT_TRUE(range.rows == 1 || range.device_pitch_bytes <= choices.max_pitch_bytes);
       for (uint64_t at = 0; at < range.rows * range.size_bytes; ++at) {
         const uint64_t row = at / range.size_bytes;
         std::byte* host = range.host + row * range.host_pitch_bytes + at % range.size_bytes;
@@ -98,7 +98,9 @@ CopyPlan CheckedPlan(std::mt19937& random, const Layout& layout, absl::Span<cons
     const uint64_t index = (host - pool.data()) / stretch_bytes;
     return HostStretch{&pool[index * stretch_bytes], stretch_bytes, index % 3 != 2};
   };
-  const CopyAbilities abilities{random() % 2 == 0, random() % 4 == 0 ? 100U : 1000U};
+  CopyChoices choices{random() % 3 != 0, random() % 4 == 0 ? 100U : 1000U};
+  if (random() % 4 == 0) choices.forced = kCopyWays.at(random() % kCopyWays.size());
+  for (const CopyWay way : kCopyWays) choices.disabled[way] = random() % 8 == 0;
 
   std::vector<CopyRange> plain;
   std::vector<CopyRange> rows;
@@ -110,8 +112,8 @@ CopyPlan CheckedPlan(std::mt19937& random, const Layout& layout, absl::Span<cons
       expected[range.host + at] = regions[range.region].begin + range.region_offset_bytes + at;
     }
   }
-  CopyPlan plan = PlanCopies(regions, rows, stretch_at, abilities);
-  EXPECT_TRUE(BytesOfPlan(plan, abilities, stretch_at, allocation_bytes) == expected);
+  CopyPlan plan = PlanCopies(regions, rows, stretch_at, choices);
+  EXPECT_TRUE(BytesOfPlan(plan, choices, stretch_at, allocation_bytes) == expected);
   return plan;
 }
 

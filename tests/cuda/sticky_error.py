@@ -1,17 +1,14 @@
 """A GPU that fails under the daemon. Only the stand-in can be made to."""
 
-import os
-import struct
-import tempfile
 import urllib.error
 
 from daemon import Daemon, http_get, wait_until
 from driver_round_trip import BLOCK_BYTES, Gpu
+from stand_in_controls import share_settings
 
 import kvloft
 
 CUDA_ERROR_ILLEGAL_ADDRESS = 700
-FAULT_OFFSET_BYTES = 0  # Of Settings::fault in stand_in/controls.h.
 
 
 def health(daemon):
@@ -21,7 +18,7 @@ def health(daemon):
         return f"{error.code} {error.read().decode()}"
 
 
-def check(daemon, cache, gpu, controls):
+def check(daemon, cache, gpu, settings):
     layout = kvloft.Layout(
         block_count=1, pieces=[kvloft.Piece(block_stride_bytes=0, size_bytes=BLOCK_BYTES)]
     )
@@ -29,7 +26,7 @@ def check(daemon, cache, gpu, controls):
     memory = cache.register([tensor], layout, copy_path="auto")
     assert (memory.copy_path, health(daemon)) == ("cuda-ipc", "ok\n")
 
-    os.pwrite(controls.fileno(), struct.pack("i", CUDA_ERROR_ILLEGAL_ADDRESS), FAULT_OFFSET_BYTES)
+    settings.fault = CUDA_ERROR_ILLEGAL_ADDRESS
     store = cache.store(keys, memory, [0])
     assert (store.wait(), store.reason) == (0, "copy_failed")
     wait_until(lambda: health(daemon).startswith("503"), "the health check to fail")
@@ -46,11 +43,10 @@ def check(daemon, cache, gpu, controls):
 
 
 def main():
-    with tempfile.NamedTemporaryFile() as controls:
-        os.environ["CUDA_STAND_IN_CONTROLS"] = controls.name
-        gpu = Gpu()
-        with Daemon(memory="16MiB") as daemon, kvloft.connect(daemon.address, 60) as client:
-            check(daemon, client.open("model", BLOCK_BYTES, 1), gpu, controls)
+    settings = share_settings()
+    gpu = Gpu()
+    with Daemon(memory="16MiB") as daemon, kvloft.connect(daemon.address, 60) as client:
+        check(daemon, client.open("model", BLOCK_BYTES, 1), gpu, settings)
     print("the daemon reported the failure, and served again after a restart")
 
 

@@ -2,11 +2,14 @@
 
 import contextlib
 import json
+import os
 import re
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from daemon import ROOT, Daemon, http_get
+from daemon import BIN_DIR, ROOT, Daemon, http_get
 
 import kvloft
 from completions_server import running_engine
@@ -16,7 +19,7 @@ from tenants import OWN_USER_AS_ADMIN, token_file
 
 PUBLIC_BENCH_COMMANDS = ("generate", "play", "replay", "simulate")
 # The keys of these objects are data.
-OPEN_OBJECTS = ("fingerprint",)
+OPEN_OBJECTS = ("fingerprint", "disabled_ways")
 
 
 def help_of(*command):
@@ -111,7 +114,19 @@ def fields(value, path):
                 yield from fields(item, f"{path}.{key}")
 
 
+def status_with_a_gpu():
+    """From a process of its own, which is what loads the stand-in driver."""
+    environment = os.environ | {
+        "PYTHONPATH": f"{ROOT / 'tests'}:{Path(kvloft.__file__).parents[1]}",
+        "LD_LIBRARY_PATH": str(BIN_DIR / "cuda-stand-in"),
+        "CUDA_VISIBLE_DEVICES": "0",
+    }
+    command = [sys.executable, ROOT / "tests/cuda/gpu_status.py"]
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
 def status_fields():
+    yield from fields(status_with_a_gpu(), "status")
     with busy_daemon() as (daemon, tenant_status):
         yield from fields(daemon.status(), "status")
         yield from fields(tenant_status, "status")

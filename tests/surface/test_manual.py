@@ -66,9 +66,9 @@ def test_the_fields_of_the_status():
     for path, names in re.findall(r"^\| (.*?) \| (.*) \|$", section("metrics.md", "Status"), re.M):
         parent = re.search(r"`(\w+)`|$", path)[1] or "status"
         documented |= {(parent, name) for name in re.findall(r"`(\w+)`", names)}
-    present = {tuple(re.findall(r"\w+", path)[-2:]) for path in program_names.status_fields()}
-    by_reason = ("missed_tokens", "dropped_chunks")
-    assert documented == {field for field in present if field[0] not in by_reason}
+    present = {tuple(re.findall(r"[\w-]+", path)[-2:]) for path in program_names.status_fields()}
+    maps = ("missed_tokens", "dropped_chunks", "copied_bytes", "bytes_per_second")
+    assert documented == {field for field in present if field[0] not in maps}
 
 
 def prose(page):

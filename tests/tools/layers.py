@@ -43,7 +43,7 @@ USES = {
     "server/cache/write": ["server/cache/tiering"],
     "server/cache": ["server/cache/read", "server/cache/write", "server/cache/events"],
     "server/metrics": ["server/cache/model"],
-    "server/config": ["server/access", "server/tiers"],
+    "server/config": ["server/access", "server/tiers", "server/transfer"],
     "server/rpc": ["server/access", "server/cache", "server/tiers/peer"],
     "server/cli": [
         "client/cpp",

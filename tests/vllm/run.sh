@@ -17,6 +17,7 @@ build/aiperf/bin/pip install --quiet --no-compile aiperf==0.13.0
 
 status=0
 need_torch="tests/python/test_staged_path.py tests/examples/test_two_rank_engine.py"
+need_torch+=" tests/cuda/test_bad_driver.py"
 KVLOFT_TEST_VLLM=1 "$python" -m pytest -o testpaths="tests/vllm $need_torch" -v "$@" || status=1
 if (($# == 0)); then tests/vllm/scheduled/run.sh || status=1; fi
 exit $status

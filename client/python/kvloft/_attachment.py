@@ -36,6 +36,7 @@ class Registration:
     owners: list[object]  # These objects keep the memory and `fds` alive.
     allocations: list[_cuda.Allocation] = field(default_factory=list)  # Exported in place of `fds`.
     staging_reason: str = ""
+    slow_copy_bytes_per_second: float = 0  # From the daemon's latest response.
     closed: bool = False
 
 
@@ -124,6 +125,7 @@ class Attachment:
                     response, _ = call_with_descriptors(self.channel, packet, fds, deadline)
                 else:
                     response = self.channel.call("RegisterMemory", request, deadline)
+            registration.slow_copy_bytes_per_second = response.slow_copy_bytes_per_second
             self.memories[registration] = response.memory
         if registration.closed:
             self.unregister(registration)

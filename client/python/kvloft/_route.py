@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import threading
+import time
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from kvloft import _arguments, _cuda
 from kvloft._attachment import Attachment, Registration, locked_by_deadline
@@ -13,14 +15,22 @@ from kvloft._errors import Cancelled, Error, InvalidArgument, PermissionDenied, 
 from kvloft._layout import Layout, concatenated_layout, layout_message
 from kvloft._namespace import Namespace
 from kvloft._staging import Staging
+from kvloft._staging_layout import rows_of
 from kvloft._tensors import TensorView, view_of
 from kvloft.v1 import kvloft_pb2 as pb
 
 CopyPath = Literal["auto", "direct", "staged"]
 
+# Staging costs the engine kernels and memory, so it must be this many times as quick to be chosen.
+_CLEAR_MARGIN = 1.5
+
 
 class Route:
-    """Any thread may call it. With "auto", it tries the direct path again after each restart."""
+    """Any thread may call it.
+
+    With "auto", copies are staged if the daemon refuses the tensors, if a direct copy fails, or if
+    staging is measured to be quicker. Each restart of the daemon begins with the direct path again.
+    """
 
     def __init__(
         self,
@@ -38,6 +48,13 @@ class Route:
         self.staging_reason = 'copy_path is "staged"' if copy_path == "staged" else ""
         """Why copies are staged. It is empty while the path is direct."""
         self._may_stage = copy_path != "direct"
+        self.can_turn_to_staging = self._may_stage and all(
+            view.on_gpu and hasattr(tensor, "data_ptr")
+            for tensor, view in zip(tensors, self._views, strict=True)
+        )
+        """Whether these are torch's GPU tensors, for which staging can replace direct copies."""
+        self._direct_failed_on: Attachment | None = None
+        self._trial: threading.Thread | None = None
         self._binding = threading.Lock()
         self._direct: Registration | None = None
         self._staging: Staging | None = None
@@ -87,6 +104,9 @@ class Route:
     def _bind_direct(self, attachment: Attachment, deadline: float) -> bool:
         if self._direct is None:
             return False
+        if self._direct_failed_on is attachment:
+            self.staging_reason = "a direct copy failed; `kvloft status` has the cause"
+            return False
         try:
             attachment.register(self._direct, deadline)
         except Error as error:
@@ -98,15 +118,82 @@ class Route:
         return True
 
     def drop_direct_registration(self, attachment: Attachment) -> None:
-        """Call it after a failed copy, so that the next transfer registers the tensors again.
+        """Call it after a failed copy. Later ones are staged if they can be.
 
-        If the daemon has lost their GPU, it refuses them then, and copies become staged.
+        Otherwise the next transfer registers the tensors again, and learns the reason if the daemon
+        has lost their GPU.
         """
+        if self.can_turn_to_staging:
+            self._direct_failed_on = attachment
         if self._may_stage and self._direct is not None:
             attachment.unregister(self._direct)
 
+    def compare_with_staging(self, attachment: Attachment, timeout_s: float) -> None:
+        """Call it at each direct transfer. It never blocks.
+
+        If the daemon has found the pieces slow to copy, the first call starts a thread that times
+        staging. That waits for a transfer, because allocating on a GPU while the engine starts
+        would break a graph capture.
+        """
+        direct = self._direct
+        if not (self.can_turn_to_staging and direct and direct.slow_copy_bytes_per_second):
+            return
+        if not self._binding.acquire(blocking=False):
+            return
+        try:
+            speed, direct.slow_copy_bytes_per_second = direct.slow_copy_bytes_per_second, 0
+            if speed and not self.closed:
+                trial = threading.Thread(
+                    target=self._stage_if_quicker,
+                    args=(attachment, self._tensors, speed, timeout_s),
+                    name="kvloft-staging-trial",
+                    daemon=True,
+                )
+                trial.start()
+                self._trial = trial
+        except RuntimeError as error:
+            logging.getLogger("kvloft").info("cannot time staged copies: %s", error)
+        finally:
+            self._binding.release()
+
+    def _stage_if_quicker(
+        self, attachment: Attachment, tensors: Sequence[Any], direct_speed: float, timeout_s: float
+    ) -> None:
+        """Whatever fails here, such as a lack of GPU memory, leaves the direct path as it was."""
+        try:
+            from kvloft._staging_trial import staged_bytes_per_second
+
+            groups = [rows_of(layout, self._views, "a layout") for layout in self.layouts]
+            speed = staged_bytes_per_second(tensors[0].device, groups)
+            measured = (
+                f"small pieces were timed at {speed / 1e9:.1f} GB/s staged and "
+                f"{direct_speed / 1e9:.1f} GB/s direct"
+            )
+            logging.getLogger("kvloft").info(measured)
+            if speed <= _CLEAR_MARGIN * direct_speed:
+                return
+            staging = self._staging
+            if staging is None:
+                staging = Staging(self.namespace, tensors, self._views, self.layouts)
+                staging.allocate()
+            with self._binding:
+                if self.closed or self.staging(attachment):
+                    return
+                staging = self._staging = self._staging or staging
+                staging.registration.staging_reason = measured
+                # The tensors stay registered, since direct transfers may be under way.
+                attachment.register(staging.registration, time.monotonic() + timeout_s)
+                self.staging_reason = measured
+            if self.closed:
+                self._staging = None
+                attachment.unregister(staging.registration)
+        except Exception as error:
+            logging.getLogger("kvloft").info("cannot try staged copies: %s", error)
+
     def close(self, connection: Connection, wait: bool) -> None:
         self.closed = True
+        if wait and self._trial is not None:
+            self._trial.join(connection.timeout_s)
         staging, self._staging, self._tensors = self._staging, None, []
         if staging is not None:
             staging.close(connection.timeout_s if wait else 0)

@@ -88,6 +88,11 @@ class Staging:
         self._transfers: set[StagedTransfer] = set()
         self._closed = False
 
+    def allocate(self) -> None:
+        """Takes the device memory now, which otherwise the first transfer each way does."""
+        for direction, _ in (self._loads, self._stores):
+            direction.copier()
+
     def start(
         self,
         connection: Connection,

@@ -75,6 +75,7 @@ class Transfer(Pending[int]):
         self._arrived = 0
         self._batches = 0
         self._responded = False
+        self._sent_direct = False
         self._awaits_event = event_fired is not None
         if request is None:
             self._end(0)
@@ -167,7 +168,7 @@ class Transfer(Pending[int]):
     def _wait_for_blocks(self) -> None:
         if not poll(self._blocks_free, self._deadline + self._grace_s):
             daemon = f"the daemon at {self._connection.address.text}"
-            copier = "torch" if self._route.staging_reason else daemon
+            copier = daemon if self._sent_direct else "torch"
             raise LoadClaimed(
                 f"{copier} stopped in the middle of a load; "
                 "keep its blocks out of use until this error's blocks_free() is true",
@@ -203,7 +204,9 @@ class Transfer(Pending[int]):
         if self._is_load:
             self._renew_deadline()  # The daemon's own wait for the first chunk begins only now.
         staging = self._route.staging(attachment)
+        self._sent_direct = staging is None
         if staging is None:
+            self._route.compare_with_staging(attachment, self._connection.timeout_s)
             return super()._try_send(attachment)
         on_end = functools.partial(self._staged_ended, attachment)
         try:
@@ -233,6 +236,7 @@ class Transfer(Pending[int]):
         # Progress extends a load's deadline, which gRPC cannot do. So the call has none, and the
         # fence ends it.
         if self._is_load:
+            request.retries_failed_copy = self._route.can_turn_to_staging
             return attachment.channel.start("Load", request, math.inf)
         return attachment.channel.start("Store", request, self._deadline)
 
@@ -245,7 +249,24 @@ class Transfer(Pending[int]):
                 self._arrived = max(self._arrived, response.count)
         if response.reason == "copy_failed":
             self._route.drop_direct_registration(attachment)
+            if self._resend_staged():
+                return
         self._end(response.count)
+
+    def _resend_staged(self) -> bool:
+        """Sends a transfer whose direct copy has failed once more, if it can be staged.
+
+        A store of several slices cannot, because the failure of one has ended all the others.
+        """
+        is_slice = not self._is_load and self._request.slices > 1
+        if not self._sent_direct or not self._route.can_turn_to_staging or is_slice:
+            return False
+        with self._lock:
+            if self._ending or not self._revoke():
+                return False
+            self._responded, self.reason, self._batches = False, "", 0
+        self._reconnect()
+        return True
 
     def _revoke(self) -> bool:
         if self._slot is not None:

@@ -44,6 +44,7 @@ absl::StatusOr<std::shared_ptr<const Registration>> Registration::Create(
     if (!layout.ok()) return WithContext(absl::StrCat("layout ", group), layout.status());
     layouts->push_back(*std::move(layout));
   }
+  KVLOFT_RETURN_IF_ERROR(memory->Prepare(*layouts));
   return std::make_shared<const Registration>(
       Registration{std::move(space), std::move(memory), std::move(layouts)});
 }

@@ -95,6 +95,8 @@ struct TransferParams {
 struct OtherParts {
   uint32_t chunks_before = 0;
   uint32_t chunks_after = 0;
+  // Whether the client asks for this call's chunks again if the copy fails before any has arrived.
+  bool retries_failed_copy = false;
 };
 
 struct LoadParams {

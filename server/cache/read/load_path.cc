@@ -335,7 +335,9 @@ class LoadPath::Load final : public Promoter::Waiter, public std::enable_shared_
     if (promotes_) {
       pool_.arena().Touch(chain.ids().first(chain.Index(end, 0)), loads_.accesses_.Recall(chain));
     }
-    Settle(result.count, fell_short);
+    const bool will_be_retried = others_.retries_failed_copy && failure_ == Miss::kCopyFailed &&
+                                 PositionsBefore(delivered_) == 0;
+    if (!will_be_retried) Settle(result.count, fell_short);
     lease_ = nullptr;
     blocks_ = nullptr;
     loads_.latency_.Record(clock_.Now() - began_);

@@ -269,6 +269,15 @@ void CheckMisses(const Json& space, const Json& tiers, Findings& findings) {
   }
 }
 
+void CheckGpus(const Json& gpus, Findings& findings) {
+  for (const Json& gpu : gpus) {
+    if (gpu.value("healthy", true)) continue;
+    findings.push_back({"gpu_failed", kProblem, TextOrEmpty(gpu, "error"),
+                        "restart the daemon; until then its engines copy through a staging buffer "
+                        "if they can"});
+  }
+}
+
 Findings DiagnoseStatus(const Json& status) {
   Findings findings = {
       {"daemon", kOk,
@@ -287,6 +296,7 @@ Findings DiagnoseStatus(const Json& status) {
     CheckEngines(status.at("engines"), findings);
   }
   CheckTiers(status.at("tiers"), findings);
+  CheckGpus(status.value("gpus", Json::array()), findings);
   const std::set<std::string> changed = CheckFingerprints(status.at("namespaces"), findings);
   for (const Json& space : status.at("namespaces")) {
     CheckMisses(space, status.at("tiers"), findings);

@@ -96,7 +96,9 @@ void LogListening(const RpcServer& server, const AccessOptions& access,
 // Serves clients until a stop signal arrives.
 absl::Status Listen(Cache& cache, ThreadPool& workers, RpcOptions options, HttpEndpoint* metrics,
                     const StopSignal& stop) {
-  options.status_json = StatusJson;
+  options.status_json = [cuda = options.cuda](const CacheStats& stats) {
+    return StatusJson(stats, cuda->Stats());
+  };
   const absl::StatusOr<std::unique_ptr<RpcServer>> server =
       RpcServer::Start(cache, workers, options);
   if (!server.ok()) return WithContext("listen", server.status());
@@ -136,7 +138,8 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
 
   const SteadyClock clock;
   CudaIpc cuda(
-      pool->memory(), [&pool](Bytes bytes) { return pool->FaultIn(bytes); }, ThisMachine());
+      pool->memory(), [&pool](Bytes bytes) { return pool->FaultIn(bytes); }, ThisMachine(),
+      config.gpu_copy);
   static_assert(PoolRenewal::kStretchBytes == CudaIpc::kSlabBytes);
   pool->SetUnpinning(std::bind_front(&CudaIpc::WhileUnpinned, &cuda));
   const absl::Cleanup forget_cuda = [&pool] { pool->SetUnpinning(nullptr); };
@@ -148,8 +151,8 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
     for (; !token.stop_requested(); absl::SleepFor(Cache::kTickInterval)) {
       cache.Tick();
       memory_plan.Tick(clock.Now());
-      const absl::Status health = cuda.health();
-      if (!health.ok() && metrics != nullptr) metrics->SetBroken(health);
+      cuda.Tick(Cache::kTickInterval);
+      if (metrics != nullptr) metrics->SetHealth(cuda.health());
     }
   });
 

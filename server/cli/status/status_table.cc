@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <numeric>
+#include <set>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -223,6 +224,67 @@ std::string Engines(const Json& status) {
   return table.Text();
 }
 
+std::string Gigabytes(const Json& bytes_per_second) {
+  return absl::StrFormat("%.1f", bytes_per_second.get<double>() / 1e9);
+}
+
+// Formats the chosen way and its speed, and then the speeds of the other ways.
+std::string ChosenWay(const Json& shape) {
+  const std::string chosen = Text(shape, "way");
+  std::string text = chosen;
+  Cells others;
+  for (const auto& [way, speed] : shape.at("bytes_per_second").items()) {
+    if (way == chosen) {
+      absl::StrAppend(&text, " at ", Gigabytes(speed), " GB/s");
+    } else {
+      others.push_back(Printable(way) + " " + Gigabytes(speed));
+    }
+  }
+  return others.empty() ? text : absl::StrCat(text, " (", absl::StrJoin(others, ", "), ")");
+}
+
+void AddCopyNotes(const Json& copies, Table& table) {
+  const std::string direction = Text(copies, "direction") + "s";
+  Cells copied;
+  for (const auto& [way, size_bytes] : copies.at("copied_bytes").items()) {
+    if (size_bytes == 0) continue;
+    copied.push_back(FormatSize(size_bytes.get<uint64_t>()) + " by " + Printable(way));
+  }
+  table.AddNote(direction, absl::StrJoin(copied, ", "));
+  for (const auto& [way, cause] : copies.at("disabled_ways").items()) {
+    table.AddNote(absl::StrCat("no ", direction, " by ", Printable(way)),
+                  Printable(cause.get<std::string>()));
+  }
+  if (const Json& speed = copies.at("contiguous_bytes_per_second"); speed != 0) {
+    table.AddNote(direction + " in one piece", Gigabytes(speed) + " GB/s");
+  }
+  for (const Json& shape : copies.at("shapes")) {
+    table.AddNote(
+        absl::StrCat(direction, " of ", Count(shape, "rows"), " x ", Size(shape, "row_bytes")),
+        ChosenWay(shape));
+  }
+}
+
+// A GPU's shapes are left out if it has chosen the same ways as an earlier one.
+std::string Gpus(const Json& status) {
+  Table table({"GPU", "HEALTH", "NAME"});
+  std::set<std::string> shown;
+  for (const Json& gpu : status.value("gpus", Json::array())) {
+    table.AddRow({Text(gpu, "uuid"), Health(gpu), Text(gpu, "name")});
+    table.AddNote("error", Text(gpu, "error"));
+    table.AddNote("not timed because", Text(gpu, "unmeasured_reason"));
+    for (Json copies : gpu.at("copies")) {
+      std::string choices = Text(copies, "direction");
+      for (const Json& shape : copies.at("shapes")) {
+        absl::StrAppend(&choices, " ", Count(shape, "row_bytes"), Text(shape, "way"));
+      }
+      if (!shown.insert(choices).second) copies["shapes"].clear();
+      AddCopyNotes(copies, table);
+    }
+  }
+  return table.Text();
+}
+
 std::string Namespaces(const Json& status) {
   Table table({"NAMESPACE", "CHUNK", "LOOKUP TOKENS", "HIT TOKENS", "HIT RATE"});
   for (const Json& space : status.at("namespaces")) {
@@ -323,7 +385,7 @@ absl::StatusOr<std::string> StatusTable(const std::string& status_json) {
   try {
     const Json status = Json::parse(status_json);
     return Scope(status) + Heading(status) + Summary(status) + Tiers(status) + Drives(status) +
-           AbsentStorage(status) + Engines(status) + Namespaces(status);
+           AbsentStorage(status) + Gpus(status) + Engines(status) + Namespaces(status);
   } catch (const Json::exception& error) {
     return UnreadableStatus(error.what());
   }

@@ -103,8 +103,10 @@ absl::StatusOr<DescriptorService::Answer> DescriptorService::Handle(const Unique
     KVLOFT_ASSIGN_OR_RETURN(answer.attachment,
                             ReadAttachmentId(request.register_memory().attachment()));
     KVLOFT_ASSIGN_OR_RETURN(
-        answer.memory,
+        const v1::RegisterMemoryResponse registered,
         registrar_.Register(caller.tenant, request.register_memory(), packet.descriptors));
+    answer.memory = MemoryId{registered.memory()};
+    answer.slow_copy_bytes_per_second = registered.slow_copy_bytes_per_second();
   } else if (request.has_open_fence()) {
     KVLOFT_ASSIGN_OR_RETURN(const AttachmentId attachment,
                             ReadAttachmentId(request.open_fence().attachment()));
@@ -124,6 +126,7 @@ void DescriptorService::Respond(const UniqueFd& connection, const absl::StatusOr
   std::vector<int> descriptors;
   if (answer.ok()) {
     response.set_memory(static_cast<uint64_t>(answer->memory));
+    response.set_slow_copy_bytes_per_second(answer->slow_copy_bytes_per_second);
     if (answer->fence.valid()) descriptors = {answer->fence.get(), ExitDescriptor()};
   }
   DiscardUnread(connection);

@@ -30,6 +30,7 @@ class DescriptorService {
     std::string tenant;
     AttachmentId attachment;
     MemoryId memory{};
+    double slow_copy_bytes_per_second = 0;
     UniqueFd fence;
   };
 

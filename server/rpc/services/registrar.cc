@@ -32,9 +32,9 @@ Registrar::Registrar(Cache& cache, ThreadPool& copy_workers, CudaIpc* cuda)
       mappings_(kMaxMappings, "files of shared memory", "use fewer and larger ones"),
       mapped_bytes_(kMaxMappedBytes, "bytes of shared memory", "unregister some") {}
 
-absl::StatusOr<MemoryId> Registrar::Register(const std::string& tenant,
-                                             const v1::RegisterMemoryRequest& request,
-                                             absl::Span<const UniqueFd> descriptors) {
+absl::StatusOr<v1::RegisterMemoryResponse> Registrar::Register(
+    const std::string& tenant, const v1::RegisterMemoryRequest& request,
+    absl::Span<const UniqueFd> descriptors) {
   KVLOFT_ASSIGN_OR_RETURN(const AttachmentId attachment, ReadAttachmentId(request.attachment()));
   KVLOFT_ASSIGN_OR_RETURN(const NamespaceId namespace_id, ReadNamespaceId(request.namespace_id()));
   Mapped memory = Map(tenant, request, descriptors);
@@ -42,8 +42,13 @@ absl::StatusOr<MemoryId> Registrar::Register(const std::string& tenant,
     cache_.RecordError(attachment, memory.status(), tenant);
     return memory.status();
   }
-  return cache_.RegisterMemory(attachment, namespace_id, *std::move(memory), ReadLayouts(request),
-                               tenant);
+  KVLOFT_ASSIGN_OR_RETURN(
+      const MemoryId id,
+      cache_.RegisterMemory(attachment, namespace_id, *memory, ReadLayouts(request), tenant));
+  v1::RegisterMemoryResponse response;
+  response.set_memory(static_cast<uint64_t>(id));
+  response.set_slow_copy_bytes_per_second((*memory)->slow_copy_bytes_per_second());
+  return response;
 }
 
 Registrar::Mapped Registrar::Map(const std::string& tenant,

@@ -25,9 +25,9 @@ class Registrar {
 
   // It blocks on the kernel or the CUDA driver, so do not call it on an RPC thread or a copy
   // worker.
-  absl::StatusOr<MemoryId> Register(const std::string& tenant,
-                                    const v1::RegisterMemoryRequest& request,
-                                    absl::Span<const UniqueFd> descriptors);
+  absl::StatusOr<v1::RegisterMemoryResponse> Register(const std::string& tenant,
+                                                      const v1::RegisterMemoryRequest& request,
+                                                      absl::Span<const UniqueFd> descriptors);
 
  private:
   // One reference to the owning tenant for each handle. A handle is free once its last one is gone.

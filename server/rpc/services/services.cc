@@ -171,12 +171,10 @@ void StartRegistration(Registrar& registrar, FairThreadPool& workers,
   }
   workers.Post(call->caller().tenant, [&registrar, call](const absl::Status& admitted) {
     if (!admitted.ok()) return call->Finish(admitted);
-    const absl::StatusOr<MemoryId> memory =
+    const absl::StatusOr<v1::RegisterMemoryResponse> response =
         registrar.Register(call->caller().tenant, call->request(), {});
-    if (!memory.ok()) return call->Finish(memory.status());
-    v1::RegisterMemoryResponse response;
-    response.set_memory(static_cast<uint64_t>(*memory));
-    call->Finish(response);
+    if (!response.ok()) return call->Finish(response.status());
+    call->Finish(*response);
   });
 }
 

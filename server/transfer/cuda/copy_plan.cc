@@ -2,36 +2,29 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <tuple>
 #include <utility>
-
-#include "common/size.h"
 
 namespace kvloft {
 namespace {
 
-// Plain entries under kSmallPieceBytes are reported to reach a fraction of the link's speed, so
-// such pieces become rows wherever they can. We assume that the cost of an entry is negligible from
-// kLargePieceBytes on, and that between the two sizes a strided copy needs many rows to win.
-constexpr uint64_t kSmallPieceBytes = 64 * kKiB;
-constexpr uint64_t kLargePieceBytes = 256 * kKiB;
-constexpr uint64_t kRowsToLeaveBatch = 16;
-
-// Returns the fewest rows for which a strided copy of `range` is worthwhile.
-uint64_t FewestRows(const DmaRange& range, const CopyAbilities& abilities) {
-  if (!range.pinned) return UINT64_MAX;
-  if (!abilities.batches || range.size_bytes < kSmallPieceBytes) return 2;
-  return range.size_bytes < kLargePieceBytes ? kRowsToLeaveBatch : UINT64_MAX;
+PlainCopies& PlainListFor(CopyWay way, CopyPlan& plan) {
+  return way == CopyWay::kBatch ? plan.batched : plan.single;
 }
 
-bool PitchesAreAllowed(const DmaRange& range, const CopyAbilities& abilities) {
+std::vector<DmaRange>& StridedListFor(CopyWay way, CopyPlan& plan) {
+  return way == CopyWay::kStridedBatch ? plan.strided : plan.two_d;
+}
+
+bool PitchesAreAllowed(const DmaRange& range, const CopyChoices& choices) {
   const auto [least, most] = std::minmax(range.device_pitch_bytes, range.host_pitch_bytes);
-  return least >= range.size_bytes && most <= abilities.max_pitch_bytes;
+  return least >= range.size_bytes && most <= choices.max_pitch_bytes;
 }
 
 // Returns the longest strided copy that starts with the first of `rows`, which are single and
 // alike. A backward step wraps around to a pitch that is too large, which ends the copy.
-DmaRange LeadingRows(absl::Span<const DmaRange> rows, const CopyAbilities& abilities) {
+DmaRange LeadingRows(absl::Span<const DmaRange> rows, const CopyChoices& choices) {
   DmaRange copy = rows.front();
   for (; copy.rows < rows.size(); ++copy.rows) {
     const DmaRange& previous = rows[copy.rows - 1];
@@ -41,39 +34,42 @@ DmaRange LeadingRows(absl::Span<const DmaRange> rows, const CopyAbilities& abili
     if (copy.rows == 1) {
       copy.device_pitch_bytes = device_pitch;
       copy.host_pitch_bytes = host_pitch;
-      if (!PitchesAreAllowed(copy, abilities)) break;
+      if (!PitchesAreAllowed(copy, choices)) break;
     }
     if (device_pitch != copy.device_pitch_bytes || host_pitch != copy.host_pitch_bytes) break;
   }
   return copy;
 }
 
+// Adds `range` to the plan as one strided copy, if that is its way.
+bool TakeStrided(const DmaRange& range, const CopyChoices& choices, CopyPlan& plan) {
+  if (range.rows == 1 || !range.pinned || !PitchesAreAllowed(range, choices)) return false;
+  const CopyWay way = choices.WayFor(range.size_bytes, range.rows);
+  if (IsStrided(way)) StridedListFor(way, plan).push_back(range);
+  return IsStrided(way);
+}
+
 // Moves the evenly spaced runs of `rows` into the plan, and returns the other rows.
-std::vector<DmaRange> TakeRuns(absl::Span<const DmaRange> rows, const CopyAbilities& abilities,
+std::vector<DmaRange> TakeRuns(absl::Span<const DmaRange> rows, const CopyChoices& choices,
                                CopyPlan& plan) {
   std::vector<DmaRange> rest;
-  while (!rows.empty()) {
-    const DmaRange copy = LeadingRows(rows, abilities);
-    if (copy.rows >= FewestRows(copy, abilities)) {
-      plan.strided.push_back(copy);
-      rows.remove_prefix(copy.rows);
-    } else {
-      rest.push_back(rows.front());
-      rows.remove_prefix(1);
-    }
+  for (size_t taken = 0; !rows.empty(); rows.remove_prefix(taken)) {
+    const DmaRange run = LeadingRows(rows, choices);
+    taken = run.rows;
+    if (TakeStrided(run, choices, plan)) continue;
+    if (taken > 1) --taken;  // The last row may begin a longer run.
+    rest.insert(rest.end(), rows.begin(), rows.begin() + taken);
   }
   return rest;
 }
 
 // Any two rows are evenly spaced, provided that one follows the other on both sides. This moves
 // such pairs into the plan, and returns the other rows.
-std::vector<DmaRange> TakePairs(absl::Span<const DmaRange> rows, const CopyAbilities& abilities,
+std::vector<DmaRange> TakePairs(absl::Span<const DmaRange> rows, const CopyChoices& choices,
                                 CopyPlan& plan) {
   std::vector<DmaRange> rest;
   for (const DmaRange& row : rows) {
-    const DmaRange pair = rest.empty() ? row : LeadingRows({rest.back(), row}, abilities);
-    if (pair.rows == 2) {
-      plan.strided.push_back(pair);
+    if (!rest.empty() && TakeStrided(LeadingRows({rest.back(), row}, choices), choices, plan)) {
       rest.pop_back();
     } else {
       rest.push_back(row);
@@ -83,18 +79,17 @@ std::vector<DmaRange> TakePairs(absl::Span<const DmaRange> rows, const CopyAbili
 }
 
 // Plans single rows that have one size, one allocation and one stretch.
-void PlanLikeRows(std::vector<DmaRange> rows, const CopyAbilities& abilities, CopyPlan& plan) {
-  const uint64_t fewest_rows = FewestRows(rows.front(), abilities);
-  if (rows.size() >= fewest_rows) rows = TakeRuns(rows, abilities, plan);
-  if (fewest_rows == 2) {
+void PlanLikeRows(std::vector<DmaRange> rows, const CopyChoices& choices, CopyPlan& plan) {
+  const DmaRange first = rows.front();
+  if (first.pinned) rows = TakeRuns(rows, choices, plan);
+  if (first.pinned && IsStrided(choices.WayFor(first.size_bytes, rows.size()))) {
     // Where layers lie too far apart to be rows, this brings the blocks of each layer together.
     std::ranges::sort(rows, {}, &DmaRange::device);
-    rows = TakePairs(TakeRuns(rows, abilities, plan), abilities, plan);
+    rows = TakePairs(TakeRuns(rows, choices, plan), choices, plan);
   }
-  for (const DmaRange& row : rows) {
-    (abilities.batches && row.pinned ? plan.batched : plan.single)
-        .Add(row.device, row.host, row.size_bytes);
-  }
+  PlainCopies& plain =
+      PlainListFor(first.pinned ? choices.WayFor(first.size_bytes, 1) : CopyWay::kSingle, plan);
+  for (const DmaRange& row : rows) plain.Add(row.device, row.host, row.size_bytes);
 }
 
 void AppendEachRow(const DmaRange& range, std::vector<DmaRange>& rows) {
@@ -184,98 +179,134 @@ size_t EvenlySpaced(absl::Span<const CopyRange> ranges) {
   return count;
 }
 
-// Appends one range for each region, with a row for each of the evenly spaced `blocks`.
-void AppendByRegion(absl::Span<const CopyRange> blocks, std::vector<CopyRange>& ranges) {
-  for (uint32_t row = 0; row < blocks[0].rows; ++row) {
-    CopyRange& range = ranges.emplace_back(RowOf(blocks[0], row));
-    range.rows = blocks.size();
-    range.region_pitch_bytes = blocks[1].region_offset_bytes - blocks[0].region_offset_bytes;
-    range.host_pitch_bytes = blocks[1].host - blocks[0].host;
+// A fast path for ranges that have `across_regions` set. Where each layer has its own allocation, a
+// long prompt has a hundred thousand rows. So blocks are joined for all their layers at once, and
+// the descriptors go straight into the plan.
+class LayerPlanner {
+ public:
+  // What the fast path cannot take is appended to `rest`, without `across_regions`.
+  LayerPlanner(absl::Span<const DeviceRegion> regions, StretchAt stretch_at,
+               const CopyChoices& choices, CopyPlan& plan, std::vector<CopyRange>& rest)
+      : regions_(regions),
+        apart_(LieApart(regions)),
+        stretch_at_(stretch_at),
+        choices_(choices),
+        plan_(plan),
+        rest_(rest) {}
+
+  // Each of `blocks` is the same layers of another block.
+  void Add(absl::Span<const CopyRange> blocks) {
+    std::vector<CopyRange> alone;
+    for (size_t taken = 0; !blocks.empty(); blocks.remove_prefix(taken)) {
+      taken = EvenlySpaced(blocks);
+      if (AddAsRows(blocks.first(taken))) continue;
+      if (taken > 1) --taken;  // The last block may begin a longer run.
+      for (const CopyRange& block : blocks.first(taken)) {
+        const bool follows = !alone.empty() && EvenlySpaced({alone.back(), block}) == 2;
+        if (follows && AddAsRows({alone.back(), block})) {
+          alone.pop_back();
+        } else {
+          alone.push_back(block);
+        }
+      }
+    }
+    for (const CopyRange& block : alone) AddPlain(block);
   }
+
+ private:
+  bool InOnePinnedStretch(const std::byte* host, uint64_t size_bytes) {
+    if (!stretch_.Holds(host, 1)) stretch_ = stretch_at_(host);
+    return stretch_.pinned && stretch_.Holds(host, size_bytes);
+  }
+
+  // Adds a strided copy for each layer, with a row for each of the evenly spaced `blocks`, if that
+  // is their way.
+  bool AddAsRows(absl::Span<const CopyRange> blocks) {
+    if (!apart_ || blocks.size() == 1) return false;
+    const CopyRange& first = blocks[0];
+    DmaRange rows{.pinned = true,
+                  .size_bytes = first.size_bytes,
+                  .rows = blocks.size(),
+                  .device_pitch_bytes = blocks[1].region_offset_bytes - first.region_offset_bytes,
+                  .host_pitch_bytes = static_cast<uint64_t>(blocks[1].host - first.host)};
+    const CopyWay way = choices_.WayFor(rows.size_bytes, rows.rows);
+    if (!IsStrided(way) || !PitchesAreAllowed(rows, choices_)) return false;
+    const uint64_t host_bytes = (rows.rows - 1) * rows.host_pitch_bytes + rows.size_bytes;
+    for (uint32_t layer = 0; layer < first.rows; ++layer) {
+      const CopyRange row = RowOf(first, layer);
+      if (InOnePinnedStretch(row.host, host_bytes)) {
+        rows.device = regions_[row.region].begin + row.region_offset_bytes;
+        rows.host = row.host;
+        StridedListFor(way, plan_).push_back(rows);
+      } else {
+        rest_.push_back({row.region, row.region_offset_bytes, row.host, row.size_bytes, rows.rows,
+                         rows.device_pitch_bytes, rows.host_pitch_bytes});
+      }
+    }
+    return true;
+  }
+
+  void AddPlain(const CopyRange& block) {
+    PlainCopies& plain = PlainListFor(choices_.WayFor(block.size_bytes, 1), plan_);
+    for (uint32_t layer = 0; layer < block.rows; ++layer) {
+      const CopyRange row = RowOf(block, layer);
+      if (apart_ && InOnePinnedStretch(row.host, row.size_bytes)) {
+        plain.Add(regions_[row.region].begin + row.region_offset_bytes, row.host, row.size_bytes);
+      } else {
+        rest_.push_back(row);
+      }
+    }
+  }
+
+  const absl::Span<const DeviceRegion> regions_;
+  const bool apart_;
+  const StretchAt stretch_at_;
+  const CopyChoices& choices_;
+  CopyPlan& plan_;
+  std::vector<CopyRange>& rest_;
+  HostStretch stretch_;
+};
+
+}  // namespace
+
+uint64_t CopyPlan::BytesBy(CopyWay way) const {
+  if (!IsStrided(way)) {
+    const std::vector<size_t>& sizes = (way == CopyWay::kBatch ? batched : single).sizes;
+    return std::accumulate(sizes.begin(), sizes.end(), uint64_t{0});
+  }
+  uint64_t size_bytes = 0;
+  for (const DmaRange& range : way == CopyWay::kStridedBatch ? strided : two_d) {
+    size_bytes += range.rows * range.size_bytes;
+  }
+  return size_bytes;
 }
 
-// For layers that each have their own allocation. Appends to `by_region` the blocks that are better
-// copied as the rows of each layer, and returns the other blocks.
-std::vector<CopyRange> TakeBlocksAsRows(absl::Span<const CopyRange> blocks,
-                                        const CopyAbilities& abilities,
-                                        std::vector<CopyRange>& by_region) {
-  std::vector<CopyRange> rest;
-  for (size_t taken = 0; !blocks.empty(); blocks.remove_prefix(taken)) {
-    const CopyRange& block = blocks.front();
-    const uint64_t fewest_rows =
-        FewestRows({.pinned = true, .size_bytes = block.size_bytes}, abilities);
-    taken = EvenlySpaced(blocks);
-    if (taken >= fewest_rows) {
-      AppendByRegion(blocks.first(taken), by_region);
-      continue;
-    }
-    taken = 1;
-    if (fewest_rows == 2 && !rest.empty() && EvenlySpaced({rest.back(), block}) == 2) {
-      AppendByRegion({rest.back(), block}, by_region);
-      rest.pop_back();
-    } else {
-      rest.push_back(block);
-    }
-  }
-  return rest;
-}
-
-// A fast path. Where each layer has its own allocation, a long prompt has a hundred thousand rows.
-// They are joined for all layers at once, and those that cannot be go straight into the batch.
-// Returns the ranges that are left to plan, none of which has `across_regions` set.
-std::vector<CopyRange> BatchLoneRows(absl::Span<const DeviceRegion> regions,
-                                     absl::Span<const CopyRange> ranges, StretchAt stretch_at,
-                                     const CopyAbilities& abilities, PlainCopies& batch) {
-  const bool lone = abilities.batches && LieApart(regions);
+CopyPlan PlanCopies(absl::Span<const DeviceRegion> regions, absl::Span<const CopyRange> ranges,
+                    StretchAt stretch_at, const CopyChoices& choices) {
   std::vector<CopyRange> rest;
   // A block has several ranges if its layers differ in size. Only like ones can be joined.
   std::map<std::pair<uint32_t, uint64_t>, std::vector<CopyRange>> alike;
   for (const CopyRange& range : ranges) {
     (range.across_regions ? alike[{range.region, range.rows}] : rest).push_back(range);
   }
-  HostStretch stretch;
-  for (auto& [first_and_count, blocks] : alike) {
-    if (lone) blocks = TakeBlocksAsRows(blocks, abilities, rest);
-    if (lone) batch.Reserve(batch.size() + blocks.size() * first_and_count.second);
-    for (const CopyRange& range : blocks) {
-      for (uint32_t index = 0; index < range.rows; ++index) {
-        const CopyRange row = RowOf(range, index);
-        if (!stretch.Holds(row.host, 1)) stretch = stretch_at(row.host);
-        if (lone && stretch.pinned && stretch.Holds(row.host, row.size_bytes)) {
-          batch.Add(regions[row.region].begin + row.region_offset_bytes, row.host, row.size_bytes);
-        } else {
-          rest.push_back(row);
-        }
-      }
-    }
-  }
-  return rest;
-}
-
-}  // namespace
-
-CopyPlan PlanCopies(absl::Span<const DeviceRegion> regions, absl::Span<const CopyRange> ranges,
-                    StretchAt stretch_at, const CopyAbilities& abilities) {
   CopyPlan plan;
-  const std::vector<CopyRange> rest =
-      BatchLoneRows(regions, ranges, stretch_at, abilities, plan.batched);
-  AddToPlan(ResolveRanges(regions, rest, stretch_at), abilities, plan);
+  LayerPlanner layers(regions, stretch_at, choices, plan, rest);
+  for (const auto& [likeness, blocks] : alike) layers.Add(blocks);
+  AddToPlan(ResolveRanges(regions, rest, stretch_at), choices, plan);
   return plan;
 }
 
-void AddToPlan(absl::Span<const DmaRange> ranges, const CopyAbilities& abilities, CopyPlan& plan) {
+void AddToPlan(absl::Span<const DmaRange> ranges, const CopyChoices& choices, CopyPlan& plan) {
   // Collect the rows that the layout could not merge, and try again within each allocation.
   // Examples are layers in several regions of one allocation, layers of two sizes that alternate,
   // or the consecutive blocks of a layer that has its own allocation.
   std::map<std::tuple<uint64_t, const std::byte*, uint64_t>, std::vector<DmaRange>> alike;
   for (const DmaRange& range : ranges) {
-    if (range.rows >= FewestRows(range, abilities) && PitchesAreAllowed(range, abilities)) {
-      plan.strided.push_back(range);
-    } else {
+    if (!TakeStrided(range, choices, plan)) {
       AppendEachRow(range, alike[{range.allocation, range.stretch, range.size_bytes}]);
     }
   }
-  for (auto& [likeness, rows] : alike) PlanLikeRows(std::move(rows), abilities, plan);
+  for (auto& [likeness, rows] : alike) PlanLikeRows(std::move(rows), choices, plan);
 }
 
 }  // namespace kvloft

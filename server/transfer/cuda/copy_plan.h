@@ -1,5 +1,5 @@
-// Turns copy ranges into as few DMA descriptors and driver calls as possible. It is pure arithmetic
-// and never calls CUDA, so any thread may call it.
+// Turns copy ranges into DMA descriptors, each for the way that suits its shape. It is pure
+// arithmetic and never calls CUDA, so any thread may call it.
 #pragma once
 
 #include <cuda.h>
@@ -10,6 +10,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
+#include "server/transfer/cuda/copy_ways.h"
 #include "server/transfer/engine_memory.h"
 
 namespace kvloft {
@@ -47,19 +48,9 @@ struct DmaRange {
   uint64_t host_pitch_bytes = 0;
 };
 
-struct CopyAbilities {
-  bool batches = false;
-  uint64_t max_pitch_bytes = 0;
-};
-
 // Copies of one row each, stored as the three arrays that cuMemcpyBatchAsync takes.
 struct PlainCopies {
   size_t size() const { return sizes.size(); }
-  void Reserve(size_t count) {
-    devices.reserve(count);
-    hosts.reserve(count);
-    sizes.reserve(count);
-  }
   void Add(uint64_t device, const std::byte* host, uint64_t size_bytes) {
     devices.push_back(device);
     hosts.push_back(reinterpret_cast<CUdeviceptr>(host));
@@ -73,9 +64,13 @@ struct PlainCopies {
 
 // Each entry becomes one DMA descriptor. The entries may run in any order.
 struct CopyPlan {
+  // Returns how many bytes go that way.
+  uint64_t BytesBy(CopyWay way) const;
+
   PlainCopies batched;
   PlainCopies single;
-  std::vector<DmaRange> strided;
+  std::vector<DmaRange> strided;  // These go in a strided batch.
+  std::vector<DmaRange> two_d;
 };
 
 using StretchAt = absl::FunctionRef<HostStretch(const std::byte*)>;
@@ -83,9 +78,9 @@ using StretchAt = absl::FunctionRef<HostStretch(const std::byte*)>;
 // The driver refuses a copy that spans two registrations, so ranges are cut where stretches end. It
 // guarantees nothing for a copy that spans two allocations, so they are cut there too.
 CopyPlan PlanCopies(absl::Span<const DeviceRegion> regions, absl::Span<const CopyRange> ranges,
-                    StretchAt stretch_at, const CopyAbilities& abilities);
+                    StretchAt stretch_at, const CopyChoices& choices);
 
 // The last step of PlanCopies, for ranges that have already been cut.
-void AddToPlan(absl::Span<const DmaRange> ranges, const CopyAbilities& abilities, CopyPlan& plan);
+void AddToPlan(absl::Span<const DmaRange> ranges, const CopyChoices& choices, CopyPlan& plan);
 
 }  // namespace kvloft

@@ -81,8 +81,14 @@ absl::StatusOr<const CudaDevice*> FindDevice(const CudaDriver& driver, const Gpu
 
 class CudaIpc::Gpus {
  public:
-  Gpus(Bytes pool, FaultIn fault_in, Sockets sockets)
-      : pool_(pool), fault_in_(std::move(fault_in)), sockets_(std::move(sockets)) {}
+  Gpus(Bytes pool, FaultIn fault_in, Sockets sockets, std::optional<CopyWay> forced)
+      : pool_(pool),
+        fault_in_(std::move(fault_in)),
+        sockets_(std::move(sockets)),
+        forced_(forced) {}
+  ~Gpus() {
+    for (Gpu* gpu : All()) gpu->WaitUntilIdle();
+  }
 
   absl::StatusOr<Gpu*> Get(const GpuUuid& uuid) {
     const absl::StatusOr<const CudaDriver*> driver = CudaDriver::Load();
@@ -96,7 +102,7 @@ class CudaIpc::Gpus {
       // The threads that the Gpu starts inherit this affinity, and so do the driver's threads for
       // its context.
       const OnCpus near(sockets_.CpusNear(device->numa_node));
-      auto gpu = std::make_unique<Gpu>(**driver, *device, *pinned_, sockets_);
+      auto gpu = std::make_unique<Gpu>(**driver, *device, *pinned_, sockets_, forced_);
       return gpus_.emplace(uuid, std::move(gpu)).first->second.get();
     });
   }
@@ -109,11 +115,13 @@ class CudaIpc::Gpus {
     return pinned()->WhileUnpinned(slab, work);
   }
 
-  absl::Status health() {
+  // A Gpu is never removed, so the pointers stay valid.
+  std::vector<Gpu*> All() {
     MutexLock lock(mutex_);
-    absl::Status status;
-    for (const auto& [uuid, gpu] : gpus_) status.Update(gpu->health());
-    return status;
+    std::vector<Gpu*> all;
+    all.reserve(gpus_.size());
+    for (const auto& [uuid, gpu] : gpus_) all.push_back(gpu.get());
+    return all;
   }
 
  private:
@@ -125,6 +133,7 @@ class CudaIpc::Gpus {
   const Bytes pool_;
   const FaultIn fault_in_;
   const Sockets sockets_;
+  const std::optional<CopyWay> forced_;
   // Holding it stops the first GPU from starting to pin. It is taken before `mutex_`.
   Mutex before_pinning_{LockRank::kCudaStartup};
   Mutex mutex_{LockRank::kCuda};
@@ -133,8 +142,8 @@ class CudaIpc::Gpus {
   std::optional<PinnedPool> pinned_ ABSL_GUARDED_BY(mutex_);
 };
 
-CudaIpc::CudaIpc(Bytes pool, FaultIn fault_in, Sockets sockets)
-    : gpus_(std::make_unique<Gpus>(pool, std::move(fault_in), std::move(sockets))) {}
+CudaIpc::CudaIpc(Bytes pool, FaultIn fault_in, Sockets sockets, std::optional<CopyWay> forced)
+    : gpus_(std::make_unique<Gpus>(pool, std::move(fault_in), std::move(sockets), forced)) {}
 
 CudaIpc::~CudaIpc() = default;
 
@@ -163,6 +172,23 @@ absl::Status CudaIpc::WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Status()
   return gpus_->WhileUnpinned(slab, work);
 }
 
-absl::Status CudaIpc::health() const { return gpus_->health(); }
+void CudaIpc::Tick(absl::Duration elapsed) {
+  for (Gpu* gpu : gpus_->All()) gpu->Tick(elapsed);
+}
+
+absl::Status CudaIpc::health() const {
+  absl::Status status;
+  for (const Gpu* gpu : gpus_->All()) status.Update(gpu->health());
+  return status;
+}
+
+std::vector<GpuStats> CudaIpc::Stats() const {
+  std::vector<GpuStats> all;
+  for (const Gpu* gpu : gpus_->All()) {
+    if (std::optional<GpuStats> stats = gpu->stats()) all.push_back(*std::move(stats));
+  }
+  std::ranges::sort(all, {}, &GpuStats::uuid);
+  return all;
+}
 
 }  // namespace kvloft

@@ -5,15 +5,20 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "common/mapping.h"
 #include "common/size.h"
 #include "common/unique_fd.h"
 #include "server/numa/sockets.h"
+#include "server/transfer/cuda/copy_ways.h"
+#include "server/transfer/cuda/gpu_stats.h"
 #include "server/transfer/engine_memory.h"
 
 namespace kvloft {
@@ -48,8 +53,9 @@ class CudaIpc {
   using FaultIn = std::function<absl::Status(Bytes)>;
 
   // The constructor does not touch CUDA. The first Map loads the driver, and starts pinning `pool`
-  // in the background. `pool` must outlive this object.
-  CudaIpc(Bytes pool, FaultIn fault_in, Sockets sockets);
+  // in the background. `pool` must outlive this object. Unless a way is `forced`, each GPU's ways
+  // are timed.
+  CudaIpc(Bytes pool, FaultIn fault_in, Sockets sockets, std::optional<CopyWay> forced = {});
   // Every EngineMemory that Map returned must be gone by now, so destroy the cache first.
   ~CudaIpc();
 
@@ -66,9 +72,13 @@ class CudaIpc {
   // it.
   absl::Status WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Status()> work);
 
-  // Returns an error once any GPU is out of service, which lasts until a restart. It never blocks
-  // on the driver.
+  // Tells the watch for hung copies that `elapsed` has passed. It may fail copies that wait behind
+  // a hung one, so call it with no lock held. These three never block on the driver.
+  void Tick(absl::Duration elapsed);
+  // Returns an error while a copy hangs, and from a GPU's failure until a restart.
   absl::Status health() const;
+  // Describes each GPU that is served, in the order of their UUIDs.
+  std::vector<GpuStats> Stats() const;
 
  private:
   class Gpus;

@@ -1,5 +1,6 @@
 #include "server/transfer/cuda/gpu.h"
 
+#include <chrono>
 #include <cstring>
 #include <future>
 #include <utility>
@@ -8,6 +9,7 @@
 #include "common/log.h"
 #include "common/size.h"
 #include "common/status.h"
+#include "server/transfer/cuda/copy_trials.h"
 #include "server/transfer/cuda/vmm_mapping.h"
 
 namespace kvloft {
@@ -41,6 +43,12 @@ class Gpu::Memory final : public EngineMemory {
     });
   }
 
+  absl::Status Prepare(const std::vector<Layout>& layouts) override {
+    KVLOFT_ASSIGN_OR_RETURN(slow_copy_bytes_per_second_, gpu_.Prepare(regions_, layouts));
+    return absl::OkStatus();
+  }
+  double slow_copy_bytes_per_second() const override { return slow_copy_bytes_per_second_; }
+
   absl::string_view copy_path() const override { return copy_path_; }
   bool copies_by_dma() const override { return true; }
   std::optional<uint32_t> SocketForStore(uint32_t slices) const override {
@@ -68,7 +76,17 @@ class Gpu::Memory final : public EngineMemory {
   ThreadPool::Task unmap_;
   const std::vector<DeviceRegion> regions_;
   const std::vector<uint64_t> sizes_;
+  double slow_copy_bytes_per_second_ = 0;
 };
+
+Gpu::Gpu(const CudaDriver& driver, const CudaDevice& device, PinnedPool& pool,
+         const Sockets& sockets, std::optional<CopyWay> forced)
+    : driver_(driver),
+      device_(device),
+      pool_(pool),
+      sockets_(sockets),
+      forced_(forced),
+      trial_watch_(absl::StrCat("a trial copy on ", FormatGpuUuid(device.uuid))) {}
 
 // The streams are destroyed before the mapper thread, because a Done callback that is just ending
 // may drop the last reference to a Memory, which posts to the mapper.
@@ -86,7 +104,93 @@ absl::StatusOr<std::shared_ptr<EngineMemory>> Gpu::Map(absl::Span<const CudaVmmR
   return OnMapper([&] { return MapVmm(regions, allocations); });
 }
 
+void Gpu::Tick(absl::Duration elapsed) {
+  if (!serving_) return;
+  trial_watch_.Tick(elapsed);
+  loads_->Tick(elapsed);
+  stores_->Tick(elapsed);
+}
+
+absl::Status Gpu::health() const {
+  if (!serving_) return absl::OkStatus();
+  absl::Status status = context_->health();
+  status.Update(trial_watch_.health());
+  status.Update(loads_->health());
+  status.Update(stores_->health());
+  return status;
+}
+
+std::optional<GpuStats> Gpu::stats() const {
+  if (!serving_) return std::nullopt;
+  GpuStats stats{.uuid = FormatGpuUuid(device_.uuid),
+                 .name = device_.name,
+                 .health = health(),
+                 .loads = loads_->stats(),
+                 .stores = stores_->stats()};
+  MutexLock lock(mutex_);
+  stats.unmeasured_because =
+      forced_ ? absl::StrCat("gpu-copy is ", kCopyWayNames[*forced_]) : unmeasured_because_;
+  return stats;
+}
+
+absl::StatusOr<double> Gpu::Prepare(absl::Span<const DeviceRegion> regions,
+                                    absl::Span<const Layout> layouts) {
+  if (forced_) return 0;
+  // The task owns what it uses, because we stop waiting for it if the driver hangs.
+  std::promise<void> promise;
+  const std::future<void> measured = promise.get_future();
+  mapper_.Post([this, shapes = SampleShapes(regions, layouts, loads_->choices()),
+                promise = std::move(promise)]() mutable {
+    absl::Status status;
+    trial_watch_.Begin();
+    pool_.WithoutBackgroundPinning([&] { status = Measure(shapes); });
+    trial_watch_.End();
+    if (!status.ok()) {
+      LogWarning("cannot time the copies of ", FormatGpuUuid(device_.uuid),
+                 ", so they go the default ways: ", status.message());
+    }
+    {
+      MutexLock lock(mutex_);
+      unmeasured_because_ = std::string(status.message());
+    }
+    promise.set_value();
+  });
+  for (bool ended = false; !ended;) {
+    ended = measured.wait_for(std::chrono::milliseconds(50)) == std::future_status::ready;
+    KVLOFT_RETURN_IF_ERROR(health());
+  }
+  // These are the seconds that it takes to load a byte and to store it.
+  double pieces_seconds = 0;
+  double contiguous_seconds = 0;
+  for (const CopyStream* stream : {loads_.get(), stores_.get()}) {
+    const GpuCopyStats stats = stream->stats();
+    const double speed =
+        ExpectedSpeed(SampleShapes(regions, layouts, stats.choices), stats.choices);
+    if (speed == 0) return 0;
+    pieces_seconds += 1 / speed;
+    contiguous_seconds += 1 / stats.contiguous_bytes_per_second;
+  }
+  return pieces_seconds > 2 * contiguous_seconds ? 2 / pieces_seconds : 0;
+}
+
+absl::Status Gpu::Measure(const BytesByShape& shapes) {
+  for (const auto& [shape, size_bytes] : shapes) {
+    const uint64_t row_bytes = shape.first;
+    for (CopyStream* stream : {loads_.get(), stores_.get()}) {
+      const CopyChoices choices = stream->choices();
+      if (choices.speeds[CopyChoices::SizeClassOf(row_bytes)].row_bytes != 0) continue;
+      KVLOFT_ASSIGN_OR_RETURN(
+          const TrialResults results,
+          RunCopyTrials(*context_, stream->direction(), row_bytes, choices, trial_watch_));
+      stream->Adopt(results);
+    }
+  }
+  return absl::OkStatus();
+}
+
 Gpu::Mapped Gpu::OnMapper(absl::FunctionRef<Mapped()> map) {
+  // The mapper may be stuck in a driver that hangs, so this comes before waiting for it.
+  KVLOFT_RETURN_IF_ERROR(health());
   std::promise<Mapped> promise;
   auto result = promise.get_future();
   mapper_.Post([this, map, promise = std::move(promise)]() mutable {
@@ -104,8 +208,10 @@ Gpu::Mapped Gpu::MapFirst(absl::FunctionRef<Mapped()> map) {
   };
   KVLOFT_ASSIGN_OR_RETURN(context_, CudaContext::Create(driver_, device_));
   KVLOFT_RETURN_IF_ERROR(context_->MakeCurrent());
-  KVLOFT_ASSIGN_OR_RETURN(loads_, CopyStream::Create(*context_, pool_, Direction::kToEngine));
-  KVLOFT_ASSIGN_OR_RETURN(stores_, CopyStream::Create(*context_, pool_, Direction::kFromEngine));
+  KVLOFT_ASSIGN_OR_RETURN(loads_,
+                          CopyStream::Create(*context_, pool_, Direction::kToEngine, forced_));
+  KVLOFT_ASSIGN_OR_RETURN(stores_,
+                          CopyStream::Create(*context_, pool_, Direction::kFromEngine, forced_));
   KVLOFT_ASSIGN_OR_RETURN(std::shared_ptr<EngineMemory> memory, map());
   std::move(undo).Cancel();
   serving_ = true;
@@ -116,7 +222,6 @@ Gpu::Mapped Gpu::MapFirst(absl::FunctionRef<Mapped()> map) {
 }
 
 Gpu::Mapped Gpu::MapIpc(absl::Span<const CudaIpcRegion> regions) {
-  KVLOFT_RETURN_IF_ERROR(context_->health());
   std::vector<std::string> handles;
   std::vector<DeviceRegion> mapped;
   std::vector<uint64_t> sizes;
@@ -146,7 +251,6 @@ Gpu::Mapped Gpu::MapIpc(absl::Span<const CudaIpcRegion> regions) {
 
 Gpu::Mapped Gpu::MapVmm(absl::Span<const CudaVmmRegion> regions,
                         const VmmAllocations& allocations) {
-  KVLOFT_RETURN_IF_ERROR(context_->health());
   KVLOFT_ASSIGN_OR_RETURN(std::unique_ptr<VmmMapping> mapping,
                           VmmMapping::Create(*context_, allocations));
   std::vector<DeviceRegion> mapped;

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,13 +13,17 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "common/mutex.h"
 #include "common/thread_pool.h"
 #include "server/numa/binding.h"
 #include "server/numa/sockets.h"
 #include "server/transfer/cuda/context.h"
 #include "server/transfer/cuda/copy_stream.h"
 #include "server/transfer/cuda/cuda_ipc.h"
+#include "server/transfer/cuda/gpu_stats.h"
+#include "server/transfer/cuda/hang_watch.h"
 #include "server/transfer/cuda/pinned_pool.h"
+#include "server/transfer/cuda/sample_plan.h"
 
 namespace kvloft {
 
@@ -27,8 +32,8 @@ class Gpu {
   // The constructor creates no context. The first successful Map does, and the context then stays.
   // Destroying it would unpin the pool, and an engine that restarts would have to wait for the
   // pinning again.
-  Gpu(const CudaDriver& driver, const CudaDevice& device, PinnedPool& pool, const Sockets& sockets)
-      : driver_(driver), device_(device), pool_(pool), sockets_(sockets) {}
+  Gpu(const CudaDriver& driver, const CudaDevice& device, PinnedPool& pool, const Sockets& sockets,
+      std::optional<CopyWay> forced);
   ~Gpu();
 
   // These work like CudaIpc::Map. The regions must be on this GPU, and must have passed the checks
@@ -37,7 +42,13 @@ class Gpu {
   absl::StatusOr<std::shared_ptr<EngineMemory>> Map(absl::Span<const CudaVmmRegion> regions,
                                                     const VmmAllocations& allocations);
 
-  absl::Status health() const { return serving_ ? context_->health() : absl::OkStatus(); }
+  // Waits for trials, which use the pool and may outlast the registration that asked for them.
+  void WaitUntilIdle() { mapper_.WaitUntilIdle(); }
+
+  // These work like those of CudaIpc. There are no statistics before the first successful Map.
+  void Tick(absl::Duration elapsed);
+  absl::Status health() const;
+  std::optional<GpuStats> stats() const;
 
  private:
   class Memory;
@@ -49,11 +60,16 @@ class Gpu {
   };
 
   Mapped OnMapper(absl::FunctionRef<Mapped()> map);
+  // Times the ways for those of the layouts' pieces whose size is new to this GPU. Returns the
+  // value of EngineMemory::slow_copy_bytes_per_second.
+  absl::StatusOr<double> Prepare(absl::Span<const DeviceRegion> regions,
+                                 absl::Span<const Layout> layouts);
 
   // These run on the mapper thread.
   Mapped MapFirst(absl::FunctionRef<Mapped()> map);
   Mapped MapIpc(absl::Span<const CudaIpcRegion> regions);
   Mapped MapVmm(absl::Span<const CudaVmmRegion> regions, const VmmAllocations& allocations);
+  absl::Status Measure(const BytesByShape& shapes);
   absl::StatusOr<Allocation> Open(const std::string& handle);
   void Close(absl::Span<const std::string> handles);
 
@@ -61,6 +77,10 @@ class Gpu {
   const CudaDevice& device_;
   PinnedPool& pool_;
   const Sockets& sockets_;
+  const std::optional<CopyWay> forced_;
+  HangWatch trial_watch_;
+  mutable Mutex mutex_;
+  std::string unmeasured_because_ ABSL_GUARDED_BY(mutex_);
   // The mapper thread sets these three before any Memory exists, and they never change afterwards.
   std::unique_ptr<CudaContext> context_;
   std::unique_ptr<CopyStream> loads_;

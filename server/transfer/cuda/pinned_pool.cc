@@ -29,9 +29,24 @@ void PinnedPool::PinInBackground(CudaContext& context) {
   background_.Post([this, &context] {
     if (!context.MakeCurrent().ok()) return;
     for (size_t index = 0; index < slabs_.size() && !closing_ && context.health().ok(); ++index) {
+      {
+        MutexLock lock(mutex_);
+        while (holding_background_ > 0) changed_.Wait(mutex_);
+      }
       Pin(context, index);
     }
   });
+}
+
+void PinnedPool::WithoutBackgroundPinning(absl::FunctionRef<void()> work) {
+  {
+    MutexLock lock(mutex_);
+    ++holding_background_;
+  }
+  work();
+  MutexLock lock(mutex_);
+  --holding_background_;
+  changed_.SignalAll();
 }
 
 HostStretch PinnedPool::Prepare(CudaContext& context, const std::byte* host) {

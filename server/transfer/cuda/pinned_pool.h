@@ -28,6 +28,9 @@ class PinnedPool {
 
   // Pins, on a background thread, every slab that no copy has needed yet.
   void PinInBackground(CudaContext& context);
+  // Runs `work` while that thread begins no slab. Pinning may hold up the driver's other calls,
+  // which would spoil a measurement.
+  void WithoutBackgroundPinning(absl::FunctionRef<void()> work);
 
   // Returns the stretch that contains `host`. If that is a slab of the pool, it first tries to pin
   // it. `context` must be current. Once the slab is pinned, the call takes no lock.
@@ -63,6 +66,7 @@ class PinnedPool {
   std::vector<Slab> slabs_;
   int64_t copies_ ABSL_GUARDED_BY(mutex_) = 0;
   bool pausing_ ABSL_GUARDED_BY(mutex_) = false;
+  int holding_background_ ABSL_GUARDED_BY(mutex_) = 0;
   std::atomic<bool> warned_ = false;
   std::atomic<bool> closing_ = false;
   ThreadPool background_{"cuda-pin", 1};

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "server/transfer/cuda/hang_watch.h"
 #include "tests/cuda/support/pattern.h"
 #include "tests/cuda/support/test_driver.h"
 
@@ -167,6 +168,62 @@ TEST_F(GpuCopier, AGpuThatRefusesStridedBatchesGetsEachStridedCopyByItself) {
   EXPECT_EQ(counts().strided_copies, 3);
 }
 
+TEST_F(GpuCopier, ABatchThatFailsHalfWayForAnyReasonIsCopiedAgainBySingleCalls) {
+  Inject(Call::kBatch, CUDA_ERROR_UNKNOWN, /*skip=*/1);
+  EXPECT_OK(StartRead(*Map(), 1500).get());
+  EXPECT_TRUE(Arrived(1500));
+  const GpuCopyStats stats = copier_->ipc().Stats().at(0).stores;
+  EXPECT_THAT(stats.disabled_because[CopyWay::kBatch], testing::HasSubstr("CUDA_ERROR_UNKNOWN"));
+  EXPECT_EQ(stats.copied_bytes[CopyWay::kSingle], 1500 * kKiB);
+}
+
+TEST_F(GpuCopier, RowsFallBackThroughEveryWay) {
+  for (const Call call : {Call::kStridedBatch, Call::kTwoD, Call::kBatch}) {
+    Inject(call, CUDA_ERROR_OUT_OF_MEMORY);
+  }
+  EXPECT_OK(ReadRows(*Map()));
+  EXPECT_TRUE(RowsArrived());
+  EXPECT_EQ(counts().single_copies, 32);
+  EXPECT_OK(copier_->ipc().health());
+}
+
+TEST_F(GpuCopier, ACopyThatHangsOnTheStreamIsNotAnsweredWhileItCouldStillWrite) {
+  const auto memory = Map();
+  CudaIpc& ipc = copier_->ipc();
+  ipc.Tick(HangWatch::kLimit);  // Idle time does not count.
+  Pause pause;
+  auto hung = StartRead(*memory, 4);
+  ASSERT_TRUE(Eventually([] { return counts().batches == 1; }));
+  ipc.Tick(HangWatch::kLimit / 2);
+  EXPECT_OK(ipc.health());
+  ipc.Tick(HangWatch::kLimit / 2);
+  EXPECT_TRUE(Fails(ipc.health(), kFailed, "hangs"));
+  EXPECT_TRUE(Fails(StartRead(*memory, 4, kMiB).get(), kFailed, "hangs"));
+  EXPECT_TRUE(Fails(copier_->Map({Whole()}), kFailed, "hangs"));
+  EXPECT_TRUE(StaysPending(hung));
+  pause.End();
+  EXPECT_OK(hung.get());
+  EXPECT_OK(ipc.health());
+  EXPECT_EQ(counts().batches, 1);
+  EXPECT_OK(StartRead(*memory, 4, kMiB).get());
+}
+
+TEST_F(GpuCopier, CopiesBehindACallThatHangsFailAndNeverReachTheDriver) {
+  const auto memory = Map();
+  settings().QuirksOf(Call::kBatch).hangs = true;
+  auto hung = StartRead(*memory, 4);
+  EXPECT_TRUE(Eventually([] { return counts().hung_calls == 1; }));
+  auto behind = StartRead(*memory, 4, kMiB);
+  copier_->ipc().Tick(HangWatch::kLimit);
+  EXPECT_FALSE(StaysPending(behind));
+  EXPECT_TRUE(StaysPending(hung));
+  settings().QuirksOf(Call::kBatch).hangs = false;
+  EXPECT_TRUE(Fails(behind.get(), kFailed, "hangs"));
+  EXPECT_OK(hung.get());
+  EXPECT_OK(StartRead(*memory, 4).get());
+  EXPECT_EQ(counts().batches, 2);
+}
+
 TEST_F(GpuCopier, AGpuWithOtherAddressesForHostMemoryGetsNoBatch) {
   settings().host_addresses_differ = true;
   const auto memory = Map();
@@ -179,13 +236,16 @@ TEST_F(GpuCopier, AGpuWithOtherAddressesForHostMemoryGetsNoBatch) {
 TEST_F(GpuCopier, AFailedSubmissionIsAnsweredOnlyAfterWhatWasQueuedHasMoved) {
   const auto memory = Map();
   Inject(Call::kBatch, CUDA_ERROR_INVALID_VALUE, /*skip=*/1);
+  Inject(Call::kCopy, CUDA_ERROR_INVALID_VALUE);
   Pause pause;
   auto result = StartRead(*memory, 1500);
   EXPECT_TRUE(Eventually([] { return counts().batches == 1; }));
   EXPECT_TRUE(StaysPending(result));
   pause.End();
-  EXPECT_TRUE(Fails(result.get(), kFailed, "cuMemcpyBatchAsync: CUDA_ERROR_INVALID_VALUE"));
+  EXPECT_TRUE(Fails(result.get(), kFailed, "cuMemcpyDtoHAsync: CUDA_ERROR_INVALID_VALUE"));
+  // Single calls failed too, so the batch call was not to blame.
   EXPECT_OK(StartRead(*memory, 4).get());
+  EXPECT_EQ(counts().batches, 2);
 }
 
 TEST_F(GpuCopier, AFailedSingleCopyFailsItsBatch) {

@@ -1,4 +1,6 @@
 // The real daemon on other drivers, and on a GPU that stalls or fails.
+#include <nlohmann/json.hpp>
+
 #include "absl/strings/str_cat.h"
 #include "tests/cuda/descriptors/llama.h"
 #include "tests/cuda/support/child.h"
@@ -13,8 +15,10 @@ namespace {
 using testing::HasSubstr;
 
 struct Served {
-  explicit Served(std::vector<std::string> environment = {})
-      : daemon({.memory = "16MiB", .environment = std::move(environment)}) {}
+  explicit Served(std::vector<std::string> environment = {}, std::vector<std::string> flags = {})
+      : daemon(
+            {.memory = "16MiB", .flags = std::move(flags), .environment = std::move(environment)}) {
+  }
 
   bool Idle() const {
     const std::string status = Must(client.StatusJson());
@@ -95,6 +99,42 @@ TEST_F(GpuDaemon, OneOfEightRanksGetsEachBlockOfLlamaInOneCopyAndSeveralChunksIn
     EXPECT_EQ(counts().descriptors() - descriptors, blocks.size());
     EXPECT_EQ(counts().batches + counts().strided_batches - calls, 1);
   }
+}
+
+TEST_F(GpuDaemon, AForcedWayCopiesEveryByteAndNothingIsTimed) {
+  constexpr int64_t kBlocks = 2 * 8 * kBlocksPerChunk;
+  // The counts are those of plain entries, strided copies, single calls and strided batches.
+  using Counted = std::array<int64_t, 4>;
+  const auto counted = [] {
+    return Counted{counts().batched_copies.exchange(0), counts().strided_copies.exchange(0),
+                   counts().single_copies.exchange(0), counts().strided_batches.exchange(0)};
+  };
+  for (const auto& [way, expected] : {std::pair("batch", Counted{kBlocks * kLayers, 0, 0, 0}),
+                                      std::pair("strided-batch", Counted{0, kBlocks, 0, 2}),
+                                      std::pair("2d", Counted{0, kBlocks, 0, 0}),
+                                      std::pair("single", Counted{0, 0, kBlocks * kLayers, 0})}) {
+    const Served served({}, {"--gpu-copy", way});
+    Rank rank(cuda_, 0, Shape::PerLayer());
+    EXPECT_TRUE(rank.RoundTrip(served.cache, Must(rank.Register(served.cache)), 2, 8));
+    EXPECT_EQ(counted(), expected) << way;
+    nlohmann::json status = nlohmann::json::parse(Must(served.client.StatusJson()));
+    for (const int direction : {0, 1}) {
+      EXPECT_EQ(status["gpus"][0]["copies"][direction]["copied_bytes"][way], 8 * kChunkBytes);
+    }
+  }
+  EXPECT_EQ(counts().trial_calls, 0);
+}
+
+TEST_F(GpuDaemon, TheStatusShowsTheChoiceAndTheSpeeds) {
+  settings().QuirksOf(stand_in::Call::kStridedBatch).extra_row_nanoseconds = 5000;
+  settings().QuirksOf(stand_in::Call::kBatch).miscopies = true;
+  const Served served;
+  Rank rank(cuda_, 0, Shape::PerLayer());
+  EXPECT_TRUE(rank.RoundTrip(served.cache, Must(rank.Register(served.cache)), 2, 8));
+  EXPECT_THAT(Child({"kvloft", "status", "--address", served.daemon.address()}).ReadUntil('\0'),
+              testing::AllOf(
+                  HasSubstr("loads of 16 x 4 KiB: 2d at 18.2 GB/s (single 1.7, strided-batch 0.8)"),
+                  HasSubstr("stores: 1 MiB by 2d"), HasSubstr("no loads by batch: ")));
 }
 
 TEST_F(GpuDaemon, WithoutAUsableDriverItRefusesGpusAndServesHostMemory) {

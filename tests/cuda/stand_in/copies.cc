@@ -7,14 +7,12 @@
 namespace kvloft::stand_in {
 namespace {
 
-CUresult Submit(Copy copy, CUstream stream, std::atomic<int64_t>& count) {
+CUresult Submit(Copy copy, CUstream stream, Call call) {
   Entry entry;
   if (entry.error) return entry.error;
   if (const CUresult error = Locate(entry.context, copy)) return error;
   if (stream == nullptr) return Run(copy);
-  if (const CUresult error = Injected(Call::kCopy)) return error;
-  ++count;
-  return Enqueue(entry, stream, {std::move(copy)});
+  return Enqueue(entry, stream, call, {std::move(copy)});
 }
 
 std::byte* HostAddress(const void* host) {
@@ -73,12 +71,13 @@ CUresult Run(const Copy& copy) {
     return CUDA_ERROR_ILLEGAL_ADDRESS;
   }
   if (copy.untranslated) return CUDA_ERROR_ILLEGAL_ADDRESS;
-  if (settings().dry) return CUDA_SUCCESS;
+  if (settings().dry && !copy.allocation->for_trials) return CUDA_SUCCESS;
   for (uint64_t row = 0; row < copy.rows; ++row) {
     std::byte* host = copy.host + row * copy.host_pitch_bytes;
     std::byte* device = copy.allocation->bytes + (copy.device - copy.allocation->address) +
                         row * copy.device_pitch_bytes;
     std::memcpy(copy.to_device ? device : host, copy.to_device ? host : device, copy.width_bytes);
+    if (copy.miscopied && row + 1 == copy.rows) *(copy.to_device ? device : host) ^= std::byte{1};
   }
   return CUDA_SUCCESS;
 }
@@ -92,7 +91,6 @@ CUresult MemcpyBatchV12(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_
   if (stream == nullptr || !AttributesAreValid(attributes, firsts, attribute_count, count)) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  if (const CUresult error = Injected(Call::kBatch)) return error;
   std::vector<Copy> copies(count);
   for (size_t i = 0; i < count; ++i) {
     Copy& copy = copies[i];
@@ -106,9 +104,7 @@ CUresult MemcpyBatchV12(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_
     }
     copy.untranslated = copy.registration != nullptr && settings().host_addresses_differ;
   }
-  ++counts().batches;
-  counts().batched_copies += count;
-  return Enqueue(entry, stream, std::move(copies));
+  return Enqueue(entry, stream, Call::kBatch, std::move(copies));
 }
 
 CUresult Memcpy3DBatchV12(size_t count, CUDA_MEMCPY3D_BATCH_OP* entries, size_t* failed_index,
@@ -117,7 +113,6 @@ CUresult Memcpy3DBatchV12(size_t count, CUDA_MEMCPY3D_BATCH_OP* entries, size_t*
   *failed_index = SIZE_MAX;
   if (entry.error) return entry.error;
   if (stream == nullptr || flags != 0 || count == 0) return CUDA_ERROR_INVALID_VALUE;
-  if (const CUresult error = Injected(Call::kStridedBatch)) return error;
   std::vector<Copy> copies(count);
   for (size_t i = 0; i < count; ++i) {
     Copy& copy = copies[i];
@@ -129,9 +124,7 @@ CUresult Memcpy3DBatchV12(size_t count, CUDA_MEMCPY3D_BATCH_OP* entries, size_t*
     }
     copy.untranslated = copy.registration != nullptr && settings().host_addresses_differ;
   }
-  ++counts().strided_batches;
-  counts().strided_copies += count;
-  return Enqueue(entry, stream, std::move(copies));
+  return Enqueue(entry, stream, Call::kStridedBatch, std::move(copies));
 }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): cuda.h has its own style.
@@ -139,11 +132,11 @@ extern "C" {
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr device, const void* host, size_t size_bytes,
                            CUstream stream) {
-  return Submit({true, device, HostAddress(host), size_bytes}, stream, counts().single_copies);
+  return Submit({true, device, HostAddress(host), size_bytes}, stream, Call::kCopy);
 }
 
 CUresult cuMemcpyDtoHAsync(void* host, CUdeviceptr device, size_t size_bytes, CUstream stream) {
-  return Submit({false, device, HostAddress(host), size_bytes}, stream, counts().single_copies);
+  return Submit({false, device, HostAddress(host), size_bytes}, stream, Call::kCopy);
 }
 
 CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* rows, CUstream stream) {
@@ -161,7 +154,7 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* rows, CUstream stream) {
             .device_pitch_bytes = to_device ? rows->dstPitch : rows->srcPitch,
             .host_pitch_bytes = to_device ? rows->srcPitch : rows->dstPitch};
   if (!PitchesAreValid(copy)) return CUDA_ERROR_INVALID_VALUE;
-  return Submit(std::move(copy), stream, counts().strided_copies);
+  return Submit(std::move(copy), stream, Call::kTwoD);
 }
 
 CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count,

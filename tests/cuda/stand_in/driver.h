@@ -57,6 +57,7 @@ struct Allocation {
   // Set for a mapping by cuMemMap, which no context owns: `context` is then that of its GPU.
   std::shared_ptr<Physical> physical;
   bool accessible = true;
+  bool for_trials = false;
 };
 
 struct Registration {
@@ -79,6 +80,7 @@ struct Copy {
   std::shared_ptr<Registration> registration;  // Null for pageable memory.
   std::vector<std::byte> staged;               // A pageable source, as it was during the call.
   bool untranslated = false;                   // The GPU does not know the host's address.
+  bool miscopied = false;
 };
 
 }  // namespace kvloft::stand_in
@@ -88,6 +90,7 @@ struct CUstream_st {
   std::deque<std::vector<kvloft::stand_in::Copy>> work;
   uint64_t submitted = 0;
   uint64_t finished = 0;
+  double nanoseconds = 0;  // What the model charges for all that was submitted.
   bool closing = false;
   std::thread thread;
 };
@@ -97,6 +100,7 @@ struct CUevent_st {
   unsigned flags = 0;
   std::shared_ptr<CUstream_st> stream;  // Null if there is nothing to wait for.
   uint64_t position = 0;
+  double nanoseconds = 0;
 };
 
 namespace kvloft::stand_in {
@@ -150,8 +154,13 @@ UniqueFd HoldCharge(uint32_t charge);
 CUresult Locate(CUcontext context, Copy& copy);
 void ReleaseMemoryOf(CUcontext context);
 CUresult Run(const Copy& copy);
-// Returns at once, unless pageable memory is to be written.
-CUresult Enqueue(Entry& entry, CUstream handle, std::vector<Copy> copies);
+// Whether the test's failures, pauses and faults apply to `copy`.
+inline bool IsSteered(const Copy& copy) {
+  return !copy.allocation->for_trials || settings().trials_too;
+}
+// Ends a `call` whose copies have been located. It returns at once, unless it is made to hang or
+// pageable memory is to be written.
+CUresult Enqueue(Entry& entry, CUstream handle, Call call, std::vector<Copy> copies);
 
 // cuMemcpyBatchAsync and cuMemcpy3DBatchAsync as CUDA 12.8 has them.
 CUresult MemcpyBatchV12(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count,

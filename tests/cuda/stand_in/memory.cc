@@ -167,12 +167,15 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size_bytes) {
   const Entry entry;
   if (entry.error) return entry.error;
   if (size_bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+  if (const CUresult error = Injected(Call::kAllocate)) return error;
   if (size_bytes > FreeBytes(entry.context->gpu)) return CUDA_ERROR_OUT_OF_MEMORY;
   UniqueFd file(memfd_create("cuda-stand-in", MFD_CLOEXEC));
   if (ftruncate(file.get(), size_bytes) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
   const uint32_t charge = Charge(entry.context->gpu, size_bytes);
-  const Allocation* allocation = Map(entry.context, std::move(file), size_bytes, charge);
+  Allocation* allocation = Map(entry.context, std::move(file), size_bytes, charge);
   if (allocation == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
+  allocation->for_trials = std::ranges::any_of(
+      entry.driver.allocations, [](const auto& other) { return !IsFromMemAlloc(*other.second); });
   *address = allocation->address;
   return CUDA_SUCCESS;
 }

@@ -54,6 +54,7 @@ const std::array kFunctions = {
     KVLOFT_FUNCTION(cuEventCreate, 2000),
     KVLOFT_FUNCTION(cuEventRecord, 2000),
     KVLOFT_FUNCTION(cuEventSynchronize, 2000),
+    KVLOFT_FUNCTION(cuEventElapsedTime, 2000),
     KVLOFT_FUNCTION(cuEventDestroy, 4000),
     KVLOFT_FUNCTION(cuMemcpyHtoDAsync, 3020),
     KVLOFT_FUNCTION(cuMemcpyDtoHAsync, 3020),

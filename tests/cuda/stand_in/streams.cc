@@ -12,13 +12,14 @@ constexpr std::chrono::milliseconds kLag(1);
 
 void RunNext(CUstream_st& stream) {
   CUresult& sticky = stream.context->sticky;
-  if (!sticky) sticky = static_cast<CUresult>(settings().fault.exchange(CUDA_SUCCESS));
+  if (!sticky && IsSteered(stream.work.front().front())) {
+    sticky = static_cast<CUresult>(settings().fault.exchange(CUDA_SUCCESS));
+  }
   // A batch promises no order.
   for (const Copy& copy : std::views::reverse(stream.work.front())) {
     if (!sticky) sticky = Run(copy);
-    if (!sticky) counts().copied_bytes += copy.rows * copy.width_bytes;
-    if (!sticky && copy.to_device && settings().corrupt) {
-      copy.allocation->bytes[copy.device - copy.allocation->address] ^= std::byte{1};
+    if (!sticky && !copy.allocation->for_trials) {
+      counts().copied_bytes += copy.rows * copy.width_bytes;
     }
   }
   stream.work.pop_front();
@@ -31,10 +32,13 @@ void Serve(CUstream_st& stream) {
   while (true) {
     driver.changed.wait(lock, [&] { return stream.closing || !stream.work.empty(); });
     if (stream.work.empty()) return;
+    const bool steered = IsSteered(stream.work.front().front());
     lock.unlock();
-    std::this_thread::sleep_for(kLag);
+    if (steered) std::this_thread::sleep_for(kLag);
     lock.lock();
-    for (size_t due = stream.work.size(); due > 0 && !settings().paused; --due) RunNext(stream);
+    for (size_t due = stream.work.size(); due > 0 && !(steered && settings().paused); --due) {
+      RunNext(stream);
+    }
     driver.changed.notify_all();
   }
 }
@@ -55,13 +59,51 @@ bool Known(const Entry& entry, CUevent event) {
   return entry.driver.events.contains(event) && event->context == entry.context;
 }
 
+void HangIfAsked(Entry& entry, const Quirks& quirks) {
+  if (!quirks.hangs) return;
+  ++counts().hung_calls;
+  entry.lock.unlock();
+  while (quirks.hangs) std::this_thread::sleep_for(kLag);
+  entry.lock.lock();
+}
+
+void Count(Call call, const std::vector<Copy>& copies) {
+  if (copies.front().allocation->for_trials) {
+    ++counts().trial_calls;
+  } else if (call == Call::kBatch) {
+    ++counts().batches;
+    counts().batched_copies += copies.size();
+  } else if (call == Call::kCopy) {
+    ++counts().single_copies;
+  } else {
+    if (call == Call::kStridedBatch) ++counts().strided_batches;
+    counts().strided_copies += copies.size();
+  }
+}
+
+double CostOf(const Copy& copy, const Quirks& quirks) {
+  const double row_nanoseconds =
+      static_cast<double>(copy.width_bytes) / kBytesPerNanosecond + quirks.extra_row_nanoseconds;
+  return kDescriptorNanoseconds + static_cast<double>(copy.rows) * row_nanoseconds;
+}
+
 }  // namespace
 
-CUresult Enqueue(Entry& entry, CUstream handle, std::vector<Copy> copies) {
+CUresult Enqueue(Entry& entry, CUstream handle, Call call, std::vector<Copy> copies) {
   const auto stream = Find(entry, handle);
   if (stream == nullptr) return CUDA_ERROR_INVALID_HANDLE;
+  const Quirks& quirks = settings().QuirksOf(call);
+  if (IsSteered(copies.front())) {
+    HangIfAsked(entry, quirks);
+    if (const CUresult error = Injected(call)) return error;
+  }
+  Count(call, copies);
+  stream->nanoseconds += kCallNanoseconds;
   bool synchronous = false;
   for (Copy& copy : copies) {
+    stream->nanoseconds += CostOf(copy, quirks);
+    copy.miscopied =
+        quirks.miscopies || (settings().corrupt && copy.to_device && !copy.allocation->for_trials);
     if (copy.registration != nullptr) continue;
     ++counts().pageable_copies;
     if (copy.to_device) {
@@ -133,6 +175,21 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
   }
   event->stream = stream;
   event->position = stream == nullptr ? 0 : stream->submitted;
+  event->nanoseconds = stream == nullptr ? 0 : stream->nanoseconds;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventElapsedTime(float* milliseconds, CUevent began, CUevent ended) {
+  const Entry entry;
+  if (entry.error) return entry.error;
+  for (CUevent event : {began, ended}) {
+    if (!Known(entry, event) || event->stream == nullptr ||
+        (event->flags & CU_EVENT_DISABLE_TIMING) != 0) {
+      return CUDA_ERROR_INVALID_HANDLE;
+    }
+    if (event->stream->finished < event->position) return CUDA_ERROR_NOT_READY;
+  }
+  *milliseconds = static_cast<float>((ended->nanoseconds - began->nanoseconds) / 1e6);
   return CUDA_SUCCESS;
 }
 

@@ -42,6 +42,8 @@ class Copier {
     return ipc_.Map(regions);
   }
 
+  CudaIpc& ipc() { return ipc_; }
+
   // There is ordinary memory for 1 MiB on either side of the pool.
   std::byte* pool(int64_t offset_bytes = 0) const { return memory_.data() + kMiB + offset_bytes; }
   std::string Read(int64_t offset_bytes, uint64_t size_bytes) const {

@@ -50,14 +50,16 @@ class DescriptorRequest(_message.Message):
     def __init__(self, open_fence: _Optional[_Union[DescriptorRequest.OpenFence, _Mapping]] = ..., register_memory: _Optional[_Union[RegisterMemoryRequest, _Mapping]] = ..., more_descriptors: _Optional[int] = ..., token: _Optional[str] = ...) -> None: ...
 
 class DescriptorResponse(_message.Message):
-    __slots__ = ["code", "memory", "message"]
+    __slots__ = ["code", "memory", "message", "slow_copy_bytes_per_second"]
     CODE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    SLOW_COPY_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     code: int
     memory: int
     message: str
-    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., memory: _Optional[int] = ...) -> None: ...
+    slow_copy_bytes_per_second: float
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., memory: _Optional[int] = ..., slow_copy_bytes_per_second: _Optional[float] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = []
@@ -141,7 +143,7 @@ class Layout(_message.Message):
     def __init__(self, blocks_per_chunk: _Optional[int] = ..., block_count: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ["attachment", "chunks_after", "chunks_before", "fence", "groups", "lease", "memory", "progress_timeout_ms", "start"]
+    __slots__ = ["attachment", "chunks_after", "chunks_before", "fence", "groups", "lease", "memory", "progress_timeout_ms", "retries_failed_copy", "start"]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_AFTER_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_BEFORE_FIELD_NUMBER: _ClassVar[int]
@@ -150,6 +152,7 @@ class LoadRequest(_message.Message):
     LEASE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    RETRIES_FAILED_COPY_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     attachment: bytes
     chunks_after: int
@@ -159,8 +162,9 @@ class LoadRequest(_message.Message):
     lease: bytes
     memory: int
     progress_timeout_ms: int
+    retries_failed_copy: bool
     start: int
-    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., lease: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., chunks_before: _Optional[int] = ..., chunks_after: _Optional[int] = ..., progress_timeout_ms: _Optional[int] = ...) -> None: ...
+    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., lease: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., chunks_before: _Optional[int] = ..., chunks_after: _Optional[int] = ..., progress_timeout_ms: _Optional[int] = ..., retries_failed_copy: bool = ...) -> None: ...
 
 class LoadResponse(_message.Message):
     __slots__ = ["count", "reason"]
@@ -365,10 +369,12 @@ class RegisterMemoryRequest(_message.Message):
     def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., allocation_bytes: _Optional[_Iterable[int]] = ..., staging_reason: _Optional[str] = ...) -> None: ...
 
 class RegisterMemoryResponse(_message.Message):
-    __slots__ = ["memory"]
+    __slots__ = ["memory", "slow_copy_bytes_per_second"]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
+    SLOW_COPY_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     memory: int
-    def __init__(self, memory: _Optional[int] = ...) -> None: ...
+    slow_copy_bytes_per_second: float
+    def __init__(self, memory: _Optional[int] = ..., slow_copy_bytes_per_second: _Optional[float] = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
     __slots__ = ["lease"]
