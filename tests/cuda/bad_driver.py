@@ -1,4 +1,4 @@
-"""The Python client with torch, over a driver that is slow, fails or hangs. It needs the stand-in."""
+"""The Python client with torch, over a stand-in driver that is slow, fails or hangs."""
 
 import contextlib
 import json

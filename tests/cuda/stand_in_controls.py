@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import tempfile
 
 BATCH, STRIDED_BATCH, SINGLE, TWO_D = 3, 4, 2, 7  # Values of `Call`.
 COPY_CALLS = (BATCH, STRIDED_BATCH, SINGLE, TWO_D)
@@ -40,7 +41,8 @@ class Settings(ctypes.Structure):
 
 def share_settings() -> Settings:
     """Call it before the driver is loaded. The settings apply to child processes too."""
-    fd = os.memfd_create("controls")
+    with tempfile.TemporaryFile() as file:
+        fd = os.dup(file.fileno())
     os.ftruncate(fd, mmap.PAGESIZE)
     os.environ["CUDA_STAND_IN_CONTROLS"] = f"/proc/{os.getpid()}/fd/{fd}"
     return Settings.from_buffer(mmap.mmap(fd, mmap.PAGESIZE))

@@ -93,20 +93,20 @@ void LogListening(const RpcServer& server, const AccessOptions& access,
   }
 }
 
-// Serves clients until a stop signal arrives.
-absl::Status Listen(Cache& cache, ThreadPool& workers, RpcOptions options, HttpEndpoint* metrics,
-                    const StopSignal& stop) {
+// Serves clients until a stop signal arrives, and returns the server, which is still up.
+absl::StatusOr<std::unique_ptr<RpcServer>> Listen(Cache& cache, ThreadPool& workers,
+                                                  RpcOptions options, HttpEndpoint* metrics,
+                                                  const StopSignal& stop) {
   options.status_json = [cuda = options.cuda](const CacheStats& stats) {
     return StatusJson(stats, cuda->Stats());
   };
-  const absl::StatusOr<std::unique_ptr<RpcServer>> server =
-      RpcServer::Start(cache, workers, options);
+  absl::StatusOr<std::unique_ptr<RpcServer>> server = RpcServer::Start(cache, workers, options);
   if (!server.ok()) return WithContext("listen", server.status());
   if (metrics != nullptr) metrics->SetReady([&cache] { return cache.Stats(); });
   LogListening(**server, options.access, metrics);
   stop.Wait();
   if (metrics != nullptr) metrics->SetNotReady();
-  return absl::OkStatus();
+  return server;
 }
 
 void DrainForAWhile(Cache& cache, const Clock& clock, StopSignal& stop) {
@@ -157,20 +157,27 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
   });
 
   absl::Status served = TryTiers(config, cache);
+  std::unique_ptr<RpcServer> server;
   if (served.ok()) {
-    served = Listen(cache, workers,
-                    {.addresses = config.listen,
-                     .access = config.access,
-                     .keyring = &keyring,
-                     .cuda = &cuda,
-                     .message_bytes = memory_plan.message_bytes()},
-                    metrics, stop);
+    auto stopping = Listen(cache, workers,
+                           {.addresses = config.listen,
+                            .access = config.access,
+                            .keyring = &keyring,
+                            .cuda = &cuda,
+                            .message_bytes = memory_plan.message_bytes()},
+                           metrics, stop);
+    served = stopping.status();
+    if (stopping.ok()) server = *std::move(stopping);
   }
+  cache.Stop();
+  // The server would wait for the answer to a copy that hangs, so it is then left to the exit.
+  const bool gpu_hangs = !cuda.WaitForCopies();
+  if (!gpu_hangs) server.reset();
   DrainForAWhile(cache, clock, stop);
   LogThatThePoolStays(*pool);
-  // The destructors would wait for the busy tier. Skipping them is safe, since every tier survives
-  // a kill.
-  if (cache.TierIsBusy()) std::_Exit(ExitStatus(served));
+  // The destructors would wait for the busy tier or the GPU. Skipping them is safe, since every
+  // tier survives a kill.
+  if (gpu_hangs || cache.TierIsBusy()) std::_Exit(ExitStatus(served));
   return served;
 }
 

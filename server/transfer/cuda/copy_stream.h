@@ -53,6 +53,8 @@ class CopyStream {
   void Tick(absl::Duration elapsed);
   // Returns an error while a copy hangs.
   absl::Status health() const { return watch_.health(); }
+  // Works like CudaIpc::WaitForCopies.
+  bool WaitForCopies() const { return watch_.WaitUntilIdle(); }
 
   Direction direction() const { return direction_; }
   CopyChoices choices() const;

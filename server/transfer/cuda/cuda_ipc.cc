@@ -87,7 +87,7 @@ class CudaIpc::Gpus {
         sockets_(std::move(sockets)),
         forced_(forced) {}
   ~Gpus() {
-    for (Gpu* gpu : All()) gpu->WaitUntilIdle();
+    for (Gpu* gpu : All()) gpu->JoinTrials();
   }
 
   absl::StatusOr<Gpu*> Get(const GpuUuid& uuid) {
@@ -180,6 +180,10 @@ absl::Status CudaIpc::health() const {
   absl::Status status;
   for (const Gpu* gpu : gpus_->All()) status.Update(gpu->health());
   return status;
+}
+
+bool CudaIpc::WaitForCopies() const {
+  return std::ranges::all_of(gpus_->All(), &Gpu::WaitForCopies);
 }
 
 std::vector<GpuStats> CudaIpc::Stats() const {

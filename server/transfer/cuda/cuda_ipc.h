@@ -80,6 +80,10 @@ class CudaIpc {
   // Describes each GPU that is served, in the order of their UUIDs.
   std::vector<GpuStats> Stats() const;
 
+  // Blocks until the copies in flight have ended. Returns false as soon as one hangs, which takes
+  // calls to Tick on another thread.
+  bool WaitForCopies() const;
+
  private:
   class Gpus;
   const std::unique_ptr<Gpus> gpus_;

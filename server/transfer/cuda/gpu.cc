@@ -120,6 +120,11 @@ absl::Status Gpu::health() const {
   return status;
 }
 
+bool Gpu::WaitForCopies() const {
+  return !serving_ ||
+         (trial_watch_.WaitUntilIdle() && loads_->WaitForCopies() && stores_->WaitForCopies());
+}
+
 std::optional<GpuStats> Gpu::stats() const {
   if (!serving_) return std::nullopt;
   GpuStats stats{.uuid = FormatGpuUuid(device_.uuid),

@@ -43,12 +43,13 @@ class Gpu {
                                                     const VmmAllocations& allocations);
 
   // Waits for trials, which use the pool and may outlast the registration that asked for them.
-  void WaitUntilIdle() { mapper_.WaitUntilIdle(); }
+  void JoinTrials() { mapper_.WaitUntilIdle(); }
 
   // These work like those of CudaIpc. There are no statistics before the first successful Map.
   void Tick(absl::Duration elapsed);
   absl::Status health() const;
   std::optional<GpuStats> stats() const;
+  bool WaitForCopies() const;
 
  private:
   class Memory;

@@ -1,6 +1,7 @@
 #include "server/transfer/cuda/hang_watch.h"
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "common/log.h"
 
 namespace kvloft {
@@ -26,6 +27,13 @@ void HangWatch::Tick(absl::Duration elapsed) {
     waited_ += elapsed;
   }
   if (const absl::Status status = health(); !status.ok()) LogError(status.message());
+}
+
+bool HangWatch::WaitUntilIdle() const {
+  for (;; absl::SleepFor(absl::Milliseconds(1))) {
+    MutexLock lock(mutex_);
+    if (running_ == 0 || waited_ >= kLimit) return running_ == 0;
+  }
 }
 
 absl::Status HangWatch::health() const {

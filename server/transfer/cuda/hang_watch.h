@@ -31,6 +31,8 @@ class HangWatch {
   void Tick(absl::Duration elapsed);
   // Returns an error from kLimit without progress until the next progress.
   absl::Status health() const;
+  // Blocks until no work is running, and returns false at once if some hangs.
+  bool WaitUntilIdle() const;
 
  private:
   void Advance(int ended);

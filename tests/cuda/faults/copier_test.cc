@@ -29,18 +29,18 @@ class GpuCopier : public StandInTest {
   CudaIpcRegion Whole() const { return Copier::Region(engine_, cuda_.devices[0], 0, kSizeBytes); }
   std::shared_ptr<EngineMemory> Map() { return Must(copier_->Map({Whole()})); }
 
-  // Reads the engine's last `count` KiB into the pool, in reverse order so that they form no rows.
+  // Reads the engine's first `count` KiB into the pool, in reverse order so that they form no rows.
   std::future<absl::Status> StartRead(EngineMemory& memory, uint64_t count, int64_t at = 0) {
     std::vector<CopyRange> ranges;
     for (uint64_t i = 0; i < count; ++i) {
-      ranges.push_back({0, kSizeBytes - (i + 1) * kKiB, copier_->pool(at + i * kKiB), kKiB});
+      ranges.push_back({0, (count - 1 - i) * kKiB, copier_->pool(at + i * kKiB), kKiB});
     }
     return Copier::Start(memory, Direction::kFromEngine, ranges);
   }
   bool Arrived(uint64_t count, int64_t at = 0) const {
     static const std::string engine = Pattern(kEngineSeed, kSizeBytes);
     std::string expected;
-    for (uint64_t i = 0; i < count; ++i) expected.append(engine, kSizeBytes - (i + 1) * kKiB, kKiB);
+    for (uint64_t i = 0; i < count; ++i) expected.append(engine, (count - 1 - i) * kKiB, kKiB);
     return copier_->Read(at, count * kKiB) == expected;
   }
   // Reads the engine's first 32 KiB into the pool, as rows.
@@ -150,7 +150,7 @@ TEST_F(GpuCopier, AGpuThatRefusesBatchesIsServedRangeByRange) {
   Inject(Call::kBatch, CUDA_ERROR_NOT_SUPPORTED);
   const auto memory = Map();
   EXPECT_OK(StartRead(*memory, 1500).get());
-  EXPECT_OK(StartRead(*memory, 5).get());
+  EXPECT_OK(StartRead(*memory, 5, 2 * kMiB).get());
   EXPECT_TRUE(Arrived(1500));
   EXPECT_EQ(counts().single_copies, 1505);
 }
@@ -215,7 +215,7 @@ TEST_F(GpuCopier, CopiesBehindACallThatHangsFailAndNeverReachTheDriver) {
   EXPECT_TRUE(Eventually([] { return counts().hung_calls == 1; }));
   auto behind = StartRead(*memory, 4, kMiB);
   copier_->ipc().Tick(HangWatch::kLimit);
-  EXPECT_FALSE(StaysPending(behind));
+  EXPECT_EQ(behind.wait_for(std::chrono::seconds(0)), std::future_status::ready);
   EXPECT_TRUE(StaysPending(hung));
   settings().QuirksOf(Call::kBatch).hangs = false;
   EXPECT_TRUE(Fails(behind.get(), kFailed, "hangs"));

@@ -236,7 +236,9 @@ TEST_F(RegisteredRank, ADeletedPoolMovesToNewFilesOnlyOnceTheGpuHasLetGoOfItsPag
   ASSERT_TRUE(status_has("copies do not end"));
   pause.End();
   EXPECT_EQ(Must(load.Wait()), 4);
-  ASSERT_TRUE(status_has(R"("healthy":true)"));
+  ASSERT_TRUE(Eventually([&] {
+    return nlohmann::json::parse(Must(served_.client.StatusJson()))["tiers"][0]["healthy"] == true;
+  }));
   EXPECT_TRUE(rank_.RoundTrip(served_.cache, memory_, 3, 4));
   EXPECT_EQ(counts().pinned_bytes, 16 * kMiB);
   EXPECT_EQ(counts().pageable_copies, 0);
