@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from kvloft.vllm._groups import EngineGroup, Need
-from kvloft.vllm._messages import BlockIds, NamespaceSpec
+from kvloft.vllm._messages import BlockIds, SetUp
 
 BlockTables = Sequence[Sequence[int]]
 """For each of vLLM's groups, stored or not, a request's block ids from its first token on."""
@@ -15,14 +15,26 @@ CommittedState = tuple[int, int, int]
 
 _NULL_BLOCK = 0  # vLLM puts it in place of a block that it has freed, or never needed.
 
+# A chat template may rewrite this many of a prompt's last tokens in the next turn.
+UNSETTLED_TOKENS = 16
+# A second point to resume from, one chunk before the prompt's last, also serves prompts that differ
+# a little earlier. It is stored if it adds at most this share to the prompt's bytes, or this many.
+_SPARE_SHARE = 0.08
+_SPARE_BYTES = 4 << 20
+
 
 class ChunkBlocks:
     def __init__(
-        self, groups: Sequence[EngineGroup], spec: NamespaceSpec, checkpoint_tokens: int | None
+        self, groups: Sequence[EngineGroup], set_up: SetUp, checkpoint_tokens: int | None
     ) -> None:
         """`checkpoint_tokens` is vLLM's retention interval: None keeps every window, 0 the last."""
         self._groups = groups
+        spec = self._spec = set_up.spec
         self.chunk_tokens = spec.chunk_tokens
+        self._counts = {
+            group.index: layout.blocks_per_chunk
+            for group, layout in zip(groups, set_up.layouts[0], strict=True)
+        }
         self._windows = [group.window_chunks for group in spec.groups]
         # Without full attention, nothing would show where prompts fork.
         self._checkpoint_tokens = checkpoint_tokens if 0 in self._windows else None
@@ -45,11 +57,20 @@ class ChunkBlocks:
         ]
 
     def to_store(
-        self, tables: BlockTables, chunks: range, prompt_chunks: int, fork_tokens: int
+        self,
+        tables: BlockTables,
+        chunks: range,
+        prompt_chunks: int,
+        settled_chunks: int,
+        fork_tokens: int,
     ) -> BlockIds:
-        """The attention blocks to store. Windows are stored only where a request may resume."""
-        # A repeated prompt stops a chunk short, and a chat template may rewrite the last tokens.
-        ends = {prompt_chunks, prompt_chunks - 1, fork_tokens // self.chunk_tokens}
+        """The attention blocks to store. Windows are stored only where a request may resume.
+
+        `settled_chunks` is the prompt's count of chunks without its last `UNSETTLED_TOKENS`.
+        """
+        ends = {prompt_chunks, fork_tokens // self.chunk_tokens}
+        if settled_chunks < prompt_chunks or self._is_spare_point_cheap(prompt_chunks):
+            ends.add(prompt_chunks - 1)
         if step := self._checkpoint_tokens:
             last_tokens = prompt_chunks * self.chunk_tokens
             ends.update(tokens // self.chunk_tokens for tokens in range(step, last_tokens, step))
@@ -63,6 +84,15 @@ class ChunkBlocks:
                 wanted.update(range(prompt_chunks, chunks.stop))  # The answer's end is unknown.
             blocks.append(self._of_chunks(tables, group, chunks, wanted))
         return blocks
+
+    def _is_spare_point_cheap(self, prompt_chunks: int) -> bool:
+        hit_bytes = spare_bytes = 0
+        for group, stored in zip(self._groups, self._spec.groups, strict=True):
+            window = stored.window_chunks
+            hit_bytes += stored.chunk_bytes * min(window or prompt_chunks, prompt_chunks)
+            if group.need is Need.WINDOW:
+                spare_bytes += stored.chunk_bytes
+        return spare_bytes <= max(_SPARE_SHARE * hit_bytes, _SPARE_BYTES)
 
     def to_resume_from(self, tables: BlockTables, computed_tokens: int) -> tuple[int, BlockIds]:
         """The windows and states at the last boundary of a step, and their first chunk."""
@@ -110,9 +140,9 @@ class ChunkBlocks:
         ]
 
     def _indexes(self, group: EngineGroup, chunk: int) -> range:
-        count = self.chunk_tokens // group.block_tokens
-        end = (chunk + 1) * count
-        return range(end - 1 if group.need is Need.STATE else end - count, end)
+        """The places in a block table of a chunk's blocks: all, or the last that a hit needs."""
+        end = (chunk + 1) * self.chunk_tokens // group.block_tokens
+        return range(end - self._counts[group.index], end)
 
 
 def _block(table: Sequence[int], index: int) -> int | None:

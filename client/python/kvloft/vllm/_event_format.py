@@ -10,7 +10,7 @@ from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core import kv_cache_utils, single_type_kv_cache_manager
 
-from kvloft.vllm._groups import engine_groups
+from kvloft.vllm._groups import engine_groups, needed_blocks
 
 # These sizes were measured, and include the ledger's own records.
 _CHUNK_OVERHEAD_BYTES = 640
@@ -43,9 +43,10 @@ class Description:
 
 class EventFormat:
     def __init__(self, vllm_config: Any, kv_cache_config: Any) -> None:
+        self._stored = engine_groups(kv_cache_config)
         self._groups = [  # As the daemon numbers them.
             _group(group.index, kv_cache_config.kv_cache_groups[group.index])
-            for group in engine_groups(kv_cache_config)
+            for group in self._stored
         ]
         _, self._hash_tokens = kv_cache_utils.resolve_kv_cache_block_sizes(
             kv_cache_config, vllm_config
@@ -93,8 +94,9 @@ class EventFormat:
     def stored(self, chunk: Description, group_index: int, medium: str) -> Any:
         group = self._groups[group_index]
         size = group.block_size
-        parent, hashes = self._hashes(chunk, group)
+        parent, hashes = self._hashes(chunk, group_index)
         end = len(chunk.tokens) - self._lookahead
+        start = end - len(hashes) * size
         lora_id, lora_name = chunk.lora or (None, None)
         event = BlockStored(
             block_hashes=hashes,
@@ -110,32 +112,36 @@ class EventFormat:
             **_locality(medium),
         )
         if group.kind != "mamba":
-            event.token_ids = chunk.tokens[:end].tolist()
-            event.extra_keys = chunk.extra_keys[size] if chunk.extra_keys else [None] * len(hashes)
+            event.token_ids = chunk.tokens[start:end].tolist()
+            event.extra_keys = (
+                chunk.extra_keys[size][start // size :]
+                if chunk.extra_keys
+                else [None] * len(hashes)
+            )
             if self._lookahead:
                 event.lookahead_token_ids = [
                     chunk.tokens[at : at + self._lookahead].tolist()
-                    for at in range(size, end + 1, size)
+                    for at in range(start + size, end + 1, size)
                 ]
         return event
 
     def removed(self, chunk: Description, group_index: int, medium: str) -> Any:
         group = self._groups[group_index]
-        _, hashes = self._hashes(chunk, group)
+        _, hashes = self._hashes(chunk, group_index)
         return BlockRemoved(
             block_hashes=hashes, medium=medium, group_idx=group.id, **_locality(medium)
         )
 
-    def _hashes(self, chunk: Description, group: _Group) -> tuple[Any, list[Any]]:
-        """Returns the parent's hash and each block's, which is that of its last hash block."""
-        width = len(chunk.hashes) * self._hash_tokens // (len(chunk.tokens) - self._lookahead)
+    def _hashes(self, chunk: Description, group_index: int) -> tuple[Any, list[Any]]:
+        """Returns the parent's hash and each stored block's, which is its last hash block's."""
+        group, tokens = self._groups[group_index], len(chunk.tokens) - self._lookahead
+        width = len(chunk.hashes) * self._hash_tokens // tokens
         step = width * group.block_size // self._hash_tokens
         chain = [chunk.parent_hash]
         chain += (
             chunk.hashes[end - width : end] for end in range(step, len(chunk.hashes) + 1, step)
         )
-        if group.kind == "mamba":
-            chain = chain[-2:]  # The state is that after the last block, and resumes nowhere else.
+        chain = chain[-1 - needed_blocks(self._stored, tokens)[group_index] :]
         parent, *hashes = (raw and kv_cache_utils.maybe_convert_block_hash(raw) for raw in chain)
         return parent, hashes
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import kvloft
 from kvloft._namespace import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
 from kvloft._weights import digest
-from kvloft.vllm._groups import EngineGroup, Need
+from kvloft.vllm._groups import EngineGroup, Need, needed_blocks
 from kvloft.vllm._messages import LayerShare, NamespaceSpec, RankMemory, Run, SetUp
 
 # Smaller chunks cost more keys and smaller reads; larger ones lose more of a prompt's end.
@@ -37,14 +37,17 @@ def set_up(
         for index in range(len(groups))
     ]
     chunk_tokens = _chunk_tokens(groups, parts, chunk_tokens)
-    counts = [blocks_per_chunk(group, chunk_tokens) for group in groups]
+    counts = _blocks_per_chunk(groups, parts, chunk_tokens)
     described = [(part.description, count) for part, count in zip(parts, counts, strict=True)]
     encodings = sorted({encoding for part in parts for encoding in part.encodings})
     spec = NamespaceSpec(
         name,
         fingerprint | {"encoding": "; ".join(encodings), "layout": digest(described)},
         chunk_tokens,
-        [_group(group, part, chunk_tokens) for group, part in zip(groups, parts, strict=True)],
+        [
+            _group(group, part.size_bytes * count, chunk_tokens)
+            for group, part, count in zip(groups, parts, counts, strict=True)
+        ],
     )
     layouts = [
         [
@@ -58,24 +61,18 @@ def set_up(
     return SetUp(spec, layouts)
 
 
-def blocks_per_chunk(group: EngineGroup, chunk_tokens: int) -> int:
-    """A recurrent state needs only the chunk's last block."""
-    return 1 if group.need is Need.STATE else chunk_tokens // group.block_tokens
-
-
 class _Part:
     """One block of one group, over all ranks."""
 
     def __init__(self, shares: list[list[LayerShare]], heads_first: bool) -> None:
-        layers = {layer.name: layer.encoding for share in shares for layer in share}
+        layers = {layer.name: layer.encoding for layer in _as_placed(shares)}
         self.encodings = set(layers.values())
         self._shares = shares
         self._numbers = {name: number for number, name in enumerate(layers)}
-        # The order follows the engine's own, so that a rank's runs merge into few copies.
         self._shards_first = heads_first or not any(" heads " in each for each in self.encodings)
 
         sizes: dict[_RunId, int] = {}
-        self._holders: dict[_RunId, list[int]] = {}
+        holders: dict[_RunId, list[int]] = {}
         for rank, share in enumerate(shares):
             for layer in share:
                 for run in layer.runs:
@@ -86,7 +83,8 @@ class _Part:
                             f"kvloft needs the ranks to keep {layer.name} alike, but one has "
                             f"{layer.encoding} and another {layers[layer.name]}"
                         )
-                    self._holders.setdefault(run_id, []).append(rank)
+                    holders.setdefault(run_id, []).append(rank)
+        self._writers = _writers(sizes, holders)
         self._offsets: dict[_RunId, int] = {}
         self.size_bytes = 0
         for run_id in sorted(sizes):
@@ -108,17 +106,45 @@ class _Part:
 
     def _piece(self, rank: int, layer: LayerShare, run: Run) -> kvloft.Piece:
         run_id = self._id(layer, run)
-        holders = self._holders[run_id]
-        # Each holder of replicated bytes stores some of the layers, so no one bus carries them all.
-        writer = holders[self._numbers[layer.name] * len(holders) // len(self._numbers)]
         return kvloft.Piece(
             tensor=layer.tensor,
             offset_bytes=layer.offset_bytes + run.offset_bytes,
             block_stride_bytes=layer.block_stride_bytes,
             size_bytes=run.size_bytes,
             part_offset_bytes=self._offsets[run_id],
-            load_only=writer != rank,
+            load_only=self._writers[run_id] != rank,
         )
+
+
+def _as_placed(shares: list[list[LayerShare]]) -> list[LayerShare]:
+    """Orders the layers as vLLM places them in a block, so that a rank's runs merge.
+
+    That is by spec, and the specs in the order of their first layers. The rule ignores addresses,
+    so that engines with other layouts or pipeline stages arrive at the same order.
+    """
+    by_spec: dict[str, list[LayerShare]] = {}
+    for share in shares:
+        for layer in share:
+            by_spec.setdefault(layer.spec, []).append(layer)
+    return [layer for layers in by_spec.values() for layer in layers]
+
+
+def _writers(sizes: dict[_RunId, int], holders: dict[_RunId, list[int]]) -> dict[_RunId, int]:
+    """Chooses the rank that stores each run.
+
+    The holders of replicated bytes each store an equal stretch, so no one bus carries them all.
+    """
+    by_holders: dict[tuple[int, ...], list[_RunId]] = {}
+    for run_id in sorted(sizes):
+        by_holders.setdefault(tuple(holders[run_id]), []).append(run_id)
+    writers = {}
+    for ranks, run_ids in by_holders.items():
+        total_bytes, before_bytes = sum(sizes[run_id] for run_id in run_ids), 0
+        for run_id in run_ids:
+            middle_bytes = before_bytes + sizes[run_id] // 2
+            writers[run_id] = ranks[middle_bytes * len(ranks) // total_bytes]
+            before_bytes += sizes[run_id]
+    return writers
 
 
 def _joined(pieces: list[kvloft.Piece]) -> list[kvloft.Piece]:
@@ -137,6 +163,14 @@ def _joined(pieces: list[kvloft.Piece]) -> list[kvloft.Piece]:
     return joined
 
 
+def _blocks_per_chunk(groups: Sequence[EngineGroup], parts: list[_Part], tokens: int) -> list[int]:
+    counts = needed_blocks(groups, tokens)
+    for index, (group, part) in enumerate(zip(groups, parts, strict=True)):
+        if 0 < part.size_bytes * counts[index] < MIN_CHUNK_BYTES and group.need is Need.WINDOW:
+            counts[index] = tokens // group.block_tokens  # The daemon takes no chunk so small.
+    return counts
+
+
 def _chunk_tokens(groups: Sequence[EngineGroup], parts: list[_Part], chosen: int | None) -> int:
     tokens = math.lcm(*(group.block_tokens for group in groups))
     recurrent = any(group.need is Need.STATE for group in groups)
@@ -148,13 +182,11 @@ def _chunk_tokens(groups: Sequence[EngineGroup], parts: list[_Part], chosen: int
                 f"{wanted}{tokens}, since vLLM keeps its KV in blocks of that many tokens"
             )
         return chosen
-    # A longer chunk than a window would be freed in part before it is full.
+    # A hit can end only at a chunk's end, and with a short window that is cheap to offer often.
     windows = [group.window_tokens + 1 for group in groups if group.need is Need.WINDOW]
     while not recurrent and 2 * tokens <= min([_MAX_DEFAULT_TOKENS, *windows]):
-        sizes = [
-            part.size_bytes * blocks_per_chunk(group, tokens)
-            for group, part in zip(groups, parts, strict=True)
-        ]
+        counts = _blocks_per_chunk(groups, parts, tokens)
+        sizes = [part.size_bytes * count for part, count in zip(parts, counts, strict=True)]
         enough = tokens >= _WANTED_TOKENS and min(sizes) >= _WANTED_BYTES
         if enough or 2 * max(sizes) > _MAX_DEFAULT_BYTES:
             break
@@ -162,8 +194,7 @@ def _chunk_tokens(groups: Sequence[EngineGroup], parts: list[_Part], chosen: int
     return tokens
 
 
-def _group(group: EngineGroup, part: _Part, chunk_tokens: int) -> kvloft.Group:
-    chunk_bytes = part.size_bytes * blocks_per_chunk(group, chunk_tokens)
+def _group(group: EngineGroup, chunk_bytes: int, chunk_tokens: int) -> kvloft.Group:
     if not MIN_CHUNK_BYTES <= chunk_bytes <= MAX_CHUNK_BYTES:
         raise kvloft.InvalidArgument(
             f"a chunk of {chunk_tokens} tokens has {chunk_bytes} bytes, and kvloft takes 4 KiB to "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,19 @@ def engine_groups(kv_cache_config: Any) -> list[EngineGroup]:
     if not stored:
         raise unsupported("models without a KV cache that outlasts a request")
     return stored
+
+
+def needed_blocks(groups: Sequence[EngineGroup], chunk_tokens: int) -> list[int]:
+    """For each group, how many of a chunk's last blocks a hit can need."""
+    # Beside recurrent layers a hit may end inside a chunk, and its window with it.
+    has_tails = any(group.need is Need.STATE for group in groups)
+    counts = []
+    for group in groups:
+        count = 1 if group.need is Need.STATE else chunk_tokens // group.block_tokens
+        if group.need is Need.WINDOW and not has_tails:
+            count = min(count, max(-(-group.window_tokens // group.block_tokens), 1))
+        counts.append(count)
+    return counts
 
 
 def _engine_group(index: int, group: Any) -> EngineGroup:

@@ -77,6 +77,7 @@ class _LayerReader:
         self._tp_size: int = parallel.tensor_parallel_size
         self._tp_rank = self.rank % self._tp_size
         self._model_heads = _uniform_head_count(config)
+        self._heads_by_size = _head_counts_by_size(config)
         self._modules = config.compilation_config.static_forward_context
         self._layers = {name: _versions.by_block_and_head(each) for name, each in layers.items()}
         self._bases = list(_storages(layers))
@@ -90,20 +91,26 @@ class _LayerReader:
                 f"kvloft does not support the layout of {name}: the first dimension of "
                 f"{list(view.shape)} is no multiple of the {self._block_count} blocks"
             )
+        padding = ""
         if self._spreads_over_padding(name, spec, kernel_blocks):
+            view = _whole_pages(view, spec.page_size_bytes)
+        elif kernel_blocks == 1 and _is_padded_for_alignment(spec, view):
+            padding = f" that pads {_cell(view)}"
             view = _whole_pages(view, spec.page_size_bytes)
         if _versions.is_replicated(spec, self._config):
             shards, runs = "replicated", _whole_runs(view, kernel_blocks, 0)
         elif _splits_by_head(spec, view):
-            first_head, heads = self._heads(view.shape[1])
+            first_head, heads = self._heads(view.shape[1], spec.head_size)
             shards, runs = f"{heads} heads", _head_runs(view, kernel_blocks, first_head)
             view = view.block()
         else:
             shards, runs = f"{self._tp_size} ranks", _whole_runs(view, kernel_blocks, self._tp_rank)
         base = self._layers[name].untyped_storage().data_ptr()
+        cell = _cell(view) + padding
         return LayerShare(
             name=name,
-            encoding=f"{shards} of {kernel_blocks} x {_cell(view)}, {self._packing(name, spec)}",
+            encoding=f"{shards} of {kernel_blocks} x {cell}, {self._packing(name, spec)}",
+            spec=repr(spec),
             tensor=self._bases.index(base),
             offset_bytes=view.address - base,
             block_stride_bytes=kernel_blocks * view_of(self._layers[name]).strides_bytes[0],
@@ -126,12 +133,12 @@ class _LayerReader:
             for size in sizes
         )
 
-    def _heads(self, local_heads: int) -> tuple[int, int]:
+    def _heads(self, local_heads: int, head_size: int) -> tuple[int, int]:
         """Returns this rank's first KV head and the layer's number of heads.
 
         Ranks count as holding copies of one head only where the model's configuration proves it.
         """
-        heads = self._model_heads
+        heads = self._model_heads or self._heads_by_size.get(head_size)
         if local_heads == 1 and heads and self._tp_size % heads == 0:
             return self._tp_rank * heads // self._tp_size, heads
         return self._tp_rank * local_heads, self._tp_size * local_heads
@@ -152,6 +159,19 @@ class _LayerReader:
         if backend.startswith("CPU") or not _has_plain_cells(spec):
             packing += f" of vLLM {vllm.__version__}"
         return packing
+
+
+def _is_padded_for_alignment(spec: Any, view: TensorView) -> bool:
+    """Whether only a few bytes of padding part a layer's block from the next layer's.
+
+    Such padding is copied along, since it turns a block's many small pieces into one.
+    """
+    alignment = getattr(spec, "alignment", None) or 0
+    return (
+        0 < spec.page_size_bytes - view.block().span_bytes < alignment
+        and view.block().is_dense
+        and view.strides_bytes[0] >= spec.page_size_bytes
+    )
 
 
 def _has_plain_cells(spec: Any) -> bool:
@@ -182,13 +202,35 @@ def _splits_by_head(spec: Any, view: TensorView) -> bool:
 
 def _uniform_head_count(config: Any) -> int | None:
     """The model's count of KV heads, unless its configuration hints that some layer has another."""
-    models = [model for model in (config.model_config, draft_model(config)) if model]
+    models = _models(config)
     heads: int = models[0].get_total_num_kv_heads()
     for model in models:
         counts = [model.get_total_num_kv_heads(), *_head_counts(model.hf_text_config.to_dict())]
         if any(count != heads for count in counts):
             return None
     return heads
+
+
+def _head_counts_by_size(config: Any) -> dict[int, int]:
+    """Maps a head's size to its layers' count of KV heads, as for Gemma 4's two kinds of layer.
+
+    It is empty unless vLLM knows each layer's count, and the configuration hints at no other.
+    """
+    counts: dict[int, set[int]] = {}
+    for model in _models(config):
+        whole = getattr(model, "model_arch_config", None)
+        overrides = getattr(whole, "per_layer_overrides", None) or ()
+        layers = [model.model_arch_config[number] for number in range(len(overrides))]
+        known = [layer.total_num_kv_heads for layer in layers]
+        if not known or any(n not in known for n in _head_counts(model.hf_text_config.to_dict())):
+            return {}
+        for layer in layers:
+            counts.setdefault(layer.head_size, set()).add(layer.total_num_kv_heads)
+    return {size: heads.pop() for size, heads in counts.items() if len(heads) == 1}
+
+
+def _models(config: Any) -> list[Any]:
+    return [model for model in (config.model_config, draft_model(config)) if model]
 
 
 def _head_counts(value: object) -> Iterator[object]:

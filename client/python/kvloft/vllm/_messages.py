@@ -31,6 +31,8 @@ class LayerShare:
     name: str
     encoding: str
     """Describes what the runs' bytes mean. It depends on the parallelism only where they do."""
+    spec: str
+    """vLLM's spec of the layer. It places the layers of one spec side by side."""
     tensor: int
     offset_bytes: int
     block_stride_bytes: int

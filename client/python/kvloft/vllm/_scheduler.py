@@ -63,7 +63,7 @@ class SchedulerSide:
         self._decode_tokens = 1 + (speculation.num_speculative_tokens if speculation else 0)
 
         interval = getattr(config.cache_config, "prefix_cache_retention_interval", None)
-        chunk_blocks = ChunkBlocks(groups, spec, interval)
+        chunk_blocks = ChunkBlocks(groups, set_up, interval)
         self._requests = Requests(config, settings, spec.chunk_tokens, engine, publisher)
         self._weights_tracker = WeightsTracker(len(set_up.layouts))
         self._jobs = jobs = Jobs(engine, chunk_blocks, set_up, self._before_reset)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kvloft.vllm._chunk_blocks import BlockTables, ChunkBlocks, CommittedState
+from kvloft.vllm._chunk_blocks import UNSETTLED_TOKENS, BlockTables, ChunkBlocks, CommittedState
 from kvloft.vllm._engine import Engine, fork_tokens
 from kvloft.vllm._jobs import Jobs
 from kvloft.vllm._requests import Requests, TrackedRequest
@@ -81,8 +81,9 @@ class Stores:
         if chunks := range(progress.stored, full):
             tables = self._engine.block_tables(request)
             prompt_chunks = self._requests.scheme.chunks(request.num_prompt_tokens)
+            settled = self._requests.scheme.chunks(request.num_prompt_tokens - UNSETTLED_TOKENS)
             blocks = self._chunk_blocks.to_store(
-                tables, chunks, prompt_chunks, fork_tokens(request)
+                tables, chunks, prompt_chunks, settled, fork_tokens(request)
             )
             self._jobs.store(tracked.keys[:full], chunks.start, blocks, tracked.hints.keep_seconds)
             progress.stored = full
