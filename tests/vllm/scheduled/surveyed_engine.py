@@ -4,7 +4,9 @@ Import `pretended_gpu` first. The model is constructed on the meta device, and i
 allocated in host memory that is never touched. No forward pass runs.
 """
 
+import contextlib
 import copy
+import mmap
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,9 +27,10 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 import kvloft
 from kvloft.vllm import _geometry, _layout
-from kvloft.vllm._messages import NamespaceSpec
+from kvloft.vllm._messages import SetUp
 
-_KV_CACHE_BYTES = 12 << 30
+_KV_CACHE_BYTES = 20 << 30
+_MAP_NORESERVE = 0x4000
 
 
 class NotBuilt(Exception):
@@ -88,7 +91,8 @@ class SurveyedRank(Rank):
 
     def _allocate(self, cache_config):
         def untouched(size_bytes, device):
-            return torch.empty(size_bytes, dtype=torch.int8)
+            memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            return torch.frombuffer(memory, dtype=torch.int8)
 
         with mock.patch.object(worker_utils, "_allocate_kv_cache_buffer", untouched):
             return super()._allocate(cache_config)
@@ -110,8 +114,15 @@ class SurveyedEngine(ScheduledEngine):
             self.ranks.append(SurveyedRank(self.config, self.model, index, first))
 
 
-def survey(folders, ranks, address, hides_connector=False, **options):
-    """Returns the KV cache's shape and its namespace, once the daemon has accepted every rank.
+def survey(folders, ranks, address, **options):
+    """Returns the KV cache's shape and its namespace."""
+    with started(folders, ranks, address, **options) as (engine, set_up):
+        return _shape(engine.ranks[0]), set_up.spec
+
+
+@contextlib.contextmanager
+def started(folders, ranks, address, hides_connector=False, max_model_len=8192, **options):
+    """Yields the engine and the connector's `SetUp`, once the daemon has accepted every rank.
 
     `folders` has the model, and then its DFlash drafter if it has one.
     """
@@ -123,7 +134,7 @@ def survey(folders, ranks, address, hides_connector=False, **options):
     settings = {"chunk_tokens": None, "copy_path": "staged", "weights_id": "none"}
     with (
         kvloft.connect(address, timeout=60) as client,
-        mock.patch.object(_geometry, "NamespaceSpec", wraps=_geometry.NamespaceSpec) as namespace,
+        mock.patch.object(_geometry, "SetUp", wraps=SetUp) as set_up,
     ):
         engine = SurveyedEngine(
             model,
@@ -134,7 +145,7 @@ def survey(folders, ranks, address, hides_connector=False, **options):
             language_model_only=True,
             model_impl="vllm",
             block_size=None,
-            max_model_len=8192,
+            max_model_len=max_model_len,
             max_num_batched_tokens=2048,
             num_gpu_blocks_override=None,
             **options,
@@ -142,7 +153,7 @@ def survey(folders, ranks, address, hides_connector=False, **options):
         try:
             engine.settle()
             wait_until(lambda: len(_attached(client)) == ranks, "the ranks to attach", 60)
-            return _shape(engine.ranks[0]), NamespaceSpec(*namespace.call_args.args)
+            yield engine, SetUp(*set_up.call_args.args)
         finally:
             engine.close()
             wait_until(lambda: not _attached(client), "the ranks to detach", 60)
