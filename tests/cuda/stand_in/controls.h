@@ -17,6 +17,8 @@ inline constexpr int kGpus = 3;
 inline constexpr std::array<int, kGpus> kNumaNodes = {0, 0, 1};
 inline constexpr char kGpuName[] = "kvloft stand-in (no GPU; figures mean nothing)";
 inline constexpr char kControlsVariable[] = "CUDA_STAND_IN_CONTROLS";
+// Names a file that gets a line for each copy: its allocation's size, its width and its rows.
+inline constexpr char kCopyLogVariable[] = "CUDA_STAND_IN_COPY_LOG";
 
 enum class Call {
   kRetain,

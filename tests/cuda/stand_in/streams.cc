@@ -1,5 +1,7 @@
 // Streams, each run by a thread of its own, and events.
 #include <chrono>
+#include <cstdlib>
+#include <fstream>
 #include <ranges>
 
 #include "tests/cuda/stand_in/driver.h"
@@ -9,6 +11,15 @@ namespace {
 
 // Work never starts at once, so that a caller who forgets to wait reads old bytes.
 constexpr std::chrono::milliseconds kLag(1);
+
+void LogCopies(const std::vector<Copy>& copies) {
+  const char* path = std::getenv(kCopyLogVariable);
+  if (path == nullptr) return;
+  std::ofstream log(path, std::ios::app);
+  for (const Copy& copy : copies) {
+    log << copy.allocation->size_bytes << ' ' << copy.width_bytes << ' ' << copy.rows << '\n';
+  }
+}
 
 void RunNext(CUstream_st& stream) {
   CUresult& sticky = stream.context->sticky;
@@ -72,6 +83,7 @@ CUresult Enqueue(Entry& entry, CUstream handle, std::vector<Copy> copies) {
       synchronous = true;
     }
   }
+  LogCopies(copies);
   stream->work.push_back(std::move(copies));
   ++stream->submitted;
   entry.driver.changed.notify_all();

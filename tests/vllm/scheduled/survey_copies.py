@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import model_copies
 import model_layouts
 from daemon import Daemon
 from needed_bytes import layer_bytes, needed_bytes
@@ -136,12 +137,12 @@ def main():
         shapes, prompts = measure_all(arguments.folder)
     if arguments.update:
         model_layouts.write(shapes)
-    tables = [stored_table(prompts)]
+    elif shapes != model_layouts.read():
+        sys.exit("tests/cuda/model_layouts.json is out of date; use --update")
+    tables = [model_copies.table(model_copies.count(chunks=8)), stored_table(prompts)]
     print("\n".join(tables), end="")
     for table in tables if arguments.update else ():
         publish(table)
-    if shapes != model_layouts.read():
-        sys.exit("tests/cuda/model_layouts.json is out of date; use --update")
 
 
 if __name__ == "__main__":
