@@ -81,3 +81,18 @@ def test_the_pool_is_told_as_local(start_engine, recorder):
     engine.ask(new_prompt())
     engine.step_until(lambda: recorder.blocks("CPU"))
     assert {event.locality for event in recorder.events if event.medium == "CPU"} == {"LOCAL"}
+
+
+def test_only_the_stored_blocks_of_a_short_window_are_told(start_engine, recorder):
+    engine, prompt = start_with_events(start_engine, "mostly_sliding"), new_prompt()
+    engine.ask(prompt)
+
+    def windows():
+        stored = (each for each in recorder.events if isinstance(each, BlockStored))
+        return [e for e in stored if e.medium == "CPU" and e.kv_cache_spec_sliding_window]
+
+    last_blocks = prompt[HIT_TOKENS - 48 : HIT_TOKENS]
+    engine.step_until(lambda: any(each.token_ids[-48:] == last_blocks for each in windows()))
+    event = next(each for each in windows() if each.token_ids[-48:] == last_blocks)
+    assert (len(event.token_ids), len(event.block_hashes), len(event.extra_keys)) == (48, 3, 3)
+    assert {(event.group_idx, block) for block in event.block_hashes} <= recorder.blocks("GPU")

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import kvloft
 from kvloft._namespace import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
 from kvloft._weights import digest
-from kvloft.vllm._groups import EngineGroup, Need, needed_blocks
+from kvloft.vllm._groups import EngineGroup, Need, needed_blocks, needed_chunks
 from kvloft.vllm._messages import LayerShare, NamespaceSpec, RankMemory, Run, SetUp
 
 # Smaller chunks cost more keys and smaller reads; larger ones lose more of a prompt's end.
@@ -38,6 +38,7 @@ def set_up(
     ]
     chunk_tokens = _chunk_tokens(groups, parts, chunk_tokens)
     counts = _blocks_per_chunk(groups, parts, chunk_tokens)
+    windows = needed_chunks(groups, chunk_tokens)
     described = [(part.description, count) for part, count in zip(parts, counts, strict=True)]
     encodings = sorted({encoding for part in parts for encoding in part.encodings})
     spec = NamespaceSpec(
@@ -45,8 +46,8 @@ def set_up(
         fingerprint | {"encoding": "; ".join(encodings), "layout": digest(described)},
         chunk_tokens,
         [
-            _group(group, part.size_bytes * count, chunk_tokens)
-            for group, part, count in zip(groups, parts, counts, strict=True)
+            _group(part.size_bytes * count, window, chunk_tokens)
+            for part, count, window in zip(parts, counts, windows, strict=True)
         ],
     )
     layouts = [
@@ -194,12 +195,10 @@ def _chunk_tokens(groups: Sequence[EngineGroup], parts: list[_Part], chosen: int
     return tokens
 
 
-def _group(group: EngineGroup, chunk_bytes: int, chunk_tokens: int) -> kvloft.Group:
+def _group(chunk_bytes: int, window_chunks: int, chunk_tokens: int) -> kvloft.Group:
     if not MIN_CHUNK_BYTES <= chunk_bytes <= MAX_CHUNK_BYTES:
         raise kvloft.InvalidArgument(
             f"a chunk of {chunk_tokens} tokens has {chunk_bytes} bytes, and kvloft takes 4 KiB to "
             "256 MiB; change kv_connector_extra_config.chunk_tokens or --block-size"
         )
-    if group.need is Need.EVERYTHING:
-        return kvloft.Group(chunk_bytes)
-    return kvloft.Group(chunk_bytes, max(-(-group.window_tokens // chunk_tokens), 1))
+    return kvloft.Group(chunk_bytes, window_chunks)

@@ -54,15 +54,32 @@ def engine_groups(kv_cache_config: Any) -> list[EngineGroup]:
 
 def needed_blocks(groups: Sequence[EngineGroup], chunk_tokens: int) -> list[int]:
     """For each group, how many of a chunk's last blocks a hit can need."""
-    # Beside recurrent layers a hit may end inside a chunk, and its window with it.
-    has_tails = any(group.need is Need.STATE for group in groups)
     counts = []
     for group in groups:
         count = 1 if group.need is Need.STATE else chunk_tokens // group.block_tokens
-        if group.need is Need.WINDOW and not has_tails:
+        if group.need is Need.WINDOW and not _may_end_inside_chunks(group, groups):
             count = min(count, max(-(-group.window_tokens // group.block_tokens), 1))
         counts.append(count)
     return counts
+
+
+def needed_chunks(groups: Sequence[EngineGroup], chunk_tokens: int) -> list[int]:
+    """For each group, how many of its last chunks a hit can need, or 0 for all."""
+    counts = []
+    for group in groups:
+        tokens = group.window_tokens
+        if _may_end_inside_chunks(group, groups):  # The last chunk may then have only one block.
+            tokens += chunk_tokens - group.block_tokens
+        counts.append(0 if group.need is Need.EVERYTHING else max(-(-tokens // chunk_tokens), 1))
+    return counts
+
+
+def _may_end_inside_chunks(window: EngineGroup, groups: Sequence[EngineGroup]) -> bool:
+    """Whether hits may end in tails (`_tails.py`), which vLLM then ends on this window's blocks."""
+    states = (group for group in groups if group.need is Need.STATE)
+    return window.need is Need.WINDOW and any(
+        window.block_tokens < state.block_tokens for state in states
+    )
 
 
 def _engine_group(index: int, group: Any) -> EngineGroup:
