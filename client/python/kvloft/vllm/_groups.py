@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,36 @@ def engine_groups(kv_cache_config: Any) -> list[EngineGroup]:
     if not stored:
         raise unsupported("models without a KV cache that outlasts a request")
     return stored
+
+
+def needed_blocks(groups: Sequence[EngineGroup], chunk_tokens: int) -> list[int]:
+    """For each group, how many of a chunk's last blocks a hit can need."""
+    counts = []
+    for group in groups:
+        count = 1 if group.need is Need.STATE else chunk_tokens // group.block_tokens
+        if group.need is Need.WINDOW and not _may_end_inside_chunks(group, groups):
+            count = min(count, max(-(-group.window_tokens // group.block_tokens), 1))
+        counts.append(count)
+    return counts
+
+
+def needed_chunks(groups: Sequence[EngineGroup], chunk_tokens: int) -> list[int]:
+    """For each group, how many of its last chunks a hit can need, or 0 for all."""
+    counts = []
+    for group in groups:
+        tokens = group.window_tokens
+        if _may_end_inside_chunks(group, groups):  # The last chunk may then have only one block.
+            tokens += chunk_tokens - group.block_tokens
+        counts.append(0 if group.need is Need.EVERYTHING else max(-(-tokens // chunk_tokens), 1))
+    return counts
+
+
+def _may_end_inside_chunks(window: EngineGroup, groups: Sequence[EngineGroup]) -> bool:
+    """Whether hits may end in tails (`_tails.py`), which vLLM then ends on this window's blocks."""
+    states = (group for group in groups if group.need is Need.STATE)
+    return window.need is Need.WINDOW and any(
+        window.block_tokens < state.block_tokens for state in states
+    )
 
 
 def _engine_group(index: int, group: Any) -> EngineGroup:
