@@ -196,6 +196,7 @@ class LayerPlanner {
 
   // Each of `blocks` is the same layers of another block.
   void Add(absl::Span<const CopyRange> blocks) {
+    rows_added_ += blocks.size() * blocks.front().rows;
     std::vector<CopyRange> alone;
     for (size_t taken = 0; !blocks.empty(); blocks.remove_prefix(taken)) {
       taken = EvenlySpaced(blocks);
@@ -232,12 +233,16 @@ class LayerPlanner {
     const CopyWay way = choices_.WayFor(rows.size_bytes, rows.rows);
     if (!IsStrided(way) || !PitchesAreAllowed(rows, choices_)) return false;
     const uint64_t host_bytes = (rows.rows - 1) * rows.host_pitch_bytes + rows.size_bytes;
+    // The end of a stretch would only cut a pair apart again.
+    if (rows.rows == 2 && !InOnePinnedStretch(first.host, host_bytes)) return false;
+    std::vector<DmaRange>& strided = StridedListFor(way, plan_);
+    strided.reserve(rows_added_ / 2);
     for (uint32_t layer = 0; layer < first.rows; ++layer) {
       const CopyRange row = RowOf(first, layer);
       if (InOnePinnedStretch(row.host, host_bytes)) {
         rows.device = regions_[row.region].begin + row.region_offset_bytes;
         rows.host = row.host;
-        StridedListFor(way, plan_).push_back(rows);
+        strided.push_back(rows);
       } else {
         rest_.push_back({row.region, row.region_offset_bytes, row.host, row.size_bytes, rows.rows,
                          rows.device_pitch_bytes, rows.host_pitch_bytes});
@@ -248,6 +253,7 @@ class LayerPlanner {
 
   void AddPlain(const CopyRange& block) {
     PlainCopies& plain = PlainListFor(choices_.WayFor(block.size_bytes, 1), plan_);
+    plain.Reserve(rows_added_);
     for (uint32_t layer = 0; layer < block.rows; ++layer) {
       const CopyRange row = RowOf(block, layer);
       if (apart_ && InOnePinnedStretch(row.host, row.size_bytes)) {
@@ -265,6 +271,7 @@ class LayerPlanner {
   CopyPlan& plan_;
   std::vector<CopyRange>& rest_;
   HostStretch stretch_;
+  size_t rows_added_ = 0;  // It bounds the number of descriptors.
 };
 
 }  // namespace

@@ -51,6 +51,11 @@ struct DmaRange {
 // Copies of one row each, stored as the three arrays that cuMemcpyBatchAsync takes.
 struct PlainCopies {
   size_t size() const { return sizes.size(); }
+  void Reserve(size_t count) {
+    devices.reserve(count);
+    hosts.reserve(count);
+    sizes.reserve(count);
+  }
   void Add(uint64_t device, const std::byte* host, uint64_t size_bytes) {
     devices.push_back(device);
     hosts.push_back(reinterpret_cast<CUdeviceptr>(host));
