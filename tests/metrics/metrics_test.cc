@@ -94,8 +94,17 @@ TEST(StatusJsonTest, HasTheDaemonItsTiersItsEnginesAndItsNamespaces) {
 
 TEST(StatusJsonTest, EmptyListsAndMapsKeepTheirKind) {
   EXPECT_THAT(StatusJson({}), HasSubstr(R"("missed_tokens":{},)"));
-  EXPECT_THAT(StatusJson({}),
-              EndsWith(R"("tiers":[],"absent_storage":[],"engines":[],"namespaces":[]})"));
+  EXPECT_THAT(
+      StatusJson({}),
+      EndsWith(R"("tiers":[],"absent_storage":[],"engines":[],"namespaces":[],"gpus":[]})"));
+}
+
+TEST(StatusJsonTest, ShowsGpusOnlyToAnAdmin) {
+  const GpuStats gpu{.uuid = "GPU-1"};
+  CacheStats stats;
+  EXPECT_THAT(StatusJson(stats, {gpu}), HasSubstr(R"("gpus":[{"uuid":"GPU-1")"));
+  stats.only_tenant = "guest";
+  EXPECT_THAT(StatusJson(stats, {gpu}), HasSubstr(R"("gpus":[])"));
 }
 
 TEST(StatusJsonTest, ReplacesBytesThatAreNotUtf8) {
