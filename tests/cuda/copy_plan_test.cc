@@ -7,8 +7,8 @@
 namespace kvloft {
 namespace {
 
-constexpr CopyAbilities kNew{.batches = true, .max_pitch_bytes = 1 << 30};
-constexpr CopyAbilities kOld{.batches = false, .max_pitch_bytes = 1 << 30};
+constexpr CopyChoices kNew{.batches = true, .max_pitch_bytes = 1 << 30};
+constexpr CopyChoices kOld{.batches = false, .max_pitch_bytes = 1 << 30};
 
 std::array<std::byte, 8 << 20> host;
 
@@ -25,17 +25,17 @@ std::vector<DmaRange> Rows(size_t count, int64_t pitch_bytes, uint64_t size_byte
   return ranges;
 }
 
-CopyPlan PlanOf(const std::vector<DmaRange>& ranges, const CopyAbilities& abilities) {
+CopyPlan PlanOf(const std::vector<DmaRange>& ranges, const CopyChoices& choices) {
   CopyPlan plan;
-  AddToPlan(ranges, abilities, plan);
+  AddToPlan(ranges, choices, plan);
   return plan;
 }
 
 // How many copies are batched, single and strided.
 using Calls = std::array<size_t, 3>;
-Calls CallsFor(const std::vector<DmaRange>& ranges, const CopyAbilities& abilities) {
-  const CopyPlan plan = PlanOf(ranges, abilities);
-  return {plan.batched.size(), plan.single.size(), plan.strided.size()};
+Calls CallsFor(const std::vector<DmaRange>& ranges, const CopyChoices& choices) {
+  const CopyPlan plan = PlanOf(ranges, choices);
+  return {plan.batched.size(), plan.single.size(), plan.strided.size() + plan.two_d.size()};
 }
 
 TEST(CopyPlan, EvenlySpacedRangesBecomeOneStridedCopy) {
@@ -48,8 +48,30 @@ TEST(CopyPlan, EvenlySpacedRangesBecomeOneStridedCopy) {
   EXPECT_EQ(plan.strided[0].host_pitch_bytes, 1024);
 }
 
-TEST(CopyPlan, FewOrLargeRowsStayInTheBatchIfThereIsOne) {
-  for (const auto& ranges : {Rows(4, 4096), Rows(32, 1 << 20, 256 << 10)}) {
+TEST(CopyPlan, SmallRowsAreStridedFromTwoOn) {
+  EXPECT_EQ(CallsFor(Rows(2, 1 << 20, (64 << 10) - 1), kNew), (Calls{0, 0, 1}));
+}
+
+TEST(CopyPlan, RowsOfTwoSizesThatAlternateBecomeOneStridedCopyEach) {
+  std::vector<DmaRange> ranges = Rows(122, 1 << 20, 41984);
+  for (size_t i = 0; i < ranges.size(); i += 2) ranges[i].size_bytes = 8448;
+  EXPECT_EQ(CallsFor(ranges, kNew), (Calls{0, 0, 2}));
+}
+
+TEST(CopyPlan, WhereLayersLieTooFarApartTheBlocksOfEachLayerAreItsRows) {
+  constexpr size_t kLayers = 8;
+  for (const auto& [blocks, copies] : {std::pair(std::array{0, 1, 2, 3}, kLayers),
+                                       std::pair(std::array{2, 0, 1, 7}, 2 * kLayers)}) {
+    std::vector<DmaRange> ranges = Rows(blocks.size() * kLayers, 0);
+    for (size_t i = 0; i < ranges.size(); ++i) {
+      ranges[i].device += (i % kLayers << 31) + blocks.at(i / kLayers) * 1024;
+    }
+    EXPECT_EQ(CallsFor(ranges, kNew), (Calls{0, 0, copies}));
+  }
+}
+
+TEST(CopyPlan, AFewMediumOrAnyLargeRowsStayInTheBatchIfThereIsOne) {
+  for (const auto& ranges : {Rows(4, 1 << 20, 64 << 10), Rows(32, 1 << 20, 256 << 10)}) {
     EXPECT_EQ(CallsFor(ranges, kNew), (Calls{ranges.size(), 0, 0}));
     EXPECT_EQ(CallsFor(ranges, kOld), (Calls{0, 0, 1}));
   }
