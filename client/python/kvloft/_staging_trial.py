@@ -17,7 +17,7 @@ import torch
 
 from kvloft._staging_layout import Rows
 from kvloft._tensors import SharedMemory, view_of
-from kvloft._torch_copier import EngineTensors, TorchCopier
+from kvloft._torch_copier import EngineTensors, SideStream, TorchCopier
 from kvloft.v1 import kvloft_pb2 as pb
 
 # This is half of a real part, so the trial errs on the side of the direct path.
@@ -32,12 +32,14 @@ def staged_bytes_per_second(device: Any, groups: Sequence[Rows]) -> float:
     row_bytes = sum(rows.row_bytes for rows in groups)
     count = max(min(_TRIAL_BYTES // row_bytes, *(rows.layout.block_count for rows in groups)), 1)
     part_bytes = count * max(rows.row_bytes for rows in groups)
-    scratch = torch.empty(part_bytes, dtype=torch.uint8, device=device)
+    stream = SideStream(device)
+    with stream.current():
+        scratch = torch.empty(part_bytes, dtype=torch.uint8, device=device)
     tensors = EngineTensors(
         [scratch], [view_of(scratch)], [_in_scratch(rows, count) for rows in groups]
     )
     buffer = SharedMemory(2 * part_bytes)
-    copier = TorchCopier(tensors, buffer, range(part_bytes), part_bytes)
+    copier = TorchCopier(tensors, buffer, range(part_bytes), part_bytes, stream)
     blocks = list(reversed(range(count)))
 
     seconds = 0.0

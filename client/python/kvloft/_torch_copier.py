@@ -89,6 +89,31 @@ def _piece(span: Any, piece: pb.Piece, row_offset_bytes: int, rows: Rows) -> _Pi
     )
 
 
+class SideStream:
+    """A stream of kvloft's own, which is not ordered with the engine's.
+
+    Allocate under it whatever it will touch. Torch reuses a freed block at once for the stream that
+    it was allocated on, so a block from the engine's may still be in use by queued kernels.
+    """
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._backend = None if device.type == "cpu" else torch.get_device_module(device)
+        self._stream: Any = self._backend.Stream(device) if self._backend else None
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Runs the block's work on this stream, and then waits for it."""
+        with contextlib.ExitStack() as stack:
+            # An engine's tensors may be writable only in inference mode.
+            stack.enter_context(torch.inference_mode())
+            if self._backend is not None:
+                stack.enter_context(self._backend.device(self._device))
+                stack.enter_context(self._backend.stream(self._stream))
+                stack.callback(self._stream.synchronize)
+            yield
+
+
 class TorchCopier:
     """Only one thread may use it. Each call waits until its work on the device has ended.
 
@@ -96,15 +121,19 @@ class TorchCopier:
     """
 
     def __init__(
-        self, tensors: EngineTensors, buffer: SharedMemory, own: range, part_bytes: int
+        self,
+        tensors: EngineTensors,
+        buffer: SharedMemory,
+        own: range,
+        part_bytes: int,
+        stream: SideStream | None = None,
     ) -> None:
         """Touches only the bytes `own` of the buffer, and at most `part_bytes` in a call."""
         self._tensors = tensors
         self._buffer = torch.frombuffer(buffer, dtype=torch.uint8)
         device = tensors.device
-        self._backend = None if device.type == "cpu" else torch.get_device_module(device)
-        self._stream: Any = self._backend.Stream(device) if self._backend else None
-        with self._on_stream():
+        self._stream = stream or SideStream(device)
+        with self._stream.current():
             self._scratch = torch.empty(part_bytes, dtype=torch.uint8, device=device)
             if device.type == "cuda":  # Torch calls AMD's GPUs "cuda" too.
                 self._pin(buffer, own)
@@ -113,7 +142,7 @@ class TorchCopier:
         pieces = [piece for piece in self._tensors.pieces[group] if not piece.load_only]
         if not pieces or not blocks:
             return
-        with self._on_stream():
+        with self._stream.current():
             ids, packed, staged = self._operands(group, blocks, first_row)
             for piece in pieces:
                 torch.index_select(piece.blocks, 0, ids, out=piece.within(packed))
@@ -123,7 +152,7 @@ class TorchCopier:
         pieces = self._tensors.pieces[group]
         if not pieces or not blocks:
             return
-        with self._on_stream():
+        with self._stream.current():
             ids, packed, staged = self._operands(group, blocks, first_row)
             packed.copy_(staged, non_blocking=True)
             for piece in pieces:
@@ -137,17 +166,6 @@ class TorchCopier:
             self._scratch[:size_bytes].view(shape),
             self._buffer[first_row * row_bytes :][:size_bytes].view(shape),
         )
-
-    @contextlib.contextmanager
-    def _on_stream(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            # An engine's tensors may be writable only in inference mode.
-            stack.enter_context(torch.inference_mode())
-            if self._backend is not None:
-                stack.enter_context(self._backend.device(self._tensors.device))
-                stack.enter_context(self._backend.stream(self._stream))
-                stack.callback(self._stream.synchronize)
-            yield
 
     def _pin(self, buffer: SharedMemory, own: range) -> None:
         address = buffer._address + own.start
