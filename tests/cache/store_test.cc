@@ -143,11 +143,13 @@ TEST(Store, WhenOneRankFailsTheOthersLearnItAndTheRoomIsReclaimed) {
   Rank first(node, PlainModel(), 0, 2);
   Rank second(node, PlainModel(), 1, 2);
   first.copies->failing = true;
-  EXPECT_EQ(first.Start(first.StoreOf(Prompt(1, 4), 0, "s")).Count(), 0U);
+  const TransferResult own = Must(first.Start(first.StoreOf(Prompt(1, 4), 0, "s")).Wait());
+  EXPECT_EQ(own.count, 0U);
+  EXPECT_EQ(own.reason, "copy_failed");
   EXPECT_EQ(node.TierAt(0).state.used_bytes, 0U);
   const TransferResult late = Must(second.Start(second.StoreOf(Prompt(1, 4), 0, "s")).Wait());
   EXPECT_EQ(late.count, 0U);
-  EXPECT_EQ(late.reason, "copy_failed");
+  EXPECT_EQ(late.reason, "incomplete");
   EXPECT_EQ(Dropped(node, "copy_failed"), 4U);
   EXPECT_EQ(node.Stats().engines[0].last_error, "the GPU fell off the bus");
 }

@@ -49,7 +49,9 @@ TransferResult Store::EndSlice(std::optional<StoreDrop> failure,
   MutexLock lock(mutex_);
   if (failure) AbortLocked(*failure);
   if (++ended_slices_ == slices_) to_publish = std::move(reservation_);
-  return result_;
+  TransferResult result = result_;
+  if (failure == StoreDrop::kCopyFailed) result.reason = NameOf(*failure);
+  return result;
 }
 
 void Store::Abort(StoreDrop reason) {
@@ -96,7 +98,10 @@ void Store::AbortLocked(StoreDrop reason) {
   aborted_ = true;
   if (reservation_ == nullptr) return;
   reservation_->Abort(reason);
-  result_ = {reservation_->held_already(), NameOf(reason)};
+  // A client that is told of a failed copy gives up direct copies, so EndSlice tells only the slice
+  // whose own copy it was.
+  result_ = {reservation_->held_already(),
+             NameOf(reason == StoreDrop::kCopyFailed ? StoreDrop::kIncomplete : reason)};
   reservation_ = nullptr;
   ranks_.clear();  // A dead rank's fence page must not wait for the late slices.
 }
