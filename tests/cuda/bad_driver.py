@@ -7,16 +7,17 @@ import mmap
 import os
 import random
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from daemon import Daemon, wait_until
 from driver_round_trip import SIZE_BYTES, Gpu
 from stand_in_controls import BATCH, COPY_CALLS, SINGLE, STRIDED_BATCH, TWO_D, share_settings
-from sticky_error import CUDA_ERROR_ILLEGAL_ADDRESS, health
+from sticky_error import CUDA_ERROR_ILLEGAL_ADDRESS
 
 import kvloft
-from kvloft import _staging, _staging_trial
+from kvloft import _staging, _staging_trial, _torch_copier
 
 CUDA_ERROR_UNKNOWN = 999
 LAYERS, BLOCKS, PIECE_BYTES = 4, 32, 2048
@@ -54,7 +55,7 @@ def tensor_on(gpu):
 
 class Engine:
     def __init__(self, daemon, client, tensor, copy_path):
-        self.daemon = daemon
+        self.daemon, self.client = daemon, client
         self.cache = client.open("model", LAYERS * PIECE_BYTES, 1)
         self.memory = self.cache.register([tensor], LAYOUT, copy_path=copy_path)
         self.kv = tensor[: LAYERS * BLOCKS * PIECE_BYTES].view(LAYERS, BLOCKS, PIECE_BYTES)
@@ -132,21 +133,48 @@ def a_store_that_meets_a_sticky_error_is_staged(tensor, settings):
         assert engine.memory.copy_path == "staged"
 
 
+def only_the_rank_whose_copy_failed_turns_to_staging(tensor, settings):
+    share_bytes = LAYERS * PIECE_BYTES
+    with forced_engine_on(tensor, settings) as engine:
+        cache = engine.client.open("two ranks", 2 * share_bytes, 1)
+        pieces = [replace(LAYOUT.pieces[0], part_offset_bytes=at) for at in (0, share_bytes)]
+        ranks = [
+            cache.register([tensor], replace(LAYOUT, pieces=[piece]), copy_path="auto")
+            for piece in pieces
+        ]
+
+        def store_by_each(store_id):
+            reasons = []
+            for rank in ranks:
+                store = cache.store(cache.keys([1]), rank, [0], slices=2, store_id=store_id)
+                store.wait()
+                reasons.append(store.reason)
+            return reasons
+
+        for call in COPY_CALLS:
+            settings.fail(call, CUDA_ERROR_UNKNOWN)
+        assert store_by_each("fails") == ["copy_failed", "incomplete"]
+        assert engine.daemon.tier("memory")["dropped_chunks"]["copy_failed"] == 1
+        settings.reset()
+        assert store_by_each("works") == ["", ""]
+        assert [rank.copy_path for rank in ranks] == ["staged", "cuda-ipc"]
+
+
 def start_copies_that_hang(engine, settings):
     engine.check_round_trip(1)
     before = engine.queued_bytes()
     settings.paused = True
     load, store = engine.load(1, first=16), engine.store(2)
     wait_until(lambda: engine.queued_bytes() == [2 * each for each in before], "both copies")
+    log = engine.daemon.log
+    wait_until(lambda: log().count("hangs in the CUDA driver") == 2, "the hangs", 120)
     return load, store
 
 
-def a_hang_fails_the_health_check_and_damages_nothing(tensor, settings):
+def a_hang_is_reported_and_damages_nothing(tensor, settings):
     with forced_engine_on(tensor, settings) as engine:
         daemon, cache = engine.daemon, engine.cache
         load, store = start_copies_that_hang(engine, settings)
-        wait_until(lambda: daemon.log().count("hangs in the CUDA driver") == 2, "the hangs", 120)
-        wait_until(lambda: health(daemon).startswith("503"), "the health check to fail")
         assert "FAILING" in daemon.run("status").stdout
         findings = json.loads(daemon.run("doctor", "--json").stdout)["findings"]
         assert "gpu_failed" in [each["check"] for each in findings]
@@ -162,7 +190,7 @@ def a_hang_fails_the_health_check_and_damages_nothing(tensor, settings):
         settings.paused = False
         wait_until(load.cancel, "the load's blocks to be free")
         wait_until(lambda: daemon.status()["transfers_in_flight"] == 0, "the copies to end")
-        wait_until(lambda: health(daemon) == "ok\n", "the health check to pass")
+        wait_until(lambda: daemon.status()["gpus"][0]["healthy"], "the GPU to serve again")
         assert torch.equal(engine.kv[:, 16:20], engine.kv_of(1))
         assert cache.lookup(cache.keys([2] * 4)).count == 0
         held = {seed: got for seed in chunks if (got := cache.get(cache.keys([seed])))}
@@ -220,6 +248,31 @@ def small_pieces_are_staged_only_if_that_is_quicker(tensor, settings):
         assert path_after_a_trial(tensor, settings) == ("cuda-ipc", "")
 
 
+def the_trial_allocates_only_on_the_stream_that_it_copies_on(tensor, settings):
+    current, seen = threading.local(), []
+    enter, empty = _torch_copier.SideStream.current, torch.empty
+
+    @contextlib.contextmanager
+    def noted_stream(stream):
+        with enter(stream):
+            current.stream = stream
+            yield
+            current.stream = None
+
+    def noted_empty(size, **options):
+        if size and threading.current_thread().name == "kvloft-staging-trial":
+            seen.append(getattr(current, "stream", None))
+        return empty(size, **options)
+
+    with (
+        replaced(_torch_copier.SideStream, "current", noted_stream),
+        replaced(torch, "empty", noted_empty),
+    ):
+        path_after_a_trial(tensor, settings)
+    # The first two are the trial's blocks and its copier's scratch.
+    assert seen[0] is seen[1] and None not in seen
+
+
 def main():
     logging.basicConfig(level=logging.INFO)
     settings = share_settings()
@@ -227,9 +280,11 @@ def main():
     for check in (
         failed_batches_fall_back_to_plain_copies_and_then_to_staging,
         a_store_that_meets_a_sticky_error_is_staged,
-        a_hang_fails_the_health_check_and_damages_nothing,
+        only_the_rank_whose_copy_failed_turns_to_staging,
+        a_hang_is_reported_and_damages_nothing,
         the_daemon_stops_while_copies_hang,
         small_pieces_are_staged_only_if_that_is_quicker,
+        the_trial_allocates_only_on_the_stream_that_it_copies_on,
     ):
         check(tensor, settings)
     print("every transfer was exact")

@@ -152,7 +152,7 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
       cache.Tick();
       memory_plan.Tick(clock.Now());
       cuda.Tick(Cache::kTickInterval);
-      if (metrics != nullptr) metrics->SetHealth(cuda.health());
+      if (metrics != nullptr) metrics->SetHealth(cuda.liveness());
     }
   });
 
@@ -170,14 +170,14 @@ absl::Status Serve(const Config& config, Keyring& keyring) {
     if (stopping.ok()) server = *std::move(stopping);
   }
   cache.Stop();
-  // The server would wait for the answer to a copy that hangs, so it is then left to the exit.
-  const bool gpu_hangs = !cuda.WaitForCopies();
-  if (!gpu_hangs) server.reset();
+  // Closing the server waits for the GPUs' work, which may hang. So if there is any, the drain goes
+  // first, and the stopped cache refuses the calls that come meanwhile.
+  if (!cuda.IsBusy()) server.reset();
   DrainForAWhile(cache, clock, stop);
   LogThatThePoolStays(*pool);
   // The destructors would wait for the busy tier or the GPU. Skipping them is safe, since every
   // tier survives a kill.
-  if (gpu_hangs || cache.TierIsBusy()) std::_Exit(ExitStatus(served));
+  if (cuda.IsBusy() || cache.TierIsBusy()) std::_Exit(ExitStatus(served));
   return served;
 }
 

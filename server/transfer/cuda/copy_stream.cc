@@ -35,7 +35,8 @@ CopyStream::CopyStream(CudaContext& context, PinnedPool& pool, Direction directi
       direction_(direction),
       stream_(stream),
       watch_(absl::StrCat(direction == Direction::kToEngine ? "a load to " : "a store from ",
-                          FormatGpuUuid(context.device().uuid))),
+                          FormatGpuUuid(context.device().uuid)),
+             HangWatch::kCopyLimit),
       stats_{.choices = DefaultChoicesFor(context)},
       waiter_(direction == Direction::kToEngine ? "cuda-load-wait" : "cuda-store-wait", 1),
       submitter_(direction == Direction::kToEngine ? "cuda-load" : "cuda-store", 1) {
@@ -76,6 +77,14 @@ void CopyStream::Tick(absl::Duration elapsed) {
   for (Job& job : jobs) job.done(hang);
 }
 
+bool CopyStream::IsBusy() const {
+  {
+    MutexLock lock(mutex_);
+    if (submitting_) return true;
+  }
+  return watch_.IsBusy();
+}
+
 CopyChoices CopyStream::choices() const {
   MutexLock lock(mutex_);
   return stats_.choices;
@@ -88,6 +97,7 @@ GpuCopyStats CopyStream::stats() const {
 
 void CopyStream::Adopt(const TrialResults& results) {
   Disable(results.faults);
+  if (!results.interruption.ok()) return;
   MutexLock lock(mutex_);
   stats_.choices.speeds[CopyChoices::SizeClassOf(results.speeds.row_bytes)] = results.speeds;
   stats_.contiguous_bytes_per_second =
@@ -119,10 +129,13 @@ void CopyStream::Start(Job job) {
   absl::Status status = context_.health();
   status.Update(watch_.health());
   if (!status.ok()) return job.done(status);
-  watch_.Begin();
   pool_.BeginCopy();
   status = context_.MakeCurrent();
-  if (status.ok()) status = Submit(job);
+  const CopyChoices usable = choices();
+  CopyPlan plan = status.ok() ? Plan(job, usable) : CopyPlan();
+  // The watch begins only now, because waiting for the pool's pages is no hang of the GPU.
+  watch_.Begin();
+  if (status.ok()) status = Submit(job, usable, std::move(plan));
   // Even after an error, part of the batch may be on the stream, so always wait for it.
   waiter_.Post([this, mark = Mark(), status, done = std::move(job.done)]() mutable {
     status.Update(Wait(mark));
@@ -132,15 +145,16 @@ void CopyStream::Start(Job job) {
   });
 }
 
+CopyPlan CopyStream::Plan(const Job& job, const CopyChoices& usable) {
+  const auto stretch_at = [this](const std::byte* host) { return pool_.Prepare(context_, host); };
+  return PlanCopies(job.regions, job.ranges, stretch_at, usable);
+}
+
 // What was queued before a call failed is copied twice, which is harmless. A way is given up for
 // good only if others then succeed, since otherwise the fault may lie with this engine's memory.
-absl::Status CopyStream::Submit(const Job& job) {
-  const auto stretch_at = [this](const std::byte* host) { return pool_.Prepare(context_, host); };
-  CopyChoices usable = choices();
+absl::Status CopyStream::Submit(const Job& job, CopyChoices usable, CopyPlan plan) {
   ByWay<absl::Status> faults;
-  CopyPlan plan;
   for (bool failed = true; failed;) {
-    plan = PlanCopies(job.regions, job.ranges, stretch_at, usable);
     for (const CopyWay way : kCopyWays) {
       const absl::Status status = SubmitCopies(context_, stream_, direction_, plan, way);
       failed = !status.ok();
@@ -148,6 +162,7 @@ absl::Status CopyStream::Submit(const Job& job) {
       if (way == CopyWay::kSingle || !context_.health().ok()) return status;
       faults[way] = status;
       usable.disabled[way] = true;
+      plan = Plan(job, usable);
       break;
     }
   }

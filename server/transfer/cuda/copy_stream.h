@@ -53,8 +53,9 @@ class CopyStream {
   void Tick(absl::Duration elapsed);
   // Returns an error while a copy hangs.
   absl::Status health() const { return watch_.health(); }
-  // Works like CudaIpc::WaitForCopies.
-  bool WaitForCopies() const { return watch_.WaitUntilIdle(); }
+  // These work like those of CudaIpc.
+  absl::Status liveness() const { return watch_.HealthBy(HangWatch::kLongLimit); }
+  bool IsBusy() const;
 
   Direction direction() const { return direction_; }
   CopyChoices choices() const;
@@ -72,7 +73,10 @@ class CopyStream {
 
   std::optional<Job> NextJob();
   void Start(Job job);
-  absl::Status Submit(const Job& job);
+  // Pins the slabs that the job needs, so it may block for long the first time.
+  CopyPlan Plan(const Job& job, const CopyChoices& usable);
+  // `plan` must have been made with `usable`.
+  absl::Status Submit(const Job& job, CopyChoices usable, CopyPlan plan);
   // Stops using each way that has an error in `faults`.
   void Disable(const ByWay<absl::Status>& faults);
   // Records an event at the current end of the stream. Returns null if the driver cannot.

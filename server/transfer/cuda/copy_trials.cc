@@ -66,7 +66,8 @@ class TrialRig {
                           "cuStreamCreate");
   }
 
-  // Returns the speed of `way`, with `rows` rows in each strided copy. Wrong bytes give DataLoss.
+  // Returns the speed of `way`, with `rows` rows in each strided copy. Wrong bytes give DataLoss,
+  // and a call that the driver refuses gives Unimplemented.
   absl::StatusOr<double> Try(CopyWay way, uint64_t rows) {
     const bool to_engine = direction_ == Direction::kToEngine;
     // This waits for what a failed call may have left on the stream, before its buffer is cleared.
@@ -140,7 +141,9 @@ class TrialRig {
     for (int round = 0; round < kTrialRounds; ++round) {
       KVLOFT_RETURN_IF_ERROR(
           context_.Check(driver_.event_record(began_, stream_), "cuEventRecord"));
-      KVLOFT_RETURN_IF_ERROR(SubmitCopies(context_, stream_, direction_, plan, way));
+      const absl::Status submitted = SubmitCopies(context_, stream_, direction_, plan, way);
+      if (absl::IsResourceExhausted(submitted)) return submitted;
+      if (!submitted.ok()) return absl::UnimplementedError(submitted.message());
       KVLOFT_RETURN_IF_ERROR(
           context_.Check(driver_.event_record(ended_, stream_), "cuEventRecord"));
       KVLOFT_RETURN_IF_ERROR(context_.Check(driver_.event_synchronize(ended_), "a trial"));
@@ -197,7 +200,13 @@ absl::StatusOr<TrialResults> RunCopyTrials(CudaContext& context, Direction direc
   KVLOFT_RETURN_IF_ERROR(single);
   KVLOFT_ASSIGN_OR_RETURN(results.contiguous_bytes_per_second, rig.TimeContiguousCopy());
   for (const CopyWay way : {CopyWay::kTwoD, CopyWay::kBatch, CopyWay::kStridedBatch}) {
-    if (choices.Allows(way)) results.faults[way] = TryEachRowCount(rig, way, results.speeds);
+    if (!choices.Allows(way)) continue;
+    const absl::Status status = TryEachRowCount(rig, way, results.speeds);
+    if (absl::IsDataLoss(status) || absl::IsUnimplemented(status)) {
+      results.faults[way] = status;
+    } else {
+      results.interruption.Update(status);
+    }
   }
   return results;
 }

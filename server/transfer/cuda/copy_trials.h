@@ -16,8 +16,11 @@ namespace kvloft {
 struct TrialResults {
   CopySpeeds speeds;
   double contiguous_bytes_per_second = 0;
-  // An error for each way whose call failed, or that delivered a wrong byte.
+  // An error for each way that the driver refused, or that delivered a wrong byte.
   ByWay<absl::Status> faults;
+  // An error that says nothing about a way, such as a lack of memory. If there is one, the speeds
+  // are incomplete, but `faults` still holds.
+  absl::Status interruption;
 };
 
 // Tries the ways that `choices` allows. Returns an error if there is no memory for the buffers, or

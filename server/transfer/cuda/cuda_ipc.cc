@@ -176,15 +176,13 @@ void CudaIpc::Tick(absl::Duration elapsed) {
   for (Gpu* gpu : gpus_->All()) gpu->Tick(elapsed);
 }
 
-absl::Status CudaIpc::health() const {
+absl::Status CudaIpc::liveness() const {
   absl::Status status;
-  for (const Gpu* gpu : gpus_->All()) status.Update(gpu->health());
+  for (const Gpu* gpu : gpus_->All()) status.Update(gpu->liveness());
   return status;
 }
 
-bool CudaIpc::WaitForCopies() const {
-  return std::ranges::all_of(gpus_->All(), &Gpu::WaitForCopies);
-}
+bool CudaIpc::IsBusy() const { return std::ranges::any_of(gpus_->All(), &Gpu::IsBusy); }
 
 std::vector<GpuStats> CudaIpc::Stats() const {
   std::vector<GpuStats> all;

@@ -73,16 +73,15 @@ class CudaIpc {
   absl::Status WhileUnpinned(Bytes slab, absl::FunctionRef<absl::Status()> work);
 
   // Tells the watch for hung copies that `elapsed` has passed. It may fail copies that wait behind
-  // a hung one, so call it with no lock held. These three never block on the driver.
+  // a hung one, so call it with no lock held. These four never block on the driver.
   void Tick(absl::Duration elapsed);
-  // Returns an error while a copy hangs, and from a GPU's failure until a restart.
-  absl::Status health() const;
+  // Returns an error if the daemon should be restarted: a GPU has failed, or an engine's copy has
+  // hung for a minute.
+  absl::Status liveness() const;
   // Describes each GPU that is served, in the order of their UUIDs.
   std::vector<GpuStats> Stats() const;
-
-  // Blocks until the copies in flight have ended. Returns false as soon as one hangs, which takes
-  // calls to Tick on another thread.
-  bool WaitForCopies() const;
+  // Whether a copy or a registration is under way. Either may hang.
+  bool IsBusy() const;
 
  private:
   class Gpus;

@@ -1,8 +1,10 @@
 #include "server/transfer/cuda/gpu.h"
 
+#include <atomic>
 #include <chrono>
 #include <cstring>
 #include <future>
+#include <memory>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -14,6 +16,8 @@
 
 namespace kvloft {
 namespace {
+
+constexpr std::chrono::milliseconds kHealthPollInterval(50);
 
 // These are the driver's errors for a handle that is corrupt, stale or not accessible to this
 // process.
@@ -86,7 +90,8 @@ Gpu::Gpu(const CudaDriver& driver, const CudaDevice& device, PinnedPool& pool,
       pool_(pool),
       sockets_(sockets),
       forced_(forced),
-      trial_watch_(absl::StrCat("a trial copy on ", FormatGpuUuid(device.uuid))) {}
+      mapper_watch_(absl::StrCat("a registration on ", FormatGpuUuid(device.uuid)),
+                    HangWatch::kLongLimit) {}
 
 // The streams are destroyed before the mapper thread, because a Done callback that is just ending
 // may drop the last reference to a Memory, which posts to the mapper.
@@ -105,24 +110,33 @@ absl::StatusOr<std::shared_ptr<EngineMemory>> Gpu::Map(absl::Span<const CudaVmmR
 }
 
 void Gpu::Tick(absl::Duration elapsed) {
+  mapper_watch_.Tick(elapsed);
   if (!serving_) return;
-  trial_watch_.Tick(elapsed);
   loads_->Tick(elapsed);
   stores_->Tick(elapsed);
 }
 
 absl::Status Gpu::health() const {
-  if (!serving_) return absl::OkStatus();
+  if (!serving_) return mapper_watch_.health();
   absl::Status status = context_->health();
-  status.Update(trial_watch_.health());
+  status.Update(mapper_watch_.health());
   status.Update(loads_->health());
   status.Update(stores_->health());
   return status;
 }
 
-bool Gpu::WaitForCopies() const {
-  return !serving_ ||
-         (trial_watch_.WaitUntilIdle() && loads_->WaitForCopies() && stores_->WaitForCopies());
+// A registration that hangs is left out. It would hang again after each restart, whereas its engine
+// can stage its copies through a daemon that stays up.
+absl::Status Gpu::liveness() const {
+  if (!serving_) return absl::OkStatus();
+  absl::Status status = context_->health();
+  status.Update(loads_->liveness());
+  status.Update(stores_->liveness());
+  return status;
+}
+
+bool Gpu::IsBusy() const {
+  return mapper_watch_.IsBusy() || (serving_ && (loads_->IsBusy() || stores_->IsBusy()));
 }
 
 std::optional<GpuStats> Gpu::stats() const {
@@ -144,12 +158,10 @@ absl::StatusOr<double> Gpu::Prepare(absl::Span<const DeviceRegion> regions,
   // The task owns what it uses, because we stop waiting for it if the driver hangs.
   std::promise<void> promise;
   const std::future<void> measured = promise.get_future();
-  mapper_.Post([this, shapes = SampleShapes(regions, layouts, loads_->choices()),
-                promise = std::move(promise)]() mutable {
+  PostWatched([this, shapes = SampleShapes(regions, layouts, loads_->choices()),
+               promise = std::move(promise)]() mutable {
     absl::Status status;
-    trial_watch_.Begin();
     pool_.WithoutBackgroundPinning([&] { status = Measure(shapes); });
-    trial_watch_.End();
     if (!status.ok()) {
       LogWarning("cannot time the copies of ", FormatGpuUuid(device_.uuid),
                  ", so they go the default ways: ", status.message());
@@ -161,7 +173,7 @@ absl::StatusOr<double> Gpu::Prepare(absl::Span<const DeviceRegion> regions,
     promise.set_value();
   });
   for (bool ended = false; !ended;) {
-    ended = measured.wait_for(std::chrono::milliseconds(50)) == std::future_status::ready;
+    ended = measured.wait_for(kHealthPollInterval) == std::future_status::ready;
     KVLOFT_RETURN_IF_ERROR(health());
   }
   // These are the seconds that it takes to load a byte and to store it.
@@ -186,11 +198,20 @@ absl::Status Gpu::Measure(const BytesByShape& shapes) {
       if (choices.speeds[CopyChoices::SizeClassOf(row_bytes)].row_bytes != 0) continue;
       KVLOFT_ASSIGN_OR_RETURN(
           const TrialResults results,
-          RunCopyTrials(*context_, stream->direction(), row_bytes, choices, trial_watch_));
+          RunCopyTrials(*context_, stream->direction(), row_bytes, choices, mapper_watch_));
       stream->Adopt(results);
+      KVLOFT_RETURN_IF_ERROR(results.interruption);
     }
   }
   return absl::OkStatus();
+}
+
+void Gpu::PostWatched(ThreadPool::Task task) {
+  mapper_watch_.Begin();
+  mapper_.Post([this, task = std::move(task)]() mutable {
+    task();
+    mapper_watch_.End();
+  });
 }
 
 Gpu::Mapped Gpu::OnMapper(absl::FunctionRef<Mapped()> map) {
@@ -198,9 +219,16 @@ Gpu::Mapped Gpu::OnMapper(absl::FunctionRef<Mapped()> map) {
   KVLOFT_RETURN_IF_ERROR(health());
   std::promise<Mapped> promise;
   auto result = promise.get_future();
-  mapper_.Post([this, map, promise = std::move(promise)]() mutable {
-    promise.set_value(serving_ ? map() : MapFirst(map));
+  // `map` refers to the caller's stack, so we can give up only before the task has begun. The side
+  // that sets this first decides.
+  const auto decided = std::make_shared<std::atomic<bool>>(false);
+  PostWatched([this, map, decided, promise = std::move(promise)]() mutable {
+    if (!decided->exchange(true)) promise.set_value(serving_ ? map() : MapFirst(map));
   });
+  while (result.wait_for(kHealthPollInterval) != std::future_status::ready) {
+    absl::Status status = health();
+    if (!status.ok() && !decided->exchange(true)) return status;
+  }
   return result.get();
 }
 

@@ -47,9 +47,9 @@ class Gpu {
 
   // These work like those of CudaIpc. There are no statistics before the first successful Map.
   void Tick(absl::Duration elapsed);
-  absl::Status health() const;
+  absl::Status liveness() const;
   std::optional<GpuStats> stats() const;
-  bool WaitForCopies() const;
+  bool IsBusy() const;
 
  private:
   class Memory;
@@ -60,6 +60,10 @@ class Gpu {
     uint64_t references = 0;
   };
 
+  // Returns an error if the GPU has failed or anything hangs on it. Registrations are refused then.
+  absl::Status health() const;
+  // Posts a step of a registration to the mapper thread, under `mapper_watch_`.
+  void PostWatched(ThreadPool::Task task);
   Mapped OnMapper(absl::FunctionRef<Mapped()> map);
   // Times the ways for those of the layouts' pieces whose size is new to this GPU. Returns the
   // value of EngineMemory::slow_copy_bytes_per_second.
@@ -79,7 +83,7 @@ class Gpu {
   PinnedPool& pool_;
   const Sockets& sockets_;
   const std::optional<CopyWay> forced_;
-  HangWatch trial_watch_;
+  HangWatch mapper_watch_;
   mutable Mutex mutex_;
   std::string unmeasured_because_ ABSL_GUARDED_BY(mutex_);
   // The mapper thread sets these three before any Memory exists, and they never change afterwards.

@@ -1,7 +1,6 @@
 #include "server/transfer/cuda/hang_watch.h"
 
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "common/log.h"
 
 namespace kvloft {
@@ -15,7 +14,7 @@ void HangWatch::Advance(int ended) {
   {
     MutexLock lock(mutex_);
     running_ -= ended;
-    if (std::exchange(waited_, absl::ZeroDuration()) < kLimit) return;
+    if (std::exchange(waited_, absl::ZeroDuration()) < limit_) return;
   }
   LogInfo(what_, " no longer hangs");
 }
@@ -23,22 +22,22 @@ void HangWatch::Advance(int ended) {
 void HangWatch::Tick(absl::Duration elapsed) {
   {
     MutexLock lock(mutex_);
-    if (running_ == 0 || waited_ >= kLimit) return;
+    if (running_ == 0) return;
+    const bool already_logged = waited_ >= limit_;
     waited_ += elapsed;
+    if (already_logged) return;
   }
   if (const absl::Status status = health(); !status.ok()) LogError(status.message());
 }
 
-bool HangWatch::WaitUntilIdle() const {
-  for (;; absl::SleepFor(absl::Milliseconds(1))) {
-    MutexLock lock(mutex_);
-    if (running_ == 0 || waited_ >= kLimit) return running_ == 0;
-  }
+bool HangWatch::IsBusy() const {
+  MutexLock lock(mutex_);
+  return running_ > 0;
 }
 
-absl::Status HangWatch::health() const {
+absl::Status HangWatch::HealthBy(absl::Duration limit) const {
   MutexLock lock(mutex_);
-  if (waited_ < kLimit) return absl::OkStatus();
+  if (waited_ < limit) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrCat(what_,
                    " hangs in the CUDA driver; restart kvloft, which keeps its cache, and if "

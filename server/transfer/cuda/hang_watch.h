@@ -16,12 +16,15 @@ namespace kvloft {
 
 class HangWatch {
  public:
-  // A batch usually takes under a millisecond. The limit is also below the vLLM connector's
+  // A batch usually takes under a millisecond. This limit is also below the vLLM connector's
   // timeout, so that a transfer that waits behind a hung one can still be staged.
-  static constexpr absl::Duration kLimit = absl::Seconds(5);
+  static constexpr absl::Duration kCopyLimit = absl::Seconds(5);
+  // A sound driver can hold a call up for many seconds, as when other contexts are being created.
+  // We assume that it never does for this long.
+  static constexpr absl::Duration kLongLimit = absl::Seconds(60);
 
   // `what` is the subject of the messages, such as "a load on GPU-1a2b".
-  explicit HangWatch(std::string what) : what_(std::move(what)) {}
+  HangWatch(std::string what, absl::Duration limit) : what_(std::move(what)), limit_(limit) {}
 
   // Each piece of work calls Begin and End. An End counts as progress for all the others.
   void Begin();
@@ -29,15 +32,17 @@ class HangWatch {
   void Progress() { Advance(0); }
 
   void Tick(absl::Duration elapsed);
-  // Returns an error from kLimit without progress until the next progress.
-  absl::Status health() const;
-  // Blocks until no work is running, and returns false at once if some hangs.
-  bool WaitUntilIdle() const;
+  // Returns an error from the limit without progress until the next progress.
+  absl::Status health() const { return HealthBy(limit_); }
+  // Does the same for another limit.
+  absl::Status HealthBy(absl::Duration limit) const;
+  bool IsBusy() const;
 
  private:
   void Advance(int ended);
 
   const std::string what_;
+  const absl::Duration limit_;
   mutable Mutex mutex_;
   int64_t running_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Duration waited_ ABSL_GUARDED_BY(mutex_);

@@ -1,8 +1,10 @@
 // The daemon's side of the GPU path, watched and made to fail through the stand-in.
 #include "tests/cuda/support/copier.h"
 
+#include <atomic>
 #include <optional>
 
+#include "absl/time/clock.h"
 #include "server/transfer/cuda/hang_watch.h"
 #include "tests/cuda/support/pattern.h"
 #include "tests/cuda/support/test_driver.h"
@@ -27,6 +29,7 @@ class GpuCopier : public StandInTest {
   }
 
   CudaIpcRegion Whole() const { return Copier::Region(engine_, cuda_.devices[0], 0, kSizeBytes); }
+  absl::Status Health() { return copier_->ipc().Stats().at(0).health; }
   std::shared_ptr<EngineMemory> Map() { return Must(copier_->Map({Whole()})); }
 
   // Reads the engine's first `count` KiB into the pool, in reverse order so that they form no rows.
@@ -184,28 +187,52 @@ TEST_F(GpuCopier, RowsFallBackThroughEveryWay) {
   EXPECT_OK(ReadRows(*Map()));
   EXPECT_TRUE(RowsArrived());
   EXPECT_EQ(counts().single_copies, 32);
-  EXPECT_OK(copier_->ipc().health());
+  EXPECT_OK(Health());
 }
 
 TEST_F(GpuCopier, ACopyThatHangsOnTheStreamIsNotAnsweredWhileItCouldStillWrite) {
   const auto memory = Map();
   CudaIpc& ipc = copier_->ipc();
-  ipc.Tick(HangWatch::kLimit);  // Idle time does not count.
+  ipc.Tick(HangWatch::kCopyLimit);  // Idle time does not count.
   Pause pause;
   auto hung = StartRead(*memory, 4);
   ASSERT_TRUE(Eventually([] { return counts().batches == 1; }));
-  ipc.Tick(HangWatch::kLimit / 2);
-  EXPECT_OK(ipc.health());
-  ipc.Tick(HangWatch::kLimit / 2);
-  EXPECT_TRUE(Fails(ipc.health(), kFailed, "hangs"));
+  ipc.Tick(HangWatch::kCopyLimit / 2);
+  EXPECT_OK(Health());
+  ipc.Tick(HangWatch::kCopyLimit / 2);
+  EXPECT_TRUE(Fails(Health(), kFailed, "hangs"));
   EXPECT_TRUE(Fails(StartRead(*memory, 4, kMiB).get(), kFailed, "hangs"));
   EXPECT_TRUE(Fails(copier_->Map({Whole()}), kFailed, "hangs"));
+  EXPECT_OK(ipc.liveness());
+  ipc.Tick(HangWatch::kLongLimit);
+  EXPECT_TRUE(Fails(ipc.liveness(), kFailed, "hangs"));
   EXPECT_TRUE(StaysPending(hung));
   pause.End();
   EXPECT_OK(hung.get());
-  EXPECT_OK(ipc.health());
+  EXPECT_OK(ipc.liveness());
   EXPECT_EQ(counts().batches, 1);
   EXPECT_OK(StartRead(*memory, 4, kMiB).get());
+}
+
+TEST_F(GpuCopier, WaitingForThePoolsPagesIsNoHang) {
+  std::atomic<int> faulting = 0;
+  std::atomic<bool> slow = true;
+  copier_.emplace(Sockets(), [&](Bytes) {
+    ++faulting;
+    while (slow) absl::SleepFor(absl::Milliseconds(1));
+    return absl::OkStatus();
+  });
+  auto memory = Map();
+  // The background thread is held in the first slab, and the copy in the second.
+  auto copy = StartRead(*memory, 4, PinnedPool::kSlabBytes);
+  EXPECT_TRUE(Eventually([&] { return faulting == 2; }));
+  copier_->ipc().Tick(HangWatch::kLongLimit);
+  EXPECT_OK(copier_->ipc().liveness());
+  EXPECT_TRUE(copier_->ipc().IsBusy());
+  slow = false;
+  EXPECT_OK(copy.get());
+  memory.reset();
+  copier_.reset();
 }
 
 TEST_F(GpuCopier, CopiesBehindACallThatHangsFailAndNeverReachTheDriver) {
@@ -214,7 +241,7 @@ TEST_F(GpuCopier, CopiesBehindACallThatHangsFailAndNeverReachTheDriver) {
   auto hung = StartRead(*memory, 4);
   EXPECT_TRUE(Eventually([] { return counts().hung_calls == 1; }));
   auto behind = StartRead(*memory, 4, kMiB);
-  copier_->ipc().Tick(HangWatch::kLimit);
+  copier_->ipc().Tick(HangWatch::kCopyLimit);
   EXPECT_EQ(behind.wait_for(std::chrono::seconds(0)), std::future_status::ready);
   EXPECT_TRUE(StaysPending(hung));
   settings().QuirksOf(Call::kBatch).hangs = false;

@@ -143,7 +143,7 @@ TEST_F(GpuTrials, AWayThatCopiesWronglyIsNeverTaken) {
 TEST_F(GpuTrials, AGpuWhoseSingleCallsCopyWronglyIsRefused) {
   settings().QuirksOf(Call::kCopy).miscopies = true;
   EXPECT_TRUE(Fails(Register(), absl::StatusCode::kFailedPrecondition, "came back wrong"));
-  EXPECT_FALSE(copier_->ipc().health().ok());
+  EXPECT_FALSE(copier_->ipc().liveness().ok());
 }
 
 TEST_F(GpuTrials, AWayThatFailsItsTrialIsLeftOut) {
@@ -164,16 +164,48 @@ TEST_F(GpuTrials, WithoutFreeGpuMemoryTheDefaultsServeUntilTheNextRegistration) 
   EXPECT_EQ(WayOfAStore(), CopyWay::kTwoD);
 }
 
-TEST_F(GpuTrials, ATrialThatHangsRefusesItsRegistration) {
+TEST_F(GpuTrials, ALackOfMemoryInOneWayDisablesNoneButThoseThatCopiedWrongly) {
+  settings().trials_too = true;
+  settings().QuirksOf(Call::kTwoD).miscopies = true;
+  Inject(Call::kStridedBatch, CUDA_ERROR_OUT_OF_MEMORY);
+  ASSERT_OK(Register());
+  EXPECT_THAT(Stats().unmeasured_because, testing::HasSubstr("CUDA_ERROR_OUT_OF_MEMORY"));
+  EXPECT_TRUE(Stats().loads.choices.disabled[CopyWay::kTwoD]);
+  ASSERT_OK(Register());
+  EXPECT_GT(Stats().loads.choices.SpeedsFor(kRowBytes, 16)[CopyWay::kStridedBatch], 0);
+  EXPECT_EQ(Stats().loads.choices.WayFor(kRowBytes, 16), CopyWay::kStridedBatch);
+}
+
+TEST_F(GpuTrials, AnEventThatFailsDisablesNoWay) {
+  // The first six waits are those for the single calls and for the contiguous copy.
+  Inject(Call::kEventSynchronize, CUDA_ERROR_INVALID_HANDLE, /*skip=*/6);
+  ASSERT_OK(Register());
+  EXPECT_THAT(Stats().unmeasured_because, testing::HasSubstr("CUDA_ERROR_INVALID_HANDLE"));
+  EXPECT_THAT(Stats().loads.choices.disabled.values, testing::Each(false));
+}
+
+TEST_F(GpuTrials, ATrialThatHangsRefusesRegistrationsButAsksForNoRestart) {
   settings().trials_too = true;
   settings().QuirksOf(Call::kBatch).hangs = true;
   auto registered = std::async(std::launch::async, [this] { return Register(); });
   EXPECT_TRUE(Eventually([] { return counts().hung_calls == 1; }));
-  copier_->ipc().Tick(HangWatch::kLimit);
-  EXPECT_TRUE(Eventually(
-      [&] { return registered.wait_for(std::chrono::seconds(0)) == std::future_status::ready; }));
+  auto behind = std::async(std::launch::async, [this] {
+    return copier_->Map({Copier::Region(engine_, cuda_.devices[0], 0, kEngineBytes)}).status();
+  });
+  copier_->ipc().Tick(HangWatch::kCopyLimit);
+  EXPECT_OK(Stats().health);
+  // This gives it the time to queue. If it comes later it is refused all the same.
+  EXPECT_EQ(behind.wait_for(std::chrono::milliseconds(100)), std::future_status::timeout);
+  copier_->ipc().Tick(HangWatch::kLongLimit);
+  for (const std::future<absl::Status>* each : {&registered, &behind}) {
+    EXPECT_TRUE(Eventually(
+        [&] { return each->wait_for(std::chrono::seconds(0)) == std::future_status::ready; }));
+  }
+  EXPECT_FALSE(Stats().health.ok());
+  EXPECT_OK(copier_->ipc().liveness());
   settings().QuirksOf(Call::kBatch).hangs = false;
   EXPECT_TRUE(Fails(registered.get(), absl::StatusCode::kFailedPrecondition, "hangs"));
+  EXPECT_TRUE(Fails(behind.get(), absl::StatusCode::kFailedPrecondition, "hangs"));
 }
 
 }  // namespace
