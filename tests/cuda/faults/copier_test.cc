@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "server/transfer/cuda/hang_watch.h"
 #include "tests/cuda/support/pattern.h"
 #include "tests/cuda/support/test_driver.h"
 
@@ -28,18 +29,18 @@ class GpuCopier : public StandInTest {
   CudaIpcRegion Whole() const { return Copier::Region(engine_, cuda_.devices[0], 0, kSizeBytes); }
   std::shared_ptr<EngineMemory> Map() { return Must(copier_->Map({Whole()})); }
 
-  // Reads the engine's last `count` KiB into the pool, in reverse order so that they form no rows.
+  // Reads the engine's first `count` KiB into the pool, in reverse order so that they form no rows.
   std::future<absl::Status> StartRead(EngineMemory& memory, uint64_t count, int64_t at = 0) {
     std::vector<CopyRange> ranges;
     for (uint64_t i = 0; i < count; ++i) {
-      ranges.push_back({0, kSizeBytes - (i + 1) * kKiB, copier_->pool(at + i * kKiB), kKiB});
+      ranges.push_back({0, (count - 1 - i) * kKiB, copier_->pool(at + i * kKiB), kKiB});
     }
     return Copier::Start(memory, Direction::kFromEngine, ranges);
   }
   bool Arrived(uint64_t count, int64_t at = 0) const {
     static const std::string engine = Pattern(kEngineSeed, kSizeBytes);
     std::string expected;
-    for (uint64_t i = 0; i < count; ++i) expected.append(engine, kSizeBytes - (i + 1) * kKiB, kKiB);
+    for (uint64_t i = 0; i < count; ++i) expected.append(engine, (count - 1 - i) * kKiB, kKiB);
     return copier_->Read(at, count * kKiB) == expected;
   }
   // Reads the engine's first 32 KiB into the pool, as rows.
@@ -149,7 +150,7 @@ TEST_F(GpuCopier, AGpuThatRefusesBatchesIsServedRangeByRange) {
   Inject(Call::kBatch, CUDA_ERROR_NOT_SUPPORTED);
   const auto memory = Map();
   EXPECT_OK(StartRead(*memory, 1500).get());
-  EXPECT_OK(StartRead(*memory, 5).get());
+  EXPECT_OK(StartRead(*memory, 5, 2 * kMiB).get());
   EXPECT_TRUE(Arrived(1500));
   EXPECT_EQ(counts().single_copies, 1505);
 }
@@ -167,6 +168,62 @@ TEST_F(GpuCopier, AGpuThatRefusesStridedBatchesGetsEachStridedCopyByItself) {
   EXPECT_EQ(counts().strided_copies, 3);
 }
 
+TEST_F(GpuCopier, ABatchThatFailsHalfWayForAnyReasonIsCopiedAgainBySingleCalls) {
+  Inject(Call::kBatch, CUDA_ERROR_UNKNOWN, /*skip=*/1);
+  EXPECT_OK(StartRead(*Map(), 1500).get());
+  EXPECT_TRUE(Arrived(1500));
+  const GpuCopyStats stats = copier_->ipc().Stats().at(0).stores;
+  EXPECT_THAT(stats.disabled_because[CopyWay::kBatch], testing::HasSubstr("CUDA_ERROR_UNKNOWN"));
+  EXPECT_EQ(stats.copied_bytes[CopyWay::kSingle], 1500 * kKiB);
+}
+
+TEST_F(GpuCopier, RowsFallBackThroughEveryWay) {
+  for (const Call call : {Call::kStridedBatch, Call::kTwoD, Call::kBatch}) {
+    Inject(call, CUDA_ERROR_OUT_OF_MEMORY);
+  }
+  EXPECT_OK(ReadRows(*Map()));
+  EXPECT_TRUE(RowsArrived());
+  EXPECT_EQ(counts().single_copies, 32);
+  EXPECT_OK(copier_->ipc().health());
+}
+
+TEST_F(GpuCopier, ACopyThatHangsOnTheStreamIsNotAnsweredWhileItCouldStillWrite) {
+  const auto memory = Map();
+  CudaIpc& ipc = copier_->ipc();
+  ipc.Tick(HangWatch::kLimit);  // Idle time does not count.
+  Pause pause;
+  auto hung = StartRead(*memory, 4);
+  ASSERT_TRUE(Eventually([] { return counts().batches == 1; }));
+  ipc.Tick(HangWatch::kLimit / 2);
+  EXPECT_OK(ipc.health());
+  ipc.Tick(HangWatch::kLimit / 2);
+  EXPECT_TRUE(Fails(ipc.health(), kFailed, "hangs"));
+  EXPECT_TRUE(Fails(StartRead(*memory, 4, kMiB).get(), kFailed, "hangs"));
+  EXPECT_TRUE(Fails(copier_->Map({Whole()}), kFailed, "hangs"));
+  EXPECT_TRUE(StaysPending(hung));
+  pause.End();
+  EXPECT_OK(hung.get());
+  EXPECT_OK(ipc.health());
+  EXPECT_EQ(counts().batches, 1);
+  EXPECT_OK(StartRead(*memory, 4, kMiB).get());
+}
+
+TEST_F(GpuCopier, CopiesBehindACallThatHangsFailAndNeverReachTheDriver) {
+  const auto memory = Map();
+  settings().QuirksOf(Call::kBatch).hangs = true;
+  auto hung = StartRead(*memory, 4);
+  EXPECT_TRUE(Eventually([] { return counts().hung_calls == 1; }));
+  auto behind = StartRead(*memory, 4, kMiB);
+  copier_->ipc().Tick(HangWatch::kLimit);
+  EXPECT_EQ(behind.wait_for(std::chrono::seconds(0)), std::future_status::ready);
+  EXPECT_TRUE(StaysPending(hung));
+  settings().QuirksOf(Call::kBatch).hangs = false;
+  EXPECT_TRUE(Fails(behind.get(), kFailed, "hangs"));
+  EXPECT_OK(hung.get());
+  EXPECT_OK(StartRead(*memory, 4).get());
+  EXPECT_EQ(counts().batches, 2);
+}
+
 TEST_F(GpuCopier, AGpuWithOtherAddressesForHostMemoryGetsNoBatch) {
   settings().host_addresses_differ = true;
   const auto memory = Map();
@@ -179,13 +236,16 @@ TEST_F(GpuCopier, AGpuWithOtherAddressesForHostMemoryGetsNoBatch) {
 TEST_F(GpuCopier, AFailedSubmissionIsAnsweredOnlyAfterWhatWasQueuedHasMoved) {
   const auto memory = Map();
   Inject(Call::kBatch, CUDA_ERROR_INVALID_VALUE, /*skip=*/1);
+  Inject(Call::kCopy, CUDA_ERROR_INVALID_VALUE);
   Pause pause;
   auto result = StartRead(*memory, 1500);
   EXPECT_TRUE(Eventually([] { return counts().batches == 1; }));
   EXPECT_TRUE(StaysPending(result));
   pause.End();
-  EXPECT_TRUE(Fails(result.get(), kFailed, "cuMemcpyBatchAsync: CUDA_ERROR_INVALID_VALUE"));
+  EXPECT_TRUE(Fails(result.get(), kFailed, "cuMemcpyDtoHAsync: CUDA_ERROR_INVALID_VALUE"));
+  // Single calls failed too, so the batch call was not to blame.
   EXPECT_OK(StartRead(*memory, 4).get());
+  EXPECT_EQ(counts().batches, 2);
 }
 
 TEST_F(GpuCopier, AFailedSingleCopyFailsItsBatch) {
