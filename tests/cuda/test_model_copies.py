@@ -5,11 +5,14 @@ import model_copies
 
 def test_few_bytes_of_any_model_are_in_small_entries_or_narrow_rows():
     counts = model_copies.count(chunks=1)
-    assert {each.shape.ranks for each in counts} == {1, 2, 8}
     for shape, *transfers in counts:
         for entries in transfers:
             assert entries.small_share < 0.05, (shape.model, shape.ranks)
-            assert entries.median_width_bytes >= model_copies.SMALL_BYTES, (shape.model, shape.ranks)
+            assert entries.median_width_bytes >= model_copies.SMALL_BYTES, (
+                shape.model,
+                shape.ranks,
+            )
+    assert {each.shape.ranks for each in counts} == {1, 2, 8}
 
 
 def test_only_plain_entries_count_as_small():
