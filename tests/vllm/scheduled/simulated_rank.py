@@ -322,10 +322,7 @@ class Rank:
 
     def step(self, plan, works, before_write):
         """Returns a ModelRunnerOutput with the connector's output alone."""
-        self.fill(plan.new_block_ids_to_zero or (), 0)
-        for source, target in getattr(plan, "kv_cache_block_copies", None) or ():
-            for pages in self._pages.values():
-                pages.block(target)[...] = pages.block(source)
+        self._prepare_blocks(plan)
         if not plan.total_num_scheduled_tokens:
             return copy.copy(self._hooks.no_forward(plan))
 
@@ -351,6 +348,12 @@ class Rank:
         if VERSION >= (0, 35) and (take := self._hooks.transfer_results_taker()):
             take(output)
         return output
+
+    def _prepare_blocks(self, plan):
+        self.fill(plan.new_block_ids_to_zero or (), 0)
+        for source, target in getattr(plan, "kv_cache_block_copies", None) or ():
+            for pages in self._pages.values():
+                pages.block(target)[...] = pages.block(source)
 
     def _forward(self, works, before_write, draft):
         for name in self._pages:

@@ -107,8 +107,12 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
             return None  # The rank's first report carries the same description.
         return self._memory
 
+    def bind_connector_metadata(self, connector_metadata: Any) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.begin_step(connector_metadata)
+
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        self._worker.begin_step(self._get_connector_metadata())
+        """The loads have started already, since vLLM may call this only after the forward pass."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is not scheduled until its whole load has ended."""
@@ -118,7 +122,7 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
 
     def wait_for_save(self) -> None:
         """Only starts the stores: the scheduler's side holds their blocks until they end."""
-        self._worker.start(self._get_connector_metadata().after_pass)
+        self._worker.end_pass(self._get_connector_metadata())
 
     def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str] | None]:
         """vLLM hears of no failure. The scheduler's side has it recompute what did not arrive."""

@@ -14,6 +14,7 @@ from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.request import RequestStatus
 
 from kvloft._live_weights import nearest_caller
+from kvloft.vllm import _versions
 from kvloft.vllm._support import unsupported
 
 
@@ -58,6 +59,8 @@ class Engine:
         self.max_running: int = scheduler.max_num_running_reqs
         self.max_tokens: int = scheduler.max_model_len
         self.has_other_connectors = scheduler.connector is not connector
+        self.defers_frees: bool = _versions.DEFERS_FREES_FULLY and scheduler.defer_block_free
+        """Whether steps overlap, and a block is freed only after the steps that use it."""
         self.splits_loads: bool = getattr(scheduler.connector, "_range_load", False)
         """Whether MultiConnector lets several connectors each load a range of one prefix."""
         self.replays_windows = bool(getattr(scheduler, "prefix_replay_tokens", 0))

@@ -125,6 +125,22 @@ class Jobs:
     def cancel(self, job_id: int) -> None:
         self.plan.cancelled.append(job_id)
 
+    def hasten_loads(self, output: Any) -> None:
+        """Lets the step's loads overtake the pass in flight, unless the step prepares their blocks.
+
+        vLLM zeroes few of the blocks that a load fills, but does zero and copy a block that
+        replaces a shared one. Call it only if no step in flight can touch a free block.
+        """
+        plan = self.plan
+        if not plan.before_pass:
+            return
+        prepared = set(output.new_block_ids_to_zero or ())
+        prepared.update(*output.kv_cache_block_copies or ())
+        loads, plan.before_pass = plan.before_pass, []
+        for load in loads:
+            is_untouched = prepared.isdisjoint(_ids(load.blocks))
+            (plan.before_last_pass if is_untouched else plan.before_pass).append(load)
+
     def take_plan(self, computes: bool) -> StepPlan:
         plan, self.plan = self.plan, StepPlan()
         plan.weights_name = self.weights.name

@@ -128,8 +128,12 @@ class StepPlan(KVConnectorMetadata):
     was_told_to_reset: bool = False
     """The reset was meant for connectors too."""
     cancelled: list[int] = field(default_factory=list)
+    expects_loads: bool = False
+    """The next step may have jobs `before_last_pass`, so the ranks mark where this pass begins."""
+    before_last_pass: list[Job] = field(default_factory=list)
+    """Loads that depend neither on this step nor on the previous step's forward pass."""
     before_pass: list[Job] = field(default_factory=list)
-    """Jobs that do not depend on this step's forward pass."""
+    """Jobs that follow this step's zeroing and copying of blocks, but not its forward pass."""
     after_pass: list[Job] = field(default_factory=list)
 
 

@@ -23,6 +23,10 @@ class Queue:
         self._waiting: dict[str, int] = {}  # How many tokens were prefetched for each request.
         self._unasked: dict[str, None] = {}  # Oldest first.
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._waiting
+
     def others(self, request_id: str) -> int:
         return len(self._waiting) - (request_id in self._waiting)
 

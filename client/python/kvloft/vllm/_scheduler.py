@@ -23,7 +23,7 @@ from kvloft.vllm._audit import Audit
 from kvloft.vllm._chunk_blocks import ChunkBlocks
 from kvloft.vllm._engine import Engine
 from kvloft.vllm._events import KvEventPublisher
-from kvloft.vllm._groups import EngineGroup
+from kvloft.vllm._groups import EngineGroup, Need
 from kvloft.vllm._jobs import Jobs
 from kvloft.vllm._loads import Loads, Offer
 from kvloft.vllm._lookups import Lookups
@@ -59,6 +59,14 @@ class SchedulerSide:
         self._is_producer = config.kv_transfer_config.is_kv_producer
         self._audits = settings.audit and not engine.replays_windows
         self._steps_in_flight: int = config.max_concurrent_batches
+        # Another connector may still be reading a free block, and order that only on the GPU's
+        # stream. An early pipeline stage moves recurrent states some steps after their own.
+        has_states = any(group.need is Need.STATE for group in groups)
+        self._loads_overtake = (
+            engine.defers_frees
+            and not engine.has_other_connectors
+            and not (has_states and config.parallel_config.pipeline_parallel_size > 1)
+        )
         speculation = config.speculative_config
         self._decode_tokens = 1 + (speculation.num_speculative_tokens if speculation else 0)
 
@@ -308,6 +316,9 @@ class SchedulerSide:
         self._audit.plan_step(cache, scheduled, sum(tokens for _, tokens in prefills))
         self._meter.planned(computes, prefills)
         self._weights_tracker.step_planned()
+        if self._loads_overtake:
+            self._jobs.hasten_loads(output)
+            self._jobs.plan.expects_loads = not self._queue.is_empty
         return self._jobs.take_plan(computes)
 
     def _prefills(self, output: Any) -> list[tuple[int, int]]:

@@ -29,6 +29,8 @@ NAMES_LAYOUTS_BY_AXES = RELEASE >= (0, 29)
 INTERLEAVES_K_AND_V = RELEASE >= (0, 26)
 # A layer may split its pages into kernel blocks that the connector is not shown.
 HIDES_KERNEL_BLOCKS = RELEASE >= (0, 35)
+# Earlier versions may count a step as ended while its draft model still writes KV.
+DEFERS_FREES_FULLY = RELEASE >= (0, 36)
 DRAFT_WINDOW_MANAGER: Any = getattr(managers, "DFlashSlidingWindowManager", object)
 
 _PLAIN_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")

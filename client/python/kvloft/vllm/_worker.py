@@ -6,6 +6,7 @@ Runs on the model's thread, and during a step never waits for the daemon or the 
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import time
 import uuid
 from collections.abc import Sequence
@@ -89,6 +90,8 @@ class WorkerSide:
         self._first_digest = self._digest = watch.digest()
         self._weights = RankWeights(0, self._digest, as_started=True)
         self._running: list[_Running] = []
+        # It fires when the previous step's forward pass begins. Not every step records one.
+        self._before_last_pass: _DeviceEvent | None = None
         self._claims: dict[int, kvloft.LoadClaimed] = {}
         self._report: StepReport | None = StepReport(
             weights={self._rank: self._weights}, memories=[memory]
@@ -97,6 +100,7 @@ class WorkerSide:
         self._quiet_until = 0.0
 
     def begin_step(self, plan: StepPlan) -> None:
+        """Call it after vLLM has queued the step's zeroing and copies, and before its pass."""
         if plan.was_reset:
             self._watch.invalidate()
         if plan.was_told_to_reset and not self._watch.sees_weights:
@@ -110,19 +114,35 @@ class WorkerSide:
             )
         if self._client is not None:
             self._client.switch_namespace(plan.weights_name)
-        self.start(plan.before_pass)
+        self._check_weights()
         for running in self._running if plan.cancelled else ():
             if running.job.id in plan.cancelled:
                 running.cancel()
+        needs_event = plan.before_last_pass or plan.before_pass or plan.expects_loads
+        event = self._record_event() if needs_event else None
+        self._start(plan.before_last_pass, self._before_last_pass or event, plan)
+        self._start(plan.before_pass, event, plan)
+        self._before_last_pass = event
 
-    def start(self, jobs: Sequence[Job]) -> None:
-        """Each job begins once the GPU has done all the work queued so far."""
+    def end_pass(self, plan: StepPlan) -> None:
+        """Call it after vLLM has queued all of the step's work."""
+        self._check_weights()
+        if plan.after_pass:
+            self._start(plan.after_pass, self._record_event(), plan)
+
+    def _check_weights(self) -> None:
         if (digest := self._watch.digest()) != self._digest:
             self._digest = digest
             self._begin_epoch(digest)
-        if jobs:
-            event, deadline = self._record_event(), time.monotonic() + _ATTACH_WAIT_S
-            self._running += [_Running(job, event, deadline) for job in jobs]
+
+    def _start(self, jobs: Sequence[Job], event: _DeviceEvent | None, plan: StepPlan) -> None:
+        """Hands the jobs to the client, which sends them as soon as the event has fired."""
+        for job in jobs:
+            deadline = time.monotonic() + _ATTACH_WAIT_S
+            running = _Running(job, event, deadline, cancelled=job.id in plan.cancelled)
+            self._running.append(running)
+            with contextlib.suppress(kvloft.Error):  # `poll` tries again, and reports the error.
+                running.transfer = self._begin(running)
 
     def _begin_epoch(self, digest: str) -> None:
         """Invalidates the rank's KV, and cancels every job that was planned for it."""
