@@ -21,6 +21,7 @@ from vllm.config import replace
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker import utils as worker_utils
+from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
 
 import kvloft
@@ -82,6 +83,17 @@ class SurveyedRank(Rank):
         except Exception as error:
             raise NotBuilt from error
         config.kv_transfer_config = transfer
+
+    # An extensible cache gets the layout that it has in service, and is allocated whole at once.
+
+    def extensible_kv_cache_unsupported_reason(self):
+        return None
+
+    def compile_or_warm_up_model(self):
+        return CompilationTimes(language_model=0, encoder=0)
+
+    def extend_kv_cache(self, blocks):
+        pass
 
     def determine_available_memory(self):
         return _KV_CACHE_BYTES

@@ -1,4 +1,4 @@
-"""A load starts as early as is safe: before other requests' prefill, and after its blocks' users."""
+"""A load starts as early as is safe: before others' prefill, and after its blocks' users."""
 
 import contextlib
 import random

@@ -25,7 +25,7 @@ class Settings:
     restore: Restore = "auto"
     audit: bool = True
     copy_path: CopyPath = "auto"
-    extensible_kv_cache: bool = False
+    extensible_kv_cache: bool | None = None
     timeout_seconds: float = 10.0
     lookup_timeout_seconds: float = 0.5
 

@@ -8,6 +8,8 @@ from typing import Any
 import vllm
 
 from kvloft.vllm import _versions
+from kvloft.vllm._gpu_memory import cache_access
+from kvloft.vllm._packing import shared_blocks_waste_memory
 from kvloft.vllm._settings import parse_settings
 
 
@@ -16,16 +18,7 @@ class ConnectorTraits:
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        # Only the versions of vLLM that call this hook have this class.
-        from vllm.config.kv_transfer import KVCacheAccess
-
-        settings = parse_settings(kv_transfer_config.kv_connector_extra_config)
-        # The extensible cache leaves no room for what we allocate later, and with EXPORTS_FD vLLM
-        # refuses to start wherever it cannot use that cache.
-        if not settings.extensible_kv_cache:
-            return KVCacheAccess.LEGACY_IPC
-        staged = settings.copy_path == "staged"
-        return KVCacheAccess.IN_PROCESS if staged else KVCacheAccess.EXPORTS_FD
+        return cache_access(parse_settings(kv_transfer_config.kv_connector_extra_config))
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
@@ -40,6 +33,8 @@ class ConnectorTraits:
         model = vllm_config.model_config
         if not _versions.NAMES_LAYOUTS_BY_AXES:
             return None if model.use_mla else "HND"
+        if shared_blocks_waste_memory(vllm_config):
+            return "LBHNC"
         # Kernels may have to split such blocks, and vLLM stops unless the layers lie apart.
         if model.is_hybrid or vllm_config.cache_config.user_specified_block_size:
             return "LBHNC"

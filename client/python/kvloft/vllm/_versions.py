@@ -9,6 +9,7 @@ from typing import Any
 
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1 import base, multi_connector
+from vllm.platforms.interface import Platform
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
@@ -31,6 +32,9 @@ INTERLEAVES_K_AND_V = RELEASE >= (0, 26)
 HIDES_KERNEL_BLOCKS = RELEASE >= (0, 35)
 # Earlier versions may count a step as ended while its draft model still writes KV.
 DEFERS_FREES_FULLY = RELEASE >= (0, 36)
+# The extensible KV cache is sized by this hook of the platform, through which we can leave room.
+CAN_LEAVE_GPU_ROOM = RELEASE >= (0, 35) and hasattr(Platform, "free_device_memory")
+PLANS_BY_LAYER_CONFIGS = RELEASE >= (0, 35)
 DRAFT_WINDOW_MANAGER: Any = getattr(managers, "DFlashSlidingWindowManager", object)
 
 _PLAIN_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")

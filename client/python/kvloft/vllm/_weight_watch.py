@@ -50,7 +50,7 @@ class WeightWatch:
     """Make it within `register_kv_caches`, and call it only on the model's thread."""
 
     def __init__(self, vllm_config: Any) -> None:
-        self._worker = nearest_caller(_is_worker)
+        self._worker = nearest_caller(is_worker)
         self.sees_weights = self._worker is not None and bool(self._models())
         if not self.sees_weights:
             return
@@ -122,7 +122,7 @@ class WeightWatch:
                 setattr(self._worker, wrapper.__name__, functools.partial(wrapper, call))
 
 
-def _is_worker(caller: Any) -> bool:
+def is_worker(caller: Any) -> bool:
     return getattr(caller, "__dict__", {}).get("model_runner") is not None
 
 
