@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 import uuid
@@ -80,7 +81,7 @@ def _config_digest(model: Any) -> str:
     return digest(
         {
             # Without the base class's defaults, to which each version of Transformers adds.
-            "hf_config": without_origin(model.hf_config.to_diff_dict()),
+            "hf_config": without_origin(_changed_fields(model.hf_config)),
             "max_model_len": model.max_model_len if _length_counts(model) else None,
             "implementation": [
                 model.model_impl,
@@ -91,6 +92,17 @@ def _config_digest(model: Any) -> str:
             "disable_sliding_window": model.disable_sliding_window,
         }
     )
+
+
+def _changed_fields(hf_config: Any) -> Any:
+    try:
+        return hf_config.to_diff_dict()
+    except (AssertionError, TypeError):
+        # Older Transformers finds a class's defaults by constructing it without arguments, which
+        # vLLM's EAGLEConfig refuses. This flag has it do without them.
+        flag, hf_config = "has_no_defaults_at_init", copy.copy(hf_config)
+        vars(hf_config)[flag] = True
+        return {name: value for name, value in hf_config.to_diff_dict().items() if name != flag}
 
 
 def _length_counts(model: Any) -> bool:
