@@ -36,5 +36,7 @@ class SimulatedPlatform(Platform):
         return "simulated_layers.FlashBackend"
 
 
+# On a machine with a GPU, vLLM would choose its CUDA platform first, which imports the kernels.
+del vllm.platforms.builtin_platform_plugins["cuda"]
 # In place: modules of vLLM hold the instance by now.
 vllm.platforms.current_platform.__class__ = SimulatedPlatform

@@ -66,6 +66,8 @@ class Pages:
     kernel blocks, where other layers' pages lie between them.
     """
 
+    as_array = staticmethod(torch.Tensor.numpy)  # The GPU bundle replaces it.
+
     def __init__(self, tensor, block_count, split=None):
         data = tensor.view(torch.uint8)
         if data.dim() == 5:  # K and V apart, as [block, 2, token, head, byte].
@@ -74,7 +76,7 @@ class Pages:
             data = data.transpose(1, 2).unsqueeze(3)
         else:  # A latent, as [block, token, byte].
             data = data[:, :, None, None]
-        self._data = data.numpy()
+        self._data = self.as_array(data)
         self._kernel_blocks, self._stride = split or (len(data) // block_count,) * 2
         self.block_slots = self._kernel_blocks * data.shape[1]
         self.heads, self.token_bytes = data.shape[2], data.shape[3] * data.shape[4]
