@@ -173,6 +173,9 @@ class TorchCopier:
             logging.getLogger("kvloft").warning(
                 "cannot pin the staging buffer (CUDA error %d), so copies will be slower", error
             )
+            # CUDA keeps the error for this thread until torch checks a kernel's launch.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=self._tensors.device)
         else:
             weakref.finalize(self, _unpin, self._tensors.device, address, buffer).atexit = False
 
