@@ -79,13 +79,13 @@ def count(chunks: int) -> list[Counted]:
 
 def table(counts: Sequence[Counted]) -> str:
     lines = [
-        "| Model | Ranks | Layout | Small, store | Small, load | Median, store | Median, load "
-        "| Strided rows |",
-        "|---|--:|---|--:|--:|--:|--:|---|",
+        "| Model | Ranks | Layout | Allocations | Small, store | Small, load | Median, store "
+        "| Median, load | Strided rows |",
+        "|---|--:|---|--:|--:|--:|--:|--:|---|",
     ]
     for shape, store, load in counts:
         widths = sorted(store.row_widths_bytes | load.row_widths_bytes)
-        cells = [shape.model, str(shape.ranks), f"`{shape.vllm_layout}`"]
+        cells = [shape.model, str(shape.ranks), f"`{shape.vllm_layout}`", str(shape.allocations)]
         cells += [f"{each.small_share:.2%}" for each in (store, load)]
         cells += [_kib(each.median_width_bytes) for each in (store, load)]
         lines.append(f"| {' | '.join(cells)} | {', '.join(map(_kib, widths)) or 'None'} |")
@@ -114,11 +114,11 @@ class _Gpu:
             raise RuntimeError(f"{function} failed with CUDA error {result}")
 
 
-def _take_entries(log: Path, tensor: kvloft.DevicePointer) -> Entries:
+def _take_entries(log: Path, allocation_bytes: int) -> Entries:
     """Empties the stand-in's log, and returns the copies of the engine's memory that it had."""
     lines = [map(int, line.split()) for line in log.read_text().splitlines()]
     log.write_text("")
-    return Entries([(width, rows) for size, width, rows in lines if size == tensor.size_bytes])
+    return Entries([(width, rows) for size, width, rows in lines if size == allocation_bytes])
 
 
 def _scattered_blocks(shape: model_layouts.Shape, chunks: int) -> list[list[int | None]]:
@@ -143,20 +143,21 @@ def _round_trip(
     keys, blocks = cache.keys(range(chunks)), _scattered_blocks(shape, chunks)
     block_count = 2 * chunks * sum(shape.blocks_per_chunk)
     with ExitStack() as stack:
-        tensor = gpu.allocate(block_count * shape.block_bytes, stack)  # All ranks share it.
+        size_bytes = shape.allocation_bytes(block_count)  # All ranks share these tensors.
+        tensors = [gpu.allocate(size_bytes, stack) for _ in range(shape.allocations)]
         ranks = [
-            stack.enter_context(cache.register([tensor], shape.layouts(rank, block_count)))
+            stack.enter_context(cache.register(tensors, shape.split_layouts(rank, block_count)))
             for rank in range(shape.ranks)
         ]
-        _take_entries(log, tensor)
+        _take_entries(log, size_bytes)
         for each in [cache.store(keys, r, blocks, slices=len(ranks), store_id=name) for r in ranks]:
             each.wait()
-        store = _take_entries(log, tensor)
+        store = _take_entries(log, size_bytes)
         with cache.lookup(keys, readers=len(ranks)) as hit:
             assert hit.count == chunks, f"{name} was not stored"
             for memory in ranks:
                 assert hit.load(memory, blocks).wait() == chunks, f"{name} was not loaded"
-        load = _take_entries(log, tensor)
+        load = _take_entries(log, size_bytes)
     hit_bytes = sum(g.chunk_bytes * min(g.window_chunks or chunks, chunks) for g in shape.groups)
     assert store.size_bytes == hit_bytes <= load.size_bytes, f"the log lacks copies of {name}"
     # The next store may have to evict these chunks.

@@ -1,11 +1,13 @@
 """The layouts that the vLLM connector registers for popular models, for use without vLLM.
 
-model_layouts.json has them at 1, 2 and 8 ranks, as vLLM 0.36 plans its KV cache for an H100.
+model_layouts.json has them at 1, 2 and 8 ranks, as vLLM 0.36 allocates its default, extensible
+KV cache on an H100.
 `./dev survey-copies FOLDER --update` writes that file.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,8 +41,8 @@ class Pieces(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
-    """One model on some number of ranks. Each rank has one tensor, and all groups draw their blocks
-    from it, so a block id must be in only one group at a time.
+    """One model on some number of ranks. All groups draw their blocks from the same memory, so a
+    block id must be in only one group at a time.
     """
 
     model: str
@@ -48,7 +50,9 @@ class Shape:
     vllm_layout: str
     chunk_tokens: int
     block_bytes: int
-    """A rank's tensor has this many bytes for each block."""
+    """A rank has this many bytes for each block."""
+    allocations: int
+    """How many equal allocations hold those bytes. Each is a tensor of its own."""
     groups: list[kvloft.Group]
     blocks_per_chunk: list[int]
     """By group."""
@@ -56,7 +60,7 @@ class Shape:
     """By rank and group."""
 
     def layouts(self, rank: int, block_count: int) -> list[kvloft.Layout]:
-        """One for each group, over a tensor of `block_count * block_bytes` bytes."""
+        """One for each group, as if the allocations were joined into one tensor."""
         return [
             kvloft.Layout(
                 block_count=block_count,
@@ -64,6 +68,21 @@ class Shape:
                 pieces=[piece for each in group for piece in _unfolded(each, block_count)],
             )
             for group, count in zip(self.pieces[rank], self.blocks_per_chunk, strict=True)
+        ]
+
+    def allocation_bytes(self, block_count: int) -> int:
+        return block_count * self.block_bytes // self.allocations
+
+    def split_layouts(self, rank: int, block_count: int) -> list[kvloft.Layout]:
+        """One for each group, over a tensor for each allocation, as the connector registers it."""
+
+        def split(piece: kvloft.Piece) -> kvloft.Piece:
+            tensor, offset_bytes = divmod(piece.offset_bytes, self.allocation_bytes(block_count))
+            return dataclasses.replace(piece, tensor=tensor, offset_bytes=offset_bytes)
+
+        return [
+            dataclasses.replace(layout, pieces=list(map(split, layout.pieces)))
+            for layout in self.layouts(rank, block_count)
         ]
 
 
@@ -87,7 +106,7 @@ def folded(layout: kvloft.Layout) -> list[Pieces]:
         stride = piece.block_stride_bytes
         plane, offset = divmod(piece.offset_bytes, stride * layout.block_count)
         kind = stride, piece.size_bytes, piece.load_only
-        place = [plane * stride, offset, piece.part_offset_bytes]
+        place = [(piece.tensor + plane) * stride, offset, piece.part_offset_bytes]
         if result and (last := result[-1])[:3] == kind:
             if last.repeat == 1:
                 last = last._replace(step=[b - a for a, b in zip(last.first, place, strict=True)])

@@ -3,15 +3,14 @@
 import model_copies
 
 
-def test_few_bytes_of_any_model_are_in_small_entries_or_narrow_rows():
+def test_few_bytes_of_any_model_are_in_small_entries_and_rows_are_as_wide_as_pieces():
     counts = model_copies.count(chunks=1)
     for shape, *transfers in counts:
+        piece_bytes = min(each.size_bytes for group in shape.pieces[0] for each in group)
+        wanted_bytes = min(piece_bytes, model_copies.SMALL_BYTES)
         for entries in transfers:
             assert entries.small_share < 0.05, (shape.model, shape.ranks)
-            assert entries.median_width_bytes >= model_copies.SMALL_BYTES, (
-                shape.model,
-                shape.ranks,
-            )
+            assert entries.median_width_bytes >= wanted_bytes, (shape.model, shape.ranks)
     assert {each.shape.ranks for each in counts} == {1, 2, 8}
 
 

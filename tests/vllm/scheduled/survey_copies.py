@@ -22,6 +22,9 @@ from scheduled_engine import new_prompt
 from survey_models import PAGE, import_model, in_a_new_process
 from surveyed_engine import started
 
+from kvloft.vllm import _layout
+from kvloft.vllm._chunk_blocks import ChunkBlocks
+from kvloft.vllm._groups import Need, engine_groups
 from kvloft.vllm._jobs import Jobs
 
 MODELS = {
@@ -42,7 +45,9 @@ PROMPT_TOKENS = (2000, 8000, 8192, 8200, 50000)
 
 
 def shape_of(model, engine, set_up):
-    (tensor_bytes,) = {each.untyped_storage().nbytes() for each in engine.ranks[0].tensors.values()}
+    assert engine.config.cache_config.enable_extensible_kv_cache, "that is vLLM's default"
+    tensors = _layout.byte_tensors(engine.ranks[0].tensors)
+    (tensor_bytes,) = {each.nbytes for each in tensors}
     first, spec = set_up.layouts[0], set_up.spec
     block_count = first[0].block_count
     shape = model_layouts.Shape(
@@ -50,12 +55,14 @@ def shape_of(model, engine, set_up):
         ranks=len(engine.ranks),
         vllm_layout=engine.ranks[0].vllm_config.cache_config.kv_cache_layout,
         chunk_tokens=spec.chunk_tokens,
-        block_bytes=tensor_bytes // block_count,
+        block_bytes=len(tensors) * tensor_bytes // block_count,
+        allocations=len(tensors),
         groups=spec.groups,
         blocks_per_chunk=[layout.blocks_per_chunk for layout in first],
         pieces=[list(map(model_layouts.folded, layouts)) for layouts in set_up.layouts],
     )
-    assert [shape.layouts(rank, block_count) for rank in range(shape.ranks)] == set_up.layouts
+    for rank, layouts in enumerate(set_up.layouts):
+        assert shape.split_layouts(rank, block_count) == layouts
     return shape
 
 
@@ -76,6 +83,32 @@ def stored_bytes(engine, shape, prompt_tokens):
     return sum(shape.groups[group].chunk_bytes for group, _ in chunks)
 
 
+def worst_prompt(engine, set_up, bytes_by_layer):
+    """The stored and needed bytes of the length that exceeds its need most, without a scheduler.
+
+    Of the prompts with so many whole chunks, that with one more token needs least. The connector
+    says which windows it stores. Everything else is stored once, as the scheduled prompts show.
+    """
+    groups, spec = engine_groups(engine.ranks[0].cache_config), set_up.spec
+    interval = engine.config.cache_config.prefix_cache_retention_interval
+    chunk_blocks, size = ChunkBlocks(groups, set_up, interval), spec.chunk_tokens
+    tables = [range(1, 2 * PROMPT_TOKENS[-1])] * len(engine.ranks[0].cache_config.kv_cache_groups)
+    reach = max(each.window_chunks for each in spec.groups) + 2
+    pairs = []
+    for chunks in range(PROMPT_TOKENS[0] // size, PROMPT_TOKENS[-1] // size + 1):
+        blocks = chunk_blocks.to_store(tables, range(max(chunks - reach, 0), chunks), chunks, 0, 0)
+        total_bytes = 0
+        for group, stored, layout, ids in zip(
+            groups, spec.groups, set_up.layouts[0], blocks, strict=True
+        ):
+            count = stored.window_chunks or chunks
+            if group.need is Need.WINDOW:
+                count = (len(ids) - ids.count(None)) // layout.blocks_per_chunk
+            total_bytes += count * stored.chunk_bytes
+        pairs.append((total_bytes, needed_bytes(engine, chunks * size + 1, bytes_by_layer)))
+    return max(pairs, key=lambda pair: pair[0] / pair[1])
+
+
 def measure(model, folder, ranks, address, bytes_by_layer):
     """Returns the shape, each prompt's stored and needed bytes, and `bytes_by_layer`."""
     with started([folder], ranks, address, max_model_len=51200) as (engine, set_up):
@@ -85,6 +118,7 @@ def measure(model, folder, ranks, address, bytes_by_layer):
             (stored_bytes(engine, shape, tokens), needed_bytes(engine, tokens, bytes_by_layer))
             for tokens in PROMPT_TOKENS
         ]
+        prompts.append(worst_prompt(engine, set_up, bytes_by_layer))
         return shape, prompts, bytes_by_layer
 
 
@@ -107,13 +141,17 @@ def measure_all(root):
 def stored_table(prompts):
     """A model's rank counts share a row where their cells are equal."""
     lengths = " | ".join(f"{tokens:,} tokens" for tokens in PROMPT_TOKENS)
-    lines = [f"| Model | Ranks | {lengths} |", "|---|---|" + "--:|" * len(PROMPT_TOKENS)]
+    lines = [
+        f"| Model | Ranks | {lengths} | Worst |",
+        "|---|---|--:|" + "--:|" * len(PROMPT_TOKENS),
+    ]
     for model, by_ranks in prompts.items():
         rows = {}
         for ranks, pairs in by_ranks.items():
-            cells = (
+            cells = [
                 f"{stored / 2**20:,.0f} MiB, {stored / need - 1:+.1%}" for stored, need in pairs
-            )
+            ]
+            cells[-1] = cells[-1].partition(" MiB, ")[2]
             rows.setdefault(" | ".join(cells), []).append(str(ranks))
         lines += [f"| {model} | {', '.join(ranks)} | {cells} |" for cells, ranks in rows.items()]
     return "\n".join(lines) + "\n"

@@ -22,6 +22,7 @@ from simulated_rank import Rank
 from vllm.config import replace
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker import extensible_kv_cache
 from vllm.v1.worker import utils as worker_utils
 from vllm.v1.worker.worker_base import CompilationTimes
 from vllm.v1.worker.workspace import init_workspace_manager
@@ -102,12 +103,31 @@ class SurveyedRank(Rank):
         return _KV_CACHE_BYTES
 
     def _allocate(self, cache_config):
-        def untouched(size_bytes, device):
-            memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-            return torch.frombuffer(memory, dtype=torch.int8)
-
-        with mock.patch.object(worker_utils, "_allocate_kv_cache_buffer", untouched):
+        if self.vllm_config.cache_config.enable_extensible_kv_cache:
+            patch = mock.patch.object(worker_utils, "allocate_kv_cache", _extensible_views)
+        else:
+            patch = mock.patch.object(worker_utils, "_allocate_kv_cache_buffer", _untouched)
+        with patch:
             return super()._allocate(cache_config)
+
+
+def _untouched(size_bytes, device):
+    memory = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return torch.frombuffer(memory, dtype=torch.int8)
+
+
+def _extensible_views(cache_config, device, layout, kernel_sizes):
+    """What vLLM shows a connector of an extensible cache: a storage for each of its segments.
+
+    A segment is one layer if the layers lie apart, and otherwise the whole cache. For a connector
+    that maps the memory, vLLM backs each segment with one allocation.
+    """
+    with mock.patch.object(extensible_kv_cache, "ExtensibleTensor") as buffer:
+        cache = extensible_kv_cache.ExtensibleKVCache(cache_config, device, layout)
+    blocks = cache.num_committed_blocks = cache_config.num_blocks
+    segments = [_untouched(blocks * each, device) for each in cache.segment_strides]
+    buffer.return_value.segment_view = lambda index: segments[index].view(torch.uint8)
+    return cache.committed_views(cache_config, layout, kernel_sizes)
 
 
 class SurveyedEngine(ScheduledEngine):

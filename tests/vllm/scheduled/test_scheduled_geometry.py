@@ -9,7 +9,8 @@ from scheduled_engine import HIT_TOKENS, new_prompt
 from simulated_models import FULL, STATE, Layer, Model, declare
 from simulated_platform import VERSION
 
-from kvloft.vllm import KvloftConnector, _chunk_blocks, _geometry
+from kvloft.vllm import _chunk_blocks, _geometry
+from kvloft.vllm._jobs import Jobs
 from kvloft.vllm._messages import SetUp
 
 pytestmark = pytest.mark.skipif(VERSION < (0, 36), reason="they follow vLLM 0.36's planner")
@@ -26,7 +27,7 @@ def set_ups():
         yield lambda: [SetUp(*call.args) for call in made.call_args_list]
 
 
-def start_recorded(start_engine, name, ranks):
+def start_recorded(start_engine, name, ranks, **options):
     recorded = SHAPES[name][str(ranks)]
     return start_engine(
         recorded_shapes.model_of(SHAPES[name], ranks),
@@ -35,6 +36,7 @@ def start_recorded(start_engine, name, ranks):
         layout=recorded["layout"],
         block_size=recorded["block_size"],
         max_num_batched_tokens=200,  # So that steps end inside chunks.
+        **options,
     )
 
 
@@ -80,16 +82,6 @@ def test_chunks_that_earlier_releases_stored_keep_their_layout(
     assert set_ups()[0].spec.fingerprint["layout"].startswith(digest)
 
 
-@pytest.mark.parametrize("model", ["sliding", "gpt_oss"])
-def test_heads_lie_outermost_only_where_the_windows_are_known_to_match(start_engine, model):
-    config = start_engine("sliding", block_size=None).config
-    config.device_config.device_type = "cuda"
-    config.model_config.hf_text_config.sliding_window = 72
-    config.model_config.hf_text_config.model_type = model
-    wish = KvloftConnector.get_required_kvcache_layout(config)
-    assert wish == ("BHLNC" if model == "gpt_oss" else "BLHNC")
-
-
 @pytest.mark.parametrize(("reach", "blocks"), [(8, 1), (17, 1), (18, 2), (49, 3), (50, 4)])
 def test_a_window_stores_only_the_blocks_that_it_reaches(start_engine, client, reach, blocks):
     engine = start_engine(Model((Layer("sliding", reach=reach), FULL)), tp=2)
@@ -108,25 +100,43 @@ def test_a_window_whose_blocks_are_too_small_for_a_chunk_is_stored_whole(start_e
     assert engine.loaded(prompt) == HIT_TOKENS
 
 
-@pytest.mark.parametrize("tokens", [768, 900])
-def test_deepseek_v4_stores_little_more_than_a_hit_needs(start_engine, client, monkeypatch, tokens):
+@pytest.fixture
+def deepseek_v4(start_engine, monkeypatch):
+    monkeypatch.setattr(_chunk_blocks, "_SPARE_BYTES", 0)  # This model has a tenth of the layers.
+    return start_recorded(start_engine, V4, 1, max_model_len=2048, num_gpu_blocks_override=800)
+
+
+@pytest.mark.parametrize("tokens", [300, 768, 768 + 8, 900])
+def test_deepseek_v4_stores_little_more_than_a_hit_needs(deepseek_v4, client, tokens):
     from needed_bytes import layer_bytes, needed_bytes  # An older vLLM cannot import it.
 
-    monkeypatch.setattr(_chunk_blocks, "_SPARE_BYTES", 0)  # This model has a tenth of the layers.
-    engine, prompt = start_recorded(start_engine, V4, 1), new_prompt(tokens)
+    engine, prompt = deepseek_v4, new_prompt(tokens)
     engine.ask(prompt)
-    assert 1 <= used_bytes(client) / needed_bytes(engine, tokens, layer_bytes(engine)) < 1.1
-    assert engine.loaded(prompt) == (tokens - 1) // 256 * 256
-    assert engine.loaded(prompt + new_prompt(5)) == 768
+    assert used_bytes(client) < 1.1 * needed_bytes(engine, tokens, layer_bytes(engine))
+    assert engine.loaded(prompt) == (256 if tokens == 300 else 512)
 
 
-def test_a_prompt_whose_last_tokens_are_rewritten_hits_whatever_that_costs(
-    start_engine, monkeypatch
-):
-    monkeypatch.setattr(_chunk_blocks, "_SPARE_BYTES", 0)
-    engine, prompt = start_recorded(start_engine, V4, 1), new_prompt(768 + 15)
-    engine.ask(prompt)
-    assert engine.loaded(prompt[:-16] + new_prompt(40)) == 512
+@pytest.mark.parametrize(("tokens", "replaced"), [(768 + 15, 16), (900, 0), (800, 256)])
+def test_one_point_serves_a_next_turn_and_a_second_question(deepseek_v4, tokens, replaced):
+    prompt = new_prompt(tokens)
+    deepseek_v4.ask(prompt)
+    assert deepseek_v4.loaded(prompt[: tokens - replaced] + new_prompt(300)) == 512
+
+
+def test_each_turn_of_a_conversation_adds_one_point(deepseek_v4, client):
+    prompt = new_prompt(900)
+    deepseek_v4.ask(prompt)
+    first_bytes = used_bytes(client)
+    assert deepseek_v4.loaded(prompt + new_prompt(768)) == 512
+    assert used_bytes(client) == 2 * first_bytes
+
+
+def test_a_hit_in_the_engine_leaves_a_point_in_an_empty_daemon(deepseek_v4):
+    prompt = new_prompt(900)
+    with mock.patch.object(Jobs, "store"):
+        deepseek_v4.ask(prompt)
+    deepseek_v4.ask(prompt)
+    assert deepseek_v4.loaded(prompt) == 768
 
 
 def test_heads_are_stored_once_where_the_layers_differ_in_their_count(start_engine, client):

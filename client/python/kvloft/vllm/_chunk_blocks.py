@@ -15,10 +15,8 @@ CommittedState = tuple[int, int, int]
 
 _NULL_BLOCK = 0  # vLLM puts it in place of a block that it has freed, or never needed.
 
-# A chat template may rewrite this many of a prompt's last tokens in the next turn.
-UNSETTLED_TOKENS = 16
-# A second point to resume from, one chunk before the prompt's last, also serves prompts that differ
-# a little earlier. It is stored if it adds at most this share to the prompt's bytes, or this many.
+# Windows are stored at two points near a prompt's end if the second adds at most this share to the
+# prompt's bytes, or this many.
 _SPARE_SHARE = 0.08
 _SPARE_BYTES = 4 << 20
 
@@ -61,16 +59,14 @@ class ChunkBlocks:
         tables: BlockTables,
         chunks: range,
         prompt_chunks: int,
-        settled_chunks: int,
+        hit_chunks: int,
         fork_tokens: int,
     ) -> BlockIds:
         """The attention blocks to store. Windows are stored only where a request may resume.
 
-        `settled_chunks` is the prompt's count of chunks without its last `UNSETTLED_TOKENS`.
+        `hit_chunks` is how many chunks the request did not have to compute.
         """
-        ends = {prompt_chunks, fork_tokens // self.chunk_tokens}
-        if settled_chunks < prompt_chunks or self._is_spare_point_cheap(prompt_chunks):
-            ends.add(prompt_chunks - 1)
+        ends = self._points_to_resume(prompt_chunks, hit_chunks, fork_tokens // self.chunk_tokens)
         if step := self._checkpoint_tokens:
             last_tokens = prompt_chunks * self.chunk_tokens
             ends.update(tokens // self.chunk_tokens for tokens in range(step, last_tokens, step))
@@ -85,12 +81,26 @@ class ChunkBlocks:
             blocks.append(self._of_chunks(tables, group, chunks, wanted))
         return blocks
 
+    def _points_to_resume(self, prompt_chunks: int, hit_chunks: int, fork_chunks: int) -> set[int]:
+        """The prompt's last whole chunk gives the longest hit. The one before it also serves a
+        prompt that ends otherwise, as when a chat template rewrites the last tokens or a second
+        question follows a document. So that one is chosen if two cost too much.
+        """
+        # A window is of use only beside the states, and vLLM chooses where those are.
+        has_states = any(group.need is Need.STATE for group in self._groups)
+        if has_states or self._is_spare_point_cheap(prompt_chunks):
+            return {prompt_chunks - 1, prompt_chunks, fork_chunks}
+        # A request has no window from before the end of its hit.
+        point = min(max(prompt_chunks - 1, hit_chunks, 1), prompt_chunks)
+        # A hit on such a point looks like a fork one chunk later, which is not worth another.
+        return {point} if hit_chunks and fork_chunks == hit_chunks + 1 else {point, fork_chunks}
+
     def _is_spare_point_cheap(self, prompt_chunks: int) -> bool:
         hit_bytes = spare_bytes = 0
         for group, stored in zip(self._groups, self._spec.groups, strict=True):
             window = stored.window_chunks
             hit_bytes += stored.chunk_bytes * min(window or prompt_chunks, prompt_chunks)
-            if group.need is Need.WINDOW:
+            if group.need is Need.WINDOW and window < prompt_chunks:
                 spare_bytes += stored.chunk_bytes
         return spare_bytes <= max(_SPARE_SHARE * hit_bytes, _SPARE_BYTES)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kvloft.vllm._chunk_blocks import UNSETTLED_TOKENS, BlockTables, ChunkBlocks, CommittedState
+from kvloft.vllm._chunk_blocks import BlockTables, ChunkBlocks, CommittedState
 from kvloft.vllm._engine import Engine, fork_tokens
 from kvloft.vllm._jobs import Jobs
 from kvloft.vllm._requests import Requests, TrackedRequest
@@ -16,6 +16,7 @@ from kvloft.vllm._tails import tail_at
 class _Progress:
     tracked: TrackedRequest
     stored: int = 0  # How many leading chunks have been offered to the daemon.
+    hit_chunks: int = 0  # How many leading chunks the request had when it first ran.
     due_tokens: int = 0  # There is nothing more to store until this many tokens are computed.
 
 
@@ -77,13 +78,14 @@ class Stores:
         used.
         """
         tracked, request = progress.tracked, progress.tracked.request
+        if not progress.due_tokens:
+            progress.hit_chunks = request.num_computed_tokens // self._chunk_tokens
         full = min(computed_tokens // self._chunk_tokens, len(tracked.keys))
         if chunks := range(progress.stored, full):
             tables = self._engine.block_tables(request)
             prompt_chunks = self._requests.scheme.chunks(request.num_prompt_tokens)
-            settled = self._requests.scheme.chunks(request.num_prompt_tokens - UNSETTLED_TOKENS)
             blocks = self._chunk_blocks.to_store(
-                tables, chunks, prompt_chunks, settled, fork_tokens(request)
+                tables, chunks, prompt_chunks, progress.hit_chunks, fork_tokens(request)
             )
             self._jobs.store(tracked.keys[:full], chunks.start, blocks, tracked.hints.keep_seconds)
             progress.stored = full

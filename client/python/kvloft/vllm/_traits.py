@@ -38,14 +38,9 @@ class ConnectorTraits:
         # Kernels may have to split such blocks, and vLLM stops unless the layers lie apart.
         if model.is_hybrid or vllm_config.cache_config.user_specified_block_size:
             return "LBHNC"
-        # The sliding layers of some models have other heads than the rest. Those of gpt-oss do not.
-        cache = vllm_config.cache_config
-        has_other_windows = model.get_sliding_window() and (
-            model.hf_text_config.model_type != "gpt_oss"
-            or getattr(cache, "kv_cache_dtype_skip_layers", None)
-            or getattr(cache, "sliding_window_cache_dtype", None)
+        has_one_shape = not (
+            model.use_mla or model.get_sliding_window() or vllm_config.speculative_config
         )
-        has_one_shape = not (model.use_mla or has_other_windows or vllm_config.speculative_config)
         is_blackwell = vllm.platforms.current_platform.has_device_capability(100)
         is_extensible = getattr(vllm_config.cache_config, "enable_extensible_kv_cache", False)
         return "BHLNC" if has_one_shape and not is_blackwell and not is_extensible else "BLHNC"
