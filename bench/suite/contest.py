@@ -22,7 +22,7 @@ ROW_SUFFIX = ", Python"
 
 _EVERY_ROW = "every row"
 _LIMIT, _CONTROL, _KEYS = "limit", "control", "keys"
-_SHARE_OF_LIMIT = {"pool store": 0.85, "pool load": 0.95}
+_SHARE_OF_LIMIT = {"pool store": 0.85, "pool load": 0.95, "disk store": 0.85, "disk load": 0.8}
 # A peer below this share of the limit must be beaten twice over.
 _SLOW_PEER = 0.45
 

@@ -183,7 +183,8 @@ void LookupPath::StartReadAhead(const Lookup& lookup) {
     if (found.level == kPoolLevel) continue;
     const ChunkInfo chunk = lookup.chain->At(found.index);
     size_bytes += chunk.size_bytes;
-    if (size_bytes > tiers_.pool().memory().size() / 4) break;
+    // Up to a quarter of the pool is read ahead, or one large chunk.
+    if (size_bytes > tiers_.pool().memory().size() / (chunks.empty() ? 2 : 4)) break;
     chunks.push_back(chunk);
   }
   if (chunks.empty()) return;

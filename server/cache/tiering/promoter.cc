@@ -99,7 +99,7 @@ void Promoter::SetWindow(Level level, Window wanted) {
   queue.window_bytes = wanted.size_bytes;
   queue.window_chunks = windows_[level].chunks = wanted.chunks;
   queue.max_reading_bytes = std::min(kWindowsPerTier * wanted.size_bytes, share_bytes);
-  queue.max_paired_bytes = pool_bytes / 3;
+  queue.max_paired_bytes = pool_bytes / 2;
   windows_[level].size_bytes = std::min(wanted.size_bytes, share_bytes);
   feedback_.read_costs.SetLimits(level, {.window_bytes = windows_[level].size_bytes,
                                          .window_chunks = wanted.chunks,

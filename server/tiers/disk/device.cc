@@ -1,7 +1,9 @@
 #include "server/tiers/disk/device.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "common/log.h"
@@ -26,6 +28,23 @@ bool RefusesSinglePages(int fd) {
 }
 
 }  // namespace
+
+void PreferShortTimeSlices() {
+  // The kernel's struct sched_attr, which the C library does not declare.
+  struct {
+    uint32_t size;
+    uint32_t policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime_ns;
+    uint64_t deadline_ns;
+    uint64_t period_ns;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
+  attributes.runtime_ns = 100'000;
+  if (attributes.policy == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
 
 absl::StatusOr<DataFile> OpenDataFile(const std::string& path, bool read_only) {
   const int flags = (read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC | O_NOFOLLOW;

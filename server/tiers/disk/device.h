@@ -37,6 +37,11 @@ class Device {
   virtual std::string Describe() const = 0;
 };
 
+// For a thread that only passes requests on. It asks the scheduler for short time slices, so that
+// the thread runs as soon as it wakes even if copies occupy every core. Linux honours that
+// from 6.12.
+void PreferShortTimeSlices();
+
 struct DataFile {
   UniqueFd fd;
   std::string why_cached;  // Why the file uses the page cache. It is empty with O_DIRECT.

@@ -104,6 +104,7 @@ Drive::Drive(ArenaFiles files, uint64_t capacity_pages, Recovered recovered, Pol
           policy),
       checksum_pool_("kvloft-check", checkers),
       device_(std::move(device)) {
+  table_writer_.Post(PreferShortTimeSlices);
   eraser_.emplace(arena_, files_,
                   Eraser::Owner{.zero = [this](PageRange range) { return Erase(range); },
                                 .clear_records = [this] { FlushTableWriter(); },

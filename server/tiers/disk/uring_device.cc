@@ -75,6 +75,7 @@ class UringDevice final : public Device {
 
   void Run() {
     pthread_setname_np(pthread_self(), "kvloft-uring");
+    PreferShortTimeSlices();
     WatchWakeUps();
     for (std::optional<absl::Duration> pause; PrepareWaiting(pause);) {
       SubmitAndWait(pause);
