@@ -135,6 +135,19 @@ def test_an_engine_starts_with_the_ordinary_cache_if_the_other_is_not_to_be_mapp
     assert_equal(capacity(settings=settings), ordinary)
 
 
+def test_a_layout_that_the_extensible_cache_forbids_turns_it_off(capacity):
+    assert not capacity(layout="BHLNC").is_extensible
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_a_cache_that_weight_updates_reallocate_is_mapped_only_if_the_user_asks(
+    capacity, room_bytes, is_asked
+):
+    options = {"weight_transfer_config": {"backend": "nccl"}}
+    ours = capacity(settings={"extensible_kv_cache": True} if is_asked else {}, **options)
+    assert_equal(ours, capacity(others_bytes=room_bytes * is_asked, **options | WITHOUT_CONNECTOR))
+
+
 @pytest.mark.parametrize("model", ["grouped", "latent", "sliding", "state"])
 def test_an_extensible_cache_is_exportable_leaves_the_room_and_loads(
     start_engine, gpu, room_bytes, model

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import vllm
+import vllm.envs
 from vllm.config import VllmConfig
 
 import kvloft
@@ -26,6 +27,7 @@ from kvloft.vllm._weight_watch import is_worker
 CONTEXT_BYTES = 768 << 20
 # So is this: the GPU's page tables have 8 bytes for each 4 KiB of the pinned pool, at worst.
 _POOL_BYTES_PER_GPU_BYTE = 512
+_STATUS_TIMEOUT_S = 3.0
 
 
 def cache_access(settings: Settings) -> Any:
@@ -39,16 +41,30 @@ def cache_access(settings: Settings) -> Any:
     from vllm.config.kv_transfer import KVCacheAccess
 
     is_wanted = settings.extensible_kv_cache
-    if not (_versions.CAN_LEAVE_GPU_ROOM if is_wanted is None else is_wanted):
+    if is_wanted is None:
+        # With a connector, vLLM refuses these layouts for the extensible cache.
+        splits_pages = vllm.envs.VLLM_KV_CACHE_LAYOUT in ("BHLNC", "LHBNC")
+        is_wanted = _versions.CAN_LEAVE_GPU_ROOM and not splits_pages
+    if not is_wanted:
         return KVCacheAccess.LEGACY_IPC
     caller = nearest_caller(lambda each: isinstance(each, VllmConfig) or is_worker(each))
     is_mapped = settings.copy_path != "staged" and vllm.platforms.current_platform.is_cuda()
-    if not (is_mapped and is_worker(caller)):
+    if not (is_mapped and is_worker(caller)) or _must_stay_private(settings, caller.vllm_config):
         return KVCacheAccess.IN_PROCESS
     if _versions.CAN_LEAVE_GPU_ROOM and "compile_or_warm_up_model" not in vars(caller):
         warm_up = caller.compile_or_warm_up_model
         caller.compile_or_warm_up_model = functools.partial(_warm_up, warm_up, caller, settings)
     return KVCacheAccess.EXPORTS_FD
+
+
+def _must_stay_private(settings: Settings, config: Any) -> bool:
+    """Whether vLLM reallocates its cache as it runs, and the user has not asked for a mapping.
+
+    A frozen daemon would keep the old pages allocated, and the engine would then run out of memory.
+    Memory that cannot be exported is copied by staging instead.
+    """
+    reallocates = config.model_config.enable_sleep_mode or config.weight_transfer_config
+    return bool(reallocates) and not settings.extensible_kv_cache and settings.copy_path == "auto"
 
 
 def _warm_up(warm_up: Callable[[], Any], worker: Any, settings: Settings) -> Any:
@@ -80,7 +96,7 @@ def _room_bytes(settings: Settings, device: Any) -> int:
     try:
         with kvloft.connect(
             settings.address,
-            settings.timeout_seconds,
+            min(settings.timeout_seconds, _STATUS_TIMEOUT_S),
             token_file=settings.token_file,
             engine="vllm worker",
             version=vllm.__version__,

@@ -20,12 +20,12 @@ def shared_blocks_waste_memory(config: Any) -> bool:
     core = nearest_caller(lambda each: "model_executor" in getattr(each, "__dict__", ()))
     if core is None or not _versions.PLANS_BY_LAYER_CONFIGS or config.cache_config.kv_cache_layout:
         return False
-    layers = core.model_executor.get_kv_cache_layer_configs()
-    if len({each.spec.page_size_bytes for rank in layers for each in rank.values()}) < 2:
-        return False
     try:
+        layers = core.model_executor.get_kv_cache_layer_configs()
+        if len({each.spec.page_size_bytes for rank in layers for each in rank.values()}) < 2:
+            return False
         shared, apart = (_request_bytes(config, layers, name) for name in ("BLHNC", "LBHNC"))
-    except (AssertionError, NotImplementedError, ValueError):  # The model allows only one of them.
+    except Exception:  # The model allows only one of them, or vLLM's planner has changed.
         return False
     return shared > (1 + _TOLERATED_LOSS) * apart
 
