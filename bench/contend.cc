@@ -28,7 +28,7 @@ absl::StatusOr<absl::Duration> TimeLookups(const Rig& rig) {
 
 absl::StatusOr<absl::Duration> TimeStoreToDisk(WriteTrials& trials) {
   KVLOFT_ASSIGN_OR_RETURN(const WriteTrials::Written written, trials.Store());
-  return written.store + written.cascade;
+  return written.time;
 }
 
 absl::Status AnswerLines(const std::map<std::string, Trial>& moves, std::istream& input,

@@ -130,9 +130,9 @@ Comparisons MeasureCascade(const TransferOptions& options, const ChunkSets& sets
   Comparison wear{.name = "bytes written per byte", .unit = "", .at_most = 1.05};
   const auto cascade = [&]() -> absl::StatusOr<absl::Duration> {
     KVLOFT_ASSIGN_OR_RETURN(const WriteTrials::Written written, trials.Store());
-    cpu.Add(written.cascade_cpu);
+    cpu.Add(written.cpu);
     if (written.drive_bytes) wear.ours.push_back(1.0 * *written.drive_bytes / sets.size_bytes());
-    return written.cascade;
+    return written.time;
   };
   KVLOFT_ASSIGN_OR_RETURN(Comparison row, Compare({"cascade", trials.drive().name(), cascade,
                                                    [&] { return trials.BareWrite(); }},

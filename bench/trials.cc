@@ -237,12 +237,12 @@ absl::StatusOr<WriteTrials::Written> WriteTrials::Store() {
   rig_.memory().Fill(prefix);
 
   Written written;
-  KVLOFT_ASSIGN_OR_RETURN(written.store, rig_.engine().TimeStore(prefix));
-  const Stopwatch watch;
   const absl::Duration cpu_before = daemon.CpuTime();
+  KVLOFT_ASSIGN_OR_RETURN(written.time, rig_.engine().TimeStore(prefix));
+  const Stopwatch watch;
   KVLOFT_RETURN_IF_ERROR(rig_.client().Drain());
-  written.cascade = watch.elapsed();
-  written.cascade_cpu = daemon.CpuTime() - cpu_before;
+  written.time += watch.elapsed();
+  written.cpu = daemon.CpuTime() - cpu_before;
 
   if (drive_before) written.drive_bytes = daemon.BytesWrittenToDrives().value_or(0) - *drive_before;
   KVLOFT_ASSIGN_OR_RETURN(const TierCounters after, rig_.Counters(Rig::kBelowPool));

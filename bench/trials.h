@@ -109,9 +109,10 @@ class ReadTrials {
 class WriteTrials {
  public:
   struct Written {
-    absl::Duration store;    // The time until the store was acknowledged.
-    absl::Duration cascade;  // The time from then until it was on the drive.
-    absl::Duration cascade_cpu;
+    // Both run from the start of the store until it is on the drive, since its copy and its write
+    // overlap.
+    absl::Duration time;
+    absl::Duration cpu;
     std::optional<uint64_t> drive_bytes;  // The bytes written, if the kernel counts them.
   };
 
