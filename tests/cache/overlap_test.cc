@@ -107,7 +107,7 @@ TEST(Overlap, APoolOfTwoChunksReadsOneWhileTheOtherIsCopied) {
   }
   engine.copies->Close();
   Pending load = engine.Start(engine.LoadOf(engine.Lookup(Prompt(1, 2))));
-  EXPECT_TRUE(Eventually([&] { return node.TierAt(1).read_bytes == 2 * kChunkBytes; }));
+  EXPECT_TRUE(Eventually([&] { return node.TierAt(0).written_bytes == 6 * kChunkBytes; }));
   engine.copies->Open();
   EXPECT_EQ(load.Count(), 2U);
 }
