@@ -166,7 +166,8 @@ void Cascade::Write(const std::shared_ptr<Job>& job, size_t index) {
   }
   // Even if this job's store has failed, the pool may have the chunk from another store. That one
   // did not queue it, because this job had.
-  if (Pin sealed; pin == nullptr && (sealed = pool_.arena().Find(chunk.id)) && sealed.sealed()) {
+  if (Pin sealed = pin == nullptr ? pool_.arena().Find(chunk.id) : Pin();
+      sealed && sealed.sealed()) {
     source = std::make_shared<WriteSource>(pool_.Pages(sealed), sealed.placement().checksum);
     pin = std::make_shared<Pin>(std::move(sealed));
   }

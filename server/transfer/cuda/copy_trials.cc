@@ -141,7 +141,7 @@ class TrialRig {
     for (int round = 0; round < kTrialRounds; ++round) {
       KVLOFT_RETURN_IF_ERROR(
           context_.Check(driver_.event_record(began_, stream_), "cuEventRecord"));
-      const absl::Status submitted = SubmitCopies(context_, stream_, direction_, plan, way);
+      absl::Status submitted = SubmitCopies(context_, stream_, direction_, plan, way);
       if (absl::IsResourceExhausted(submitted)) return submitted;
       if (!submitted.ok()) return absl::UnimplementedError(submitted.message());
       KVLOFT_RETURN_IF_ERROR(

@@ -35,6 +35,7 @@ class GpuCopier : public StandInTest {
   // Reads the engine's first `count` KiB into the pool, in reverse order so that they form no rows.
   std::future<absl::Status> StartRead(EngineMemory& memory, uint64_t count, int64_t at = 0) {
     std::vector<CopyRange> ranges;
+    ranges.reserve(count);
     for (uint64_t i = 0; i < count; ++i) {
       ranges.push_back({0, (count - 1 - i) * kKiB, copier_->pool(at + i * kKiB), kKiB});
     }
