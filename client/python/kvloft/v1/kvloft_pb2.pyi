@@ -5,6 +5,11 @@ from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+ENDING_ABORT: Ending
+ENDING_LENGTH: Ending
+ENDING_STOP: Ending
+ENDING_TOOL_CALL: Ending
+ENDING_UNSPECIFIED: Ending
 
 class AttachRequest(_message.Message):
     __slots__ = ["engine", "rank", "ranks", "version"]
@@ -189,8 +194,9 @@ class LocateResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ["attachment", "ignore_misses", "keys", "last_chunk_tokens", "lease_ms", "limit", "namespace_id", "prefill", "readers", "request_id", "start"]
+    __slots__ = ["attachment", "ending", "ignore_misses", "keys", "last_chunk_tokens", "lease_ms", "limit", "namespace_id", "prefill", "readers", "request_id", "session", "start"]
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    ENDING_FIELD_NUMBER: _ClassVar[int]
     IGNORE_MISSES_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     LAST_CHUNK_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -200,8 +206,10 @@ class LookupRequest(_message.Message):
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     READERS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     attachment: bytes
+    ending: Ending
     ignore_misses: bool
     keys: bytes
     last_chunk_tokens: int
@@ -211,8 +219,9 @@ class LookupRequest(_message.Message):
     prefill: PrefillCost
     readers: int
     request_id: str
+    session: int
     start: int
-    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., readers: _Optional[int] = ..., request_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., prefill: _Optional[_Union[PrefillCost, _Mapping]] = ..., ignore_misses: bool = ..., last_chunk_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., readers: _Optional[int] = ..., request_id: _Optional[str] = ..., lease_ms: _Optional[int] = ..., prefill: _Optional[_Union[PrefillCost, _Mapping]] = ..., ignore_misses: bool = ..., last_chunk_tokens: _Optional[int] = ..., session: _Optional[int] = ..., ending: _Optional[_Union[Ending, str]] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
     __slots__ = ["count", "lease", "reach", "sources"]
@@ -404,6 +413,26 @@ class ReportAuditsResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
 
+class ReportEngineCacheRequest(_message.Message):
+    __slots__ = ["attachment", "capacity_bytes", "engine_cache", "keys", "namespace_id"]
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_CACHE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    attachment: bytes
+    capacity_bytes: int
+    engine_cache: int
+    keys: bytes
+    namespace_id: bytes
+    def __init__(self, attachment: _Optional[bytes] = ..., namespace_id: _Optional[bytes] = ..., engine_cache: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., keys: _Optional[bytes] = ...) -> None: ...
+
+class ReportEngineCacheResponse(_message.Message):
+    __slots__ = ["worth"]
+    WORTH_FIELD_NUMBER: _ClassVar[int]
+    worth: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, worth: _Optional[_Iterable[float]] = ...) -> None: ...
+
 class RetireRequest(_message.Message):
     __slots__ = ["location"]
     LOCATION_FIELD_NUMBER: _ClassVar[int]
@@ -437,16 +466,18 @@ class StatusResponse(_message.Message):
     def __init__(self, json: _Optional[str] = ...) -> None: ...
 
 class StoreRequest(_message.Message):
-    __slots__ = ["attachment", "fence", "groups", "keep_seconds", "keys", "memory", "slices", "stage", "start", "store_id"]
+    __slots__ = ["attachment", "engine_cache", "fence", "groups", "keep_seconds", "keys", "memory", "origins", "slices", "stage", "start", "store_id"]
     class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = []
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_CACHE_FIELD_NUMBER: _ClassVar[int]
     FENCE_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     KEEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     OPENING: StoreRequest.Stage
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
     PART: StoreRequest.Stage
     SLICES_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
@@ -454,28 +485,32 @@ class StoreRequest(_message.Message):
     STORE_ID_FIELD_NUMBER: _ClassVar[int]
     WHOLE: StoreRequest.Stage
     attachment: bytes
+    engine_cache: int
     fence: Fence
     groups: _containers.RepeatedCompositeFieldContainer[Blocks]
     keep_seconds: int
     keys: bytes
     memory: int
+    origins: _containers.RepeatedScalarFieldContainer[bytes]
     slices: int
     stage: StoreRequest.Stage
     start: int
     store_id: bytes
-    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., slices: _Optional[int] = ..., store_id: _Optional[bytes] = ..., stage: _Optional[_Union[StoreRequest.Stage, str]] = ..., keep_seconds: _Optional[int] = ...) -> None: ...
+    def __init__(self, attachment: _Optional[bytes] = ..., memory: _Optional[int] = ..., keys: _Optional[bytes] = ..., start: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[Blocks, _Mapping]]] = ..., fence: _Optional[_Union[Fence, _Mapping]] = ..., slices: _Optional[int] = ..., store_id: _Optional[bytes] = ..., stage: _Optional[_Union[StoreRequest.Stage, str]] = ..., keep_seconds: _Optional[int] = ..., engine_cache: _Optional[int] = ..., origins: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class StoreResponse(_message.Message):
-    __slots__ = ["awaits_part", "count", "reason", "wanted"]
+    __slots__ = ["awaits_part", "count", "origins", "reason", "wanted"]
     AWAITS_PART_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     WANTED_FIELD_NUMBER: _ClassVar[int]
     awaits_part: bool
     count: int
+    origins: _containers.RepeatedScalarFieldContainer[bytes]
     reason: str
     wanted: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, count: _Optional[int] = ..., reason: _Optional[str] = ..., awaits_part: bool = ..., wanted: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, count: _Optional[int] = ..., reason: _Optional[str] = ..., awaits_part: bool = ..., wanted: _Optional[_Iterable[int]] = ..., origins: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class UnregisterMemoryRequest(_message.Message):
     __slots__ = ["attachment", "memory"]
@@ -504,3 +539,6 @@ class WatchEventsResponse(_message.Message):
     events: _containers.RepeatedCompositeFieldContainer[Event]
     ready: bool
     def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., ready: bool = ...) -> None: ...
+
+class Ending(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []
