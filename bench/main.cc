@@ -104,6 +104,11 @@ absl::Status ReadTimeout(const std::string& text, absl::Duration& timeout) {
   return absl::OkStatus();
 }
 
+void AddEngineChunks(CLI::App& command, uint64_t& engine_chunks) {
+  AddNumber(command, "--engine-chunks", "What an engine's own prefix cache in front holds",
+            engine_chunks, 0, std::numeric_limits<uint32_t>::max());
+}
+
 void AddReplayOptions(CLI::App& command, Arguments& arguments) {
   ReplayOptions& options = arguments.replay;
   AddText(command, "--trace", "FILE", "Requests in Mooncake's JSON Lines format", arguments.trace);
@@ -113,6 +118,7 @@ void AddReplayOptions(CLI::App& command, Arguments& arguments) {
   AddNumber(command, "--concurrency", "Requests at a time", options.concurrency, 1, 256);
   AddNumber(command, "--last", "Play only the last N requests", arguments.last_requests, 1,
             std::numeric_limits<uint32_t>::max());
+  AddEngineChunks(command, options.engine_chunks);
   command.add_flag("--read-only", options.read_only, "Store nothing");
   AddText(command, "--namespace", "NAME", "Another name starts with an empty cache", options.name);
   AddValue(command, "--timeout", "DURATION",
@@ -127,6 +133,7 @@ void AddSimulateOptions(CLI::App& command, Arguments& arguments) {
   AddText(command, "--trace", "FILE", "Requests in Mooncake's JSON Lines format", arguments.trace);
   AddNumber(command, "--chunks", "What the tier holds, at 512 tokens each", options.chunks, 1,
             std::numeric_limits<uint32_t>::max());
+  AddEngineChunks(command, options.engine_chunks);
   AddValue(command, "--policy", absl::StrJoin(kPolicyNames, "|"),
            absl::StrCat("What is evicted first (default: ", NameOf(options.policy), ")"),
            [&options](const std::string& text) {

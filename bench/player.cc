@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 #include <numeric>
 #include <string>
 #include <vector>
@@ -34,15 +35,19 @@ absl::StatusOr<Player> Player::Create(const client::Cache& cache, const PlayerOp
 }
 
 absl::Status Player::Load(absl::Span<const Key> keys, Played& played) const {
-  played = {.wrong_chunks = played.wrong_chunks};
-  return buffer_ ? LoadShared(keys, played) : LoadInline(keys, played);
+  if (!buffer_) return LoadInline(keys, played);
+  return LoadShared(keys, played, [] { return absl::OkStatus(); });
 }
 
-absl::Status Player::LoadShared(absl::Span<const Key> keys, Played& played) const {
+absl::Status Player::LoadShared(absl::Span<const Key> keys, Played& played,
+                                absl::FunctionRef<absl::Status()> make_room) const {
+  played = {.engine_chunks = played.engine_chunks, .wrong_chunks = played.wrong_chunks};
+  const auto first = static_cast<uint32_t>(played.engine_chunks);
   const Stopwatch lookup;
-  KVLOFT_ASSIGN_OR_RETURN(const client::Hit hit, cache_.Lookup(keys));
+  KVLOFT_ASSIGN_OR_RETURN(const client::Hit hit, cache_.Lookup(keys, {.start = first}));
   played.load_time += lookup.elapsed();
-  for (uint32_t start = 0; start < hit.count() && start == played.hit_chunks;
+  KVLOFT_RETURN_IF_ERROR(make_room());
+  for (uint32_t start = first; start < hit.count() && start == first + played.hit_chunks;
        start += options_.window_chunks) {
     const uint32_t count = std::min(options_.window_chunks, hit.count() - start);
     // The slots may still hold these very chunks, which would hide a load that copied nothing.
@@ -65,6 +70,7 @@ absl::Status Player::LoadShared(absl::Span<const Key> keys, Played& played) cons
 }
 
 absl::Status Player::LoadInline(absl::Span<const Key> keys, Played& played) const {
+  played = {.wrong_chunks = played.wrong_chunks};
   for (uint32_t start = 0; start < keys.size() && start == played.hit_chunks;
        start += options_.window_chunks) {
     const absl::Span<const Key> chain = keys.subspan(0, start + options_.window_chunks);
@@ -81,7 +87,7 @@ absl::Status Player::LoadInline(absl::Span<const Key> keys, Played& played) cons
 }
 
 absl::Status Player::Store(absl::Span<const Key> keys, Played& played) const {
-  const uint32_t first = std::min(played.hit_chunks, keys.size());
+  const uint32_t first = std::min(played.engine_chunks + played.hit_chunks, keys.size());
   uint32_t end = first;
   played.store_time = absl::ZeroDuration();
   // Stop at the first dropped chunk, since the chunks after it could never hit.
@@ -95,6 +101,49 @@ absl::Status Player::Store(absl::Span<const Key> keys, Played& played) const {
   played.stored_chunks = end - first;
   played.dropped_chunks = keys.size() - end;
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> Player::StoreHeld(absl::Span<const Key> keys,
+                                                           uint64_t engine_cache,
+                                                           Played& played) const {
+  const uint64_t first_new = played.engine_chunks + played.hit_chunks;
+  played.store_time = absl::ZeroDuration();
+  played.stored_chunks = played.dropped_chunks = 0;
+  std::vector<std::string> origins;
+  for (uint32_t start = 0; start < keys.size(); start += options_.window_chunks) {
+    const absl::Span<const Key> window = keys.subspan(start, options_.window_chunks);
+    FillWindow(window);
+    const Stopwatch watch;
+    client::Transfer store = cache_.Store(keys, *buffer_, FirstSlots(window.size()),
+                                          {.start = start, .engine_cache = engine_cache});
+    KVLOFT_ASSIGN_OR_RETURN(const uint32_t held, store.Wait());
+    played.store_time += watch.elapsed();
+    played.stored_chunks += start + held - std::clamp<uint64_t>(first_new, start, start + held);
+    if (store.reason() != "on_engine") played.dropped_chunks += window.size() - held;
+    std::ranges::move(store.origins(), std::back_inserter(origins));
+    origins.resize(start + window.size());
+  }
+  return origins;
+}
+
+absl::Status Player::Offer(absl::Span<const Key> keys,
+                           absl::Span<const std::string> origins) const {
+  // The windows go tail first, as the engine evicts.
+  while (!origins.empty()) {
+    const size_t count = std::min<size_t>(options_.window_chunks, origins.size());
+    FillWindow(keys.last(count));
+    client::StoreOptions options{.start = static_cast<uint32_t>(keys.size() - count),
+                                 .origins = {origins.end() - count, origins.end()}};
+    KVLOFT_RETURN_IF_ERROR(
+        cache_.Store(keys, *buffer_, FirstSlots(count), std::move(options)).Wait().status());
+    keys.remove_suffix(count);
+    origins.remove_suffix(count);
+  }
+  return absl::OkStatus();
+}
+
+void Player::FillWindow(absl::Span<const Key> keys) const {
+  for (uint32_t slot = 0; slot < keys.size(); ++slot) FillContent(keys[slot], (*buffer_)[slot]);
 }
 
 absl::StatusOr<uint32_t> Player::StoreWindow(absl::Span<const Key> keys, uint32_t start,

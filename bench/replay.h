@@ -19,6 +19,7 @@ struct ReplayOptions {
   uint64_t chunk_bytes = 16 * kKiB;
   uint32_t concurrency = 1;
   bool read_only = false;
+  uint64_t engine_chunks = 0;  // The size of an engine's own cache in front of the daemon.
   // It bounds each call, and the wait for a lost daemon to come back.
   absl::Duration timeout = absl::Seconds(30);
 };
@@ -29,6 +30,7 @@ struct ReplayResult {
   uint64_t input_tokens = 0;
   // Requests that had to wait for the daemon to come back.
   uint64_t interrupted_requests = 0;
+  uint64_t offered_chunks = 0;
   // The sums over all requests. The load time is that of the requests that hit.
   Played played;
   absl::Duration time;

@@ -106,6 +106,13 @@ std::string Table(const ReplayResult& result) {
   };
   for (const TierShare& tier : result.tiers) add_row(tier);
   add_row({"total", "", sum.hit_chunks, sum.hit_chunks, sum.load_time});
+  if (sum.engine_chunks + result.offered_chunks > 0) {
+    absl::StrAppendFormat(
+        &text, "\nThe engine's own cache hit %.2f%%, which makes %.2f%% in all. It offered %s.\n",
+        100 * result.HitRate(sum.engine_chunks),
+        100 * result.HitRate(sum.engine_chunks + sum.hit_chunks),
+        FormatSize(result.offered_chunks * result.chunk_bytes));
+  }
 
   text += "\n";
   if (sum.stored_chunks + sum.dropped_chunks > 0) {
@@ -138,13 +145,15 @@ std::string Json(const ReplayResult& result) {
                      {"load_bytes_per_second", rate(tier.timed_chunks, tier.time)}});
   }
   return Line({{"requests", result.requests},
-               {"hit_rate", result.HitRate(sum.hit_chunks)},
+               {"hit_rate", result.HitRate(sum.engine_chunks + sum.hit_chunks)},
+               {"engine_hit_rate", result.HitRate(sum.engine_chunks)},
                {"wrong_chunks", sum.wrong_chunks},
                {"input_tokens", result.input_tokens},
-               {"hit_tokens", sum.hit_chunks * kTraceChunkTokens},
+               {"hit_tokens", (sum.engine_chunks + sum.hit_chunks) * kTraceChunkTokens},
                {"chunk_bytes", result.chunk_bytes},
                {"loaded_bytes", sum.hit_chunks * result.chunk_bytes},
                {"stored_bytes", sum.stored_chunks * result.chunk_bytes},
+               {"offered_bytes", result.offered_chunks * result.chunk_bytes},
                {"dropped_chunks", sum.dropped_chunks},
                {"interrupted_requests", result.interrupted_requests},
                {"seconds", absl::ToDoubleSeconds(result.time)},
@@ -215,19 +224,27 @@ std::string Json(const SharedResult& result) {
 }
 
 std::string Table(const SimulateResult& result) {
-  return absl::StrFormat(
+  std::string text = absl::StrFormat(
       "%d requests with %d input tokens, on one tier of %d chunks with the policy %s\n\n"
       "Simulated hit rate: %.2f%%\n",
       result.requests, result.input_tokens, result.options.chunks, NameOf(result.options.policy),
       100 * result.HitRate());
+  if (result.options.engine_chunks > 0) {
+    absl::StrAppendFormat(&text, "Of that, from the engine's own %d chunks: %.2f%%\n",
+                          result.options.engine_chunks,
+                          100 * result.ShareOf(result.engine_hit_tokens));
+  }
+  return text;
 }
 
 std::string Json(const SimulateResult& result) {
   return Line({{"requests", result.requests},
                {"hit_rate", result.HitRate()},
+               {"engine_hit_rate", result.ShareOf(result.engine_hit_tokens)},
                {"input_tokens", result.input_tokens},
                {"hit_tokens", result.hit_tokens},
                {"chunks", result.options.chunks},
+               {"engine_chunks", result.options.engine_chunks},
                {"policy", NameOf(result.options.policy)}});
 }
 

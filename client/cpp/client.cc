@@ -104,6 +104,7 @@ absl::StatusOr<uint32_t> Transfer::Wait() { return handle_->pending->Wait(); }
 bool Transfer::Done() { return handle_->pending->Done(); }
 void Transfer::Cancel() { handle_->pending->Cancel(); }
 std::string Transfer::reason() const { return handle_->pending->reason(); }
+std::vector<std::string> Transfer::origins() const { return handle_->pending->origins(); }
 
 bool Transfer::WaitUntilBlocksFree(absl::Duration timeout) {
   return handle_->pending->WaitUntilBlocksFree(Deadline(timeout));
@@ -230,6 +231,8 @@ Transfer Cache::Store(absl::Span<const Key> keys, const Memory& memory, const Bl
   request.set_slices(options.slices);
   request.set_store_id(std::move(options.store_id));
   request.set_keep_seconds(CountOf(absl::Seconds(1), options.keep));
+  request.set_engine_cache(options.engine_cache);
+  for (std::string& origin : options.origins) request.add_origins(std::move(origin));
   return Transfer(
       StartIn(*namespace_, *memory.handle_, std::move(request), std::move(options.ready)));
 }
@@ -238,6 +241,22 @@ Transfer Cache::Load(LeaseId lease, const Memory& memory, const Blocks& blocks,
                      LoadOptions options) const {
   return Transfer(StartIn(*namespace_, *memory.handle_, LoadRequest(lease, blocks, options.start),
                           std::move(options.ready)));
+}
+
+absl::StatusOr<std::vector<float>> Cache::ReportEngineCache(uint64_t id, uint64_t capacity_bytes,
+                                                            absl::Span<const Key> keys) const {
+  v1::ReportEngineCacheRequest request;
+  request.set_namespace_id(namespace_->id);
+  request.set_engine_cache(id);
+  request.set_capacity_bytes(capacity_bytes);
+  request.set_keys(PackKeys(keys));
+  const Deadline deadline = connection_->NewDeadline();
+  return Run(*connection_, [&](Session& session) -> absl::StatusOr<std::vector<float>> {
+    KVLOFT_RETURN_IF_ERROR(session.EnsureOpen(*namespace_, deadline));
+    KVLOFT_ASSIGN_OR_RETURN(*request.mutable_attachment(), session.Attach(deadline));
+    KVLOFT_ASSIGN_OR_RETURN(const auto response, session.channel().Call(request, deadline));
+    return std::vector<float>(response.worth().begin(), response.worth().end());
+  });
 }
 
 absl::StatusOr<uint32_t> Cache::Put(absl::Span<const Key> keys,

@@ -118,6 +118,12 @@ class Cache {
   Transfer Load(LeaseId lease, const Memory& memory, const Blocks& blocks,
                 LoadOptions options = {}) const;
 
+  // Announces the engine's own prefix cache under a random id, and returns what each of `keys` is
+  // worth. Call it for each request, so that a daemon that has restarted learns of it again. A new
+  // id stands for an emptied cache, and 0 for none.
+  absl::StatusOr<std::vector<float>> ReportEngineCache(uint64_t id, uint64_t capacity_bytes,
+                                                       absl::Span<const Key> keys = {}) const;
+
   // These carry the bytes in the call, so they work over TCP. They need one group without a window.
   // Put returns how many of `chunks`, the first of which is at `start`, are now held. Get returns
   // the chunks that are held from `start` on.

@@ -148,6 +148,10 @@ struct StoreOptions {
   Ready ready;
   // Asks that the chain is not evicted for so long, which the daemon grants within bounds.
   absl::Duration keep;
+  // The id of the engine's own cache, if that keeps these blocks and will offer them.
+  uint64_t engine_cache = 0;
+  // These make the store an offer. There is one for each chunk, from Transfer::origins.
+  std::vector<std::string> origins;
 };
 
 // Either `all`, or one or both of the others. An empty name is refused.

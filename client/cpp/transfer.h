@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -30,6 +31,9 @@ class [[nodiscard]] Transfer {
   void Cancel();
   // Once it is done: why the count falls short, or empty.
   std::string reason() const;
+  // Once a store that names an engine cache is done: what each chunk's offer must bring. There are
+  // none if the daemon did not know that cache, and then no offer is due.
+  std::vector<std::string> origins() const;
 
   // Whether the daemon can no longer touch the blocks. A zero timeout only asks.
   bool WaitUntilBlocksFree(absl::Duration timeout);

@@ -176,6 +176,9 @@ void Arena::RecordLoad(absl::Span<const Pin> pins, uint32_t request) {
     if (!pin) continue;
     const uint32_t earlier = std::exchange(pin.entry_->last_request, request);
     if (earlier != 0 && earlier != request) EndProbation(*pin.entry_);
+    if (pin.entry_->holding != Holding::kHeld) continue;
+    SetHolding(*pin.entry_,
+               holders_.contains(pin.entry_->holder) ? Holding::kShared : Holding::kNone);
   }
 }
 
@@ -186,12 +189,12 @@ void Arena::Touch(absl::Span<const ChunkId> chain, const Access& use, Segment se
     if (entry == nullptr) return;
     TenantState& tenant_state = tenants_.Of(*entry);
     tenant_state.eviction_order->Touch(*entry, use, entry->placement.chunk.position);
-    if (!tenant_state.probation.Contains(*entry)) return;
+    if (!tenant_state.OnProbation(*entry)) return;
     segment == Segment::kProtected ? EndProbation(*entry) : tenant_state.probation.MarkUsed(*entry);
   });
 }
 
-Pin Arena::Allocate(const ChunkInfo& chunk, Segment segment, AllocError* error,
+Pin Arena::Allocate(const ChunkInfo& chunk, const Room& room, AllocError* error,
                     std::optional<uint32_t> zone) {
   const auto refuse = [error](AllocError reason) {
     if (error != nullptr) *error = reason;
@@ -205,11 +208,9 @@ Pin Arena::Allocate(const ChunkInfo& chunk, Segment segment, AllocError* error,
   if (!tenants_.MayPin(tenant_state, pages, pinned_pages_)) return refuse(AllocError::kOverQuota);
   if (index_.Full()) {
     WarnOnceOfFullIndex(index_.size());
-    const bool over_share = OverProbationShare(tenant_state, pages, segment);
-    if (!EvictOne(over_share ? tenant_state : tenants_.VictimTenant(tenant_state), over_share) &&
-        !EvictOne(tenant_state, false)) {
-      return refuse(AllocError::kFull);
-    }
+    std::optional<AllocError> failure = EvictFor(tenant_state, pages, room);
+    if (failure) failure = EvictOne(tenant_state, false, room);
+    if (failure) return refuse(*failure);
   }
   ArenaEntry* entry = &index_.Create();
   entry->placement.chunk = chunk;
@@ -217,12 +218,12 @@ Pin Arena::Allocate(const ChunkInfo& chunk, Segment segment, AllocError* error,
   entry->pins = 1;  // Pinned from the start, or it might be evicted to make room for itself.
   AddToEvictionOrder(*entry);
   if (zone && space_.zones() > 1) zones_matter_ = true;
-  if (!EvictToFit(tenant_state, pages, segment)) {
+  if (const std::optional<AllocError> failure = EvictToFit(tenant_state, pages, room)) {
     tenant_state.eviction_order->Remove(*entry);
     index_.Destroy(*entry);
-    return refuse(AllocError::kFull);
+    return refuse(*failure);
   }
-  AssignSpace(*entry, segment, zone);
+  AssignSpace(*entry, room.segment, zone);
   return {this, entry};
 }
 
@@ -331,7 +332,7 @@ void Arena::Unpin(ArenaEntry& entry) {
   TenantState& tenant_state = tenants_.Of(entry);
   pinned_pages_ -= entry.size;
   tenant_state.pinned_pages -= entry.size;
-  if (entry.stage == Stage::kPublished) return;
+  if (entry.stage == Stage::kPublished) return RelistIfHeld(entry);
   unpublished_.erase(&entry);
   tenant_state.eviction_order->Remove(entry);
   Destroy(&entry);
@@ -345,19 +346,32 @@ void Arena::AddToEvictionOrder(ArenaEntry& entry) {
   tenant_state.eviction_order->Add(entry, StableHash(chunk.id));
 }
 
-bool Arena::EvictToFit(TenantState& requester, uint64_t pages, Segment segment) {
+std::optional<AllocError> Arena::EvictToFit(TenantState& requester, uint64_t pages,
+                                            const Room& room) {
   const bool mixed = entries_by_pages_.size() > (entries_by_pages_.contains(pages) ? 1 : 0);
   const uint64_t slack = mixed || zones_matter_ ? capacity_pages_ * kSlackPercent / 100 : 0;
   const uint64_t most_free = FreePages() + kMaxEvictedPerPage * pages;
   const uint64_t wanted = std::min({pages + slack, capacity_pages_ - pinned_pages_, most_free});
   while (requester.pages + pages > requester.quota_pages && FreePages() < most_free) {
-    if (!EvictOne(requester, OverProbationShare(requester, pages, segment))) return false;
+    const bool over_share = OverProbationShare(requester, pages, room.segment);
+    if (const auto error = EvictOne(requester, over_share, room)) return error;
   }
   while (FreePages() < wanted || space_.free_pages() < pages) {
-    const bool over_share = OverProbationShare(requester, pages, segment);
-    if (!EvictOne(over_share ? requester : tenants_.VictimTenant(requester), over_share)) break;
+    const std::optional<AllocError> error = EvictFor(requester, pages, room);
+    if (!error) continue;
+    // Only a chunk that is worth its room may take from the slack.
+    return error == AllocError::kFull && space_.free_pages() >= pages ? std::nullopt : error;
   }
-  return space_.free_pages() >= pages;
+  return std::nullopt;
+}
+
+// Evicts one chunk, of whichever tenant has to give way.
+std::optional<AllocError> Arena::EvictFor(TenantState& requester, uint64_t pages,
+                                          const Room& room) {
+  const bool over_share = OverProbationShare(requester, pages, room.segment);
+  TenantState& victim = over_share ? requester : tenants_.VictimTenant(requester);
+  // The tenants' forecasts cannot be compared.
+  return EvictOne(victim, over_share, &victim == &requester ? room : Room{.limit = room.limit});
 }
 
 // Whether the new chunk would put the tenant's chunks on probation above their share. The share is
@@ -374,16 +388,26 @@ bool Arena::OverProbationShare(TenantState& requester, uint64_t pages, Segment s
   return requester.probation_pages + pages > share_pages;
 }
 
-bool Arena::EvictOne(TenantState& tenant_state, bool on_probation) {
-  ArenaEntry* victim =
-      on_probation ? tenant_state.probation.Victim(IsPinned)
-                   : static_cast<ArenaEntry*>(tenant_state.eviction_order->Victim(IsPinned));
-  if (victim == nullptr) return false;
+std::optional<AllocError> Arena::EvictOne(TenantState& tenant_state, bool on_probation,
+                                          const Room& room) {
+  if (room.limit == Room::Limit::kFreeSpace) return AllocError::kDeclined;
+  EvictionOrder& order = *tenant_state.eviction_order;
+  ArenaEntry* victim = HeldVictim(tenant_state);
+  if (victim != nullptr) {
+    order.Remove(*victim);  // It leaves no ghost, because its return would say nothing of reuse.
+  } else {
+    if (room.limit == Room::Limit::kHeldChunks) return AllocError::kDeclined;
+    victim = on_probation ? tenant_state.probation.Victim(IsPinned) : PolicyVictim(tenant_state);
+    if (victim == nullptr) return AllocError::kFull;
+    if (room.offered != nullptr && order.Outranks(*victim, *room.offered)) {
+      return AllocError::kDeclined;
+    }
+    order.Evict(*victim, StableHash(victim->id()));
+  }
   Unpublish(*victim, Change::kEvicted);
-  tenant_state.eviction_order->Evict(*victim, StableHash(victim->placement.chunk.id));
   Destroy(victim);
   ++evicted_chunks_;
-  return true;
+  return std::nullopt;
 }
 
 void Arena::AssignSpace(ArenaEntry& entry, Segment segment, std::optional<uint32_t> zone) {
@@ -413,7 +437,7 @@ uint32_t Arena::TakeSlot() {
 
 void Arena::EndProbation(ArenaEntry& entry) {
   TenantState& tenant_state = tenants_.Of(entry);
-  if (!tenant_state.probation.Contains(entry)) return;
+  if (!tenant_state.OnProbation(entry)) return;
   tenant_state.probation.Remove(entry);
   tenant_state.probation_pages -= entry.size;
 }
@@ -459,6 +483,7 @@ void Arena::Unpublish(ArenaEntry& entry, Change change) {
 }
 
 void Arena::Destroy(ArenaEntry* entry) {
+  SetHolding(*entry, Holding::kNone);
   EndProbation(*entry);
   for (const Extent& extent : entry->placement.extents) {
     if (entry->sealed) slot_freed_(extent.slot);

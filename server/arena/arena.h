@@ -13,10 +13,11 @@
 // A read: Find or TryPin returns a Pin, whose placement() says which pages to read. The reader must
 // verify a chunk that is not trusted(). Touch then marks the chain as used.
 //
-// Removal: eviction takes only unpinned chunks. A purge, an expiry or Erase *withdraws* a chunk,
-// which removes it from the index even if it is pinned. A chunk that is not live under the rules
-// counts as absent, and is withdrawn by the next call that tries to pin it, or by the Eraser.
-// erase/eraser.h tells how its bytes are then zeroed and synced.
+// Removal: eviction takes only unpinned chunks. The pool takes those that an engine holds first,
+// and those that a tier has yet to write last (arena_holds.cc). A purge, an expiry or Erase
+// *withdraws* a chunk, which removes it from the index even if it is pinned. A chunk that is not
+// live under the rules counts as absent, and is withdrawn by the next call that tries to pin it, or
+// by the Eraser. erase/eraser.h tells how its bytes are then zeroed and synced.
 //
 // Ownership: the arena owns each ArenaEntry, and a Pin is a counted reference to one. An entry and
 // its pages live for as long as it is published or pinned:
@@ -116,10 +117,21 @@ class Pin {
 // that they evict each other, so a scan cannot flush the pool.
 enum class Segment { kProtected, kProbation };
 
+// What an allocation may evict.
+struct Room {
+  enum class Limit : uint8_t { kAny, kHeldChunks, kFreeSpace };
+
+  Segment segment = Segment::kProtected;
+  Limit limit = Limit::kAny;
+  // For a chunk that an engine offers. It evicts nothing of its tenant's that is worth more.
+  const LastUse* offered = nullptr;
+};
+
 enum class AllocError : uint8_t {
   kFull,       // The rest is pinned, or belongs to tenants that have used less of their quotas.
   kOverQuota,  // The tenant has pinned all that it may.
   kNotLive,    // The chunk is purged or expired.
+  kDeclined,   // There is something to evict, but the Room does not allow it.
 };
 
 // An arena must outlive its Pins.
@@ -158,7 +170,8 @@ class Arena {
   Pin TryPin(const ChunkId& id);
   // TryPin for each id in order, at a fraction of the cost.
   std::vector<Pin> TryPinAll(absl::Span<const ChunkId> ids);
-  // Records that a request has loaded these chunks. A second request ends a chunk's probation.
+  // Records that a request has loaded these chunks. A second request ends a chunk's probation, and
+  // a held chunk becomes shared.
   // `request` must not be 0. Empty pins are skipped.
   void RecordLoad(absl::Span<const Pin> pins, uint32_t request);
   // Marks a chain, given head first, as just used. Segment::kProtected also ends its probation.
@@ -167,8 +180,8 @@ class Arena {
 
   // Evicts as needed. If that cannot free enough, it returns an empty Pin and sets `error`. `zone`
   // is a hint for where to put the chunk, and does not affect which chunks are evicted.
-  Pin Allocate(const ChunkInfo& chunk, Segment segment = Segment::kProtected,
-               AllocError* error = nullptr, std::optional<uint32_t> zone = std::nullopt);
+  Pin Allocate(const ChunkInfo& chunk, const Room& room = {}, AllocError* error = nullptr,
+               std::optional<uint32_t> zone = std::nullopt);
   // Makes the chunk visible. All of its pages must have been written. Returns false if another
   // writer has published the id meanwhile, or if the chunk is no longer live. Its space is then
   // freed with the Pin.
@@ -176,6 +189,19 @@ class Arena {
   // Withdraws the chunk, and returns whether it was still published. Its space is freed with its
   // last Pin, but is not zeroed.
   bool Erase(const Pin& pin);
+
+  // An engine's own cache is a holder. Its holds end when it is removed.
+  Holder AddHolder();
+  void RemoveHolder(Holder holder);
+  // Marks the chunks, given head first, as held. One that another holder has had is shared instead.
+  void Hold(absl::Span<const ChunkId> chain, Holder holder);
+  // The chunk is not evicted early for being held, until it has been offered.
+  void Share(const Pin& pin);
+  // Ends the holds on offered chunks, given head first, and ranks each by its last use.
+  void PlaceOffered(absl::Span<const ChunkId> chain, absl::Span<const LastUse> uses);
+  // Between these calls a tier is waiting to write the chunk, so others are evicted in its place.
+  void AwaitWrite(const ChunkInfo& chunk);
+  void EndAwaitWrite(const ChunkInfo& chunk);
 
   // Replaces the observer, which may be null. The former one is not running once this returns.
   void Observe(Observer observer);
@@ -225,11 +251,19 @@ class Arena {
   Pin NewPinWithinQuota(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Unpin(ArenaEntry& entry);
   void AddToEvictionOrder(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool EvictToFit(TenantState& requester, uint64_t pages, Segment segment)
+  // These return what stopped them, if anything did.
+  std::optional<AllocError> EvictToFit(TenantState& requester, uint64_t pages, const Room& room)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::optional<AllocError> EvictFor(TenantState& requester, uint64_t pages, const Room& room)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::optional<AllocError> EvictOne(TenantState& tenant_state, bool on_probation, const Room& room)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool OverProbationShare(TenantState& requester, uint64_t pages, Segment segment)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool EvictOne(TenantState& tenant_state, bool on_probation) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  ArenaEntry* HeldVictim(TenantState& tenant_state) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  ArenaEntry* PolicyVictim(TenantState& tenant_state) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SetHolding(ArenaEntry& entry, Holding holding) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RelistIfHeld(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AssignSpace(ArenaEntry& entry, Segment segment, std::optional<uint32_t> zone)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   uint32_t TakeSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -256,6 +290,10 @@ class Arena {
   absl::flat_hash_set<ArenaEntry*> unpublished_ ABSL_GUARDED_BY(mutex_);
   Observer observer_ ABSL_GUARDED_BY(mutex_);
   TenantLedger tenants_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_set<Holder> holders_ ABSL_GUARDED_BY(mutex_);
+  Holder last_holder_ ABSL_GUARDED_BY(mutex_) = kNoHolder;
+  // How many tiers are waiting to write each chunk.
+  absl::flat_hash_map<ChunkId, uint32_t> awaited_ ABSL_GUARDED_BY(mutex_);
   FreeSpace space_ ABSL_GUARDED_BY(mutex_);
   bool zones_matter_ ABSL_GUARDED_BY(mutex_) = false;  // Set once a caller has asked for a zone.
   DirtyRegions dirty_regions_ ABSL_GUARDED_BY(mutex_);

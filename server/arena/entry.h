@@ -11,6 +11,16 @@
 
 namespace kvloft {
 
+// The number that the pool gives an engine's own cache.
+using Holder = uint16_t;
+inline constexpr Holder kNoHolder = 0;
+
+enum class Holding : uint8_t {
+  kNone,
+  kHeld,    // One engine has the chunk too, so this copy is evicted first.
+  kShared,  // Others want it as well, so this copy stays whoever holds the chunk.
+};
+
 // The inherited `size` is in pages.
 struct ArenaEntry : EvictionNode {
   enum class Stage : uint8_t { kFilling, kPublished, kWithdrawn };
@@ -26,11 +36,14 @@ struct ArenaEntry : EvictionNode {
   Stage stage = Stage::kFilling;
   // Its pages may hold purged bytes: its own, or a former chunk's that it has yet to overwrite.
   bool needs_erase = false;
+  Holding holding = Holding::kNone;
+  Holder holder = kNoHolder;       // The latest one, also after its offer.
   uint32_t number = 0;             // Its index in the EntryIndex.
   uint32_t tenant_number = 0;      // Its tenant's index in the TenantLedger.
   std::atomic<uint32_t> pins = 0;  // Any but the last is released without the lock.
   uint32_t last_request = 0;       // The last request that loaded it.
-  LruLink<ArenaEntry> probation_link;
+  // For its tenant's list of held chunks if it is held, and else for the list of probation.
+  LruLink<ArenaEntry> list_link;
 };
 
 }  // namespace kvloft

@@ -16,16 +16,22 @@
 namespace kvloft {
 
 struct TenantState {
+  bool OnProbation(const ArenaEntry& entry) const {
+    return entry.holding != Holding::kHeld && probation.Contains(entry);
+  }
+
   NameTag tenant = 0;
   uint32_t number = 0;
   uint64_t quota_pages = 0;
   // It has all of the tenant's entries. Unpublished ones are always pinned, so they are never
   // chosen.
   std::unique_ptr<EvictionOrder> eviction_order;
-  Lru<ArenaEntry, &ArenaEntry::probation_link> probation;
+  Lru<ArenaEntry, &ArenaEntry::list_link> probation;
+  Lru<ArenaEntry, &ArenaEntry::list_link> held;
   uint64_t pages = 0;
   uint64_t pinned_pages = 0;
   uint64_t probation_pages = 0;
+  uint64_t awaited_pages = 0;  // Of the chunks that tiers have yet to write, evicted or not.
 };
 
 class TenantLedger {

@@ -4,6 +4,7 @@
 
 #include "absl/time/clock.h"
 #include "common/log.h"
+#include "common/size.h"
 #include "common/status.h"
 #include "server/cache/events/events.h"
 #include "server/cache/model/attachments.h"
@@ -21,6 +22,8 @@ namespace {
 constexpr absl::Duration kProbePoll = absl::Milliseconds(1);
 // A drive that hangs must not make a heartbeat miss its deadline.
 constexpr absl::Duration kHeartbeatTimeout = absl::Milliseconds(500);
+constexpr size_t kMaxRankedKeys = 4096;
+constexpr uint64_t kMaxEngineCacheBytes = uint64_t{1} << 48;
 
 TransferResult LeaseEnded() { return {.count = 0, .reason = "lease_ended"}; }
 
@@ -34,7 +37,8 @@ TierStats StatsOf(TierState state, const TierCounters& counters) {
           .checksum_failures = counters.checksum_failures + damaged_at_start,
           .io_errors = counters.io_errors + own_errors,
           .read_latency = counters.read_latency.Read(),
-          .write_latency = counters.write_latency.Read()};
+          .write_latency = counters.write_latency.Read(),
+          .offered_bytes = counters.offered_bytes};
 }
 
 }  // namespace
@@ -139,6 +143,7 @@ absl::StatusOr<AttachmentId> Cache::Attach(EngineInfo engine) {
 
 void Cache::Detach(AttachmentId attachment) {
   impl_->attachments.End(attachment);
+  impl_->feedback.engine_caches.End(attachment);
   impl_->leases.EndOrphans();
   Tick();
 }
@@ -167,6 +172,24 @@ absl::Status Cache::ReportAudits(const AuditReport& report) {
   // The caller may be an RPC thread, which must not wait for the log.
   if (news) impl_->runtime.workers.Post([line = *std::move(news)] { LogError(line); });
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<float>> Cache::ReportEngineCache(const EngineCacheReport& report) {
+  if (report.keys.size() > kMaxRankedKeys) {
+    return InvalidArgument("a report has at most ", kMaxRankedKeys, " keys; rank them in turns");
+  }
+  if (report.capacity_bytes > kMaxEngineCacheBytes) {
+    return InvalidArgument("capacity_bytes is ", report.capacity_bytes, "; give at most ",
+                           FormatSize(kMaxEngineCacheBytes));
+  }
+  KVLOFT_ASSIGN_OR_RETURN(const auto owner,
+                          impl_->FindAttachment(report.attachment, report.tenant));
+  KVLOFT_ASSIGN_OR_RETURN(const auto space,
+                          impl_->FindNamespace(report.namespace_id, report.tenant));
+  KVLOFT_ASSIGN_OR_RETURN(const auto keys, NewChain(space, report.keys, {}));
+  impl_->lookups.FlushPendingAccesses(report.tenant);
+  impl_->feedback.engine_caches.Report(*owner, *space, report);
+  return impl_->feedback.accesses.Rank(*keys);
 }
 
 absl::StatusOr<NamespaceId> Cache::OpenNamespace(NamespaceSpec spec) {

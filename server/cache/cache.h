@@ -66,6 +66,10 @@ class Cache {
   // Counts the audits, and logs and shows that the engine has stopped using the namespace.
   absl::Status ReportAudits(const AuditReport& report);
 
+  // Records the engine's own prefix cache, and returns what each of the report's keys is worth. See
+  // feedback/engine_caches.h.
+  absl::StatusOr<std::vector<float>> ReportEngineCache(const EngineCacheReport& report);
+
   absl::StatusOr<NamespaceId> OpenNamespace(NamespaceSpec spec);
   absl::StatusOr<MemoryId> RegisterMemory(AttachmentId attachment, NamespaceId namespace_id,
                                           std::shared_ptr<EngineMemory> memory,

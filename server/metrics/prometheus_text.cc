@@ -136,6 +136,8 @@ void AddCosts(const TierStats& tier, Families& out) {
             tier.read_speed.queued_bytes);
   out.Gauge("kvloft_tier_unread_namespaces", "Namespaces of which only a sample is written.",
             tier.unread_namespaces);
+  out.Counter("kvloft_tier_offered_bytes_total",
+              "Chunks taken from engines that were about to evict them.", tier.offered_bytes);
   out.Gauge("kvloft_tier_kept_bytes", "Chunks that are kept because their stores asked for it.",
             tier.kept_bytes);
   out.Real("kvloft_tier_write_allowance_bytes", "What is left of the write budget for now.",
@@ -205,7 +207,8 @@ void AddTier(const TierStats& tier, Families& out) {
   for (const CurvePoint& point : tier.curve) {
     out.SetLabels({{"tier", state.name}, {"scale", absl::StrCat(point.scale)}});
     out.Real("kvloft_tier_estimated_hit_ratio",
-             "What the tier alone would hit if its size were multiplied by the scale.",
+             "What the tier would hit, with the engines' caches, if its size were multiplied by "
+             "the scale.",
              point.hit_rate);
   }
 }

@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
+
 namespace kvloft {
 namespace {
 
@@ -67,6 +69,10 @@ class AdaptiveOrder final : public EvictionOrder {
 
   void Advance(const Access& use) override {
     victim_ = nullptr;
+    // An engine may hold the chunks at which the chain branches off, and then no Touch tells of it.
+    if (const auto found = offered_.find({use.abandoned_request, false}); found != offered_.end()) {
+      found->second->kind = use.abandoned_kind;
+    }
     if (use.time < now_) return;
     now_ = use.time;
     forecast_ = use.forecast;
@@ -88,6 +94,17 @@ class AdaptiveOrder final : public EvictionOrder {
     }
     Remove(chunk);
     AddToCohort(chunk, to);
+  }
+
+  void Place(EvictionNode& chunk, const LastUse& use) override {
+    victim_ = nullptr;
+    Remove(chunk);
+    AddToCohort(chunk, OfferedCohortFor(use));
+  }
+
+  bool Outranks(const EvictionNode& victim, const LastUse& use) const override {
+    if (forecast_ == nullptr || use.shared || use.time >= now_) return false;
+    return HitDensityOf(cohorts_[victim.place]) > forecast_->Worth(use.kind, now_ - use.time);
   }
 
   EvictionNode* Victim(InUse in_use) override {
@@ -132,6 +149,25 @@ class AdaptiveOrder final : public EvictionOrder {
     return *latest;
   }
 
+  // An engine offers a request's chunks in several parts. They meet in one cohort again, so that
+  // the tail is still evicted first.
+  Cohort& OfferedCohortFor(const LastUse& use) {
+    const auto found = offered_.find({use.request, use.shared});
+    if (found != offered_.end()) return *found->second;
+    if (last_offered_ != nullptr &&
+        last_offered_->chunks.size() < live_.size() / kCohortsPerMinChunk) {
+      return *last_offered_;
+    }
+    Cohort& cohort = NewCohort();
+    cohort.request = use.request;
+    cohort.time = std::min(use.time, now_);
+    cohort.kind = use.kind;
+    cohort.shared = use.shared;
+    by_age_.MarkUsed(cohort);
+    offered_[{use.request, use.shared}] = last_offered_ = &cohort;
+    return cohort;
+  }
+
   Cohort& NewCohort() {
     if (free_cohorts_.empty()) {
       free_cohorts_.push_back(&cohorts_.emplace_back());
@@ -146,9 +182,11 @@ class AdaptiveOrder final : public EvictionOrder {
   }
 
   void FreeCohort(Cohort& cohort) {
-    for (Cohort** pointer : {&own_, &shared_, &untouched_, &victim_}) {
+    for (Cohort** pointer : {&own_, &shared_, &untouched_, &last_offered_, &victim_}) {
       if (*pointer == &cohort) *pointer = nullptr;
     }
+    const auto found = offered_.find({cohort.request, cohort.shared});
+    if (found != offered_.end() && found->second == &cohort) offered_.erase(found);
     cohort.Unlink();
     cohort.branches.Unlink();
     by_age_.Remove(cohort);
@@ -200,12 +238,15 @@ class AdaptiveOrder final : public EvictionOrder {
   std::vector<Cohort*> live_;
   std::vector<Cohort*> free_cohorts_;
   Lru<Cohort, &Cohort::link> by_age_;
-  // These are the latest cohorts of own, shared and not yet touched chunks, and the cohort that is
-  // being evicted. Each may be null.
+  // These are the latest cohorts of own, shared, not yet touched and offered chunks, and the cohort
+  // that is being evicted. Each may be null.
   Cohort* own_ = nullptr;
   Cohort* shared_ = nullptr;
   Cohort* untouched_ = nullptr;
+  Cohort* last_offered_ = nullptr;
   Cohort* victim_ = nullptr;
+  // The cohorts of offered chunks, by their request and whether they are shared.
+  absl::flat_hash_map<std::pair<uint32_t, bool>, Cohort*> offered_;
   // The sample is taken round-robin from `live_`, like the sweep of a clock hand.
   size_t hand_ = 0;
   Tick now_ = 0;

@@ -40,6 +40,15 @@ class EvictionOrder {
   virtual void Advance(const Access& /*use*/) {}
   // Records a use. Touch a chain tail first, so that its tail is evicted before its head.
   virtual void Touch(EvictionNode& chunk, const Access& use, uint32_t position) = 0;
+  // Ranks a chunk that comes back from an engine's cache by an earlier use, tail first. An order
+  // without times takes it as just used: engines then evict by age, so the oldest come first.
+  virtual void Place(EvictionNode& chunk, const LastUse& use) {
+    Touch(chunk, {.request = use.request}, 0);
+  }
+  // Whether the victim is worth more than a chunk of that use would be.
+  virtual bool Outranks(const EvictionNode& /*victim*/, const LastUse& /*use*/) const {
+    return false;
+  }
   // Returns the next chunk to evict, or null if all are in use.
   virtual EvictionNode* Victim(InUse in_use) = 0;
   virtual void Remove(EvictionNode& chunk) = 0;

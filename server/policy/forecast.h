@@ -71,4 +71,13 @@ struct Access {
   uint64_t tenant = 0;
 };
 
+// The latest request that used a chunk. The defaults stand for one that nobody remembers.
+struct LastUse {
+  uint32_t request = 1;
+  Tick time = 0;
+  Kind kind = kUnknownKind;
+  // Whether the chunk is in a prefix that several conversations use.
+  bool shared = false;
+};
+
 }  // namespace kvloft

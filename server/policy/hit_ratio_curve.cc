@@ -69,6 +69,18 @@ void HitRatioCurve::Store(const CurveChain& chain) {
   }
 }
 
+void HitRatioCurve::AddEngineHits(double tokens) {
+  lookup_tokens_ += tokens;
+  for (MiniCache& cache : caches_) cache.hit_tokens += tokens;
+}
+
+void HitRatioCurve::SetEngineCapacity(uint64_t capacity) {
+  for (MiniCache& cache : caches_) {
+    cache.engine_capacity = capacity;
+    cache.tier.SetCapacity(cache.capacity + capacity);
+  }
+}
+
 std::vector<CurvePoint> HitRatioCurve::Points() const {
   std::vector<CurvePoint> points;
   points.reserve(caches_.size());
@@ -80,8 +92,8 @@ std::vector<CurvePoint> HitRatioCurve::Points() const {
 }
 
 double HitRatioCurve::MiniCache::Sample(const CurveChain& chain, std::vector<uint32_t>& positions) {
-  const double weight =
-      std::max(static_cast<double>(capacity) / kSampledChunks / chain.full_size, 1.0);
+  const double weight = std::max(
+      static_cast<double>(capacity + engine_capacity) / kSampledChunks / chain.full_size, 1.0);
   std::erase_if(positions, [&](uint32_t position) {
     return UniformOf(chain.chunks[position].hash) * weight >= 1;
   });

@@ -46,6 +46,10 @@ class HitRatioCurve {
   // them therefore stores them here.
   void Lookup(const CurveChain& chain, uint32_t start, uint32_t hit_end, uint32_t tokens);
   void Store(const CurveChain& chain);
+  // Counts tokens that an engine's own cache has supplied, which are hits at every size.
+  void AddEngineHits(double tokens);
+  // Adds this to every size, for a tier that keeps no copies of what the engines hold.
+  void SetEngineCapacity(uint64_t capacity);
 
   std::vector<CurvePoint> Points() const;
 
@@ -61,6 +65,7 @@ class HitRatioCurve {
 
     const double scale;
     const uint64_t capacity;
+    uint64_t engine_capacity = 0;
     SimulatedTier tier;
     std::vector<SimulatedChunk> sample;
     double hit_tokens = 0;

@@ -101,6 +101,28 @@ Access ReusePredictor::Continue(Keys keys) {
 
 Access ReusePredictor::Recall(Keys keys) const { return AccessOf(MatchOf(keys)); }
 
+std::vector<LastUse> ReusePredictor::LastUses(Keys keys) const {
+  std::vector<LastUse> uses;
+  uses.reserve(keys.size());
+  ForEachKey(history_, keys, [&](uint64_t key) {
+    const KeyRun& run = runs_[RunNumberOf(key)];
+    uses.push_back(run.number == 0 ? LastUse()
+                                   : LastUse{run.request, run.since, run.kind, run.shares > 0});
+  });
+  return uses;
+}
+
+std::vector<float> ReusePredictor::Rank(Keys keys, Policy policy) const {
+  const bool forecasts = policy == Policy::kAdaptive && forecast_ != nullptr;
+  std::vector<float> worth;
+  worth.reserve(keys.size());
+  for (const LastUse& use : LastUses(keys)) {
+    const Tick age = now_ - use.time;
+    worth.push_back(forecasts ? forecast_->Worth(use.kind, age) : -static_cast<float>(age));
+  }
+  return worth;
+}
+
 void ReusePredictor::SetFate(Keys keys, Fate fate) {
   ForEachKey(history_, keys, [&](uint64_t key) {
     const uint32_t value = history_.Get(key);

@@ -18,13 +18,24 @@
 #include "server/policy/forecast.h"
 #include "server/policy/ghost_table.h"
 #include "server/policy/lru.h"
+#include "server/policy/policy.h"
 #include "server/policy/reuse_hazard_rates.h"
 
 namespace kvloft {
 
 // The outcome of the latest store that offered a key.
-enum class Fate : uint8_t { kNeverOffered, kStored, kDeclined, kFailed, kDamaged };
-inline constexpr size_t kFates = 5;
+enum class Fate : uint8_t {
+  kNeverOffered,
+  kStored,
+  kDeclined,
+  kFailed,
+  kDamaged,
+  // An engine holds the chunk, and has yet to offer it. The pool may have a copy.
+  kOnEngine,
+  // Since then a request has asked for it that did not reach that engine's copy.
+  kWanted,
+};
+inline constexpr size_t kFates = 7;
 
 class ReusePredictor {
  public:
@@ -40,6 +51,11 @@ class ReusePredictor {
   Access Continue(Keys keys);
   // Returns the latest request that used the chain, and records nothing.
   Access Recall(Keys keys) const;
+
+  // The keys of these two need not form a chain.
+  std::vector<LastUse> LastUses(Keys keys) const;
+  // What each key's chunk is worth now. Only `adaptive` goes by more than its age.
+  std::vector<float> Rank(Keys keys, Policy policy) const;
 
   // SetFate ignores keys that neither Begin nor Continue has seen.
   void SetFate(Keys keys, Fate fate);

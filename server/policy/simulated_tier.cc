@@ -39,14 +39,50 @@ void SimulatedTier::Touch(absl::Span<const SimulatedChunk> chain, const Access& 
   }
 }
 
-void SimulatedTier::EvictOne() {
-  auto& victim = static_cast<Entry&>(*order_->Victim([this](const EvictionNode& chunk) {
-    return static_cast<const Entry&>(chunk).pinned_by == stores_;
+void SimulatedTier::Offer(absl::Span<const SimulatedChunk> chunks, absl::Span<const LastUse> uses) {
+  ++stores_;
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    const SimulatedChunk& chunk = chunks[i];
+    if (!Contains(chunk.hash)) {
+      while (used_ + chunk.size > capacity_ && EvictOne(&uses[i])) continue;
+      if (used_ + chunk.size > capacity_) break;
+      order_->Add(entries_[chunk.hash] = {{.size = chunk.size}, chunk.hash}, chunk.hash);
+      used_ += chunk.size;
+    }
+    entries_[chunk.hash].pinned_by = stores_;
+  }
+  for (size_t i = chunks.size(); i-- > 0;) {
+    const auto found = entries_.find(chunks[i].hash);
+    if (found != entries_.end()) order_->Place(found->second, uses[i]);
+  }
+}
+
+void SimulatedTier::SetLeased(absl::Span<const SimulatedChunk> chunks, bool leased) {
+  for (const SimulatedChunk& chunk : chunks) entries_.at(chunk.hash).leased = leased;
+}
+
+void SimulatedTier::Remove(absl::Span<const SimulatedChunk> chunks) {
+  for (const SimulatedChunk& chunk : chunks) {
+    const auto found = entries_.find(chunk.hash);
+    if (found == entries_.end()) continue;
+    order_->Remove(found->second);
+    used_ -= found->second.size;
+    entries_.erase(found);
+  }
+}
+
+bool SimulatedTier::EvictOne(const LastUse* offered) {
+  auto* victim = static_cast<Entry*>(order_->Victim([this](const EvictionNode& chunk) {
+    const auto& entry = static_cast<const Entry&>(chunk);
+    return entry.pinned_by == stores_ || entry.leased;
   }));
-  const uint64_t hash = victim.hash;
-  order_->Evict(victim, hash);
-  used_ -= victim.size;
+  if (victim == nullptr || (offered != nullptr && order_->Outranks(*victim, *offered)))
+    return false;
+  const uint64_t hash = victim->hash;
+  order_->Evict(*victim, hash);
+  used_ -= victim->size;
   entries_.erase(hash);
+  return true;
 }
 
 }  // namespace kvloft

@@ -135,7 +135,9 @@ absl::StatusOr<LoadParams> ReadLoad(const v1::LoadRequest& request, absl::Durati
 absl::StatusOr<StoreParams> ReadStore(const v1::StoreRequest& request) {
   StoreParams params{.slices = std::max(request.slices(), 1U),
                      .store_id = request.store_id(),
-                     .keep = absl::Seconds(request.keep_seconds())};
+                     .keep = absl::Seconds(request.keep_seconds()),
+                     .engine_cache = request.engine_cache(),
+                     .origins = {request.origins().begin(), request.origins().end()}};
   KVLOFT_ASSIGN_OR_RETURN(params.stage, ReadStage(request.stage()));
   KVLOFT_ASSIGN_OR_RETURN(params.transfer, ReadTransfer(request));
   KVLOFT_ASSIGN_OR_RETURN(params.keys, UnpackKeys(request.keys()));
@@ -147,6 +149,15 @@ absl::StatusOr<AuditReport> ReadAudits(const v1::ReportAuditsRequest& request) {
       .passed = request.passed(), .failed = request.failed(), .stopped = request.stopped()};
   KVLOFT_ASSIGN_OR_RETURN(report.attachment, ReadAttachmentId(request.attachment()));
   KVLOFT_ASSIGN_OR_RETURN(report.namespace_id, ReadNamespaceId(request.namespace_id()));
+  return report;
+}
+
+absl::StatusOr<EngineCacheReport> ReadEngineCache(const v1::ReportEngineCacheRequest& request) {
+  EngineCacheReport report{.engine_cache = request.engine_cache(),
+                           .capacity_bytes = request.capacity_bytes()};
+  KVLOFT_ASSIGN_OR_RETURN(report.attachment, ReadAttachmentId(request.attachment()));
+  KVLOFT_ASSIGN_OR_RETURN(report.namespace_id, ReadNamespaceId(request.namespace_id()));
+  KVLOFT_ASSIGN_OR_RETURN(report.keys, UnpackKeys(request.keys()));
   return report;
 }
 

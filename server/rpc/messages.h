@@ -24,6 +24,7 @@ absl::StatusOr<LookupParams> ReadLookup(const v1::LookupRequest& request);
 absl::StatusOr<LoadParams> ReadLoad(const v1::LoadRequest& request, absl::Duration time_left);
 absl::StatusOr<StoreParams> ReadStore(const v1::StoreRequest& request);
 absl::StatusOr<AuditReport> ReadAudits(const v1::ReportAuditsRequest& request);
+absl::StatusOr<EngineCacheReport> ReadEngineCache(const v1::ReportEngineCacheRequest& request);
 
 // Returns how long a load may run if its reply, with a partial count, is to arrive within
 // `time_left`.

@@ -36,7 +36,7 @@ TEST(Checksum, IgnoresHowTheBytesAreSplitButNotWhoseTheyAre) {
 class ArenaTest : public testing::Test {
  protected:
   bool Add(int number, Segment standing = Segment::kProtected) {
-    const Pin pin = arena_.Allocate(TestChunk(number), standing);
+    const Pin pin = arena_.Allocate(TestChunk(number), {.segment = standing});
     if (pin) pin.Seal(0);
     return pin && arena_.Publish(pin);
   }

@@ -81,7 +81,7 @@ TEST(Zones, NearlyAllWishesHoldInAFullArenaThatTwoSocketsFillAlike) {
   for (int number = 0; number < kChunks;) {
     const uint32_t zone = random() % 2;
     for (int i = 0; i < kChainChunks; ++i) {
-      const Pin pin = arena.Allocate(TestChunk(number++), Segment::kProtected, nullptr, zone);
+      const Pin pin = arena.Allocate(TestChunk(number++), {}, nullptr, zone);
       ASSERT_TRUE(pin && arena.Publish(pin));
       held += ZoneOf(pin, 1000) == zone;
     }
@@ -103,7 +103,7 @@ void StoreInSecondZoneAndAdoptUndivided() {
   const std::vector<int> cpus = CpusOfThisThread();
   {
     const auto pool = Must(Pool::Open({folder.path(), 2 * kZoneBytes, {}, TwoSockets()}, {}));
-    const Pin pin = pool->arena().Allocate(chunk, Segment::kProtected, nullptr, 1);
+    const Pin pin = pool->arena().Allocate(chunk, {}, nullptr, 1);
     EXPECT_EQ(ZoneOf(pin, kZoneBytes / kPageBytes), 1U);
     ASSERT_OK(pool->EnsureAllocated(pin));
     ASSERT_OK(pool->FaultIn(pool->Pages(pin)[0]));

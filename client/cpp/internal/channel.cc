@@ -106,7 +106,11 @@ struct UnaryOperation final : Operation {
   bool Proceed(bool /*ok*/) override {
     if constexpr (requires { response.count(); }) {
       if (status.ok()) {
-        on_answer(TransferAnswer{response.count(), response.reason()});
+        TransferAnswer answer{response.count(), response.reason()};
+        if constexpr (requires { response.origins(); }) {
+          answer.origins.assign(response.origins().begin(), response.origins().end());
+        }
+        on_answer(std::move(answer));
       } else {
         on_answer(FromGrpc(status));
       }
@@ -306,6 +310,11 @@ absl::StatusOr<v1::LookupResponse> Channel::Call(const v1::LookupRequest& reques
 absl::StatusOr<v1::ReleaseResponse> Channel::Call(const v1::ReleaseRequest& request,
                                                   Deadline deadline) {
   return impl_->Call(impl_->cache, &CacheStub::Release, request, deadline);
+}
+
+absl::StatusOr<v1::ReportEngineCacheResponse> Channel::Call(
+    const v1::ReportEngineCacheRequest& request, Deadline deadline) {
+  return impl_->Call(impl_->cache, &CacheStub::ReportEngineCache, request, deadline);
 }
 
 absl::StatusOr<v1::StatusResponse> Channel::Call(const v1::StatusRequest& request,

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/functional/function_ref.h"
@@ -38,6 +39,7 @@ using CancelCall = std::function<void()>;
 struct TransferAnswer {
   uint32_t count = 0;
   std::string reason;
+  std::vector<std::string> origins;
 };
 using OnAnswer = absl::AnyInvocable<void(absl::StatusOr<TransferAnswer>)>;
 
@@ -60,6 +62,7 @@ class Channel {
   absl::StatusOr<v1::UnregisterMemoryResponse> Call(const v1::UnregisterMemoryRequest&, Deadline);
   absl::StatusOr<v1::LookupResponse> Call(const v1::LookupRequest&, Deadline);
   absl::StatusOr<v1::ReleaseResponse> Call(const v1::ReleaseRequest&, Deadline);
+  absl::StatusOr<v1::ReportEngineCacheResponse> Call(const v1::ReportEngineCacheRequest&, Deadline);
   absl::StatusOr<v1::StatusResponse> Call(const v1::StatusRequest&, Deadline);
   absl::StatusOr<v1::DrainResponse> Call(const v1::DrainRequest&, Deadline);
   absl::StatusOr<v1::PurgeResponse> Call(const v1::PurgeRequest&, Deadline);

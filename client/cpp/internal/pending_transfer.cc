@@ -170,6 +170,11 @@ std::string PendingTransfer::reason() {
   return outcome_->ok() ? (*outcome_)->reason : std::string(outcome_->status().message());
 }
 
+std::vector<std::string> PendingTransfer::origins() {
+  MutexLock lock(mutex_);
+  return outcome_ && outcome_->ok() ? (*outcome_)->origins : std::vector<std::string>();
+}
+
 bool PendingTransfer::WaitUntilBlocksFree(Deadline limit) {
   MutexLock lock(mutex_);
   while (!Ended() || !Revoke()) {

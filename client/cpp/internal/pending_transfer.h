@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "client/cpp/internal/connection.h"
 #include "client/cpp/internal/registration.h"
@@ -34,6 +35,7 @@ class PendingTransfer : public std::enable_shared_from_this<PendingTransfer> {
   bool Done();
   void Cancel();
   std::string reason();
+  std::vector<std::string> origins();
   bool WaitUntilBlocksFree(Deadline limit);
 
  private:

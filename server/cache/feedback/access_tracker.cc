@@ -52,6 +52,13 @@ void AccessTracker::SetCapacity(size_t level, uint64_t capacity_bytes) {
   if (pages == 0 || most - least <= most / kCapacityPerWaver) return;
   curve_pages_[level] = pages;
   curves_[level] = HitRatioCurve(policy_, pages);
+  curves_[kPoolLevel].SetEngineCapacity(engine_pages_);
+}
+
+void AccessTracker::SetEngineCapacity(uint64_t capacity_bytes) {
+  MutexLock lock(curves_mutex_);
+  engine_pages_ = capacity_bytes / kPageBytes;
+  curves_[kPoolLevel].SetEngineCapacity(engine_pages_);
 }
 
 AccessTracker::Request AccessTracker::RecordLookup(const Chain& chain, uint32_t start,
@@ -70,20 +77,24 @@ AccessTracker::Request AccessTracker::RecordLookup(const Chain& chain, uint32_t 
     request.use = predictor.Begin(hashes);
     request.use.tenant = chain.space().tenant_tag();
     for_curves = ForCurves(request.use);
-    // The predictor may not know these chunks, if they were stored before a restart.
-    predictor.SetFate(hashes.subspan(start, hit.held_end - start), Fate::kStored);
     request.fates.reserve(hashes.size() - hit.partial_end);
     for (uint32_t position = start; position < hashes.size(); ++position) {
-      const Fate fate =
-          position < hit.held_end ? Fate::kStored : predictor.FateOf(hashes[position]);
-      chunks[position].stored_before = fate == Fate::kStored;
-      if (position >= hit.partial_end) request.fates.push_back(fate);
+      const Fate fate = predictor.FateOf(hashes[position]);
+      const bool on_engine = fate == Fate::kOnEngine || fate == Fate::kWanted;
+      request.on_engine += on_engine ? 1 : 0;
+      if (on_engine) predictor.SetFate(hashes.subspan(position, 1), Fate::kWanted);
+      chunks[position].stored_before =
+          position < hit.held_end || fate == Fate::kStored || on_engine;
+      if (position >= hit.partial_end) request.fates.push_back(on_engine ? Fate::kOnEngine : fate);
     }
+    // The predictor may not know these chunks, if they were stored before a restart.
+    predictor.SetFate(hashes.subspan(start, hit.held_end - start), Fate::kStored);
   }
+  const uint32_t tokens = chain.space().spec().chunk_tokens;
   MutexLock lock(curves_mutex_);
   for (HitRatioCurve& curve : curves_) {
-    curve.Lookup({chunks, pages.full, for_curves}, start, hit.end,
-                 chain.space().spec().chunk_tokens);
+    curve.Lookup({chunks, pages.full, for_curves}, start, hit.end, tokens);
+    if (engine_pages_ > 0) curve.AddEngineHits(static_cast<double>(start) * tokens);
   }
   return request;
 }
@@ -121,6 +132,37 @@ void AccessTracker::RecordFate(const Chain& chain, uint32_t begin, uint32_t end,
 void AccessTracker::RecordDamaged(const ChunkInfo& chunk) {
   MutexLock lock(mutex_);
   predictors_[chunk.origin.tenant].SetFate({StableHash(chunk.id)}, Fate::kDamaged);
+}
+
+bool AccessTracker::RecordWanted(NameTag tenant, const ChunkId& id) {
+  const uint64_t hash = StableHash(id);
+  MutexLock lock(mutex_);
+  ReusePredictor& predictor = predictors_[tenant];
+  if (predictor.FateOf(hash) != Fate::kOnEngine) return false;
+  predictor.SetFate({hash}, Fate::kWanted);
+  return true;
+}
+
+std::vector<Fate> AccessTracker::Fates(const Chain& chain, uint32_t begin, uint32_t end) {
+  const absl::Span<const uint64_t> hashes = chain.position_hashes().subspan(begin, end - begin);
+  std::vector<Fate> fates(hashes.size());
+  MutexLock lock(mutex_);
+  const ReusePredictor& predictor = PredictorOf(chain);
+  std::ranges::transform(hashes, fates.begin(),
+                         [&](uint64_t hash) { return predictor.FateOf(hash); });
+  return fates;
+}
+
+std::vector<LastUse> AccessTracker::LastUses(const Chain& chain, uint32_t begin, uint32_t end) {
+  const absl::Span<const uint64_t> hashes = chain.position_hashes().subspan(begin, end - begin);
+  MutexLock lock(mutex_);
+  return PredictorOf(chain).LastUses(hashes);
+}
+
+std::vector<float> AccessTracker::Rank(const Chain& keys) {
+  const absl::Span<const uint64_t> hashes = keys.position_hashes();
+  MutexLock lock(mutex_);
+  return PredictorOf(keys).Rank(hashes, policy_);
 }
 
 Access AccessTracker::Recall(const Chain& chain) const {

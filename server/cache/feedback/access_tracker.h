@@ -24,6 +24,8 @@ class AccessTracker {
     Access use;
     // What became of each position that no group has reached.
     std::vector<Fate> fates;
+    // How many positions from the lookup's start on were left to an engine's own cache.
+    uint32_t on_engine = 0;
   };
 
   AccessTracker(Policy policy, size_t levels);
@@ -31,12 +33,22 @@ class AccessTracker {
   // A level's curve starts over if its capacity has changed by more than a little.
   void SetCapacity(size_t level, uint64_t capacity_bytes);
 
+  // The capacity of the engines' own caches, which the pool's curve adds to each of its sizes.
+  void SetEngineCapacity(uint64_t capacity_bytes);
+
   // Only for the first lookup of a request. The result is passed to the tiers with Touch.
   Request RecordLookup(const Chain& chain, uint32_t start, const Hit& hit);
   Access RecordStore(const Chain& chain, const EngineBlocks& blocks);
   void RecordFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate);
   // Every copy of the chunk was damaged. Only a chunk of the first group is remembered.
   void RecordDamaged(const ChunkInfo& chunk);
+  // Somebody has asked for the chunk. Returns whether it was left to an engine's own cache.
+  bool RecordWanted(NameTag tenant, const ChunkId& id);
+  // These two have one value for each position from `begin` to `end`.
+  std::vector<Fate> Fates(const Chain& chain, uint32_t begin, uint32_t end);
+  std::vector<LastUse> LastUses(const Chain& chain, uint32_t begin, uint32_t end);
+  // What the policy thinks that each position is worth now. The keys need not form a chain.
+  std::vector<float> Rank(const Chain& keys);
   // The Access of the request that last used the chain, for anything else that touches it.
   Access Recall(const Chain& chain) const;
 
@@ -55,7 +67,8 @@ class AccessTracker {
   std::map<NameTag, ReusePredictor> predictors_ ABSL_GUARDED_BY(mutex_);
   Tick latest_ ABSL_GUARDED_BY(mutex_) = 0;  // The curves' time.
   mutable Mutex curves_mutex_;
-  std::deque<HitRatioCurve> curves_ ABSL_GUARDED_BY(curves_mutex_);   // By level, in pages.
+  std::deque<HitRatioCurve> curves_ ABSL_GUARDED_BY(curves_mutex_);  // By level, in pages.
+  uint64_t engine_pages_ ABSL_GUARDED_BY(curves_mutex_) = 0;
   std::vector<uint64_t> curve_pages_ ABSL_GUARDED_BY(curves_mutex_);  // What each was made for.
 };
 

@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "server/cache/feedback/access_tracker.h"
+#include "server/cache/feedback/engine_caches.h"
 #include "server/cache/feedback/hit_accounting.h"
 #include "server/cache/feedback/read_cost_model.h"
 #include "server/cache/feedback/tier_admission.h"
@@ -15,6 +16,7 @@ namespace kvloft {
 struct Feedback {
   Feedback(TierStack& tiers, bool has_tenants, const Clock& clock)
       : accesses(tiers.pool().arena().policy(), tiers.end_level()),
+        engine_caches(tiers.pool().arena(), accesses),
         read_costs(tiers.end_level(), clock),
         accounting(tiers, has_tenants) {
     for (Level level = 1; level < tiers.end_level(); ++level) {
@@ -25,6 +27,7 @@ struct Feedback {
   TierAdmission& admission(Level level) { return admissions[level - 1]; }
 
   AccessTracker accesses;
+  EngineCaches engine_caches;
   ReadCostModel read_costs;
   HitAccounting accounting;
   std::deque<TierAdmission> admissions;  // One for each secondary tier.

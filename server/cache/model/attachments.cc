@@ -145,13 +145,19 @@ absl::StatusOr<std::optional<std::string>> Attachment::RecordAudits(const Namesp
       "restart the engine"));
 }
 
+void Attachment::RecordEngineCache(std::optional<uint64_t> capacity_bytes) {
+  MutexLock lock(mutex_);
+  engine_cache_bytes_ = capacity_bytes;
+}
+
 EngineStats Attachment::Stats() const {
   MutexLock lock(mutex_);
   EngineStats stats{.info = engine_,
                     .last_error = last_error_,
                     .prefill = prefill_,
                     .audits = audits_,
-                    .stopped_namespaces = stopped_namespaces_};
+                    .stopped_namespaces = stopped_namespaces_,
+                    .engine_cache_bytes = engine_cache_bytes_};
   MemoryId latest{};
   for (const auto& [id, registration] : memory_) {
     if (id > latest) {

@@ -57,6 +57,7 @@ class Attachment {
 
   void RecordError(const absl::Status& error);
   void RecordPrefill(const PrefillCost& prefill);
+  void RecordEngineCache(std::optional<uint64_t> capacity_bytes);
   // Returns a line for the log if the engine has stopped using the namespace just now.
   absl::StatusOr<std::optional<std::string>> RecordAudits(const Namespace& space,
                                                           const AuditReport& report);
@@ -76,6 +77,7 @@ class Attachment {
   uint64_t last_memory_id_ ABSL_GUARDED_BY(mutex_) = 0;
   std::string last_error_ ABSL_GUARDED_BY(mutex_);
   std::optional<PrefillCost> prefill_ ABSL_GUARDED_BY(mutex_);
+  std::optional<uint64_t> engine_cache_bytes_ ABSL_GUARDED_BY(mutex_);
   AuditCounts audits_ ABSL_GUARDED_BY(mutex_);
   std::vector<StoppedNamespace> stopped_namespaces_ ABSL_GUARDED_BY(mutex_);
 };

@@ -11,12 +11,13 @@
 namespace kvloft {
 
 enum class Miss : uint8_t {
-  // No tier holds the chunk. These five are in the order of Fate.
+  // No tier holds the chunk. These six are in the order of Fate.
   kNeverSeen,
   kEvicted,
   kDeclined,  // The pool had no room for it, or a tier did not admit it.
   kFailed,    // Its store was cancelled or broke off.
   kDamaged,   // Every copy failed its checksum.
+  kOnEngine,  // It was left to an engine's own cache, which has not offered it since.
 
   kIncomplete,  // Some groups have what they need at that boundary, and others do not.
   kNotLoaded,   // It was a hit, but the lease ended without a load.
@@ -32,9 +33,9 @@ enum class Miss : uint8_t {
 };
 
 constexpr auto NamesOf(Miss /*unused*/) {
-  return std::array{"never_seen", "evicted",  "declined",    "failed",    "damaged",  "incomplete",
-                    "not_loaded", "io_error", "copy_failed", "cancelled", "deadline", "tier_down",
-                    "too_slow",   "purged",   "expired",     "over_quota"};
+  return std::array{"never_seen", "evicted",    "declined", "failed",      "damaged",   "on_engine",
+                    "incomplete", "not_loaded", "io_error", "copy_failed", "cancelled", "deadline",
+                    "tier_down",  "too_slow",   "purged",   "expired",     "over_quota"};
 }
 
 // Why a chunk did not get into the pool.

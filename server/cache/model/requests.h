@@ -119,6 +119,15 @@ struct AuditReport {
   std::string tenant;
 };
 
+struct EngineCacheReport {
+  AttachmentId attachment;
+  NamespaceId namespace_id;
+  uint64_t engine_cache = 0;
+  uint64_t capacity_bytes = 0;
+  std::vector<Key> keys;
+  std::string tenant;
+};
+
 enum class StoreStage { kWhole, kOpening, kPart };
 
 struct StoreParams {
@@ -130,6 +139,8 @@ struct StoreParams {
   absl::Duration keep;
   // For a store that goes on with an earlier one: a purge since that began ends this one too.
   std::optional<Generation> generation;
+  uint64_t engine_cache = 0;
+  std::vector<std::string> origins;  // Only an offer has any.
 };
 
 struct TransferResult {
@@ -137,6 +148,7 @@ struct TransferResult {
   std::string reason;  // Why the count falls short, or empty.
   bool awaits_part = false;
   std::vector<uint32_t> wanted;  // By index in the chain.
+  std::vector<std::string> origins;
 };
 
 // Runs exactly once, on any thread (the caller's too) with no lock held. It must not wait.

@@ -54,7 +54,8 @@ struct TierStats {
   std::vector<TenantUsage> tenants;
   bool purge_pending = false;  // It may still have bytes of purged chunks.
   GuardStats guard;
-  uint64_t kept_bytes = 0;  // Under timed pins (`keep_seconds`).
+  uint64_t kept_bytes = 0;     // Under timed pins (`keep_seconds`).
+  uint64_t offered_bytes = 0;  // The part of the pool's `written_bytes` that came with offers.
   // The pool has none of these three.
   ReadSpeed read_speed;
   uint64_t unread_namespaces = 0;               // Of which only a sample is written.
@@ -89,6 +90,7 @@ struct EngineStats {
   std::optional<PrefillCost> prefill;  // Of its latest lookup that had one.
   AuditCounts audits;
   std::vector<StoppedNamespace> stopped_namespaces;
+  std::optional<uint64_t> engine_cache_bytes;  // If it has reported a prefix cache of its own.
 };
 
 struct NamespaceStats {

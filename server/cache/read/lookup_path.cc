@@ -172,6 +172,9 @@ Access LookupPath::RecordFirstLookup(const Lookup& lookup) {
       feedback_.accesses.RecordLookup(chain, lookup.params.start, hit);
   if (lookup.params.counts_misses) feedback_.accounting.CountMisses(chain, hit, request.fates);
   feedback_.read_costs.RecordTooSlow(chain, hit);
+  feedback_.engine_caches.RecordLookup(
+      chain.space(), std::max(hit.end - std::min(hit.end, request.on_engine), lookup.params.start),
+      request.on_engine);
   return request.use;
 }
 

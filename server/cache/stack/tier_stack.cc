@@ -1,5 +1,8 @@
 #include "server/cache/stack/tier_stack.h"
 
+#include <algorithm>
+#include <memory>
+
 namespace kvloft {
 
 TierStack::TierStack(Pool& pool, const std::vector<Tier*>& tiers,
@@ -26,6 +29,21 @@ bool TierStack::HeldByTierThatIsDown(const ChunkId& id) const {
     if (!guard(level).readable() && tier(level).Contains(id)) return true;
   }
   return false;
+}
+
+bool TierStack::AnyTierWritable() const {
+  return std::ranges::any_of(tiers_, [](const SecondaryTier& each) {
+    return !each.guard.config().read_only && each.guard.writable();
+  });
+}
+
+std::optional<Origin> TierStack::FindOrigin(const ChunkId& id) const {
+  if (const Pin pin = pool_.arena().Find(id)) return pin.chunk().origin;
+  for (Level level = 1; level < end_level(); ++level) {
+    if (!traits(level).serves_peers || !guard(level).readable()) continue;
+    if (const std::unique_ptr<TierPin> pin = tier(level).TryPin(id)) return pin->origin();
+  }
+  return std::nullopt;
 }
 
 Level TierStack::FirstLevelWithoutIndex() const {

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <vector>
 
 #include "common/clock.h"
@@ -21,6 +22,7 @@ struct TierCounters {
   std::atomic<uint64_t> hit_tokens = 0;
   std::atomic<uint64_t> read_bytes = 0;
   std::atomic<uint64_t> written_bytes = 0;
+  std::atomic<uint64_t> offered_bytes = 0;
   std::atomic<uint64_t> checksum_failures = 0;
   std::atomic<uint64_t> io_errors = 0;
   LatencyHistogram read_latency;
@@ -56,6 +58,10 @@ class TierStack {
   // The same, among the tiers that can pin the chunk.
   Level FindPinnableTier(const ChunkId& id) const;
   bool HeldByTierThatIsDown(const ChunkId& id) const;
+  // Whether some secondary tier takes writes now.
+  bool AnyTierWritable() const;
+  // The origin of a live copy, if the pool has one, or a readable tier that knows its origins.
+  std::optional<Origin> FindOrigin(const ChunkId& id) const;
   // The first tier that a lookup has to ask over the network, which is that of the peers.
   Level FirstLevelWithoutIndex() const;
 

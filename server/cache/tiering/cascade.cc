@@ -83,8 +83,10 @@ std::optional<Cascade::Declined> Cascade::Add(std::shared_ptr<const Chain> chain
   const Declined declined = job->unwritten.empty() ? Declined() : Admit(*job);
   if (job->unwritten.empty()) return declined;
   for (const size_t index : job->unwritten) {
-    queued_.insert(ids[index]);
-    queued_bytes_ += job->chain->At(index).size_bytes;
+    const ChunkInfo chunk = job->chain->At(index);
+    // A chain may name one key twice.
+    if (queued_.emplace(chunk.id, !overrun_).second && !overrun_) pool_.arena().AwaitWrite(chunk);
+    queued_bytes_ += chunk.size_bytes;
   }
   chained_ids_ += ids.size();
   jobs_.push_back(std::move(job));
@@ -172,8 +174,10 @@ void Cascade::Write(const std::shared_ptr<Job>& job, size_t index) {
     pin = std::make_shared<Pin>(std::move(sealed));
   }
   if (const bool down = !guard_.writable(); down || pin == nullptr) {
-    if (!job->Abandoned(index))
+    if (!job->Abandoned(index)) {
       dropped_.Add(down ? CascadeDrop::kTierDown : CascadeDrop::kBacklog, 1);
+      overrun_ = true;
+    }
     return Unqueue(chunk);
   }
   ++job->writing;
@@ -240,7 +244,10 @@ void Cascade::DropEvicted() {
       const auto unfilled = job->unfilled.find(index);
       if (unfilled != job->unfilled.end() && !unfilled->second.pin.expired()) return false;
       if (pool_.arena().Contains(chunk.id)) return false;
-      if (!job->Abandoned(index)) dropped_.Add(CascadeDrop::kBacklog, 1);
+      if (!job->Abandoned(index)) {
+        dropped_.Add(CascadeDrop::kBacklog, 1);
+        overrun_ = true;
+      }
       Unqueue(chunk);
       return true;
     });
@@ -250,7 +257,10 @@ void Cascade::DropEvicted() {
 }
 
 void Cascade::Unqueue(const ChunkInfo& chunk) {
-  queued_.erase(chunk.id);
+  if (const auto node = queued_.extract(chunk.id); node && node.mapped()) {
+    pool_.arena().EndAwaitWrite(chunk);
+  }
+  if (queued_.empty()) overrun_ = false;
   queued_bytes_ -= chunk.size_bytes;
 }
 

@@ -1,8 +1,10 @@
 // Write-back from the pool to one secondary tier, in the background and head first. Any thread may
 // call it.
 //
-// The backlog is a list of chunk ids and pins nothing. A slow tier therefore delays nobody, and
-// only misses the chunks that the pool evicts in the meantime, which are the tails of chains.
+// The backlog is a list of chunk ids and pins nothing, so a slow tier delays nobody. The pool
+// evicts other chunks in the backlog's place for as long as it has any. A tier that loses a chunk
+// all the same is not keeping up, and would turn the whole pool into its write buffer. So until it
+// has caught up, the pool goes by its policy alone, and the tier misses what that evicts.
 //
 // An idle drive does not wait for a store to end. It gets the store's chunks unfilled, and writes
 // each one as it is being copied.
@@ -13,7 +15,6 @@
 #include <optional>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
 #include "common/inflight_tracker.h"
 #include "common/mutex.h"
 #include "server/cache/feedback/access_tracker.h"
@@ -91,7 +92,9 @@ class Cascade {
   mutable Mutex mutex_{LockRank::kCascade};
   Limits limits_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_set<ChunkId> queued_ ABSL_GUARDED_BY(mutex_);  // And being written.
+  // The chunks that are queued or being written, and whether the pool spares each.
+  absl::flat_hash_map<ChunkId, bool> queued_ ABSL_GUARDED_BY(mutex_);
+  bool overrun_ ABSL_GUARDED_BY(mutex_) = false;  // It has lost a chunk since it was last idle.
   uint64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t chained_ids_ ABSL_GUARDED_BY(mutex_) = 0;  // In the chains of all jobs.
   uint64_t begun_chain_bytes_ ABSL_GUARDED_BY(mutex_) = 0;

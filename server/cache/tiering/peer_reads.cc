@@ -35,6 +35,7 @@ class PeerReads::Read : public std::enable_shared_from_this<Read> {
     if (!pin || pin.chunk().size_bytes != chunk_.size_bytes || !pool.EnsureAllocated(pin).ok()) {
       return std::nullopt;
     }
+    pool.arena().Share(pin);
     size_t at = 0;
     for (const Bytes& span : pool.Pages(pin)) {
       const size_t size_bytes = std::min(span.size(), chunk_.size_bytes - at);
@@ -104,12 +105,8 @@ void PeerReads::AskPeers(const Chain& chain, size_t first, absl::AnyInvocable<vo
 }
 
 std::optional<Origin> PeerReads::FindForPeer(const ChunkId& id) const {
-  if (const Pin pin = tiers_.pool().arena().Find(id)) return pin.chunk().origin;
-  for (Level level = 1; level < tiers_.end_level(); ++level) {
-    if (!ServesPeers(level)) continue;
-    if (const std::unique_ptr<TierPin> pin = tiers_.tier(level).TryPin(id)) return pin->origin();
-  }
-  return std::nullopt;
+  feedback_.engine_caches.RecordPeerLookup(id);
+  return tiers_.FindOrigin(id);
 }
 
 void PeerReads::Serve(const ChunkInfo& chunk, Bytes pages, PagesOwner owner, Tier::ReadDone done) {

@@ -228,7 +228,8 @@ bool Promoter::StartFromPool(const PromotionPtr& promotion) {
 bool Promoter::StartFromTier(const PromotionPtr& promotion, Level level, AllocError& refusal) {
   Origin& origin = promotion->chunk.origin;
   origin = retention_.NewOrigin(origin.tenant, origin.name);  // Accept sets the true origin.
-  Pin pin = tiers_.pool().arena().Allocate(promotion->chunk, Segment::kProbation, &refusal);
+  Pin pin =
+      tiers_.pool().arena().Allocate(promotion->chunk, {.segment = Segment::kProbation}, &refusal);
   if (!pin) return false;
   BeginRead(*promotion, level, {.pages = tiers_.pool().Pages(pin), .pin = std::move(pin)},
             queues_[level].inflight_pool_bytes);

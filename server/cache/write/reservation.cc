@@ -10,7 +10,8 @@ namespace {
 
 constexpr uint64_t kBytesPerSealTask = 2 * kMiB;
 
-StoreDrop DropFor(AllocError refusal) {
+std::optional<StoreDrop> DropFor(AllocError refusal) {
+  if (refusal == AllocError::kDeclined) return std::nullopt;
   if (refusal == AllocError::kFull) return StoreDrop::kPoolFull;
   return refusal == AllocError::kOverQuota ? StoreDrop::kOverQuota : StoreDrop::kPurged;
 }
@@ -43,43 +44,100 @@ void SealInBackground(ThreadPool& threads, Pool& pool, std::vector<Pin> unsealed
 }  // namespace
 
 Reservation::Reservation(const Dependencies& cache, std::shared_ptr<const Chain> chain,
-                         const EngineBlocks& blocks, uint32_t slices)
+                         const EngineBlocks& blocks, uint32_t slices, const Terms& terms)
     : cache_(cache),
       pool_(cache.tiers.pool()),
       chain_(std::move(chain)),
       start_(blocks.start()),
+      end_(blocks.end()),
+      engine_(terms.engine),
+      is_offer_(terms.is_offer()),
       socket_(blocks.memory().SocketForStore(slices)),
       checksum_pool_(blocks.memory().checkers()),
-      began_(cache_.runtime.clock.Now()),
-      access_(cache_.feedback.accesses.RecordStore(*chain_, blocks)) {
+      began_(cache_.runtime.clock.Now()) {
+  held_already_ = result_.count = end_ - start_;
+  if (is_offer_) {
+    ReserveOffer(blocks, terms.origins);
+  } else {
+    ReserveStore(blocks, terms.kept);
+  }
+}
+
+void Reservation::ReserveStore(const EngineBlocks& blocks, bool kept) {
+  AccessTracker& accesses = cache_.feedback.accesses;
+  access_ = accesses.RecordStore(*chain_, blocks);
   cache_.tiers.Touch(chain_->ids(), access_, Segment::kProtected);
-  held_already_ = result_.count = blocks.end() - blocks.start();
-  std::optional<StoreDrop> full;
+  const std::vector<Fate> fates =
+      engine_ ? accesses.Fates(*chain_, start_, end_) : std::vector<Fate>();
+  // A chunk gets to a tier only through the pool.
+  const bool may_decline =
+      engine_ && engine_->exclusive && !kept && !cache_.tiers.AnyTierWritable();
+  std::optional<Refusal> refusal;
   for (size_t index = 0; index < chain_->ids().size(); ++index) {
     const ChunkInfo chunk = chain_->At(index);
     const uint32_t group = chain_->GroupAt(index);
-    const bool offered = blocks.Has(chunk.position, group);
-    if (offered && cache_.suspects.Take(chunk.id)) DiscardUnverifiedCopies(chunk.id);
-    if (PinIfCached(chunk.id, offered) || chunk.position < blocks.start()) continue;
-    // An engine offers only some chunks of a group with a window, so a gap there is no loss.
-    if (!offered && chain_->space().spec().groups[group].window_chunks > 0) continue;
-    const uint32_t before = chunk.position - blocks.start();
+    const bool has_blocks = blocks.Has(chunk.position, group);
+    const uint32_t before = chunk.position - start_;
+    if (has_blocks && engine_) {
+      engine_chunks_.push_back(chunk.id);
+      if (fates[before] == Fate::kWanted) wanted_.push_back(chunk.id);
+    }
+    if (has_blocks && cache_.suspects.Take(chunk.id)) DiscardUnverifiedCopies(chunk.id);
+    if (PinIfCached(chunk.id, has_blocks) || chunk.position < start_) continue;
+    // An engine stores only some chunks of a group with a window, so a gap there is no loss.
+    if (!has_blocks && chain_->space().spec().groups[group].window_chunks > 0) continue;
     held_already_ = std::min(held_already_, before);
-    if (offered && !full) full = Allocate(index);
-    if (offered && full) cache_.dropped_chunks.Add(*full, 1);
-    if ((!offered || full) && before < result_.count) {
-      result_ = {before, offered ? NameOf(*full) : "left_out"};
+    if (has_blocks && !refusal) {
+      const Room::Limit limit = may_decline ? LimitFor(chunk, fates[before]) : Room::Limit::kAny;
+      refusal = Allocate(index, chain_->stamp(), {.limit = limit});
+    }
+    if (has_blocks && refusal && refusal->drop) cache_.dropped_chunks.Add(*refusal->drop, 1);
+    if (before >= result_.count) continue;
+    if (!has_blocks) {
+      result_ = {before, "left_out"};
+    } else if (refusal) {
+      result_ = {before, refusal->drop ? NameOf(*refusal->drop) : NameOf(Miss::kOnEngine)};
     }
   }
-  if (full)
-    cache_.feedback.accesses.RecordFate(*chain_, start_ + result_.count, blocks.end(),
-                                        Fate::kDeclined);
+  if (refusal) accesses.RecordFate(*chain_, start_ + result_.count, end_, Fate::kDeclined);
+  if (engine_) result_.origins = Origins();
+}
+
+// An offer is no use of its chain, so it touches nothing and teaches nothing. It goes to the pool
+// alone, since the tiers have had their chance with the first store.
+void Reservation::ReserveOffer(const EngineBlocks& blocks, absl::Span<const Origin> origins) {
+  const std::vector<LastUse> uses = cache_.feedback.accesses.LastUses(*chain_, start_, end_);
+  cache_.feedback.accesses.RecordFate(*chain_, start_, end_, Fate::kStored);
+  // The copies that the pool still has are pinned first, since they would be the first victims.
+  std::vector<size_t> missing;
+  for (size_t index = chain_->Index(start_, 0); index < chain_->Index(end_, 0); ++index) {
+    const ChunkInfo chunk = chain_->At(index);
+    if (!blocks.Has(chunk.position, chain_->GroupAt(index))) continue;
+    engine_chunks_.push_back(chunk.id);
+    last_uses_.push_back(uses[chunk.position - start_]);
+    if (Pin pin = pool_.arena().TryPin(chunk.id)) {
+      only_copies_.push_back(std::move(pin));
+    } else if (!pool_.arena().Contains(chunk.id)) {
+      missing.push_back(index);
+    }
+  }
+  for (const size_t index : missing) {
+    const ChunkInfo chunk = chain_->At(index);
+    const uint32_t before = chunk.position - start_;
+    held_already_ = std::min(held_already_, before);
+    const bool kept = cache_.timed_pins.WouldPin(kPoolLevel, chunk.id, chunk.size_bytes);
+    const std::optional<Refusal> refusal =
+        Allocate(index, origins[before], {.offered = kept ? nullptr : &uses[before]});
+    if (!refusal) continue;
+    result_ = {before, refusal->drop ? NameOf(*refusal->drop) : NameOf(Miss::kDeclined)};
+    break;
+  }
 }
 
 // Returns whether the chunk needs no copy. If only the pool has it, it is pinned. Pins and
 // allocations both go head first, so a chain's head may evict its tail, but never the reverse.
-bool Reservation::PinIfCached(const ChunkId& id, bool offered) {
-  const bool wanted = offered && cache_.feedback.read_costs.TakeWantedInPool(id);
+bool Reservation::PinIfCached(const ChunkId& id, bool has_blocks) {
+  const bool wanted = has_blocks && cache_.feedback.read_costs.TakeWantedInPool(id);
   if (!wanted && cache_.tiers.FindPinnableTier(id) < cache_.tiers.end_level()) return true;
   Pin pin = pool_.arena().TryPin(id);
   if (!pin) return pool_.arena().Contains(id);
@@ -87,16 +145,56 @@ bool Reservation::PinIfCached(const ChunkId& id, bool offered) {
   return true;
 }
 
-std::optional<StoreDrop> Reservation::Allocate(size_t index) {
+// What a copy of a chunk that the engine holds may evict. One that the pool has given up before
+// evicts nothing, or every turn of a conversation would copy its whole prompt again.
+Room::Limit Reservation::LimitFor(const ChunkInfo& chunk, Fate fate) const {
+  if (fate == Fate::kWanted || cache_.timed_pins.WouldPin(kPoolLevel, chunk.id, chunk.size_bytes)) {
+    return Room::Limit::kAny;
+  }
+  return fate == Fate::kOnEngine ? Room::Limit::kFreeSpace : Room::Limit::kHeldChunks;
+}
+
+std::optional<Reservation::Refusal> Reservation::Allocate(size_t index, const Origin& origin,
+                                                          const Room& room) {
   Arena& arena = pool_.arena();
   ChunkInfo chunk = chain_->At(index);
-  chunk.origin = chain_->stamp();
-  if (chunk.size_bytes > arena.capacity_bytes()) return StoreDrop::kTooLarge;
-  AllocError refusal{};
-  Pin pin = arena.Allocate(chunk, Segment::kProtected, &refusal, socket_);
-  if (!pin) return DropFor(refusal);
+  chunk.origin = origin;
+  if (chunk.size_bytes > arena.capacity_bytes()) return Refusal{StoreDrop::kTooLarge};
+  AllocError error{};
+  Pin pin = arena.Allocate(chunk, room, &error, socket_);
+  if (!pin) return Refusal{DropFor(error)};
   slots_.push_back({index, std::move(pin)});
   return std::nullopt;
+}
+
+// Each position's origin is that of its oldest copy, or else this store's own.
+std::vector<std::string> Reservation::Origins() const {
+  std::vector<std::string> origins;
+  origins.reserve(end_ - start_);
+  for (uint32_t position = start_; position < end_; ++position) {
+    Origin oldest = chain_->stamp();
+    for (uint32_t group = 0; group < chain_->space().groups(); ++group) {
+      const auto origin = cache_.tiers.FindOrigin(chain_->ids()[chain_->Index(position, group)]);
+      if (!origin) continue;
+      oldest.stored_at_seconds = std::min(oldest.stored_at_seconds, origin->stored_at_seconds);
+    }
+    origins.push_back(cache_.feedback.engine_caches.WriteOrigin(oldest));
+  }
+  return origins;
+}
+
+// Gives the chunks their places in the pool's order, and records what has become of them.
+void Reservation::RankPublished() {
+  Arena& arena = pool_.arena();
+  if (is_offer_) return arena.PlaceOffered(engine_chunks_, last_uses_);
+  if (!slots_.empty()) arena.Touch(chain_->ids(), access_);
+  AccessTracker& accesses = cache_.feedback.accesses;
+  if (!engine_) return accesses.RecordFate(*chain_, start_, start_ + result_.count, Fate::kStored);
+  accesses.RecordFate(*chain_, start_, end_, Fate::kOnEngine);
+  for (const ChunkId& id : wanted_) {
+    if (const Pin pin = arena.Find(id)) arena.Share(pin);
+  }
+  if (engine_->exclusive) arena.Hold(engine_chunks_, engine_->holder);
 }
 
 // Drops the copies of a suspect chunk, so that this store replaces them.
@@ -119,9 +217,10 @@ std::optional<StoreDrop> Reservation::BlocksPurge() const {
 
 void Reservation::StartWriteThrough(absl::Span<const std::unique_ptr<Cascade>> cascades,
                                     InflightTracker& undrained) {
+  if (is_offer_ || slots_.empty()) return;
   Cascade::UnfilledByIndex unfilled;
   for (const std::unique_ptr<Cascade>& cascade : cascades) {
-    if (slots_.empty() || !cascade->TakesUnfilled()) continue;
+    if (!cascade->TakesUnfilled()) continue;
     for (Slot& slot : slots_) {
       if (slot.source != nullptr) break;
       pool_.Pad(slot.pin);
@@ -143,6 +242,7 @@ void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades,
     // This fails if another store of the same key was quicker, or if a purge has come.
     if (!pool_.arena().Publish(slot.pin)) continue;
     cache_.tiers.counters(kPoolLevel).written_bytes += slot.pin.chunk().size_bytes;
+    if (is_offer_) cache_.tiers.counters(kPoolLevel).offered_bytes += slot.pin.chunk().size_bytes;
     cache_.timed_pins.Arrived(kPoolLevel, slot.pin.chunk().id);
     if (slot.checksum) {
       pool_.Seal(slot.pin, *slot.checksum);
@@ -150,10 +250,11 @@ void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades,
       unsealed.push_back(std::move(slot.pin));
     }
   }
-  if (!slots_.empty()) pool_.arena().Touch(chain_->ids(), access_);
-  cache_.feedback.accesses.RecordFate(*chain_, start_, start_ + result_.count, Fate::kStored);
+  RankPublished();
   std::vector<Cascade*> remaining;
-  for (const std::unique_ptr<Cascade>& cascade : cascades) remaining.push_back(cascade.get());
+  for (const std::unique_ptr<Cascade>& cascade : cascades) {
+    if (!is_offer_) remaining.push_back(cascade.get());
+  }
   for (const auto& [cascade, declined] : written_through_) {
     std::erase(remaining, cascade);
     cache_.feedback.accesses.RecordFate(*chain_, declined.begin, declined.end, Fate::kDeclined);

@@ -6,6 +6,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -33,6 +34,18 @@ class Reservation {
     ReasonCounts<StoreDrop>& dropped_chunks;
   };
 
+  // How a store relates to an engine's own cache. See feedback/engine_caches.h.
+  struct Terms {
+    bool is_offer() const { return !origins.empty(); }
+
+    // Set if the engine goes on holding the chunks.
+    std::optional<EngineCaches::Found> engine;
+    // Whether the client has asked that the chunks be kept for a time.
+    bool kept = false;
+    // For an offer, the origin of each position from the store's start on.
+    std::vector<Origin> origins;
+  };
+
   // The pages that one chunk is copied into.
   struct Slot {
     size_t index;  // In the chain.
@@ -46,7 +59,7 @@ class Reservation {
   // Skips the chunks that some tier holds, and allocates for the others, head first, until the pool
   // has no more space. The rest are counted as dropped.
   Reservation(const Dependencies& cache, std::shared_ptr<const Chain> chain,
-              const EngineBlocks& blocks, uint32_t slices);
+              const EngineBlocks& blocks, uint32_t slices, const Terms& terms);
 
   const Chain& chain() const { return *chain_; }
   absl::Span<Slot> slots() { return absl::MakeSpan(slots_); }
@@ -75,19 +88,36 @@ class Reservation {
   void Abort(StoreDrop reason);
 
  private:
-  bool PinIfCached(const ChunkId& id, bool offered);
-  // Returns the reason if it finds no space.
-  std::optional<StoreDrop> Allocate(size_t index);
+  // Why a chunk has got no space. One that the pool has declined does not count as dropped.
+  struct Refusal {
+    std::optional<StoreDrop> drop;
+  };
+
+  void ReserveStore(const EngineBlocks& blocks, bool kept);
+  void ReserveOffer(const EngineBlocks& blocks, absl::Span<const Origin> origins);
+  bool PinIfCached(const ChunkId& id, bool has_blocks);
+  Room::Limit LimitFor(const ChunkInfo& chunk, Fate fate) const;
+  std::optional<Refusal> Allocate(size_t index, const Origin& origin, const Room& room);
+  std::vector<std::string> Origins() const;
+  void RankPublished();
   void DiscardUnverifiedCopies(const ChunkId& id);
 
   const Dependencies cache_;
   Pool& pool_;
   const std::shared_ptr<const Chain> chain_;
   const uint32_t start_;
+  const uint32_t end_;
+  const std::optional<EngineCaches::Found> engine_;
+  const bool is_offer_;
   const std::optional<uint32_t> socket_;
   ThreadPool* const checksum_pool_;  // A GPU's own threads, or null for the workers.
   const absl::Time began_;
-  const Access access_;
+  Access access_;  // An offer has none.
+  // If an engine holds or offers them, the chunks for which the store has blocks. Those of an offer
+  // each have a last use.
+  std::vector<ChunkId> engine_chunks_;
+  std::vector<LastUse> last_uses_;
+  std::vector<ChunkId> wanted_;  // Those that have been missed while an engine held them.
   std::vector<Slot> slots_;
   std::vector<Pin> only_copies_;  // The chain's other chunks that only the pool has.
   // The cascades of StartWriteThrough, and what each has declined.

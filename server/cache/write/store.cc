@@ -7,22 +7,23 @@
 namespace kvloft {
 namespace {
 
-std::vector<bool> Offered(const Chain& chain, const EngineBlocks& blocks) {
-  std::vector<bool> offered(chain.ids().size());
-  for (size_t index = chain.Index(blocks.start(), 0); index < offered.size(); ++index) {
-    offered[index] = blocks.Has(chain.At(index).position, chain.GroupAt(index));
+std::vector<bool> WithBlocks(const Chain& chain, const EngineBlocks& blocks) {
+  std::vector<bool> with_blocks(chain.ids().size());
+  for (size_t index = chain.Index(blocks.start(), 0); index < with_blocks.size(); ++index) {
+    with_blocks[index] = blocks.Has(chain.At(index).position, chain.GroupAt(index));
   }
-  return offered;
+  return with_blocks;
 }
 
 }  // namespace
 
 Store::Store(const Reservation::Dependencies& cache, std::shared_ptr<const Chain> chain,
-             const EngineBlocks& some_slice, uint32_t slices)
+             const EngineBlocks& some_slice, uint32_t slices, Reservation::Terms terms)
     : cache_(cache),
       chain_(std::move(chain)),
       slices_(slices),
-      offered_(Offered(*chain_, some_slice)) {}
+      with_blocks_(WithBlocks(*chain_, some_slice)),
+      terms_(std::move(terms)) {}
 
 absl::StatusOr<std::shared_ptr<Reservation>> Store::Join(const Chain& chain,
                                                          const EngineBlocks& blocks,
@@ -35,7 +36,7 @@ absl::StatusOr<std::shared_ptr<Reservation>> Store::Join(const Chain& chain,
   }
   // Reserve only after the check, so that an invalid request evicts nothing.
   if (joined_.size() == 1 && !aborted_) {
-    reservation_ = std::make_shared<Reservation>(cache_, chain_, blocks, slices_);
+    reservation_ = std::make_shared<Reservation>(cache_, chain_, blocks, slices_, terms_);
     result_ = reservation_->result();
   }
   if (reservation_ != nullptr && blocks.attachment() != nullptr) {
@@ -77,8 +78,8 @@ bool Store::has_reservation() const {
 
 absl::Status Store::CheckFit(const Chain& chain, const EngineBlocks& blocks,
                              uint32_t slices) const {
-  if (&chain != chain_.get() &&
-      (slices != slices_ || chain.ids() != chain_->ids() || Offered(chain, blocks) != offered_)) {
+  if (&chain != chain_.get() && (slices != slices_ || chain.ids() != chain_->ids() ||
+                                 WithBlocks(chain, blocks) != with_blocks_)) {
     return InvalidArgument("the slices of a store must agree on its keys, its chunks and slices; ",
                            "give each store an id of its own");
   }

@@ -15,7 +15,7 @@ namespace kvloft {
 class Store {
  public:
   Store(const Reservation::Dependencies& cache, std::shared_ptr<const Chain> chain,
-        const EngineBlocks& some_slice, uint32_t slices);
+        const EngineBlocks& some_slice, uint32_t slices, Reservation::Terms terms);
 
   uint32_t slices() const { return slices_; }
 
@@ -45,7 +45,8 @@ class Store {
   const Reservation::Dependencies& cache_;
   const std::shared_ptr<const Chain> chain_;
   const uint32_t slices_;
-  const std::vector<bool> offered_;  // By index in the chain.
+  const std::vector<bool> with_blocks_;  // By index in the chain.
+  const Reservation::Terms terms_;
 
   mutable Mutex mutex_{LockRank::kStore};
   std::shared_ptr<Reservation> reservation_ ABSL_GUARDED_BY(mutex_);

@@ -317,13 +317,36 @@ absl::StatusOr<StorePath::Joined> StorePath::Join(const StoreParams& params,
   Origin stamp = cache_.retention.NewOrigin(space->tenant_tag(), space->name_tag());
   stamp.generation = params.generation.value_or(stamp.generation);
   KVLOFT_ASSIGN_OR_RETURN(const auto chain, NewChain(space, params.keys, stamp));
-  Joined joined{.store = WithPermits(std::make_shared<Store>(cache_, chain, blocks, slices),
-                                     std::move(chunks))};
+  KVLOFT_ASSIGN_OR_RETURN(Reservation::Terms terms, TermsOf(params, blocks, stamp));
+  Joined joined{
+      .store = WithPermits(std::make_shared<Store>(cache_, chain, blocks, slices, std::move(terms)),
+                           std::move(chunks))};
   if (slices > 1) {
     KVLOFT_ASSIGN_OR_RETURN(joined.store, Meet(*space, store_id, std::move(joined.store)));
   }
   KVLOFT_ASSIGN_OR_RETURN(joined.reservation, joined.store->Join(*chain, blocks, slices));
   return joined;
+}
+
+absl::StatusOr<Reservation::Terms> StorePath::TermsOf(const StoreParams& params,
+                                                      const EngineBlocks& blocks,
+                                                      const Origin& stamp) const {
+  const EngineCaches& engine_caches = cache_.feedback.engine_caches;
+  Reservation::Terms terms{.kept = params.keep > absl::ZeroDuration()};
+  if (params.origins.empty()) {
+    terms.engine = engine_caches.Find(*blocks.registration().space, params.engine_cache);
+    return terms;
+  }
+  if (const uint64_t chunks = blocks.end() - blocks.start(); params.origins.size() != chunks) {
+    return InvalidArgument("the offer has ", params.origins.size(), " origins for ", chunks,
+                           " chunks; give one for each chunk from start on");
+  }
+  terms.origins.reserve(params.origins.size());
+  for (const std::string& bytes : params.origins) {
+    KVLOFT_ASSIGN_OR_RETURN(const Origin origin, engine_caches.ReadOrigin(bytes, stamp));
+    terms.origins.push_back(origin);
+  }
+  return terms;
 }
 
 absl::StatusOr<std::shared_ptr<Store>> StorePath::Meet(const Namespace& space,

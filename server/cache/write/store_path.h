@@ -30,6 +30,9 @@
 //
 // A slice may also come in parts, each a call of its own, when the client stages it through a
 // buffer that is smaller than the store.
+//
+// An offer is a store of chunks that an engine is about to evict. It ends with step 4, and
+// feedback/engine_caches.h tells of the rest.
 #pragma once
 
 #include <atomic>
@@ -86,6 +89,8 @@ class StorePath {
   absl::Status Continue(std::unique_ptr<EngineBlocks> part, TransferDone& done);
   absl::StatusOr<Joined> Join(const StoreParams& params, const EngineBlocks& blocks,
                               uint32_t slices, const std::string& store_id);
+  absl::StatusOr<Reservation::Terms> TermsOf(const StoreParams& params, const EngineBlocks& blocks,
+                                             const Origin& stamp) const;
   // The store that waits for slices under this id, or else `own`, which waits from now on.
   absl::StatusOr<std::shared_ptr<Store>> Meet(const Namespace& space, const std::string& store_id,
                                               std::shared_ptr<Store> own);

@@ -213,6 +213,9 @@ std::string Engines(const Json& status) {
                   OrDash(Text(engine, "copy_path")), Size(engine, "registered_bytes")});
     table.AddNote("tenant", Tenant(engine));
     table.AddNote("staged because", Printable(engine.value("copy_path_reason", "")));
+    if (const Json cache = engine.value("engine_cache", Json()); !cache.is_null()) {
+      table.AddNote("own cache", Size(cache, "capacity_bytes"));
+    }
     table.AddNote("prefill", Prefill(engine.at("prefill")));
     table.AddNote("audits", Pairs({{"passed", engine.value("audits_passed", uint64_t{0})},
                                    {"failed", engine.value("audits_failed", uint64_t{0})}}));

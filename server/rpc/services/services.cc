@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "common/size.h"
 #include "common/status.h"
@@ -22,6 +23,7 @@ using LoadCall = UnaryCall<v1::LoadRequest, v1::LoadResponse>;
 using ReleaseCall = UnaryCall<v1::ReleaseRequest, v1::ReleaseResponse>;
 using StoreCall = UnaryCall<v1::StoreRequest, v1::StoreResponse>;
 using AuditsCall = UnaryCall<v1::ReportAuditsRequest, v1::ReportAuditsResponse>;
+using EngineCacheCall = UnaryCall<v1::ReportEngineCacheRequest, v1::ReportEngineCacheResponse>;
 using StatusCall = UnaryCall<v1::StatusRequest, v1::StatusResponse>;
 
 // A Put's stall budget is reset each time this much data has arrived.
@@ -111,6 +113,16 @@ absl::StatusOr<v1::ReportAuditsResponse> Answer(Cache& cache, const Caller& call
   return v1::ReportAuditsResponse();
 }
 
+absl::StatusOr<v1::ReportEngineCacheResponse> Answer(Cache& cache, const Caller& caller,
+                                                     const v1::ReportEngineCacheRequest& request) {
+  KVLOFT_ASSIGN_OR_RETURN(EngineCacheReport report, ReadEngineCache(request));
+  report.tenant = caller.tenant;
+  KVLOFT_ASSIGN_OR_RETURN(const std::vector<float> worth, cache.ReportEngineCache(report));
+  v1::ReportEngineCacheResponse response;
+  response.mutable_worth()->Add(worth.begin(), worth.end());
+  return response;
+}
+
 void StartUnregistration(Cache& cache, const UnregisterCall::Ptr& call) {
   const absl::StatusOr<AttachmentId> attachment = ReadAttachmentId(call->request().attachment());
   if (!attachment.ok()) return call->Finish(attachment.status());
@@ -157,6 +169,7 @@ void StartStore(Cache& cache, const StoreCall::Ptr& call) {
     if (response.ok()) {
       response->set_awaits_part(result->awaits_part);
       response->mutable_wanted()->Add(result->wanted.begin(), result->wanted.end());
+      for (const std::string& origin : result->origins) response->add_origins(origin);
     }
     call->Finish(response);
   });
@@ -218,6 +231,7 @@ void CacheService::ServeOn(CallQueue& queue) {
                     [this](const auto& call) { StartLookup(cache_, call); });
   ReleaseCall::Serve(queue, this, &CacheService::RequestRelease, answer);
   AuditsCall::Serve(queue, this, &CacheService::RequestReportAudits, answer);
+  EngineCacheCall::Serve(queue, this, &CacheService::RequestReportEngineCache, answer);
   LoadCall::Serve(queue, this, &CacheService::RequestLoad,
                   [this](const auto& call) { StartLoad(cache_, call); });
   StoreCall::Serve(queue, this, &CacheService::RequestStore,

@@ -184,7 +184,7 @@ void Drive::Write(const ChunkInfo& chunk, std::shared_ptr<WriteSource> source,
     AllocError refusal{};
     ChunkInfo restated = chunk;
     restated.origin = arena_.rules()->FromPool(chunk.origin);
-    Pin pin = arena_.Allocate(restated, Segment::kProtected, &refusal);
+    Pin pin = arena_.Allocate(restated, {}, &refusal);
     if (!pin && refusal == AllocError::kNotLive) return done(absl::AbortedError("it is not live"));
     if (!pin) return done(absl::ResourceExhaustedError("the drive is full of chunks in use"));
     ClearFreedSlots();
