@@ -1,10 +1,11 @@
 // The cache: everything that the daemon does, apart from how it is reached. It is a facade over the
 // folders beside it. Each main path is told from end to end at the top of one header:
 //
-//   Store    write/store_path.h      engine -> pool -> tiers
-//   Lookup   read/lookup_path.h      finds a hit and leases it
-//   Load     read/load_path.h        tiers -> pool -> engine
-//   Purge    retention/retention.h   ends chunks everywhere, and erases their bytes
+//   Store    write/store_path.h        engine -> pool -> tiers
+//   Lookup   read/lookup_path.h        finds a hit and leases it
+//   Load     read/load_path.h          tiers -> pool -> engine
+//   Offer    feedback/engine_caches.h  leaves chunks to an engine's own cache, and takes them back
+//   Purge    retention/retention.h     ends chunks everywhere, and erases their bytes
 //
 // Any thread may call it. No call waits for storage or copies a chunk, so RPC threads may call it
 // too, except where a comment says otherwise. The status codes are those that kvloft.proto lists. A

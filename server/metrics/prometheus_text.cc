@@ -207,7 +207,7 @@ void AddTier(const TierStats& tier, Families& out) {
   for (const CurvePoint& point : tier.curve) {
     out.SetLabels({{"tier", state.name}, {"scale", absl::StrCat(point.scale)}});
     out.Real("kvloft_tier_estimated_hit_ratio",
-             "What the tier would hit, with the engines' caches, if its size were multiplied by "
+             "What the tier and the engines would hit if its size were multiplied by "
              "the scale.",
              point.hit_rate);
   }

@@ -114,6 +114,35 @@ def test_simulate_agrees_with_an_lru_model_and_is_adaptive_by_default(trace):
     assert f"Simulated hit rate: {default['hit_rate']:.2%}" in table
 
 
+def test_a_pool_adds_its_size_to_an_engines_cache(start_daemon, tmp_path):
+    trace = generate(tmp_path / "chat.jsonl", "--conversations", 100)
+    daemon = start_daemon(memory=str(300 * CHUNK_BYTES))
+    flags = "--chunk-bytes", CHUNK_BYTES, "--engine-chunks", 300
+    report = replay(trace, daemon.address, *flags)
+    either, both = (simulate(trace, chunks)["hit_rate"] for chunks in (300, 600))
+    assert both > either + 0.1
+    assert report["engine_hit_rate"] == pytest.approx(either, abs=0.06)
+    assert report["hit_rate"] > either + 0.6 * (both - either)
+    simulated = simulate(trace, 300, "--engine-chunks", 300)
+    assert report["hit_rate"] == pytest.approx(simulated["hit_rate"], abs=0.03)
+    assert 0 < daemon.status()["tiers"][0]["offered_bytes"] <= report["offered_bytes"]
+
+
+def test_an_engine_with_room_for_all_leaves_its_chunks_to_the_next(start_daemon, trace):
+    daemon = start_daemon(memory=str(4000 * CHUNK_BYTES))
+    flags = "--chunk-bytes", CHUNK_BYTES, "--engine-chunks", 4000, "--concurrency", 4
+    first = replay(trace, daemon.address, *flags)
+    assert first["dropped_chunks"] == 0
+    assert daemon.status()["tiers"][0]["offered_bytes"] == 0
+    assert replay(trace, daemon.address, *flags)["stored_bytes"] == 0
+
+
+def test_an_engine_that_is_smaller_than_a_prompt_holds_its_head(tmp_path):
+    trace = write_trace(tmp_path / "long.jsonl", range(10), range(10))
+    report = simulate(trace, 20, "--engine-chunks", 4)
+    assert (report["engine_hit_rate"], report["hit_rate"]) == (0.2, 0.5)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

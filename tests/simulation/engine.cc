@@ -79,9 +79,11 @@ void Engine::Act() {
                 .end = static_cast<uint32_t>(dice.Between(1, kMaxChunks))};
   if (dice.OneIn(5)) prompt.start = dice.Below(prompt.end);
   const bool inline_bytes = plain() && dice.OneIn(5);
-  const uint64_t choice = dice.Below(20);
+  const uint64_t choice = dice.Below(23);
   Dawdle();
-  if (choice < 6) {
+  if (choice >= 20) {
+    held_&& choice > 20 ? Offer(*held_) : Hold(prompt);
+  } else if (choice < 6) {
     inline_bytes ? Put(prompt) : Store(prompt);
   } else if (choice < 8) {
     StoreAndDrain(prompt);
@@ -151,6 +153,42 @@ uint32_t Engine::Store(const Prompt& prompt) {
   }
   for (Rank& rank : ranks_) rank.Reuse();
   return prompt.start + count;
+}
+
+void Engine::Hold(const Prompt& prompt) {
+  const uint64_t engine_cache = dice.Between(1, 4);  // A new id is a reset.
+  Must(cache_.ReportEngineCache({.attachment = ranks_[0].attachment(),
+                                 .namespace_id = namespace_id_,
+                                 .engine_cache = engine_cache,
+                                 .tenant = spec_.tenant}));
+  const Version version = model_.BeginStore(space_);
+  Trace("hold ", version, ": ", spec_.tenant, " ", spec_.name, " conversation ",
+        prompt.conversation, " chunks ", prompt.start, " to ", prompt.end);
+  TransferResult result = SendSlices(prompt, version, {.engine_cache = engine_cache});
+  if (!result.origins.empty()) held_ = Held{prompt, version, std::move(result.origins)};
+}
+
+// The bytes are those of the first store, so the model holds them to its purges and its age.
+void Engine::Offer(const Held& held) {
+  Trace("offer of store ", held.version);
+  const TransferResult result = SendSlices(held.prompt, held.version, {.origins = held.origins});
+  Note(kOfferedChunks, result.count);
+}
+
+TransferResult Engine::SendSlices(const Prompt& prompt, Version version, StoreParams params) {
+  Compute(prompt, version);
+  params.keys = KeysOf(prompt.conversation, prompt.end);
+  params.slices = rank_count_;
+  params.store_id = absl::StrCat("held ", model_.Now().order);
+  for (uint32_t rank = 0; rank < rank_count_; ++rank) {
+    params.transfer = ranks_[rank].OfferBlocks(prompt.start, prompt.end);
+    cache_.Store(params, answers_[rank].Callback());
+    if (rank == 0 && params.origins.empty()) model_.NoteStoreBegun(version);
+  }
+  TransferResult result;
+  for (uint32_t rank = rank_count_; rank-- > 0;) result = Must(answers_[rank].Await());
+  for (Rank& rank : ranks_) rank.Reuse();
+  return result;
 }
 
 uint32_t Engine::Put(const Prompt& prompt) {

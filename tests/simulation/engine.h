@@ -4,7 +4,9 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "server/cache/cache.h"
@@ -37,6 +39,13 @@ class Engine {
     Moment moment;
   };
 
+  // The prompt of the latest store that the engine's own cache holds.
+  struct Held {
+    Prompt prompt;
+    Version version = 0;
+    std::vector<std::string> origins;
+  };
+
   void Attach();
   void Detach();
   ChunkName NameAt(const Prompt& prompt, uint32_t group, uint32_t position) const;
@@ -46,6 +55,10 @@ class Engine {
   // Each returns where the chunks that are now held end.
   uint32_t Store(const Prompt& prompt);
   uint32_t Put(const Prompt& prompt);
+  void Hold(const Prompt& prompt);
+  void Offer(const Held& held);
+  // Sends every rank's slice, and returns the first rank's answer.
+  TransferResult SendSlices(const Prompt& prompt, Version version, StoreParams params);
   void Compute(const Prompt& prompt, Version version);
   void StoreAndDrain(const Prompt& prompt);
   void CheckDrained(const Prompt& stored, const std::set<ChunkName>& on_disk) const;
@@ -69,6 +82,7 @@ class Engine {
   const uint32_t rank_count_;
   std::deque<Rank> ranks_;
   std::vector<Answer> answers_;  // By rank.
+  std::optional<Held> held_;
   std::vector<uint64_t> words_;  // Room for an inline transfer.
 };
 

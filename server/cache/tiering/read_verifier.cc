@@ -25,7 +25,7 @@ std::optional<Miss> ReadVerifier::VerifyTierRead(Level level, const ChunkInfo& c
   if (absl::IsDeadlineExceeded(result.status())) return Miss::kTierDown;
   if (absl::IsNotFound(result.status())) return Miss::kEvicted;
   ++counters.io_errors;
-  // The error may be transient, so the copy stays until a store offers a replacement.
+  // The error may be transient, so the copy stays until a store brings a replacement.
   suspects_.Add(chunk.id);
   return Miss::kIoError;
 }
