@@ -303,6 +303,15 @@ ArenaUsage Arena::Usage() const {
   return usage;
 }
 
+uint64_t Arena::RoomBytes(NameTag tenant) {
+  MutexLock lock(mutex_);
+  const bool has_slack = entries_by_pages_.size() > 1 || zones_matter_;
+  const uint64_t slack = has_slack ? capacity_pages_ * kSlackPercent / 100 : 0;
+  const TenantState& own = tenants_.For(tenant);
+  if (index_.Full() || FreePages() <= slack || own.pages >= own.quota_pages) return 0;
+  return std::min(FreePages() - slack, own.quota_pages - own.pages) * kPageBytes;
+}
+
 ArenaEntry* Arena::LiveEntryOf(const ChunkId& id) {
   ArenaEntry* entry = index_.Find(id);
   return entry != nullptr && WithdrawIfDead(*entry) == Liveness::kLive ? entry : nullptr;

@@ -186,6 +186,8 @@ class Arena {
 
   std::vector<PageRange> Holes() const;
   ArenaUsage Usage() const;
+  // How much more the tenant can allocate before anything is evicted.
+  uint64_t RoomBytes(NameTag tenant);
 
   // Call this after recovery, because any free space may hold bytes that an earlier process left.
   void MarkAllFreeSpaceDirty();

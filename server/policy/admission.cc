@@ -51,6 +51,7 @@ Admission::Verdict Admission::Judge(const Offer& offer, absl::Time now) {
   Scope& scope = ScopeOf(offer.scope);
   scope.prompts += offer.request != scope.last_request;
   scope.last_request = offer.request;
+  scope.has_room = BytesOf(offer.chunks) <= offer.room_bytes;
   const size_t worth_writing = CountWorthWriting(scope, offer);
   Verdict verdict{.admitted = worth_writing};
   if (budget_ && worth_writing > 0 &&
@@ -131,8 +132,9 @@ double Admission::DebtLimitBytes(const Scope& scope) const {
   return static_cast<double>(2 * options_.above_bytes + filling_bytes);
 }
 
+// The debt grows while there is room too, so the saving begins as soon as the tier is full.
 bool Admission::IsReduced(const Scope& scope) const {
-  return !options_.admit_all && scope.prompts >= kMinRequests &&
+  return !options_.admit_all && !scope.has_room && scope.prompts >= kMinRequests &&
          scope.debt_bytes >= DebtLimitBytes(scope);
 }
 

@@ -5,7 +5,8 @@
 // Each scope, such as a namespace, has a debt. The bytes that it offers add to the debt, and each
 // byte that is reused pays off many. A ghost table remembers the offered chunks, so reuse counts
 // even if they were not written. A scope at its debt limit is reduced: only a sample of its prompts
-// is written, and the declined chunks that were looked up again.
+// is written, and the declined chunks that were looked up again. That holds only for writes that
+// would evict something, so a tier with room takes what it is given.
 #pragma once
 
 #include <cstddef>
@@ -51,6 +52,8 @@ class Admission {
     absl::Span<const Chunk> chunks;
     // Whether the client has said that the prompt will be read.
     bool promised = false;
+    // How much the tier can take from this scope without evicting anything.
+    uint64_t room_bytes = 0;
   };
   // The chunks of one prompt that an engine lacks, divided by the tier that would serve them.
   struct Lookup {
@@ -96,6 +99,7 @@ class Admission {
     uint64_t last_use = 0;
     uint32_t last_request = 0;
     bool has_declined = false;
+    bool has_room = false;  // Whether its last offer would evict nothing.
   };
 
   Scope& ScopeOf(uint64_t scope);

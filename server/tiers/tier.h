@@ -133,6 +133,9 @@ class Tier {
   // The read or write of this chunk has missed its deadline. A tier of several drives takes the one
   // that hangs out of service, and returns true if the others go on.
   virtual bool Isolate(const ChunkId& /*overdue*/) { return false; }
+  // About how much more of this tenant's chunks it can take before it evicts any. The admission
+  // policy declines nothing that fits in there.
+  virtual uint64_t RoomBytes(NameTag /*tenant*/) const { return 0; }
   // Forgets a chunk whose bytes have turned out wrong.
   virtual void Discard(const ChunkId& id) = 0;
 

@@ -129,7 +129,7 @@ void ServeJunk(Node& node, Rank& engine, int prompts) {
 }
 
 TEST(Admission, DeclinedChunksAreCountedOnceAndMissedAsDeclined) {
-  Node node(16, {1024});
+  Node node(16, {200});
   Rank engine(node);
   ServeJunk(node, engine, 300);
   ASSERT_EQ(node.TierAt(1).unread_namespaces, 1U);
@@ -145,6 +145,55 @@ TEST(Admission, DeclinedChunksAreCountedOnceAndMissedAsDeclined) {
   const uint64_t hit = engine.Restore(Prompt(0, 8)) + engine.Restore(Prompt(1, 8));
   EXPECT_EQ(MissedChunks(node, "declined"), 16 - hit);
   EXPECT_EQ(node.TierAt(1).unread_namespaces, 0U);
+}
+
+TEST(Admission, ATierWithRoomTakesWhatNobodyHasReadYet) {
+  Node node(16, {400});
+  Rank engine(node);
+  for (int name = 0; name < 400; ++name) {
+    ASSERT_EQ(engine.Restore(Prompt(name, 1)), 0U);
+    ASSERT_EQ(engine.Store(Prompt(name, 1)), 1U);
+    node.Drain();
+  }
+  EXPECT_EQ(node.TierAt(1).unread_namespaces, 0U);
+  for (int name = 0; name < 400; ++name) ASSERT_EQ(engine.Restore(Prompt(name, 1)), 1U) << name;
+}
+
+TEST(Admission, WritesThatAreQueuedTakeUpRoom) {
+  Node node(64, {300});
+  Rank engine(node);
+  ServeJunk(node, engine, 290);
+  node.gates[0].writes.Close();
+  // The first prompt fills the writes under way, so that the drive does not hear of the others.
+  for (int name = 0; name < 4; ++name)
+    ASSERT_EQ(engine.Store(Prompt(name, name == 0 ? 8 : 2)), name == 0 ? 8U : 2U);
+  EXPECT_TRUE(Eventually([&] { return node.TierAt(1).dropped_chunks.at("unread") >= 2; }));
+  node.gates[0].writes.Open();
+}
+
+TEST(Admission, TheRoomEndsAtATenantsQuota) {
+  Node node(16, {1200});
+  node.options.retention.tenants = {{.name = "small", .quotas = {{.percent = 25}}}};
+  node.Restart();
+  NamespaceSpec model = PlainModel();
+  model.tenant = "small";
+  Rank engine(node, model);
+  ServeJunk(node, engine, 400);
+  EXPECT_EQ(node.TierAt(1).state.chunks, 300U);
+  EXPECT_LT(WrittenChunks(node), 310U);
+}
+
+TEST(Admission, TheSpaceThatChunksOfSeveralSizesLeaveFreeIsNoRoom) {
+  Node node(16, {320}, Policy::kLru);
+  Rank other(node, PlainModel("other", 2 * kChunkBytes));
+  Rank engine(node);
+  // This chunk stays in use, so the tier always has two sizes.
+  for (int name = 0; name < 400; ++name) {
+    if (name % 50 == 0) other.Store(Prompt(0, 1));
+    Serve(node, engine, Prompt(name, 1));
+  }
+  EXPECT_GE(WrittenChunks(node), 304U);
+  EXPECT_LT(WrittenChunks(node), 314U);
 }
 
 // 30 conversations at a time take turns, and each ends after 8.
@@ -163,12 +212,13 @@ double HitRateOfConversations(Node& node, Rank& engine) {
   return hits / chunks;
 }
 
-TEST(Admission, CutsUnreadWritesByNineTenthsAndKeepsTheHitsWhenReuseBegins) {
+TEST(Admission, CutsUnreadWritesToAFullTierByNineTenthsAndKeepsTheHitsWhenReuseBegins) {
   constexpr int kJunk = 5000;
   Node node(32, {512});
   Rank engine(node);
   ServeJunk(node, engine, kJunk);
-  EXPECT_LT(WrittenChunks(node), kJunk / 10U);
+  ASSERT_EQ(node.TierAt(1).state.chunks, 512U);
+  EXPECT_LT(WrittenChunks(node) - 512, (kJunk - 512) / 10U);
 
   Node all(32, {512});
   Configure(all, {.admit_all = true});
@@ -265,9 +315,10 @@ TEST(Keep, ATenantWithAQuotaKeepsAnEighthOfThat) {
 }
 
 TEST(Keep, AKeptPromptIsWrittenToATierThatIsNotBeingRead) {
-  Node node(16, {1024});
+  Node node(16, {200});
   Rank engine(node);
   ServeJunk(node, engine, 300);
+  ASSERT_EQ(node.TierAt(1).unread_namespaces, 1U);
   const uint64_t written = WrittenChunks(node);
   for (int name = 0; name < 3; ++name) Keep(engine, Prompt(name, 4), Seconds(10));
   node.Drain();

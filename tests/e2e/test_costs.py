@@ -65,19 +65,33 @@ def test_a_router_prefetches_over_tcp_and_need_not_wait(start_daemon):
         assert daemon.tier("memory")["hit_tokens"] == 8 * CHUNK_TOKENS
 
 
-@pytest.mark.parametrize("admit", ["auto", "all"])
-def test_unread_writes_stop_unless_the_tier_admits_all(start_daemon, tmp_path, admit):
-    daemon = with_tier(start_daemon, tmp_path, f",admit={admit}", memory="256KiB")
+def serve_unread_prompts(daemon, count):
     with kvloft.connect(daemon.address, timeout=20) as client:
         cache = client.open("model", 4 * KIB)
-        for name in range(320):
+        for name in range(count):
             assert oracle.get(cache, chain(name, 1)) == 0
             oracle.put(cache, chain(name, 1))
             client.drain()
-    disk = daemon.tier("disk")
-    assert disk["chunks"] + disk["dropped_chunks"]["unread"] == 320
-    assert disk["chunks"] in (range(255, 260) if admit == "auto" else [320])
+    return daemon.tier("disk")
+
+
+@pytest.mark.parametrize("admit", ["auto", "all"])
+def test_unread_writes_to_a_full_tier_stop_unless_it_admits_all(start_daemon, tmp_path, admit):
+    tier = f"type=disk,path={tmp_path / 'disk'},size=1200KiB,admit={admit}"
+    daemon = start_daemon("--tier", tier, memory="256KiB")
+    disk = serve_unread_prompts(daemon, 360)
+    assert disk["chunks"] == 300
+    assert disk["evicted_chunks"] + disk["dropped_chunks"]["unread"] == 60
+    assert disk["evicted_chunks"] in (range(5) if admit == "auto" else [60])
     assert daemon.metrics()['kvloft_tier_unread_namespaces{tier="disk"}'] == (admit == "auto")
+
+
+def test_unread_writes_stop_when_the_first_of_several_drives_is_full(start_daemon, tmp_path):
+    paths = ",".join(f"path={tmp_path / name}" for name in "abc")
+    daemon = start_daemon("--tier", f"type=disk,{paths},size=1560KiB", memory="256KiB")
+    disk = serve_unread_prompts(daemon, 450)
+    assert any(drive["used_bytes"] == drive["capacity_bytes"] for drive in disk["drives"])
+    assert disk["evicted_chunks"] < 5
 
 
 def test_a_budget_takes_one_whole_prompt_and_then_is_overdrawn(start_daemon, tmp_path):

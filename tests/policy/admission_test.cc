@@ -1,4 +1,5 @@
-// Which prompts a tier is sent. Chunks have one byte here.
+// Which prompts a tier is sent. Chunks have one byte here, and the tier is full unless an offer has
+// room.
 
 #include "server/policy/admission.h"
 
@@ -55,6 +56,18 @@ class AdmissionTest : public testing::Test {
 TEST_F(AdmissionTest, WritesEverythingUntilThePoolHasTurnedOverTwiceAndThenASample) {
   EXPECT_EQ(Junk(400), 400);
   EXPECT_NEAR(Junk(3200), 100, 3);
+  EXPECT_EQ(admission_.State(kStart).reduced_scopes, 1U);
+}
+
+TEST_F(AdmissionTest, WritesWhatFitsWithoutAnEvictionAndStopsAsSoonAsNothingDoes) {
+  for (int i = 0; i < 3000; ++i) {
+    const Chunks chunks = Prompt(++last_);
+    admission_.RecordLookup({.new_request = true, .others = chunks});
+    const Admission::Offer offer{.request = last_, .chunks = chunks, .room_bytes = kLength};
+    ASSERT_EQ(admission_.Judge(offer, kStart).admitted, kLength);
+  }
+  EXPECT_EQ(admission_.State(kStart).reduced_scopes, 0U);
+  EXPECT_LT(Junk(100), 5);
   EXPECT_EQ(admission_.State(kStart).reduced_scopes, 1U);
 }
 
@@ -126,6 +139,17 @@ TEST(WriteBudget, APromptOfAnotherScopeWithTheSameNumberHasNotBegun) {
   EXPECT_EQ(admission.Judge({1, 7, Prompt(1)}, kStart).admitted, kLength);
   EXPECT_EQ(admission.Judge({2, 7, Prompt(2)}, kStart).admitted, 0U);
   EXPECT_EQ(admission.Judge({1, 7, Prompt(3)}, kStart).admitted, kLength);
+}
+
+TEST(WriteBudget, BindsATierThatHasRoom) {
+  Admission admission({.budget_bytes_per_day = 1440, .capacity_bytes = 20'000}, kStart);
+  const Chunks first = Prompt(1);
+  const Chunks second = Prompt(2);
+  EXPECT_EQ(admission.Judge({.request = 1, .chunks = first, .room_bytes = 20'000}, kStart).admitted,
+            kLength);
+  EXPECT_EQ(
+      admission.Judge({.request = 2, .chunks = second, .room_bytes = 20'000}, kStart).over_budget,
+      kLength);
 }
 
 TEST(WriteBudget, SpendsADaysBytesInADayHoweverOftenItRestarts) {

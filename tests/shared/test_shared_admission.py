@@ -7,12 +7,14 @@ from e2e.oracle import KIB, MIB, chain
 
 
 def test_a_daemon_whose_writes_only_others_read_writes_everything_again(join):
-    writer, reader = join(memory="256KiB"), join()
+    writer, reader = join(memory="256KiB", size="2400KiB"), join(size="2400KiB")
     writing, reading = (node.client.open("small", 4 * KIB) for node in (writer, reader))
-    for name in range(300):
+    for name in range(320):
         assert oracle.get(writing, chain(name, 1)) == 0
         oracle.put(writing, chain(name, 1))
         writer.client.drain()
+    # The tier holds 300 packs of one chunk and a footer, and it is filled up to its margin.
+    assert writer.tier()["chunks"] in range(290, 295)
     assert writer.tier()["unread_namespaces"] == 1
     reader.learns_of(writer.tier()["chunks"])
 

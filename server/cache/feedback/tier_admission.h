@@ -24,9 +24,10 @@ class TierAdmission {
   // Called for every lookup and prefetch.
   void RecordLookup(const Chain& chain, uint32_t start, const Hit& hit, bool new_request);
   // `indexes` are those of the chain's chunks that the tier lacks, tail first. `promised` means
-  // that a timed pin is waiting for them.
+  // that a timed pin is waiting for them. `queued_bytes` were admitted earlier, and have yet to be
+  // written.
   Admission::Verdict Judge(const Chain& chain, absl::Span<const size_t> indexes, uint32_t request,
-                           bool promised);
+                           bool promised, uint64_t queued_bytes);
   // A peer has read this much from the tier.
   void RecordPeerRead(uint64_t size_bytes);
   // Now and then asks a shared tier what other daemons have read.

@@ -99,8 +99,9 @@ Cascade::Declined Cascade::Admit(Job& job) {
   uint64_t size_bytes = 0;
   for (const size_t index : unwritten) size_bytes += chain.At(index).size_bytes;
   const ChunkInfo tail = chain.At(unwritten.front());
-  const Admission::Verdict verdict = admission_.Judge(
-      chain, unwritten, job.request, timed_pins_.WouldPin(level_, tail.id, size_bytes));
+  const Admission::Verdict verdict =
+      admission_.Judge(chain, unwritten, job.request,
+                       timed_pins_.WouldPin(level_, tail.id, size_bytes), queued_bytes_);
   if (verdict.admitted == unwritten.size()) return {};
   dropped_.Add(CascadeDrop::kUnread, verdict.unread);
   dropped_.Add(CascadeDrop::kOverBudget, verdict.over_budget);

@@ -63,7 +63,7 @@ class Cascade {
     uint64_t window_chunks = 0;
   };
 
-  Declined Admit(Job& job);
+  Declined Admit(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool TakesWrite() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Pump() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Begin(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

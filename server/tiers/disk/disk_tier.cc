@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <cmath>
 #include <optional>
 #include <utility>
 
@@ -140,6 +141,21 @@ class DiskTier final : public Tier {
         std::ranges::count_if(bays_, [](const auto& bay) { return bay->InService() != nullptr; });
     const bool isolated = culprit != bays_.end() && (*culprit)->InService() == nullptr;
     return serving > (isolated ? 0 : 1);
+  }
+
+  // Chunks are spread over the drives by capacity, so evictions begin when the fullest is full.
+  uint64_t RoomBytes(NameTag tenant) const override {
+    double capacity_bytes = 0;
+    double least_share = 1;
+    for (const auto& bay : bays_) {
+      const std::shared_ptr<Drive> drive = bay->InService();
+      if (drive == nullptr || !bay->has_room() || drive->arena().capacity_bytes() == 0) continue;
+      const auto drive_bytes = static_cast<double>(drive->arena().capacity_bytes());
+      const auto room_bytes = static_cast<double>(drive->arena().RoomBytes(tenant));
+      least_share = std::min(least_share, room_bytes / drive_bytes);
+      capacity_bytes += drive_bytes;
+    }
+    return std::llround(least_share * capacity_bytes);
   }
 
   void Discard(const ChunkId& id) override {

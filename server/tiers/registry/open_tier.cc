@@ -112,6 +112,9 @@ class LateTier final : public Tier {
     return tier() != nullptr && tier()->Isolate(overdue);
   }
 
+  uint64_t RoomBytes(NameTag tenant) const override {
+    return tier() != nullptr ? tier()->RoomBytes(tenant) : 0;
+  }
   void Discard(const ChunkId& id) override {
     if (tier() != nullptr) tier()->Discard(id);
   }
