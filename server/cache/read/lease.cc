@@ -38,6 +38,11 @@ bool Lease::IsPinned(uint32_t position) {
   return positions_.empty() || positions_[position - start_].readers_left > 0;
 }
 
+Pin Lease::SharePin(const FoundChunk& chunk) {
+  MutexLock lock(mutex_);
+  return chunk.pin ? chunk.pin.Duplicate() : Pin();
+}
+
 void Lease::Own(std::shared_ptr<ReadAhead> read_ahead) {
   MutexLock lock(mutex_);
   read_ahead_ = std::move(read_ahead);

@@ -39,6 +39,8 @@ class Lease {
   bool purged() const { return retention_.Purged(chain_->stamp()); }
   // Whether the chunks at this position are still pinned.
   bool IsPinned(uint32_t position);
+  // Another pin on one of `chunks()`, if the lease still pins it in the pool.
+  Pin SharePin(const FoundChunk& chunk);
   // Whether the access of its lookup has been recorded. See LookupPath.
   bool access_recorded() const { return access_recorded_; }
   void MarkAccessRecorded() { access_recorded_ = true; }

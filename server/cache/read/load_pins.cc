@@ -4,11 +4,13 @@
 
 namespace kvloft {
 
-LoadPins::LoadPins(Arena& pool, const Retention& retention, const Clock& clock, const Lease& lease,
+LoadPins::LoadPins(Arena& pool, const Retention& retention, const Clock& clock, Lease& lease,
                    absl::Span<const FoundChunk> chunks, uint32_t request)
     : pool_(pool),
       retention_(retention),
       clock_(clock),
+      lease_(lease),
+      chunks_(chunks),
       request_(request),
       ledger_changes_(retention.ledger_changes()),
       oldest_(lease.chain().stamp()),
@@ -36,7 +38,14 @@ Pin LoadPins::Take(size_t at, const ChunkId& id) {
     return pin;
   }
   pin = pool_.Find(id);
-  if (pin) RecordLoad(pin);
+  if (pin) {
+    RecordLoad(pin);
+    return pin;
+  }
+  // A client that drops a chunk (see NamedPins) must not fail the load of another, which has leased
+  // it. A chunk that left the pool because of damage is not trusted.
+  pin = lease_.SharePin(chunks_[at]);
+  if (!pin || !pin.trusted() || retention_.Judge(pin.chunk().origin) != Liveness::kLive) return {};
   return pin;
 }
 

@@ -13,10 +13,10 @@ namespace kvloft {
 class LoadPins {
  public:
   // `chunks` are some of the lease's. `request` is that of Arena::RecordLoad.
-  LoadPins(Arena& pool, const Retention& retention, const Clock& clock, const Lease& lease,
+  LoadPins(Arena& pool, const Retention& retention, const Clock& clock, Lease& lease,
            absl::Span<const FoundChunk> chunks, uint32_t request);
 
-  // Once for each of the chunks. Empty unless the pool has it, and it is still live.
+  // Once for each of the chunks. Empty unless the pool or the lease has it, and it is still live.
   Pin Take(size_t at, const ChunkId& id);
   // For a chunk that came from the promoter and not from Take.
   void RecordLoad(const Pin& pin) const { pool_.RecordLoad({&pin, 1}, request_); }
@@ -32,6 +32,8 @@ class LoadPins {
   Arena& pool_;
   const Retention& retention_;
   const Clock& clock_;
+  Lease& lease_;
+  const absl::Span<const FoundChunk> chunks_;
   const uint32_t request_;
   const uint64_t ledger_changes_;
   Origin oldest_;
