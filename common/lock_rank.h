@@ -27,7 +27,7 @@ enum class LockRank : uint8_t {
   kTierSizes,
   kRetentionChange,  // While the tiers are given new rules.
 
-  // The cache's tables: Attachments, Namespaces, LeaseTable and StorePath.
+  // The cache's tables: Attachments, Namespaces, LeaseTable, StorePath and NamedPins.
   kCacheTable,
   // One load, or one slice of a store.
   kTransfer,

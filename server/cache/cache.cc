@@ -10,6 +10,7 @@
 #include "server/cache/read/lease_table.h"
 #include "server/cache/read/load_path.h"
 #include "server/cache/read/lookup_path.h"
+#include "server/cache/tiering/named_pins.h"
 #include "server/cache/tiering/patrol.h"
 #include "server/cache/tiering/peer_reads.h"
 #include "server/cache/tiering/tier_sizes.h"
@@ -104,6 +105,7 @@ struct Cache::Impl {
   Retention retention;
   Feedback feedback{tiers, retention.has_tenants(), runtime.clock};
   TimedPins timed_pins{tiers, retention, runtime.clock};
+  NamedPins named_pins{tiers.pool().arena(), timed_pins, retention, runtime.clock};
   ReadVerifier verifier{tiers, feedback.accesses};
   Namespaces namespaces;
   Events events{tiers, namespaces, feedback.accounting.removal_reasons()};
@@ -241,6 +243,18 @@ void Cache::Store(StoreParams params, TransferDone done) {
       blocks.ok() ? impl_->stores.Start(*std::move(blocks), params, done) : blocks.status();
   RecordError(attachment, status, tenant);
   if (!status.ok()) done(status);
+}
+
+absl::StatusOr<uint64_t> Cache::PinChunks(const PinParams& params) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto space,
+                          impl_->FindNamespace(params.namespace_id, params.tenant));
+  return impl_->named_pins.Add(space, params);
+}
+
+absl::StatusOr<std::vector<Key>> Cache::UnpinChunks(const UnpinParams& params) {
+  KVLOFT_ASSIGN_OR_RETURN(const auto space,
+                          impl_->FindNamespace(params.namespace_id, params.tenant));
+  return impl_->named_pins.Remove(*space, params);
 }
 
 absl::StatusOr<uint64_t> Cache::InlineChunkBytes(NamespaceId namespace_id,
@@ -393,6 +407,7 @@ void Cache::Tick() {
   impl_->sizes.Follow();
   for (TierAdmission& admission : impl_->feedback.admissions) admission.Tick();
   impl_->retention.Tick();
+  impl_->named_pins.Tick();
   impl_->timed_pins.Tick();
   if (impl_->retention.Purging()) impl_->leases.EndPurged();
   impl_->loads.CancelExpired(stopped);

@@ -86,6 +86,10 @@ class Cache {
   void Load(LoadParams params, TransferDone done);
   void Store(StoreParams params, TransferDone done);
 
+  // See named_pins.h. The first returns a ticket, and the second the keys that it has dropped.
+  absl::StatusOr<uint64_t> PinChunks(const PinParams& params);
+  absl::StatusOr<std::vector<Key>> UnpinChunks(const UnpinParams& params);
+
   // Transfers of whole chunks, one after another in a buffer of the daemon's that stays valid until
   // `done` runs. InlineChunkBytes fails for a namespace whose groups do not allow them.
   absl::StatusOr<uint64_t> InlineChunkBytes(NamespaceId namespace_id,

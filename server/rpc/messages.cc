@@ -142,6 +142,22 @@ absl::StatusOr<StoreParams> ReadStore(const v1::StoreRequest& request) {
   return params;
 }
 
+absl::StatusOr<PinParams> ReadPin(const v1::PinChunksRequest& request) {
+  PinParams params{.name = request.name(),
+                   .duration = absl::Milliseconds(request.duration_ms()),
+                   .ticket = request.ticket(),
+                   .batch = request.batch()};
+  KVLOFT_ASSIGN_OR_RETURN(params.namespace_id, ReadNamespaceId(request.namespace_id()));
+  KVLOFT_ASSIGN_OR_RETURN(params.keys, UnpackKeys(request.keys()));
+  return params;
+}
+
+absl::StatusOr<UnpinParams> ReadUnpin(const v1::UnpinChunksRequest& request) {
+  UnpinParams params{.name = request.name(), .drop = request.drop(), .batch = request.batch()};
+  KVLOFT_ASSIGN_OR_RETURN(params.namespace_id, ReadNamespaceId(request.namespace_id()));
+  return params;
+}
+
 absl::StatusOr<AuditReport> ReadAudits(const v1::ReportAuditsRequest& request) {
   AuditReport report{
       .passed = request.passed(), .failed = request.failed(), .stopped = request.stopped()};

@@ -23,6 +23,8 @@ absl::StatusOr<LookupParams> ReadLookup(const v1::LookupRequest& request);
 // `time_left` is the time until the call's deadline.
 absl::StatusOr<LoadParams> ReadLoad(const v1::LoadRequest& request, absl::Duration time_left);
 absl::StatusOr<StoreParams> ReadStore(const v1::StoreRequest& request);
+absl::StatusOr<PinParams> ReadPin(const v1::PinChunksRequest& request);
+absl::StatusOr<UnpinParams> ReadUnpin(const v1::UnpinChunksRequest& request);
 absl::StatusOr<AuditReport> ReadAudits(const v1::ReportAuditsRequest& request);
 
 // Returns how long a load may run if its reply, with a partial count, is to arrive within

@@ -131,6 +131,26 @@ def test_a_kept_prompt_outlasts_a_flood_but_not_a_purge(start_daemon):
         assert oracle.wait_until_idle(daemon)["tiers"][0]["kept_bytes"] == 0
 
 
+def test_one_client_pins_a_prompt_by_name_and_another_drops_it(start_daemon):
+    daemon = start_daemon("--policy", "lru", memory="512KiB")
+    with oracle.connect(daemon) as first, oracle.connect(daemon) as second:
+        cache, same = (client.open("model", 4 * KIB) for client in (first, second))
+        keys = chain("prompt", 4)
+        ticket = cache.pin("session", keys, 600)
+        oracle.put(cache, keys)
+        flood(cache, "first")
+        assert oracle.get(cache, keys) == 4
+
+        assert sorted(same.unpin(b"session", drop=True)) == sorted(keys)
+        assert oracle.get(cache, keys) == 0
+        oracle.put(cache, keys)
+        cache.pin("session", keys, 600, ticket=ticket)
+        assert daemon.tier("memory")["kept_bytes"] == 0
+        for name in ("", "n" * 257):
+            with pytest.raises(kvloft.InvalidArgument, match="give 1 to 256"):
+                cache.pin(name, keys, 600)
+
+
 def test_a_kept_prompt_ends_with_the_ttl(start_daemon):
     daemon, keys = start_daemon("--ttl", "2s"), chain("prompt", 4)
     with kvloft.connect(daemon.address, timeout=20) as client:

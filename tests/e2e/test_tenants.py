@@ -98,6 +98,8 @@ def test_the_ids_of_another_tenant_are_answered_like_unknown_ones(daemon, tokens
             ("UnregisterMemory", pb.UnregisterMemoryRequest(memory=owner.memory), ["attachment"]),
             ("Get", pb.GetRequest(keys=keys), ["namespace_id"]),
             ("Put", pb.PutRequest(keys=keys, data=bytes(CHUNK_BYTES)), ["namespace_id"]),
+            ("PinChunks", pb.PinChunksRequest(name=b"n", keys=keys), ["namespace_id"]),
+            ("UnpinChunks", pb.UnpinChunksRequest(name=b"n", drop=True), ["namespace_id"]),
             ("Locate", pb.LocateRequest(keys=keys), ["namespace_id"]),
             ("WatchEvents", pb.WatchEventsRequest(list_held=True), ["namespace_id"]),
             ("RegisterMemory", other.registration(), ["attachment"]),

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kvloft import _arguments, _inline
+from kvloft import _arguments, _inline, _named_pins
 from kvloft._attachment import Attachment
 from kvloft._connection import Connection
 from kvloft._errors import InvalidArgument
@@ -243,6 +243,32 @@ class Cache:
             return _inline.get(attachment.channel, request, self.chunk_bytes, deadline)
 
         return self._connection.call(step) if start < key_count else []
+
+    def pin(
+        self,
+        name: bytes | str,
+        keys: Iterable[bytes],
+        seconds: float,
+        *,
+        ticket: int = 0,
+        batch: int = 0,
+    ) -> int:
+        """Adds the chain to the pin of that name, which then lasts at least `seconds` more.
+
+        Its chunks are not evicted, within the daemon's bounds, whether they are held or come later.
+        Returns a ticket, and with 0 seconds does nothing else. A call that passes one does nothing
+        if the name has been unpinned since, unless that was with the same non-zero `batch`.
+        """
+        return _named_pins.pin(
+            self._connection, self._namespace, name, keys, seconds, ticket, batch
+        )
+
+    def unpin(self, name: bytes | str, *, drop: bool = False, batch: int = 0) -> list[bytes]:
+        """Ends the pin. `drop` also removes from the pool what nothing else protects.
+
+        Returns the keys that were dropped, in any order.
+        """
+        return _named_pins.unpin(self._connection, self._namespace, name, drop, batch)
 
     def watch(self, *, list_held: bool = False) -> Watch:
         """Follows the chunks that enter and leave each tier. `list_held` adds those held now."""

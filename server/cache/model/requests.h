@@ -119,6 +119,24 @@ struct AuditReport {
   std::string tenant;
 };
 
+struct PinParams {
+  NamespaceId namespace_id;
+  std::string name;
+  std::vector<Key> keys;
+  absl::Duration duration;
+  uint64_t ticket = 0;
+  uint64_t batch = 0;
+  std::string tenant;
+};
+
+struct UnpinParams {
+  NamespaceId namespace_id;
+  std::string name;
+  bool drop = false;
+  uint64_t batch = 0;
+  std::string tenant;
+};
+
 enum class StoreStage { kWhole, kOpening, kPart };
 
 struct StoreParams {

@@ -6,7 +6,6 @@
 namespace kvloft {
 namespace {
 
-constexpr absl::Duration kLongestPin = absl::Hours(1);
 // One tenant may pin an eighth of a tier, and this many chunks. All tenants together get less than
 // twice as much (see FairLimiter).
 constexpr uint64_t kTierPerShare = 8;
@@ -45,18 +44,48 @@ void TimedPins::Add(const Chain& chain, const EngineBlocks& blocks, absl::Durati
   }
 }
 
+void TimedPins::AddNamed(const Chain& chain) {
+  const NamespaceSpec& spec = chain.space().spec();
+  MutexLock lock(mutex_);
+  any_ = true;
+  for (size_t index = 0; index < chain.ids().size(); ++index) {
+    const ChunkInfo chunk = chain.At(index);
+    // An engine stores few chunks of such a group, and the others would use up the tenant's
+    // requests. It may store the window that ends one chunk before the prompt does.
+    const uint64_t window = spec.groups[chain.GroupAt(index)].window_chunks;
+    const bool expected = window == 0 || chunk.position + window + 1 >= chain.positions();
+    if (!expected && !IsCached(chunk.id)) continue;
+    PinRequest* const request = RequestFor(chunk, spec.tenant);
+    if (request == nullptr) return;
+    request->named = true;
+    for (Level level = 0; level < budgets_.size(); ++level) Take(level, chunk.id, *request);
+  }
+}
+
+bool TimedPins::RemoveNamed(const ChunkId& id) {
+  MutexLock lock(mutex_);
+  const auto found = requests_.find(id);
+  if (found == requests_.end()) return false;
+  PinRequest& request = found->second;
+  request.named = false;
+  if (InForce(request)) return true;
+  // Tick erases the request when its turn comes.
+  for (Level level = 0; level < budgets_.size(); ++level) Release(level, request);
+  return false;
+}
+
 void TimedPins::Arrived(Level level, const ChunkId& id) {
   if (!any_) return;
   MutexLock lock(mutex_);
-  if (const auto found = requests_.find(id); found != requests_.end())
-    Take(level, id, found->second);
+  const auto found = requests_.find(id);
+  if (found != requests_.end() && InForce(found->second)) Take(level, id, found->second);
 }
 
 bool TimedPins::WouldPin(Level level, const ChunkId& id, uint64_t size_bytes) const {
   if (!any_) return false;
   MutexLock lock(mutex_);
   const auto found = requests_.find(id);
-  if (found == requests_.end()) return false;
+  if (found == requests_.end() || !InForce(found->second)) return false;
   const PinRequest& request = found->second;
   const PinBudget& budget = budgets_[level];
   return budget.limiter.HeldBy(request.tenant) + Charge(level, request, size_bytes) <=
@@ -78,12 +107,13 @@ void TimedPins::Tick() {
     const auto found = requests_.find(renewals_.front());
     renewals_.pop_front();
     auto& [id, request] = *found;
-    if (!Live(request.stamp)) request.until = now;
+    if (now < request.until && !Live(request.stamp)) request.until = now;
+    const bool in_force = InForce(request);
     for (Level level = 0; level < budgets_.size(); ++level) {
-      if (now >= request.until) Release(level, request);
+      if (!in_force) Release(level, request);
       if (request.copies[level].budget != nullptr) Take(level, id, request);
     }
-    if (now < request.until) {
+    if (in_force) {
       renewals_.push_back(id);
     } else {
       requests_.erase(found);
@@ -105,6 +135,10 @@ uint64_t TimedPins::Charge(Level level, const PinRequest& request, uint64_t size
 
 bool TimedPins::Live(const Origin& stamp) const {
   return retention_.Judge(stamp) == Liveness::kLive;
+}
+
+bool TimedPins::InForce(const PinRequest& request) const {
+  return request.named || clock_.Now() < request.until;
 }
 
 bool TimedPins::IsCached(const ChunkId& id) const {

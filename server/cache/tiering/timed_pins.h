@@ -1,5 +1,6 @@
 // Pins with a deadline: a store with `keep_seconds` protects its chunks from eviction for that
-// long. Any thread may call it, also with a lock held.
+// long. It also carries out the pins of NamedPins, which keeps their deadlines itself. Any thread
+// may call it, also with a lock held.
 //
 // A chunk is pinned in every tier that has it, up to its tenant's budget in that tier. Each pin is
 // released and taken again every few seconds, so none outlives a chunk that is purged, expired or
@@ -26,11 +27,18 @@ namespace kvloft {
 
 class TimedPins {
  public:
+  static constexpr absl::Duration kLongestPin = absl::Hours(1);
+
   TimedPins(const TierStack& tiers, const Retention& retention, const Clock& clock);
 
   // Pins the chain's chunks, head first: those that are cached now, and those of `blocks` as they
   // arrive.
   void Add(const Chain& chain, const EngineBlocks& blocks, absl::Duration time);
+  // Pins the chain's chunks, head first, now or as they arrive, until RemoveNamed. Of a group with
+  // a window it takes only those that are cached now, and those that a hit near the end needs.
+  void AddNamed(const Chain& chain);
+  // Returns whether a store's `keep_seconds` still protects the chunk.
+  bool RemoveNamed(const ChunkId& id);
   // A tier has gained the chunk.
   void Arrived(Level level, const ChunkId& id);
   // Whether the chunk is to be pinned, and its tenant's budget in that tier has `size_bytes` left.
@@ -39,6 +47,8 @@ class TimedPins {
   void SetCapacity(Level level, uint64_t capacity_bytes);
   void Tick();
   uint64_t PinnedBytes(Level level) const;
+  // Whether the pool or any tier has the chunk.
+  bool IsCached(const ChunkId& id) const;
 
  private:
   struct PinnedCopy {
@@ -53,6 +63,7 @@ class TimedPins {
     std::string tenant;
     FairLimiter::Permit permit;
     std::vector<PinnedCopy> copies;  // By level.
+    bool named = false;              // It then lasts beyond `until`.
   };
   struct PinBudget {
     explicit PinBudget(const TierState& tier);
@@ -65,7 +76,7 @@ class TimedPins {
 
   uint64_t Charge(Level level, const PinRequest& request, uint64_t size_bytes) const;
   bool Live(const Origin& stamp) const;
-  bool IsCached(const ChunkId& id) const;
+  bool InForce(const PinRequest& request) const;
   PinRequest* RequestFor(const ChunkInfo& chunk, const std::string& tenant)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Take(Level level, const ChunkId& id, PinRequest& request)

@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "common/keys.h"
 #include "common/size.h"
 #include "common/status.h"
 #include "server/rpc/messages.h"
@@ -21,6 +22,8 @@ using LookupCall = UnaryCall<v1::LookupRequest, v1::LookupResponse>;
 using LoadCall = UnaryCall<v1::LoadRequest, v1::LoadResponse>;
 using ReleaseCall = UnaryCall<v1::ReleaseRequest, v1::ReleaseResponse>;
 using StoreCall = UnaryCall<v1::StoreRequest, v1::StoreResponse>;
+using PinCall = UnaryCall<v1::PinChunksRequest, v1::PinChunksResponse>;
+using UnpinCall = UnaryCall<v1::UnpinChunksRequest, v1::UnpinChunksResponse>;
 using AuditsCall = UnaryCall<v1::ReportAuditsRequest, v1::ReportAuditsResponse>;
 using StatusCall = UnaryCall<v1::StatusRequest, v1::StatusResponse>;
 
@@ -101,6 +104,26 @@ absl::StatusOr<v1::ReleaseResponse> Answer(Cache& cache, const Caller& caller,
     cache.Release(lease, caller.tenant);
   }
   return v1::ReleaseResponse();
+}
+
+absl::StatusOr<v1::PinChunksResponse> Answer(Cache& cache, const Caller& caller,
+                                             const v1::PinChunksRequest& request) {
+  KVLOFT_ASSIGN_OR_RETURN(PinParams params, ReadPin(request));
+  params.tenant = caller.tenant;
+  KVLOFT_ASSIGN_OR_RETURN(const uint64_t ticket, cache.PinChunks(params));
+  v1::PinChunksResponse response;
+  response.set_ticket(ticket);
+  return response;
+}
+
+absl::StatusOr<v1::UnpinChunksResponse> Answer(Cache& cache, const Caller& caller,
+                                               const v1::UnpinChunksRequest& request) {
+  KVLOFT_ASSIGN_OR_RETURN(UnpinParams params, ReadUnpin(request));
+  params.tenant = caller.tenant;
+  KVLOFT_ASSIGN_OR_RETURN(const std::vector<Key> dropped, cache.UnpinChunks(params));
+  v1::UnpinChunksResponse response;
+  response.set_dropped_keys(PackKeys(dropped));
+  return response;
 }
 
 absl::StatusOr<v1::ReportAuditsResponse> Answer(Cache& cache, const Caller& caller,
@@ -217,6 +240,8 @@ void CacheService::ServeOn(CallQueue& queue) {
   LookupCall::Serve(queue, this, &CacheService::RequestLookup,
                     [this](const auto& call) { StartLookup(cache_, call); });
   ReleaseCall::Serve(queue, this, &CacheService::RequestRelease, answer);
+  PinCall::Serve(queue, this, &CacheService::RequestPinChunks, answer);
+  UnpinCall::Serve(queue, this, &CacheService::RequestUnpinChunks, answer);
   AuditsCall::Serve(queue, this, &CacheService::RequestReportAudits, answer);
   LoadCall::Serve(queue, this, &CacheService::RequestLoad,
                   [this](const auto& call) { StartLoad(cache_, call); });

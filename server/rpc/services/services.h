@@ -19,12 +19,14 @@
 
 namespace kvloft {
 
+using QueuedPinService = v1::Cache::WithAsyncMethod_PinChunks<
+    v1::Cache::WithAsyncMethod_UnpinChunks<v1::Cache::Service>>;
 using QueuedCacheService =
     v1::Cache::WithAsyncMethod_Attach<v1::Cache::WithAsyncMethod_OpenNamespace<
         v1::Cache::WithAsyncMethod_RegisterMemory<v1::Cache::WithAsyncMethod_UnregisterMemory<
             v1::Cache::WithAsyncMethod_Lookup<v1::Cache::WithAsyncMethod_Load<
                 v1::Cache::WithAsyncMethod_Release<v1::Cache::WithAsyncMethod_Store<
-                    v1::Cache::WithAsyncMethod_ReportAudits<v1::Cache::Service>>>>>>>>>;
+                    v1::Cache::WithAsyncMethod_ReportAudits<QueuedPinService>>>>>>>>>;
 
 class CacheService final : public QueuedCacheService {
  public:

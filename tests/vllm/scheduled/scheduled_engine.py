@@ -229,6 +229,9 @@ class ScheduledEngine:
     def add(self, prompt, max_tokens=3, salt=None, lora=None, images=(), transfer=None, **sampling):
         """`images` are the fields of an `Image`, and `transfer` is kv_transfer_params."""
         images = [Image(*fields) for fields in images]
+        hints = {
+            name: sampling.pop(name) for name in ("kv_hints", "session_id") if name in sampling
+        }
         extra_args = {"kv_transfer_params": transfer} if transfer else None
         request = Request(
             request_id=str(next(self._ids)),
@@ -241,6 +244,7 @@ class ScheduledEngine:
             lora_request=lora,
             cache_salt=salt,
             block_hasher=self._core.request_block_hasher,
+            **hints,
         )
         adapter = lora and (Path(lora.lora_path) / "adapter_model.safetensors").read_text()
         shown = {

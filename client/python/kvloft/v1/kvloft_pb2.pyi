@@ -282,6 +282,28 @@ class Piece(_message.Message):
     size_bytes: int
     def __init__(self, region: _Optional[int] = ..., offset_bytes: _Optional[int] = ..., block_stride_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ..., part_offset_bytes: _Optional[int] = ..., repeat: _Optional[int] = ..., repeat_stride_bytes: _Optional[int] = ..., part_stride_bytes: _Optional[int] = ..., load_only: bool = ...) -> None: ...
 
+class PinChunksRequest(_message.Message):
+    __slots__ = ["batch", "duration_ms", "keys", "name", "namespace_id", "ticket"]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    DURATION_MS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    batch: int
+    duration_ms: int
+    keys: bytes
+    name: bytes
+    namespace_id: bytes
+    ticket: int
+    def __init__(self, namespace_id: _Optional[bytes] = ..., name: _Optional[bytes] = ..., keys: _Optional[bytes] = ..., duration_ms: _Optional[int] = ..., ticket: _Optional[int] = ..., batch: _Optional[int] = ...) -> None: ...
+
+class PinChunksResponse(_message.Message):
+    __slots__ = ["ticket"]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    def __init__(self, ticket: _Optional[int] = ...) -> None: ...
+
 class PrefillCost(_message.Message):
     __slots__ = ["busy_share", "seconds_per_token", "seconds_per_token_pair", "waiting_requests"]
     BUSY_SHARE_FIELD_NUMBER: _ClassVar[int]
@@ -511,6 +533,24 @@ class StoreResponse(_message.Message):
     reason: str
     wanted: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, count: _Optional[int] = ..., reason: _Optional[str] = ..., awaits_part: bool = ..., wanted: _Optional[_Iterable[int]] = ..., origins: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class UnpinChunksRequest(_message.Message):
+    __slots__ = ["batch", "drop", "name", "namespace_id"]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    DROP_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    batch: int
+    drop: bool
+    name: bytes
+    namespace_id: bytes
+    def __init__(self, namespace_id: _Optional[bytes] = ..., name: _Optional[bytes] = ..., drop: bool = ..., batch: _Optional[int] = ...) -> None: ...
+
+class UnpinChunksResponse(_message.Message):
+    __slots__ = ["dropped_keys"]
+    DROPPED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    dropped_keys: bytes
+    def __init__(self, dropped_keys: _Optional[bytes] = ...) -> None: ...
 
 class UnregisterMemoryRequest(_message.Message):
     __slots__ = ["attachment", "memory"]

@@ -187,6 +187,11 @@ class Jobs:
         brief = (job for job in self._active.values() if not job.is_load and job.began > since)
         return any(block.ref_cnt == 1 for job in brief for block in job.blocks)
 
+    def watch_stores(self) -> Callable[[], bool]:
+        """Returns a test, for any thread, of whether any store planned so far has yet to end."""
+        job_ids = [job_id for job_id, job in self._active.items() if not job.is_load]
+        return lambda: any(job_id in self._active for job_id in job_ids)
+
     def _reset_around(self) -> bool:
         """Unpins the jobs' blocks while vLLM resets its prefix cache.
 

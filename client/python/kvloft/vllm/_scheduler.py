@@ -2,7 +2,7 @@
 
 vLLM takes a request through these calls:
 
-1. `add`, when it arrives. While it waits, `_queue.py` prefetches its hit.
+1. `add`, when it arrives (`_kv_hints.py`). While it waits, `_queue.py` prefetches its hit.
 2. `match`, in every step from its turn on, until the lookup is back (`_lookups.py`). The hit is
    offered unless another request is loading the same prefix (`_loads.py`), and less one chunk if it
    is to be audited (`_audit.py`).
@@ -25,6 +25,7 @@ from kvloft.vllm._engine import Engine
 from kvloft.vllm._events import KvEventPublisher
 from kvloft.vllm._groups import EngineGroup, Need
 from kvloft.vllm._jobs import Jobs
+from kvloft.vllm._kv_hints import KvHints
 from kvloft.vllm._loads import Loads, Offer
 from kvloft.vllm._lookups import Lookups
 from kvloft.vllm._messages import SetUp, StepPlan, StepReport
@@ -102,6 +103,14 @@ class SchedulerSide:
         self._publisher = publisher
         on_open = publisher.watch if publisher else None
         self._client = ReconnectingClient("scheduler", settings, spec, "", on_open=on_open)
+        self._kv_hints = KvHints(
+            self._client,
+            self._requests,
+            jobs,
+            spec.chunk_tokens,
+            engine.match_unit_tokens,
+            settings.lookup_timeout_seconds,
+        )
 
     def wait_for_daemon(self) -> None:
         """Waits briefly at start-up, so that the engine's first request can hit."""
@@ -115,12 +124,14 @@ class SchedulerSide:
             others_wait = self._queue.others(request.request_id) > 0
             self._meter.arrived(time.time() - request.arrival_time, others_wait)
             self._queue.add(request.request_id)
+        self._kv_hints.add(request)
 
     def finish(self, request: Any) -> None:
         tracked = self._requests.get(request.request_id)
         if tracked is not None and self._cache() is not None:
             self._stores.store_point_to_resume(tracked)
         self._loads.forget(request.request_id)
+        self._kv_hints.finish(request)
         self._bypass(request.request_id)
 
     def _bypass(self, request_id: str) -> None:
@@ -225,7 +236,8 @@ class SchedulerSide:
             and tracked.retry_limit is None
         ):
             raise kvloft.Error("the daemon is away")
-        if cache is not None and self._requests.update_keys(tracked):
+        may_look_up = self._kv_hints.has_invalidated(tracked.id)
+        if cache is not None and may_look_up and self._requests.update_keys(tracked):
             self._unready_since.pop(tracked.id, None)
             return cache
         now = time.monotonic()
@@ -301,6 +313,7 @@ class SchedulerSide:
 
     def plan_step(self, output: Any) -> StepPlan:
         scheduled, computes = output.num_scheduled_tokens, output.total_num_scheduled_tokens > 0
+        self._kv_hints.take_answers()
         self._leave_out_synchronous_loads(output)
         self._queue.prefetch_some(self._prefetch)
         self._loads.plan_step(computes)
@@ -416,6 +429,7 @@ class SchedulerSide:
 
     def close(self) -> None:
         self._client.close()
+        self._kv_hints.close()
         self._lookups.close()
         self._requests.close()
         if self._publisher is not None:

@@ -84,6 +84,15 @@ def wants_no_hit(request: Any) -> bool:
     return bool(request.skip_reading_prefix_cache)
 
 
+def cpu_actions(request: Any) -> Any:
+    """The valid `cpu.*` actions in a request's `kv_hints`, by vLLM's own parser, or None."""
+    if RELEASE < (0, 36) or getattr(request, "kv_hints", None) is None:
+        return None
+    from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
+
+    return parse_cpu_actions(request.kv_hints, request.session_id)
+
+
 def is_replicated(spec: Any, config: Any) -> bool:
     """Whether every rank has the same bytes, as of MLA's latents."""
     if getattr(spec, "tp_replicated", False):
