@@ -65,19 +65,33 @@ def test_a_router_prefetches_over_tcp_and_need_not_wait(start_daemon):
         assert daemon.tier("memory")["hit_tokens"] == 8 * CHUNK_TOKENS
 
 
-@pytest.mark.parametrize("admit", ["auto", "all"])
-def test_unread_writes_stop_unless_the_tier_admits_all(start_daemon, tmp_path, admit):
-    daemon = with_tier(start_daemon, tmp_path, f",admit={admit}", memory="256KiB")
+def serve_unread_prompts(daemon, count):
     with kvloft.connect(daemon.address, timeout=20) as client:
         cache = client.open("model", 4 * KIB)
-        for name in range(320):
+        for name in range(count):
             assert oracle.get(cache, chain(name, 1)) == 0
             oracle.put(cache, chain(name, 1))
             client.drain()
-    disk = daemon.tier("disk")
-    assert disk["chunks"] + disk["dropped_chunks"]["unread"] == 320
-    assert disk["chunks"] in (range(255, 260) if admit == "auto" else [320])
+    return daemon.tier("disk")
+
+
+@pytest.mark.parametrize("admit", ["auto", "all"])
+def test_unread_writes_to_a_full_tier_stop_unless_it_admits_all(start_daemon, tmp_path, admit):
+    tier = f"type=disk,path={tmp_path / 'disk'},size=1200KiB,admit={admit}"
+    daemon = start_daemon("--tier", tier, memory="256KiB")
+    disk = serve_unread_prompts(daemon, 360)
+    assert disk["chunks"] == 300
+    assert disk["evicted_chunks"] + disk["dropped_chunks"]["unread"] == 60
+    assert disk["evicted_chunks"] in (range(5) if admit == "auto" else [60])
     assert daemon.metrics()['kvloft_tier_unread_namespaces{tier="disk"}'] == (admit == "auto")
+
+
+def test_unread_writes_stop_when_the_first_of_several_drives_is_full(start_daemon, tmp_path):
+    paths = ",".join(f"path={tmp_path / name}" for name in "abc")
+    daemon = start_daemon("--tier", f"type=disk,{paths},size=1560KiB", memory="256KiB")
+    disk = serve_unread_prompts(daemon, 450)
+    assert any(drive["used_bytes"] == drive["capacity_bytes"] for drive in disk["drives"])
+    assert disk["evicted_chunks"] < 5
 
 
 def test_a_budget_takes_one_whole_prompt_and_then_is_overdrawn(start_daemon, tmp_path):
@@ -115,6 +129,26 @@ def test_a_kept_prompt_outlasts_a_flood_but_not_a_purge(start_daemon):
         assert daemon.run("purge", "--all").returncode == 0
         assert oracle.get(cache, stored) == 0
         assert oracle.wait_until_idle(daemon)["tiers"][0]["kept_bytes"] == 0
+
+
+def test_one_client_pins_a_prompt_by_name_and_another_drops_it(start_daemon):
+    daemon = start_daemon("--policy", "lru", memory="512KiB")
+    with oracle.connect(daemon) as first, oracle.connect(daemon) as second:
+        cache, same = (client.open("model", 4 * KIB) for client in (first, second))
+        keys = chain("prompt", 4)
+        ticket = cache.pin("session", keys, 600)
+        oracle.put(cache, keys)
+        flood(cache, "first")
+        assert oracle.get(cache, keys) == 4
+
+        assert sorted(same.unpin(b"session", drop=True)) == sorted(keys)
+        assert oracle.get(cache, keys) == 0
+        oracle.put(cache, keys)
+        cache.pin("session", keys, 600, ticket=ticket)
+        assert daemon.tier("memory")["kept_bytes"] == 0
+        for name in ("", "n" * 257):
+            with pytest.raises(kvloft.InvalidArgument, match="give 1 to 256"):
+                cache.pin(name, keys, 600)
 
 
 def test_a_kept_prompt_ends_with_the_ttl(start_daemon):
