@@ -120,7 +120,7 @@ class Cache {
 
   // Announces the engine's own prefix cache under a random id, and returns what each of `keys` is
   // worth. Call it for each request, so that a daemon that has restarted learns of it again. A new
-  // id stands for an emptied cache, and 0 for none.
+  // id stands for an emptied cache, and 0 for none. A Client has one such cache at most.
   absl::StatusOr<std::vector<float>> ReportEngineCache(uint64_t id, uint64_t capacity_bytes,
                                                        absl::Span<const Key> keys = {}) const;
 

@@ -176,9 +176,7 @@ void Arena::RecordLoad(absl::Span<const Pin> pins, uint32_t request) {
     if (!pin) continue;
     const uint32_t earlier = std::exchange(pin.entry_->last_request, request);
     if (earlier != 0 && earlier != request) EndProbation(*pin.entry_);
-    if (pin.entry_->holding != Holding::kHeld) continue;
-    SetHolding(*pin.entry_,
-               holders_.contains(pin.entry_->holder) ? Holding::kShared : Holding::kNone);
+    ShareIfHeld(*pin.entry_);
   }
 }
 

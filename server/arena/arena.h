@@ -194,14 +194,16 @@ class Arena {
   Holder AddHolder();
   void RemoveHolder(Holder holder);
   // Marks the chunks, given head first, as held. One that another holder has had is shared instead.
+  // kNoHolder stands for a client that relies on the pool, and only makes held chunks shared.
   void Hold(absl::Span<const ChunkId> chain, Holder holder);
   // The chunk is not evicted early for being held, until it has been offered.
   void Share(const Pin& pin);
   // Ends the holds on offered chunks, given head first, and ranks each by its last use.
   void PlaceOffered(absl::Span<const ChunkId> chain, absl::Span<const LastUse> uses);
-  // Between these calls a tier is waiting to write the chunk, so others are evicted in its place.
-  void AwaitWrite(const ChunkInfo& chunk);
-  void EndAwaitWrite(const ChunkInfo& chunk);
+  // Between these calls a tier is waiting to write the chunk, so a hold does not hasten its
+  // eviction. If it is `spared`, the policy evicts others in its place too.
+  void AwaitWrite(const ChunkInfo& chunk, bool spared);
+  void EndAwaitWrite(const ChunkInfo& chunk, bool spared);
 
   // Replaces the observer, which may be null. The former one is not running once this returns.
   void Observe(Observer observer);
@@ -244,6 +246,12 @@ class Arena {
  private:
   friend class Pin;
 
+  // How many tiers are waiting to write a chunk, and for how many of them it is spared.
+  struct Awaited {
+    uint16_t tiers = 0;
+    uint16_t spared = 0;
+  };
+
   uint64_t FreePages() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return space_.free_pages() + erasing_pages_;
   }
@@ -265,6 +273,7 @@ class Arena {
   ArenaEntry* HeldVictim(TenantState& tenant_state) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   ArenaEntry* PolicyVictim(TenantState& tenant_state) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SetHolding(ArenaEntry& entry, Holding holding) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ShareIfHeld(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void RelistIfHeld(ArenaEntry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AssignSpace(ArenaEntry& entry, Segment segment, std::optional<uint32_t> zone)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -294,8 +303,7 @@ class Arena {
   TenantLedger tenants_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<Holder> holders_ ABSL_GUARDED_BY(mutex_);
   Holder last_holder_ ABSL_GUARDED_BY(mutex_) = kNoHolder;
-  // How many tiers are waiting to write each chunk.
-  absl::flat_hash_map<ChunkId, uint32_t> awaited_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<ChunkId, Awaited> awaited_ ABSL_GUARDED_BY(mutex_);
   FreeSpace space_ ABSL_GUARDED_BY(mutex_);
   bool zones_matter_ ABSL_GUARDED_BY(mutex_) = false;  // Set once a caller has asked for a zone.
   DirtyRegions dirty_regions_ ABSL_GUARDED_BY(mutex_);

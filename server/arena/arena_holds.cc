@@ -20,8 +20,10 @@ void Arena::RemoveHolder(Holder holder) {
 
 void Arena::Hold(absl::Span<const ChunkId> chain, Holder holder) {
   MutexLock lock(mutex_);
+  if (holders_.empty()) return;
   index_.FindEachBackwards(chain, [&](ArenaEntry* entry) ABSL_NO_THREAD_SAFETY_ANALYSIS {
     if (entry == nullptr) return;
+    if (holder == kNoHolder) return ShareIfHeld(*entry);
     const Holder former = std::exchange(entry->holder, holder);
     const bool shared =
         entry->holding == Holding::kShared || (former != holder && holders_.contains(former));
@@ -44,18 +46,23 @@ void Arena::PlaceOffered(absl::Span<const ChunkId> chain, absl::Span<const LastU
   }
 }
 
-void Arena::AwaitWrite(const ChunkInfo& chunk) {
+void Arena::AwaitWrite(const ChunkInfo& chunk, bool spared) {
   MutexLock lock(mutex_);
-  if (awaited_[chunk.id]++ > 0) return;
-  tenants_.For(chunk.origin.tenant).awaited_pages += PagesFor(chunk.size_bytes);
+  Awaited& awaited = awaited_[chunk.id];
+  ++awaited.tiers;
+  if (spared && awaited.spared++ == 0) {
+    tenants_.For(chunk.origin.tenant).spared_pages += PagesFor(chunk.size_bytes);
+  }
 }
 
-void Arena::EndAwaitWrite(const ChunkInfo& chunk) {
+void Arena::EndAwaitWrite(const ChunkInfo& chunk, bool spared) {
   MutexLock lock(mutex_);
   const auto found = awaited_.find(chunk.id);
-  if (--found->second > 0) return;
+  if (spared && --found->second.spared == 0) {
+    tenants_.For(chunk.origin.tenant).spared_pages -= PagesFor(chunk.size_bytes);
+  }
+  if (--found->second.tiers > 0) return;
   awaited_.erase(found);
-  tenants_.For(chunk.origin.tenant).awaited_pages -= PagesFor(chunk.size_bytes);
   if (ArenaEntry* const entry = index_.Find(chunk.id)) RelistIfHeld(*entry);
 }
 
@@ -67,6 +74,11 @@ void Arena::SetHolding(ArenaEntry& entry, Holding holding) {
     tenant_state.held.MarkUsed(entry);
   }
   entry.holding = holding;
+}
+
+void Arena::ShareIfHeld(ArenaEntry& entry) {
+  if (entry.holding != Holding::kHeld) return;
+  SetHolding(entry, holders_.contains(entry.holder) ? Holding::kShared : Holding::kNone);
 }
 
 void Arena::RelistIfHeld(ArenaEntry& entry) {
@@ -93,12 +105,14 @@ ArenaEntry* Arena::HeldVictim(TenantState& tenant_state) {
 // must never cost a store.
 ArenaEntry* Arena::PolicyVictim(TenantState& tenant_state) {
   const bool spares_backlog =
-      tenant_state.awaited_pages > 0 &&
-      tenant_state.awaited_pages + tenant_state.pinned_pages < tenant_state.pages;
+      tenant_state.spared_pages > 0 &&
+      tenant_state.spared_pages + tenant_state.pinned_pages < tenant_state.pages;
   return static_cast<ArenaEntry*>(tenant_state.eviction_order->Victim(
       [&](const EvictionNode& node) ABSL_NO_THREAD_SAFETY_ANALYSIS {
         const auto& entry = static_cast<const ArenaEntry&>(node);
-        return entry.pins > 0 || (spares_backlog && awaited_.contains(entry.id()));
+        if (entry.pins > 0 || !spares_backlog) return entry.pins > 0;
+        const auto found = awaited_.find(entry.id());
+        return found != awaited_.end() && found->second.spared > 0;
       }));
 }
 

@@ -31,7 +31,7 @@ struct TenantState {
   uint64_t pages = 0;
   uint64_t pinned_pages = 0;
   uint64_t probation_pages = 0;
-  uint64_t awaited_pages = 0;  // Of the chunks that tiers have yet to write, evicted or not.
+  uint64_t spared_pages = 0;  // See Arena::AwaitWrite. It includes those that are gone by now.
 };
 
 class TenantLedger {

@@ -128,7 +128,16 @@ def test_a_pool_adds_its_size_to_an_engines_cache(start_daemon, tmp_path):
     assert 0 < daemon.status()["tiers"][0]["offered_bytes"] <= report["offered_bytes"]
 
 
-def test_an_engine_with_room_for_all_leaves_its_chunks_to_the_next(start_daemon, trace):
+def test_an_engine_that_stops_offers_what_the_pool_had_no_room_for(start_daemon, tmp_path):
+    daemon = start_daemon("--policy", "lru", memory=str(8 * CHUNK_BYTES))
+    flags = "--chunk-bytes", CHUNK_BYTES
+    replay(write_trace(tmp_path / "old.jsonl", range(8)), daemon.address, *flags)
+    new = write_trace(tmp_path / "new.jsonl", range(100, 104))
+    assert replay(new, daemon.address, *flags, "--engine-chunks", 100)["stored_bytes"] == 0
+    assert replay(new, daemon.address, *flags)["hit_rate"] == 1
+
+
+def test_a_pool_with_room_keeps_copies_and_needs_no_offers(start_daemon, trace):
     daemon = start_daemon(memory=str(4000 * CHUNK_BYTES))
     flags = "--chunk-bytes", CHUNK_BYTES, "--engine-chunks", 4000, "--concurrency", 4
     first = replay(trace, daemon.address, *flags)

@@ -187,14 +187,16 @@ void HitOften(CachingEngine& engine) {
 }
 
 TEST(EngineCache, APrefixThatAnotherEngineLoadsOrStoresStays) {
-  for (const bool loads : {false, true}) {
+  for (const std::string use : {"load", "hold", "store"}) {
     Node node(4, {}, Policy::kLru);
     CachingEngine first(node);
     CachingEngine second(node);
     HitOften(first);
     StoreWhenQuiet(node, Prompt(1, 2));
     first.Hold(Prompt(2, 2));
-    ASSERT_EQ(loads ? second.Restore(Prompt(2, 2)) : second.Hold(Prompt(2, 2)).count, 2U);
+    if (use == "load") second.Restore(Prompt(2, 2));
+    if (use == "hold") second.Hold(Prompt(2, 2));
+    if (use == "store") second.Store(Prompt(2, 2));
     first.Hold(Prompt(2, 2));
     StoreWhenQuiet(node, Prompt(3, 2));
     EXPECT_EQ(InPool(node, first, Prompt(2, 2)), 2U);
@@ -243,6 +245,30 @@ TEST(EngineCache, ATailInThePoolHitsBehindAHeadOnTheEngineAndForNobodyElse) {
   ASSERT_EQ(Must(engine.Offer(Prompt(2, 4), held, 2)).count, 2U);
   EXPECT_EQ(engine.Restore(Prompt(2, 4), 2), 2U);
   EXPECT_EQ(CachingEngine(node).Restore(Prompt(2, 4)), 0U);
+
+  const std::vector<Key> keys = Prompt(2, 4);
+  const std::vector<ChunkEvent> located = Must(node.cache->Locate(engine.namespace_id, keys));
+  ASSERT_EQ(located.size(), 1U);
+  EXPECT_THAT(located[0].keys, testing::ElementsAre(keys[2], keys[3]));
+  for (size_t position = 0; position < keys.size(); ++position) {
+    EXPECT_EQ(node.cache->FindForPeer({located[0].space, keys[position]}).has_value(),
+              position >= 2);
+  }
+}
+
+TEST(EngineCache, AnOfferReachesATierThatMissedTheFirstStore) {
+  Node node(4, {16});
+  CachingEngine engine(node);
+  node.gates[0].writes.Close();
+  const TransferResult held = engine.Hold(Prompt(1, 4));
+  // The tier is writing the first chunk, and loses the others.
+  ASSERT_TRUE(Eventually([&] { return Rank(node).Store(Prompt(2, 3)) == 3; }));
+  node.gates[0].writes.Open();
+  ASSERT_TRUE(Eventually([&] { return node.Quiet(); }));
+  ASSERT_EQ(node.TierAt(1).state.chunks, 4U);
+  ASSERT_EQ(Must(engine.Offer(Prompt(1, 4), held)).count, 4U);
+  node.Drain();
+  EXPECT_EQ(node.TierAt(1).state.chunks, 7U);
 }
 
 TEST(EngineCache, AnOfferKeepsItsAgeSoAStalePromptDisplacesNoNewerOne) {

@@ -180,10 +180,14 @@ TransferResult Engine::SendSlices(const Prompt& prompt, Version version, StorePa
   params.keys = KeysOf(prompt.conversation, prompt.end);
   params.slices = rank_count_;
   params.store_id = absl::StrCat("held ", model_.Now().order);
+  const bool is_new = params.origins.empty();
+  const absl::Duration began = Uptime();
   for (uint32_t rank = 0; rank < rank_count_; ++rank) {
+    const bool late = is_new && Uptime() - began >= kSliceTimeout;
+    if (late) model_.NoteStoreRenewed(version);
     params.transfer = ranks_[rank].OfferBlocks(prompt.start, prompt.end);
     cache_.Store(params, answers_[rank].Callback());
-    if (rank == 0 && params.origins.empty()) model_.NoteStoreBegun(version);
+    if ((is_new && rank == 0) || late) model_.NoteStoreBegun(version);
   }
   TransferResult result;
   for (uint32_t rank = rank_count_; rank-- > 0;) result = Must(answers_[rank].Await());

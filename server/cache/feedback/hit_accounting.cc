@@ -39,8 +39,13 @@ void HitAccounting::CountMisses(const Chain& chain, const Hit& hit, absl::Span<c
     ++by_fate[static_cast<size_t>(fate == Fate::kStored ? fates.front() : fate)];
   }
   for (size_t fate = 0; fate < kFates; ++fate) {
-    const bool gone = static_cast<Fate>(fate) == Fate::kStored && by_fate[fate] > 0;
-    count(gone ? WhyGone(chain, hit.partial_end) : static_cast<Miss>(fate), by_fate[fate]);
+    if (by_fate[fate] == 0) continue;
+    auto reason = static_cast<Miss>(fate);
+    if (reason == Miss::kEvicted || reason == Miss::kOnEngine) {
+      const Miss gone = WhyGone(chain, hit.partial_end);
+      if (gone != Miss::kEvicted) reason = gone;
+    }
+    count(reason, by_fate[fate]);
   }
 }
 

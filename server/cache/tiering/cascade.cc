@@ -82,12 +82,7 @@ std::optional<Cascade::Declined> Cascade::Add(std::shared_ptr<const Chain> chain
   });
   const Declined declined = job->unwritten.empty() ? Declined() : Admit(*job);
   if (job->unwritten.empty()) return declined;
-  for (const size_t index : job->unwritten) {
-    const ChunkInfo chunk = job->chain->At(index);
-    // A chain may name one key twice.
-    if (queued_.emplace(chunk.id, !overrun_).second && !overrun_) pool_.arena().AwaitWrite(chunk);
-    queued_bytes_ += chunk.size_bytes;
-  }
+  for (const size_t index : job->unwritten) Enqueue(job->chain->At(index));
   chained_ids_ += ids.size();
   jobs_.push_back(std::move(job));
   Pump();
@@ -175,10 +170,8 @@ void Cascade::Write(const std::shared_ptr<Job>& job, size_t index) {
     pin = std::make_shared<Pin>(std::move(sealed));
   }
   if (const bool down = !guard_.writable(); down || pin == nullptr) {
-    if (!job->Abandoned(index)) {
-      dropped_.Add(down ? CascadeDrop::kTierDown : CascadeDrop::kBacklog, 1);
-      overrun_ = true;
-    }
+    if (!job->Abandoned(index))
+      down ? dropped_.Add(CascadeDrop::kTierDown, 1) : CountOverrun(chunk);
     return Unqueue(chunk);
   }
   ++job->writing;
@@ -245,10 +238,7 @@ void Cascade::DropEvicted() {
       const auto unfilled = job->unfilled.find(index);
       if (unfilled != job->unfilled.end() && !unfilled->second.pin.expired()) return false;
       if (pool_.arena().Contains(chunk.id)) return false;
-      if (!job->Abandoned(index)) {
-        dropped_.Add(CascadeDrop::kBacklog, 1);
-        overrun_ = true;
-      }
+      if (!job->Abandoned(index)) CountOverrun(chunk);
       Unqueue(chunk);
       return true;
     });
@@ -257,11 +247,26 @@ void Cascade::DropEvicted() {
   std::erase_if(jobs_, [](const std::shared_ptr<Job>& job) { return job->unwritten.empty(); });
 }
 
-void Cascade::Unqueue(const ChunkInfo& chunk) {
-  if (const auto node = queued_.extract(chunk.id); node && node.mapped()) {
-    pool_.arena().EndAwaitWrite(chunk);
+void Cascade::Enqueue(const ChunkInfo& chunk) {
+  TenantBacklog& backlog = tenants_[chunk.origin.tenant];
+  ++backlog.chunks;
+  queued_bytes_ += chunk.size_bytes;
+  // A chain may name one key twice.
+  if (queued_.emplace(chunk.id, !backlog.overrun).second) {
+    pool_.arena().AwaitWrite(chunk, !backlog.overrun);
   }
-  if (queued_.empty()) overrun_ = false;
+}
+
+void Cascade::CountOverrun(const ChunkInfo& chunk) {
+  dropped_.Add(CascadeDrop::kBacklog, 1);
+  tenants_[chunk.origin.tenant].overrun = true;
+}
+
+void Cascade::Unqueue(const ChunkInfo& chunk) {
+  if (const auto node = queued_.extract(chunk.id); node) {
+    pool_.arena().EndAwaitWrite(chunk, node.mapped());
+  }
+  if (--tenants_[chunk.origin.tenant].chunks == 0) tenants_.erase(chunk.origin.tenant);
   queued_bytes_ -= chunk.size_bytes;
 }
 

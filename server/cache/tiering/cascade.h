@@ -64,6 +64,13 @@ class Cascade {
     uint64_t window_chunks = 0;
   };
 
+  struct TenantBacklog {
+    uint64_t chunks = 0;
+    bool overrun = false;  // It has lost a chunk since it was last empty.
+  };
+
+  void Enqueue(const ChunkInfo& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CountOverrun(const ChunkInfo& chunk) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Declined Admit(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool TakesWrite() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Pump() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -94,7 +101,7 @@ class Cascade {
   std::deque<std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
   // The chunks that are queued or being written, and whether the pool spares each.
   absl::flat_hash_map<ChunkId, bool> queued_ ABSL_GUARDED_BY(mutex_);
-  bool overrun_ ABSL_GUARDED_BY(mutex_) = false;  // It has lost a chunk since it was last idle.
+  absl::flat_hash_map<NameTag, TenantBacklog> tenants_ ABSL_GUARDED_BY(mutex_);
   uint64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t chained_ids_ ABSL_GUARDED_BY(mutex_) = 0;  // In the chains of all jobs.
   uint64_t begun_chain_bytes_ ABSL_GUARDED_BY(mutex_) = 0;

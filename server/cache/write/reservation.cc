@@ -78,10 +78,8 @@ void Reservation::ReserveStore(const EngineBlocks& blocks, bool kept) {
     const uint32_t group = chain_->GroupAt(index);
     const bool has_blocks = blocks.Has(chunk.position, group);
     const uint32_t before = chunk.position - start_;
-    if (has_blocks && engine_) {
-      engine_chunks_.push_back(chunk.id);
-      if (fates[before] == Fate::kWanted) wanted_.push_back(chunk.id);
-    }
+    if (has_blocks) with_blocks_.push_back(chunk.id);
+    if (has_blocks && engine_ && fates[before] == Fate::kWanted) wanted_.push_back(chunk.id);
     if (has_blocks && cache_.suspects.Take(chunk.id)) DiscardUnverifiedCopies(chunk.id);
     if (PinIfCached(chunk.id, has_blocks) || chunk.position < start_) continue;
     // An engine stores only some chunks of a group with a window, so a gap there is no loss.
@@ -103,17 +101,18 @@ void Reservation::ReserveStore(const EngineBlocks& blocks, bool kept) {
   if (engine_) result_.origins = Origins();
 }
 
-// An offer is no use of its chain, so it touches nothing and teaches nothing. It goes to the pool
-// alone, since the tiers have had their chance with the first store.
+// An offer is no use of its chain, so it touches nothing and teaches nothing. The pool takes
+// its chunks even if a tier has them.
 void Reservation::ReserveOffer(const EngineBlocks& blocks, absl::Span<const Origin> origins) {
   const std::vector<LastUse> uses = cache_.feedback.accesses.LastUses(*chain_, start_, end_);
   cache_.feedback.accesses.RecordFate(*chain_, start_, end_, Fate::kStored);
+  access_.request = uses.back().request;  // Admission judges it as it did that request's store.
   // The copies that the pool still has are pinned first, since they would be the first victims.
   std::vector<size_t> missing;
   for (size_t index = chain_->Index(start_, 0); index < chain_->Index(end_, 0); ++index) {
     const ChunkInfo chunk = chain_->At(index);
     if (!blocks.Has(chunk.position, chain_->GroupAt(index))) continue;
-    engine_chunks_.push_back(chunk.id);
+    with_blocks_.push_back(chunk.id);
     last_uses_.push_back(uses[chunk.position - start_]);
     if (Pin pin = pool_.arena().TryPin(chunk.id)) {
       only_copies_.push_back(std::move(pin));
@@ -186,15 +185,18 @@ std::vector<std::string> Reservation::Origins() const {
 // Gives the chunks their places in the pool's order, and records what has become of them.
 void Reservation::RankPublished() {
   Arena& arena = pool_.arena();
-  if (is_offer_) return arena.PlaceOffered(engine_chunks_, last_uses_);
+  if (is_offer_) return arena.PlaceOffered(with_blocks_, last_uses_);
   if (!slots_.empty()) arena.Touch(chain_->ids(), access_);
   AccessTracker& accesses = cache_.feedback.accesses;
-  if (!engine_) return accesses.RecordFate(*chain_, start_, start_ + result_.count, Fate::kStored);
+  if (!engine_) {
+    arena.Hold(with_blocks_, kNoHolder);
+    return accesses.RecordFate(*chain_, start_, start_ + result_.count, Fate::kStored);
+  }
   accesses.RecordFate(*chain_, start_, end_, Fate::kOnEngine);
   for (const ChunkId& id : wanted_) {
     if (const Pin pin = arena.Find(id)) arena.Share(pin);
   }
-  if (engine_->exclusive) arena.Hold(engine_chunks_, engine_->holder);
+  if (engine_->exclusive) arena.Hold(with_blocks_, engine_->holder);
 }
 
 // Drops the copies of a suspect chunk, so that this store replaces them.
@@ -217,7 +219,7 @@ std::optional<StoreDrop> Reservation::BlocksPurge() const {
 
 void Reservation::StartWriteThrough(absl::Span<const std::unique_ptr<Cascade>> cascades,
                                     InflightTracker& undrained) {
-  if (is_offer_ || slots_.empty()) return;
+  if (slots_.empty()) return;
   Cascade::UnfilledByIndex unfilled;
   for (const std::unique_ptr<Cascade>& cascade : cascades) {
     if (!cascade->TakesUnfilled()) continue;
@@ -252,20 +254,22 @@ void Reservation::Publish(absl::Span<const std::unique_ptr<Cascade>> cascades,
   }
   RankPublished();
   std::vector<Cascade*> remaining;
-  for (const std::unique_ptr<Cascade>& cascade : cascades) {
-    if (!is_offer_) remaining.push_back(cascade.get());
-  }
+  for (const std::unique_ptr<Cascade>& cascade : cascades) remaining.push_back(cascade.get());
+  // What an engine holds stays on record as that, whatever a tier makes of it.
+  const auto record = [&accesses = cache_.feedback.accesses, chain = chain_,
+                       held = engine_.has_value()](const Cascade::Declined& declined) {
+    if (!held) accesses.RecordFate(*chain, declined.begin, declined.end, Fate::kDeclined);
+  };
   for (const auto& [cascade, declined] : written_through_) {
     std::erase(remaining, cascade);
-    cache_.feedback.accesses.RecordFate(*chain_, declined.begin, declined.end, Fate::kDeclined);
+    record(declined);
   }
   SealInBackground(checksum_pool_ != nullptr ? *checksum_pool_ : cache_.runtime.workers, pool_,
                    std::move(unsealed),
-                   [remaining = std::move(remaining), &accesses = cache_.feedback.accesses,
-                    chain = chain_, request = access_.request, inflight = std::move(inflight)] {
+                   [remaining = std::move(remaining), record, chain = chain_,
+                    request = access_.request, inflight = std::move(inflight)] {
                      for (Cascade* cascade : remaining) {
-                       const Cascade::Declined declined = *cascade->Add(chain, request, inflight);
-                       accesses.RecordFate(*chain, declined.begin, declined.end, Fate::kDeclined);
+                       record(*cascade->Add(chain, request, inflight));
                      }
                    });
 }

@@ -112,10 +112,9 @@ class Reservation {
   const std::optional<uint32_t> socket_;
   ThreadPool* const checksum_pool_;  // A GPU's own threads, or null for the workers.
   const absl::Time began_;
-  Access access_;  // An offer has none.
-  // If an engine holds or offers them, the chunks for which the store has blocks. Those of an offer
-  // each have a last use.
-  std::vector<ChunkId> engine_chunks_;
+  Access access_;  // That of an offer has only a request's number.
+  // The chunks for which the store has blocks. Those of an offer each have a last use.
+  std::vector<ChunkId> with_blocks_;
   std::vector<LastUse> last_uses_;
   std::vector<ChunkId> wanted_;  // Those that have been missed while an engine held them.
   std::vector<Slot> slots_;

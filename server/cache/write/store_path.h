@@ -31,8 +31,8 @@
 // A slice may also come in parts, each a call of its own, when the client stages it through a
 // buffer that is smaller than the store.
 //
-// An offer is a store of chunks that an engine is about to evict. It ends with step 4, and
-// feedback/engine_caches.h tells of the rest.
+// An offer is a store of chunks that an engine is about to evict. See
+// feedback/engine_caches.h.
 #pragma once
 
 #include <atomic>
