@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "server/policy/shadow_lru.h"
+
 namespace kvloft {
 namespace {
 
@@ -17,6 +19,8 @@ constexpr int kMaxBranchDepth = 16;
 // The minimum size of a cohort grows by one chunk for each this many cohorts. Tiny requests then
 // share a cohort, which bounds the cohorts' memory.
 constexpr size_t kCohortsPerMinChunk = 4096;
+// The cohorts of about this many of the latest requests can be found by their request's number.
+constexpr size_t kIndexedRequests = 4096;
 
 struct Cohort;
 
@@ -50,6 +54,8 @@ struct Cohort : RingLink {
   RingLink branches;
   LruLink<Cohort> link;
   Tick time = 0;
+  // Its chunks' age at `time`.
+  Tick first_age = 0;
   uint32_t request = 0;
   // Its index in `cohorts_`, which its chunks have as their `place`.
   uint32_t number = 0;
@@ -61,7 +67,8 @@ struct Cohort : RingLink {
 
 class AdaptiveOrder final : public EvictionOrder {
  public:
-  void Add(EvictionNode& chunk, uint64_t /*hash*/) override {
+  void Add(EvictionNode& chunk, uint64_t hash) override {
+    shadow_.Add(chunk, hash, now_);
     AddToCohort(chunk, CohortFor(untouched_, 0, kUnknownKind));
   }
 
@@ -69,7 +76,11 @@ class AdaptiveOrder final : public EvictionOrder {
     victim_ = nullptr;
     if (use.time < now_) return;
     now_ = use.time;
+    if (forecast_ && use.forecast && forecast_->changes != use.forecast->changes) {
+      shadow_.ForgetWins();
+    }
     forecast_ = use.forecast;
+    if (use.superseded_request != 0) Supersede(use);
   }
 
   void Touch(EvictionNode& chunk, const Access& use, uint32_t position) override {
@@ -78,7 +89,10 @@ class AdaptiveOrder final : public EvictionOrder {
     Cohort& to = shared ? CohortFor(shared_, use.request, use.shared_kind)
                         : CohortFor(own_, use.request, use.own_kind);
     to.shared = shared;
+    to.first_age = shared ? 0 : use.own_age;
     if (&from == &to) return to.chunks.MarkUsed(chunk);
+    shadow_.Touch(chunk, now_);
+    if (!shared && !by_request_.empty()) by_request_[use.request % kIndexedRequests] = to.number;
     if (shared && own_ != nullptr && own_->request == use.request) MakeBranch(*own_, to);
     if (from.request != 0 && (shared || !from.shared)) {
       // The chunks that remain in the old cohort are a branch off this chain.
@@ -86,7 +100,7 @@ class AdaptiveOrder final : public EvictionOrder {
       if (from.request == use.abandoned_request && !from.shared) from.kind = use.abandoned_kind;
       if (from.chunks.size() == 1) to.branches.Splice(from.branches);
     }
-    Remove(chunk);
+    RemoveFromCohort(chunk);
     AddToCohort(chunk, to);
   }
 
@@ -103,12 +117,34 @@ class AdaptiveOrder final : public EvictionOrder {
   }
 
   void Remove(EvictionNode& chunk) override {
+    shadow_.Remove(chunk);
+    RemoveFromCohort(chunk);
+  }
+
+  void Evict(EvictionNode& chunk, uint64_t /*hash*/) override {
+    // The forecast answers only for the victims that it chose.
+    if (&cohorts_[chunk.place] != victim_) return Remove(chunk);
+    shadow_.Evict(chunk);
+    RemoveFromCohort(chunk);
+  }
+
+ private:
+  void Supersede(const Access& use) {
+    by_request_.resize(kIndexedRequests);
+    const uint32_t number = by_request_[use.superseded_request % kIndexedRequests];
+    if (number >= cohorts_.size()) return;
+    Cohort& cohort = cohorts_[number];
+    if (cohort.request == use.superseded_request && !cohort.shared) {
+      cohort.kind = use.superseded_kind;
+    }
+  }
+
+  void RemoveFromCohort(EvictionNode& chunk) {
     Cohort& cohort = cohorts_[chunk.place];
     cohort.chunks.Remove(chunk);
     if (cohort.chunks.size() == 0) FreeCohort(cohort);
   }
 
- private:
   static void AddToCohort(EvictionNode& chunk, Cohort& cohort) {
     chunk.place = cohort.number;
     cohort.chunks.MarkUsed(chunk);
@@ -140,6 +176,7 @@ class AdaptiveOrder final : public EvictionOrder {
     Cohort& cohort = *free_cohorts_.back();
     free_cohorts_.pop_back();
     cohort.shared = false;
+    cohort.first_age = 0;
     cohort.live_index = live_.size();
     live_.push_back(&cohort);
     return cohort;
@@ -165,7 +202,9 @@ class AdaptiveOrder final : public EvictionOrder {
         by_age_.Victim([&](const Cohort& cohort) { return in_use(*cohort.chunks.coldest()); });
     if (worst == nullptr || forecast_ == nullptr) return worst;
     float min_density = HitDensityOf(*worst);
+    const Tick latest_evictable = shadow_.LatestEvictable();
     const auto consider = [&](Cohort* cohort) {
+      if (cohort->time > latest_evictable) return;
       const float density = HitDensityOf(*cohort);
       if (density > min_density || (density == min_density && cohort->time >= worst->time)) return;
       if (in_use(*cohort->chunks.coldest())) return;
@@ -193,13 +232,17 @@ class AdaptiveOrder final : public EvictionOrder {
     if (cohort.time == now_ || (cohort.shared && !cohort.branches.alone())) {
       return std::numeric_limits<float>::infinity();
     }
-    return forecast_->Worth(cohort.kind, now_ - cohort.time);
+    return forecast_->Worth(cohort.kind, now_ - cohort.time + cohort.first_age);
   }
 
   std::deque<Cohort> cohorts_;
   std::vector<Cohort*> live_;
   std::vector<Cohort*> free_cohorts_;
   Lru<Cohort, &Cohort::link> by_age_;
+  // A direct-mapped table from a request to the number of its own cohort. It is empty until a
+  // request has been superseded, which needs sessions.
+  std::vector<uint32_t> by_request_;
+  ShadowLru shadow_;
   // These are the latest cohorts of own, shared and not yet touched chunks, and the cohort that is
   // being evicted. Each may be null.
   Cohort* own_ = nullptr;

@@ -49,6 +49,8 @@ struct Forecast {
 
   // The hit density of each kind, at the first age of each bin.
   std::vector<ByAge> worth;
+  // How often the traffic has changed so much that the earlier forecasts no longer held.
+  uint32_t changes = 0;
 };
 
 // One request's use of a chain, as the reuse predictor describes it to the tiers.
@@ -69,6 +71,12 @@ struct Access {
   std::shared_ptr<const Forecast> forecast;
   // The tag of the request's tenant. Each tenant has its own ticks, request numbers and kinds.
   uint64_t tenant = 0;
+  // Unless it is 0, that earlier request's session has gone on with this chain, which does not
+  // continue its own. The earlier request's own chunks now have `superseded_kind`.
+  uint32_t superseded_request = 0;
+  Kind superseded_kind = kUnknownKind;
+  // The age of the request's own chunks at `time`. It is 0 unless this reports the request's end.
+  Tick own_age = 0;
 };
 
 }  // namespace kvloft

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <initializer_list>
+#include <utility>
 
 namespace kvloft {
 namespace {
 
-constexpr Tick kTicksPerForecast = 64;
 // The history remembers more keys than a tier holds. Otherwise it could not see the reuse of chunks
 // that the tier evicted too early.
 constexpr uint64_t kHistoryPerChunk = 8;
@@ -33,6 +33,9 @@ constexpr uint8_t kFirstShared = 6;
 // These levels of the other traits mark a shared prefix and an abandoned tail.
 constexpr uint8_t kNotATurn = 6;
 constexpr uint8_t kAbandoned = 7;
+// A first turn has levels of its own, from this one on, for the size of its new part, which is a
+// whole prompt. It has no pace yet, so that trait says what is known of its session.
+constexpr uint8_t kFirstOpening = 8;
 
 // A walk over a chain prefetches the history this many keys ahead.
 constexpr size_t kKeysAhead = 16;
@@ -50,9 +53,33 @@ uint8_t Level(uint32_t value, std::initializer_list<uint32_t> steps) {
   return std::ranges::upper_bound(steps, value) - steps.begin();
 }
 
-uint8_t LengthLevel(uint32_t chunks) { return Level(chunks, {4, 16, 64}); }
+uint8_t LengthLevel(uint32_t chunks) { return Level(chunks, {3, 8, 24, 64, 192}); }
 
 uint32_t RequestAt(Tick time) { return time % (UINT32_MAX - 1) + 1; }
+
+// The history needs all bits of a key to be random, which those of a client's hash may not be.
+uint64_t KeyOfSession(uint64_t session) {
+  const uint64_t product = (session ^ session >> 32) * 0x9E3779B97F4A7C15;
+  return product ^ product >> 32;
+}
+
+uint16_t TagOfSession(uint64_t session) { return KeyOfSession(session) >> 48; }
+
+std::optional<News> NewsOf(Ending ending) {
+  switch (ending) {
+    case Ending::kStop:
+      return News::kStopped;
+    case Ending::kToolCall:
+      return News::kCalledTool;
+    case Ending::kLength:
+      return News::kCutOff;
+    case Ending::kAbort:
+      return News::kAborted;
+    case Ending::kUnknown:
+      break;
+  }
+  return std::nullopt;
+}
 
 }  // namespace
 
@@ -65,7 +92,7 @@ bool ReusePredictor::Match::IsNextTurn() const {
   return run->shares == 0 && (end >= run->end || end > run->matched_end);
 }
 
-Access ReusePredictor::Begin(Keys keys) {
+Access ReusePredictor::Begin(Keys keys, uint64_t session) {
   const Match match = MatchOf(keys);
   // The same chain twice in a row is one request: the second is another rank's lookup, or a retry.
   if (match.end == keys.size() &&
@@ -75,12 +102,13 @@ Access ReusePredictor::Begin(Keys keys) {
   Advance();
   RecordReuses(keys);
   const KeyRun shared = SharedPart(match);
-  const KeyRun own = OwnPart(match, shared.end, keys.size());
+  const KeyRun own = OwnPart(match, shared.end, keys.size(), session);
   Access use{RequestAt(now_), now_, shared.end, shared.kind, own.kind};
   if (match.run) Abandon(match, use);
+  if (session != 0) Supersede(session, match, use);
   OpenRun(shared, keys.first(shared.end));
-  OpenRun(own, keys.subspan(shared.end));
-  if (now_ % kTicksPerForecast == 0) forecast_ = rates_.Predict(now_);
+  OpenRun(own, keys.subspan(shared.end), session);
+  if (auto forecast = rates_.EndTick(now_)) forecast_ = std::move(forecast);
   use.forecast = forecast_;
   return use;
 }
@@ -97,6 +125,19 @@ Access ReusePredictor::Continue(Keys keys) {
   run.key_weight = static_cast<float>(weight / run.keys_left);
   AssignKeys(run, keys.subspan(match.end));
   return AccessOf(match);
+}
+
+Access ReusePredictor::RecordEnding(Keys keys, Ending ending) {
+  const Match match = MatchOf(keys);
+  Access use = AccessOf(match);
+  const std::optional<News> news = NewsOf(ending);
+  // A chain that a later turn has extended does not reach into the new part of its keys' run.
+  if (!news || !match.run || !match.IsNextTurn()) return use;
+  KeyRun& run = runs_[match.run->number];
+  ApplyNews(run, *news);
+  use.own_kind = run.kind;
+  use.own_age = now_ - run.since;
+  return use;
 }
 
 Access ReusePredictor::Recall(Keys keys) const { return AccessOf(MatchOf(keys)); }
@@ -195,7 +236,8 @@ ReusePredictor::KeyRun ReusePredictor::SharedPart(const Match& match) {
   return part;
 }
 
-ReusePredictor::KeyRun ReusePredictor::OwnPart(const Match& match, uint32_t begin, uint32_t end) {
+ReusePredictor::KeyRun ReusePredictor::OwnPart(const Match& match, uint32_t begin, uint32_t end,
+                                               uint64_t session) {
   KeyRun part{.end = end, .matched_end = match.end};
   if (begin == end) return part;
   float pause = 0;
@@ -206,14 +248,21 @@ ReusePredictor::KeyRun ReusePredictor::OwnPart(const Match& match, uint32_t begi
     pauses_ = std::min(pauses_ + 1, kMeanPauses);
     mean_pause_ = std::lerp(mean_pause_, pause, 1.0F / static_cast<float>(pauses_));
   }
+  const uint8_t growth = Level(end - match.end, {1, 2, 4, 12, 40});
   part.kind = rates_.KindOf({
-      Level(part.turn, {1, 2, 3, 5, 12}),
-      Level(end - match.end, {1, 2, 4, 12, 40}),
-      part.turn > 0 ? PauseLevel(part.pace) : uint8_t{0},
+      Level(part.turn, {1, 2, 4}),
+      part.turn > 0 ? growth : static_cast<uint8_t>(kFirstOpening + growth),
+      part.turn > 0 ? PauseLevel(part.pace) : SessionLevel(session),
       LengthLevel(end - begin),
       part.turn > 1 ? PauseLevel(pause) : uint8_t{0},
   });
   return part;
+}
+
+// Tells apart requests with no session, with a new one, and with one that has had other chains.
+uint8_t ReusePredictor::SessionLevel(uint64_t session) const {
+  if (session == 0) return 0;
+  return history_.Get(KeyOfSession(session)) == 0 ? kFirstOpening : kFirstOpening + 1;
 }
 
 // Moves the tail that this chain has branched away from to the kind of abandoned tails, which has
@@ -226,6 +275,26 @@ void ReusePredictor::Abandon(const Match& match, Access& use) {
   rates_.AddWaiting(run.kind, run.bin, -run.weight(), now_);
   run.kind = use.abandoned_kind;
   run.key_weight = 1.0F / static_cast<float>(run.keys_left);
+  rates_.AddWaiting(run.kind, run.bin, run.weight(), now_);
+}
+
+// Marks the session's previous request, if this chain does not continue it. Its chunks are dead if
+// the client has cut or summarized its history, but not if it runs several conversations under one
+// id, so their rates are learned like any others.
+void ReusePredictor::Supersede(uint64_t session, const Match& match, Access& use) {
+  const uint32_t number = RunNumberOf(KeyOfSession(session));
+  if (number == 0 || (match.run && match.run->number == number)) return;
+  KeyRun& run = runs_[number];
+  // The session's run may have closed, and its number gone to another.
+  if (run.shares > 0 || run.session_tag != TagOfSession(session)) return;
+  ApplyNews(run, News::kSuperseded);
+  use.superseded_request = run.request;
+  use.superseded_kind = run.kind;
+}
+
+void ReusePredictor::ApplyNews(KeyRun& run, News news) {
+  rates_.AddWaiting(run.kind, run.bin, -run.weight(), now_);
+  run.kind = rates_.VariantOf(run.kind, news);
   rates_.AddWaiting(run.kind, run.bin, run.weight(), now_);
 }
 
@@ -250,7 +319,7 @@ bool ReusePredictor::TryGrowRuns() {
   return true;
 }
 
-void ReusePredictor::OpenRun(KeyRun run, Keys keys) {
+void ReusePredictor::OpenRun(KeyRun run, Keys keys, uint64_t session) {
   if (keys.empty()) return;
   if (free_numbers_.empty() && !TryGrowRuns()) DropOldestRun();
   run.number = free_numbers_.back();
@@ -260,16 +329,22 @@ void ReusePredictor::OpenRun(KeyRun run, Keys keys) {
   run.request = RequestAt(now_);
   run.keys_left = keys.size();
   run.key_weight = 1.0F / static_cast<float>(keys.size());
+  run.session_tag = TagOfSession(session);
   by_age_[0].MarkUsed(runs_[run.number] = run);
   AssignKeys(run, keys);
+  if (session != 0) history_.Set(KeyOfSession(session), NameOf(run));
 }
 
 // Adds the run's whole weight to what waits for reuse, and maps these keys to the run.
 void ReusePredictor::AssignKeys(const KeyRun& run, Keys keys) {
   rates_.AddWaiting(run.kind, run.bin, run.weight(), now_);
-  const uint32_t name = (run.number << kGenerationBits | run.generation) << kFateBits;
+  const uint32_t name = NameOf(run);
   ForEachKey(history_, keys,
              [&](uint64_t key) { history_.Set(key, name | (history_.Get(key) & kFateMask)); });
+}
+
+uint32_t ReusePredictor::NameOf(const KeyRun& run) {
+  return (run.number << kGenerationBits | run.generation) << kFateBits;
 }
 
 void ReusePredictor::CloseRun(KeyRun& run) {

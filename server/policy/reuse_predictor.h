@@ -15,6 +15,7 @@
 
 #include "absl/types/span.h"
 #include "common/memory_budget.h"
+#include "server/policy/ending.h"
 #include "server/policy/forecast.h"
 #include "server/policy/ghost_table.h"
 #include "server/policy/lru.h"
@@ -33,11 +34,16 @@ class ReusePredictor {
   // Lets the history grow large enough for a tier of this many chunks.
   void Cover(uint64_t chunks);
 
-  // Records the lookup of a new request.
-  Access Begin(Keys keys);
+  // Records the lookup of a new request. Unless it is 0, `session` is a hash of an id that the
+  // request shares with the other turns of its conversation.
+  Access Begin(Keys keys, uint64_t session = 0);
   // Records a store. It belongs to the request whose chain it repeats, is a prefix of or extends.
   // If there is none, it is a new request.
   Access Continue(Keys keys);
+  // Records how the answer to the chain's request ended. That is no use of the chain, but it may
+  // change its kind, so touch the tiers with the result. It does what Recall does if the ending is
+  // unknown, or if the conversation's next turn has begun.
+  Access RecordEnding(Keys keys, Ending ending);
   // Returns the latest request that used the chain, and records nothing.
   Access Recall(Keys keys) const;
 
@@ -68,6 +74,8 @@ class ReusePredictor {
     // It grows when the run is dropped early, which invalidates the keys that still refer to the
     // run.
     uint16_t generation = 0;
+    // Some bits of its request's session.
+    uint16_t session_tag = 0;
     uint8_t bin = 0;
     uint8_t turn = 0;
     // It is 0 for a conversation's own keys. For a shared prefix, it counts how often other
@@ -95,17 +103,22 @@ class ReusePredictor {
   void Advance();
   void RecordReuses(Keys keys);
   KeyRun SharedPart(const Match& match);
-  KeyRun OwnPart(const Match& match, uint32_t begin, uint32_t end);
+  KeyRun OwnPart(const Match& match, uint32_t begin, uint32_t end, uint64_t session);
+  uint8_t SessionLevel(uint64_t session) const;
   void Abandon(const Match& match, Access& use);
+  void Supersede(uint64_t session, const Match& match, Access& use);
+  void ApplyNews(KeyRun& run, News news);
   float PauseSince(const KeyRun& run) const;
   uint8_t PauseLevel(float pause) const;
 
   bool TryGrowRuns();
-  void OpenRun(KeyRun run, Keys keys);
+  void OpenRun(KeyRun run, Keys keys, uint64_t session = 0);
   void AssignKeys(const KeyRun& run, Keys keys);
+  static uint32_t NameOf(const KeyRun& run);
   void CloseRun(KeyRun& run);
   void DropOldestRun();
 
+  // Beside the keys, it maps each session to the run of its latest request.
   GhostTable history_;
   ReuseHazardRates rates_;
   std::deque<KeyRun> runs_{1};  // Number 0 is never used.
