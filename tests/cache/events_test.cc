@@ -42,7 +42,10 @@ TEST(Events, FollowAChunkThroughStoreCascadeAndEviction) {
   const std::vector keys = {Prompt(1, 1)[0], Prompt(2, 1)[0]};
   const auto stream = Watch(node);
   for (const Key& key : keys) {
+    // The drive may otherwise commit the chunk before the pool publishes it.
+    node.gates[0].writes.Close();
     ASSERT_EQ(engine.Store({key}), 1U);
+    node.gates[0].writes.Open();
     node.Drain();
     ASSERT_TRUE(Eventually([&] { return node.Quiet(); }));
   }
