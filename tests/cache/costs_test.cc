@@ -229,6 +229,25 @@ TEST(Keep, AChainOutlastsAFloodForItsTimeAndWithinAnEighthOfEachTier) {
   EXPECT_EQ(engine.Restore(Prompt(1, 12)), 0U);
 }
 
+TEST(Keep, ATierKeepsTheHeadOfAChainThoughItsTailIsWrittenFirst) {
+  Node node(32, {64}, Policy::kLru);
+  Rank engine(node);
+  Gate& writes = node.gates[0].writes;
+  writes.Close();
+  ASSERT_EQ(Keep(engine, Prompt(1, 12), Seconds(100)), 12U);
+  // One of the first four writes ends last.
+  for (int passed = 0; passed < 11; ++passed) {
+    ASSERT_TRUE(Eventually([&] { return writes.held() > 1; }));
+    writes.Release(1);
+  }
+  EXPECT_TRUE(Eventually([&] { return WrittenChunks(node) == 11; }));
+  writes.Open();
+  node.Drain();
+  Flood(node, engine);
+  EXPECT_EQ(engine.Restore(Prompt(1, 12)), 8U);
+  Pass(node, Seconds(100));
+}
+
 TEST(Keep, AStoreOfNoBlocksKeepsWhatIsHeldForAnHourAtMost) {
   Node node(32, {}, Policy::kLru);
   Rank engine(node);

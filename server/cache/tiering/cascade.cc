@@ -1,6 +1,7 @@
 #include "server/cache/tiering/cascade.h"
 
 #include <algorithm>
+#include <map>
 
 #include "common/memory_budget.h"
 
@@ -26,7 +27,9 @@ struct Cascade::Job {
   uint32_t request = 0;
   UnfilledByIndex unfilled;
   std::vector<size_t> unwritten;  // Indexes into the chain, tail first.
-  size_t writing = 0;
+  // How many writes of each chunk are under way, by index. A chunk that has been written stays here
+  // until those before it have been too, so that timed pins go to the head of the chain.
+  std::map<size_t, int> writing;
   uint64_t chain_bytes = 0;  // 0 until the job has begun.
   // Pins on the chunks before the next write. Without them a long chain's tail would evict its
   // head.
@@ -176,7 +179,7 @@ void Cascade::Write(const std::shared_ptr<Job>& job, size_t index) {
       dropped_.Add(down ? CascadeDrop::kTierDown : CascadeDrop::kBacklog, 1);
     return Unqueue(chunk);
   }
-  ++job->writing;
+  ++job->writing[index];
   ++writing_chunks_;
   writing_bytes_ += chunk.size_bytes;
   const ChunkInfo stored = pin->chunk();
@@ -198,7 +201,11 @@ void Cascade::Written(const std::shared_ptr<Job>& job, size_t index, bool abando
     Account(*job, chunk, std::move(tier_pin));
     Unqueue(chunk);
   }
-  --job->writing;
+  --job->writing[index];
+  while (!job->writing.empty() && job->writing.begin()->second == 0) {
+    timed_pins_.Arrived(level_, job->chain->ids()[job->writing.begin()->first]);
+    job->writing.erase(job->writing.begin());
+  }
   --writing_chunks_;
   writing_bytes_ -= chunk.size_bytes;
   EndIfDone(*job);
@@ -210,7 +217,6 @@ void Cascade::Account(Job& job, const ChunkInfo& chunk,
   if (tier_pin.ok()) {
     counters_.written_bytes += chunk.size_bytes;
     job.tier_pins.push_back(*std::move(tier_pin));
-    timed_pins_.Arrived(level_, chunk.id);
   } else if (absl::IsResourceExhausted(tier_pin.status())) {
     dropped_.Add(CascadeDrop::kTierFull, 1);
   } else if (absl::IsAborted(tier_pin.status())) {
@@ -224,7 +230,7 @@ void Cascade::Account(Job& job, const ChunkInfo& chunk,
 }
 
 void Cascade::EndIfDone(Job& job) {
-  if (job.writing > 0 || !job.unwritten.empty()) return;
+  if (!job.writing.empty() || !job.unwritten.empty()) return;
   // The chain was written head first, which would have its head evicted first. Touch reverses that.
   if (job.chain_bytes > 0) tier_.Touch(job.chain->ids(), accesses_.Recall(*job.chain));
   begun_chain_bytes_ -= job.chain_bytes;
