@@ -19,6 +19,7 @@ void DaemonSettings::AddDisk(const std::vector<std::string>& folders, uint64_t p
           [options](const TierConfig& config) mutable {
             options.former_volumes = config.former_volumes;
             options.timeout = config.timeout;
+            options.stop_timeout = absl::Seconds(3);  // As in the daemon.
             return OpenDiskTier(options);
           });
   drives.insert(drives.end(), folders.begin(), folders.end());

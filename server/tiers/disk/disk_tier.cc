@@ -28,7 +28,6 @@ using Bays = std::vector<std::shared_ptr<DriveBay>>;
 // this long. Several hung drives therefore do not delay the start by a full wait each.
 constexpr absl::Duration kHeadStart = absl::Milliseconds(500);
 constexpr absl::Duration kOpeningPoll = absl::Milliseconds(10);
-constexpr absl::Duration kStopTimeout = absl::Seconds(3);
 
 // Returns OK, or the first error's code with the messages of all errors.
 absl::Status JoinErrors(const std::vector<absl::Status>& statuses) {
@@ -59,7 +58,8 @@ absl::Status FindMistake(const DiskOptions& options, const Bays& bays) {
 
 class DiskTier final : public Tier {
  public:
-  explicit DiskTier(const DiskOptions& options) : name_(options.name) {
+  explicit DiskTier(const DiskOptions& options)
+      : name_(options.name), stop_timeout_(options.stop_timeout) {
     for (const std::string& folder : options.paths) {
       bays_.push_back(std::make_shared<DriveBay>(options, folder));
     }
@@ -72,7 +72,7 @@ class DiskTier final : public Tier {
   ~DiskTier() override {
     watch_.reset();
     for (const auto& bay : bays_) bay->Stop();
-    absl::Duration time_left = kStopTimeout;
+    absl::Duration time_left = stop_timeout_;
     for (const auto& bay : bays_) bay->AwaitStop(time_left);
   }
 
@@ -341,6 +341,7 @@ class DiskTier final : public Tier {
   }
 
   const std::string name_;
+  const absl::Duration stop_timeout_;
   Bays bays_;  // Never changed after the constructor.
   // Writes that failed on one drive and went to another, so that the cache saw no error.
   std::atomic<uint64_t> moved_writes_ = 0;
@@ -358,7 +359,8 @@ absl::StatusOr<std::unique_ptr<Tier>> OpenFromConfig(const TierConfig& config) {
                       .sockets = ThisMachine(),
                       .former_volumes = config.former_volumes,
                       .timeout = config.timeout,
-                      .open_timeout = absl::Seconds(3)};
+                      .open_timeout = absl::Seconds(3),
+                      .stop_timeout = absl::Seconds(3)};
   if (config.Text("io") == "uring") options.io = IoEngine::kUring;
   if (config.Text("io") == "threads") options.io = IoEngine::kThreads;
   return OpenDiskTier(options);

@@ -42,6 +42,9 @@ struct DiskOptions {
   absl::Duration timeout = absl::Seconds(3);
   // How long OpenDiskTier waits for a drive that hangs. Such a drive joins when it answers.
   absl::Duration open_timeout = absl::InfiniteDuration();
+  // How long the tier's destructor waits for its drives to sync and close. One that takes longer
+  // goes on in the background, and keeps its folder locked meanwhile.
+  absl::Duration stop_timeout = absl::InfiniteDuration();
   // Lets a test stand between the tier and each drive.
   std::function<std::unique_ptr<Device>(std::unique_ptr<Device>)> wrap_device;
 };
