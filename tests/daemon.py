@@ -27,6 +27,8 @@ T = TypeVar("T")
 _PORTS = itertools.cycle(random.SystemRandom().sample(range(10000, 32768), 4096))
 # On an emulated processor, quick polls would take half the time from what they wait for.
 _POLL_S = 0.1 if IN_GUEST else 0.005
+# A daemon serves without a tier that is slow to open, and gives one of these as the tier's error.
+_STILL_OPENING = ("hung since start-up", "no answer yet", "it is just joining")
 
 
 def wait_until(condition: Callable[[], T], what: str = "the condition", timeout_s: float = 20) -> T:
@@ -54,11 +56,29 @@ def http_get(url: str) -> str:
         return str(response.read().decode())
 
 
+def _is_opening(tier: Mapping[str, Any]) -> bool:
+    return any(
+        not each.get("healthy") and words in each.get("last_error", "")
+        for each in (tier, *tier.get("drives", ()))
+        for words in _STILL_OPENING
+    )
+
+
+def _patient(word: str) -> str:
+    """Gives a disk tier a long timeout, if this word of a command is one that names none."""
+    return (
+        f"{word},timeout=1m" if word.startswith("type=disk,") and "timeout=" not in word else word
+    )
+
+
 class Daemon:
     """`kvloft serve` on a Unix socket. `close` ends it and removes its files.
 
     `flags` are added to the command line. `disk` is the size of a disk tier in `disk_path`, and
     `tcp` adds a listener at `tcp_address`. Change an attribute to have it apply at the next start.
+
+    The machine's own drive may stall for seconds. So `start` waits until every tier has opened or
+    failed, and disk tiers get a long timeout. Set `storage_hangs` for a start without either.
     """
 
     program = BIN_DIR / "kvloft"
@@ -75,6 +95,7 @@ class Daemon:
         self.memory = memory
         self.disk = disk
         self.env = dict(env or {})
+        self.storage_hangs = False
         # Not pytest's folders, whose names are too long for a socket.
         self.folder = Path(tempfile.mkdtemp(prefix="kvloft-test-"))
         self.memory_path = self._pool_folder()
@@ -99,7 +120,8 @@ class Daemon:
             command += ["--listen", self.tcp_address]
         if self.disk:
             command += ["--tier", f"type=disk,path={self.disk_path},size={self.disk}"]
-        return command + self.flags
+        command += self.flags
+        return command if self.storage_hangs else list(map(_patient, command))
 
     def start(self) -> Daemon:
         """Returns when the daemon serves."""
@@ -117,7 +139,10 @@ class Daemon:
             http_get(f"http://{self.metrics_address}/readyz")
         except OSError:
             return False
-        return self.run("status").returncode == 0
+        status = self.run("status", "--json")
+        if status.returncode != 0:
+            return False
+        return self.storage_hangs or not any(map(_is_opening, json.loads(status.stdout)["tiers"]))
 
     @property
     def running(self) -> bool:
@@ -160,7 +185,7 @@ class Daemon:
         return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
 
     def status(self) -> dict[str, Any]:
-        result = self.run("status", "--json")
+        result = self.run("status", "--json", "--timeout", "60s")
         assert result.returncode == 0, result.stderr
         return dict(json.loads(result.stdout))
 

@@ -142,7 +142,9 @@ class HangingOrFailing:
         daemon = start_with_keys_only_in_the_tier(start_daemon, storage, timeout="1s")
         daemon.kill()
         storage.hang()
+        daemon.storage_hangs = True
         daemon.start()
+        daemon.storage_hangs = False
         assert not last_tier(daemon)["healthy"]
         assert last_tier(daemon)["last_error"]
         with connect(daemon) as client:

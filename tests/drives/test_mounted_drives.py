@@ -90,6 +90,7 @@ def tier(*volumes, size="16MiB"):
 @contextlib.contextmanager
 def hanging(daemon, folder):
     """Reads and writes in `folder` hang meanwhile, for a daemon that starts in this time."""
+    daemon.storage_hangs = True
     daemon.env |= {"LD_PRELOAD": str(BIN_DIR / "libhanging_drive.so")}
     daemon.env["KVLOFT_TEST_DRIVE"] = str(folder)
     with open(f"{folder}.hang", "w") as lock:

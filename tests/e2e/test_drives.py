@@ -16,6 +16,8 @@ from tier_faults import last_tier
 
 CHUNK_BYTES = 16 * KIB
 BEFORE = chain("stored before the fault", 64)
+# Only tests that wait for a hang to be noticed have it, since a sound drive may stall too.
+HASTY = "timeout=3s"
 
 
 @pytest.fixture
@@ -30,12 +32,17 @@ def node(start_daemon, faulty):
     """Three drives, of which the second can be made to fail. They alone hold BEFORE."""
     folders = [faulty.folder.with_name("first"), faulty.folder, faulty.folder.with_name("third")]
     paths = ",".join(f"path={folder}" for folder in folders)
-    tier = f"type=disk,{paths},size=48MiB,admit=all,io=threads,timeout=1s"
+    tier = f"type=disk,{paths},size=48MiB,admit=all,io=threads"
     daemon = start_daemon("--tier", tier, memory="4MiB", env=faulty.env)
     with connect(daemon) as client:
         oracle.store_on_every_tier(client, client.open("model", CHUNK_BYTES), BEFORE)
     oracle.reboot(daemon)
     return daemon
+
+
+def restart_with(daemon, keys):
+    daemon.flags[-1] += f",{keys}"
+    oracle.reboot(daemon)
 
 
 def health(daemon):
@@ -82,6 +89,8 @@ def test_no_write_is_lost_to_a_drive_that_begins_to_fail(node, faulty):
 
 @pytest.mark.parametrize("fault", ["fail", "hang"])
 def test_reads_that_fail_or_hang_on_one_drive_leave_the_breaker_closed(node, faulty, fault):
+    if fault == "hang":
+        restart_with(node, HASTY)
     getattr(faulty, fault)()
     wait_until(lambda: load(node, BEFORE) < len(BEFORE) and not health(node)[1])
     assert write(node, "during") == 64
@@ -91,6 +100,7 @@ def test_reads_that_fail_or_hang_on_one_drive_leave_the_breaker_closed(node, fau
 
 
 def test_writes_that_hang_on_one_drive_do_not_stop_the_others(node, faulty):
+    restart_with(node, HASTY)
     faulty.hang()
     write(node, "finds the fault")
     assert write(node, "during") == 64
@@ -104,8 +114,9 @@ def test_writes_that_hang_on_one_drive_do_not_stop_the_others(node, faulty):
 def test_a_daemon_starts_without_one_drive_and_takes_it_in_later(node, faulty, fault):
     node.kill()
     getattr(faulty, fault)()
+    node.storage_hangs = fault == "hang"
     node.start()
-    assert health(node) == [True, False, True]
+    wait_until(lambda: health(node) == [True, False, True], "the sound drives to open")
     assert write(node, "during") == 64
     assert_rejoins(node, faulty)
 
@@ -113,7 +124,7 @@ def test_a_daemon_starts_without_one_drive_and_takes_it_in_later(node, faulty, f
 @pytest.mark.parametrize("first_fault", ["hang", "loss"])
 def test_calls_stuck_on_one_drive_do_not_keep_a_repaired_one_out(start_daemon, faulty, first_fault):
     other = faulty.folder.with_name("other")
-    tier = f"type=disk,path={faulty.folder},path={other},size=32MiB,admit=all,io=threads,timeout=1s"
+    tier = f"type=disk,path={faulty.folder},path={other},size=32MiB,admit=all,io=threads,{HASTY}"
     daemon = start_daemon("--tier", tier, memory="4MiB", env=faulty.env)
 
     def hang():
@@ -143,8 +154,9 @@ def test_an_unused_folder_is_made_once_the_drives_that_may_know_it_have_answered
     node.kill()
     node.flags[-1] += f",path={added}"
     faulty.hang()
+    node.storage_hangs = True
     node.start()
-    assert health(node) == [True, False, True, False]
+    wait_until(lambda: health(node) == [True, False, True, False], "the sound drives to open")
     assert str(faulty.folder) in last_tier(node)["drives"][3]["last_error"]
     assert not added.exists()
     faulty.heal()
@@ -195,6 +207,7 @@ def test_a_purge_names_every_drive_that_is_away_and_holds_when_they_return(node,
 
 
 def test_a_purge_ends_and_names_a_drive_that_hangs(node, faulty):
+    restart_with(node, "timeout=1s")  # A purge waits for four of these.
     faulty.hang()
     purge = node.run("purge", "--all", "--timeout", "60s")
     assert purge.returncode == 1
@@ -239,6 +252,7 @@ def test_a_drive_that_opens_late_keeps_chunks_and_has_a_curve(faulty):
     daemon = WithMounts(f"mount -t tmpfs -o size=20m tmpfs {faulty.folder}", env=faulty.env)
     daemon.flags = ["--tier", faulty.tier()]  # Without a size, only the drive can tell it.
     faulty.hang()
+    daemon.storage_hangs = True
     with daemon, connect(daemon) as client:
         assert last_tier(daemon)["capacity_bytes"] == 0
         faulty.heal()
@@ -261,6 +275,7 @@ def test_a_quota_in_bytes_holds_on_a_drive_that_opens_late(faulty):
     tenant = f"name=default,user={os.geteuid()},admin=true,quota=disk:1MiB"
     daemon.flags = ["--tier", faulty.tier(), "--tenant", tenant]
     faulty.hang()
+    daemon.storage_hangs = True
     with daemon, connect(daemon) as client:
         faulty.heal()
         wait_until(lambda: last_tier(daemon)["healthy"], "the drive to open")

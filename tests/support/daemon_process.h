@@ -50,13 +50,13 @@ class DaemonProcess {
     return (std::ostringstream() << std::ifstream(folder_ / "log").rdbuf()).str();
   }
 
-  // Returns when it answers.
+  // Returns when it answers, and its disk tier has opened.
   void Start() {
     Spawn();
     bool exited = false;
     const bool settled = Eventually([&] {
       exited = waitpid(pid_, nullptr, WNOHANG) == pid_;
-      return exited || client::Client::Connect(address()).ok();
+      return exited || Serves();
     });
     if (settled && !exited) return;
     if (exited) pid_ = -1;
@@ -81,6 +81,13 @@ class DaemonProcess {
   }
 
  private:
+  bool Serves() const {
+    const absl::StatusOr<client::Client> connected = client::Client::Connect(address());
+    if (!connected.ok() || options_.disk.empty()) return connected.ok();
+    const absl::StatusOr<std::string> status = connected->StatusJson();
+    return status.ok() && status->find("\"healthy\":false") == std::string::npos;
+  }
+
   static std::vector<char*> Pointers(std::vector<std::string>& strings) {
     std::vector<char*> pointers(strings.size() + 1, nullptr);
     for (size_t i = 0; i < strings.size(); ++i) pointers[i] = strings[i].data();
@@ -95,7 +102,8 @@ class DaemonProcess {
                                         "--memory-path", pool_.path()};
     if (!options_.disk.empty()) {
       command.emplace_back("--tier");
-      command.push_back("type=disk,path=" + folder_ / "disk" + ",size=" + options_.disk);
+      // The machine's own drive may stall for longer than the default timeout.
+      command.push_back("type=disk,timeout=1m,path=" + folder_ / "disk" + ",size=" + options_.disk);
     }
     command.insert(command.end(), options_.flags.begin(), options_.flags.end());
     return command;
