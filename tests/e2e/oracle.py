@@ -1,6 +1,7 @@
 """Chunks whose bytes follow from their names, so that any process can check any load."""
 
 import hashlib
+from unittest import mock
 
 from daemon import wait_until
 
@@ -16,6 +17,11 @@ _PERIOD_BYTES = 8191
 
 def connect(daemon):
     return kvloft.connect(daemon.address, timeout=60)
+
+
+def impatient(client, timeout_s):
+    """Gives a short timeout to the calls that start in a `with` block, and to no others."""
+    return mock.patch.object(client._connection, "timeout_s", timeout_s)
 
 
 def chain(name, length):

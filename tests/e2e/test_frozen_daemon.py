@@ -28,17 +28,18 @@ def untouched(buffer):
 
 def test_calls_to_a_frozen_daemon_time_out_and_hits_return_when_it_continues(daemon):
     keys = chain("prompt", 4)
-    with kvloft.connect(daemon.address, timeout=1) as client:
+    with oracle.connect(daemon) as client:
         cache = client.open("model", 64 * KIB)
         buffer = cache.host_buffer(4)
         assert oracle.store(cache, keys) == 4
         hit = cache.lookup(keys)
         daemon.freeze()
-        calls = [
-            hit.load(buffer, range(4)),
-            cache.store(chain("other", 4), buffer, range(4)),
-            cache.lookup_async(keys),
-        ]
+        with oracle.impatient(client, 1):
+            calls = [
+                hit.load(buffer, range(4)),
+                cache.store(chain("other", 4), buffer, range(4)),
+                cache.lookup_async(keys),
+            ]
         for call in calls:
             with pytest.raises(kvloft.Unavailable):
                 call.wait()
@@ -71,13 +72,14 @@ def test_a_request_that_waited_in_the_socket_is_void_once_its_fence_is_withdrawn
         )
 
 
-def freeze_inside_a_load(daemon, cache, buffer, keys):
+def freeze_inside_a_load(daemon, client, cache, buffer, keys):
     """Returns the hit and a cancelled load of which the frozen daemon is copying a batch."""
     for _ in range(ATTEMPTS):
         reuse(buffer)
         hit = cache.lookup(keys)
         first = buffer[0][:64]
-        transfer = hit.load(buffer, range(CHUNKS))
+        with oracle.impatient(client, 1.5):
+            transfer = hit.load(buffer, range(CHUNKS))
         while first == REUSED * 64 and not transfer.done():
             pass
         daemon.freeze()
@@ -95,11 +97,11 @@ def freeze_inside_a_load(daemon, cache, buffer, keys):
 @pytest.mark.parametrize("ending", ["thaw", "restart"])
 def test_a_claimed_load_keeps_its_blocks_until_the_daemon_continues_or_dies(daemon, ending):
     keys = chain("prompt", CHUNKS)
-    with kvloft.connect(daemon.address, timeout=1.5) as client:
+    with oracle.connect(daemon) as client:
         cache = client.open("model", MIB)
         buffer = cache.host_buffer(CHUNKS)
         oracle.store_on_every_tier(client, cache, keys)
-        hit, transfer = freeze_inside_a_load(daemon, cache, buffer, keys)
+        hit, transfer = freeze_inside_a_load(daemon, client, cache, buffer, keys)
         with pytest.raises(kvloft.LoadClaimed) as claim:
             transfer.wait()
         assert not claim.value.blocks_free()

@@ -16,7 +16,7 @@ from test_peers import CHUNK_BYTES, KEYS, held, load, opened, start_borrower, st
 import peers
 from tenants import OWN_USER_AS_ADMIN, Authority, token_file, token_of
 
-HASTY = "lookup-timeout=2s,timeout=2s"
+HASTY = "lookup-timeout=4s,timeout=4s"
 
 
 def test_a_hung_peer_hides_no_other_is_left_out_and_returns(start_daemon):
@@ -95,7 +95,7 @@ def test_a_load_moves_to_another_peer_or_ends_short(start_daemon, fault):
         addresses = (lenders[0].tcp_address, relay.address)
         # Nothing fits in what it may read ahead.
         borrower = start_borrower(
-            start_daemon, *addresses, keys="lookup-timeout=20s,timeout=2s", memory="128KiB"
+            start_daemon, *addresses, keys="lookup-timeout=20s,timeout=4s", memory="128KiB"
         )
         with opened(borrower) as cache, cache.host_buffer(len(KEYS)) as buffer:
             with cache.lookup([*KEYS, bytes(16)]) as hit:

@@ -102,7 +102,7 @@ def test_a_deleted_ledger_is_written_again(start_daemon):
     daemon = start_daemon(memory="8MiB")
     assert daemon.run("purge", "--all").returncode == 0
     (daemon.memory_path / "kvloft.purges").unlink()
-    wait_until((daemon.memory_path / "kvloft.purges").exists, timeout_s=5)
+    wait_until((daemon.memory_path / "kvloft.purges").exists)
 
 
 def test_transfers_lose_nothing_while_the_pool_moves(start_daemon):

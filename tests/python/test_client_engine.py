@@ -7,6 +7,7 @@ from chunks import Event, chain, chunk, holds, open_cache, stored
 from daemon import wait_until
 
 import kvloft
+from e2e import oracle
 
 PAGE = 4096
 
@@ -99,16 +100,18 @@ def test_a_store_reads_its_blocks_only_after_its_event(client):
     assert cache.get(keys) == [chunk(keys[0])]
 
 
-def test_an_event_that_never_fires_holds_up_no_other_and_times_out(daemon):
-    with kvloft.connect(daemon.address, timeout=2) as client:
-        cache = open_cache(client)
-        buffer, fired = cache.host_buffer(1), Event()
-        fired.fired = True
+def test_an_event_that_never_fires_holds_up_no_other_and_times_out(client):
+    cache = open_cache(client)
+    buffer, fired = cache.host_buffer(1), Event()
+    fired.fired = True
+    stuck = cache.store(chain(cache, 1), buffer, [0], event=Event())
+    assert cache.store(chain(cache, 1, seed=1), buffer, [0], event=fired).wait() == 1
+    assert not stuck.done()
+    stuck.cancel()
+    with oracle.impatient(client, 2):
         stuck = cache.store(chain(cache, 1), buffer, [0], event=Event())
-        assert cache.store(chain(cache, 1, seed=1), buffer, [0], event=fired).wait() == 1
-        assert not stuck.done()
-        with pytest.raises(kvloft.Error, match="event did not fire"):
-            stuck.wait()
+    with pytest.raises(kvloft.Error, match="event did not fire"):
+        stuck.wait()
 
 
 def test_a_prefetch_promotes_without_a_lease(start_daemon):

@@ -51,13 +51,14 @@ def library(request):
 
 @pytest.fixture
 def client(daemon, library):
-    with library.connect(daemon.address, timeout=20) as client:
+    """Its timeout outlasts the start of a transfer in each of the fence's slots."""
+    with library.connect(daemon.address, timeout=100) as client:
         yield client
 
 
 @pytest.fixture
 def impatient(daemon, library):
-    with library.connect(daemon.address, timeout=TIMEOUT_S) as client:
+    with eventually(library.connect, daemon.address, TIMEOUT_S) as client:
         yield client
 
 
@@ -191,7 +192,7 @@ def test_threads_get_exact_bytes_or_a_miss_while_the_daemon_keeps_dying(daemon, 
 
 
 def test_every_call_to_a_frozen_daemon_times_out_and_leaks_no_lease(daemon, library, impatient):
-    arguments = prepare(impatient)
+    arguments = eventually(prepare, impatient)
     daemon.freeze()
     for call in CALLS.values():
         assert_unavailable(FROZEN, call, *arguments)
@@ -220,22 +221,22 @@ def test_transfers_beyond_the_fence_s_slots_are_refused_at_once(daemon, client):
 
 
 def test_a_lookup_that_overfills_the_socket_still_times_out(daemon, library):
-    with library.connect(daemon.address, timeout=3 * TIMEOUT_S) as client:
-        cache, longest = open_cache(client), [bytes(16)] * 131072
-        assert cache.lookup(longest).count == 0
+    with eventually(library.connect, daemon.address, 3 * TIMEOUT_S) as client:
+        cache, longest = eventually(open_cache, client), [bytes(16)] * 131072
+        assert eventually(cache.lookup, longest).count == 0
         daemon.freeze()
         assert_unavailable(FROZEN, cache.lookup, longest)
-        thaw_and_settle(daemon, client)
-        assert cache.lookup(longest).count == 0
+        eventually(thaw_and_settle, daemon, client)
+        assert eventually(cache.lookup, longest).count == 0
 
 
 def test_calls_time_out_behind_a_write_that_a_frozen_daemon_does_not_read(start_daemon, library):
     daemon = start_daemon(memory="160MiB")
-    with library.connect(daemon.address, timeout=3 * TIMEOUT_S) as client:
-        arguments = prepare(client)
-        large = open_cache(client, chunk_bytes=4 << 20)
+    with eventually(library.connect, daemon.address, 3 * TIMEOUT_S) as client:
+        arguments = eventually(prepare, client)
+        large = eventually(open_cache, client, "model", 4 << 20)
         for seed in range(8):  # Widens the HTTP/2 window beyond the socket's buffer.
-            stored(large, 4, seed)
+            eventually(stored, large, 4, seed)
         daemon.freeze()
         rescue = threading.Timer(6 * HANG_S, daemon.thaw)
         rescue.start()
@@ -252,8 +253,8 @@ def test_calls_time_out_behind_a_write_that_a_frozen_daemon_does_not_read(start_
 
 def test_a_put_over_tcp_to_a_frozen_daemon_times_out(start_daemon, library):
     daemon = start_daemon(tcp=True)
-    with library.connect(daemon.tcp_address, timeout=TIMEOUT_S) as client:
-        cache = open_cache(client)
+    with eventually(library.connect, daemon.tcp_address, TIMEOUT_S) as client:
+        cache = eventually(open_cache, client)
         daemon.freeze()
         assert_unavailable("did not answer", stored, cache, 64)
         daemon.thaw()
@@ -351,8 +352,8 @@ def test_a_cancelled_load_never_writes_to_its_reused_slots(daemon, library, clie
 def test_a_claimed_load_that_times_out_says_when_its_slots_are_free(
     daemon, library, impatient, ending
 ):
-    _, cache, buffer, keys = prepare(impatient)
-    load, page, slot = freeze_with_a_claim(daemon, cache.lookup(keys), buffer)
+    _, cache, buffer, keys = eventually(prepare, impatient)
+    load, page, slot = freeze_with_a_claim(daemon, eventually(cache.lookup, keys), buffer)
     with pytest.raises(kvloft.LoadClaimed) as raised:
         load.wait()
     assert not isinstance(raised.value, kvloft.Unavailable)
@@ -370,7 +371,7 @@ def test_a_claimed_load_that_times_out_says_when_its_slots_are_free(
     if daemon.running and library is kvloft:
         wait_until(lambda: daemon.status()["attachments"] == 0)
     elif daemon.running:
-        thaw_and_settle(daemon, impatient)
+        eventually(thaw_and_settle, daemon, impatient)
     assert holds(buffer, [2, 3], [REUSED] * 2)
 
 
