@@ -186,6 +186,8 @@ class ScheduledEngine:
             mock.patch.dict(os.environ, VLLM_KV_CACHE_LAYOUT=layout),
             mock.patch.object(FlashBackend, "kernel_block_tokens", kernel_block_tokens),
             mock.patch.object(SimulatedExecutor, "engine", self),
+            # A test's first request must find the connector attached, even on a slow machine.
+            mock.patch("kvloft.vllm._reconnecting_client._START_UP_WAIT_S", 60),
             # These two would outlast the engine.
             mock.patch.multiple(core, freeze_gc_heap=lambda: None, enable_envs_cache=lambda: None),
         ):

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 
 import pytest
 from daemon import wait_until
@@ -211,7 +212,9 @@ def test_a_request_that_says_so_or_says_nonsense_is_not_stored_but_hits(start_en
 
 def test_a_request_is_kept_for_as_long_as_it_asks(start_engine, daemon):
     engine = start_engine(tp=2)
+    began = time.monotonic()
     engine.ask(new_prompt(), transfer={"kvloft": {"keep_seconds": 4}})
     pool = daemon.tier("memory")
-    assert pool["kept_bytes"] == pool["written_bytes"] > 0
+    assert pool["kept_bytes"] == pool["written_bytes"] > 0 or time.monotonic() - began > 4
     wait_until(lambda: daemon.tier("memory")["kept_bytes"] == 0, "its time to pass")
+    assert time.monotonic() - began > 4

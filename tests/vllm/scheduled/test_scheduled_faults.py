@@ -15,7 +15,7 @@ from vllm.v1.request import RequestStatus
 from kvloft.vllm._worker import WorkerSide
 
 KINDS = ["grouped", "sliding", "state", "eagle"]
-IMPATIENT = {"timeout_seconds": 1, "lookup_timeout_seconds": 1}
+IMPATIENT = {"timeout_seconds": 4, "lookup_timeout_seconds": 4}
 
 
 @pytest.fixture

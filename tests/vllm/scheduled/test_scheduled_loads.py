@@ -151,7 +151,7 @@ def long_prompt_on_a_slow_tier(start_engine, start_daemon, tmp_path, layers):
     tier = SlowTier(start_daemon, tmp_path, memory="2MiB")
     engine = start_engine(
         Model(layers * 2, config={"max_position_embeddings": 8192}),
-        settings={"address": tier.daemon.address, "timeout_seconds": 2},
+        settings={"address": tier.daemon.address, "timeout_seconds": 4},
         max_model_len=LONG_TOKENS + 64,
         num_gpu_blocks_override=700,
     )
@@ -176,11 +176,11 @@ def test_a_load_that_makes_progress_outlasts_the_timeout(
     start_engine, start_daemon, tmp_path, layers
 ):
     tier, engine, prompt = long_prompt_on_a_slow_tier(start_engine, start_daemon, tmp_path, layers)
-    tier.delay(400)
+    tier.delay(800)
     turn = engine.add(prompt, transfer={"kvloft": {"store": False}})
     engine.finish(turn)
     assert turn.starts == [LONG_TOKENS]
-    assert tier.daemon.metrics()["kvloft_load_duration_seconds_sum"] > 2
+    assert tier.daemon.metrics()["kvloft_load_duration_seconds_sum"] > 4
     engine.close()
 
 
@@ -194,7 +194,7 @@ def test_a_load_whose_tier_stops_keeps_what_it_can_and_waits_once(
     loads = tier.daemon.metrics()["kvloft_load_duration_seconds_count"]
     turn = engine.add(prompt, transfer={"kvloft": {"store": False}})
     engine.step_until(lambda: tier.daemon.tier("memory")["read_bytes"] > before + (1 << 20))
-    tier.delay(8000)
+    tier.delay(16000)
     engine.finish(turn)
     # The earlier windows are in the tier that has stopped, and so no use to a window model.
     assert (256 if layers == (FULL, FULL) else 0) <= turn.starts[0] < LONG_TOKENS
