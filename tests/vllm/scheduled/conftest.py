@@ -36,6 +36,8 @@ def start_engine(daemon, client, tmp_path):
         if isinstance(model, str) and model not in SUPPORTED:
             pytest.skip("this vLLM is too old for the model; another test checks what it does")
         model = MODELS[model] if isinstance(model, str) else model
+        if "timeout_seconds" in (settings or {}):
+            gc.collect()  # Or it might happen during a call, and outlast that timeout.
         engine = ScheduledEngine(
             model,
             folder or tmp_path / f"model{next(numbers)}",

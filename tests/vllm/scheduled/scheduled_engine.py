@@ -41,6 +41,11 @@ OLD_LAYOUT_NAMES = {"LBHNC": "HND", "LBNHC": "NHD", "BHLNC": "HND", "BLNHC": "NH
 
 _seeds = itertools.count()
 
+# The connector waits only briefly for its threads to attach, and then serves without the cache. In
+# this process such a thread may spend seconds collecting the KV caches of earlier engines.
+mock.patch("kvloft.vllm._reconnecting_client._START_UP_WAIT_S", 60).start()
+mock.patch("kvloft.vllm._worker._ATTACH_WAIT_S", 20).start()
+
 
 def new_prompt(tokens=PROMPT_TOKENS):
     """Unlike any prompt before."""
@@ -186,8 +191,6 @@ class ScheduledEngine:
             mock.patch.dict(os.environ, VLLM_KV_CACHE_LAYOUT=layout),
             mock.patch.object(FlashBackend, "kernel_block_tokens", kernel_block_tokens),
             mock.patch.object(SimulatedExecutor, "engine", self),
-            # A test's first request must find the connector attached, even on a slow machine.
-            mock.patch("kvloft.vllm._reconnecting_client._START_UP_WAIT_S", 60),
             # These two would outlast the engine.
             mock.patch.multiple(core, freeze_gc_heap=lambda: None, enable_envs_cache=lambda: None),
         ):

@@ -415,11 +415,13 @@ def test_a_load_that_fails_on_one_rank_fails_on_all(start_engine, daemon, model)
 
 @pytest.mark.parametrize("model", ["grouped", "state"])
 def test_a_store_that_fails_on_one_rank_is_never_served_and_does_not_block_the_key(
-    start_engine, daemon, client, model
+    start_engine, daemon, client, monkeypatch, model
 ):
     broken = start_engine(model, tp=2, **with_rank_1_at(f"unix://{daemon.folder}/nobody.sock"))
     whole, prompt = start_engine(model, tp=2), new_prompt()
-    broken.ask(prompt)
+    with monkeypatch.context() as patch:
+        patch.setattr("kvloft.vllm._worker._ATTACH_WAIT_S", 2)
+        broken.ask(prompt)
     assert whole.loaded(prompt) == 0
     assert whole.loaded(prompt) == HIT_TOKENS
     broken.close()

@@ -38,6 +38,9 @@ def quick_tier(engine):
         for name in "lookup_async", "prefetch", "load", "store":
             stack.enter_context(watched(kvloft.Cache, name))
         stack.enter_context(watched(concurrent.futures.ThreadPoolExecutor, "submit"))
+        # A transfer that ends within a step is short, however long the machine took for the step.
+        for limit in "_jobs._SHORT_STORE_S", "_loads._SHORT_WAIT_S":
+            stack.enter_context(mock.patch(f"kvloft.vllm.{limit}", 60))
         stack.enter_context(mock.patch.object(engine, "step", step_and_wait))
         yield
 
