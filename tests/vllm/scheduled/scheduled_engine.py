@@ -41,6 +41,11 @@ OLD_LAYOUT_NAMES = {"LBHNC": "HND", "LBNHC": "NHD", "BHLNC": "HND", "BLNHC": "NH
 
 _seeds = itertools.count()
 
+# The connector waits only briefly for its threads to attach, and then serves without the cache. In
+# this process such a thread may spend seconds collecting the KV caches of earlier engines.
+mock.patch("kvloft.vllm._reconnecting_client._START_UP_WAIT_S", 60).start()
+mock.patch("kvloft.vllm._worker._ATTACH_WAIT_S", 20).start()
+
 
 def new_prompt(tokens=PROMPT_TOKENS):
     """Unlike any prompt before."""
