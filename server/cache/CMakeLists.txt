@@ -1,1 +1,2 @@
 kvloft_library(cache kvloft_pool kvloft_transfer)
+target_link_libraries(kvloft_cache PRIVATE PkgConfig::xxhash)

@@ -10,6 +10,7 @@
 #include "server/cache/read/lease_table.h"
 #include "server/cache/read/load_path.h"
 #include "server/cache/read/lookup_path.h"
+#include "server/cache/restart/persistence.h"
 #include "server/cache/tiering/patrol.h"
 #include "server/cache/tiering/peer_reads.h"
 #include "server/cache/tiering/tier_sizes.h"
@@ -44,7 +45,8 @@ struct Cache::Impl {
        const CacheOptions& options)
       : runtime{workers, clock},
         tiers(pool, secondary, options.tiers, clock),
-        retention(tiers, clock, options.retention, options.wall_clock) {}
+        retention(tiers, clock, options.retention, options.wall_clock),
+        persistence(tiers, retention, feedback, workers, options.retention.tenants.size()) {}
 
   absl::Status CheckServing() const {
     return stopped ? absl::UnavailableError("the daemon is stopping") : absl::OkStatus();
@@ -111,6 +113,7 @@ struct Cache::Impl {
   Promoter promoter{tiers, verifier, retention, feedback, runtime};
   PeerReads peer_reads{tiers, verifier, feedback, runtime};
   TierSizes sizes{tiers, feedback, timed_pins, promoter};
+  Persistence persistence;
   Patrol patrol{tiers.pool(), verifier, promoter, runtime};
   LeaseTable leases{runtime.clock};
   LookupPath lookups{tiers, peer_reads, promoter, leases, retention, feedback, runtime.clock};
@@ -130,6 +133,7 @@ Cache::~Cache() {
   impl_->runtime.inflight.WaitForAll();
   impl_->stores.undrained().WaitForAll();
   impl_->runtime.workers.WaitUntilIdle();
+  impl_->persistence.Flush();
 }
 
 absl::StatusOr<AttachmentId> Cache::Attach(EngineInfo engine) {
@@ -291,6 +295,8 @@ bool Cache::Drain(absl::AnyInvocable<bool()> cancelled) {
       if (cancelled()) return false;
     }
   }
+  impl_->lookups.FlushAllPendingAccesses();
+  impl_->persistence.Flush();
   return true;
 }
 
@@ -304,6 +310,7 @@ absl::Status Cache::Purge(PurgeScope scope, absl::AnyInvocable<bool()> cancelled
     Tick();
   } while (!retention.Await(purge, kTickInterval) && !cancelled());
   retention.Tick();  // So that the log has what was removed.
+  impl_->persistence.Flush();
   KVLOFT_RETURN_IF_ERROR(retention.Outcome(purge));
   // A drive that is taken out next must not be remembered as waiting for this purge.
   impl_->AwaitStoredPlaces(cancelled);
@@ -393,6 +400,7 @@ void Cache::Tick() {
   impl_->sizes.Follow();
   for (TierAdmission& admission : impl_->feedback.admissions) admission.Tick();
   impl_->retention.Tick();
+  impl_->persistence.Tick();
   impl_->timed_pins.Tick();
   if (impl_->retention.Purging()) impl_->leases.EndPurged();
   impl_->loads.CancelExpired(stopped);

@@ -87,6 +87,10 @@ class Admission {
   }
 
   AdmissionState State(absl::Time now) const;
+  // Does nothing without a write budget.
+  void SetAllowance(double allowance_bytes, absl::Time now) {
+    if (budget_) budget_->SetAllowance(allowance_bytes, now);
+  }
 
  private:
   struct Scope {

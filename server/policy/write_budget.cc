@@ -28,6 +28,11 @@ bool WriteBudget::Spend(uint64_t request, uint64_t size_bytes, absl::Time now) {
   return true;
 }
 
+void WriteBudget::SetAllowance(double allowance_bytes, absl::Time now) {
+  allowance_bytes_ = std::max(allowance_bytes, -bytes_per_day_);
+  last_refill_ = now;
+}
+
 double WriteBudget::AllowanceBytes(absl::Time now) const {
   return std::min(allowance_bytes_ + bytes_per_day_ * Days(now - last_refill_),
                   bytes_per_day_ * Days(kMaxAllowance));

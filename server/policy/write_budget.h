@@ -1,9 +1,9 @@
 // A token bucket that limits the bytes written to a tier each day. Not thread-safe.
 //
 // The allowance refills at a constant rate, up to six hours' worth. It starts with one minute's
-// worth, so a restart gains almost nothing. A prompt is written whole or not at all: one that finds
-// any allowance may overdraw it by up to a day's worth, and later prompts are declined until that
-// is paid off.
+// worth, unless an earlier process has left an account. A prompt is written whole or not at all:
+// one that finds any allowance may overdraw it by up to a day's worth, and later prompts are
+// declined until that is paid off.
 #pragma once
 
 #include <array>
@@ -23,6 +23,8 @@ class WriteBudget {
   bool Spend(uint64_t request, uint64_t size_bytes, absl::Time now);
   // The allowance is negative while it is overdrawn.
   double AllowanceBytes(absl::Time now) const;
+  // Takes over an earlier process's account, within the bounds of this budget.
+  void SetAllowance(double allowance_bytes, absl::Time now);
 
  private:
   const double bytes_per_day_;

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from pathlib import Path
 
 import oracle
 import pytest
@@ -9,6 +10,7 @@ from daemon import wait_until
 from oracle import CHUNK_TOKENS, KIB, MIB, chain
 
 import kvloft
+from confined import WithMounts
 
 
 def test_after_sigkill_each_tier_serves_what_it_held_to_the_same_client(start_daemon):
@@ -32,6 +34,48 @@ def test_after_sigkill_each_tier_serves_what_it_held_to_the_same_client(start_da
             oracle.check(cache, keys, (buffer[slot] for slot in range(len(keys))))
             assert daemon.tier(tier)["hit_tokens"] == len(keys) * CHUNK_TOKENS
     oracle.wait_until_idle(daemon)
+
+
+def test_after_sigkill_the_order_of_use_the_curve_and_a_budgets_debt_are_as_before(start_daemon):
+    daemon = start_daemon(memory="256KiB")
+    daemon.flags += ["--tier", f"type=disk,path={daemon.folder}/disk,size=4MiB,write-budget=128KiB"]
+    daemon.restart()
+    live = chain("live", 16)
+    with oracle.connect(daemon) as client:
+        cache = client.open("model", 4 * KIB)
+        # This prompt takes the budget for half a day, so only the pool has the others.
+        assert oracle.put(cache, chain("first", 16)) == 16
+        client.drain()
+        assert oracle.put(cache, live) == 16
+        for number in range(12):
+            assert oracle.put(cache, chain(f"stale {number}", 4)) == 4
+            client.drain()
+        assert oracle.get(cache, live) == 16
+        client.drain()
+        curve = daemon.tier("memory")["hit_rate_curve"]
+
+        daemon.kill()
+        daemon.start()
+
+        assert daemon.tier("memory")["hit_rate_curve"] == curve
+        assert daemon.tier("disk")["write_allowance_bytes"] < -60 * KIB
+        for number in range(4):
+            assert oracle.put(cache, chain(f"new {number}", 4)) == 4
+            client.drain()
+        assert oracle.get(cache, live) == 16
+
+
+def test_the_access_log_takes_no_room_that_the_pool_needs():
+    daemon = WithMounts('mount -t tmpfs -o size=5m tmpfs "$0"', memory="4MiB")
+    with daemon, oracle.connect(daemon) as client:
+        cache = client.open("model", 4 * KIB)
+        for number in range(10):
+            assert oracle.held(cache, chain(f"absent {number}", 8000)) == 0
+        client.drain()
+        assert oracle.put(cache, chain("all", 1024)) == 1024
+        wait_until(lambda: "kvloft.accesses: its file system has no room" in daemon.log())
+        file = Path(f"/proc/{daemon.pid}/root{daemon.memory_path}/kvloft.accesses")
+        assert file.stat().st_size == 0
 
 
 def test_a_restart_between_any_two_calls_goes_unnoticed_but_for_the_lease(daemon, client):

@@ -15,6 +15,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
 #include "common/status.h"
+#include "server/arena/format/access_log_name.h"
 #include "server/arena/format/table_scan.h"
 
 namespace kvloft {
@@ -25,9 +26,10 @@ namespace fs = std::filesystem;
 constexpr char kDataName[] = "kvloft.data";
 constexpr char kTableName[] = "kvloft.table";
 // What an unused file system has, and what is left of ours once the two files are removed.
-constexpr std::array kHarmlessNames = {"lost+found",    ".snapshot",         ".zfs",
-                                       "kvloft.purges", "kvloft.purges.new", "kvloft.probe",
-                                       "kvloft.places", "kvloft.places.new", "kvloft.boot"};
+constexpr std::array<const char*, 10> kHarmlessNames = {
+    "lost+found",        ".snapshot",    ".zfs",          "kvloft.purges",
+    "kvloft.purges.new", "kvloft.probe", "kvloft.places", "kvloft.places.new",
+    "kvloft.boot",       kAccessLogName};
 
 // A killed daemon keeps its lock until the kernel has torn down its mappings.
 constexpr int kLockAttempts = 100;
@@ -150,6 +152,11 @@ absl::Status Replace(const ArenaFiles& files, const UniqueFd& kept, const char* 
   return Rebind(kept, created);
 }
 
+// The arena works without this file, so an error is ignored.
+void CreateAccessLog(const ArenaFiles& files) {
+  OpenFileOf(files, kAccessLogName, O_WRONLY | O_CREAT | O_EXCL).IgnoreError();
+}
+
 absl::Status Lock(int fd, int kind, const std::string& folder) {
   for (int attempt = 0; attempt < kLockAttempts; ++attempt) {
     if (flock(fd, kind | LOCK_NB) == 0) return absl::OkStatus();
@@ -187,6 +194,7 @@ absl::StatusOr<ArenaFiles> ArenaFiles::Open(const std::string& folder, Access ac
   if (writes) {
     HideFromOthers(files.table.get());
     HideFromOthers(files.data.get());
+    CreateAccessLog(files);
   }
   return files;
 }
@@ -223,6 +231,7 @@ absl::Status ArenaFiles::Renew() const {
   }
   KVLOFT_RETURN_IF_ERROR(CheckVersion(*this));
   KVLOFT_RETURN_IF_ERROR(Replace(*this, table, kTableName));
+  CreateAccessLog(*this);
   return Replace(*this, data, kDataName);
 }
 

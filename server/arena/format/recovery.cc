@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <functional>
 
 #include "common/file_io.h"
 #include "common/log.h"
@@ -19,19 +18,43 @@ namespace {
 
 constexpr uint64_t kPagesPerMove = 1024;
 
-// The order of use is not stored. Position in the chain stands in for it, so tails are evicted
-// first.
-std::vector<Placement> TailsFirst(std::vector<Placement> latest_first) {
-  // Sorting the placements themselves would take most of a restart.
-  std::vector<uint64_t> order(latest_first.size());
-  for (uint64_t i = 0; i < order.size(); ++i) {
-    order[i] = uint64_t{latest_first[i].chunk.position} << 32 | i;
+// The table has no order of use, so the order of writing stands in for it until the access log is
+// replayed. A store writes its chain head first, and each such run is reversed, so that its tail is
+// evicted first.
+std::vector<Placement> InOrderOfWriting(std::vector<Placement> latest_first) {
+  std::ranges::reverse(latest_first);
+  const auto ends_run = [](const Placement& earlier, const Placement& later) {
+    return later.chunk.position < earlier.chunk.position ||
+           later.chunk.origin.tenant != earlier.chunk.origin.tenant ||
+           later.chunk.origin.name != earlier.chunk.origin.name ||
+           // Only the chunks of different groups share a position.
+           (later.chunk.position == earlier.chunk.position &&
+            later.chunk.id.space == earlier.chunk.id.space);
+  };
+  for (auto begin = latest_first.begin(); begin != latest_first.end();) {
+    auto end = std::adjacent_find(begin, latest_first.end(), ends_run);
+    if (end != latest_first.end()) ++end;
+    std::reverse(begin, end);
+    begin = end;
   }
-  std::ranges::sort(order, std::greater());
-  std::vector<Placement> chunks;
-  chunks.reserve(order.size());
-  for (const uint64_t each : order) chunks.push_back(std::move(latest_first[each & UINT32_MAX]));
-  return chunks;
+  return latest_first;
+}
+
+// Keeps the chunks that are nearest to their chains' heads and fit together, in the order given.
+void KeepHeads(std::vector<Placement>& chunks, uint64_t capacity_pages) {
+  // Sorting the placements themselves would take most of a restart.
+  std::vector<uint64_t> order(chunks.size());
+  for (uint64_t i = 0; i < order.size(); ++i) {
+    order[i] = uint64_t{chunks[i].chunk.position} << 32 | (UINT32_MAX - i);
+  }
+  std::ranges::sort(order);
+  uint64_t pages = 0;
+  for (const uint64_t each : order) {
+    Placement& placement = chunks[UINT32_MAX - (each & UINT32_MAX)];
+    pages += PagesFor(placement.chunk.size_bytes);
+    if (pages > capacity_pages) placement.extents.clear();
+  }
+  std::erase_if(chunks, [](const Placement& placement) { return placement.extents.empty(); });
 }
 
 class Recovery {
@@ -57,7 +80,7 @@ class Recovery {
     }
     if (!purges.ok()) return files_.read_only ? Recovered{.damaged = 1} : EraseEverything();
     recovered_.place.purges = std::make_shared<PurgeLedger>(*std::move(purges));
-    recovered_.chunks = TailsFirst(std::move(scan.chunks));
+    recovered_.chunks = InOrderOfWriting(std::move(scan.chunks));
     if (files_.read_only) return std::move(recovered_);
     if (data_bytes > capacity_pages_ * kPageBytes) KVLOFT_RETURN_IF_ERROR(Shrink());
     KVLOFT_RETURN_IF_ERROR(ResizeData(capacity_pages_));
@@ -107,14 +130,10 @@ class Recovery {
 
   absl::Status Shrink() {
     std::vector<Placement>& chunks = recovered_.chunks;
-    auto kept = chunks.end();
-    for (uint64_t pages = 0; kept != chunks.begin(); --kept) {
-      pages += PagesFor(std::prev(kept)->chunk.size_bytes);
-      if (pages > capacity_pages_) break;
-    }
+    const size_t found = chunks.size();
+    KeepHeads(chunks, capacity_pages_);
     LogInfo(files_.folder, ": shrinking to ", FormatSize(capacity_pages_ * kPageBytes),
-            ", keeping ", chunks.end() - kept, " of ", chunks.size(), " chunks");
-    chunks.erase(chunks.begin(), kept);
+            ", keeping ", chunks.size(), " of ", found, " chunks");
 
     FreeSpace space(capacity_pages_);
     for (const Placement& placement : chunks) {

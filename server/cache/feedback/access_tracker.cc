@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "server/cache/access_log/access_log.h"
+
 namespace kvloft {
 namespace {
 
@@ -56,6 +58,7 @@ void AccessTracker::SetCapacity(size_t level, uint64_t capacity_bytes) {
 
 AccessTracker::Request AccessTracker::RecordLookup(const Chain& chain, uint32_t start,
                                                    const Hit& hit) {
+  if (log_ != nullptr) log_->AddLookup(chain, start, hit);
   const PositionPages pages(chain);
   const absl::Span<const uint64_t> hashes = chain.position_hashes();
   std::vector<CurveChunk> chunks = DenseChunks(hashes, pages);
@@ -89,14 +92,19 @@ AccessTracker::Request AccessTracker::RecordLookup(const Chain& chain, uint32_t 
 }
 
 Access AccessTracker::RecordStore(const Chain& chain, const EngineBlocks& blocks) {
+  return RecordStore(chain, blocks.start(), blocks.end(), [&](size_t index) {
+    return blocks.Has(chain.At(index).position, chain.GroupAt(index));
+  });
+}
+
+Access AccessTracker::RecordStore(const Chain& chain, uint32_t start, uint32_t end,
+                                  absl::FunctionRef<bool(size_t)> has) {
+  if (log_ != nullptr) log_->AddStore(chain, start, end, has);
   const PositionPages pages(chain);
   const absl::Span<const uint64_t> hashes = chain.position_hashes();
-  std::vector<CurveChunk> chunks = DenseChunks(hashes.first(blocks.end()), pages);
-  const size_t end = chain.Index(blocks.end(), 0);
-  for (size_t index = chain.Index(blocks.start(), 0); index < end; ++index) {
-    if (blocks.Has(chain.At(index).position, chain.GroupAt(index))) {
-      AddIfSparse(chain, index, chunks);
-    }
+  std::vector<CurveChunk> chunks = DenseChunks(hashes.first(end), pages);
+  for (size_t index = chain.Index(start, 0); index < chain.Index(end, 0); ++index) {
+    if (has(index)) AddIfSparse(chain, index, chunks);
   }
   Access use;
   Access for_curves;

@@ -6,8 +6,11 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <memory>
+#include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "common/mutex.h"
 #include "server/cache/model/chain.h"
 #include "server/cache/model/engine_blocks.h"
@@ -17,6 +20,8 @@
 #include "server/tiers/tier.h"
 
 namespace kvloft {
+
+class AccessLog;
 
 class AccessTracker {
  public:
@@ -28,12 +33,18 @@ class AccessTracker {
 
   AccessTracker(Policy policy, size_t levels);
 
+  // Adds each later lookup and store to `log`. Call it before other threads use the tracker.
+  void LogTo(std::shared_ptr<AccessLog> log) { log_ = std::move(log); }
+
   // A level's curve starts over if its capacity has changed by more than a little.
   void SetCapacity(size_t level, uint64_t capacity_bytes);
 
   // Only for the first lookup of a request. The result is passed to the tiers with Touch.
   Request RecordLookup(const Chain& chain, uint32_t start, const Hit& hit);
   Access RecordStore(const Chain& chain, const EngineBlocks& blocks);
+  // `has` tells whether the store brings the chunk that has this index in the chain.
+  Access RecordStore(const Chain& chain, uint32_t start, uint32_t end,
+                     absl::FunctionRef<bool(size_t)> has);
   void RecordFate(const Chain& chain, uint32_t begin, uint32_t end, Fate fate);
   // Every copy of the chunk was damaged. Only a chunk of the first group is remembered.
   void RecordDamaged(const ChunkInfo& chunk);
@@ -48,6 +59,7 @@ class AccessTracker {
   Access ForCurves(const Access& use) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Policy policy_;
+  std::shared_ptr<AccessLog> log_;  // It may be null.
   mutable Mutex mutex_;
   uint64_t largest_tier_pages_ ABSL_GUARDED_BY(mutex_) = 0;  // So far.
   // One for each tenant, so that one tenant's flood neither ages another's chunks nor pushes out

@@ -83,6 +83,11 @@ void TierAdmission::RecordPeerRead(uint64_t size_bytes) {
   admission_.RecordReadElsewhere(size_bytes);
 }
 
+void TierAdmission::SetAllowance(double allowance_bytes) {
+  MutexLock lock(mutex_);
+  admission_.SetAllowance(allowance_bytes, clock_.Now());
+}
+
 AdmissionState TierAdmission::State() const {
   MutexLock lock(mutex_);
   return admission_.State(clock_.Now());

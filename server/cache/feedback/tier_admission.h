@@ -33,6 +33,8 @@ class TierAdmission {
   void Tick();
 
   AdmissionState State() const;
+  // Sets what is left of the write budget.
+  void SetAllowance(double allowance_bytes);
 
  private:
   const Tier& tier_;

@@ -73,6 +73,15 @@ absl::Status Check(const NamespaceSpec& spec) {
 
 Namespace::Namespace(NamespaceSpec spec)
     : spec_(std::move(spec)), id_(IdOf(spec_)), unstamped_{TagOf(spec_.tenant), TagOf(spec_.name)} {
+  DeriveSpaceIds();
+}
+
+Namespace::Namespace(NamespaceSpec spec, NamespaceId id, const Origin& origin)
+    : spec_(std::move(spec)), id_(id), unstamped_{origin.tenant, origin.name} {
+  DeriveSpaceIds();
+}
+
+void Namespace::DeriveSpaceIds() {
   for (size_t group = 0; group < spec_.groups.size(); ++group) {
     spaces_.push_back(SpaceId::Digest(absl::StrCat(id_.view(), group)));
   }

@@ -41,6 +41,8 @@ struct RequestCounters {
 class Namespace {
  public:
   explicit Namespace(NamespaceSpec spec);
+  // For a namespace of which only the id, the geometry and the tags in `origin` are known.
+  Namespace(NamespaceSpec spec, NamespaceId id, const Origin& origin);
 
   const NamespaceSpec& spec() const { return spec_; }
   NamespaceId id() const { return id_; }
@@ -63,6 +65,8 @@ class Namespace {
   }
 
  private:
+  void DeriveSpaceIds();
+
   const NamespaceSpec spec_;
   const NamespaceId id_;
   const Origin unstamped_;

@@ -10,6 +10,7 @@
 #include "common/file_io.h"
 #include "common/log.h"
 #include "common/status.h"
+#include "server/arena/format/access_log_name.h"
 #include "server/arena/format/purge_file.h"
 
 namespace kvloft {
@@ -154,7 +155,8 @@ void Pool::Seal(const Pin& pin, uint64_t checksum) {
 
 std::vector<std::string> Pool::files() const {
   return {files_.data_path, files_.table_path, absl::StrCat(files_.folder, "/", kPurgeFileName),
-          absl::StrCat(files_.folder, "/", kPlacesFileName)};
+          absl::StrCat(files_.folder, "/", kPlacesFileName),
+          absl::StrCat(files_.folder, "/", kAccessLogName)};
 }
 
 PlaceReport Pool::Place() const {
