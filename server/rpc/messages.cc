@@ -37,6 +37,12 @@ absl::StatusOr<StoreStage> ReadStage(v1::StoreRequest::Stage stage) {
   return InvalidArgument("stage is ", static_cast<int>(stage), "; set WHOLE, OPENING or PART");
 }
 
+// An ending of a later release only informs eviction, so it is ignored and not refused.
+Ending ReadEnding(v1::Ending ending) {
+  static_assert(static_cast<int>(Ending::kAbort) == v1::ENDING_ABORT);
+  return v1::Ending_IsValid(ending) ? static_cast<Ending>(ending) : Ending::kUnknown;
+}
+
 absl::StatusOr<PrefillCost> ReadPrefill(const v1::PrefillCost& prefill) {
   const auto is_time = [](double seconds) { return seconds >= 0 && std::isfinite(seconds); };
   if (!is_time(prefill.seconds_per_token()) || !is_time(prefill.seconds_per_token_pair())) {
@@ -108,7 +114,9 @@ absl::StatusOr<LookupParams> ReadLookup(const v1::LookupRequest& request) {
                       .request_id = request.request_id(),
                       .lease_time = absl::Milliseconds(request.lease_ms()),
                       .counts_misses = !request.ignore_misses(),
-                      .last_chunk_tokens = request.last_chunk_tokens()};
+                      .last_chunk_tokens = request.last_chunk_tokens(),
+                      .session = request.session(),
+                      .ending = ReadEnding(request.ending())};
   if (request.readers() > 0 || !request.attachment().empty()) {
     KVLOFT_ASSIGN_OR_RETURN(params.attachment, ReadAttachmentId(request.attachment()));
   }

@@ -361,6 +361,34 @@ TEST(EngineCache, TheCurveCountsTheEnginesCacheAndItsHits) {
   const std::vector<CurvePoint> curve = node.TierAt(0).curve;
   EXPECT_LT(curve.at(0).hit_rate, 0.8);
   EXPECT_DOUBLE_EQ(curve.at(1).hit_rate, 0.9);
+  node.Restart();
+  EXPECT_DOUBLE_EQ(node.TierAt(0).curve.at(1).hit_rate, 0.9);
+}
+
+TEST(EngineCache, ThePromptsThatAreWorthMostAreThoseWhoseEndingHasMeantAReturn) {
+  Node node(4);
+  const auto end = [](Rank& engine, Node& at, int conversation, Ending ending) {
+    engine.Lookup(Prompt(conversation, 2));
+    LookupParams params = engine.LookupOf(Prompt(conversation, 2), 2);
+    params.readers = 0;
+    params.ending = ending;
+    ASSERT_OK(at.cache->Lookup(params));
+  };
+  {
+    CachingEngine engine(node);
+    engine.Store(Prompt(-1, 1));
+    for (int round = 0; round < 200; ++round) {
+      // Which of the two comes first must not tell them apart.
+      end(engine, node, 2 * round + round % 2, round % 2 == 0 ? Ending::kToolCall : Ending::kStop);
+      end(engine, node, 2 * round + 1 - round % 2,
+          round % 2 == 0 ? Ending::kStop : Ending::kToolCall);
+      if (round >= 4) engine.Lookup(Prompt(2 * (round - 4), 3));
+    }
+  }
+  node.Restart();
+  const std::vector<float> worth =
+      CachingEngine(node).Worth({Prompt(396, 2)[1], Prompt(397, 2)[1]});
+  EXPECT_GT(worth.at(0), 5 * worth.at(1));
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "server/cache/access_log/access_log.h"
+
 namespace kvloft {
 namespace {
 
@@ -62,7 +64,8 @@ void AccessTracker::SetEngineCapacity(uint64_t capacity_bytes) {
 }
 
 AccessTracker::Request AccessTracker::RecordLookup(const Chain& chain, uint32_t start,
-                                                   const Hit& hit) {
+                                                   const Hit& hit, uint64_t session) {
+  if (log_ != nullptr) log_->AddLookup(chain, start, hit, session, engine_pages_ * kPageBytes);
   const PositionPages pages(chain);
   const absl::Span<const uint64_t> hashes = chain.position_hashes();
   std::vector<CurveChunk> chunks = DenseChunks(hashes, pages);
@@ -74,7 +77,7 @@ AccessTracker::Request AccessTracker::RecordLookup(const Chain& chain, uint32_t 
   {
     MutexLock lock(mutex_);
     ReusePredictor& predictor = PredictorOf(chain);
-    request.use = predictor.Begin(hashes);
+    request.use = predictor.Begin(hashes, session);
     request.use.tenant = chain.space().tenant_tag();
     for_curves = ForCurves(request.use);
     request.fates.reserve(hashes.size() - hit.partial_end);
@@ -99,15 +102,29 @@ AccessTracker::Request AccessTracker::RecordLookup(const Chain& chain, uint32_t 
   return request;
 }
 
+Access AccessTracker::RecordEnding(const Chain& chain, Ending ending) {
+  if (log_ != nullptr) log_->AddEnding(chain, static_cast<uint8_t>(ending));
+  const absl::Span<const uint64_t> hashes = chain.position_hashes();
+  MutexLock lock(mutex_);
+  Access use = PredictorOf(chain).RecordEnding(hashes, ending);
+  use.tenant = chain.space().tenant_tag();
+  return use;
+}
+
 Access AccessTracker::RecordStore(const Chain& chain, const EngineBlocks& blocks) {
+  return RecordStore(chain, blocks.start(), blocks.end(), [&](size_t index) {
+    return blocks.Has(chain.At(index).position, chain.GroupAt(index));
+  });
+}
+
+Access AccessTracker::RecordStore(const Chain& chain, uint32_t start, uint32_t end,
+                                  absl::FunctionRef<bool(size_t)> has) {
+  if (log_ != nullptr) log_->AddStore(chain, start, end, has);
   const PositionPages pages(chain);
   const absl::Span<const uint64_t> hashes = chain.position_hashes();
-  std::vector<CurveChunk> chunks = DenseChunks(hashes.first(blocks.end()), pages);
-  const size_t end = chain.Index(blocks.end(), 0);
-  for (size_t index = chain.Index(blocks.start(), 0); index < end; ++index) {
-    if (blocks.Has(chain.At(index).position, chain.GroupAt(index))) {
-      AddIfSparse(chain, index, chunks);
-    }
+  std::vector<CurveChunk> chunks = DenseChunks(hashes.first(end), pages);
+  for (size_t index = chain.Index(start, 0); index < chain.Index(end, 0); ++index) {
+    if (has(index)) AddIfSparse(chain, index, chunks);
   }
   Access use;
   Access for_curves;

@@ -14,6 +14,7 @@
 #include "absl/time/time.h"
 #include "common/id.h"
 #include "server/core/origin.h"
+#include "server/policy/ending.h"
 #include "server/policy/prefill_cost.h"
 
 namespace kvloft {
@@ -60,6 +61,8 @@ struct LookupParams {
   std::string tenant;
   bool counts_misses = true;
   uint32_t last_chunk_tokens = 0;  // Zero for a whole chunk.
+  uint64_t session = 0;
+  Ending ending = Ending::kUnknown;
 };
 
 // How many positions of a hit were found in each kind of tier.

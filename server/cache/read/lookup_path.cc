@@ -151,7 +151,10 @@ void LookupPath::RecordAccess(Lookup& lookup) {
   // A request whose engine held all of it has counted nothing, and may need more by now.
   const bool repeated = earlier.seen && (counted > 0 || limit == start || !counts);
   const bool first = !prefetch && !repeated;
-  const Access use = first ? RecordFirstLookup(lookup) : feedback_.accesses.Recall(chain);
+  const Ending ending = lookup.params.ending;
+  const Access use = first                        ? RecordFirstLookup(lookup)
+                     : ending != Ending::kUnknown ? feedback_.accesses.RecordEnding(chain, ending)
+                                                  : feedback_.accesses.Recall(chain);
   tiers_.Touch(chain.ids().first(chain.Index(hit.end, 0)), use, Segment::kProbation);
   for (TierAdmission& admission : feedback_.admissions) {
     admission.RecordLookup(chain, start, hit, first);
@@ -169,7 +172,7 @@ Access LookupPath::RecordFirstLookup(const Lookup& lookup) {
   const Chain& chain = *lookup.chain;
   const Hit& hit = *lookup.hit;
   const AccessTracker::Request request =
-      feedback_.accesses.RecordLookup(chain, lookup.params.start, hit);
+      feedback_.accesses.RecordLookup(chain, lookup.params.start, hit, lookup.params.session);
   if (lookup.params.counts_misses) feedback_.accounting.CountMisses(chain, hit, request.fates);
   feedback_.read_costs.RecordTooSlow(chain, hit);
   feedback_.engine_caches.RecordLookup(
