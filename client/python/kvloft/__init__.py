@@ -18,6 +18,7 @@ from kvloft._lookup import Hit, Lease, Lookup
 from kvloft._memory import HostBuffer, Memory
 from kvloft._namespace import Group
 from kvloft._prefill import PrefillCost
+from kvloft._ranking import Ranking
 from kvloft._tensors import DevicePointer, SharedMemory
 from kvloft._transfer import Transfer
 from kvloft._version import VERSION
@@ -45,6 +46,7 @@ __all__ = [
     "PermissionDenied",
     "Piece",
     "PrefillCost",
+    "Ranking",
     "ResourceExhausted",
     "SharedMemory",
     "Transfer",

@@ -9,6 +9,7 @@ from typing import Any
 from kvloft._errors import InvalidArgument
 
 UINT32_MAX = 2**32 - 1
+UINT64_MAX = 2**64 - 1
 _MAX_TIMEOUT_S = 365 * 24 * 3600.0
 
 

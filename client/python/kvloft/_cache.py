@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from kvloft import _arguments, _inline
 from kvloft._attachment import Attachment
@@ -12,10 +13,11 @@ from kvloft._connection import Connection
 from kvloft._errors import InvalidArgument
 from kvloft._keys import chain_keys, pack_keys
 from kvloft._layout import Layout
-from kvloft._lookup import Hit, Lease, Lookup, load_request
+from kvloft._lookup import Ending, Hit, Lease, Lookup, load_request
 from kvloft._memory import Blocks, HostBuffer, Memory, check_memory
 from kvloft._namespace import Group, Namespace
 from kvloft._prefill import PrefillCost, prefill_message
+from kvloft._ranking import MAX_RANKED_KEYS, Ranking
 from kvloft._route import CopyPath
 from kvloft._transfer import Event, Transfer, event_query
 from kvloft._watch import ChunkEvent, Watch, read_events
@@ -91,13 +93,59 @@ class Cache:
         slices: int = 1,
         store_id: bytes | str = b"",
         keep_seconds: float = 0,
+        engine_cache: int = 0,
     ) -> Transfer:
         """Copies chunk `start + i` out of `slots[i]`, once `event` has fired.
 
         With several ranks, each sends its slice under the same `store_id`, unique to this store.
         The whole chain counts as used, so a store of no slots keeps a prefix warm.
         `keep_seconds` asks that it is not evicted for so long, within the daemon's bounds.
+
+        With the id of a reported `engine_cache`, the engine keeps these blocks, and will `offer`
+        them before it evicts them. A pool that is short of room then need not keep its copies.
         """
+        request = self._store_request(keys, buffer, slots, start, slices, store_id)
+        request.keep_seconds = _whole_seconds(keep_seconds)
+        request.engine_cache = _uint64("engine_cache", engine_cache)
+        return Transfer(buffer, request if request.keys else None, event_query(event))
+
+    def offer(
+        self,
+        keys: Iterable[bytes],
+        buffer: Memory,
+        slots: Blocks,
+        origins: Iterable[bytes],
+        start: int = 0,
+        *,
+        event: Event | int | None = None,
+        slices: int = 1,
+        store_id: bytes | str = b"",
+    ) -> Transfer:
+        """Like `store`, for chunks that the engine's own cache is about to evict.
+
+        `origins[i]` is what `Transfer.origins` had for chunk `start + i`. An offer is no use of the
+        chain, and brings back nothing that was purged or has expired. The pool may decline it.
+        """
+        request = self._store_request(keys, buffer, slots, start, slices, store_id)
+        for origin in _arguments.items("origins", origins):
+            request.origins.append(bytes(_arguments.byte_view("an origin", origin)))
+        chunks = len(request.groups[0].ids) // buffer._route.layouts[0].blocks_per_chunk
+        if len(request.origins) != chunks:
+            raise InvalidArgument(
+                f"an offer of {chunks} chunks needs as many origins, not {len(request.origins)}; "
+                "offer only chunks whose store gave origins"
+            )
+        return Transfer(buffer, request if chunks else None, event_query(event))
+
+    def _store_request(
+        self,
+        keys: Iterable[bytes],
+        buffer: Memory,
+        slots: Blocks,
+        start: int,
+        slices: int,
+        store_id: bytes | str,
+    ) -> pb.StoreRequest:
         check_memory(buffer, self._connection, self._namespace)
         packed, key_count = pack_keys(keys)
         groups, chunks = buffer._block_ids(slots, distinct=False)
@@ -109,11 +157,28 @@ class Cache:
             groups=groups,
             slices=_arguments.integer("slices", slices, low=1),
             store_id=bytes(_arguments.byte_view("store_id", store_id)),
-            keep_seconds=_whole_seconds(keep_seconds),
         )
         if slices > 1 and not store_id:
             raise InvalidArgument("a store of several slices needs a store_id")
-        return Transfer(buffer, request if key_count else None, event_query(event))
+        return request
+
+    def report_engine_cache(
+        self, engine_cache: int, capacity_bytes: int, keys: Iterable[bytes] = ()
+    ) -> Ranking:
+        """Announces the engine's own prefix cache, and asks what the chunks of `keys` are worth.
+
+        `engine_cache` is a random 64-bit id. Another one starts an empty cache, and 0 ends it. It
+        lasts as long as the client and the daemon do. An older daemon's answer is an `Error`.
+        """
+        packed, key_count = pack_keys(keys)
+        if key_count > MAX_RANKED_KEYS:
+            raise InvalidArgument(f"a report takes at most {MAX_RANKED_KEYS} keys, not {key_count}")
+        request = pb.ReportEngineCacheRequest(
+            engine_cache=_uint64("engine_cache", engine_cache),
+            capacity_bytes=_uint64("capacity_bytes", capacity_bytes),
+            keys=packed,
+        )
+        return Ranking(self._connection, self._namespace, request)
 
     def lookup(
         self,
@@ -127,6 +192,7 @@ class Cache:
         prefill: PrefillCost | None = None,
         counts_misses: bool = True,
         last_chunk_tokens: int = 0,
+        session: str = "",
     ) -> Hit:
         """Finds and leases the longest hit that ends after `start` and at `limit` at the latest.
 
@@ -137,6 +203,9 @@ class Cache:
         Turn `counts_misses` off for tokens that something else supplies on a miss, or that were
         counted already. The daemon then counts only those that a load asks for. Such a lookup may
         say with `last_chunk_tokens` that its last chunk is only partly filled.
+
+        `session` is an id that the turns of one conversation share. It informs the order of
+        eviction, and the daemon gets only its hash.
         """
         return self.lookup_async(
             keys,
@@ -148,6 +217,7 @@ class Cache:
             prefill=prefill,
             counts_misses=counts_misses,
             last_chunk_tokens=last_chunk_tokens,
+            session=session,
         ).wait()
 
     def lookup_async(
@@ -162,9 +232,10 @@ class Cache:
         prefill: PrefillCost | None = None,
         counts_misses: bool = True,
         last_chunk_tokens: int = 0,
+        session: str = "",
     ) -> Lookup:
         """`lookup` without waiting."""
-        request = _lookup_request(keys, start, limit, prefill)
+        request = _lookup_request(keys, start, limit, prefill, session)
         request.readers = _arguments.integer("readers", readers, low=1)
         request.request_id = _arguments.text("request_id", request_id)
         if _arguments.seconds("lease_seconds", lease_seconds) > 600:
@@ -181,9 +252,18 @@ class Cache:
         *,
         limit: int | None = None,
         prefill: PrefillCost | None = None,
+        session: str = "",
+        ending: Ending | None = None,
     ) -> Lookup:
-        """Starts moving a hit into the pool, without a lease. Nobody need wait for the result."""
-        request = _lookup_request(keys, start, limit, prefill)
+        """Starts moving a hit into the pool, without a lease. Nobody need wait for the result.
+
+        After a request, `ending` tells the eviction policy how its answer ended. With `start` at
+        the end of the chain, nothing is moved.
+        """
+        request = _lookup_request(keys, start, limit, prefill, session)
+        if ending is not None:
+            _arguments.choice("ending", ending, get_args(Ending))
+            request.ending = getattr(pb, f"ENDING_{ending.upper()}")
         return Lookup(self._connection, self._namespace, request)
 
     def load(
@@ -300,8 +380,21 @@ def _whole_seconds(keep_seconds: float) -> int:
     return math.ceil(_arguments.number("keep_seconds", keep_seconds))
 
 
+def _uint64(name: str, value: int) -> int:
+    return _arguments.integer(name, value, high=_arguments.UINT64_MAX)
+
+
+def _session_hash(session: str) -> int:
+    if not isinstance(session, str):
+        raise InvalidArgument(f"session must be a string, not {session!r}")
+    if not session:
+        return 0
+    digest = hashlib.sha256(session.encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest[:8], "little")
+
+
 def _lookup_request(
-    keys: Iterable[bytes], start: int, limit: int | None, prefill: PrefillCost | None
+    keys: Iterable[bytes], start: int, limit: int | None, prefill: PrefillCost | None, session: str
 ) -> pb.LookupRequest:
     packed, key_count = pack_keys(keys)
     return pb.LookupRequest(
@@ -309,4 +402,5 @@ def _lookup_request(
         start=_check_start(start, 0, key_count, "chunks"),
         limit=key_count if limit is None else min(_arguments.integer("limit", limit), key_count),
         prefill=prefill_message(prefill),
+        session=_session_hash(session),
     )

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from kvloft import _arguments
 from kvloft._attachment import CLEANUP_TIMEOUT_S, Attachment
@@ -19,6 +19,9 @@ from kvloft._namespace import Namespace
 from kvloft._pending import Pending
 from kvloft._transfer import Event, Transfer, event_query
 from kvloft.v1 import kvloft_pb2 as pb
+
+Ending = Literal["stop", "tool_call", "length", "abort"]
+"""How the answer to a request ended."""
 
 
 @dataclass(frozen=True)
@@ -167,7 +170,7 @@ class Lookup(Pending[Hit]):
         super().__init__(connection, connection.timeout_s)
         self._namespace = namespace
         self._request = request
-        if request.limit <= request.start:
+        if request.limit <= request.start and not request.ending:
             self._end(Hit(connection, None, namespace, Lease(b"", request.start, request.start)))
             if request.readers and not request.ignore_misses:
                 _EmptyLookup(connection, namespace, request)
@@ -219,6 +222,9 @@ class _EmptyLookup(Lookup):
         # The request's id is left out. If this call arrived late, the id would end the lease of a
         # later lookup.
         self._request = pb.LookupRequest(
-            keys=request.keys[: request.start * KEY_BYTES], start=request.start, readers=1
+            keys=request.keys[: request.start * KEY_BYTES],
+            start=request.start,
+            readers=1,
+            session=request.session,
         )
         self._start()

@@ -63,6 +63,11 @@ class Transfer(Pending[int]):
             request.progress_timeout_ms = min(timeout_ms, _arguments.UINT32_MAX)
         self.reason = ""
         """Why the count falls short, or empty."""
+        self.origins: list[bytes] = []
+        """After a store that named an engine cache: what to pass with the offer of each chunk.
+
+        It is empty if the daemon took the store as an ordinary one.
+        """
         self._request: Any = request
         self._route = memory._route
         # This reference stops garbage collection from unregistering the memory.
@@ -247,6 +252,8 @@ class Transfer(Pending[int]):
             self.reason = response.reason
             if self._is_load and not self._ending:
                 self._arrived = max(self._arrived, response.count)
+            elif not self._ending:
+                self.origins = list(response.origins)
         if response.reason == "copy_failed":
             self._route.drop_direct_registration(attachment)
             if self._resend_staged():
