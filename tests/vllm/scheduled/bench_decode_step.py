@@ -27,7 +27,13 @@ import kvloft
 
 REQUESTS = 256
 STEPS = 256
-CASES = [("grouped", False), ("state", False), ("grouped", True), ("state", True)]
+# A model, whether generated tokens are stored, and whether each new block evicts a held chunk.
+CASES = [
+    (model, *case)
+    for case in ((False, False), (False, True), (True, False))
+    for model in ("grouped", "state")
+]
+EARLIER_PROMPT_TOKENS = 2000
 
 
 class HookTimer:
@@ -59,8 +65,20 @@ class HookTimer:
         return times
 
 
-def measure(model, store_generated, folder):
-    with Daemon(memory="1GiB") as daemon, kvloft.connect(daemon.address) as client:
+def fill(engine):
+    """Serves prompts until vLLM's cache has no unused block."""
+    while sum(block.block_hash is None for block in engine.pool.blocks) > 1000:
+        prompts = (new_prompt(EARLIER_PROMPT_TOKENS) for _ in range(8))
+        turns = [engine.add(prompt, max_tokens=1) for prompt in prompts]
+        engine.finish(*turns)
+        engine.settle()
+
+
+def measure(model, store_generated, evicts, folder):
+    with (
+        Daemon(memory="256MiB" if evicts else "1GiB") as daemon,
+        kvloft.connect(daemon.address) as client,
+    ):
         engine = ScheduledEngine(
             MODELS[model],
             folder,
@@ -79,6 +97,8 @@ def measure(model, store_generated, folder):
             num_gpu_blocks_override=REQUESTS * 90,
         )
         engine.computes = False
+        if evicts:
+            fill(engine)
         # Of every length, so that they do not all fill a chunk in the same step.
         turns = [engine.add(new_prompt(300 + extra), max_tokens=800) for extra in range(REQUESTS)]
         engine.step_until(lambda: all(turn.request.num_output_tokens > 8 for turn in turns))
@@ -86,12 +106,13 @@ def measure(model, store_generated, folder):
             lambda: store_generated or not engine.scheduler.connector.has_pending_push_work()
         )
         timers = HookTimer(engine.scheduler.connector), HookTimer(engine.ranks[0].connector)
-        samples = []
+        samples, offered_bytes = [], client.status()["tiers"][0]["offered_bytes"]
         for _ in range(STEPS):
             engine.step()
             assert len(engine.scheduler.running) == REQUESTS
             samples.append([timer.take_us() for timer in timers])
         assert client.status()["tiers"][0]["chunks"] >= REQUESTS, "the connector was idle"
+        assert not evicts or client.status()["tiers"][0]["offered_bytes"] > offered_bytes
         engine.close()
     return zip(*samples, strict=True)
 
@@ -104,11 +125,12 @@ def summary(samples):
 def main():
     print(f"vLLM {simulated_platform.vllm.__version__}; median elapsed / mean CPU time, in µs\n")
     print("| Model | Stores | Scheduler | Worker |\n|---|---|---|---|")
-    for model, store_generated in CASES:
+    for model, store_generated, evicts in CASES:
         if model in SUPPORTED:
             with tempfile.TemporaryDirectory() as folder:
-                scheduler, worker = measure(model, store_generated, Path(folder))
+                scheduler, worker = measure(model, store_generated, evicts, Path(folder))
             stores = "generated tokens too" if store_generated else "prompts"
+            stores += ", and offers" if evicts else ""
             print(f"| {model} | {stores} | {summary(scheduler)} | {summary(worker)} |", flush=True)
 
 

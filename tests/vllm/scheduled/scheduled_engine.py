@@ -147,6 +147,10 @@ class SimulatedExecutor(Executor):
     def check_health(self):
         pass
 
+    def shutdown(self):
+        for rank in self.engine.ranks:
+            rank.shutdown()
+
 
 class ScheduledEngine:
     """`options` are vLLM's engine arguments, and `prepare_rank` may change a rank before its
@@ -225,6 +229,12 @@ class ScheduledEngine:
         self.ranks, self._core = [], None
 
     # What a user does.
+
+    def shut_down(self):
+        """In vLLM's own order. To the connector, `close` is more like a crash."""
+        with mock.patch.object(core, "cleanup_dist_env_and_memory"):
+            self._core.shutdown()
+        self.ranks, self._core = [], None
 
     def add(self, prompt, max_tokens=3, salt=None, lora=None, images=(), transfer=None, **sampling):
         """`images` are the fields of an `Image`, and `transfer` is kv_transfer_params."""

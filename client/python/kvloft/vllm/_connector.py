@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,9 +14,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from kvloft._live_weights import nearest_caller
 from kvloft.vllm import _geometry, _layout, _versions
 from kvloft.vllm._draft_windows import retain_whole_windows
 from kvloft.vllm._engine import Engine, calling_scheduler
+from kvloft.vllm._engine_core import SAVE_METHOD, calling_core
 from kvloft.vllm._events import KvEventPublisher, events_enabled
 from kvloft.vllm._fingerprint import fingerprint
 from kvloft.vllm._groups import Need, engine_groups
@@ -25,7 +28,7 @@ from kvloft.vllm._scheduler import SchedulerSide
 from kvloft.vllm._settings import parse_settings
 from kvloft.vllm._support import ACROSS_NODES, check_engine, logger, unsupported
 from kvloft.vllm._traits import ConnectorTraits, called_by_multi_connector
-from kvloft.vllm._weight_watch import WeightWatch
+from kvloft.vllm._weight_watch import WeightWatch, is_worker
 from kvloft.vllm._worker import WorkerSide
 
 # vLLM's names for where a hit came from. Like its own tiers, shared storage counts as a disk.
@@ -93,7 +96,9 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
         if config.device_config.device_type != "cpu":
             logger.warning("kvloft: the GPU path is experimental")
         block_count = self._kv_cache_config.num_blocks
-        self._memory = _layout.describe(config, self._groups, kv_caches, block_count, cross_layer)
+        memory = _layout.describe(config, self._groups, kv_caches, block_count, cross_layer)
+        vllm_worker = nearest_caller(is_worker)
+        self._memory = dataclasses.replace(memory, can_save=vllm_worker is not None)
         self._worker = WorkerSide(
             self._settings,
             self._memory,
@@ -101,6 +106,8 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
             WeightWatch(config),
             ChunkComparer(config, self._groups, kv_caches, block_count),
         )
+        if vllm_worker is not None:
+            setattr(vllm_worker, SAVE_METHOD, self._worker.save)
 
     def get_handshake_metadata(self) -> RankMemory | None:
         if called_by_multi_connector() and not _versions.KEEPS_HANDSHAKES_APART:
@@ -141,6 +148,7 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
 
     def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
         self._vllm_scheduler = calling_scheduler()
+        self._core = calling_core()
         retain_whole_windows(self._vllm_config, self._vllm_scheduler.kv_cache_manager)
 
     def set_xfer_handshake_metadata(self, metadata: dict[Any, Any]) -> None:
@@ -167,7 +175,10 @@ class KvloftConnector(ConnectorTraits, KVConnectorBase_V1, SupportsHMA):
         engine, publisher = Engine(self._vllm_scheduler, self), None
         if events_enabled(config):
             publisher = KvEventPublisher(config, self._kv_cache_config, engine.pool)
-        self._scheduler = SchedulerSide(config, settings, self._groups, set_up, engine, publisher)
+        core = self._core if all(memory.can_save for memory in ranks) else None
+        self._scheduler = SchedulerSide(
+            config, settings, self._groups, set_up, engine, core, publisher
+        )
         if self._was_reset:
             self._scheduler.reset()
 

@@ -58,6 +58,8 @@ class Engine:
         self.caches_prefixes: bool = self._manager.enable_caching
         self.max_running: int = scheduler.max_num_running_reqs
         self.max_tokens: int = scheduler.max_model_len
+        self.max_step_tokens: int = scheduler.max_num_scheduled_tokens
+        self.tokenizer = getattr(scheduler.structured_output_manager, "tokenizer", None)
         self.has_other_connectors = scheduler.connector is not connector
         self.defers_frees: bool = _versions.DEFERS_FREES_FULLY and scheduler.defer_block_free
         """Whether steps overlap, and a block is freed only after the steps that use it."""

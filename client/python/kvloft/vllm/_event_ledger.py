@@ -1,8 +1,8 @@
 """Tracks which of this engine's chunks the daemon holds, and which have been published to routers.
 
 Routers count references, so each published store is followed by exactly one removal. They drop a
-store whose parent they do not know, so a chunk is published only after its parent. Only one thread
-may call it.
+store whose parent they do not know, so a chunk is published only after its parent, unless vLLM
+has published that on the GPU. Only one thread may call it.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,7 @@ class Ledger:
         self._unlocated: OrderedDict[bytes, None] = OrderedDict()
         self.sparse_groups: frozenset[int] = frozenset()
         """The groups with a window, in which a chunk is useful without its parent."""
+        self.is_on_gpu: Callable[[bytes], bool] = lambda key: False
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._chunks
@@ -86,6 +87,12 @@ class Ledger:
                 self._set_held(
                     chunk, chunk.held | copy if event.kind == "stored" else chunk.held - copy
                 )
+
+    def check_parents(self, keys: Iterable[bytes]) -> None:
+        """Call it when these chunks may have come onto the GPU."""
+        for key in keys if self._waiting_for else ():
+            if key in self._waiting_for and self.is_on_gpu(key):
+                self._changed.update(dict.fromkeys(self._waiting_for.pop(key)))
 
     def take_unlocated(self, limit: int) -> list[bytes]:
         """Returns keys to locate, since the daemon may have stored them before it was watched."""
@@ -132,7 +139,7 @@ class Ledger:
         return [self._format.removed(chunk.description, *place) for place in sorted(places)]
 
     def _can_publish(self, chunk: _Chunk, group: int) -> bool:
-        if chunk.parent is None or group in self.sparse_groups:
+        if chunk.parent is None or group in self.sparse_groups or self.is_on_gpu(chunk.parent):
             return True
         parent = self._chunks.get(chunk.parent)
         return (

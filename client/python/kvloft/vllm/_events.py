@@ -42,6 +42,7 @@ class KvEventPublisher:
     def __init__(self, vllm_config: Any, kv_cache_config: Any, block_pool: Any) -> None:
         self._format = EventFormat(vllm_config, kv_cache_config)
         self._requests: deque[tuple[Any, Sequence[bytes]]] = deque(maxlen=_MAX_WAITING_REQUESTS)
+        self._finished: deque[Sequence[bytes]] = deque(maxlen=_MAX_WAITING_REQUESTS)
         self._events: deque[Any] = deque()
         self._cache: kvloft.Cache | None = None
         self._linger_until = 0.0
@@ -60,6 +61,14 @@ class KvEventPublisher:
     def watch(self, cache: kvloft.Cache) -> None:
         """Watches this namespace from now on, and publishes removals for the previous one."""
         self._cache = cache
+
+    def know_gpu(self, is_on_gpu: Callable[[bytes], bool]) -> None:
+        """The GPU may have chunks that the daemon lacks. Call it before `watch`."""
+        self._ledger.is_on_gpu = is_on_gpu
+
+    def finish(self, keys: Sequence[bytes]) -> None:
+        """Takes the chain of a request that has ended, which may lead to chunks in the daemon."""
+        self._finished.append(keys)
 
     def describe(self, request: Any, keys: Sequence[bytes]) -> None:
         """Links a request's chain, which the caller may extend later, to vLLM's hashes."""
@@ -109,6 +118,8 @@ class KvEventPublisher:
             return
         if self._requests:
             self._describe(cache, *self._requests.popleft())
+        while self._finished:
+            self._ledger.check_parents(self._finished.popleft())
         if self._routers_were_cleared:
             self._routers_were_cleared = False
             self._for_every_chunk(self._ledger.republish)

@@ -43,6 +43,7 @@ class _ActiveJob:
     is_load: bool = False
     loads: list[LoadResult] = field(default_factory=list)
     differences: list[float] = field(default_factory=list)
+    origins: list[list[bytes]] = field(default_factory=list)
 
 
 @dataclass
@@ -53,6 +54,8 @@ class Ended:
     """The result of each load on the rank that received the fewest chunks."""
     differences: list[float] = field(default_factory=list)
     """For each audit, the largest difference that a rank found."""
+    origins: dict[int, list[bytes]] = field(default_factory=dict)
+    """For each job, the origins of its chunks. There are none unless every rank got them."""
 
 
 class Jobs:
@@ -61,6 +64,8 @@ class Jobs:
     ) -> None:
         """`on_reset` is called just before vLLM tries to reset its prefix cache."""
         self._on_reset = on_reset
+        self.before_emptying: Callable[[], None] = lambda: None
+        """It is called next, if the reset is going to succeed."""
         self._engine = engine
         self._pool = pool = engine.pool
         self._chunk_blocks = chunk_blocks
@@ -89,20 +94,44 @@ class Jobs:
         )
         return job_id
 
-    def store(self, keys: list[bytes], start: int, blocks: BlockIds, keep_seconds: float) -> None:
+    def store(
+        self,
+        keys: list[bytes],
+        start: int,
+        blocks: BlockIds,
+        keep_seconds: float,
+        engine_cache: int = 0,
+    ) -> int:
         job_id = self.hold(blocks)
         store_id = f"{self._engine_id} {job_id}"
         self.plan.after_pass.append(
-            StoreJob(job_id, self.weights, start, blocks, store_id, keys, keep_seconds)
+            StoreJob(
+                job_id, self.weights, start, blocks, store_id, keys, keep_seconds, engine_cache
+            )
         )
+        return job_id
+
+    def new_offer(
+        self, keys: list[bytes], start: int, blocks: BlockIds, origins: list[bytes]
+    ) -> StoreJob:
+        job_id = next(self._ids)
+        store_id = f"{self._engine_id} {job_id}"
+        return StoreJob(job_id, self.weights, start, blocks, store_id, keys, origins=origins)
+
+    def start_offer(self, job: StoreJob) -> None:
+        self._pin(job.id, job.blocks)
+        self.plan.offers.append(job)
 
     def hold(self, blocks: BlockIds) -> int:
         """Pins the blocks under a new job's id. The ranks learn of a job only from a plan."""
         job_id = next(self._ids)
+        self._pin(job_id, blocks)
+        return job_id
+
+    def _pin(self, job_id: int, blocks: BlockIds) -> None:
         held = [self._pool.blocks[block] for block in _ids(blocks)]
         self._pool.touch(held)
         self._active[job_id] = _ActiveJob(held, None, time.monotonic(), self._ranks, self._ranks)
-        return job_id
 
     def abandon(self, job_id: int) -> None:
         self._pool.free_blocks(reversed(self._active.pop(job_id).blocks))
@@ -124,6 +153,8 @@ class Jobs:
 
     def cancel(self, job_id: int) -> None:
         self.plan.cancelled.append(job_id)
+        if job := self._active.get(job_id):
+            job.began = time.monotonic()  # Its blocks are about to be freed, however old it is.
 
     def hasten_loads(self, output: Any) -> None:
         """Lets the step's loads overtake the pass in flight, unless the step prepares their blocks.
@@ -154,6 +185,8 @@ class Jobs:
             self._active[result.job_id].loads.append(result)
         for job_id, difference in report.differences:
             self._active[job_id].differences.append(difference)
+        for job_id, origins in report.origins:
+            self._active[job_id].origins.append(origins)
         for job_id in report.answered:
             job = self._active[job_id]
             job.unanswered_ranks -= 1
@@ -163,6 +196,9 @@ class Jobs:
                 ended.loads.append(result)
             if not job.unanswered_ranks and job.differences:
                 ended.differences.append(max(job.differences))
+            if not job.unanswered_ranks:
+                is_whole = len(job.origins) == self._ranks
+                ended.origins[job_id] = max(job.origins, key=len) if is_whole else []
         # Tails are freed first, so that vLLM evicts them first.
         for job_id in sorted(report.freed, reverse=True):
             job = self._active[job_id]
@@ -197,6 +233,8 @@ class Jobs:
         held = [block for job in self._active.values() for block in job.blocks]
         self._pool.free_blocks(held)
         try:
+            if self._pool.get_num_free_blocks() == len(self._pool.blocks) - 1:  # One is null.
+                self.before_emptying()
             return bool(self._reset_pool())
         finally:
             self._pool.touch(held)

@@ -105,6 +105,7 @@ class Lookups:
             # A second try has been counted once already.
             counts_misses=counts_misses and tail is None and tracked.retry_limit is None,
             last_chunk_tokens=tail.end_tokens % self._chunk_tokens if tail else 0,
+            session=tracked.session,
         )
 
     def _still_serves(self, search: _Search, start: int, limit: int, now: float) -> bool:

@@ -49,6 +49,8 @@ class RankMemory(KVConnectorHandshakeMetadata):
     heads_first: bool
     """Whether the engine keeps all layers of a head together."""
     groups: list[list[LayerShare]]
+    can_save: bool = False
+    """Whether the rank can be called between steps (`_engine_core.py`)."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,10 @@ class LoadJob(Job):
 class StoreJob(Job):
     store_id: str
     keys: list[bytes]
-    keep_seconds: float
+    keep_seconds: float = 0
+    engine_cache: int = 0
+    origins: list[bytes] | None = None
+    """With these it is an offer."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +135,8 @@ class StepPlan(KVConnectorMetadata):
     was_told_to_reset: bool = False
     """The reset was meant for connectors too."""
     cancelled: list[int] = field(default_factory=list)
+    offers: list[Job] = field(default_factory=list)
+    """They wait for nothing, since every rank has answered the stores of their blocks."""
     expects_loads: bool = False
     """The next step may have jobs `before_last_pass`, so the ranks mark where this pass begins."""
     before_last_pass: list[Job] = field(default_factory=list)
@@ -168,6 +175,9 @@ class StepReport(KVConnectorWorkerMetadata):
     """Sent in a rank's first report, and in the first of each new epoch."""
     memories: list[RankMemory] = field(default_factory=list)
     """Sent in a rank's first report, for a scheduler that has had no handshake."""
+    origins: list[tuple[int, list[bytes]]] = field(default_factory=list)
+    """The stores that came back with origins. All ranks get the same, so only the first sends them.
+    """
 
     def aggregate(self, other: KVConnectorWorkerMetadata) -> StepReport:
         assert isinstance(other, StepReport)
@@ -180,4 +190,5 @@ class StepReport(KVConnectorWorkerMetadata):
             self.refused | other.refused,
             self.weights | other.weights,
             self.memories + other.memories,
+            self.origins + other.origins,
         )

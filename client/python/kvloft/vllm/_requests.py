@@ -48,6 +48,11 @@ class TrackedRequest:
         return str(self.request.request_id)
 
     @property
+    def session(self) -> str:
+        session = getattr(self.request, "session_id", None)  # Older versions of vLLM have none.
+        return session if isinstance(session, str) else ""
+
+    @property
     def has_keys_from_the_client(self) -> bool:
         """Whether the KV may depend on an id that the API's client chose, as of a media item."""
         adapter = self.adapter.result() if self.adapter else None

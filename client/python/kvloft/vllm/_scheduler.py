@@ -1,4 +1,4 @@
-"""The scheduler's side. It runs on the scheduler's thread, and never waits for the daemon.
+"""The scheduler's side. It runs on the scheduler's thread, and no step waits for the daemon.
 
 vLLM takes a request through these calls:
 
@@ -10,10 +10,13 @@ vLLM takes a request through these calls:
 4. `plan_step`, in which the chunks that the step fills are stored (`_stores.py`).
 5. `take_report`, with what the ranks have finished (`_jobs.py`) and what weights they have.
 6. `finish`.
+
+What becomes of its chunks while vLLM's own cache has them is told in `_holds.py`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import time
 from typing import Any
 
@@ -21,9 +24,12 @@ import kvloft
 from kvloft.vllm import _versions
 from kvloft.vllm._audit import Audit
 from kvloft.vllm._chunk_blocks import ChunkBlocks
+from kvloft.vllm._endings import Endings
 from kvloft.vllm._engine import Engine
+from kvloft.vllm._engine_core import EngineCore
 from kvloft.vllm._events import KvEventPublisher
 from kvloft.vllm._groups import EngineGroup, Need
+from kvloft.vllm._holds import Holds, can_hold
 from kvloft.vllm._jobs import Jobs
 from kvloft.vllm._loads import Loads, Offer
 from kvloft.vllm._lookups import Lookups
@@ -50,6 +56,7 @@ class SchedulerSide:
         groups: list[EngineGroup],
         set_up: SetUp,
         engine: Engine,
+        core: EngineCore | None,
         publisher: KvEventPublisher | None,
     ) -> None:
         spec = self._spec = set_up.spec
@@ -77,8 +84,16 @@ class SchedulerSide:
         self._jobs = jobs = Jobs(engine, chunk_blocks, set_up, self._before_reset)
         self._lookups = Lookups(engine, set_up, settings.lookup_timeout_seconds)
         self._loads = Loads(engine, jobs, spec, self._steps_in_flight)
+        self._holds: Holds | None = None
+        if core is not None and can_hold(config, settings, groups, engine):
+            self._holds = Holds(settings, groups, set_up, engine, core, jobs, self._steps_in_flight)
+            jobs.before_emptying = self._save_holds
+            core.before_shutdown(self._save_holds)
+            if publisher is not None:
+                publisher.know_gpu(self._holds.has_on_gpu)
+        self._endings = Endings(engine.tokenizer)
         self._stores = Stores(
-            engine, self._requests, jobs, chunk_blocks, settings.store_generated_tokens
+            engine, self._requests, jobs, chunk_blocks, settings.store_generated_tokens, self._holds
         )
         on_cpu = config.device_config.device_type == "cpu"
         self._audit = Audit(
@@ -100,8 +115,14 @@ class SchedulerSide:
         self._unverified_steps = 0
         self._refused_ranks: set[int] = set()
         self._publisher = publisher
-        on_open = publisher.watch if publisher else None
-        self._client = ReconnectingClient("scheduler", settings, spec, "", on_open=on_open)
+        self._client = ReconnectingClient("scheduler", settings, spec, "", on_open=self._opened)
+
+    def _opened(self, cache: kvloft.Cache) -> None:
+        """This one runs on the client's background thread."""
+        if self._holds is not None:
+            self._holds.reports.announce(cache)
+        if self._publisher is not None:
+            self._publisher.watch(cache)
 
     def wait_for_daemon(self) -> None:
         """Waits briefly at start-up, so that the engine's first request can hit."""
@@ -118,10 +139,22 @@ class SchedulerSide:
 
     def finish(self, request: Any) -> None:
         tracked = self._requests.get(request.request_id)
-        if tracked is not None and self._cache() is not None:
+        if tracked is not None and (cache := self._cache()) is not None:
             self._stores.store_point_to_resume(tracked)
+            self._tell_ending(cache, tracked)
+        if tracked is not None and self._holds is not None:
+            self._holds.finish(tracked)
+            if self._publisher is not None:
+                self._publisher.finish(tracked.keys)
         self._loads.forget(request.request_id)
         self._bypass(request.request_id)
+
+    def _tell_ending(self, cache: kvloft.Cache, tracked: TrackedRequest) -> None:
+        keys, ending = tracked.keys, self._endings.of(tracked.request)
+        is_too_old = self._holds is not None and not self._holds.reports.is_accepted
+        if ending and keys and tracked.hints.store and not is_too_old:
+            with contextlib.suppress(kvloft.Error):
+                cache.prefetch(keys, len(keys), session=tracked.session, ending=ending)
 
     def _bypass(self, request_id: str) -> None:
         """Nothing more is looked up or stored for the request."""
@@ -131,6 +164,8 @@ class SchedulerSide:
         self._lookups.drop(request_id)
         self._stores.forget(request_id)
         self._audit.forget(request_id)
+        if self._holds is not None:
+            self._holds.forget(request_id)
 
     def _cache(self) -> kvloft.Cache | None:
         opened = self._client.get()
@@ -180,6 +215,11 @@ class SchedulerSide:
             tokens = self._loads.offer = None
         elif tokens is None and self._audit.has_just_delayed(request_id):
             self._queue_is_held = True
+        if self._holds is not None:
+            keys = self._requests[request_id].keys if request_id in self._requests else []
+            if not self._holds.admits(request, keys, local_tokens, tokens):
+                self._queue_is_held = True
+                tokens = self._loads.offer = None
         return tokens
 
     def _offer(self, tracked: TrackedRequest, local_tokens: int) -> int | None:
@@ -188,6 +228,8 @@ class SchedulerSide:
             return None
         size = self._spec.chunk_tokens
         start, limit = local_tokens // size, self._lookups.limit(tracked)
+        if self._holds is not None and not self._holds.is_ready_to_look_up(tracked, start, limit):
+            return None
         audited = self._audit.chosen_chunk(tracked.id)
         if audited is not None and not self._spec.is_plain:  # The lease must be for that boundary.
             limit = min(limit, audited)
@@ -258,7 +300,8 @@ class SchedulerSide:
         if self._spec.is_plain and len(self._engine.block_managers) == 1:
             start = locally_held_chunks(self._engine.pool, tracked.request, size, limit)
         try:
-            cache.prefetch(tracked.keys, start, limit=limit, prefill=self._prefill_cost(tracked))
+            cost = self._prefill_cost(tracked)
+            cache.prefetch(tracked.keys, start, limit=limit, prefill=cost, session=tracked.session)
         # The request's own lookup will run into the same error, and handle it.
         except kvloft.Error:
             return 0
@@ -270,6 +313,8 @@ class SchedulerSide:
         """`start_tokens` is given where other connectors load other ranges of the same prefix."""
         offer, self._loads.offer = self._loads.offer, None
         self._queue.leave(request.request_id)
+        if self._holds is not None:
+            self._holds.admitted(request.request_id)
         if external_tokens:
             assert offer is not None, "vLLM loads only what it was just offered"
             is_alone = start_tokens is None
@@ -314,6 +359,8 @@ class SchedulerSide:
         # The audit comes after the stores, because it takes free blocks, and the states to store
         # may be among them.
         self._audit.plan_step(cache, scheduled, sum(tokens for _, tokens in prefills))
+        if self._holds is not None:
+            self._holds.plan_step(cache, output.total_num_scheduled_tokens)
         self._meter.planned(computes, prefills)
         self._weights_tracker.step_planned()
         if self._loads_overtake:
@@ -360,6 +407,8 @@ class SchedulerSide:
             self._client.switch_namespace(weights.name)
             self._quarantine_kv()
         ended = self._jobs.take_report(report)
+        if ended.origins and self._holds is not None:
+            self._holds.take_stores(ended.origins)
         for result in ended.loads:
             self._loads.take_result(result)
         for difference in ended.differences:
@@ -369,7 +418,10 @@ class SchedulerSide:
 
     def _judge(self, difference: float) -> None:
         was_stopped = bool(self._audit.stop_reason)
-        self._client.report_audit(self._audit.judge(difference), self._audit.stop_reason)
+        has_passed = self._audit.judge(difference)
+        self._client.report_audit(has_passed, self._audit.stop_reason)
+        if not has_passed:  # The GPU may have loaded wrong KV, which must not come back from there.
+            self._end_holds(is_kv_valid=False)
         if self._audit.stop_reason and not was_stopped:
             logger.error(
                 "kvloft: this engine no longer uses the cache: %s. Run `kvloft purge --namespace "
@@ -381,11 +433,23 @@ class SchedulerSide:
 
     def _quarantine_kv(self) -> None:
         """Stops the engine's KV from being hit or stored, since it is wrong or of old weights."""
+        self._end_holds(is_kv_valid=False)
         self._lookups.drop_all()
         self._audit.forget_all()
         self._loads.invalidate_all()
         for request in self._engine.quarantine_kv():
             self._bypass(request.request_id)
+
+    def _save_holds(self) -> None:
+        """vLLM's own cache is about to be emptied. Only this call waits for the ranks."""
+        if self._holds is not None and self._cache() is not None:
+            self._holds.save_all()
+        self._end_holds(is_kv_valid=True)
+
+    def _end_holds(self, is_kv_valid: bool) -> None:
+        if self._holds is not None:
+            opened, holds_more = self._client.get(), not self._audit.stop_reason
+            self._holds.end(opened.cache if opened else None, is_kv_valid, holds_more)
 
     def end_step(self) -> list[Any]:
         """Returns the KV events to publish."""

@@ -23,6 +23,7 @@ class Settings:
     chunk_tokens: int | None = None
     store_generated_tokens: bool = False
     restore: Restore = "auto"
+    exclusive: bool = True
     audit: bool = True
     copy_path: CopyPath = "auto"
     extensible_kv_cache: bool | None = None
@@ -39,6 +40,7 @@ _CHECKS: Checks = {
     "chunk_tokens": lambda name, value: _arguments.integer(name, value, low=1),
     "store_generated_tokens": _arguments.switch,
     "restore": check_restore,
+    "exclusive": _arguments.switch,
     "audit": _arguments.switch,
     "copy_path": lambda name, value: _arguments.choice(name, value, get_args(CopyPath)),
     "extensible_kv_cache": _arguments.switch,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from kvloft.vllm._chunk_blocks import BlockTables, ChunkBlocks, CommittedState
 from kvloft.vllm._engine import Engine, fork_tokens
+from kvloft.vllm._holds import Holds
 from kvloft.vllm._jobs import Jobs
 from kvloft.vllm._requests import Requests, TrackedRequest
 from kvloft.vllm._tails import tail_at
@@ -15,7 +16,7 @@ from kvloft.vllm._tails import tail_at
 @dataclass
 class _Progress:
     tracked: TrackedRequest
-    stored: int = 0  # How many leading chunks have been offered to the daemon.
+    stored: int = 0  # How many leading chunks have been sent to the daemon.
     hit_chunks: int = 0  # How many leading chunks the request had when it first ran.
     due_tokens: int = 0  # There is nothing more to store until this many tokens are computed.
 
@@ -28,10 +29,12 @@ class Stores:
         jobs: Jobs,
         chunk_blocks: ChunkBlocks,
         stores_answers: bool,
+        holds: Holds | None,
     ) -> None:
         self._engine = engine
         self._requests = requests
         self._jobs = jobs
+        self._holds = holds
         self._chunk_blocks = chunk_blocks
         self._chunk_tokens = chunk_blocks.chunk_tokens
         self._stores_answers = stores_answers
@@ -72,7 +75,7 @@ class Stores:
         return has_keys and tracked.media.may_store
 
     def _store_attention(self, progress: _Progress, computed_tokens: int) -> None:
-        """Offers the chunks that are full after this step.
+        """Stores the chunks that are full after this step.
 
         The chunks of a hit are included. The daemon skips those that it holds, and marks them as
         used.
@@ -87,7 +90,11 @@ class Stores:
             blocks = self._chunk_blocks.to_store(
                 tables, chunks, prompt_chunks, progress.hit_chunks, fork_tokens(request)
             )
-            self._jobs.store(tracked.keys[:full], chunks.start, blocks, tracked.hints.keep_seconds)
+            keys = tracked.keys[:full]
+            if self._holds is not None:
+                self._holds.store(tracked, keys, chunks.start, blocks)
+            else:
+                self._jobs.store(keys, chunks.start, blocks, tracked.hints.keep_seconds)
             progress.stored = full
             if full < prompt_chunks:
                 self._unfinished[tracked.id] = computed_tokens, tables
@@ -109,6 +116,8 @@ class Stores:
             else:
                 continue
             self._jobs.store(keys, len(keys) - 1, ids, tracked.hints.keep_seconds)
+            if self._holds is not None and end >= len(tracked.keys) - 1:
+                self._holds.keep_states(tracked, list(blocks.values()))
 
     def store_point_to_resume(self, tracked: TrackedRequest) -> None:
         """Stores the latest windows and states of a request that ends in mid-prefill.

@@ -8,6 +8,7 @@ from typing import Any
 import vllm
 
 from kvloft.vllm import _versions
+from kvloft.vllm._engine_core import allow_time_to_exit
 from kvloft.vllm._gpu_memory import cache_access
 from kvloft.vllm._packing import shared_blocks_waste_memory
 from kvloft.vllm._settings import parse_settings
@@ -18,7 +19,11 @@ class ConnectorTraits:
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        return cache_access(parse_settings(kv_transfer_config.kv_connector_extra_config))
+        settings = parse_settings(kv_transfer_config.kv_connector_extra_config)
+        # No other hook is sure to run in the process that ends the engine's.
+        if settings.exclusive:
+            allow_time_to_exit()
+        return cache_access(settings)
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:

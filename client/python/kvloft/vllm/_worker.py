@@ -5,6 +5,7 @@ Runs on the model's thread, and during a step never waits for the daemon or the 
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
 import contextlib
 import time
@@ -37,6 +38,7 @@ from kvloft.vllm._weight_watch import WeightWatch
 # The scheduler may find a new daemon, or move to a new namespace, just before the rank does.
 _ATTACH_WAIT_S = 2.0
 _WARNING_INTERVAL_S = 10.0
+_RECENT_STORES = 256
 
 
 class _DeviceEvent:
@@ -96,11 +98,18 @@ class WorkerSide:
         self._report: StepReport | None = StepReport(
             weights={self._rank: self._weights}, memories=[memory]
         )
+        self._saving: list[kvloft.Transfer] = []
+        # The scheduler may call `save` before it has read the reports that have these.
+        self._recent_origins: collections.deque[tuple[int, list[bytes]]] = collections.deque(
+            maxlen=_RECENT_STORES
+        )
         self._refused = False
         self._quiet_until = 0.0
 
     def begin_step(self, plan: StepPlan) -> None:
         """Call it after vLLM has queued the step's zeroing and copies, and before its pass."""
+        while self._saving:  # A save that failed has left them, and they pin no blocks.
+            self._saving.pop().cancel()
         if plan.was_reset:
             self._watch.invalidate()
         if plan.was_told_to_reset and not self._watch.sees_weights:
@@ -118,6 +127,7 @@ class WorkerSide:
         for running in self._running if plan.cancelled else ():
             if running.job.id in plan.cancelled:
                 running.cancel()
+        self._start(plan.offers, None, plan)
         needs_event = plan.before_last_pass or plan.before_pass or plan.expects_loads
         event = self._record_event() if needs_event else None
         self._start(plan.before_last_pass, self._before_last_pass or event, plan)
@@ -195,6 +205,9 @@ class WorkerSide:
             if running.transfer is None or not running.transfer.done():
                 return False
             count = running.transfer.wait()
+            if running.transfer.origins:
+                self._recent_origins.append((job.id, self._origins(running.transfer)))
+                self._next_report().origins.append(self._recent_origins[-1])
             if isinstance(job, LoadJob) and running.transfer.reason:
                 self._warn(f"a load fell short: {running.transfer.reason}")
         except kvloft.Cancelled:
@@ -214,6 +227,9 @@ class WorkerSide:
         if job.id not in self._claims:
             self._next_report().freed.append(job.id)
         return True
+
+    def _origins(self, transfer: kvloft.Transfer) -> list[bytes]:
+        return [] if self._rank else transfer.origins
 
     def _load_result(self, running: _Running, count: int) -> LoadResult:
         job, is_claimed = running.job, running.job.id in self._claims
@@ -249,6 +265,16 @@ class WorkerSide:
             return None
         if opened.weights_name != job.weights.name:
             raise kvloft.Cancelled("another rank has new weights")
+        if isinstance(job, StoreJob) and job.origins is not None:
+            return opened.cache.offer(
+                job.keys,
+                opened.memory,
+                job.blocks,
+                job.origins,
+                job.start,
+                slices=len(self._set_up.layouts),
+                store_id=job.store_id,
+            )
         if isinstance(job, StoreJob):
             return opened.cache.store(
                 job.keys,
@@ -259,6 +285,7 @@ class WorkerSide:
                 slices=len(self._set_up.layouts),
                 store_id=job.store_id,
                 keep_seconds=job.keep_seconds,
+                engine_cache=job.engine_cache,
             )
         assert isinstance(job, LoadJob | AuditJob)
         if job.lease is None:
@@ -271,6 +298,28 @@ class WorkerSide:
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _WARNING_INTERVAL_S
             logger.warning("kvloft worker: %s", message)
+
+    def save(self, offers: Sequence[StoreJob], gives_up: bool) -> dict[int, list[bytes]] | None:
+        """Starts offers between steps. Returns None while they or any stores are under way.
+
+        Then it returns the origins of the latest stores, as the reports have them.
+        """
+        self._check_weights()
+        for job in offers:
+            with contextlib.suppress(kvloft.Error):
+                if transfer := self._begin(_Running(job, None, attach_deadline=0)):
+                    self._saving.append(transfer)
+        stores = {
+            each.job.id: each.transfer
+            for each in self._running
+            if each.transfer and isinstance(each.job, StoreJob)
+        }
+        if not gives_up and not all(each.done() for each in [*self._saving, *stores.values()]):
+            return None
+        while self._saving:
+            self._saving.pop().cancel()
+        origins = {job_id: self._origins(each) for job_id, each in stores.items() if each.origins}
+        return dict(self._recent_origins) | origins
 
     def sleep(self) -> None:
         """Unregisters the memory, which vLLM is about to free. Every job fails."""
