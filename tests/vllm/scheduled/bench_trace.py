@@ -22,7 +22,7 @@ from pathlib import Path
 
 from daemon import BIN_DIR, Daemon
 from scheduled_engine import ScheduledEngine, kvloft_connector
-from simulated_models import FULL, STATE, VOCABULARY, Layer, Model
+from simulated_models import STATE, VOCABULARY, Layer, Model
 
 import kvloft
 
@@ -34,7 +34,7 @@ SMALL, WINDOW = Layer(heads=2), Layer("sliding", heads=2, reach=2 * BLOCK_TOKENS
 MODELS = {
     "plain": ((SMALL,), 4096),
     "window": ((WINDOW, SMALL), 4096),
-    "state": ((STATE, FULL), 8192),
+    "state": ((STATE, Layer(heads=8)), 16384),
 }
 
 

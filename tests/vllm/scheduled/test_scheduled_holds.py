@@ -88,9 +88,8 @@ def held_only(engine, client, **options):
 
 
 def push_out(engine):
-    """Makes vLLM evict all that it has, through a request that needs every block."""
-    blocks = len(engine.pool.blocks) - 2
-    engine.ask(new_prompt(min(blocks * 16, 1024) - 8), max_tokens=1, transfer=NO_STORE)
+    """Makes an engine of 66 blocks evict all that it has."""
+    engine.ask(new_prompt(1020), max_tokens=1, transfer=NO_STORE)
 
 
 def offered_bytes(client):
@@ -160,7 +159,7 @@ def test_while_the_pool_has_room_nothing_is_copied_twice(start, client):
 @pytest.mark.parametrize("end", ["evict", "reset", "shut_down"])
 @pytest.mark.parametrize("tp", [1, 2])
 def test_another_engine_gets_what_one_has_given_up(start, client, end, tp):
-    engine, other = start(prompts=1, num_gpu_blocks_override=64, tp=tp), start()
+    engine, other = start(num_gpu_blocks_override=66, tp=tp), start()
     prompt = held_only(engine, client)
     {"evict": lambda: push_out(engine), "reset": engine.forget, "shut_down": engine.shut_down}[
         end
@@ -170,6 +169,8 @@ def test_another_engine_gets_what_one_has_given_up(start, client, end, tp):
 
 def test_a_reset_saves_a_prompt_whose_store_is_under_way(start, client):
     engine, other, prompt = start(max_num_batched_tokens=1024), start(), new_prompt()
+    served(engine)
+    engine.forget()
     cache = client.open("others", chunk_bytes=CHUNK_BYTES, chunk_tokens=1)
     keys = cache.keys(range(POOL_PROMPTS * PROMPT_CHUNKS))
     cache.put(keys, [bytes(CHUNK_BYTES)] * len(keys))
@@ -376,12 +377,11 @@ def test_offers_that_never_end_preempt_nothing_and_hold_nobody_up(start, monkeyp
 
     def play(engine):
         served(engine, 3)
-        hints = {"kvloft": {"restore": "never", "store": False}}
-        turns = [engine.add(new_prompt(), max_tokens=200, transfer=hints)]
+        turns = [engine.add(new_prompt(), max_tokens=200, transfer=NO_STORE)]
         engine.step_until(lambda: turns[0].request.num_output_tokens)
         waits = []
         for _ in range(2):
-            turns.append(engine.add(new_prompt(), max_tokens=150, transfer=hints))
+            turns.append(engine.add(new_prompt(), max_tokens=150, transfer=NO_STORE))
             passes = engine.passes
             engine.step_until(lambda: turns[-1].starts)
             waits.append(engine.passes - passes)
@@ -390,15 +390,21 @@ def test_offers_that_never_end_preempt_nothing_and_hold_nobody_up(start, monkeyp
         assert [turn.request.num_preemptions for turn in turns] == [0] * 3
         return waits
 
+    def is_done_after_a_step(lookup):
+        was_asked, lookup.was_asked = hasattr(lookup, "was_asked"), True
+        return was_asked  # The connector then waits for the result.
+
     offers = []
+    monkeypatch.setattr(kvloft.Lookup, "done", is_done_after_a_step)
     options = {"num_gpu_blocks_override": 3 * PROMPT_BLOCKS + 36, "async_scheduling": overlaps}
     usual_waits = play(start(settings={"exclusive": False}, **options))
     monkeypatch.setattr(kvloft.Cache, "offer", lambda *_, **__: Stuck())
     waits = play(start(settings={"lookup_timeout_seconds": 10}, **options))
-    assert any(offer.cancelled for offer in offers)
-    assert all(wait <= usual + 1 for wait, usual in zip(waits, usual_waits, strict=True))
+    were_cancelled = [offer.cancelled for offer in offers]
     for offer in offers:
         offer.cancel()
+    assert any(were_cancelled)
+    assert max(wait - usual for wait, usual in zip(waits, usual_waits, strict=True)) <= 1
 
 
 def test_an_engine_that_is_full_of_running_requests_loses_none_of_them(start, client):

@@ -20,12 +20,12 @@ from kvloft.vllm._offers import Offers
 
 # The most of vLLM's blocks that each part of the margin may take.
 _STEPS_SHARE = 1 / 8
-_LATE_LOADS_SHARE = 1 / 8
+_LATE_SHARE = 1 / 8
 _PROMPTS_SHARE = 1 / 4  # The first prompt counts whole, however long it is.
 _BATCH_SHARE = 1 / 64
-# After offers have come too late for a load, the margin covers such a load. It then shrinks by this
-# factor with each request.
-_LATE_LOADS_DECAY = 31 / 32
+# After offers have come too late, the margin grows by as many blocks. It then shrinks by this factor
+# with each request.
+_LATE_DECAY = 31 / 32
 
 
 class _Prompt(NamedTuple):
@@ -69,6 +69,7 @@ class Margin:
         self._reserved_blocks = (
             0  # What the running requests may need before a cancel takes effect.
         )
+        self._wanted_blocks = 0  # What the last step's prompts will take.
         self._passes = 0
         self._prompts: dict[str, _Prompt] = {}  # Those that vLLM has asked about in this step.
         self._expected: set[str] = set()  # Those that it asked about in the last one.
@@ -88,28 +89,36 @@ class Margin:
             int(other_tokens * self._dense_blocks_per_token),
             keys[matching - 1] if matching else b"",
         )
-        # Where steps overlap, a cancel takes one step longer, so it cannot wait for the lookup.
-        if self._steps_in_flight > 1 and self._engine.running and self._is_blocked(prompt):
+        # A cancel takes a step or two, so it cannot wait for the request's lookup.
+        if self._engine.running and self._is_blocked(prompt):
             self._gives_way = True
 
     def admits(self, held: HeldChunks, request_id: str, load_tokens: int) -> bool:
         """Returns False if the request should wait a moment, so that it overwrites nothing held."""
         prompt = self._prompts[request_id]
+        fits = prompt.new_blocks <= self._pool.get_num_free_blocks()
         if self._is_blocked(prompt):
-            self._gives_way |= bool(self._engine.running) or self._has_waited(request_id)
-            return False
-        new_blocks = int(load_tokens * self._dense_blocks_per_token) + self._step_blocks
-        blocks = min(new_blocks, prompt.new_blocks) + prompt.hit_spare_blocks
+            self._gives_way |= self._has_waited(request_id)
+            # A load takes its blocks at once, and would leave the running requests too few.
+            return fits and not load_tokens
+        if not fits:
+            return True  # vLLM will make it wait for running requests.
+        blocks = prompt.new_blocks
+        if self._engine.running:  # The wait is then a whole step, so only the first step's count.
+            blocks = min(blocks, int(load_tokens * self._dense_blocks_per_token) + self._step_blocks)
+        blocks += prompt.hit_spare_blocks
         if self._spare_blocks < blocks:
             self._spare_blocks = _free_queue.count_spare(self._pool, held, blocks)
         if self._spare_blocks < min(blocks, self._pool.get_num_free_blocks()):
             is_helped = self._offers.evicted_blocks or request_id not in self._expected
             if is_helped and not self._has_waited(request_id):
                 return False
-            limit = self._all_blocks * _LATE_LOADS_SHARE
-            self._late_blocks = max(self._late_blocks, min(blocks, limit))
+            self._came_late(blocks)
         self._spare_blocks -= blocks
         return True
+
+    def _came_late(self, blocks: int) -> None:
+        self._late_blocks = max(self._late_blocks, min(blocks, self._all_blocks * _LATE_SHARE))
 
     def _is_blocked(self, prompt: _Prompt) -> bool:
         """Whether only the offers keep the prompt from fitting beside the running requests."""
@@ -125,7 +134,7 @@ class Margin:
 
     def admitted(self, request_id: str) -> None:
         self.forget(request_id)
-        self._late_blocks *= _LATE_LOADS_DECAY
+        self._late_blocks *= _LATE_DECAY
         self._blocks_until_count = 0
 
     def forget(self, request_id: str) -> None:
@@ -140,6 +149,7 @@ class Margin:
 
     def plan_step(self, held: HeldChunks, step_tokens: int, can_offer: bool) -> None:
         prompts, wanted_blocks = self._next_prompts()
+        has_new_prompts, self._wanted_blocks = wanted_blocks > self._wanted_blocks, wanted_blocks
         gives_way, self._gives_way = self._gives_way, False
         self._passes += step_tokens > 0
         step_blocks = step_tokens * self._blocks_per_token
@@ -149,11 +159,13 @@ class Margin:
         self._reserved_blocks += len(self._engine.running) * len(self._engine.block_managers)
         free, coming = self._pool.get_num_free_blocks(), self._offers.evicted_blocks
         target = self._least_blocks + int(self._late_blocks) + wanted_blocks
-        self.is_short = free + coming < self._least_blocks + wanted_blocks + self._reserved_blocks
+        # Beside running requests, a prompt's offers must pin other blocks than it needs itself.
+        prompts_blocks = wanted_blocks * (2 if self._engine.running else 1)
+        self.is_short = free + coming < self._least_blocks + prompts_blocks + self._reserved_blocks
         if gives_way or free < self._reserved_blocks:
             self._offers.give_way()
             return
-        is_due = self._blocks_until_count <= 0 or (prompts and self._spare_blocks + coming < target)
+        is_due = self._blocks_until_count <= 0 or has_new_prompts
         if is_due and can_offer and held and not self._offers.are_being_cancelled:
             self._refill(held, target - coming, prompts)
 
@@ -173,9 +185,11 @@ class Margin:
 
     def pinnable_blocks(self, prompts: Sequence[_Prompt] = ()) -> int:
         """How many free blocks offers may pin without being in a request's way."""
-        blocks: int = self._pool.get_num_free_blocks() - self._reserved_blocks
-        if self._steps_in_flight > 1 and self._engine.running and prompts:
-            blocks -= prompts[0].new_blocks if prompts[0].new_blocks <= blocks else 0
+        free: int = self._pool.get_num_free_blocks()
+        blocks = free - 2 * self._reserved_blocks  # The next steps will use up one reserve.
+        if self._engine.running and prompts:
+            fits = prompts[0].new_blocks <= free + self._offers.count_pinned()
+            blocks -= prompts[0].new_blocks if fits else 0
         return blocks
 
     def _refill(self, held: HeldChunks, target: int, prompts: list[_Prompt]) -> None:
@@ -183,6 +197,8 @@ class Margin:
         spare = self._spare_blocks = _free_queue.count_spare(self._pool, held, full)
         self._blocks_until_count = max(spare - target, self._batch_blocks / 2)
         free, room = self._pool.get_num_free_blocks(), self.pinnable_blocks(prompts)
+        if free and not spare:
+            self._came_late(self._offers.evicted_blocks)
         if spare >= min(target + self._batch_blocks // 2, free) or room <= 0:
             return
         self._spare_blocks = spare = _free_queue.pass_over_held(self._pool, held, full)

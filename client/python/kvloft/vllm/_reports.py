@@ -5,6 +5,7 @@ The client's background thread calls `announce`, and the scheduler's thread the 
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 import time
 
@@ -64,10 +65,9 @@ class Reports:
     def plan_step(self, cache: kvloft.Cache | None, held: HeldChunks) -> None:
         if self._pending is not None and self._pending[0].done():
             (ranking, runs), self._pending = self._pending, None
-            try:
+            # The lookups and the jobs already report that the daemon is away.
+            with contextlib.suppress(kvloft.Error):
                 held.rank(runs, self._take(ranking))
-            except kvloft.Error:  # The lookups and the jobs report that the daemon is away.
-                self._is_due = True
         if self._is_due and self._pending is None and cache is not None:
             self._send(cache, held.tails(_MAX_RANKED_RUNS))
 
