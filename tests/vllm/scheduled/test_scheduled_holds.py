@@ -3,11 +3,12 @@
 The pools here evict by LRU, so that a test knows which chunks go.
 """
 
+import random
 import types
 
 import pytest
 from daemon import wait_until
-from scheduled_engine import CHUNK_TOKENS, HIT_TOKENS, PROMPT_TOKENS, new_prompt
+from scheduled_engine import CHUNK_TOKENS, HIT_TOKENS, new_prompt
 from simulated_platform import VERSION
 from test_scheduled_events import recorder  # noqa: F401
 from vllm.config import KVEventsConfig
@@ -30,19 +31,17 @@ def daemon(start_daemon, request):
 
 
 @pytest.fixture
-def start(start_engine, client):
+def start(start_engine):
     """Starts an engine with room for about so many prompts, once the daemon knows its cache."""
 
     def start(model="grouped", prompts=6, settings=None, **options):
-        known = len(engine_caches(client))
         settings = {"timeout_seconds": 120, "lookup_timeout_seconds": 120} | (settings or {})
         defaults = {
             "num_gpu_blocks_override": prompts * PROMPT_BLOCKS + 16,
             "max_num_batched_tokens": 64,
         }
         engine = start_engine(model, settings=settings, **defaults | options)
-        if settings.get("exclusive", True):
-            wait_until(lambda: len(engine_caches(client)) > known, "the engine's report", 60)
+        open_cache(engine)
         return engine
 
     return start
@@ -85,11 +84,6 @@ def held_only(engine, client, **options):
     crowd_out(client)
     assert in_pool(engine, prompt) == set()
     return prompt
-
-
-def push_out(engine):
-    """Makes an engine of 66 blocks evict all that it has."""
-    engine.ask(new_prompt(1020), max_tokens=1, transfer=NO_STORE)
 
 
 def offered_bytes(client):
@@ -161,9 +155,12 @@ def test_while_the_pool_has_room_nothing_is_copied_twice(start, client):
 def test_another_engine_gets_what_one_has_given_up(start, client, end, tp):
     engine, other = start(num_gpu_blocks_override=66, tp=tp), start()
     prompt = held_only(engine, client)
-    {"evict": lambda: push_out(engine), "reset": engine.forget, "shut_down": engine.shut_down}[
-        end
-    ]()
+    if end == "evict":
+        engine.ask(new_prompt(1020), max_tokens=1, transfer=NO_STORE)  # It takes every block.
+    elif end == "reset":
+        engine.forget()
+    else:
+        engine.shut_down()
     assert other.ask(prompt) == HIT_TOKENS
 
 
@@ -273,8 +270,13 @@ def test_holds_outlast_a_restart_of_the_daemon(start, daemon, client):
     engine = start()
     prompt = held_only(engine, client)
     daemon.restart()
-    wait_until(lambda: engine.ask([1] * 65) >= 0 and engine_caches(client), "a new report", 60)
-    wait_until(lambda: in_pool(engine, served(engine)[0]), "the rank to attach", 60)
+    short = new_prompt(CHUNK_TOKENS + 1)
+
+    def is_back():
+        engine.ask(short)
+        return engine_caches(client) and in_pool(engine, short)
+
+    wait_until(is_back, "a new report and a store", 60)
     engine.forget()
     assert len(in_pool(engine, prompt)) == PROMPT_CHUNKS
 
@@ -407,19 +409,49 @@ def test_offers_that_never_end_preempt_nothing_and_hold_nobody_up(start, monkeyp
     assert max(wait - usual for wait, usual in zip(waits, usual_waits, strict=True)) <= 1
 
 
-def test_an_engine_that_is_full_of_running_requests_loses_none_of_them(start, client):
-    engine, other = start(prompts=2), start()
-    first = engine.add(new_prompt(), max_tokens=150)
-    engine.step_until(lambda: first.request.num_output_tokens and not pending_stores(engine))
+def test_running_requests_are_saved_once_their_blocks_are_in_demand(start, client):
+    """vLLM will give those blocks to the waiting request the moment that they are free."""
+    engine = start(prompts=2)
+    served(engine, transfer=NO_STORE)
+    jobs = engine.ranks[0].connector._worker
+    engine.before_write = lambda *_: wait_until(
+        lambda: all(each.transfer is None or each.transfer.done() for each in jobs._running)
+    )
+    prompt = new_prompt()
+    running = engine.add(prompt, max_tokens=200)
+    engine.step_until(lambda: running.request.num_output_tokens > 20)
     crowd_out(client)
-    rest = [engine.add(new_prompt(2 * PROMPT_TOKENS - 30), transfer=NO_STORE)]
-    engine.finish(first, *rest)
-    engine.settle()
-    assert other.ask(first.tokens[:PROMPT_TOKENS]) == HIT_TOKENS
+    waiting = engine.add(new_prompt(1000), transfer=NO_STORE)
+    engine.step_until(lambda: running.request.num_output_tokens > 30)
+    assert len(in_pool(engine, prompt)) == PROMPT_CHUNKS
+    engine.finish(running, waiting)
 
 
-def pending_stores(engine):
-    return engine.scheduler.connector.has_pending_push_work()
+@pytest.mark.parametrize("model", ["grouped", "sliding", "state", "eagle"])
+def test_bursts_over_two_small_caches_get_exact_bytes(start, client, model):
+    chance = random.Random(model)
+    engine = start(model, prompts=5, tp=2, async_scheduling=True, max_num_seqs=4)
+    prompts = [new_prompt(200) for _ in range(24)]
+    for _ in range(16):
+        turns = []
+        for index in chance.sample(range(len(prompts)), chance.choice((1, 1, 2, 5))):
+            kept = prompts[index][: chance.choice((130, 600, 600))]
+            prompts[index] = kept + new_prompt(chance.choice((1, 70, 200)))
+            turns.append(engine.add(prompts[index], max_tokens=chance.choice((1, 20))))
+        engine.finish(*turns)
+    engine.forget()
+    for prompt in prompts[:8]:
+        engine.ask(prompt, max_tokens=1)
+    assert offered_bytes(client) > 0
+
+
+def test_the_record_drops_what_vllm_has_overwritten(start):
+    engine = start(prompts=2, settings={"lookup_timeout_seconds": 1e-6})
+    holds = engine.scheduler.connector._scheduler._holds
+    holds._margin.plan_step = lambda *_, **__: None  # As if every offer came too late.
+    hints = {"kvloft": {"restore": "never"}}
+    served(engine, 12, transfer=hints, max_tokens=1)
+    assert 0 < len(holds._held) <= 6 * PROMPT_CHUNKS
 
 
 @pytest.mark.skipif(VERSION < (0, 30), reason="its requests have no session id")

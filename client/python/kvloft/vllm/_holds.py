@@ -34,6 +34,8 @@ from kvloft.vllm._support import logger
 
 _IDLE_WAIT_SHARE = 1 / 10  # Of lookup_timeout_seconds.
 _SAVE_SHARE = 1 / 3  # Of timeout_seconds. By default that fits the 5 s that vLLM allows to exit.
+# Offers that run together compete for the pool's room in any order, so the best go one by one.
+_SINGLE_OFFERS = 64
 _OFFERS_PER_CALL = 16
 
 
@@ -228,7 +230,8 @@ class Holds:
             if self._stores or self._offers:
                 self._take_origins(self._core.save([], deadline))
             jobs = itertools.chain.from_iterable(map(self._offers.jobs, self._held.best_first()))
-            while batch := list(itertools.islice(jobs, _OFFERS_PER_CALL)):
+            sizes = itertools.chain([1] * _SINGLE_OFFERS, itertools.repeat(_OFFERS_PER_CALL))
+            while batch := list(itertools.islice(jobs, next(sizes))):
                 if time.monotonic() >= deadline:
                     logger.warning("kvloft: there was no time to save all of vLLM's own cache")
                     return

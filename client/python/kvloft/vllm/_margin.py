@@ -105,7 +105,9 @@ class Margin:
             return True  # vLLM will make it wait for running requests.
         blocks = prompt.new_blocks
         if self._engine.running:  # The wait is then a whole step, so only the first step's count.
-            blocks = min(blocks, int(load_tokens * self._dense_blocks_per_token) + self._step_blocks)
+            blocks = min(
+                blocks, int(load_tokens * self._dense_blocks_per_token) + self._step_blocks
+            )
         blocks += prompt.hit_spare_blocks
         if self._spare_blocks < blocks:
             self._spare_blocks = _free_queue.count_spare(self._pool, held, blocks)
