@@ -35,7 +35,7 @@ def start(start_engine):
     """Starts an engine with room for about so many prompts, once the daemon knows its cache."""
 
     def start(model="grouped", prompts=6, settings=None, **options):
-        settings = {"timeout_seconds": 120, "lookup_timeout_seconds": 120} | (settings or {})
+        settings = {"lookup_timeout_seconds": 120} | (settings or {})
         defaults = {
             "num_gpu_blocks_override": prompts * PROMPT_BLOCKS + 16,
             "max_num_batched_tokens": 64,
@@ -113,7 +113,7 @@ def test_without_the_setting_the_pool_holds_copies(start, client):
 
 
 def test_a_prefill_instance_keeps_copies(start_engine, daemon, client):
-    extra = {"address": daemon.address, "chunk_tokens": CHUNK_TOKENS, "timeout_seconds": 120}
+    extra = {"address": daemon.address, "chunk_tokens": CHUNK_TOKENS, "timeout_seconds": 30}
     connector = {
         "kv_connector": "KvloftConnector",
         "kv_connector_module_path": "kvloft.vllm",

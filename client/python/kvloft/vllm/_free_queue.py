@@ -13,13 +13,17 @@ from kvloft.vllm._held_chunks import HeldChunks
 
 def count_spare(pool: Any, held: HeldChunks, limit: int) -> int:
     """How many blocks vLLM can take before it comes to a held one, up to `limit`."""
-    queue, hashes = pool.free_block_queue, held.hashes
-    block, limit = queue.fake_free_list_head, min(limit, queue.num_free_blocks)
+    return _spare_front(pool.free_block_queue, held, limit)[0]
+
+
+def _spare_front(queue: Any, held: HeldChunks, limit: int) -> tuple[int, Any]:
+    """The number of those blocks, and the last of them or else the queue's head."""
+    block, hashes, limit = queue.fake_free_list_head, held.hashes, min(limit, queue.num_free_blocks)
     for count in range(limit):
         block = block.next_free_block
         if (recorded := hashes[block.block_id]) is not None and recorded is block.block_hash:
-            return count
-    return limit
+            return count, block.prev_free_block
+    return limit, block
 
 
 def pass_over_held(pool: Any, held: HeldChunks, count: int) -> int:
@@ -27,15 +31,16 @@ def pass_over_held(pool: Any, held: HeldChunks, count: int) -> int:
 
     As the hand of a clock does, this lets all other cached blocks age at vLLM's own pace.
     """
-    queue, hashes = pool.free_block_queue, held.hashes
-    spare: list[Any] = []
-    passed: list[Any] = []
-    for block in queue.popleft_n(min(count, queue.num_free_blocks)):
-        recorded = hashes[block.block_id]
-        (passed if recorded is not None and recorded is block.block_hash else spare).append(block)
-    queue.prepend_n(spare)
+    queue, hashes, passed = pool.free_block_queue, held.hashes, []
+    block, count = queue.fake_free_list_head, min(count, queue.num_free_blocks)
+    for _ in range(count):
+        block = block.next_free_block
+        if (recorded := hashes[block.block_id]) is not None and recorded is block.block_hash:
+            passed.append(block)
+    for block in passed:
+        queue.remove(block)
     queue.append_n(passed)
-    return len(spare)
+    return count - len(passed)
 
 
 def evict_next(pool: Any, held: HeldChunks, ids: Iterable[int], limit: int) -> int:
@@ -47,6 +52,10 @@ def evict_next(pool: Any, held: HeldChunks, ids: Iterable[int], limit: int) -> i
     blocks = [block for block in blocks if not block.ref_cnt]
     for block in blocks:
         queue.remove(block)
-    front = queue.popleft_n(count_spare(pool, held, limit)) + blocks
-    queue.prepend_n(front)
-    return len(front)
+    count, last = _spare_front(queue, held, limit)
+    # The queue has no method that inserts in its middle.
+    for block in [*blocks, last.next_free_block]:
+        last.next_free_block, block.prev_free_block = block, last
+        last = block
+    queue.num_free_blocks += len(blocks)
+    return count + len(blocks)

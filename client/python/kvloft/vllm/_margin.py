@@ -23,8 +23,8 @@ _STEPS_SHARE = 1 / 8
 _LATE_SHARE = 1 / 8
 _PROMPTS_SHARE = 1 / 4  # The first prompt counts whole, however long it is.
 _BATCH_SHARE = 1 / 64
-# After offers have come too late, the margin grows by as many blocks. It then shrinks by this factor
-# with each request.
+# After offers have come too late, the margin grows by as many blocks. It then shrinks by this
+# factor with each request.
 _LATE_DECAY = 31 / 32
 
 
