@@ -5,6 +5,7 @@ The pools here evict by LRU, so that a test knows which chunks go.
 
 import random
 import types
+from unittest import mock
 
 import pytest
 from daemon import wait_until
@@ -171,8 +172,9 @@ def test_a_reset_saves_a_prompt_whose_store_is_under_way(start, client):
     cache = client.open("others", chunk_bytes=CHUNK_BYTES, chunk_tokens=1)
     keys = cache.keys(range(POOL_PROMPTS * PROMPT_CHUNKS))
     cache.put(keys, [bytes(CHUNK_BYTES)] * len(keys))
-    engine.finish(engine.add(prompt, max_tokens=1))
-    assert engine.scheduler.reset_prefix_cache()
+    with mock.patch.object(engine.ranks[0].connector._worker, "poll", set):  # It reports no end.
+        engine.finish(engine.add(prompt, max_tokens=1))
+        assert engine.scheduler.reset_prefix_cache()
     assert other.ask(prompt) == HIT_TOKENS
 
 
