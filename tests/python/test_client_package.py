@@ -67,7 +67,7 @@ print(hit.count)
 def test_the_examples_of_the_manual_run(daemon, monkeypatch):
     monkeypatch.setenv("KVLOFT_ADDRESS", daemon.address)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
-    assert len(examples) == 2
+    assert len(examples) == 3
     for example in examples:
         subprocess.run([sys.executable, "-c", example], timeout=60, check=True)
     assert daemon.status()["hit_tokens"] > 0
