@@ -114,8 +114,10 @@ class AdaptiveOrder final : public EvictionOrder {
   }
 
   bool Outranks(const EvictionNode& victim, const LastUse& use) const override {
-    if (forecast_ == nullptr || use.shared || use.time >= now_) return false;
-    return HitDensityOf(cohorts_[victim.place]) > forecast_->Worth(use.kind, now_ - use.time);
+    if (use.shared || use.time >= now_) return false;
+    const Cohort& cohort = cohorts_[victim.place];
+    if (forecast_ == nullptr) return cohort.time > use.time;
+    return HitDensityOf(cohort) > forecast_->Worth(use.kind, now_ - use.time);
   }
 
   EvictionNode* Victim(InUse in_use) override {

@@ -119,6 +119,11 @@ class ArcOrder final : public EvictionOrder {
     Link(chunk);
   }
 
+  // The frequent list does not know when its chunks were used.
+  bool Outranks(const EvictionNode& victim, const LastUse& use) const override {
+    return victim.place != kFrequent && victim.place > use.request;
+  }
+
   EvictionNode* Victim(InUse in_use) override {
     const bool recent_first = static_cast<double>(recent_.size) > recent_target_;
     EvictionList& first = (recent_first ? recent_ : frequent_).chunks;

@@ -46,9 +46,7 @@ class EvictionOrder {
     Touch(chunk, {.request = use.request}, 0);
   }
   // Whether the victim is worth more than a chunk of that use would be.
-  virtual bool Outranks(const EvictionNode& /*victim*/, const LastUse& /*use*/) const {
-    return false;
-  }
+  virtual bool Outranks(const EvictionNode& victim, const LastUse& use) const = 0;
   // Returns the next chunk to evict, or null if all are in use.
   virtual EvictionNode* Victim(InUse in_use) = 0;
   virtual void Remove(EvictionNode& chunk) = 0;

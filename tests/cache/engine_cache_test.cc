@@ -77,6 +77,20 @@ TEST_P(EngineCacheByPolicy, HeldChunksGoBeforeOlderOnesAndComeBackWithTheirOffer
   EXPECT_EQ(engine.Restore(Prompt(2, 4)), 4U);
 }
 
+TEST_P(EngineCacheByPolicy, AnEngineThatOffersAllLeavesItsNewestPromptInEitherOrder) {
+  for (const std::array order : {std::array{1, 2}, std::array{2, 1}}) {
+    Node node(2, {}, GetParam());
+    CachingEngine engine(node);
+    StoreWhenQuiet(node, Prompt(0, 2));
+    const std::array held = {engine.Hold(Prompt(1, 2)), engine.Hold(Prompt(2, 2))};
+    for (const int prompt : order) {
+      ASSERT_OK(engine.Offer(Prompt(prompt, 2), held[prompt - 1]));
+      ASSERT_TRUE(Eventually([&] { return node.Quiet(); }));
+    }
+    EXPECT_EQ(InPool(node, engine, Prompt(2, 2)), 2U);
+  }
+}
+
 TEST_P(EngineCacheByPolicy, NoChunkIsEvictedWhileAHealthyTierWaitsToWriteIt) {
   Node node(32, {256}, GetParam());
   Rank engine(node);
@@ -266,6 +280,7 @@ TEST(EngineCache, AnOfferReachesATierThatMissedTheFirstStore) {
   node.gates[0].writes.Open();
   ASSERT_TRUE(Eventually([&] { return node.Quiet(); }));
   ASSERT_EQ(node.TierAt(1).state.chunks, 4U);
+  engine.Lookup(Prompt(1, 4), 4);  // Or the pool would prefer the newer prompt.
   ASSERT_EQ(Must(engine.Offer(Prompt(1, 4), held)).count, 4U);
   node.Drain();
   EXPECT_EQ(node.TierAt(1).state.chunks, 7U);
@@ -322,6 +337,7 @@ TEST(EngineCache, AnOfferedChunkExpiresWithTheCopyThatItsEngineLoaded) {
   const TransferResult held = engine.Hold(Prompt(1, 2));
   StoreWhenQuiet(node, Prompt(2, 2));
   pass(absl::Minutes(20));
+  engine.Lookup(Prompt(1, 2), 2);  // Or the pool would prefer the newer prompt.
   ASSERT_TRUE(Eventually([&] { return node.Quiet(); }));
   ASSERT_EQ(Must(engine.Offer(Prompt(1, 2), held)).count, 2U);
   pass(absl::Minutes(19));
