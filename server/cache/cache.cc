@@ -51,7 +51,8 @@ struct Cache::Impl {
       : runtime{workers, clock},
         tiers(pool, secondary, options.tiers, clock),
         retention(tiers, clock, options.retention, options.wall_clock),
-        persistence(tiers, retention, feedback, workers, options.retention.tenants.size()) {}
+        persistence(tiers, retention, feedback, workers, options.retention.tenants.size(),
+                    options.access_log_timeout) {}
 
   absl::Status CheckServing() const {
     return stopped ? absl::UnavailableError("the daemon is stopping") : absl::OkStatus();
@@ -347,6 +348,7 @@ absl::Status Cache::Purge(PurgeScope scope, absl::AnyInvocable<bool()> cancelled
     Tick();
   } while (!retention.Await(purge, kTickInterval) && !cancelled());
   retention.Tick();  // So that the log has what was removed.
+  impl_->lookups.FlushAllPendingAccesses();
   impl_->persistence.Flush();
   KVLOFT_RETURN_IF_ERROR(retention.Outcome(purge));
   // A drive that is taken out next must not be remembered as waiting for this purge.

@@ -44,6 +44,8 @@ struct CacheOptions {
   RetentionConfig retention;
   // The time of day, for the TTL. Null for the system's.
   std::shared_ptr<const Clock> wall_clock;
+  // Nobody waits for a drive whose write of the access log has taken this long.
+  absl::Duration access_log_timeout = absl::Seconds(1);
 };
 
 class Cache {

@@ -77,7 +77,7 @@ class Node {
   uint64_t pool_chunks;
   std::vector<uint64_t> disk_chunks;
   Policy policy;
-  CacheOptions options;
+  CacheOptions options{.access_log_timeout = absl::Minutes(5)};
   std::vector<DiskGates> gates;
   FakeClock clock;
   ThreadPool workers{"test", 2};

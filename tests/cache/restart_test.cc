@@ -1,5 +1,6 @@
 // What the cache has learned, and what is left of a write budget, outlive the process.
 
+#include <chrono>
 #include <filesystem>
 #include <fstream>
 #include <string>
@@ -169,6 +170,35 @@ TEST(Restart, KeepsTheDebtAndTheSavingsOfAWriteBudgetWhateverTheClockSays) {
   node.options.tiers[0].write_budget_bytes = 4 * kChunkBytes;
   node.Restart();
   EXPECT_NEAR(AllowedChunks(node), 1, 0.1);
+}
+
+TEST(Restart, AnAllowanceThatOnlyGrowsChangesTheLogOnceAMinute) {
+  Node node(32, {64});
+  StartWithABudget(node);
+  node.Drain();
+  const std::string before = LogAt(node, 0);
+  node.clock.Advance(absl::Seconds(20));
+  node.Drain();
+  EXPECT_TRUE(LogAt(node, 0) == before);
+  node.clock.Advance(absl::Minutes(1));
+  node.Drain();
+  EXPECT_FALSE(LogAt(node, 0) == before);
+}
+
+TEST(Restart, AfterARebootTheNewestDrivesLogCounts) {
+  Node node(32, {64, 64});
+  StartWithABudget(node);
+  node.Drain();
+  const std::string stale = LogAt(node, 1);
+  Rank(node).Store(Prompt(1, 10));
+  node.Drain();
+  node.Stop();
+  const std::string path = node.FileOf(1, kAccessLogName);
+  std::ofstream(path) << stale;
+  std::filesystem::last_write_time(path,
+                                   std::filesystem::last_write_time(path) - std::chrono::hours(1));
+  node.RestartWithEmptyPool();
+  EXPECT_NEAR(AllowedChunks(node), -10, 0.1);
 }
 
 TEST(Restart, ADriveThatOpensLateAfterARebootBringsItsDebt) {

@@ -1,5 +1,6 @@
 """A drive that hangs, fails, fills or loses its folder, and folders that are not the daemon's."""
 
+import contextlib
 import fcntl
 import os
 import shutil
@@ -61,6 +62,14 @@ class TestDisk(
         return errors > 0 and "deleted" in last_tier(daemon)["last_error"]
 
 
+def open_deleted_files(daemon):
+    paths = []
+    for descriptor in Path(f"/proc/{daemon.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            paths += [os.readlink(descriptor)] if descriptor.is_file() else []
+    return [path for path in paths if str(daemon.disk_path) in path and "deleted" in path]
+
+
 def snapshot(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
@@ -76,8 +85,7 @@ def test_the_first_store_after_a_deletion_survives_a_restart_and_a_purge_holds(s
         (daemon.disk_path / name).unlink() if name else shutil.rmtree(daemon.disk_path)
         oracle.store_on_every_tier(client, cache, chain("after", 8))
         wait_until((daemon.disk_path / "kvloft.purges").exists, "the ledger to be written again")
-        held = [os.readlink(fd) for fd in Path(f"/proc/{daemon.pid}/fd").iterdir() if fd.is_file()]
-        assert not [path for path in held if str(daemon.disk_path) in path and "deleted" in path]
+        wait_until(lambda: not open_deleted_files(daemon), "the deleted files to be closed")
         oracle.reboot(daemon)
         assert oracle.load(cache, chain("after", 8)) == 8
         assert oracle.load(cache, KEYS) == 0

@@ -81,7 +81,8 @@ TEST(StatusJsonTest, HasTheDaemonItsTiersItsEnginesAndItsNamespaces) {
            R"("engines":[{"tenant":"","engine":"vllm",)"
            R"("version":"0.1","rank":7,"ranks":8,"copy_path":"cuda",)"
            R"("registered_bytes":9,"last_error":"bad layout","copy_path_reason":"why",)"
-           R"("prefill":null,"audits_passed":45,"audits_failed":46,"stopped_namespaces":[{"id":)",
+           R"("prefill":null,"engine_cache":null,)"
+           R"("audits_passed":45,"audits_failed":46,"stopped_namespaces":[{"id":)",
            R"("name":"llama","reason":"it differs"}]}])",
            R"("name":"llama","fingerprint":{"dtype":"bf16"},"chunk_tokens":256,)"
            R"("groups":[{"chunk_bytes":4096,"window_chunks":22}],"lookup_tokens":23,)"

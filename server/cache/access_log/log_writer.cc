@@ -18,10 +18,6 @@ namespace {
 constexpr absl::Duration kPoolPause = absl::Milliseconds(10);
 constexpr absl::Duration kDrivePause = absl::Seconds(1);
 constexpr absl::Duration kRetryPause = absl::Seconds(5);
-// Nobody waits for a write that has taken this long. The pool is memory, so a slow write there only
-// means a busy machine.
-constexpr absl::Duration kHungPoolWrite = absl::Seconds(30);
-constexpr absl::Duration kHungDriveWrite = absl::Seconds(1);
 constexpr absl::Duration kHungWritePoll = absl::Milliseconds(100);
 
 }  // namespace
@@ -29,11 +25,13 @@ constexpr absl::Duration kHungWritePoll = absl::Milliseconds(100);
 // The thread shares the ownership of this, so that it can be abandoned.
 class LogWriter::Loop {
  public:
-  Loop(std::shared_ptr<AccessLog> log, std::string folder, Medium medium, uint64_t slack_bytes)
+  Loop(std::shared_ptr<AccessLog> log, std::string folder, Medium medium, uint64_t slack_bytes,
+       absl::Duration timeout)
       : log_(std::move(log)),
         folder_(std::move(folder)),
         medium_(medium),
-        slack_bytes_(slack_bytes) {}
+        slack_bytes_(slack_bytes),
+        timeout_(timeout) {}
 
   void Run() {
     while (true) {
@@ -94,8 +92,7 @@ class LogWriter::Loop {
 
  private:
   bool Hangs() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const absl::Duration limit = medium_ == Medium::kPool ? kHungPoolWrite : kHungDriveWrite;
-    return writing_since_ && SteadyClock().Now() - *writing_since_ > limit;
+    return writing_since_ && SteadyClock().Now() - *writing_since_ > timeout_;
   }
 
   // Returns false if the write should be tried again although the log has not changed.
@@ -117,6 +114,8 @@ class LogWriter::Loop {
 
   void BeginFile() {
     file_.emplace(folder_, slack_bytes_);
+    // A drive that returns has an account that this process wrote, and has moved on from since.
+    if (std::exchange(has_begun_, true)) return;
     auto header = LogHeader::Parse(LogFile::Read(folder_, LogHeader::kMaxBytes));
     MutexLock lock(mutex_);
     if (header.ok()) former_allowances_ = std::move(header->allowances);
@@ -139,10 +138,12 @@ class LogWriter::Loop {
   const std::string folder_;
   const Medium medium_;
   const uint64_t slack_bytes_;
+  const absl::Duration timeout_;
 
   // Only the thread uses these.
   std::optional<LogFile> file_;
   std::optional<uint64_t> written_files_;
+  bool has_begun_ = false;
   bool warned_ = false;
 
   Mutex mutex_;
@@ -157,8 +158,9 @@ class LogWriter::Loop {
 };
 
 LogWriter::LogWriter(std::shared_ptr<AccessLog> log, std::string folder, Medium medium,
-                     uint64_t slack_bytes)
-    : loop_(std::make_shared<Loop>(std::move(log), std::move(folder), medium, slack_bytes)),
+                     uint64_t slack_bytes, absl::Duration timeout)
+    : loop_(
+          std::make_shared<Loop>(std::move(log), std::move(folder), medium, slack_bytes, timeout)),
       thread_([loop = loop_] { loop->Run(); }) {
   pthread_setname_np(thread_.native_handle(), "kvloft-accesses");
 }

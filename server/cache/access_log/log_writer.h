@@ -9,6 +9,7 @@
 #include <string>
 #include <thread>
 
+#include "absl/time/time.h"
 #include "server/cache/access_log/access_log.h"
 
 namespace kvloft {
@@ -19,9 +20,9 @@ class LogWriter {
   // it can be unmounted.
   enum class Medium : uint8_t { kPool, kDrive };
 
-  // See LogFile for `slack_bytes`.
-  LogWriter(std::shared_ptr<AccessLog> log, std::string folder, Medium medium,
-            uint64_t slack_bytes);
+  // See LogFile for `slack_bytes`. A write that takes longer than `timeout` counts as hanging.
+  LogWriter(std::shared_ptr<AccessLog> log, std::string folder, Medium medium, uint64_t slack_bytes,
+            absl::Duration timeout);
   // Abandons the thread if it hangs.
   ~LogWriter();
 

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
+#include <functional>
 #include <optional>
+#include <system_error>
 #include <utility>
 
 #include "common/clock.h"
@@ -25,17 +28,32 @@ constexpr uint64_t kBudgetPerLogByte = 96;
 // A tier's bookkeeping may take 1 MiB beyond a share of its size. The logs get this much of that.
 constexpr uint64_t kTierSlackBytes = 768 * kKiB;
 constexpr absl::Duration kHungRead = absl::Seconds(5);
+// The pool is memory, so a slow read or write there only means a busy machine.
+constexpr absl::Duration kPoolTimeout = absl::Seconds(30);
+// An allowance is stored in whole minutes' worth, or its growth would keep an idle daemon writing.
+constexpr uint64_t kAllowanceStepsPerDay = 1440;
 // An allowance is stored as an integer, within this bound.
 constexpr double kMaxAllowanceBytes = 0x1p62;
 
 // Returns nothing if the storage hangs.
-std::string ReadLog(const std::string& folder) {
+std::string ReadLog(const std::string& folder, absl::Duration timeout) {
   // The memory limit may be lower than it was, and parsing takes three times the file's size.
   const uint64_t max_bytes = std::min(LogHeader::kMaxBytes + kMaxLogBytes,
                                       MemoryBudget::OfProcess().largest_buffer_bytes() / 4);
   const auto bytes = std::make_shared<std::string>();
   const auto read = [bytes, folder, max_bytes] { *bytes = LogFile::Read(folder, max_bytes); };
-  return RunUnlessItHangs(read, kHungRead) ? std::move(*bytes) : "";
+  return RunUnlessItHangs(read, timeout) ? std::move(*bytes) : "";
+}
+
+// Returns nothing if the storage hangs, and the earliest time if there is no log.
+std::optional<std::filesystem::file_time_type> LastWriteOfLog(const std::string& folder,
+                                                              absl::Duration timeout) {
+  const auto time = std::make_shared<std::filesystem::file_time_type>();
+  const auto read = [time, path = std::filesystem::path(folder) / kAccessLogName] {
+    std::error_code ignored;
+    *time = std::filesystem::last_write_time(path, ignored);
+  };
+  return RunUnlessItHangs(read, timeout) ? std::optional(*time) : std::nullopt;
 }
 
 // These two return the number for LogWriter::Follow. The pool counts each loss of its files as an
@@ -51,11 +69,12 @@ std::optional<uint64_t> FilesOf(const PlaceReport& drive) {
 }  // namespace
 
 Persistence::Persistence(const TierStack& tiers, const Retention& retention, Feedback& feedback,
-                         ThreadPool& workers, size_t tenants)
+                         ThreadPool& workers, size_t tenants, absl::Duration drive_timeout)
     : tiers_(tiers),
       retention_(retention),
       feedback_(feedback),
       workers_(workers),
+      drive_timeout_(drive_timeout),
       folders_(FindFolders()),
       log_(std::make_shared<AccessLog>(ClaimCapacityBytes(), tenants + 1)),
       ledger_changes_(retention.ledger_changes()) {
@@ -67,10 +86,12 @@ Persistence::Persistence(const TierStack& tiers, const Retention& retention, Fee
   Restore();
   for (const Folder& folder : folders_) {
     if (folder.level == kPoolLevel) {
-      writers_.emplace_back(log_, folder.path, LogWriter::Medium::kPool, 2 * kMaxLogBytes);
+      writers_.emplace_back(log_, folder.path, LogWriter::Medium::kPool, 2 * kMaxLogBytes,
+                            std::max(kPoolTimeout, drive_timeout));
     } else {
       const auto drives = std::ranges::count(folders_, folder.level, &Folder::level);
-      writers_.emplace_back(log_, folder.path, LogWriter::Medium::kDrive, kTierSlackBytes / drives);
+      writers_.emplace_back(log_, folder.path, LogWriter::Medium::kDrive, kTierSlackBytes / drives,
+                            drive_timeout);
     }
   }
   Flush();
@@ -115,32 +136,44 @@ uint64_t Persistence::ClaimCapacityBytes() {
   return budget.TryGrowHistory(memory_, size_bytes * kMemoryPerLogByte) ? size_bytes : kMinLogBytes;
 }
 
-// The pool's file is the most recent, so a drive's is read only for what that one lacks.
+// The pool's file is the most recent, so a drive's is read only for what that one lacks. A drive
+// that was out of service has an old one, so the drives are tried newest first.
 void Persistence::Restore() {
-  const absl::Time began = SteadyClock().Now();
+  if (RestoreFrom(folders_.front().path, std::max(kPoolTimeout, drive_timeout_))) return;
+  const absl::Duration timeout = std::max(kHungRead, drive_timeout_);
+  std::multimap<std::filesystem::file_time_type, std::string, std::greater<>> drives;
   for (const Folder& folder : folders_) {
-    if (folder.level != kPoolLevel && !FilesOf(tiers_.tier(folder.level).Places()[folder.place])) {
+    if (folder.level == kPoolLevel || !FilesOf(tiers_.tier(folder.level).Places()[folder.place])) {
       continue;
     }
-    const std::string file = ReadLog(folder.path);
-    if (file.empty()) continue;
-    const absl::StatusOr<LogHeader> header = LogHeader::Parse(file);
-    if (!header.ok()) {
-      LogWarning(folder.path, "/", kAccessLogName,
-                 " is left out and will be written anew: ", header.status().message());
-      continue;
-    }
-    {
-      MutexLock lock(mutex_);
-      RestoreAllowances(header->allowances, /*late=*/false);
-    }
-    const uint64_t played =
-        ReplayAccesses(header->SlotsIn(file), tiers_, retention_, feedback_.accesses);
-    if (played == 0) continue;
-    LogInfo("replayed ", played, " lookups and stores from ", folder.path, " in ",
-            absl::ToInt64Milliseconds(SteadyClock().Now() - began), " ms");
-    return;
+    if (const auto time = LastWriteOfLog(folder.path, timeout)) drives.emplace(*time, folder.path);
   }
+  for (const auto& [time, path] : drives) {
+    if (RestoreFrom(path, timeout)) return;
+  }
+}
+
+// Returns whether the folder's log had anything to replay.
+bool Persistence::RestoreFrom(const std::string& folder, absl::Duration timeout) {
+  const absl::Time began = SteadyClock().Now();
+  const std::string file = ReadLog(folder, timeout);
+  if (file.empty()) return false;
+  const absl::StatusOr<LogHeader> header = LogHeader::Parse(file);
+  if (!header.ok()) {
+    LogWarning(folder, "/", kAccessLogName,
+               " is left out and will be written anew: ", header.status().message());
+    return false;
+  }
+  {
+    MutexLock lock(mutex_);
+    RestoreAllowances(header->allowances, /*late=*/false);
+  }
+  const uint64_t played =
+      ReplayAccesses(header->SlotsIn(file), tiers_, retention_, feedback_.accesses);
+  if (played == 0) return false;
+  LogInfo("replayed ", played, " lookups and stores from ", folder, " in ",
+          absl::ToInt64Milliseconds(SteadyClock().Now() - began), " ms");
+  return true;
 }
 
 // No allowance grows for the time that the daemon was down, so no clock's setting can add any. An
@@ -163,8 +196,10 @@ void Persistence::Follow() {
   Allowances allowances;
   for (const auto& [level, name] : budgets_) {
     const double left_bytes = *feedback_.admission(level).State().allowance_bytes;
-    allowances[name] = static_cast<int64_t>(
-        std::clamp(std::floor(left_bytes), -kMaxAllowanceBytes, kMaxAllowanceBytes));
+    const auto step_bytes = static_cast<double>(std::max<uint64_t>(
+        *tiers_.guard(level).config().write_budget_bytes / kAllowanceStepsPerDay, 1));
+    allowances[name] = static_cast<int64_t>(std::clamp(
+        std::floor(left_bytes / step_bytes) * step_bytes, -kMaxAllowanceBytes, kMaxAllowanceBytes));
   }
   log_->SetAllowances(allowances);
   writers_.front().Follow(FilesOf(tiers_.pool().State()));

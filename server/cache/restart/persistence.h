@@ -21,6 +21,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/time/time.h"
 #include "common/memory_budget.h"
 #include "common/mutex.h"
 #include "common/thread_pool.h"
@@ -35,9 +36,10 @@ namespace kvloft {
 class Persistence {
  public:
   // Construct it before any traffic, and once `feedback` knows the tiers' sizes. `tenants` is how
-  // many the settings have. The other arguments must outlive it.
+  // many the settings have, and `drive_timeout` is that of LogWriter. The other arguments must
+  // outlive it.
   Persistence(const TierStack& tiers, const Retention& retention, Feedback& feedback,
-              ThreadPool& workers, size_t tenants);
+              ThreadPool& workers, size_t tenants, absl::Duration drive_timeout);
 
   // Follows the budgets, the purges, and the folders that come and go. It waits for nothing.
   void Tick();
@@ -54,6 +56,7 @@ class Persistence {
   std::vector<Folder> FindFolders() const;
   uint64_t ClaimCapacityBytes();
   void Restore();
+  bool RestoreFrom(const std::string& folder, absl::Duration timeout);
   void RestoreAllowances(const Allowances& stored, bool late) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Follow();
   void ForgetPurged();
@@ -62,6 +65,7 @@ class Persistence {
   const Retention& retention_;
   Feedback& feedback_;
   ThreadPool& workers_;
+  const absl::Duration drive_timeout_;
   const std::vector<Folder> folders_;  // The pool's comes first.
   MemoryBudget::Claim memory_;
   const std::shared_ptr<AccessLog> log_;

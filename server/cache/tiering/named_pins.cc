@@ -48,8 +48,9 @@ absl::StatusOr<std::vector<Key>> NamedPins::Remove(const Namespace& space,
   KVLOFT_ASSIGN_OR_RETURN(const Name name, NameIn(space, params.name));
   MutexLock lock(mutex_);
   EndDeadPins();
-  if (unpins_.size() == kMaxRememberedUnpins) unpins_.clear();
-  Unpins& unpins = unpins_[name];
+  auto& remembered = unpins_[space.tenant_tag()];
+  if (remembered.size() == kMaxRememberedUnpins) remembered.clear();
+  Unpins& unpins = remembered[name];
   if (unpins.batch != params.batch) unpins.latest_of_other_batch = unpins.latest;
   unpins.latest = ++tickets_.try_emplace(space.tenant_tag(), kFirstTicket).first->second;
   unpins.batch = params.batch;
@@ -81,8 +82,10 @@ absl::StatusOr<NamedPins::Name> NamedPins::NameIn(const Namespace& space, const 
 }
 
 bool NamedPins::WasCancelled(const Name& name, const PinParams& params) const {
-  const auto found = unpins_.find(name);
-  if (params.ticket == 0 || found == unpins_.end()) return false;
+  const auto remembered = unpins_.find(TagOf(params.tenant));
+  if (params.ticket == 0 || remembered == unpins_.end()) return false;
+  const auto found = remembered->second.find(name);
+  if (found == remembered->second.end()) return false;
   const Unpins& unpins = found->second;
   const bool same_batch = params.batch != 0 && params.batch == unpins.batch;
   return (same_batch ? unpins.latest_of_other_batch : unpins.latest) > params.ticket;
@@ -127,13 +130,15 @@ absl::Status NamedPins::Extend(const Name& name, const std::shared_ptr<const Nam
 // A pin that is extended again and again would grow without end. A key that no tier has may still
 // come from an engine's own cache, so it stays for as long as the longest pin lasts.
 void NamedPins::ForgetAbsentKeys(NamedPin& pin) {
-  const absl::Time recently = clock_.Now() - TimedPins::kLongestPin;
+  const absl::Time now = clock_.Now();
+  const absl::Time recently = now - TimedPins::kLongestPin;
   const Namespace& space = *pin.space;
   std::vector<Key> absent;
-  for (const auto& [key, member] : pin.members) {
+  for (auto& [key, member] : pin.members) {
     bool stays = member.last_added >= recently;
     for (uint32_t group = 0; !stays && group < space.groups(); ++group) {
       stays = timed_pins_.IsCached({space.space_id(group), key});
+      if (stays) member.last_added = now;  // So that it is not looked for at every call.
     }
     if (!stays) absent.push_back(key);
   }

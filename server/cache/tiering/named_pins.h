@@ -90,7 +90,7 @@ class NamedPins {
   // How many pins have each key, under the id of its chunk in the first group.
   absl::flat_hash_map<ChunkId, uint32_t> pin_counts_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<NameTag, uint64_t> tickets_ ABSL_GUARDED_BY(mutex_);  // By tenant.
-  absl::flat_hash_map<Name, Unpins> unpins_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<NameTag, absl::flat_hash_map<Name, Unpins>> unpins_ ABSL_GUARDED_BY(mutex_);
   uint64_t ledger_changes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
