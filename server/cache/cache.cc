@@ -149,6 +149,9 @@ absl::StatusOr<AttachmentId> Cache::Attach(EngineInfo engine) {
 }
 
 void Cache::Detach(AttachmentId attachment) {
+  // The holds end before the status shows the engine gone, and again for a report that came
+  // between.
+  impl_->feedback.engine_caches.End(attachment);
   impl_->attachments.End(attachment);
   impl_->feedback.engine_caches.End(attachment);
   impl_->leases.EndOrphans();

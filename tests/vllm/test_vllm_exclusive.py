@@ -17,6 +17,7 @@ def play(daemon, exclusive):
         "address": daemon.address,
         "lookup_timeout_seconds": 30,
         "chunk_tokens": BLOCK_TOKENS,
+        "timeout_seconds": 30,
         "restore": "always",
         "exclusive": exclusive,
     }

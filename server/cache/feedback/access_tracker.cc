@@ -102,11 +102,12 @@ AccessTracker::Request AccessTracker::RecordLookup(const Chain& chain, uint32_t 
   return request;
 }
 
-Access AccessTracker::RecordEnding(const Chain& chain, Ending ending) {
+std::optional<Access> AccessTracker::RecordEnding(const Chain& chain, Ending ending) {
   if (log_ != nullptr) log_->AddEnding(chain, static_cast<uint8_t>(ending));
   const absl::Span<const uint64_t> hashes = chain.position_hashes();
   MutexLock lock(mutex_);
   Access use = PredictorOf(chain).RecordEnding(hashes, ending);
+  if (policy_ != Policy::kAdaptive || use.forecast == nullptr) return std::nullopt;
   use.tenant = chain.space().tenant_tag();
   return use;
 }

@@ -8,6 +8,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -47,8 +48,9 @@ class AccessTracker {
 
   // Only for the first lookup of a request. The result is passed to the tiers with Touch.
   Request RecordLookup(const Chain& chain, uint32_t start, const Hit& hit, uint64_t session);
-  // Tells how the answer to the chain's request has ended. The result is passed to the tiers too.
-  Access RecordEnding(const Chain& chain, Ending ending);
+  // Tells how the answer to the chain's request has ended. That is no use of the chain, so there is
+  // a result for the tiers only if their policy goes by a forecast.
+  std::optional<Access> RecordEnding(const Chain& chain, Ending ending);
   Access RecordStore(const Chain& chain, const EngineBlocks& blocks);
   // `has` tells whether the store brings the chunk that has this index in the chain.
   Access RecordStore(const Chain& chain, uint32_t start, uint32_t end,

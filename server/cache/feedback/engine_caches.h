@@ -45,7 +45,7 @@ class EngineCaches {
 
   // Replaces the attachment's engine cache, unless it has that id already.
   void Report(Attachment& owner, const Namespace& space, const EngineCacheReport& report);
-  // Call it after the attachment has ended.
+  // Once the attachment has ended, no report brings its cache back.
   void End(AttachmentId attachment);
   std::optional<Found> Find(const Namespace& space, uint64_t id) const;
 

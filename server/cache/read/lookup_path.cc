@@ -151,11 +151,10 @@ void LookupPath::RecordAccess(Lookup& lookup) {
   // A request whose engine held all of it has counted nothing, and may need more by now.
   const bool repeated = earlier.seen && (counted > 0 || limit == start || !counts);
   const bool first = !prefetch && !repeated;
-  const Ending ending = lookup.params.ending;
-  const Access use = first                        ? RecordFirstLookup(lookup)
-                     : ending != Ending::kUnknown ? feedback_.accesses.RecordEnding(chain, ending)
-                                                  : feedback_.accesses.Recall(chain);
-  tiers_.Touch(chain.ids().first(chain.Index(hit.end, 0)), use, Segment::kProbation);
+  if (const std::optional<Access> use =
+          first ? RecordFirstLookup(lookup) : RecordLaterLookup(lookup)) {
+    tiers_.Touch(chain.ids().first(chain.Index(hit.end, 0)), *use, Segment::kProbation);
+  }
   for (TierAdmission& admission : feedback_.admissions) {
     admission.RecordLookup(chain, start, hit, first);
   }
@@ -179,6 +178,11 @@ Access LookupPath::RecordFirstLookup(const Lookup& lookup) {
       chain.space(), std::max(hit.end - std::min(hit.end, request.on_engine), lookup.params.start),
       request.on_engine);
   return request.use;
+}
+
+std::optional<Access> LookupPath::RecordLaterLookup(const Lookup& lookup) {
+  if (lookup.params.ending == Ending::kUnknown) return feedback_.accesses.Recall(*lookup.chain);
+  return feedback_.accesses.RecordEnding(*lookup.chain, lookup.params.ending);
 }
 
 // Reads ahead a quarter of the pool at most, so that the read-ahead does not evict its own head.

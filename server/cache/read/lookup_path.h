@@ -21,6 +21,7 @@
 #include <atomic>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "common/histogram.h"
@@ -86,6 +87,7 @@ class LookupPath {
   void Flush(PendingAccesses& pending);
   void RecordAccess(Lookup& lookup);
   Access RecordFirstLookup(const Lookup& lookup);
+  std::optional<Access> RecordLaterLookup(const Lookup& lookup);
   void StartReadAhead(const Lookup& lookup);
 
   const TierStack& tiers_;

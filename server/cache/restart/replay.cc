@@ -39,7 +39,9 @@ class Replay {
         PlayStore(access, chain);
         return true;
       case LoggedAccess::Kind::kEnding:
-        Touch(chain.ids(), accesses_.RecordEnding(chain, static_cast<Ending>(access.ending)));
+        if (const auto use = accesses_.RecordEnding(chain, static_cast<Ending>(access.ending))) {
+          Touch(chain.ids(), *use);
+        }
         return true;
     }
     return false;

@@ -16,6 +16,7 @@ from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 
 import kvloft
+from kvloft.vllm import _offers
 
 CHUNK_BYTES = 128 << 10  # Of the model "grouped".
 PROMPT_CHUNKS = HIT_TOKENS // CHUNK_TOKENS
@@ -36,7 +37,7 @@ def start(start_engine):
     """Starts an engine with room for about so many prompts, once the daemon knows its cache."""
 
     def start(model="grouped", prompts=6, settings=None, **options):
-        settings = {"lookup_timeout_seconds": 120} | (settings or {})
+        settings = {"lookup_timeout_seconds": 120, "timeout_seconds": 120} | (settings or {})
         defaults = {
             "num_gpu_blocks_override": prompts * PROMPT_BLOCKS + 16,
             "max_num_batched_tokens": 64,
@@ -73,6 +74,7 @@ def served(engine, count=1, **options):
 
 def crowd_out(client):
     """Another namespace fills the pool, as other engines' chunks would."""
+    wait_until(lambda: not client.status()["tiers"][0]["pinned_bytes"], "the last checksums", 60)
     cache = client.open("others", chunk_bytes=CHUNK_BYTES, chunk_tokens=1)
     keys = cache.keys(new_prompt(POOL_PROMPTS * PROMPT_CHUNKS))
     assert cache.put(keys, [bytes(CHUNK_BYTES)] * len(keys)) == len(keys)
@@ -237,6 +239,26 @@ def test_forgotten_keys_are_not_offered(start, client):
     engine.scheduler.connector._scheduler._holds.forget_keys(open_cache(engine).keys(prompt)[3:])
     engine.forget()
     assert other.ask(prompt) == 3 * CHUNK_TOKENS
+
+
+def kv_hints(action):
+    protocol = pytest.importorskip("vllm.v1.kv_hints", reason="this vLLM has no kv_hints")
+    listed = [protocol.KvHintAction("1", action, "1.0", {"lease_id": "a"})]
+    return protocol.KvHintsEnvelope("0.1", action, listed)
+
+
+def test_a_full_pool_takes_a_retained_prompt_and_an_invalidated_one_is_not_offered(start, client):
+    engine, retain = start(), kv_hints("cpu.retain")
+    cache = client.open("others", chunk_bytes=CHUNK_BYTES, chunk_tokens=1)
+    keys = cache.keys(range(POOL_PROMPTS * PROMPT_CHUNKS))
+    cache.put(keys, [bytes(CHUNK_BYTES)] * len(keys))
+    (prompt,) = served(engine, kv_hints=retain)
+    assert len(in_pool(engine, prompt)) == PROMPT_CHUNKS
+    engine.ask(prompt)  # This store is held, and so has origins.
+    engine.ask(new_prompt(3), kv_hints=kv_hints("cpu.invalidate"))
+    engine.scheduler.connector._scheduler._kv_hints._thread.submit(lambda: None).result(60)
+    engine.forget()
+    assert in_pool(engine, prompt) == set()
 
 
 def test_a_block_that_vllm_has_reused_is_not_offered(start, client):
@@ -416,6 +438,7 @@ def test_running_requests_are_saved_once_their_blocks_are_in_demand(start, clien
     engine = start(prompts=2)
     served(engine, transfer=NO_STORE)
     jobs = engine.ranks[0].connector._worker
+    wait_until(jobs._client.get, "the rank to attach", 60)
     engine.before_write = lambda *_: wait_until(
         lambda: all(each.transfer is None or each.transfer.done() for each in jobs._running)
     )
@@ -445,6 +468,24 @@ def test_bursts_over_two_small_caches_get_exact_bytes(start, client, model):
     for prompt in prompts[:8]:
         engine.ask(prompt, max_tokens=1)
     assert offered_bytes(client) > 0
+
+
+def test_offers_beyond_their_limit_wait_and_are_not_lost(start, monkeypatch):
+    under_way, start_offer = [], _offers.Offers.start
+
+    def record(offers, *arguments, **options):
+        job_ids = start_offer(offers, *arguments, **options)
+        under_way.append(len(offers))
+        return job_ids
+
+    monkeypatch.setattr(_offers, "_MAX_OFFERS", 2)
+    monkeypatch.setattr(_offers.Offers, "start", record)
+    engine = start(num_gpu_blocks_override=80)
+    for _ in range(14):
+        engine.ask(new_prompt(CHUNK_TOKENS + 1), max_tokens=1)
+    under_way.clear()
+    engine.ask(new_prompt(1000), max_tokens=1, transfer=NO_STORE)  # It needs most of their blocks.
+    assert max(under_way) == 2 < len(under_way)
 
 
 def test_the_record_drops_what_vllm_has_overwritten(start):

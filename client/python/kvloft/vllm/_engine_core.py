@@ -7,6 +7,7 @@ go by a call of the executor's. The scheduler's thread uses this.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import time
@@ -36,9 +37,16 @@ class EngineCore:
 
         Returns the origins of the latest stores, by job, if every rank got them.
         """
-        while None in (by_rank := self._call(offers, gives_up=time.monotonic() >= deadline)):
-            offers = ()
-            time.sleep(_POLL_INTERVAL_S)
+        try:
+            while None in (by_rank := self._call(offers, gives_up=time.monotonic() >= deadline)):
+                offers = ()
+                time.sleep(_POLL_INTERVAL_S)
+        except BaseException:
+            # These offers pin no blocks, so none may go on once vLLM does.
+            if not self._is_shutting_down:
+                with contextlib.suppress(Exception):
+                    self._call((), gives_up=True)
+            raise
         return {
             job_id: max((each[job_id] for each in by_rank), key=len)
             for job_id in by_rank[0]
@@ -53,22 +61,24 @@ class EngineCore:
 
     def before_shutdown(self, callback: Callable[[], None]) -> None:
         """It is not called if the engine ends through an error, as its KV may then be damaged."""
+        core: Any = self._core()
+        own_shutdown = core.shutdown
 
         def shutdown(*args: Any, **kwargs: Any) -> None:
             self._is_shutting_down = True
-            if not isinstance(sys.exc_info()[1], Exception):
-                callback()
-            if (core := self._core()) is not None:
-                type(core).shutdown(core, *args, **kwargs)
+            try:
+                if not isinstance(sys.exc_info()[1], Exception):
+                    callback()
+            finally:
+                own_shutdown(*args, **kwargs)
 
-        if (core := self._core()) is not None:
-            core.shutdown = shutdown
+        core.shutdown = shutdown
 
 
 def allow_time_to_exit() -> None:
     """Without --shutdown-timeout, `vllm serve` kills its engine at once, unless this is set.
 
-    The value is vLLM's default, so nothing else changes.
+    The value is vLLM's default for the variable.
     """
     os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(_EXIT_TIME_S))
 

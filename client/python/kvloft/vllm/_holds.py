@@ -108,7 +108,8 @@ class Holds:
             end = min(self._held.matching(tracked.keys), limit)
             chunks = self._held.to_offer(tracked.keys[start:end])
             fits = sum(len(chunk.blocks) for chunk in chunks) <= self._margin.pinnable_blocks()
-            job_ids = self._offers.start(chunks, are_evicted=False) if fits else []
+            may_offer = fits and not self._offers.is_full
+            job_ids = self._offers.start(chunks, are_evicted=False) if may_offer else []
             self._awaited[tracked.id] = job_ids, time.monotonic()
         job_ids, began = self._awaited[tracked.id]
         is_overdue = time.monotonic() - began > self._settings.lookup_timeout_seconds
@@ -133,11 +134,10 @@ class Holds:
         self, tracked: TrackedRequest, keys: list[bytes], start: int, blocks: BlockIds
     ) -> None:
         """Stores a request's attention, and holds as much of it as can be offered in time."""
-        stored, keep_seconds = (
-            self._record(tracked, keys, start, blocks),
-            tracked.hints.keep_seconds,
-        )
-        if stored is None or self._margin.is_short or not all(c.blocks for c in stored.chunks):
+        stored = self._record(tracked, keys, start, blocks)
+        keep_seconds = tracked.hints.keep_seconds
+        needs_copy = self._margin.is_short or tracked.hints.is_retained
+        if stored is None or needs_copy or not all(chunk.blocks for chunk in stored.chunks):
             self._jobs.store(keys, start, blocks, keep_seconds)
             return
         dense: BlockIds = [[None] * len(ids) for ids in blocks]
@@ -194,15 +194,15 @@ class Holds:
 
     # The steps.
 
-    def plan_step(self, cache: kvloft.Cache | None, step_tokens: int) -> None:
+    def plan_step(self, cache: kvloft.Cache | None, step_tokens: int, may_offer: bool) -> None:
         self.reports.plan_step(cache, self._held)
         if not self.reports.is_accepted and self._held:
             self._clear()
-        self._margin.plan_step(self._held, step_tokens, can_offer=cache is not None)
-        if self._margin.is_short and cache is not None:
-            for tracked in self._unsaved.values():
-                self._offers.start(self._held.to_offer(tracked.keys), are_evicted=False)
-            self._unsaved.clear()
+        can_offer = may_offer and cache is not None
+        self._margin.plan_step(self._held, step_tokens, can_offer)
+        while can_offer and self._margin.is_short and self._unsaved and not self._offers.is_full:
+            tracked = self._unsaved.pop(next(iter(self._unsaved)))
+            self._offers.start(self._held.to_offer(tracked.keys), are_evicted=False)
 
     def take_stores(self, origins_by_job: Mapping[int, Sequence[bytes]]) -> None:
         """Takes the stores and the offers that have ended."""

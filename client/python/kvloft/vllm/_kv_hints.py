@@ -103,9 +103,11 @@ class KvHints:
             retain = _Retain(_pin_name(request, lease_id), seconds, batch)
             self._retains.setdefault(request_id, []).append(retain)
             self._send(retain.fetch_ticket)
-        # vLLM would drop what the request has stored once it ends, and spare what was there before.
-        if actions.invalidate_request and (tracked := self._requests.get(request_id)):
-            tracked.hints = dataclasses.replace(tracked.hints, store=False)
+        if tracked := self._requests.get(request_id):
+            # vLLM would drop what the request has stored once it ends, and spare what was there.
+            store = tracked.hints.store and not actions.invalidate_request
+            is_retained = bool(actions.retains)
+            tracked.hints = dataclasses.replace(tracked.hints, store=store, is_retained=is_retained)
 
     def has_invalidated(self, request_id: str) -> bool:
         """Whether the request's invalidations are done, so that it cannot hit what they drop."""
@@ -115,11 +117,14 @@ class KvHints:
         self.take_answers()
         return True
 
-    def take_answers(self) -> None:
+    def take_answers(self) -> bool:
+        """Returns False while an invalidation is unanswered, and so an offer might undo it."""
+        are_all_in = all(call.done() for call in self._invalidations.values())
         while self._dropped_keys:
             keys = self._dropped_keys.popleft()
             if self._on_invalidated is not None:
                 self._on_invalidated(keys)
+        return are_all_in
 
     def finish(self, request: Any) -> None:
         """Call it while the request is still tracked."""

@@ -23,6 +23,9 @@ _STEPS_SHARE = 1 / 8
 _LATE_SHARE = 1 / 8
 _PROMPTS_SHARE = 1 / 4  # The first prompt counts whole, however long it is.
 _BATCH_SHARE = 1 / 64
+# The margin is counted by a walk over its blocks, so the prompts' and the late part
+# have this bound too.
+_MAX_PART_BLOCKS = 16384
 # After offers have come too late, the margin grows by as many blocks. It then shrinks by this
 # factor with each request.
 _LATE_DECAY = 31 / 32
@@ -66,9 +69,8 @@ class Margin:
         self._late_blocks = 0.0
         self._spare_blocks = 0.0  # An estimate of how many are at the front.
         self._blocks_until_count = 0.0
-        self._reserved_blocks = (
-            0  # What the running requests may need before a cancel takes effect.
-        )
+        # What the running requests may need before a cancel takes effect.
+        self._reserved_blocks = 0
         self._wanted_blocks = 0  # What the last step's prompts will take.
         self._passes = 0
         self._prompts: dict[str, _Prompt] = {}  # Those that vLLM has asked about in this step.
@@ -120,7 +122,8 @@ class Margin:
         return True
 
     def _came_late(self, blocks: int) -> None:
-        self._late_blocks = max(self._late_blocks, min(blocks, self._all_blocks * _LATE_SHARE))
+        most = min(self._all_blocks * _LATE_SHARE, _MAX_PART_BLOCKS)
+        self._late_blocks = max(self._late_blocks, min(blocks, most))
 
     def _is_blocked(self, prompt: _Prompt) -> bool:
         """Whether only the offers keep the prompt from fitting beside the running requests."""
@@ -142,6 +145,7 @@ class Margin:
     def forget(self, request_id: str) -> None:
         self._prompts.pop(request_id, None)
         self._held_up.pop(request_id, None)
+        self._offers.recount()
 
     def take_back(self, held: HeldChunks, blocks: list[int]) -> None:
         """Takes blocks that have left the record, and that no offer pins."""
@@ -150,6 +154,7 @@ class Margin:
             self._spare_blocks = _free_queue.evict_next(self._pool, held, blocks, limit)
 
     def plan_step(self, held: HeldChunks, step_tokens: int, can_offer: bool) -> None:
+        self._offers.recount()
         prompts, wanted_blocks = self._next_prompts()
         has_new_prompts, self._wanted_blocks = wanted_blocks > self._wanted_blocks, wanted_blocks
         gives_way, self._gives_way = self._gives_way, False
@@ -168,7 +173,8 @@ class Margin:
             self._offers.give_way()
             return
         is_due = self._blocks_until_count <= 0 or has_new_prompts
-        if is_due and can_offer and held and not self._offers.are_being_cancelled:
+        can_offer = can_offer and not (self._offers.are_being_cancelled or self._offers.is_full)
+        if is_due and can_offer and held:
             self._refill(held, target - coming, prompts)
 
     def _next_prompts(self) -> tuple[list[_Prompt], int]:
@@ -176,10 +182,10 @@ class Margin:
         asked, self._prompts = self._prompts, {}
         self._expected = set(asked)
         prompts: list[_Prompt] = []
-        blocks = 0
+        blocks, most = 0, min(self._all_blocks * _PROMPTS_SHARE, _MAX_PART_BLOCKS)
         for prompt in asked.values():
             size = prompt.new_blocks + prompt.hit_spare_blocks
-            if prompts and blocks + size > self._all_blocks * _PROMPTS_SHARE:
+            if prompts and blocks + size > most:
                 break
             prompts.append(prompt)
             blocks += size
@@ -211,4 +217,7 @@ class Margin:
         for evicted in held.evict(count, most, [prompt.last_held_key for prompt in prompts]):
             self._offers.start(evicted.chunks, are_evicted=True)
             blocks += evicted.blocks
+            if self._offers.is_full:
+                self._blocks_until_count = 0  # The rest follows as soon as there is room.
+                break
         self.take_back(held, [each for each in blocks if not self._pool.blocks[each].ref_cnt])

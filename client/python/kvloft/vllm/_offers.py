@@ -16,6 +16,8 @@ from kvloft.vllm._messages import BlockIds, SetUp, StoreJob
 
 # The daemon takes an offer whole or not at all, so one that is cut short should not be too large.
 _MAX_OFFER_BYTES = 1 << 30
+# A rank can have 1,024 transfers under way, and loads and stores need their share.
+_MAX_OFFERS = 256
 
 
 class _Offer(NamedTuple):
@@ -38,6 +40,7 @@ class Offers:
         self._max_chunks = max(_MAX_OFFER_BYTES // chunk_bytes, 1)
         self._active: dict[int, _Offer] = {}
         self._cancelled: set[int] = set()
+        self._pinned_blocks: int | None = None
         self.evicted_blocks = 0
         """How many blocks become spare once the offers under way have ended."""
 
@@ -48,12 +51,18 @@ class Offers:
         return job_id in self._active
 
     @property
+    def is_full(self) -> bool:
+        """Whether the next offer should wait until some have ended."""
+        return len(self._active) >= _MAX_OFFERS
+
+    @property
     def are_being_cancelled(self) -> bool:
         return bool(self._cancelled)
 
     def start(self, chunks: Sequence[Chunk], are_evicted: bool) -> list[int]:
         """Offers chunks of one chain with the next step. Returns the jobs' ids."""
         job_ids = []
+        self.recount()
         for stretch in stretches(chunks, self._max_chunks):
             job = self._job(stretch)
             self._jobs.start_offer(job)
@@ -87,11 +96,18 @@ class Offers:
                 self._cancelled.discard(job_id)
                 blocks += offer.evicted_blocks
         self.evicted_blocks -= len(blocks)
+        self.recount()
         return blocks
 
     def count_pinned(self) -> int:
         """About how many blocks would be free but for the offers."""
-        return sum(map(self._count_pinned, self._active.values()))
+        if self._pinned_blocks is None:
+            self._pinned_blocks = sum(map(self._count_pinned, self._active.values()))
+        return self._pinned_blocks
+
+    def recount(self) -> None:
+        """Call it when a request may have taken or freed an offer's blocks."""
+        self._pinned_blocks = None
 
     def _count_pinned(self, offer: _Offer) -> int:
         # A request that uses a chunk also uses all before it, so the last one tells if any is idle.

@@ -359,7 +359,7 @@ class SchedulerSide:
 
     def plan_step(self, output: Any) -> StepPlan:
         scheduled, computes = output.num_scheduled_tokens, output.total_num_scheduled_tokens > 0
-        self._kv_hints.take_answers()
+        may_offer = self._kv_hints.take_answers()
         self._leave_out_synchronous_loads(output)
         self._queue.prefetch_some(self._prefetch)
         self._loads.plan_step(computes)
@@ -374,7 +374,7 @@ class SchedulerSide:
         # may be among them.
         self._audit.plan_step(cache, scheduled, sum(tokens for _, tokens in prefills))
         if self._holds is not None:
-            self._holds.plan_step(cache, output.total_num_scheduled_tokens)
+            self._holds.plan_step(cache, output.total_num_scheduled_tokens, may_offer)
         self._meter.planned(computes, prefills)
         self._weights_tracker.step_planned()
         if self._loads_overtake:
