@@ -148,6 +148,7 @@ double AllowedChunks(const Node& node) {
 // The budget is a chunk an hour.
 void StartWithABudget(Node& node) {
   node.options.tiers = {{.admit_all = true, .write_budget_bytes = 24 * kChunkBytes}};
+  node.options.tiers.resize(node.disk_chunks.size());
   node.Restart();
 }
 

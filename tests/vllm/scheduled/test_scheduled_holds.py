@@ -199,9 +199,11 @@ def test_the_holds_of_one_engine_end_and_another_s_stay(start, client, end):
 def test_a_prefix_that_another_engine_loads_stays_in_the_pool(start):
     engine, other = start(), start()
     (shared,) = served(engine)
+    for _ in range(40):  # Among so many hits, one from another engine does not pause exclusion.
+        engine.ask(shared, max_tokens=1)
     assert other.ask(shared) == HIT_TOKENS
-    served(engine, POOL_PROMPTS + 1)
-    assert other.loaded(shared) == HIT_TOKENS
+    served(engine, POOL_PROMPTS)
+    assert len(in_pool(engine, shared)) == PROMPT_CHUNKS
 
 
 def test_an_offer_brings_back_nothing_that_was_purged(start, client):
