@@ -29,6 +29,7 @@ _PORTS = itertools.cycle(random.SystemRandom().sample(range(10000, 32768), 4096)
 _POLL_S = 0.1 if IN_GUEST else 0.005
 # A daemon serves without a tier that is slow to open, and gives one of these as the tier's error.
 _STILL_OPENING = ("hung since start-up", "no answer yet", "it is just joining")
+_OPENING_WAIT_S = 30
 
 
 def wait_until(condition: Callable[[], T], what: str = "the condition", timeout_s: float = 20) -> T:
@@ -130,10 +131,11 @@ class Daemon:
             self.process = subprocess.Popen(
                 self.command(), stdout=log, stderr=log, env=os.environ | self.env
             )
-        wait_until(self._ready, "the daemon to start", timeout_s=60)
+        patience = time.monotonic() + (0 if self.storage_hangs else _OPENING_WAIT_S)
+        wait_until(lambda: self._ready(patience), "the daemon to start", timeout_s=60)
         return self
 
-    def _ready(self) -> bool:
+    def _ready(self, patience: float) -> bool:
         assert self.running, f"the daemon exited:\n{self.log()}"
         try:
             http_get(f"http://{self.metrics_address}/readyz")
@@ -142,7 +144,8 @@ class Daemon:
         status = self.run("status", "--json")
         if status.returncode != 0:
             return False
-        return self.storage_hangs or not any(map(_is_opening, json.loads(status.stdout)["tiers"]))
+        tiers = json.loads(status.stdout)["tiers"]
+        return time.monotonic() >= patience or not any(map(_is_opening, tiers))
 
     @property
     def running(self) -> bool:

@@ -148,6 +148,7 @@ class LongLoads:
     def test_a_daemon_that_stops_ends_a_load_with_what_has_arrived(self, start, storage, fault):
         daemon, engine = start("hybrid", timeout_s=TIMEOUT_S)
         load = self._hang_behind_the_head(storage, engine)
+        daemon.storage_hangs = True
         getattr(daemon, fault)()
         with contextlib.suppress(kvloft.Unavailable):
             assert (load.wait(), load.reason) == (0, "deadline")  # If it stalled before the fault.
