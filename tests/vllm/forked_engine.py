@@ -20,8 +20,8 @@ from unittest import mock
 import torch
 import vllm
 from vllm.config import KVTransferConfig
+from vllm.distributed.device_communicators import shm_broadcast
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
-from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.core.kv_cache_utils import get_group_id
@@ -156,7 +156,9 @@ def _override_cpu_defaults(asynchronous):
     # The CPU's scan cannot give a state from the middle of a step, and crashes if asked for one.
     MambaMixer2.get_cache_checkpoint_alignment = lambda _: None
     # Ranks that spin starve each other on few cores, so have them sleep, and talk through Gloo.
-    SpinCondition.__init__.__defaults__ = (0,)
+    shm_broadcast.SpinCondition.__init__.__defaults__ = (0,)
+    # vLLM may drop the message that wakes a sleeping reader, which then waits this long.
+    shm_broadcast.SHM_READER_RECHECK_INTERVAL_MS = 20
     CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
 
 
