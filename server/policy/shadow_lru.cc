@@ -44,7 +44,10 @@ void ShadowLru::Add(const EvictionNode& chunk, uint64_t hash, Tick now) {
   lru_.MarkUsed(entry);
   held_size_ += entry.size;
   lru_size_ += entry.size;
-  AddToLead(kAllowancePerUse * entry.size);
+  // A chunk from before the first request was recovered. A replay brings back the forecast that
+  // kept it, but evicts nothing and so wins nothing. The chunk stands in for the wins that it had.
+  if (now == 0) has_only_recovered_wins_ = true;
+  AddToLead(now == 0 ? entry.size : kAllowancePerUse * entry.size);
   if (!HasRoom()) HalveSample();
 }
 
@@ -65,6 +68,7 @@ void ShadowLru::Touch(const EvictionNode& chunk, Tick now) {
 void ShadowLru::Evict(const EvictionNode& chunk) {
   const auto found = held_.find(&chunk);
   if (found == held_.end()) return;
+  has_only_recovered_wins_ = false;
   Entry& entry = *found->second;
   if (lru_.Contains(entry)) {
     held_.erase(found);
@@ -88,6 +92,7 @@ void ShadowLru::Remove(const EvictionNode& chunk) {
 // What the policy had to lose still covers the ghosts that it has made. Otherwise their return
 // would put it in debt, and keep it from learning the new traffic.
 void ShadowLru::ForgetWins() {
+  if (has_only_recovered_wins_) return;  // The change is one of the past, which is being replayed.
   if (!traffic_changed_) lead_ += (kFirstStake - kLaterStake) * static_cast<double>(held_size_);
   traffic_changed_ = true;
   const double wins = std::max(lead_, 0.0);

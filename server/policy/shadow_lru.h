@@ -66,6 +66,7 @@ class ShadowLru {
   // Forgotten wins, which pay for the next losses but allow no new ghosts.
   double cover_ = 0;
   bool traffic_changed_ = false;
+  bool has_only_recovered_wins_ = false;  // From a restart until the first eviction.
   size_t charged_entries_ = 0;
   MemoryBudget::Claim memory_;
 };

@@ -90,7 +90,7 @@ TEST(ChangeDetector, IsSilentOnSteadyTrafficAndNoticesAWorkingSetThatHasEnded) {
   EXPECT_EQ(use.forecast->changes, 1U);
 }
 
-// A full tier of 100 chunks, of which chunk i was last used at tick i.
+// A full tier of 100 chunks, of which chunk i was last used at tick i + 1.
 class ShadowOfAFullTier : public testing::Test {
  protected:
   ShadowOfAFullTier() {
@@ -98,7 +98,7 @@ class ShadowOfAFullTier : public testing::Test {
   }
 
   void AddNext() {
-    shadow_.Add(chunks_[now_], now_, now_);
+    shadow_.Add(chunks_[now_], now_, now_ + 1);
     ++now_;
   }
   // Each new chunk evicts the newest before it, which is as far from LRU as can be.
@@ -119,7 +119,7 @@ class ShadowOfAFullTier : public testing::Test {
 TEST_F(ShadowOfAFullTier, AtItsLimitOnlyWhatLruWouldNotHoldMayGo) {
   const int ghosts = DepartUntilLimited();
   EXPECT_NEAR(ghosts, 23, 1);
-  EXPECT_EQ(shadow_.LatestEvictable(), static_cast<Tick>(ghosts));
+  EXPECT_EQ(shadow_.LatestEvictable(), static_cast<Tick>(ghosts) + 1);
 }
 
 TEST_F(ShadowOfAFullTier, WinsRaiseTheLimitUntilTheyAreForgotten) {
