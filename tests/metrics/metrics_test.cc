@@ -42,7 +42,8 @@ CacheStats SampleStats() {
                           .dropped_chunks = {{"backlog", 21}, {"full", 0}},
                           .read_latency = reads.Read(),
                           .curve = {{0.5, 26, 0.25}},
-                          .guard = {true, Breaker::kOpen, 41, 42, 43, 44}};
+                          .guard = {true, Breaker::kOpen, 41, 42, 43, 44},
+                          .offered_bytes = 47};
   return {.leases = 2,
           .transfers_in_flight = 3,
           .lookup_tokens = 4,
@@ -74,6 +75,7 @@ TEST(StatusJsonTest, HasTheDaemonItsTiersItsEnginesAndItsNamespaces) {
            R"("chunks":13,"evicted_chunks":14,"purged_chunks":0,"expired_chunks":0,)"
            R"("purge_pending":false,"tenants":[],)"
            R"("hit_tokens":15,"read_bytes":16,"written_bytes":17,)"
+           R"("offered_bytes":47,)"
            R"("checksum_failures":18,"io_errors":19,"dropped_chunks":{"backlog":21,"full":0},)"
            R"("hit_rate_curve":[{"scale":0.5,"capacity_bytes":26,"hit_rate":0.25}])",
            R"("read_only":true,"breaker":"open","breaker_trips":41,"timeouts":42,)"
