@@ -275,13 +275,15 @@ class FencePage:
     """The fence page of a daemon's only client, on which a test can play the daemon's part."""
 
     def __init__(self, daemon):
-        (descriptor,) = (
-            path
-            for path in Path(f"/proc/{daemon.pid}/fd").iterdir()
-            if "kvloft-fence" in os.readlink(path)
-        )
-        with descriptor.open("r+b") as file:
-            words = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
+        # The daemon may not yet have closed the second descriptor, which it sent to the client.
+        pages = {}
+        for path in Path(f"/proc/{daemon.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if "kvloft-fence" in os.readlink(path):
+                    with path.open("r+b") as file:
+                        pages[os.fstat(file.fileno()).st_ino] = mmap.mmap(file.fileno(), 0)
+        (page,) = pages.values()
+        words = memoryview(page).cast("Q")
         slots, progress = words[: 2 * FENCE_SLOTS], words[2 * FENCE_SLOTS :]
         self.generations, self.claims = slots[0::2], slots[1::2]
         self.arrived_chunks, self.batches = progress[0::2], progress[1::2]

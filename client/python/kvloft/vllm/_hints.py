@@ -16,8 +16,6 @@ class Hints:
     restore: Restore
     store: bool = True
     keep_seconds: float = 0
-    is_retained: bool = False
-    """Whether its `kv_hints` will have its chunks pinned, for which the pool must have them."""
 
 
 def read_hints(request: Any, restore: Restore) -> Hints:

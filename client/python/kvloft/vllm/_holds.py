@@ -136,7 +136,7 @@ class Holds:
         """Stores a request's attention, and holds as much of it as can be offered in time."""
         stored = self._record(tracked, keys, start, blocks)
         keep_seconds = tracked.hints.keep_seconds
-        needs_copy = self._margin.is_short or tracked.hints.is_retained
+        needs_copy = self._margin.is_short or tracked.is_retained
         if stored is None or needs_copy or not all(chunk.blocks for chunk in stored.chunks):
             self._jobs.store(keys, start, blocks, keep_seconds)
             return

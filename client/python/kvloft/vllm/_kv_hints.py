@@ -106,8 +106,8 @@ class KvHints:
         if tracked := self._requests.get(request_id):
             # vLLM would drop what the request has stored once it ends, and spare what was there.
             store = tracked.hints.store and not actions.invalidate_request
-            is_retained = bool(actions.retains)
-            tracked.hints = dataclasses.replace(tracked.hints, store=store, is_retained=is_retained)
+            tracked.hints = dataclasses.replace(tracked.hints, store=store)
+            tracked.is_retained = bool(actions.retains)
 
     def has_invalidated(self, request_id: str) -> bool:
         """Whether the request's invalidations are done, so that it cannot hit what they drop."""

@@ -40,6 +40,8 @@ class TrackedRequest:
     """How many steps it has waited, for its current lookup or for another request's load."""
     retry_limit: int | None = None
     """After a load that ended early, the position before which every chunk had arrived."""
+    is_retained: bool = False
+    """Whether its `kv_hints` will have its chunks pinned, for which the pool must have them."""
     has_timed_out: bool = False
     """Whether its load timed out on a tier, as a second load from there probably would."""
 
